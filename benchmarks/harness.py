@@ -1,0 +1,37 @@
+"""Times two things in turn and prints their ratio beside its goal."""
+
+import time
+from collections.abc import Callable
+
+
+def best_seconds(*candidates: Callable[[], object], rounds: int = 5) -> list[float]:
+    """Each candidate's least time. They take turns, so that a busy spell slows them all."""
+    best = [float("inf")] * len(candidates)
+    for _ in range(rounds):
+        for index, candidate in enumerate(candidates):
+            start = time.perf_counter()
+            candidate()
+            best[index] = min(best[index], time.perf_counter() - start)
+    return best
+
+
+def print_row(
+    what: str,
+    ours: float,
+    peer_name: str,
+    peer: float,
+    unit: str,
+    *,
+    at_most: float | None = None,
+    at_least: float | None = None,
+) -> None:
+    """The goal, if there is one, bounds `ours / peer`."""
+    ratio, goal = ours / peer, ""
+    if at_most is not None:
+        goal = f"  (at most {at_most:.3g}x: {'met' if ratio <= at_most else 'MISSED'})"
+    if at_least is not None:
+        goal = f"  (at least {at_least:.3g}x: {'met' if ratio >= at_least else 'MISSED'})"
+    print(
+        f"{what}: {ours:,.4g} {unit}; {peer_name} {peer:,.4g} {unit}; {ratio:.3g}x{goal}",
+        flush=True,
+    )

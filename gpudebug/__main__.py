@@ -1,0 +1,5 @@
+import sys
+
+from gpudebug.cli import main
+
+sys.exit(main())

@@ -1,0 +1,46 @@
+"""What a report says before its numbers: the verdict, warnings and remarks."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+import pandas as pd
+
+from gpudebug.plugins import resolve_all
+from gpudebug.store.trace import Trace
+
+# Each is a function from a Trace to a list of Findings.
+FINDERS = [
+    "analysis.verdict:findings",
+    "analysis.nonfinite:findings",
+    "analysis.growth:findings",
+    "analysis.cluster:findings",
+    "analysis.segments:findings",
+    "analysis.calls:findings",
+    "analysis.tensors:findings",
+    "analysis.vitals:findings",
+    "analysis.logs:findings",
+]
+
+
+class Severity(IntEnum):
+    """Errors and warnings come before the report's numbers, remarks after them."""
+
+    ERROR = 0
+    WARNING = 1
+    REMARK = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Finding:
+    """Everything here is plain text, and `table` holds strings ready to print."""
+
+    severity: Severity
+    headline: str
+    details: list[str] = field(default_factory=list)
+    table: pd.DataFrame | None = None
+    next_step: str = ""
+
+
+def findings(trace: Trace) -> list[Finding]:
+    found = [finding for finder in resolve_all(FINDERS) for finding in finder(trace)]
+    return sorted(found, key=lambda finding: finding.severity)

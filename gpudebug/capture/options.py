@@ -1,0 +1,102 @@
+"""What a recording captures: the keywords of `record()`, and the flags of magics and `run`."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import IO, Any
+
+from gpudebug.errors import UsageError
+from gpudebug.units import parse_bytes
+
+LogTarget = str | os.PathLike[str] | IO[str]
+
+
+def _option(default: Any, help: str, **flag: Any) -> Any:
+    if default is False:
+        flag["action"] = "store_true"
+    return field(default=default, metadata={"help": help, **flag})
+
+
+@dataclass
+class Options:
+    # True stands for the path in GPUDEBUG_LOG_FILE.
+    log_file: LogTarget | Sequence[LogTarget] | bool | None = _option(
+        None,
+        "write an RMM log as the code runs, a file per device (default PATH: $GPUDEBUG_LOG_FILE)",
+        nargs="?",
+        const=True,
+        metavar="PATH",
+    )
+    auto_flush: bool = _option(False, "flush the RMM log after each event")
+    dask: Any = _option(None, "also record the workers of this Dask client", metavar="CLIENT")
+
+    api: bool = _option(False, "record API calls, for replay")
+    max_calls: int = _option(2_000_000, "stop tracing calls after N", type=int, metavar="N")
+    max_saved_bytes: Any = _option(
+        "2GiB", "stop tracing calls once their saved inputs reach SIZE", metavar="SIZE"
+    )
+
+    tensors: bool = _option(False, "record API calls and statistics of their tensors")
+    stop_on_nan: bool = _option(False, "raise at the call that produces the first NaN or inf")
+    keep: Sequence[str] = _option(
+        (), "keep the tensors of calls with this name (repeatable)", action="append", metavar="NAME"
+    )
+    keep_line: Sequence[int] = _option(
+        (), "keep the tensors of this line (repeatable)", action="append", type=int, metavar="N"
+    )
+    keep_every: int = _option(0, "keep the tensors of every N-th call", type=int, metavar="N")
+    keep_all: bool = _option(False, "keep the tensors of every call")
+    tensor_budget: Any = _option("1GiB", "keep at most SIZE of tensors on disk", metavar="SIZE")
+
+    def __post_init__(self) -> None:
+        for name in ("max_saved_bytes", "tensor_budget"):
+            try:
+                setattr(self, name, parse_bytes(getattr(self, name)))
+            except (TypeError, ValueError) as error:
+                raise UsageError(f"{_spellings(name)}: {error}.") from None
+        for name in ("max_calls", "max_saved_bytes", "keep_every", "tensor_budget"):
+            if not isinstance(value := getattr(self, name), int) or value < 0:
+                raise UsageError(f"{_spellings(name)} must be 0 or more, not {value!r}.")
+        self.keep = [self.keep] if isinstance(self.keep, str) else self.keep
+        self.keep_line = [self.keep_line] if isinstance(self.keep_line, int) else self.keep_line
+        kept = self.keep or self.keep_line or self.keep_every or self.keep_all
+        self.tensors = bool(self.tensors or self.stop_on_nan or kept)
+        self.api = self.api or self.tensors
+        if self.log_file is True:
+            self.log_file = os.environ.get("GPUDEBUG_LOG_FILE")
+            if not self.log_file:
+                raise UsageError(
+                    f"{_spellings('log_file')} has no path, and GPUDEBUG_LOG_FILE is not set. "
+                    "Give a path or set the variable."
+                )
+
+    @classmethod
+    def from_keywords(cls, keywords: dict[str, Any]) -> "Options":
+        if unknown := sorted(keywords.keys() - set(NAMES)):
+            raise UsageError(f"Unknown option {unknown[0]!r}. The options: {', '.join(NAMES)}.")
+        return cls(**keywords)
+
+
+NAMES = [option.name for option in fields(Options)]
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Flags that are not given stay out of the parsed namespace."""
+    for option in fields(Options):
+        flag = dict(option.metadata)
+        if option.default:
+            flag["help"] += f" (default {option.default})"
+        parser.add_argument(_flag(option.name), default=argparse.SUPPRESS, **flag)
+
+
+def given_flags(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(arguments).items() if name in NAMES}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _spellings(name: str) -> str:
+    return f"{_flag(name)} ({name}=)"

@@ -1,0 +1,1 @@
+"""One probe per source of evidence; `gpudebug.capture.probe` lists them."""

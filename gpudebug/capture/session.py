@@ -1,0 +1,253 @@
+"""One recording in progress: its folder, its clock and its probes."""
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import wrapt
+
+from gpudebug.capture import _recorder
+from gpudebug.capture.options import Options
+from gpudebug.capture.probe import PROBES, Probe
+from gpudebug.capture.sources import Sources
+from gpudebug.errors import StorageError, UsageError
+from gpudebug.log import get_logger
+from gpudebug.plugins import resolve_all
+from gpudebug.store import cache, folder
+from gpudebug.store.journal import Journal
+from gpudebug.store.schema import Schema
+from gpudebug.store.tables.context import NOTES
+from gpudebug.store.trace import Trace
+from gpudebug.version import VERSION
+
+POLL_INTERVAL_S = 0.25
+P = TypeVar("P", bound=Probe)
+
+active: list["Session"] = []  # outermost first
+_awaited_libraries: set[str] = set()
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Keeps this thread's allocations, and their later frees, out of every recording."""
+    _recorder.mute()
+    try:
+        yield
+    finally:
+        _recorder.unmute()
+
+
+class Session:
+    def __init__(self, options: Options, **meta: Any) -> None:
+        self.options = options
+        self.meta: dict[str, Any] = {"origin": "capture", "status": "running", **meta}
+        self.namespace: dict[str, Any] = {}  # the traced code's globals, while it runs
+        self._probes: list[Probe] = []
+        self._waiting: list[Probe] = []
+        self._noted: set[str] = set()
+        self._lock = threading.RLock()
+        self._stopping = threading.Event()
+        self._poller = threading.Thread(target=self._poll, name="gpudebug-poll", daemon=True)
+
+    # For probes.
+
+    def now_ns(self) -> int:
+        return time.monotonic_ns() - self.recorder.origin_ns
+
+    def append(self, schema: Schema, **row: Any) -> None:
+        """Adds a row, which is on disk when this returns. Any thread may call it."""
+        self._journal.append(schema, row)
+
+    def note(self, kind: str, text: str) -> None:
+        """Tells the report's reader something, once. The kinds are listed at NOTES."""
+        if text not in self._noted:
+            self._noted.add(text)
+            self.append(NOTES, kind=kind, text=text)
+
+    def blob_path(self, name: str) -> Path:
+        """Where to write what `trace.blob(name)` will read. Saving compresses `*.log` blobs."""
+        return folder.blob_path(self.entry.path, name)
+
+    def add_pool(self, device: str, allocator: str, memory: str, pool: str, **counts: int) -> int:
+        """Returns the pool id that `recorder.record` takes. `counts` are columns of POOLS."""
+        pool_id = _recorder.new_pool_id()
+        space = {"device": device, "allocator": allocator, "memory": memory}
+        self.update_pool(pool_id, pool=pool, **space, **counts)
+        return pool_id
+
+    def update_pool(self, pool_id: int, **columns: Any) -> None:
+        self.append(folder.POOL_UPDATES, pool_id=pool_id, **columns)
+
+    def probe(self, kind: type[P]) -> P | None:
+        return next((probe for probe in self._probes if isinstance(probe, kind)), None)
+
+    def snapshot(self) -> Trace:
+        """Everything recorded so far."""
+        with muted():
+            if self.running:
+                self.sources.catch_up()
+            return folder.read(self.entry, {"duration_ns": self.now_ns(), **self.meta})
+
+    @contextmanager
+    def guard(self, what: str) -> Iterator[None]:
+        """Runs our own code muted, and turns its failure into a note."""
+        try:
+            with muted():
+                yield
+        except Exception as error:
+            get_logger("CAPTURE").debug("%s failed", what, exc_info=True)
+            self.note("fault", f"{what} failed: {type(error).__name__}: {error}")
+
+    # For entry points.
+
+    @property
+    def running(self) -> bool:
+        return self in active
+
+    def start(self, namespace: dict[str, Any], outer_frames: int = 0) -> None:
+        """`outer_frames` of this thread's stack, such as a kernel's, are left out of stacks."""
+        self.namespace = namespace
+        probes = [kind(self) for kind in resolve_all(PROBES)]
+        self._open_folder(outer_frames)
+        active.append(self)
+        try:
+            for probe in probes:
+                self._start_when_ready(probe)
+            self._poller.start()
+        except BaseException:
+            self.stop()
+            self.entry.remove()
+            raise
+
+    def flush(self) -> None:
+        if self.running:
+            self._call_each(self._probes[::-1], "flush")
+
+    def stop(self, error: BaseException | None = None) -> None:
+        """Safe to call twice, and in a forked child, where it does nothing."""
+        if not self.running:
+            return
+        self._stopping.set()
+        self.meta.update(duration_ns=self.now_ns(), **self._outcome(error))
+        try:
+            with self._lock:
+                self._call_each(self._probes[::-1], "stop", error)
+        finally:
+            self.recorder.close()
+            active.remove(self)
+            self._finish()
+
+    def _open_folder(self, outer_frames: int) -> None:
+        try:
+            self.entry = cache.create_entry()
+            self._journal = Journal(self.entry.path)
+            self.recorder = _recorder.Recorder(os.fspath(self.entry.path), outer_frames)
+            self.meta.update(
+                started_ns=time.time_ns() - self.now_ns(),
+                pid=os.getpid(),
+                versions={"gpudebug": VERSION, "python": sys.version.split()[0]},
+            )
+            self.sources = Sources(self._journal, self.entry.path, self.recorder)
+            folder.write_meta(self.entry.path, self.meta)
+        except OSError as error:
+            raise StorageError(
+                f"Cannot start a recording in {cache.root()}: {error.strerror or error}. "
+                "Make room there, or set GPUDEBUG_CACHE_DIR to a writable folder."
+            ) from error
+
+    def _start_when_ready(self, probe: Probe) -> None:
+        if probe.library is None or probe.library in sys.modules:
+            self._start_probe(probe)
+            return
+        self._waiting.append(probe)
+        if probe.library not in _awaited_libraries:
+            _awaited_libraries.add(probe.library)
+            wrapt.register_post_import_hook(_library_imported, probe.library)
+
+    def _start_probe(self, probe: Probe) -> None:
+        refusal = None
+        with self._lock, self.guard(f"Starting {type(probe).__name__}"):
+            self._probes.append(probe)
+            try:
+                probe.start()
+            except UsageError as error:
+                self._probes.remove(probe)
+                refusal = error
+        if refusal:
+            raise refusal
+
+    def _call_each(self, probes: list[Probe], method: str, *arguments: Any) -> None:
+        interrupt = None
+        for probe in probes:
+            try:
+                with self.guard(f"{type(probe).__name__}.{method}"):
+                    getattr(probe, method)(*arguments)
+            except KeyboardInterrupt as error:  # the other probes must still restore their hooks
+                interrupt = error
+        if interrupt:
+            raise interrupt
+
+    def _poll(self) -> None:
+        while not self._stopping.wait(POLL_INTERVAL_S):
+            with self._lock:
+                if not self._stopping.is_set():
+                    self._call_each(self._probes, "poll")
+                    with self.guard("Saving source lines"):
+                        self.sources.catch_up()
+
+    def _outcome(self, error: BaseException | None) -> dict[str, Any]:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            return {"status": "ok"}
+        status = "interrupted" if isinstance(error, KeyboardInterrupt) else "error"
+        return {"status": status, "error": self.sources.describe_error(error)}
+
+    def _finish(self) -> None:
+        try:
+            if self._poller.ident and self._poller is not threading.current_thread():
+                self._poller.join()
+            with self.guard("Finishing the recording"):
+                self.sources.catch_up()
+                self._report_losses()
+                self._call_each(self._probes, "finish", self.snapshot())
+        finally:
+            self._probes, self._waiting, self.namespace = [], [], {}
+            with self.guard("Closing the recording"):
+                folder.finish(self.entry.path, self.meta)
+            self._journal.close()
+            self.entry.finish()
+
+    def _report_losses(self) -> None:
+        self.meta["dropped_events"] = self.recorder.dropped
+        if code := self.recorder.error or self._journal.error:
+            # In the metadata, because a note would have to go to the same full disk.
+            self.meta["write_error"] = os.strerror(code)
+
+
+def _library_imported(module: Any) -> None:
+    _awaited_libraries.discard(module.__name__)
+    for session in list(active):
+        for probe in [p for p in session._waiting if p.library == module.__name__]:
+            session._waiting.remove(probe)
+            session._start_probe(probe)
+
+
+def _stop_all() -> None:
+    for session in active[::-1]:
+        session.stop()
+
+
+def _forget_all() -> None:
+    """A forked child must not write to its parent's recording."""
+    for session in active:
+        session._journal.close()
+    active.clear()
+
+
+os.register_at_fork(after_in_child=_forget_all)
+atexit.register(_stop_all)

@@ -1,0 +1,13 @@
+/* What other C modules can ask of the recorder: PyCapsule_Import(RECORDER_API_NAME, 0), after
+ * importing gpudebug.capture._recorder. The functions are described in _recorder.pyi. */
+#pragma once
+
+#include <stdint.h>
+
+#define RECORDER_API_NAME "gpudebug.capture._recorder.api"
+
+typedef struct {
+    int32_t (*set_call)(int32_t call_id);
+    void (*mute)(void);
+    void (*unmute)(void);
+} RecorderApi;

@@ -1,0 +1,74 @@
+"""Allocation events as columns, each read only when it is asked for."""
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+
+class Action(IntEnum):
+    ALLOCATE = 1
+    FREE = 2
+    FAILURE = 3
+
+
+ACTION_NAMES = {Action.ALLOCATE: "allocate", Action.FREE: "free", Action.FAILURE: "failure"}
+
+# An event's `seq` is its position. Times never decrease, and count from the recording's start.
+# A free that has its allocation in the recording takes size and stack from there.
+COLUMNS: dict[str, np.dtype[Any]] = {
+    "time_ns": np.dtype(np.int64),
+    "action": np.dtype(np.uint8),
+    "lane_id": np.dtype(np.int32),
+    "address": np.dtype(np.uint64),
+    "nbytes": np.dtype(np.int64),
+    "requested_bytes": np.dtype(np.int64),
+    "stack_id": np.dtype(np.int32),  # -1: none
+    "call_id": np.dtype(np.int32),  # -1: none
+}
+MAX_EVENTS = 2**31 - 1
+
+
+class Events:
+    """`read(name, start, stop)` makes a new array, so callers decide what stays in memory."""
+
+    def __init__(self, length: int, read: Callable[[str, int, int], NDArray[Any]]) -> None:
+        self._length = length
+        self._read = read
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        start, stop, _ = slice(start, stop).indices(self._length)
+        if stop <= start:
+            return np.empty(0, COLUMNS[name])
+        return self._read(name, start, stop)
+
+    def take(self, name: str, seqs: ArrayLike) -> NDArray[Any]:
+        """A column's values at these events, reading only the stretches that hold them."""
+        wanted = np.asarray(seqs, np.int64)
+        values = np.empty(len(wanted), COLUMNS[name])
+        stretches = wanted >> 18
+        for stretch in np.unique(stretches):
+            here = stretches == stretch
+            first = int(wanted[here].min())
+            values[here] = self.read(name, first, int(wanted[here].max()) + 1)[wanted[here] - first]
+        return values
+
+    @classmethod
+    def from_arrays(cls, **columns: ArrayLike) -> "Events":
+        """Left out, `requested_bytes` is `nbytes`, stacks and calls are -1, and the rest is 0."""
+        arrays = {name: np.asarray(values, COLUMNS[name]) for name, values in columns.items()}
+        if "nbytes" in arrays:
+            arrays.setdefault("requested_bytes", arrays["nbytes"])
+
+        def read(name: str, start: int, stop: int) -> NDArray[Any]:
+            if name in arrays:
+                return arrays[name][start:stop].copy()
+            absent = -1 if name in ("stack_id", "call_id") else 0
+            return np.full(stop - start, absent, COLUMNS[name])
+
+        return cls(len(arrays.get("action", ())), read)

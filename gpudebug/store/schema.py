@@ -1,0 +1,51 @@
+"""What a table is: a name and typed columns."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+# Column type -> how it is stored. "Int64" is an integer that may be missing.
+ARROW_TYPES = {
+    "bool": pa.bool_(),
+    "int64": pa.int64(),
+    "uint64": pa.uint64(),
+    "Int64": pa.int64(),
+    "float64": pa.float64(),
+    "str": pa.string(),
+}
+_WHEN_MISSING = {"bool": False, "int64": 0, "uint64": 0, "str": ""}
+
+
+class Schema:
+    """A table's name, and its columns with their types (the keys of `ARROW_TYPES`)."""
+
+    def __init__(self, name: str, /, **columns: str) -> None:
+        self.name = name
+        self.columns = columns
+
+    def build(self, rows: Sequence[Mapping[str, Any]] | pd.DataFrame) -> pa.Table:
+        """The stored form of these rows. Columns that they lack are null."""
+        if isinstance(rows, pd.DataFrame):
+            known = [name for name in self.columns if name in rows]
+            return pa.Table.from_pandas(rows[known], self._arrow(known), preserve_index=False)
+        return pa.Table.from_pylist(list(rows), self._arrow(list(self.columns)))
+
+    def frame(self, stored: pa.Table | None) -> pd.DataFrame:
+        """Exactly these columns: unknown ones are skipped, absent ones are 0, "", False or NA."""
+        length = 0 if stored is None else stored.num_rows
+        columns = {}
+        for name, kind in self.columns.items():
+            if stored is not None and name in stored.column_names:
+                column = stored[name].cast(ARROW_TYPES[kind])
+            else:
+                column = pa.nulls(length, ARROW_TYPES[kind])
+            if kind in _WHEN_MISSING:
+                column = column.fill_null(_WHEN_MISSING[kind])
+            nullable = {pa.int64(): pd.Int64Dtype()}.get if kind == "Int64" else None
+            columns[name] = column.to_pandas(types_mapper=nullable)
+        return pd.DataFrame(columns)
+
+    def _arrow(self, names: list[str]) -> pa.Schema:
+        return pa.schema([(name, ARROW_TYPES[self.columns[name]]) for name in names])

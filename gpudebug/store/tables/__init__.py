@@ -1,0 +1,1 @@
+"""The schema of each table, a module per subject."""

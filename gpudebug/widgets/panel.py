@@ -1,0 +1,55 @@
+"""What the tabs of the widget share."""
+
+from typing import Any, ClassVar
+
+import traitlets
+
+from gpudebug.store.trace import Trace
+
+# Tabs after the timeline, in this order.
+PANELS = [
+    "widgets.panels.segments:SegmentsPanel",
+    "widgets.panels.vitals:VitalsPanel",
+    "widgets.panels.logs:LogsPanel",
+    "widgets.panels.calls:CallsPanel",
+    "widgets.panels.tensors:TensorsPanel",
+]
+
+
+class Focus(traitlets.HasTraits):
+    """What the user picked, in whichever panel. Panels set what they know and follow the rest."""
+
+    time_ns = traitlets.Int(None, allow_none=True)
+    line = traitlets.Tuple(default_value=None, allow_none=True)  # (filename, lineno)
+    call_id = traitlets.Int(None, allow_none=True)
+
+
+class Panel:
+    """One tab. It is made when its content appears, which may be while the cell still runs."""
+
+    title: ClassVar[str]
+    widget: Any  # the ipywidgets.DOMWidget that fills the tab
+
+    @staticmethod
+    def has_content(trace: Trace) -> bool:
+        raise NotImplementedError
+
+    def __init__(self, trace: Trace, focus: Focus) -> None:
+        self.trace = trace
+        self.focus = focus
+
+    def refresh(self, trace: Trace) -> None:
+        """The recording grew. Called from a background thread, and once more at the end."""
+        self.trace = trace
+
+    def close(self) -> None:
+        close_tree(self.widget)
+
+
+def close_tree(widget: Any) -> None:
+    """Closes a widget with its children, and the layouts and styles that ipywidgets leaves open."""
+    for child in getattr(widget, "children", ()):
+        close_tree(child)
+    for part in (getattr(widget, "layout", None), getattr(widget, "style", None), widget):
+        if part is not None:
+            part.close()

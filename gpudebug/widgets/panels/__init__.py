@@ -1,0 +1,1 @@
+"""One tab of the widget each; `gpudebug.widgets.panel` lists them."""
