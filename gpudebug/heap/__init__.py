@@ -1,0 +1,1 @@
+"""Inspects the live objects, pools and devices of this process."""
