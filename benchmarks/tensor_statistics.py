@@ -1,0 +1,37 @@
+"""The statistics pass beside the array's own `max()`."""
+
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+
+from benchmarks.harness import best_seconds, print_row
+from gpudebug.analysis.statistics import host_statistics
+
+DTYPES = ["f8", "f4", "f2", ml_dtypes.bfloat16, "c8", "c16", "i8", "i4", "i2", "u1", "?"]
+
+
+def compare(what: str, ours, peer) -> None:
+    our_seconds, peer_seconds = best_seconds(ours, peer, rounds=9)
+    print_row(what, our_seconds * 1e3, "max()", peer_seconds * 1e3, "ms", at_most=3)
+
+
+def arrays(nbytes: int):
+    random = np.random.default_rng(0)
+    for dtype in map(np.dtype, DTYPES):
+        yield dtype.name, (random.random(nbytes // dtype.itemsize, "f4") * 100).astype(dtype)
+    square = random.random((1024, nbytes // 4096), "f4")
+    yield "float32, transposed", square.T
+    yield "float32, every other column", square[:, ::2]
+    square[::7, ::3] = np.inf
+    yield "float32 with inf", square
+
+
+def host() -> None:
+    for nbytes in (2**20, 2**26):
+        for name, array in arrays(nbytes):
+            compare(f"host, {nbytes >> 20} MiB {name}", partial(host_statistics, array), array.max)
+
+
+if __name__ == "__main__":
+    host()

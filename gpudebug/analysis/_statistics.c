@@ -1,0 +1,161 @@
+/* Minimum, maximum, sums and counts of an array, in one pass over its memory.
+ *
+ * The array is cut into blocks that fit the L1 cache. A block that is strided, byte-swapped or of
+ * a type without a loop of its own is first converted on the stack. The loops assume that all is
+ * finite, which their sums then confirm; only a block that is not takes the careful loop.
+ */
+#define PY_SSIZE_T_CLEAN
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#include <Python.h>
+#include <numpy/arrayobject.h>
+
+#include <fenv.h>
+
+#include "_statistics_src/blocks.h"
+
+#define RELEASE_GIL_FROM 65536
+
+static void gather(char *to, const char *from, npy_intp count, npy_intp stride, int itemsize) {
+#define GATHER(size) \
+    for (npy_intp i = 0; i < count; i++) memcpy(to + i * (size), from + i * stride, (size))
+    switch (itemsize) {
+    case 1: GATHER(1); break;
+    case 2: GATHER(2); break;
+    case 4: GATHER(4); break;
+    case 8: GATHER(8); break;
+    default: GATHER(itemsize);
+    }
+}
+
+static void swap_bytes(char *data, npy_intp nbytes, int width) {
+    for (char *item = data; item < data + nbytes; item += width)
+        for (int low = 0, high = width - 1; low < high; low++, high--) {
+            char byte = item[low];
+            item[low] = item[high];
+            item[high] = byte;
+        }
+}
+
+typedef struct {
+    int ndim; /* at least 1; the last axis is the innermost */
+    npy_intp shape[NPY_MAXDIMS + 1], strides[NPY_MAXDIMS + 1];
+} Walk;
+
+/* The array's axes, merged where they are contiguous; by falling stride if order is no matter. */
+static void plan_walk(Walk *walk, PyArrayObject *array, int in_memory_order) {
+    int axes[NPY_MAXDIMS], ndim = PyArray_NDIM(array);
+    npy_intp *shape = PyArray_DIMS(array), *strides = PyArray_STRIDES(array);
+    for (int axis = 0; axis < ndim; axis++) {
+        int at = axis;
+        for (; in_memory_order && at && labs(strides[axes[at - 1]]) < labs(strides[axis]); at--)
+            axes[at] = axes[at - 1];
+        axes[at] = axis;
+    }
+    int last = 0;
+    walk->shape[0] = 1;
+    walk->strides[0] = PyArray_ITEMSIZE(array);
+    for (int i = 0; i < ndim; i++) {
+        npy_intp length = shape[axes[i]], stride = strides[axes[i]];
+        if (length == 1) continue;
+        if (walk->shape[last] == 1 || walk->strides[last] == length * stride)
+            walk->shape[last] *= length;
+        else
+            walk->shape[++last] = length;
+        walk->strides[last] = stride;
+    }
+    walk->ndim = last + 1;
+}
+
+/* With `until_found`, stops once it has met the kinds of non-finite value that those totals count. */
+static void scan(PyArrayObject *array, const Walk *walk, Kind kind, const float *table,
+                 Totals *totals, const Totals *until_found) {
+    _Alignas(64) char block[BLOCK_BYTES];
+    int itemsize = PyArray_ITEMSIZE(array), inner = walk->ndim - 1;
+    int swapped = PyArray_ISBYTESWAPPED(array);
+    npy_intp length = walk->shape[inner], stride = walk->strides[inner];
+    npy_intp capacity = block_capacity(kind, itemsize), filled = 0;
+    npy_intp position[NPY_MAXDIMS + 1] = {0};
+    int direct = labs(stride) == itemsize && (stride > 0 || !until_found) && !swapped &&
+                 PyArray_ISALIGNED(array) && (length >= 256 || inner == 0);
+    const char *row = PyArray_BYTES(array);
+    if (direct && stride < 0) row += (length - 1) * stride, stride = -stride;
+
+    for (npy_intp rows = PyArray_SIZE(array) / length; rows--;) {
+        for (npy_intp done = 0; done < length;) {
+            npy_intp count = Py_MIN(length - done, capacity - filled);
+            const char *from = row + done * stride;
+            done += count;
+            if (direct) {
+                add_block(totals, kind, from, count, table);
+            } else {
+                gather(block + filled * itemsize, from, count, stride, itemsize);
+                filled += count;
+                if (filled < capacity && (rows || done < length)) continue;
+                if (swapped)
+                    swap_bytes(block, filled * itemsize, itemsize >> PyArray_ISCOMPLEX(array));
+                add_block(totals, kind, block, filled, table);
+                filled = 0;
+            }
+            if (until_found && (totals->first_nan < 0) == (until_found->first_nan < 0) &&
+                (totals->first_inf < 0) == (until_found->first_inf < 0))
+                return;
+        }
+        for (int axis = inner - 1; axis >= 0; axis--) {
+            row += walk->strides[axis];
+            if (++position[axis] < walk->shape[axis]) break;
+            row -= walk->strides[axis] * walk->shape[axis];
+            position[axis] = 0;
+        }
+    }
+}
+
+static void add_array(Totals *totals, PyArrayObject *array, Kind kind, const float *table) {
+    Walk walk;
+    fexcept_t flags; /* NumPy would report ours as the user's */
+    fegetexceptflag(&flags, FE_ALL_EXCEPT);
+    plan_walk(&walk, array, 1);
+    scan(array, &walk, kind, table, totals, NULL);
+    if ((totals->first_nan >= 0 || totals->first_inf >= 0) && !PyArray_IS_C_CONTIGUOUS(array)) {
+        Totals in_order = NO_TOTALS;
+        plan_walk(&walk, array, 0);
+        scan(array, &walk, kind, table, &in_order, totals);
+        totals->first_nan = in_order.first_nan;
+        totals->first_inf = in_order.first_inf;
+    }
+    fesetexceptflag(&flags, FE_ALL_EXCEPT);
+}
+
+static PyObject *measure(PyObject *module, PyObject *args) {
+    PyArrayObject *array;
+    int kind;
+    const char *table;
+    Py_ssize_t table_bytes;
+    if (!PyArg_ParseTuple(args, "O!iy#", &PyArray_Type, &array, &kind, &table, &table_bytes))
+        return NULL;
+    if (kind < 0 || kind >= KIND_COUNT || PyArray_ITEMSIZE(array) != ITEMSIZES[kind] ||
+        (kind == BYTE_CODED && table_bytes != 256 * sizeof(float)))
+        return PyErr_Format(PyExc_ValueError, "kind %d does not fit this array", kind);
+
+    Totals t = NO_TOTALS;
+    if (PyArray_SIZE(array) >= RELEASE_GIL_FROM) {
+        Py_BEGIN_ALLOW_THREADS
+        add_array(&t, array, kind, (const float *)table);
+        Py_END_ALLOW_THREADS
+    } else if (PyArray_SIZE(array)) {
+        add_array(&t, array, kind, (const float *)table);
+    }
+    long long finite = t.count - t.nans - t.posinfs - t.neginfs;
+    if (!finite) t.min = t.max = NAN;
+    return Py_BuildValue("ddddLLLLLL", t.min, t.max, finite ? (double)(t.sum / finite) : NAN,
+                         finite || !t.count ? (double)sqrtl(t.squares) : NAN, t.nans, t.posinfs,
+                         t.neginfs, t.zeros, t.first_nan, t.first_inf);
+}
+
+static PyMethodDef methods[] = {{"measure", measure, METH_VARARGS, NULL}, {NULL}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_statistics", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit__statistics(void) {
+    import_array();
+    choose_loops();
+    return PyModule_Create(&definition);
+}

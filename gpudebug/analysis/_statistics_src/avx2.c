@@ -1,0 +1,16 @@
+/* The loops for x86 processors with AVX2. */
+#ifdef __x86_64__
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("avx2,fma"))), apply_to = function)
+#else
+#pragma GCC target("avx2,fma")
+#endif
+
+#define ADD_BLOCK add_block_avx2
+#define VECTOR_BYTES 32
+#include "loops.h"
+
+#ifdef __clang__
+#pragma clang attribute pop
+#endif
+#endif
