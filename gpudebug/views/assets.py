@@ -1,0 +1,16 @@
+"""The JavaScript and CSS that the widget and the HTML page share."""
+
+from pathlib import Path
+
+WEB = Path(__file__).parent / "web"
+
+
+def bundle(*files: str | Path) -> str:
+    """These files as one text. A bare name is a file in `WEB`.
+
+    There is no build step: the scripts of a bundle share one module scope, and each names at its
+    top the files that it needs. Indentation goes, because every widget carries its own copy.
+    """
+    texts = [(WEB / file).read_text(encoding="utf-8") for file in files]
+    lines = (line.strip() for text in texts for line in text.splitlines())
+    return "\n".join(line for line in lines if line and not line.startswith("//"))
