@@ -1,0 +1,86 @@
+"""Where a builder puts chunks: in memory that grows without moving its bytes, or in a file."""
+
+import errno
+import mmap
+import os
+import secrets
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpudebug.formats.dumps.container import ALIGNMENT, LENGTH_BYTES
+from gpudebug.store.tensors.payload import file_bytes
+
+_HUGE_PAGES_FROM = 4 << 20
+
+
+class MemorySink:
+    """An anonymous mapping, so a chunk that comes before the header is still copied only once."""
+
+    def __init__(self) -> None:
+        self._map = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+        self._shift: int | None = None
+
+    def reserve(self, nbytes: int) -> None:
+        if nbytes + ALIGNMENT > len(self._map):
+            self._map.resize(nbytes + ALIGNMENT)
+            if nbytes >= _HUGE_PAGES_FROM:
+                with suppress(OSError):  # a kernel without huge pages is only slower
+                    self._map.madvise(mmap.MADV_HUGEPAGE)
+
+    def write(self, offset: int, chunk: NDArray[np.uint8]) -> None:
+        if self._shift is None:
+            # Where the header's length is the first thing seen, align the payload that follows.
+            length = int.from_bytes(chunk[:LENGTH_BYTES].tobytes(), "little") if offset == 0 else 0
+            self._shift = -(LENGTH_BYTES + length) % ALIGNMENT
+        self.reserve(offset + len(chunk))
+        np.frombuffer(self._map, np.uint8, len(chunk), self._shift + offset)[:] = chunk
+
+    def read_start(self, nbytes: int) -> bytes:
+        return self._map[self._shift : (self._shift or 0) + nbytes]
+
+    def finish(self, nbytes: int) -> NDArray[np.uint8]:
+        return np.frombuffer(self._map, np.uint8, nbytes, self._shift or 0)
+
+    def discard(self) -> None:
+        self._map.close()
+
+
+class FileSink:
+    """`path` appears when the dump is whole. No descriptor stays open between chunks."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
+        self._partial = self._path.with_name(f".{secrets.token_hex(8)}.partial")
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._partial.touch(exist_ok=False)
+
+    def reserve(self, nbytes: int) -> None:
+        # Refuses at once what can never fit; nearer misses fail at their write.
+        disk = os.statvfs(self._partial)
+        room = disk.f_bavail * disk.f_frsize + self._partial.stat().st_size
+        if disk.f_blocks and nbytes > room:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def write(self, offset: int, chunk: NDArray[np.uint8]) -> None:
+        descriptor = os.open(self._partial, os.O_WRONLY)
+        try:
+            done = 0
+            while done < len(chunk):
+                done += os.pwrite(descriptor, chunk[done:].data, offset + done)
+        finally:
+            os.close(descriptor)
+
+    def read_start(self, nbytes: int) -> bytes:
+        with self._partial.open("rb") as file:
+            return file.read(nbytes)
+
+    def finish(self, nbytes: int) -> NDArray[np.uint8]:
+        data = file_bytes(self._partial)
+        self._partial.replace(self._path)
+        return data
+
+    def discard(self) -> None:
+        self._partial.unlink(missing_ok=True)

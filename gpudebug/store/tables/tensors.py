@@ -1,0 +1,103 @@
+"""Tensors, whether captured from running code or read from another tool's dumps."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import pandas as pd
+import pyarrow as pa
+
+from gpudebug.store.schema import Schema
+from gpudebug.store.trace import Trace
+
+# A row per input or output of one execution of an operator, in execution order, inputs first.
+# A row's position is its label.
+TENSORS = Schema(
+    "tensors",
+    op="str",  # "log", "Conv2D"; for a plain array file, the array's name
+    io="str",  # "input" or "output"
+    slot="int64",
+    step="int64",  # a dump's iteration; in a capture, how often this call site ran before
+    call_id="Int64",  # shared by the rows of one execution; dumps number theirs from 0
+    time_ns="int64",
+    filename="str",
+    lineno="int64",
+    module="str",  # the PyTorch module, or the operator's full name in a dump
+    rank="int64",
+    device="str",
+    dtype="str",  # see `dtype_name`
+    shape="str",  # see `shape_text`; that of the array handed to the user
+    nbytes="int64",
+    # Over the finite values, and for complex numbers over their magnitudes. Missing if not known.
+    min="float64",
+    max="float64",
+    mean="float64",
+    l2_norm="float64",
+    nan_count="Int64",
+    posinf_count="Int64",
+    neginf_count="Int64",
+    zero_count="Int64",
+    first_nan="Int64",  # a flat index in C order, or -1
+    first_inf="Int64",
+    note="str",  # what a reader should know: why it is raw, or was not observed
+    file="str",  # the dump file, relative to the folder that was loaded
+    # Where the values are, if they were kept: row-major from `offset` in this blob.
+    blob="str",
+    offset="int64",
+    layout="str",  # "" is row-major; else the device format, such as "NC1HWC0"
+    stored_shape="str",  # "" unless the values must be rearranged to give `shape`
+    groups="int64",  # of a grouped FRACTAL_Z
+)
+MEASURES = ["min", "max", "mean", "l2_norm"]
+COUNTS = ["nan_count", "posinf_count", "neginf_count", "zero_count"]
+UNINITIALISED = "uninitialised"  # the note of a tensor whose values mean nothing
+
+# A row per unit of an Ascend Opdebug record. `record` is the whole decoded record, as JSON.
+OVERFLOWS = Schema(
+    "overflows",
+    file="str",
+    slot="int64",
+    rank="int64",
+    step="int64",
+    unit="str",  # "AI Core", "AIV", ...
+    stream_id="uint64",
+    task_id="uint64",
+    status="uint64",
+    module="str",  # the dumped operator with that stream and task, if there is one
+    record="str",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class UnmeasuredTensors:
+    """Stands for TENSORS in `Trace.tables` where the statistics take a pass over many files."""
+
+    listing: pd.DataFrame
+    measure: Callable[[Sequence[int]], pd.DataFrame]  # these rows, with their statistics
+
+    def __call__(self) -> pa.Table:
+        return TENSORS.build(self.measure(range(len(self.listing))))
+
+
+def tensor_listing(trace: Trace) -> pd.DataFrame:
+    """The rows of TENSORS without reading any values, so their statistics may be missing."""
+    table = trace.tables.get(TENSORS.name)
+    return table.listing if isinstance(table, UnmeasuredTensors) else trace.table(TENSORS)
+
+
+def measured_rows(trace: Trace, labels: Sequence[int]) -> pd.DataFrame:
+    """These rows of TENSORS with their statistics, reading the values of no others."""
+    table = trace.tables.get(TENSORS.name)
+    if isinstance(table, UnmeasuredTensors):
+        return table.measure(labels)
+    return trace.table(TENSORS).iloc[list(labels)]
+
+
+def shape_text(shape: Iterable[int]) -> str:
+    return str([int(length) for length in shape])
+
+
+@lru_cache(maxsize=4096)
+def parse_shape(text: str) -> tuple[int, ...]:
+    return tuple(map(int, json.loads(text or "[]")))

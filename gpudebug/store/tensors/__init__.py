@@ -1,0 +1,1 @@
+"""From the bytes that a recording keeps to arrays: dtypes, device layouts and views."""
