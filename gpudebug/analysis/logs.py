@@ -1,0 +1,54 @@
+"""The log records as a table, and a line about them for the report."""
+
+import textwrap
+
+import pandas as pd
+
+from gpudebug.analysis.findings import Finding, Severity
+from gpudebug.store.tables.logs import LOGS, SEVERITY
+from gpudebug.store.trace import Trace
+from gpudebug.units import format_count, format_line
+
+
+def logs_table(trace: Trace) -> pd.DataFrame:
+    return trace.table(LOGS).copy()
+
+
+def severities(records: pd.DataFrame) -> "pd.Series[int]":
+    return records["level"].map(SEVERITY).fillna(0).astype("int64")
+
+
+def filter_logs(
+    records: pd.DataFrame, level: str = "DEBUG", submodule: str | None = None, text: str = ""
+) -> pd.DataFrame:
+    """Records of this level or above, whose message, file or function holds `text` in any case."""
+    records = records[severities(records) >= SEVERITY[level]]
+    if submodule is not None:
+        records = records[records["submodule"] == submodule]
+    if text:
+        fields = [records[name] for name in ("message", "filename", "function", "worker")]
+        hits = [field.str.contains(text, case=False, regex=False) for field in fields]
+        records = records[pd.concat(hits, axis=1).any(axis=1)]
+    return records
+
+
+def findings(trace: Trace) -> list[Finding]:
+    records = trace.table(LOGS)
+    if records.empty:
+        return []
+    ranks = severities(records)
+    captured = trace.meta.get("origin", "capture") == "capture"
+    if captured and ranks.max() < SEVERITY["WARNING"]:
+        return []
+    counts = records["level"].value_counts()
+    levels = sorted(counts.index, key=lambda level: -SEVERITY.get(level, 0))
+    tally = ", ".join(f"{counts[level]:,} {level}" for level in levels)
+    headline = f"{format_count(len(records), 'log record')} ({tally})."
+    if ranks.max() < SEVERITY["ERROR"]:
+        return [Finding(Severity.REMARK, headline)]
+    first = records[ranks >= SEVERITY["ERROR"]].iloc[0]
+    place = format_line(first["filename"], first["lineno"])
+    worker = f" on worker {first['worker']}" if first["worker"] else ""
+    message = textwrap.shorten(first["message"][:1000].partition("\n")[0], 200, placeholder=" …")
+    detail = f"The first error, from {first['submodule']} at {place}{worker}: {message}"
+    return [Finding(Severity.WARNING, headline, [detail])]

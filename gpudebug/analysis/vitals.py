@@ -1,0 +1,163 @@
+"""The vitals as a table, and what they have to say."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from gpudebug.analysis.findings import Finding, Severity
+from gpudebug.store.tables.vitals import VITALS
+from gpudebug.store.trace import Trace
+from gpudebug.units import format_bytes, format_count, format_duration
+
+KEY = ["worker", "name", "attr"]
+# Slowdowns that mean trouble. A busy GPU at its power cap is working as designed.
+ALARMING_THROTTLES = "thermal|hardware slowdown|power brake"
+FULL = 0.95
+LISTED = 6
+_UNITS = {"_percent": "{:.0f}%", "_c": "{:.0f} °C", "_w": "{:.0f} W"}
+
+
+def vitals_table(trace: Trace) -> pd.DataFrame:
+    """`value` is a str, int, float or bool, as it was set; `number` is NaN if it is no number."""
+    rows = history(trace)
+    values = rows["value"].to_numpy(object, copy=True)
+    for kind, convert in (("float", float), ("int", int), ("bool", "True".__eq__)):
+        chosen = (rows["type"] == kind).to_numpy()
+        values[chosen] = [_converted(convert, text) for text in values[chosen]]
+    table = rows.assign(value=pd.Series(values, rows.index, object))
+    return table[["time_ns", *KEY, "value", "number", "sampled"]]
+
+
+def history(trace: Trace) -> pd.DataFrame:
+    """The stored rows in order of time, with `number`. It is shared: copy it before changing it."""
+    return trace.derived(_history)
+
+
+def format_number(number: float, attr: str, sampled: bool) -> str:
+    if attr.endswith("_bytes") and np.isfinite(number):
+        return format_bytes(number)
+    if sampled and (unit := _UNITS.get(attr[attr.rfind("_") :])):
+        return unit.format(number)
+    return f"{number:,.0f}" if number.is_integer() and abs(number) < 1e15 else f"{number:.4g}"
+
+
+def format_value(value: str, kind: str, attr: str, sampled: bool) -> str:
+    if kind in ("int", "float") and isinstance(number := _converted(float, value), float):
+        return format_number(number, attr, sampled)
+    return value
+
+
+def findings(trace: Trace) -> list[Finding]:
+    rows = history(trace)
+    if rows.empty:
+        return []
+    own = rows[~rows["sampled"]]
+    if trace.meta.get("origin", "capture") != "capture":
+        return _listing(own) if len(own) else []
+    own = own[(own["name"] != "CUDA") | (own["attr"] != "used")]
+    found = _throttling(rows) + _not_finite(own) + _latest(own)
+    return found + (_last_signs(rows) if trace.meta.get("status") == "unfinished" else [])
+
+
+def _history(trace: Trace) -> pd.DataFrame:
+    rows = trace.table(VITALS).sort_values("time_ns", kind="stable", ignore_index=True)
+    codes, texts = pd.factorize(rows["value"])
+    numbers = np.array([as_number(text) for text in texts.tolist()], np.float64)
+    return rows.assign(number=numbers[codes])
+
+
+def as_number(text: str) -> float:
+    """PyTorch's vitals are all strings, so a string that spells a number counts as one."""
+    try:
+        return float(text)
+    except ValueError:
+        return float("nan")
+
+
+def _converted(convert: Any, text: str) -> Any:
+    try:
+        return convert(text)
+    except ValueError:
+        return text
+
+
+def _label(row: Any) -> str:
+    return f"{row.name}.{row.attr}{_on_worker(row)}"
+
+
+def _on_worker(row: Any) -> str:
+    return f" on worker {row.worker}" if row.worker else ""
+
+
+def _shown(row: Any) -> str:
+    return format_value(row.value, row.type, row.attr, row.sampled)
+
+
+def _throttling(rows: pd.DataFrame) -> list[Finding]:
+    reasons = rows[rows["sampled"] & (rows["attr"] == "throttle_reasons")]
+    slowed = reasons[reasons["value"].str.contains(ALARMING_THROTTLES)].drop_duplicates(KEY)
+    first: Any
+    return [
+        Finding(
+            Severity.WARNING,
+            f"{first.name}{_on_worker(first)} was slowed down ({first.value}) "
+            f"{format_duration(first.time_ns)} into the run, so its timings are not typical.",
+            next_step="Check the card's cooling and power supply.",
+        )
+        for first in slowed.head(LISTED).itertuples()
+    ]
+
+
+def _not_finite(own: pd.DataFrame) -> list[Finding]:
+    """Only where it had been finite: a best loss that starts at inf is no fault."""
+    numeric = own[own["type"].isin(["int", "float"])]
+    finite = np.isfinite(numeric["number"])
+    if finite.all():
+        return []
+    was_finite = finite.groupby([numeric[name] for name in KEY]).cummax()
+    first: Any
+    return [
+        Finding(
+            Severity.WARNING,
+            f"The vital {_label(first)} became {first.value} "
+            f"{format_duration(first.time_ns)} into the run.",
+            next_step="%%trace_tensors finds the call that produced it.",
+        )
+        for first in numeric[was_finite & ~finite].head(1).itertuples()
+    ]
+
+
+def _latest(own: pd.DataFrame) -> list[Finding]:
+    latest = own.groupby(KEY, sort=False, as_index=False).last() if len(own) else own
+    parts = [f"{_label(row)} = {_shown(row)[:40]}" for row in latest.head(LISTED).itertuples()]
+    if len(latest) > LISTED:
+        parts.append(f"and {len(latest) - LISTED:,} more")
+    line = " ".join(", ".join(parts).split())
+    return [Finding(Severity.REMARK, f"Vitals: {line}.")] if parts else []
+
+
+def _listing(own: pd.DataFrame) -> list[Finding]:
+    latest = own.drop_duplicates(KEY, keep="last")
+    listed = [(_label(row), _shown(row)) for row in latest.head(100).itertuples()]
+    table = pd.DataFrame(listed, columns=["Vital", "Value"])
+    more = ", the first 100 of them here" if len(latest) > len(table) else ""
+    return [Finding(Severity.REMARK, f"{format_count(len(latest), 'vital')}{more}:", table=table)]
+
+
+def _last_signs(rows: pd.DataFrame) -> list[Finding]:
+    """A process that the kernel kills for want of host memory leaves no other word of it."""
+    samples = rows[rows["sampled"] & (rows["worker"] == "")]
+    last = samples.groupby(["name", "attr"])["number"].last()
+    used, total = (last.get(("host", f"memory_{part}_bytes"), np.nan) for part in ("used", "total"))
+    rss = last.get(("process", "rss_bytes"))
+    if rss is None or not used / total >= FULL:
+        return []
+    return [
+        Finding(
+            Severity.WARNING,
+            f"The host's memory was nearly full at the last sample ({format_bytes(used)} of "
+            f"{format_bytes(total)}; this process {format_bytes(rss)}), "
+            "so the system may have killed the process.",
+        )
+    ]

@@ -1,0 +1,93 @@
+"""Reads MindSpore's logs, and gpudebug's own, which share their layout."""
+
+import functools
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from gpudebug.errors import FormatError
+from gpudebug.formats import vitals_text
+from gpudebug.store.tables.logs import LOGS, SEVERITY
+from gpudebug.store.tables.vitals import VITALS
+from gpudebug.store.trace import Trace
+
+DESCRIPTION = "MindSpore logs"
+
+# Not anchored: launchers and log collectors put a rank or a time in front.
+_HEADER = re.compile(
+    rf"\[(?P<level>{'|'.join(SEVERITY)})\] +(?P<submodule>[\w.]+)"
+    r"\((?P<pid>\d{1,18})(?::(?P<thread>\d{1,19}))?,(?:(?P<hex_thread>[0-9a-f]{1,16}),)?.{0,256}?\):"
+    r"(?P<second>\d{4}-\d\d-\d\d-\d\d:\d\d:\d\d)\.(?P<milli>\d{0,3})\.(?P<micro>\d{0,4}) +"
+    r"\[(?P<filename>.{0,4096}?):(?P<lineno>\d{1,18})\] ?"
+)
+_FUNCTION = re.compile(r"(.*?)\](?: |$)")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def claims(path: Path, head: bytes) -> bool:
+    return bool(_HEADER.search(_COLOUR.sub("", head.decode("utf-8", "replace"))))
+
+
+def read(path: Path) -> Trace:
+    records: list[dict[str, Any]] = []
+    messages: list[list[str]] = []
+    vitals = []
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for number, raw in enumerate(file, 1):
+            line = _COLOUR.sub("", raw.rstrip("\n"))
+            if header := _HEADER.search(line):
+                record, text = _record(header, f"{path} line {number}")
+                records.append(record)
+                messages.append([text])
+            elif vitals_text.MARK in line and (vital := vitals_text.parse_line(line)):
+                vitals.append(vital)
+            elif messages:
+                messages[-1].append(line)
+    if not records:
+        raise FormatError(f"{path} has no line that starts a MindSpore log record.")
+    started_ns = min(record["time_ns"] for record in records)
+    for record, lines in zip(records, messages, strict=True):
+        record.update(time_ns=record["time_ns"] - started_ns, message="\n".join(lines).rstrip())
+    duration_ns = max(record["time_ns"] for record in records)
+    meta = {"origin": "mindspore log", "title": path.name, "status": "ok"}
+    tables = {
+        LOGS.name: LOGS.build(records),
+        VITALS.name: VITALS.build([vital | {"time_ns": duration_ns} for vital in vitals]),
+    }
+    return Trace(meta | {"started_ns": started_ns, "duration_ns": duration_ns}, tables=tables)
+
+
+def _record(header: re.Match[str], place: str) -> tuple[dict[str, Any], str]:
+    """A row, with Unix time, and the first line of its message."""
+    text, function = header.string[header.end() :], ""
+    from_python = header["thread"] is not None  # that writer names no function
+    if not from_python and (named := _FUNCTION.match(text)):
+        text, function = text[named.end() :], named[1]
+    # The Python writer cuts the unpadded microseconds after three digits: 5,000 is ".500.0".
+    microseconds = int(header["milli"] + header["micro"] or 0)
+    try:
+        time_ns = _unix_seconds(header["second"]) * 10**9 + microseconds * 1000
+    except ValueError:
+        raise FormatError(
+            f"{place}: {header['second']} is not a time. Correct or remove that line."
+        ) from None
+    record = {
+        "time_ns": time_ns,
+        "level": header["level"],
+        "submodule": header["submodule"],
+        "filename": header["filename"],
+        "lineno": int(header["lineno"]),
+        "function": function,
+        "pid": int(header["pid"]),
+        "thread": int(header["thread"]) if from_python else int(header["hex_thread"] or "0", 16),
+    }
+    return record, text
+
+
+@functools.lru_cache(maxsize=64)
+def _unix_seconds(local_time: str) -> int:
+    seconds = int(datetime.strptime(local_time, "%Y-%m-%d-%H:%M:%S").timestamp())
+    if not 0 <= seconds < 2**63 // 10**9:
+        raise ValueError(local_time)
+    return seconds
