@@ -97,7 +97,6 @@ def _shown(row: Any) -> str:
 def _throttling(rows: pd.DataFrame) -> list[Finding]:
     reasons = rows[rows["sampled"] & (rows["attr"] == "throttle_reasons")]
     slowed = reasons[reasons["value"].str.contains(ALARMING_THROTTLES)].drop_duplicates(KEY)
-    first: Any
     return [
         Finding(
             Severity.WARNING,
@@ -116,7 +115,6 @@ def _not_finite(own: pd.DataFrame) -> list[Finding]:
     if finite.all():
         return []
     was_finite = finite.groupby([numeric[name] for name in KEY]).cummax()
-    first: Any
     return [
         Finding(
             Severity.WARNING,

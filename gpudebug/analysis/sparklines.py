@@ -1,0 +1,96 @@
+"""The vitals' history cut to what a sparkline shows, in the same room however long the run."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gpudebug.analysis.vitals import KEY, as_number, history
+from gpudebug.store.trace import Trace
+
+BUCKETS = 160
+MAX_SERIES = 600
+
+
+@dataclass
+class Series:
+    worker: str
+    name: str
+    attr: str
+    sampled: bool
+    value: str = ""
+    type: str = "str"
+    # By bucket, in order: the least, greatest and last number. All are NaN if none was finite.
+    buckets: dict[int, tuple[float, float, float]] = field(default_factory=dict)
+
+    def add(self, bucket: int, low: float, high: float, last: float) -> None:
+        if known := self.buckets.get(bucket):
+            # Written so that a NaN on either side loses.
+            low = known[0] if known[0] < low or math.isnan(low) else low
+            high = known[1] if known[1] > high or math.isnan(high) else high
+        self.buckets[bucket] = (low, high, last)
+
+
+class Board:
+    """When time outgrows the buckets, pairs of them are joined, so no extreme is lost."""
+
+    def __init__(self) -> None:
+        self.series: dict[tuple[str, str, str], Series] = {}
+        self.bucket_ns = 1
+        self.end_ns = 0
+        self.overflowed = False  # there were more than MAX_SERIES
+
+    def add(
+        self, time_ns: int, name: str, attr: str, value: str, type: str, sampled: bool, worker: str
+    ) -> None:
+        self.advance(time_ns)
+        if series := self._series(worker, name, attr, sampled):
+            series.value, series.type = value, type
+            number = as_number(value)
+            number = number if math.isfinite(number) else math.nan
+            if series.buckets or not math.isnan(number):
+                series.add(self.end_ns // self.bucket_ns, number, number, number)
+
+    def advance(self, time_ns: int) -> None:
+        self.end_ns = max(self.end_ns, time_ns)
+        factor = 1 << (self.end_ns // (self.bucket_ns * BUCKETS)).bit_length()
+        if factor == 1:
+            return
+        self.bucket_ns *= factor
+        for series in self.series.values():
+            finer, series.buckets = series.buckets, {}
+            for bucket, numbers in finer.items():
+                series.add(bucket // factor, *numbers)
+
+    def _series(self, worker: str, name: str, attr: str, sampled: bool) -> Series | None:
+        key = (worker, name, attr)
+        if key not in self.series:
+            if len(self.series) >= MAX_SERIES:
+                self.overflowed = True
+                return None
+            self.series[key] = Series(*key, sampled)
+        return self.series[key]
+
+
+def board_of(trace: Trace) -> Board:
+    rows, board = history(trace), Board()
+    if rows.empty:
+        return board
+    board.advance(max(int(rows["time_ns"].max()), trace.meta.get("duration_ns", 0)))
+    buckets = rows["time_ns"].clip(lower=0).to_numpy() // board.bucket_ns
+    numbers = rows["number"].where(np.isfinite(rows["number"])).to_numpy()
+    groups: Any = rows.groupby(KEY, sort=False).indices
+    for (worker, name, attr), where in sorted(groups.items(), key=lambda group: group[1][0]):
+        latest = rows.iloc[where[-1]]
+        if not (series := board._series(worker, name, attr, bool(latest["sampled"]))):
+            break
+        series.value, series.type = latest["value"], latest["type"]
+        own = numbers[where]
+        if np.isnan(own).all():
+            continue
+        used, starts = np.unique(buckets[where], return_index=True)
+        lasts = own[np.append(starts[1:], len(own)) - 1]
+        reduced = np.stack([np.fmin.reduceat(own, starts), np.fmax.reduceat(own, starts), lasts], 1)
+        series.buckets = dict(zip(used.tolist(), map(tuple, reduced.tolist()), strict=True))
+    return board

@@ -1,0 +1,189 @@
+"""Current values and sparklines, as HTML and as text."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from html import escape
+
+from gpudebug.analysis.sparklines import MAX_SERIES, Board, Series
+from gpudebug.analysis.vitals import format_number, format_value
+from gpudebug.units import format_duration
+
+WIDTH, HEIGHT = 400, 100  # of a sparkline's own coordinates
+BARS = "▁▂▃▄▅▆▇█"
+TEXT_WIDTH = 24
+LONGEST_VALUE = 200
+LABELS = {
+    "utilization_percent": "utilisation",
+    "memory_used_bytes": "memory",
+    "pool_used_bytes": "pool used",
+    "pool_reserved_bytes": "pool reserved",
+    "temperature_c": "temperature",
+    "power_w": "power",
+    "throttle_reasons": "throttling",
+    "rss_bytes": "RSS",
+    "cpu_percent": "CPU",
+}
+OVERFLOW = f"Only the first {MAX_SERIES} vitals are shown."
+
+
+@dataclass(frozen=True)
+class Card:
+    series: Series
+    label: str
+    value: str
+    capacity: float | None
+
+    @property
+    def extremes(self) -> tuple[float, float] | None:
+        finite = [numbers for numbers in self.series.buckets.values() if not math.isnan(numbers[0])]
+        return (min(n[0] for n in finite), max(n[1] for n in finite)) if finite else None
+
+    @property
+    def alarming(self) -> bool:
+        return self.series.type == "float" and not math.isfinite(float(self.series.value))
+
+    def scale(self, low: float, high: float) -> tuple[float, float]:
+        """Gauges start at zero, so that a wobble does not look like a surge."""
+        if not self.series.sampled:
+            return (low, high) if high > low else (low - abs(low) - 1, high + abs(high) + 1)
+        percent = 100 if self.series.attr.endswith(("_percent", "_c")) else 0
+        return 0, max(high, self.capacity or percent) or 1
+
+    def number(self, number: float) -> str:
+        return format_number(number, self.series.attr, self.series.sampled)
+
+    def footnote(self, extremes: tuple[float, float] | None) -> str:
+        low, high = map(self.number, extremes) if extremes else ("", "")
+        return f"{low} to {high}" if low != high else ""
+
+
+def vitals_html(board: Board, cursor_ns: int | None = None) -> str:
+    """Needs theme.css and vitals.css. With a cursor, each card also gives its value then."""
+    parts = []
+    for heading, cards in _groups(board):
+        drawn = "".join(_card_html(card, board, cursor_ns) for card in cards)
+        parts.append(f'<h4>{escape(heading)}</h4><div class="gd-vitals-cards">{drawn}</div>')
+    if board.overflowed:
+        parts.append(f'<p class="gd-muted">{OVERFLOW}</p>')
+    return "".join(parts)
+
+
+def vitals_text(board: Board, sparklines: bool = True) -> str:
+    lines = []
+    for heading, cards in _groups(board):
+        lines.append(heading)
+        for card in cards:
+            extremes = card.extremes if sparklines else None
+            bars = _bars(card, board, extremes) if extremes else ""
+            value = " ".join(card.value.split())
+            lines.append(
+                f"  {card.label:<22} {value:<22} {bars} {card.footnote(extremes)}".rstrip()
+            )
+    return "\n".join(lines + [OVERFLOW] * board.overflowed)
+
+
+def _groups(board: Board) -> Iterator[tuple[str, list[Card]]]:
+    """The user's own vitals first, then the GPUs', then the host's; the same for each worker."""
+
+    def place(series: Series) -> tuple[object, ...]:
+        heading = _heading(series)
+        on_host = series.name in ("process", "host")
+        built_in = series.sampled or series.name == "CUDA"
+        rank = list(LABELS).index(series.attr) if series.sampled and series.attr in LABELS else 0
+        order = (built_in, on_host, not series.sampled, series.name != "process", series.name, rank)
+        worker = (len(series.worker), series.worker)
+        return (*worker, bool(heading != "Yours"), *(order if built_in else ()))
+
+    shown = [series for series in board.series.values() if not _is_capacity(series, board)]
+    for heading, members in itertools.groupby(sorted(shown, key=place), _heading):
+        yield heading, [_card(series, board) for series in members]
+
+
+def _heading(series: Series) -> str:
+    if series.worker:
+        return f"Worker {series.worker}"
+    if not series.sampled and (series.name, series.attr) != ("CUDA", "used"):
+        return "Yours"
+    return series.name if series.name.startswith("cuda:") else "Host"
+
+
+def _is_capacity(series: Series, board: Board) -> bool:
+    used = (series.worker, series.name, "memory_used_bytes")
+    return series.sampled and series.attr == "memory_total_bytes" and used in board.series
+
+
+def _card(series: Series, board: Board) -> Card:
+    value = format_value(series.value, series.type, series.attr, series.sampled)[:LONGEST_VALUE]
+    if not series.sampled:
+        return Card(series, f"{series.name}.{series.attr}", value, None)
+    label = LABELS.get(series.attr, series.attr)
+    if _heading(series) != series.name:
+        label = f"{series.name} {label}"
+    total = board.series.get((series.worker, series.name, "memory_total_bytes"))
+    if series.attr != "memory_used_bytes" or total is None:
+        return Card(series, label, value, None)
+    value += f" of {format_value(total.value, total.type, total.attr, True)}"
+    return Card(series, label, value, float(total.value))
+
+
+def _card_html(card: Card, board: Board, cursor_ns: int | None) -> str:
+    extremes = card.extremes
+    picture, footnote = "", card.footnote(extremes)
+    if extremes:
+        paths = f'<path d="{_path(card, board, *card.scale(*extremes))}"/>'
+        if cursor_ns is not None:
+            x = WIDTH * cursor_ns / (board.end_ns or 1)
+            paths += f'<path class="gd-vitals-cursor" d="M{x:.0f} 0V{HEIGHT}"/>'
+            footnote = _at_cursor(card, board, cursor_ns)
+        picture = f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" preserveAspectRatio="none">{paths}</svg>'
+    label, value = escape(card.label), escape(card.value)
+    return (
+        f'<div class="gd-vital{" gd-vital-alarm" * card.alarming}" role="group" '
+        f'aria-label="{label}"><div class="gd-muted" title="{label}">{label}</div>'
+        f'<b title="{value}">{value}</b>{picture}<small class="gd-muted">{footnote}</small></div>'
+    )
+
+
+def _at_cursor(card: Card, board: Board, cursor_ns: int) -> str:
+    buckets = card.series.buckets
+    before = [bucket for bucket in buckets if bucket <= cursor_ns // board.bucket_ns]
+    value = card.number(buckets[before[-1]][2]) if before else "not set"
+    return f"{value} at {format_duration(cursor_ns)}"
+
+
+def _path(card: Card, board: Board, bottom: float, top: float) -> str:
+    """A gauge holds its value until the next. The line breaks where there is no finite number."""
+    x_per_bucket = WIDTH * board.bucket_ns / (board.end_ns or 1)
+    steps, drawing = [], False
+    for bucket, (low, high, last) in card.series.buckets.items():
+        x = round(bucket * x_per_bucket)
+        if not math.isnan(low):
+            first, *rest = (low,) if low == high else (low, high, last)
+            move = "M" if not drawing else f"H{x}L" if card.series.sampled else "L"
+            steps.append(f"{move}{x} {_height(first, bottom, top)}h0")
+            steps += [f"V{_height(n, bottom, top)}" for n in rest if not math.isnan(n)]
+        drawing = not math.isnan(last)
+    return "".join(steps) + f"H{WIDTH}" * drawing
+
+
+def _height(number: float, bottom: float, top: float) -> int:
+    return HEIGHT - round(HEIGHT * _fraction(number, bottom, top))
+
+
+def _fraction(number: float, bottom: float, top: float) -> float:
+    span = top / 2 - bottom / 2  # halved, as the whole may overflow
+    return (number / 2 - bottom / 2) / span if 0 < span < math.inf else 0.5
+
+
+def _bars(card: Card, board: Board, extremes: tuple[float, float]) -> str:
+    """Each character shows the greatest number of its stretch of time."""
+    stretches = Series("", "", "", False)
+    for bucket, numbers in card.series.buckets.items():
+        stretches.add(bucket * board.bucket_ns * TEXT_WIDTH // (board.end_ns + 1), *numbers)
+    bars, held, scale = [], math.nan, card.scale(*extremes)
+    for column in range(TEXT_WIDTH):
+        _, high, held = stretches.buckets.get(column, (held, held, held))
+        bars.append(" " if math.isnan(high) else BARS[round(7 * _fraction(high, *scale))])
+    return "".join(bars)

@@ -1,0 +1,62 @@
+"""The vitals tab."""
+
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import traitlets
+
+from gpudebug.analysis.sparklines import board_of
+from gpudebug.capture.session import muted
+from gpudebug.store.tables.vitals import VITALS
+from gpudebug.store.trace import Trace
+from gpudebug.views.assets import bundle
+from gpudebug.views.vitals import vitals_html
+from gpudebug.widgets.panel import Focus, Panel
+
+CSS = bundle("theme.css", "vitals.css")
+
+
+class VitalsWidget(anywidget.AnyWidget):  # type: ignore[misc]
+    """Sends `picked` (a fraction of the time axis), `stop`, and `views` (+1 or -1)."""
+
+    _esm = bundle("dom.js", Path(__file__).parents[1] / "web" / "vitals.js")
+    _css = CSS
+
+    cards = traitlets.Unicode().tag(sync=True)
+    status = traitlets.Unicode().tag(sync=True)
+    stoppable = traitlets.Bool(False).tag(sync=True)
+
+
+class VitalsPanel(Panel):
+    title = "Vitals"
+
+    @staticmethod
+    def has_content(trace: Trace) -> bool:
+        table = trace.stored_table(VITALS.name)
+        return table is not None and table.num_rows > 0
+
+    def __init__(self, trace: Trace, focus: Focus) -> None:
+        super().__init__(trace, focus)
+        self.widget = VitalsWidget()
+        self.refresh(trace)
+        self.widget.on_msg(self._receive)
+        focus.observe(self._draw, "time_ns")
+
+    def refresh(self, trace: Trace) -> None:
+        super().refresh(trace)
+        self._board = board_of(trace)
+        self._draw()
+
+    def close(self) -> None:
+        self.focus.unobserve(self._draw, "time_ns")
+        super().close()
+
+    def _draw(self, change: Any = None) -> None:
+        cursor_ns = self.focus.time_ns if self.trace.meta.get("timed", True) else None
+        self.widget.cards = vitals_html(self._board, cursor_ns)
+
+    def _receive(self, widget: Any, message: dict[str, Any], buffers: Any) -> None:
+        if "picked" in message:
+            with muted():
+                self.focus.time_ns = round(min(max(message["picked"], 0), 1) * self._board.end_ns)

@@ -1,0 +1,24 @@
+// Needs dom.js. The cards come drawn and escaped from the kernel, which draws saved outputs too.
+function render({ model, el }) {
+  const status = h("span.gd-muted");
+  const stop = h("button.gd-button", { onclick: () => model.send({ stop: true }) }, "Stop");
+  const cards = h("div", {
+    onpointerdown(event) {
+      const box = event.target.closest("svg")?.getBoundingClientRect();
+      if (box) model.send({ picked: (event.clientX - box.left) / box.width });
+    },
+  });
+  const draw = () => {
+    cards.innerHTML = model.get("cards");
+    status.textContent = model.get("status");
+    stop.hidden = !model.get("stoppable");
+  };
+  model.on("change:cards", draw);
+  model.on("change:status", draw);
+  draw();
+  el.append(h("div.gd.gd-vitals", {}, h("div.gd-vitals-bar", {}, status, stop), cards));
+  model.send({ views: 1 });
+  return () => model.send({ views: -1 });
+}
+
+export default { render };
