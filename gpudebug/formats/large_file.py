@@ -1,0 +1,68 @@
+"""Reading a file that may be large or gzipped, within limits and with a progress bar."""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from gpudebug.errors import FormatError
+from gpudebug.units import format_bytes
+
+GZIP_MAGIC = b"\x1f\x8b"
+PIECE_BYTES = 1 << 22
+PROGRESS_DELAY_S = 1.0
+# Real logs and snapshots shrink 5 to 60 times. Small files may do as they like.
+MAX_EXPANSION = 200
+FREE_EXPANSION_BYTES = 1 << 27
+
+
+class CutShortError(FormatError):
+    """A gzipped file ends early; everything before the cut has been handed over."""
+
+
+class Progress(tqdm):  # type: ignore[type-arg]
+    """Shows on stderr once the work has taken a while, and goes away when it is done."""
+
+    monitor_interval = 0  # tqdm would leave a thread behind
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(
+            *arguments, delay=PROGRESS_DELAY_S, leave=False, unit_scale=True, **options
+        )
+
+
+def unzipped_head(head: bytes) -> bytes:
+    if not head.startswith(GZIP_MAGIC):
+        return head
+    try:
+        return zlib.decompressobj(wbits=31).decompress(head, PIECE_BYTES)
+    except zlib.error:
+        return b""
+
+
+def pieces(path: Path, max_bytes: int) -> Iterator[bytes]:
+    """The file's content, unzipped if it is gzipped."""
+    size, total = path.stat().st_size, 0
+    with path.open("rb") as raw, Progress(desc=f"Reading {path.name}", total=size, unit="B") as bar:
+        file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(GZIP_MAGIC) else raw
+        while max(size, total) <= max_bytes:
+            try:
+                piece = file.read1(PIECE_BYTES)
+            except EOFError:
+                raise CutShortError(f"{path} is cut short: its gzip data does not end.") from None
+            except (gzip.BadGzipFile, zlib.error) as error:
+                raise FormatError(f"{path} is a damaged gzip file: {error}.") from None
+            if not piece:
+                return
+            total += len(piece)
+            if total > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * raw.tell()):
+                raise FormatError(
+                    f"{path} unzips to more than {MAX_EXPANSION} times its size, which is the "
+                    "limit. If it is what you expect, unzip it first."
+                )
+            bar.update(raw.tell() - bar.n)
+            yield piece
+    raise FormatError(f"{path} holds more than {format_bytes(max_bytes)}, which is the limit.")

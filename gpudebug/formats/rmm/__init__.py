@@ -1,0 +1,1 @@
+"""RMM's allocation log: a CSV row per event, a file per device."""

@@ -1,0 +1,47 @@
+"""From clock readings without a date to times that never decrease."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpudebug.formats.rmm.values import SECOND_NS
+
+# Threads read the clock and then wait for the file, so rows can be a little out of order.
+JITTER_NS = 60 * SECOND_NS
+
+
+@dataclass(frozen=True)
+class Unwrapped:
+    time_ns: NDArray[np.int64]  # may still step back by up to JITTER_NS
+    stepped_back: NDArray[np.intp]  # rows that are a little earlier than the row before
+    doubtful: NDArray[np.intp]  # rows taken as a new day, though a clock change would fit too
+
+
+def unwrap(readings: NDArray[np.int64], period_ns: int) -> Unwrapped:
+    """Changes `readings` in place. A missing one (-1) repeats its neighbour."""
+    if readings.min() < 0:
+        known = readings >= 0
+        nearest = np.where(known, np.arange(len(readings)), np.argmax(known))
+        readings[:] = readings[np.maximum.accumulate(nearest)]
+    steps = np.diff(readings)
+    rows = np.flatnonzero((steps < 0) | (steps > (period_ns or 2**62) - JITTER_NS)) + 1
+    steps = steps[rows - 1]
+    if not period_ns:
+        return Unwrapped(readings, rows, rows[:0])
+    # A long step forward is a row from just before midnight, written after one from just after.
+    wraps = np.where(steps > 0, -1, steps < -JITTER_NS)
+    if wraps.any():
+        lengths = np.diff(rows, prepend=0, append=len(readings))
+        readings += np.repeat(np.cumsum(np.append(0, wraps)) * period_ns, lengths)
+    return Unwrapped(readings, rows[wraps <= 0], rows[(wraps > 0) & (steps > -period_ns // 2)])
+
+
+def earliest(starts: Sequence[int], period_ns: int) -> int:
+    """Of several files' first readings, the one that makes them lie closest together."""
+    if not period_ns:
+        return min(starts)
+    ordered = np.sort(starts)
+    gaps = np.diff(ordered, prepend=ordered[-1] - period_ns)
+    return int(ordered[np.argmax(gaps)])
