@@ -18,7 +18,6 @@ from gpudebug.store.tensors.payload import Payload
 
 LENGTH_BYTES = 8
 MAX_HEADER_BYTES = 64 << 20
-MAX_RANK = 32
 ALIGNMENT = 64
 
 # In the order of their payloads: what we call each group, and its field in the header.
@@ -182,7 +181,7 @@ def describe(header: Any, io: str, slot: int, offset: int, size: int) -> Payload
     expected = math.prod(stored) * dtypes.parse_dtype(dtype).itemsize
     if size == 0 and not stored:  # an optional input that the operator was not given
         return Payload(dtype, (0,), offset)
-    if len(stored) > MAX_RANK or math.prod(length or 1 for length in stored) >= 1 << 62:
+    if not layouts.is_possible(stored):
         raise ValueError(f"{io} {slot} has size {size:,} and the impossible shape {stored[:8]}")
     if size != expected:
         raise ValueError(

@@ -55,7 +55,7 @@ def row_array(blobs: Blobs, row: Mapping[Any, Any]) -> NDArray[Any]:
         raise
     except OSError as error:
         raise StorageError(f"Cannot read {_where(row)}: {error.strerror or error}.") from error
-    except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+    except (ValueError, TypeError, LookupError, ArithmeticError, MemoryError) as error:
         raise FormatError(f"Cannot read {_where(row)}: {error}.") from error
 
 

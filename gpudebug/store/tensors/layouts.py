@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Shape = tuple[int, ...]
+MAX_RANK = 32
 
 # DumpData's `format` codes, from 0.
 _FORMATS = """
@@ -35,6 +36,11 @@ BYTES = "bytes"  # not decoded at all
 
 def format_name(code: int) -> str:
     return FORMAT_NAMES.get(code, f"format {code}")
+
+
+def is_possible(shape: Shape) -> bool:
+    """Whether NumPy could make an array of this shape, even an empty one."""
+    return len(shape) <= MAX_RANK and math.prod(length or 1 for length in shape) < 1 << 59
 
 
 def is_blocked(layout: str) -> bool:

@@ -1,0 +1,86 @@
+"""Finds the dump files below a folder, and tells what kind each is."""
+
+import csv
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from gpudebug.formats.dumps import names
+from gpudebug.plugins import resolve
+
+# Functions (path, name, found). Each raises ValueError with a clause that says what is wrong.
+NPY = "formats.dumps.npy:list_npy"
+NPZ = "formats.dumps.npy:list_npz"
+CONTAINER = "formats.dumps.ascend:list_container"
+STATISTICS = "formats.dumps.statistic_csv:list_statistics"
+
+_HEAD_BYTES = 64 << 10
+
+
+class DumpFile(NamedTuple):
+    path: Path
+    name: str  # as it would be called, had `mapping.csv` not shortened it
+    lister: str
+
+
+def by_name(name: str) -> str | None:
+    lower = name.lower()
+    if lower.endswith((".npy", ".npz")):
+        return NPY if lower.endswith(".npy") else NPZ
+    if lower == "statistic.csv":
+        return STATISTICS
+    return CONTAINER if names.is_raw_dump_name(name) else None
+
+
+def by_content(head: bytes) -> str | None:
+    if head.startswith(b"\x93NUMPY"):
+        return NPY
+    # The high bytes of a header length are zero; testing them first spares importing protobuf.
+    if head[4:8] == bytes(4) and resolve("formats.dumps.ascend:is_container")(head):
+        return CONTAINER
+    return STATISTICS if resolve("formats.dumps.statistic_csv:has_header")(head) else None
+
+
+def dump_files(root: Path, on_error: Callable[[Path, OSError], None]) -> Iterator[DumpFile]:
+    """In natural order. Hidden files are left out; links are followed, to each folder once."""
+    waiting, seen = [root], set()
+    while waiting:
+        folder = waiting.pop()
+        if (real := folder.resolve()) in seen:
+            continue
+        seen.add(real)
+        try:
+            with os.scandir(folder) as scan:
+                entries = [entry for entry in scan if not entry.name.startswith(".")]
+            entries.sort(key=lambda entry: names.natural_order(entry.name))
+            full_names = _full_names(folder)
+        except OSError as error:
+            on_error(folder, error)
+            continue
+        waiting += [Path(entry) for entry in reversed(entries) if os.path.isdir(entry)]  # noqa: PTH112
+        for entry in entries:
+            path, name = folder / entry.name, full_names.get(entry.name, entry.name)
+            try:
+                if entry.is_file() and (lister := by_name(name) or by_content(_head(path))):
+                    yield DumpFile(path, name, lister)
+                elif entry.is_symlink() and by_name(name):
+                    path.stat()  # reports a broken link
+            except OSError as error:
+                on_error(path, error)
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(_HEAD_BYTES)
+
+
+def _full_names(folder: Path) -> dict[str, str]:
+    mapping = folder / "mapping.csv"
+    if not mapping.is_file():
+        return {}
+    with mapping.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        try:
+            return {row[0].strip(): row[1].strip() for row in csv.reader(file) if len(row) > 1}
+        except csv.Error:  # some other tool's mapping.csv
+            return {}

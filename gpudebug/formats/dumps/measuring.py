@@ -1,0 +1,44 @@
+"""Statistics of loaded tensors, worked out when they are first asked for."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from gpudebug.analysis.statistics import Statistics, host_statistics, is_numeric
+from gpudebug.errors import GpudebugError
+from gpudebug.formats.dumps.progress import progress
+from gpudebug.store.tables.tensors import MEASURES
+from gpudebug.store.tensors import layouts
+from gpudebug.store.tensors.arrays import Blobs, row_array
+
+
+class Measurer:
+    """Called with labels, gives those rows of the listing with their statistics."""
+
+    def __init__(self, listing: pd.DataFrame, blobs: Blobs) -> None:
+        self._listing = listing
+        self._blobs = blobs
+        self._known: dict[int, dict[str, Any]] = {}
+
+    def __call__(self, labels: Sequence[int]) -> pd.DataFrame:
+        rows = self._listing.iloc[list(labels)].copy()
+        measurable = ((rows["blob"] != "") & (rows["layout"] != layouts.BYTES)).to_numpy()
+        wanted = rows.index[measurable]
+        new = self._listing.loc[[label for label in wanted.unique() if label not in self._known]]
+        for label, row in progress(new.to_dict("index").items(), "Measuring", "tensors"):
+            self._known[int(str(label))] = self._measure(row)
+        for column in [*Statistics._fields, "note"] if len(wanted) else []:
+            values = [self._known[label].get(column) for label in wanted]
+            kind = np.float64 if column in MEASURES else rows[column].dtype
+            rows.loc[measurable, column] = pd.Series(values, dtype=kind).array
+        return rows
+
+    def _measure(self, row: dict[Any, Any]) -> dict[str, Any]:
+        try:
+            array = row_array(self._blobs, row)
+        except GpudebugError as error:  # the file changed since it was listed, or is damaged inside
+            return {"note": str(error)}
+        statistics = host_statistics(array)._asdict() if is_numeric(array.dtype) else {}
+        return statistics | {"note": row["note"]}
