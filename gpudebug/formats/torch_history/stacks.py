@@ -1,0 +1,96 @@
+"""PyTorch's lists of frames as rows of the stacks table."""
+
+from collections.abc import Callable
+from operator import index
+from typing import Any
+
+MAX_FRAMES = 2_000_000  # distinct ones, over all stacks
+MAX_NAME_CHARACTERS = 500
+NO_STACK = -1
+
+_NATIVE_SUFFIXES = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".S", ".tcc")
+
+# A frame's file name -> the name to store, and whether the file is the user's.
+DescribeFile = Callable[[str], tuple[str, bool]]
+
+
+class Stacks:
+    """Keeps Python frames, from the outermost of the user's on, and adds each to `rows` once."""
+
+    def __init__(self, rows: list[dict[str, Any]], describe_file: DescribeFile) -> None:
+        self._rows = rows
+        self._describe_file = describe_file
+        self._files: dict[str, tuple[str, bool]] = {}
+        self._ids: dict[tuple[int, str, int, str], int] = {}
+        # By stack id: its outermost frame, and its call of `backward` or `grad` if it has one.
+        self._roots: list[int] = []
+        self._backward_calls: list[int] = []
+        self._backward_call = NO_STACK
+        self._by_list: dict[int, int] = {}
+        self._by_frames: dict[tuple[int, ...], int] = {}
+
+    def forget_objects(self) -> None:
+        """Must be called before the snapshot whose frames were looked up is let go."""
+        self._by_list.clear()
+        self._by_frames.clear()
+
+    def of(self, frames: Any) -> int:
+        """A snapshot has one object for each distinct frame, so their ids make a quick key."""
+        if not frames:
+            return NO_STACK
+        if id(frames) not in self._by_list:
+            key = tuple(map(id, frames))
+            if key not in self._by_frames:
+                self._by_frames[key] = self._add(frames)
+            self._by_list[id(frames)] = self._by_frames[key]
+        return self._by_list[id(frames)]
+
+    def of_next_allocation(self, frames: Any) -> int:
+        """As `of`, but the backward pass is put down to the line that started it.
+
+        Autograd's threads have no Python frames. `backward()` first allocates the loss's gradient
+        in its caller's thread, and that thread does nothing more until the pass is over.
+        """
+        stack_id, call = self.of(frames), self._backward_call
+        if stack_id == NO_STACK:
+            return call
+        if call == NO_STACK or self._roots[stack_id] == self._roots[call]:
+            self._backward_call = self._backward_calls[stack_id]
+        return stack_id
+
+    def _add(self, frames: Any) -> int:
+        kept = []
+        for frame in reversed(frames):
+            path, lineno = _text(frame["filename"]), index(frame.get("line") or 0)
+            if lineno > 0 and path not in ("", "??") and not path.endswith(_NATIVE_SUFFIXES):
+                if path not in self._files:
+                    self._files[path] = self._describe_file(path)
+                kept.append((*self._files[path], lineno, _text(frame.get("name", ""))))
+        outermost = next((depth for depth, frame in enumerate(kept) if frame[1]), 0)
+        stack_id = NO_STACK
+        for filename, user, lineno, function in kept[outermost:]:
+            stack_id = self._frame_id(stack_id, filename, lineno, function, user)
+        return stack_id
+
+    def _frame_id(self, caller: int, filename: str, lineno: int, function: str, user: bool) -> int:
+        key = (caller, filename, lineno, function)
+        if key not in self._ids:
+            new_id = self._ids[key] = len(self._ids)
+            if new_id >= MAX_FRAMES:
+                raise ValueError(f"it has more than the limit of {MAX_FRAMES:,} distinct frames")
+            names = ("caller_id", "filename", "lineno", "function", "user")
+            self._rows.append(dict(zip(names, (*key, user), strict=True)))
+            call = self._backward_calls[caller] if caller != NO_STACK else NO_STACK
+            in_autograd = filename.replace("\\", "/").endswith("torch/autograd/__init__.py")
+            starts_pass = in_autograd and function in ("backward", "grad")
+            self._backward_calls.append(new_id if starts_pass else call)
+            # By name: the outermost frame's line moves on as its thread runs.
+            root = self._roots[caller] if caller != NO_STACK else hash((filename, function))
+            self._roots.append(root)
+        return self._ids[key]
+
+
+def _text(name: Any) -> str:
+    if not isinstance(name, str):
+        raise TypeError("a frame's name is not text")
+    return name[-MAX_NAME_CHARACTERS:].encode(errors="replace").decode()
