@@ -1,0 +1,35 @@
+"""Goes through a large array with bounded memory."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+PIECE_VALUES = 1 << 16  # as float64, a few of these stay in the processor's cache
+
+
+def pieces(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """Flat stretches in row-major order. Arrays of one shape are cut alike, whatever the strides."""
+    if array.size <= PIECE_VALUES:
+        yield array.reshape(-1)
+    elif rows := PIECE_VALUES // (array.size // len(array)):
+        for start in range(0, len(array), rows):
+            yield array[start : start + rows].reshape(-1)
+    else:
+        for row in array:
+            yield from pieces(row)
+
+
+def sample(array: NDArray[Any], count: int) -> NDArray[Any]:
+    """All the values, or `count` of them drawn at random, the same ones each time."""
+    if array.size <= count:
+        return array.reshape(-1)
+    chosen = np.sort(np.random.default_rng(0).integers(0, array.size, count))
+    return array[np.unravel_index(chosen, array.shape)]
+
+
+def widened(values: NDArray[Any]) -> NDArray[Any]:
+    """As float64 or complex128."""
+    with np.errstate(all="ignore"):
+        return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
