@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from gpudebug.capture import vitals as _vitals  # noqa: F401  (prints the vitals at exit)
 from gpudebug.version import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
 _HOMES = {
     "DumpAssembler": "gpudebug.formats.dumps",
     "DumpDataBuilder": "gpudebug.formats.dumps",
+    "ErrorKind": "gpudebug.errors",
     "GpudebugError": "gpudebug.errors",
+    "NonFiniteError": "gpudebug.errors",
     "Recording": "gpudebug.recording",
     "diff": "gpudebug.api",
     "get_logger": "gpudebug.log",
@@ -31,6 +34,7 @@ _HOMES = {
     "record": "gpudebug.api",
     "recover": "gpudebug.api",
     "release": "gpudebug.api",
+    "set_log_level": "gpudebug.log",
     "set_vital": "gpudebug.capture.vitals",
     "unload_ipython_extension": "gpudebug.magics",
     "vitals_enabled": "gpudebug.capture.vitals",

@@ -6,11 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from gpudebug.analysis import blocks, lines, usage
+from gpudebug.analysis import usage
 from gpudebug.capture.session import Session, muted
-from gpudebug.formats import registry
 from gpudebug.plugins import resolve
-from gpudebug.store import archive
 from gpudebug.store.trace import Trace
 
 if TYPE_CHECKING:
@@ -49,7 +47,7 @@ class Recording:
 
     @property
     def calls(self) -> pd.DataFrame:
-        return self._call("analysis.calls:calls_table")
+        return self._call("replay.table:calls_table")
 
     @property
     def vitals(self) -> pd.DataFrame:
@@ -67,8 +65,12 @@ class Recording:
     def segments(self) -> pd.DataFrame:
         return self._call("analysis.segments:segments_table")
 
+    @property
+    def overflows(self) -> pd.DataFrame:
+        return self._call("analysis.tensors:overflows_table")
+
     def tensor(self, label: int) -> "NDArray[Any]":
-        return self._call("formats.dumps.arrays:tensor_array", label)
+        return self._call("store.tensors.arrays:tensor_array", label)
 
     def first_nonfinite(self) -> "pd.Series[Any] | None":
         return self._call("analysis.nonfinite:first_nonfinite")

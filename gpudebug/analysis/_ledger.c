@@ -48,10 +48,10 @@ static PyObject *pair(PyObject *module, PyObject *args) {
         partner[seq] = -1;
         if (action[seq] == ACTION_ALLOCATE) {
             /* Empty blocks share the null address. Those live at once are chained, as -2 - seq. */
-            if (!address[seq]) partner[seq] = -2 - int_map_get(&live, 0, pool);
+            if (!address[seq]) partner[seq] = -2 - (int32_t)int_map_get(&live, 0, pool);
             failed = int_map_put(&live, address[seq], pool, (int32_t)seq) < 0;
         } else if (action[seq] == ACTION_FREE) {
-            int32_t made = partner[seq] = int_map_pop(&live, address[seq], pool);
+            int32_t made = partner[seq] = (int32_t)int_map_pop(&live, address[seq], pool);
             if (made < 0) continue;
             if (partner[made] < -1) failed = int_map_put(&live, 0, pool, -2 - partner[made]) < 0;
             partner[made] = (int32_t)seq;

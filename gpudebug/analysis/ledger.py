@@ -33,10 +33,10 @@ class Ledger:
 
 
 def ledger(trace: Trace) -> Ledger:
-    return trace.derived(_build)
+    return trace.derived(build_ledger)
 
 
-def _build(trace: Trace) -> Ledger:
+def build_ledger(trace: Trace) -> Ledger:
     events, pools, stacks = trace.events, trace.table(POOLS), trace.table(STACKS)
     pool_of_lane = _checked(trace.table(LANES)["pool_id"].to_numpy(np.int32), 0, len(pools), "pool")
     if (stacks["caller_id"] >= stacks.index).any():

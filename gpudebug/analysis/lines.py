@@ -23,7 +23,7 @@ class Lines:
 
 def lines(trace: Trace) -> Lines:
     """Each stack belongs to its innermost frame of the user's, or else to its innermost frame."""
-    return trace.derived(_attribute)
+    return trace.derived(attribute_lines)
 
 
 def source_line(trace: Trace, filename: str, lineno: int) -> str:
@@ -57,7 +57,7 @@ def _with_source(trace: Trace, frames: pd.DataFrame) -> pd.DataFrame:
     return frames.assign(source=[source_line(trace, *place) for place in places])
 
 
-def _attribute(trace: Trace) -> Lines:
+def attribute_lines(trace: Trace) -> Lines:
     stacks = trace.table(STACKS)
     user_frame: list[int] = []
     for stack_id, (caller, user) in enumerate(

@@ -7,8 +7,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from gpudebug.analysis import _ledger
-from gpudebug.analysis.ledger import ledger
-from gpudebug.analysis.lines import OLDER, lines
+from gpudebug.analysis.ledger import build_ledger, ledger
+from gpudebug.analysis.lines import OLDER, attribute_lines, lines
 from gpudebug.errors import UsageError
 from gpudebug.store.tables.memory import POOLS, RESERVED, SPACE
 from gpudebug.store.trace import Trace
@@ -69,6 +69,10 @@ def churn(trace: Trace) -> pd.DataFrame:
 
 def _computed(trace: Trace) -> dict[str, Usage]:
     return {}
+
+
+# What depends on the events and their tables alone, and is costly to work out twice.
+MEMORY_ANALYSES = (attribute_lines, build_ledger, _computed)
 
 
 def _line_table(trace: Trace) -> pd.DataFrame:

@@ -1,6 +1,6 @@
 """The per-event path. Muting, the current call and pool ids are shared by all recorders."""
 
-from collections.abc import Callable
+from types import CodeType
 
 class Recorder:
     """Writes one recording's events, lanes, stacks and reserved bytes to a folder."""
@@ -9,7 +9,10 @@ class Recorder:
     event_count: int
     dropped: int
     error: int  # the errno that stopped the log, or 0
-    def __init__(self, folder: str, outer_frames: int) -> None: ...
+    codes: list[CodeType]  # each that has been in a stack, in order of appearance
+    def __init__(self, folder: bytes, boundary: CodeType | None, /) -> None:
+        """A stack ends below the innermost frame that runs `boundary`."""
+
     def record(
         self,
         action: int,
@@ -23,13 +26,30 @@ class Recorder:
         """One event, with this thread's id, stack and call. Muting applies."""
 
     def record_reserved(self, pool_id: int, reserved_bytes: int, /) -> None: ...
-    def filenames(self) -> list[str]:
-        """The file of each code object that has been in a stack, in order of appearance."""
+    def add_sink(self, fd: int, pool_id: int, suffix: bytes, /) -> None:
+        """Writes each later event of this pool to `fd` at once: an RMM log row, then `suffix`."""
 
-    def add_sink(self, fd: int, pool_id: int, /) -> None:
-        """Writes each later event of this pool to `fd` as an RMM log row, before it returns."""
+    def watch_numpy(self, pool_id: int, /) -> None: ...
+    def unwatch_numpy(self) -> None: ...
+    def watch_cupy(
+        self,
+        observer: object,
+        targets: list[tuple[str, object]],
+        base_memory: type,
+        current_stream: object,
+        /,
+    ) -> None: ...
+    def unwatch_cupy(self) -> None: ...
+    def cupy_pool_id(self, key: object, device: int, counter: object, /) -> int:
+        """Tells the observer of the pool, if it is new."""
 
     def close(self) -> None: ...
+
+class muted:
+    """Keeps this thread's allocations, and their later frees, out of every recording."""
+
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
 
 def new_pool_id() -> int: ...
 def mute() -> None:

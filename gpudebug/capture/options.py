@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, fields
 from typing import IO, Any
 
@@ -20,6 +20,8 @@ def _option(default: Any, help: str, **flag: Any) -> Any:
 
 @dataclass
 class Options:
+    allocations: bool = True  # off under %%vitals, and no flag
+
     # True stands for the path in GPUDEBUG_LOG_FILE.
     log_file: LogTarget | Sequence[LogTarget] | bool | None = _option(
         None,
@@ -78,13 +80,14 @@ class Options:
         return cls(**keywords)
 
 
-NAMES = [option.name for option in fields(Options)]
+NAMES = [option.name for option in fields(Options) if option.metadata]
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
     """Flags that are not given stay out of the parsed namespace."""
     for option in fields(Options):
-        flag = dict(option.metadata)
+        if not (flag := dict(option.metadata)) or (only is not None and option.name not in only):
+            continue
         if option.default:
             flag["help"] += f" (default {option.default})"
         parser.add_argument(_flag(option.name), default=argparse.SUPPRESS, **flag)

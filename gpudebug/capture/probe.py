@@ -14,11 +14,13 @@ PROBES = [
     "capture.probes.vitals:VitalsProbe",
     "capture.probes.dask:DaskProbe",
     "capture.probes.diagnosis:DiagnosisProbe",
+    "capture.probes.unseen:UnseenProbe",
     "capture.probes.numpy:NumpyProbe",
     "capture.probes.cupy:CupyProbe",
     "capture.probes.rmm:RmmProbe",
     "capture.probes.torch:TorchProbe",
     "capture.probes.tensors:TensorProbe",
+    "capture.probes.torch_tensors:TorchTensorProbe",
     "capture.probes.api:ApiProbe",
 ]
 

@@ -5,14 +5,17 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from types import CodeType
 from typing import Any, TypeVar
 
 import wrapt
 
-from gpudebug.capture import _recorder
+from gpudebug.analysis.usage import MEMORY_ANALYSES
+from gpudebug.capture import _recorder, history
+from gpudebug.capture._recorder import muted as muted
 from gpudebug.capture.options import Options
 from gpudebug.capture.probe import PROBES, Probe
 from gpudebug.capture.sources import Sources
@@ -20,6 +23,7 @@ from gpudebug.errors import StorageError, UsageError
 from gpudebug.log import get_logger
 from gpudebug.plugins import resolve_all
 from gpudebug.store import cache, folder
+from gpudebug.store.events import Action
 from gpudebug.store.journal import Journal
 from gpudebug.store.schema import Schema
 from gpudebug.store.tables.context import NOTES
@@ -33,21 +37,16 @@ active: list["Session"] = []  # outermost first
 _awaited_libraries: set[str] = set()
 
 
-@contextmanager
-def muted() -> Iterator[None]:
-    """Keeps this thread's allocations, and their later frees, out of every recording."""
-    _recorder.mute()
-    try:
-        yield
-    finally:
-        _recorder.unmute()
-
-
 class Session:
     def __init__(self, options: Options, **meta: Any) -> None:
         self.options = options
         self.meta: dict[str, Any] = {"origin": "capture", "status": "running", **meta}
         self.namespace: dict[str, Any] = {}  # the traced code's globals, while it runs
+        # (pool id, its row), before a pool's first event.
+        self.pool_listeners: list[Callable[[int, dict[str, Any]], None]] = []
+        # (pool id, requested bytes, the allocator), in the thread whose allocation just failed.
+        self.failure_listeners: list[Callable[[int, int, Any], None]] = []
+        self._finished: Trace | None = None
         self._probes: list[Probe] = []
         self._waiting: list[Probe] = []
         self._noted: set[str] = set()
@@ -74,12 +73,20 @@ class Session:
         """Where to write what `trace.blob(name)` will read. Saving compresses `*.log` blobs."""
         return folder.blob_path(self.entry.path, name)
 
-    def add_pool(self, device: str, allocator: str, memory: str, pool: str, **counts: int) -> int:
-        """Returns the pool id that `recorder.record` takes. `counts` are columns of POOLS."""
-        pool_id = _recorder.new_pool_id()
-        space = {"device": device, "allocator": allocator, "memory": memory}
-        self.update_pool(pool_id, pool=pool, **space, **counts)
+    def add_pool(self, pool_id: int | None = None, /, **row: Any) -> int:
+        """`row` has columns of POOLS. Returns the pool id that `recorder.record` takes."""
+        pool_id = _recorder.new_pool_id() if pool_id is None else pool_id
+        self.update_pool(pool_id, **row)
+        for listener in self.pool_listeners:
+            with self.guard("Following a new pool"):
+                listener(pool_id, row)
         return pool_id
+
+    def record_failure(self, pool_id: int, nbytes: int, stream: int, allocator: Any) -> None:
+        self.recorder.record(Action.FAILURE, pool_id, 0, nbytes, nbytes, stream)
+        for listener in self.failure_listeners:
+            with self.guard("Examining a failed allocation"):
+                listener(pool_id, nbytes, allocator)
 
     def update_pool(self, pool_id: int, **columns: Any) -> None:
         self.append(folder.POOL_UPDATES, pool_id=pool_id, **columns)
@@ -87,12 +94,14 @@ class Session:
     def probe(self, kind: type[P]) -> P | None:
         return next((probe for probe in self._probes if isinstance(probe, kind)), None)
 
-    def snapshot(self) -> Trace:
-        """Everything recorded so far."""
+    def snapshot(self, *, merged: bool = True) -> Trace:
+        """Everything recorded so far. Only without `merged` does an event keep its `seq`."""
+        if self._finished and merged:
+            return self._finished
         with muted():
-            if self.running:
-                self.sources.catch_up()
-            return folder.read(self.entry, {"duration_ns": self.now_ns(), **self.meta})
+            self.sources.catch_up()
+            meta = {"duration_ns": self.now_ns(), **self.meta}
+            return folder.read(self.entry, meta, merged=merged)
 
     @contextmanager
     def guard(self, what: str) -> Iterator[None]:
@@ -110,11 +119,20 @@ class Session:
     def running(self) -> bool:
         return self in active
 
-    def start(self, namespace: dict[str, Any], outer_frames: int = 0) -> None:
-        """`outer_frames` of this thread's stack, such as a kernel's, are left out of stacks."""
+    def start(
+        self,
+        namespace: dict[str, Any],
+        filename: str = "",
+        boundary: CodeType | None = None,
+        typed: Mapping[str, tuple[str, str]] | None = None,
+    ) -> None:
+        """`filename` is the traced code's. Stacks leave out `boundary` and what called it.
+
+        `typed` gives the name to show and the source for file names that are no files.
+        """
         self.namespace = namespace
         probes = [kind(self) for kind in resolve_all(PROBES)]
-        self._open_folder(outer_frames)
+        self._open_folder(filename, boundary, typed or {})
         active.append(self)
         try:
             for probe in probes:
@@ -122,6 +140,7 @@ class Session:
             self._poller.start()
         except BaseException:
             self.stop()
+            history.forget(self.entry)
             self.entry.remove()
             raise
 
@@ -143,17 +162,24 @@ class Session:
             active.remove(self)
             self._finish()
 
-    def _open_folder(self, outer_frames: int) -> None:
+    def _open_folder(
+        self, filename: str, boundary: CodeType | None, typed: Mapping[str, tuple[str, str]]
+    ) -> None:
         try:
             self.entry = cache.create_entry()
             self._journal = Journal(self.entry.path)
-            self.recorder = _recorder.Recorder(os.fspath(self.entry.path), outer_frames)
+            self.recorder = _recorder.Recorder(os.fsencode(self.entry.path), boundary)
             self.meta.update(
                 started_ns=time.time_ns() - self.now_ns(),
                 pid=os.getpid(),
                 versions={"gpudebug": VERSION, "python": sys.version.split()[0]},
             )
             self.sources = Sources(self._journal, self.entry.path, self.recorder)
+            for compiled_as, (name, text) in typed.items():
+                self.sources.add(compiled_as, name, text)
+            if filename:
+                self.meta["filename"] = self.sources.display_name(filename)
+                self.meta.setdefault("title", self.meta["filename"].rpartition("/")[2])
             folder.write_meta(self.entry.path, self.meta)
         except OSError as error:
             raise StorageError(
@@ -208,19 +234,26 @@ class Session:
         return {"status": status, "error": self.sources.describe_error(error)}
 
     def _finish(self) -> None:
+        captured = None
         try:
             if self._poller.ident and self._poller is not threading.current_thread():
                 self._poller.join()
             with self.guard("Finishing the recording"):
-                self.sources.catch_up()
                 self._report_losses()
-                self._call_each(self._probes, "finish", self.snapshot())
+                captured = self.snapshot()
+                self._call_each(self._probes, "finish", captured)
         finally:
             self._probes, self._waiting, self.namespace = [], [], {}
+            self.pool_listeners, self.failure_listeners = [], []
             with self.guard("Closing the recording"):
                 folder.finish(self.entry.path, self.meta)
             self._journal.close()
             self.entry.finish()
+        with muted():
+            self._finished = self.snapshot()
+            if captured:
+                self._finished.adopt(captured, MEMORY_ANALYSES)
+        history.add(self.entry, self._finished)
 
     def _report_losses(self) -> None:
         self.meta["dropped_events"] = self.recorder.dropped
@@ -245,7 +278,8 @@ def _stop_all() -> None:
 def _forget_all() -> None:
     """A forked child must not write to its parent's recording."""
     for session in active:
-        session._journal.close()
+        session._journal.abandon()
+        session.recorder.close()
     active.clear()
 
 

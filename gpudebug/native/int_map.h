@@ -1,4 +1,4 @@
-/* A hash map from two 64-bit integers to a non-negative int32. Zeroed, it is empty.
+/* A hash map from two 64-bit integers to a non-negative int64. Zeroed, it is empty.
  * It uses plain malloc and no Python, so it works without the GIL. It does no locking. */
 #pragma once
 
@@ -7,7 +7,7 @@
 
 typedef struct {
     uint64_t a, b;
-    uint32_t filled_value; /* the value plus one; 0 marks a free slot */
+    uint64_t filled_value; /* the value plus one; 0 marks a free slot */
 } IntMapSlot;
 
 typedef struct {
@@ -29,8 +29,8 @@ static inline IntMapSlot *int_map_slot(const IntMap *map, uint64_t a, uint64_t b
 }
 
 /* The value, or -1. */
-static inline int32_t int_map_get(const IntMap *map, uint64_t a, uint64_t b) {
-    return map->count ? (int32_t)(int_map_slot(map, a, b)->filled_value - 1) : -1;
+static inline int64_t int_map_get(const IntMap *map, uint64_t a, uint64_t b) {
+    return map->count ? (int64_t)(int_map_slot(map, a, b)->filled_value - 1) : -1;
 }
 
 static inline int int_map_grow(IntMap *map) {
@@ -47,19 +47,19 @@ static inline int int_map_grow(IntMap *map) {
 }
 
 /* Adds or replaces. Returns -1 when out of memory. */
-static inline int int_map_put(IntMap *map, uint64_t a, uint64_t b, int32_t value) {
+static inline int int_map_put(IntMap *map, uint64_t a, uint64_t b, int64_t value) {
     if (map->count * 2 >= map->mask && int_map_grow(map) < 0) return -1;
     IntMapSlot *slot = int_map_slot(map, a, b);
     map->count += !slot->filled_value;
-    *slot = (IntMapSlot){a, b, (uint32_t)value + 1};
+    *slot = (IntMapSlot){a, b, (uint64_t)value + 1};
     return 0;
 }
 
 /* Removes a key and returns its value, or -1. */
-static inline int32_t int_map_pop(IntMap *map, uint64_t a, uint64_t b) {
+static inline int64_t int_map_pop(IntMap *map, uint64_t a, uint64_t b) {
     if (!map->count) return -1;
     IntMapSlot *slot = int_map_slot(map, a, b);
-    int32_t value = (int32_t)(slot->filled_value - 1);
+    int64_t value = (int64_t)(slot->filled_value - 1);
     if (value < 0) return -1;
     /* Close the gap with later entries of the same run, so that no tombstone is needed. */
     size_t gap = (size_t)(slot - map->slots);

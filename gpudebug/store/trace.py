@@ -1,6 +1,6 @@
 """The plain data between capture or a file reader and everything else."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -59,6 +59,10 @@ class Trace:
             self._derived[compute] = compute(self)
         result: T = self._derived[compute]
         return result
+
+    def adopt(self, other: "Trace", analyses: Iterable[Callable[["Trace"], Any]]) -> None:
+        """Takes over results that `other` has worked out, where they hold for this trace too."""
+        self._derived |= {key: other._derived[key] for key in analyses if key in other._derived}
 
 
 def map_file(path: Path, offset: int = 0, size: int | None = None) -> Bytes:

@@ -1,0 +1,217 @@
+/* The Recorder type and the module. _recorder.pyi describes them; _recorder_src/ does the work. */
+
+#include "_recorder_src/recorder.h"
+
+#include <pthread.h>
+#include <structmember.h>
+
+#include "recorder_api.h"
+
+PyObject *open_recorders;
+__thread ThreadState this_thread = {.call_id = -1};
+int32_t next_pool_id;
+
+static const char *LOG_NAMES[LOG_COUNT] = {"events", "lanes", "stacks", "codes", "reserved"};
+
+static PyObject *recorder_close(Recorder *self, PyObject *unused) {
+    Py_XDECREF(unwatch_numpy(self, NULL));
+    Py_XDECREF(unwatch_cupy(self, NULL));
+    self->open = self->sink_count = 0;
+    for (int log = 0; log < LOG_COUNT; log++) mapped_log_close(&self->logs[log]);
+    IntMap *maps[] = {&self->lane_ids, &self->reserved_bytes, &self->muted_blocks,
+                      &self->code_ids, &self->stack_ids,      &self->cupy_pool_ids};
+    for (size_t i = 0; i < sizeof maps / sizeof *maps; i++) int_map_clear(maps[i]);
+    for (Py_ssize_t i = 0; open_recorder(i); i++) {
+        if (open_recorder(i) == self && PySequence_DelItem(open_recorders, i) < 0) return NULL;
+    }
+    Py_RETURN_NONE;
+}
+
+static void recorder_dealloc(Recorder *self) {
+    Py_XDECREF(recorder_close(self, NULL));
+    Py_XDECREF(self->boundary);
+    Py_XDECREF(self->codes);
+    free(self->sinks);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyObject *recorder_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    const char *folder;
+    PyObject *boundary;
+    if (!PyArg_ParseTuple(args, "yO", &folder, &boundary)) return NULL;
+    Recorder *self = (Recorder *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    for (int log = 0; log < LOG_COUNT; log++) self->logs[log].fd = -1;
+    self->numpy_pool_id = -1;
+    self->boundary = Py_NewRef(boundary);
+    for (int log = 0; log < LOG_COUNT; log++) {
+        char path[PATH_MAX];
+        snprintf(path, sizeof path, "%s/%s.bin", folder, LOG_NAMES[log]);
+        if (mapped_log_open(&self->logs[log], path) < 0) {
+            PyErr_SetFromErrnoWithFilename(PyExc_OSError, path);
+            break;
+        }
+    }
+    if (PyErr_Occurred() || !(self->codes = PyList_New(0)) ||
+        PyList_Append(open_recorders, (PyObject *)self) < 0) {
+        Py_DECREF(self);
+        return NULL;
+    }
+    self->origin_ns = monotonic_ns();
+    self->open = 1;
+    return (PyObject *)self;
+}
+
+static PyObject *recorder_record(Recorder *self, PyObject *args) {
+    unsigned char action;
+    int pool_id;
+    unsigned long long address, stream;
+    long long nbytes, requested;
+    if (!PyArg_ParseTuple(args, "biKLLK", &action, &pool_id, &address, &nbytes, &requested, &stream)) {
+        return NULL;
+    }
+    if (action < ACTION_ALLOCATE || action > ACTION_FAILURE) {
+        return PyErr_Format(PyExc_ValueError, "%d is not an action", action);
+    }
+    int muted = action == ACTION_FREE ? int_map_pop(&self->muted_blocks, address, pool_id) >= 0
+                                      : this_thread.muted;
+    if (!muted) {
+        record_event(self, &(Event){action, pool_id, address, stream, nbytes, requested});
+    } else if (action == ACTION_ALLOCATE && self->open) {
+        int_map_put(&self->muted_blocks, address, pool_id, 0);
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *recorder_record_reserved(Recorder *self, PyObject *args) {
+    int pool_id;
+    long long nbytes;
+    if (!PyArg_ParseTuple(args, "iL", &pool_id, &nbytes)) return NULL;
+    record_reserved(self, pool_id, nbytes);
+    Py_RETURN_NONE;
+}
+
+static PyObject *recorder_add_sink(Recorder *self, PyObject *args) {
+    Sink sink;
+    const char *suffix;
+    if (!PyArg_ParseTuple(args, "iiy", &sink.fd, &sink.pool_id, &suffix)) return NULL;
+    if (strlen(suffix) >= sizeof sink.suffix) return PyErr_Format(PyExc_ValueError, "long suffix");
+    strcpy(sink.suffix, suffix);
+    Sink *sinks = realloc(self->sinks, (size_t)(self->sink_count + 1) * sizeof sink);
+    if (!sinks) return PyErr_NoMemory();
+    self->sinks = sinks;
+    sinks[self->sink_count++] = sink;
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef recorder_methods[] = {
+    {"record", (PyCFunction)recorder_record, METH_VARARGS, NULL},
+    {"record_reserved", (PyCFunction)recorder_record_reserved, METH_VARARGS, NULL},
+    {"add_sink", (PyCFunction)recorder_add_sink, METH_VARARGS, NULL},
+    {"watch_numpy", (PyCFunction)watch_numpy, METH_O, NULL},
+    {"unwatch_numpy", (PyCFunction)unwatch_numpy, METH_NOARGS, NULL},
+    {"watch_cupy", (PyCFunction)watch_cupy, METH_VARARGS, NULL},
+    {"unwatch_cupy", (PyCFunction)unwatch_cupy, METH_NOARGS, NULL},
+    {"cupy_pool_id", (PyCFunction)cupy_pool_id, METH_VARARGS, NULL},
+    {"close", (PyCFunction)recorder_close, METH_NOARGS, NULL},
+    {NULL},
+};
+
+static PyMemberDef recorder_members[] = {
+    {"origin_ns", T_LONGLONG, offsetof(Recorder, origin_ns), READONLY, NULL},
+    {"event_count", T_LONGLONG, offsetof(Recorder, event_count), READONLY, NULL},
+    {"dropped", T_LONGLONG, offsetof(Recorder, dropped), READONLY, NULL},
+    {"error", T_INT, offsetof(Recorder, error), READONLY, NULL},
+    {"codes", T_OBJECT, offsetof(Recorder, codes), READONLY, NULL},
+    {NULL},
+};
+
+PyTypeObject RecorderType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "gpudebug.capture._recorder.Recorder",
+    .tp_basicsize = sizeof(Recorder),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = recorder_new,
+    .tp_dealloc = (destructor)recorder_dealloc,
+    .tp_methods = recorder_methods,
+    .tp_members = recorder_members,
+};
+
+/* The child shares its parent's mappings, so it must let go of them before anything allocates. */
+static void after_fork_in_child(void) {
+    this_thread.thread_id = 0;
+    Recorder *recorder;
+    for (Py_ssize_t i = 0; Py_IsInitialized() && (recorder = open_recorder(i)); i++) {
+        recorder->open = 0;
+        for (int log = 0; log < LOG_COUNT; log++) mapped_log_abandon(&recorder->logs[log]);
+    }
+}
+
+static void mute(void) { this_thread.muted++; }
+
+static void unmute(void) { this_thread.muted -= this_thread.muted > 0; }
+
+static int32_t set_call(int32_t call_id) {
+    int32_t previous = this_thread.call_id;
+    this_thread.call_id = call_id;
+    return previous;
+}
+
+static PyObject *py_mute(PyObject *module, PyObject *unused) {
+    mute();
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_unmute(PyObject *module, PyObject *unused) {
+    unmute();
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_set_call(PyObject *module, PyObject *argument) {
+    long call_id = PyLong_AsLong(argument);
+    return PyErr_Occurred() ? NULL : PyLong_FromLong(set_call((int32_t)call_id));
+}
+
+static PyObject *py_new_pool_id(PyObject *module, PyObject *unused) {
+    return PyLong_FromLong(next_pool_id++);
+}
+
+/* A context manager in C: an interrupt cannot come between muting and the promise to unmute. */
+static PyMethodDef muted_methods[] = {
+    {"__enter__", py_mute, METH_NOARGS, NULL},
+    {"__exit__", py_unmute, METH_VARARGS, NULL},
+    {NULL},
+};
+
+static PyTypeObject MutedType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "gpudebug.capture._recorder.muted",
+    .tp_basicsize = sizeof(PyObject),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_new = PyType_GenericNew,
+    .tp_methods = muted_methods,
+};
+
+static PyMethodDef functions[] = {
+    {"mute", py_mute, METH_NOARGS, NULL},
+    {"unmute", py_unmute, METH_NOARGS, NULL},
+    {"set_call", py_set_call, METH_O, NULL},
+    {"new_pool_id", py_new_pool_id, METH_NOARGS, NULL},
+    {NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_recorder", NULL, -1, functions};
+
+PyMODINIT_FUNC PyInit__recorder(void) {
+    static RecorderApi api = {set_call, mute, unmute};
+    PyObject *module = PyModule_Create(&definition);
+    PyObject *capsule = PyCapsule_New(&api, RECORDER_API_NAME, NULL);
+    int ready = module && capsule && (open_recorders = PyList_New(0)) &&
+                PyModule_AddType(module, &RecorderType) == 0 &&
+                PyModule_AddType(module, &MutedType) == 0 &&
+                PyModule_AddObjectRef(module, "api", capsule) == 0;
+    Py_XDECREF(capsule);
+    if (!ready) Py_CLEAR(module);
+    else pthread_atfork(NULL, NULL, after_fork_in_child);
+    return module;
+}

@@ -1,0 +1,310 @@
+/* Watches CuPy's allocators. probes/cupy.py chooses what to intercept and is the observer.
+ *
+ * CuPy's MemoryHook holds for one thread and for MemoryPool only, and a wrapping allocator misses
+ * older arrays and `using_allocator`. Here Python runs only for what is rare: a pool's first
+ * event, a failure, and a release of cached blocks. */
+
+#include "intercept.h"
+#include "recorder.h"
+
+/* What is known of a memory object: it is ours, or it was allocated on this stream. */
+#define MUTED ((int64_t)1 << 62)
+static IntMap known_blocks;
+
+static int installed;
+static intptr_t (*current_stream)(void);
+static PyTypeObject *base_memory;
+static PyObject *mem_name, *ptr_name, *size_name, *device_name, *pool_name, *total_name;
+
+typedef struct {
+    PyObject *memory;
+    PyObject *key; /* stands for the pool: CuPy's weak reference to it, or else a type */
+    int64_t address, nbytes, device;
+} Block;
+
+/* Ours must not disturb an exception that is on its way. */
+#define KEEPING_EXCEPTION(statements)            \
+    do {                                         \
+        PyObject *type, *value, *traceback;      \
+        PyErr_Fetch(&type, &value, &traceback);  \
+        statements;                              \
+        PyErr_Restore(type, value, traceback);   \
+    } while (0)
+
+/* Consumes `number`. Anything but an integer gives -1. */
+static int64_t to_integer(PyObject *number) {
+    int64_t value = number ? PyLong_AsLongLong(number) : -1;
+    Py_XDECREF(number);
+    if (value == -1) PyErr_Clear();
+    return value;
+}
+
+static int64_t field(PyObject *memory, PyObject *name) {
+    return to_integer(PyObject_GenericGetAttr(memory, name));
+}
+
+/* Fills `block`, whose key is then a new reference. False for an empty or half-made block. */
+static int describe(PyObject *memory, PyObject *unpooled_key, Block *block) {
+    *block = (Block){memory, NULL, field(memory, ptr_name), field(memory, size_name), -1};
+    if (block->address <= 0) return 0;
+    if (PyObject_TypeCheck(memory, base_memory)) block->device = field(memory, device_name);
+    block->key = unpooled_key ? Py_NewRef(unpooled_key) : PyObject_GenericGetAttr(memory, pool_name);
+    if (block->key) return 1;
+    PyErr_Clear();
+    block->key = Py_NewRef(Py_TYPE(memory));
+    return 1;
+}
+
+/* Consumes `args`. An interrupt that lands in the observer is raised again in the user's code. */
+static void tell(Recorder *recorder, const char *method, PyObject *args) {
+    PyObject *function = args ? PyObject_GetAttrString(recorder->cupy_observer, method) : NULL;
+    PyObject *result = function ? PyObject_CallObject(function, args) : NULL;
+    if (function && !result && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
+        PyErr_Clear();
+        result = PyObject_CallObject(function, args);
+        PyErr_SetInterrupt();
+    }
+    if (!result) PyErr_Clear();
+    Py_XDECREF(result);
+    Py_XDECREF(function);
+    Py_XDECREF(args);
+}
+
+/* `counter` has used_bytes(), or is None. It already includes `unrecorded_bytes`. */
+static int32_t pool_id_of(Recorder *recorder, const Block *block, PyObject *counter,
+                          int64_t unrecorded_bytes) {
+    int32_t id = (int32_t)int_map_get(&recorder->cupy_pool_ids, (uintptr_t)block->key, block->device);
+    if (id >= 0) return id;
+    /* Claim the id and read the counter before Python runs and lets another thread in. */
+    id = next_pool_id++;
+    int_map_put(&recorder->cupy_pool_ids, (uintptr_t)block->key, block->device, id);
+    long long used = to_integer(PyObject_CallMethod(counter, "used_bytes", NULL));
+    if (recorder->cupy_observer) {
+        tell(recorder, "pool_found",
+             Py_BuildValue("(iOLOOL)", id, block->key, (long long)block->device, counter,
+                           block->memory, used < 0 ? -1 : used - unrecorded_bytes));
+    }
+    return id;
+}
+
+static void announce(Event event, const Block *block, PyObject *allocator) {
+    PyObject *counter = PyWeakref_CheckRef(block->key) ? PyObject_CallNoArgs(block->key)
+                                                       : Py_NewRef(allocator);
+    int allocating = event.action == ACTION_ALLOCATE;
+    int64_t reserved = -1;
+    if (allocating && counter != Py_None && block->device >= 0) {
+        reserved = to_integer(PyObject_CallMethodNoArgs(counter, total_name));
+    }
+    Recorder *recorder;
+    for (Py_ssize_t i = 0; (recorder = open_recorder(i)); i++) {
+        if (!recorder->cupy_observer) continue;
+        /* A pool that only our own code touches, such as scratch memory, stays unknown. */
+        if (this_thread.muted &&
+            int_map_get(&recorder->cupy_pool_ids, (uintptr_t)block->key, block->device) < 0) {
+            continue;
+        }
+        Py_INCREF(recorder);
+        event.pool_id = pool_id_of(recorder, block, counter, allocating ? block->nbytes : 0);
+        if (reserved >= 0) record_reserved(recorder, event.pool_id, reserved);
+        record_event(recorder, &event);
+        Py_DECREF(recorder);
+    }
+    Py_DECREF(counter);
+}
+
+static void tell_all(const char *method, PyObject *args) {
+    Recorder *recorder;
+    for (Py_ssize_t i = 0; args && (recorder = open_recorder(i)); i++) {
+        if (recorder->cupy_observer) tell(recorder, method, Py_NewRef(args));
+    }
+    Py_XDECREF(args);
+}
+
+static void allocated(PyObject *memory, PyObject *unpooled_key, PyObject *allocator, PyObject *size) {
+    Block block;
+    if (!installed || !describe(memory, unpooled_key, &block)) return;
+    if (this_thread.muted) {
+        int_map_put(&known_blocks, (uintptr_t)memory, 0, MUTED);
+    } else {
+        int64_t stream = block.device >= 0 ? current_stream() : 0;
+        int64_t requested = to_integer(Py_XNewRef(size));
+        PyErr_Clear();
+        int_map_put(&known_blocks, (uintptr_t)memory, 0, stream);
+        announce((Event){ACTION_ALLOCATE, -1, block.address, stream, block.nbytes,
+                         requested < 0 ? block.nbytes : requested},
+                 &block, allocator);
+    }
+    Py_DECREF(block.key);
+}
+
+static void freeing(PyObject *memory, PyObject *unpooled_key, int even_if_older) {
+    int64_t known = int_map_pop(&known_blocks, (uintptr_t)memory, 0);
+    Block block;
+    if (known == MUTED || (known < 0 && (this_thread.releasing || !even_if_older))) return;
+    if (!describe(memory, unpooled_key, &block)) return;
+    announce((Event){ACTION_FREE, -1, block.address, known < 0 ? 0 : known, block.nbytes,
+                     block.nbytes},
+             &block, Py_None);
+    Py_DECREF(block.key);
+}
+
+static void failed(PyObject *allocator, PyObject *size) {
+    if (this_thread.muted || !size) return;
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    tell_all("allocation_failed", PyTuple_Pack(3, allocator, size, error));
+    PyErr_Restore(type, error, traceback);
+}
+
+/* What an allocator takes from the one below it is a reservation, not the user's allocation. */
+static PyObject *proceed_muted(const Call *call) {
+    this_thread.muted++;
+    PyObject *result = proceed(call);
+    this_thread.muted--;
+    return result;
+}
+
+static PyObject *on_pool_malloc(const Call *call) {
+    PyObject *pointer = proceed_muted(call);
+    PyObject *memory = pointer ? PyObject_GetAttr(pointer, mem_name) : NULL;
+    if (memory) allocated(memory, NULL, call->self, call->first);
+    else failed(call->self, call->first);
+    Py_XDECREF(memory);
+    return pointer;
+}
+
+static PyObject *on_pool_release(const Call *call) {
+    PyObject *result = proceed(call);
+    if (result) tell_all("blocks_released", PyTuple_Pack(1, call->self));
+    return result;
+}
+
+static PyObject *on_unpooled_init(const Call *call) {
+    PyObject *type = call->intercept->target, *result = proceed_muted(call);
+    if (result) allocated(call->self, type, Py_None, call->first);
+    else failed(type, call->first);
+    return result;
+}
+
+/* Whatever a block or a pool's chunk lets go of as it dies was counted under another name. */
+static PyObject *on_chunk_dealloc(const Call *call) {
+    this_thread.releasing++;
+    PyObject *result = proceed(call);
+    this_thread.releasing--;
+    return result;
+}
+
+static PyObject *deallocate(const Call *call, PyObject *unpooled_key) {
+    Py_SET_REFCNT(call->self, 1); /* the observer may be handed the dying object */
+    KEEPING_EXCEPTION(freeing(call->self, unpooled_key, 1));
+    Py_SET_REFCNT(call->self, 0);
+    return on_chunk_dealloc(call);
+}
+
+static PyObject *on_pooled_dealloc(const Call *call) { return deallocate(call, NULL); }
+
+static PyObject *on_unpooled_dealloc(const Call *call) {
+    return deallocate(call, call->intercept->target);
+}
+
+static PyObject *on_pooled_free(const Call *call) {
+    freeing(call->self, NULL, 1);
+    return proceed(call);
+}
+
+/* Pinned memory is made of Python classes, whose methods take the instance as an argument. */
+static PyObject *on_pinned_init(const Call *call) {
+    PyObject *result = proceed(call), *size = call->count > 1 ? call->args[1] : NULL;
+    if (result) allocated(call->first, NULL, Py_None, size);
+    else if (call->first) failed((PyObject *)Py_TYPE(call->first), size);
+    return result;
+}
+
+static PyObject *on_pinned_del(const Call *call) {
+    /* An older one cannot be told from a block that the pinned pool had cached. */
+    if (call->first) freeing(call->first, NULL, 0);
+    return proceed(call);
+}
+
+static PyObject *on_pooled_pinned_free(const Call *call) {
+    if (call->first) freeing(call->first, NULL, 1);
+    return proceed(call);
+}
+
+static const struct {
+    const char *name;
+    InterceptKind kind;
+    Handler handler;
+} roles[] = {
+    {"pool_malloc", INTERCEPT_FUNCTION, on_pool_malloc},
+    {"pool_release", INTERCEPT_FUNCTION, on_pool_release},
+    {"pooled_free", INTERCEPT_FUNCTION, on_pooled_free},
+    {"pooled_dealloc", INTERCEPT_DEALLOC, on_pooled_dealloc},
+    {"chunk_dealloc", INTERCEPT_DEALLOC, on_chunk_dealloc},
+    {"unpooled_init", INTERCEPT_INIT, on_unpooled_init},
+    {"unpooled_dealloc", INTERCEPT_DEALLOC, on_unpooled_dealloc},
+    {"pinned_init", INTERCEPT_FUNCTION, on_pinned_init},
+    {"pinned_del", INTERCEPT_FUNCTION, on_pinned_del},
+    {"pooled_pinned_free", INTERCEPT_FUNCTION, on_pooled_pinned_free},
+};
+
+static int install(PyObject *targets) {
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(targets); i++) {
+        const char *name;
+        PyObject *target;
+        if (!PyArg_ParseTuple(PyList_GET_ITEM(targets, i), "sO", &name, &target)) return -1;
+        size_t role = 0, role_count = sizeof roles / sizeof *roles;
+        while (role < role_count && strcmp(roles[role].name, name)) role++;
+        if (role == role_count) {
+            PyErr_Format(PyExc_ValueError, "unknown role %s", name);
+            return -1;
+        }
+        if (intercept(target, roles[role].kind, roles[role].handler) < 0) return -1;
+    }
+    return 0;
+}
+
+PyObject *watch_cupy(Recorder *recorder, PyObject *args) {
+    PyObject *observer, *targets, *stream_capsule;
+    if (!PyArg_ParseTuple(args, "OO!O!O", &observer, &PyList_Type, &targets, &PyType_Type,
+                          &base_memory, &stream_capsule) ||
+        !(current_stream = PyCapsule_GetPointer(stream_capsule, "intptr_t (void)"))) {
+        return NULL;
+    }
+    if (!total_name && !((mem_name = PyUnicode_InternFromString("mem")) &&
+                         (ptr_name = PyUnicode_InternFromString("ptr")) &&
+                         (size_name = PyUnicode_InternFromString("size")) &&
+                         (device_name = PyUnicode_InternFromString("device_id")) &&
+                         (pool_name = PyUnicode_InternFromString("pool")) &&
+                         (total_name = PyUnicode_InternFromString("total_bytes")))) {
+        return NULL;
+    }
+    if (!installed && install(targets) < 0) {
+        restore_intercepts();
+        return NULL;
+    }
+    installed = 1;
+    Py_XSETREF(recorder->cupy_observer, Py_NewRef(observer));
+    Py_RETURN_NONE;
+}
+
+PyObject *unwatch_cupy(Recorder *recorder, PyObject *unused) {
+    Py_CLEAR(recorder->cupy_observer);
+    for (Py_ssize_t i = 0; (recorder = open_recorder(i)); i++) {
+        if (recorder->cupy_observer) Py_RETURN_NONE;
+    }
+    restore_intercepts();
+    installed = 0;
+    int_map_clear(&known_blocks);
+    Py_RETURN_NONE;
+}
+
+PyObject *cupy_pool_id(Recorder *recorder, PyObject *args) {
+    Block block = {.memory = Py_None};
+    PyObject *counter;
+    long long device;
+    if (!PyArg_ParseTuple(args, "OLO", &block.key, &device, &counter)) return NULL;
+    block.device = device;
+    return PyLong_FromLong(pool_id_of(recorder, &block, counter, 0));
+}

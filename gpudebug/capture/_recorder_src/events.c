@@ -1,0 +1,98 @@
+/* Appends records. gpudebug/store/logs.py reads the same layouts. No Python code runs here. */
+
+#include "recorder.h"
+
+#include <inttypes.h>
+#include <sys/syscall.h>
+#include <time.h>
+
+typedef struct {
+    int64_t time_ns;
+    uint64_t address;
+    int64_t nbytes, requested_bytes;
+    int32_t lane_id, stack_id, call_id;
+    uint8_t action;
+} EventRecord;
+
+typedef struct {
+    uint64_t stream;
+    int32_t pool_id, thread;
+    uint8_t whole;
+} LaneRecord;
+
+typedef struct {
+    int64_t seq, time_ns, reserved_bytes;
+    int32_t pool_id;
+    uint8_t whole;
+} ReservedRecord;
+
+int64_t monotonic_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
+/* The first failure stops every log, so that what was written stays consistent. */
+void *reserve(Recorder *recorder, int log, size_t size) {
+    if (recorder->error) return NULL;
+    void *record = mapped_log_reserve(&recorder->logs[log], size);
+    if (!record) recorder->error = recorder->logs[log].error;
+    return record;
+}
+
+static int32_t lane_id_of(Recorder *recorder, const Event *event, int32_t thread) {
+    uint64_t key = (uint64_t)event->pool_id << 32 | (uint32_t)thread;
+    int32_t id = (int32_t)int_map_get(&recorder->lane_ids, event->stream, key);
+    if (id >= 0) return id;
+    LaneRecord *lane = reserve(recorder, LANES_LOG, sizeof *lane);
+    if (!lane) return -1;
+    *lane = (LaneRecord){event->stream, event->pool_id, thread, 0};
+    mapped_log_publish(&lane->whole, 1);
+    id = (int32_t)recorder->lane_ids.count;
+    if (int_map_put(&recorder->lane_ids, event->stream, key, id) < 0) recorder->error = ENOMEM;
+    return id;
+}
+
+static void write_rmm_row(const Sink *sink, const Event *event, int32_t thread) {
+    static const char *actions[] = {"", "allocate", "free", "allocate failure"};
+    struct timespec now;
+    struct tm clock;
+    clock_gettime(CLOCK_REALTIME, &now);
+    localtime_r(&now.tv_sec, &clock);
+    dprintf(sink->fd, "%d,%02d:%02d:%02d.%06ld,%s,0x%" PRIx64 ",%" PRId64 ",%#" PRIx64 "%s", thread,
+            clock.tm_hour, clock.tm_min, clock.tm_sec, now.tv_nsec / 1000, actions[event->action],
+            event->address, event->nbytes, event->stream, sink->suffix);
+}
+
+void record_event(Recorder *recorder, const Event *event) {
+    if (!recorder->open) return;
+    ThreadState *thread = &this_thread;
+    if (!thread->thread_id) thread->thread_id = (int32_t)syscall(SYS_gettid);
+    for (int i = 0; i < recorder->sink_count; i++) {
+        if (recorder->sinks[i].pool_id != event->pool_id) continue;
+        write_rmm_row(&recorder->sinks[i], event, thread->thread_id);
+    }
+    int32_t stack_id = event->action == ACTION_FREE ? -1 : current_stack_id(recorder);
+    int32_t lane_id = lane_id_of(recorder, event, thread->thread_id);
+    if (recorder->event_count == INT32_MAX) recorder->error = EFBIG;
+    EventRecord *record = reserve(recorder, EVENTS_LOG, sizeof *record);
+    if (!record) {
+        recorder->dropped++;
+        return;
+    }
+    *record = (EventRecord){monotonic_ns() - recorder->origin_ns, event->address, event->nbytes,
+                            event->requested_bytes, lane_id, stack_id, thread->call_id, 0};
+    mapped_log_publish(&record->action, event->action);
+    recorder->event_count++;
+}
+
+/* Writes only changes. */
+void record_reserved(Recorder *recorder, int32_t pool_id, int64_t nbytes) {
+    if (!recorder->open || int_map_get(&recorder->reserved_bytes, pool_id, 0) == nbytes) return;
+    ReservedRecord *record = reserve(recorder, RESERVED_LOG, sizeof *record);
+    if (!record) return;
+    int64_t time_ns = monotonic_ns() - recorder->origin_ns;
+    *record = (ReservedRecord){recorder->event_count, time_ns, nbytes, pool_id, 0};
+    mapped_log_publish(&record->whole, 1);
+    int_map_put(&recorder->reserved_bytes, pool_id, 0, nbytes);
+}

@@ -1,0 +1,80 @@
+/* Shared by the parts of gpudebug.capture._recorder. The GIL is their only lock. */
+#pragma once
+
+#include <Python.h>
+
+#include "actions.h"
+#include "int_map.h"
+#include "mapped_log.h"
+
+enum { MAX_STACK_DEPTH = 256 };
+enum { EVENTS_LOG, LANES_LOG, STACKS_LOG, CODES_LOG, RESERVED_LOG, LOG_COUNT };
+
+typedef struct {
+    int fd;
+    int32_t pool_id;
+    char suffix[128];
+} Sink;
+
+typedef struct {
+    PyObject_HEAD
+    int open, error;
+    long long origin_ns, event_count, dropped;
+    MappedLog logs[LOG_COUNT];
+    IntMap lane_ids, reserved_bytes;
+    IntMap muted_blocks; /* of Recorder.record; the hooks keep their own */
+    Sink *sinks;
+    int sink_count;
+
+    PyObject *boundary; /* the code object at which a walk stops, or None */
+    PyObject *codes;    /* keeps code alive, so that an instruction's address stays unique */
+    IntMap code_ids, stack_ids;
+    /* The last stack, outermost first: the next one usually begins the same. */
+    int last_depth;
+    const void *last_instructions[MAX_STACK_DEPTH];
+    int32_t last_stack_ids[MAX_STACK_DEPTH];
+
+    int32_t numpy_pool_id;   /* -1 unless it watches NumPy */
+    PyObject *cupy_observer; /* NULL unless it watches CuPy */
+    IntMap cupy_pool_ids;
+} Recorder;
+
+typedef struct {
+    uint8_t action;
+    int32_t pool_id;
+    uint64_t address, stream;
+    int64_t nbytes, requested_bytes;
+} Event;
+
+typedef struct {
+    int muted, releasing;
+    int32_t call_id, thread_id;
+} ThreadState;
+
+extern PyTypeObject RecorderType;
+extern PyObject *open_recorders; /* a list */
+extern __thread ThreadState this_thread;
+extern int32_t next_pool_id;
+
+static inline Recorder *open_recorder(Py_ssize_t index) {
+    if (index >= PyList_GET_SIZE(open_recorders)) return NULL;
+    return (Recorder *)PyList_GET_ITEM(open_recorders, index);
+}
+
+/* events.c */
+int64_t monotonic_ns(void);
+void *reserve(Recorder *recorder, int log, size_t size);
+void record_event(Recorder *recorder, const Event *event);
+void record_reserved(Recorder *recorder, int32_t pool_id, int64_t nbytes);
+
+/* stacks.c */
+int32_t current_stack_id(Recorder *recorder);
+
+/* numpy_hooks.c */
+PyObject *watch_numpy(Recorder *recorder, PyObject *pool_id);
+PyObject *unwatch_numpy(Recorder *recorder, PyObject *unused);
+
+/* cupy_hooks.c */
+PyObject *watch_cupy(Recorder *recorder, PyObject *args);
+PyObject *unwatch_cupy(Recorder *recorder, PyObject *unused);
+PyObject *cupy_pool_id(Recorder *recorder, PyObject *args);

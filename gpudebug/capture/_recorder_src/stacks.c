@@ -1,0 +1,101 @@
+/* Interns the Python stack as a path in a tree of frames.
+ *
+ * It reads the interpreter's own frames. The public API would make a frame object for each, which
+ * is several times slower and can start a collection in the middle of an allocator. */
+
+#define Py_BUILD_CORE_MODULE
+#include "recorder.h"
+
+#if PY_VERSION_HEX >= 0x030E0000
+#include <internal/pycore_interpframe.h>
+#else
+#include <internal/pycore_frame.h>
+#endif
+
+#if PY_VERSION_HEX >= 0x030D0000
+#define TOP_FRAME(state) ((state)->current_frame)
+#define CODE_OF(frame) _PyFrame_GetCode(frame)
+#define INSTRUCTION_OF(frame) ((frame)->instr_ptr)
+#else
+#define TOP_FRAME(state) ((state)->cframe->current_frame)
+#define CODE_OF(frame) ((frame)->f_code)
+#define INSTRUCTION_OF(frame) ((frame)->prev_instr)
+#endif
+
+typedef struct {
+    int32_t caller_id, code_id, lineno;
+    uint8_t whole;
+} StackRecord;
+
+/* A code record is the byte 1, the file name, a zero, the function name and a zero. */
+static int write_code(Recorder *recorder, PyCodeObject *code) {
+    PyObject *file = PyUnicode_AsEncodedString(code->co_filename, "utf-8", "backslashreplace");
+    PyObject *name = PyUnicode_AsEncodedString(code->co_qualname, "utf-8", "backslashreplace");
+    uint8_t *record = NULL;
+    if (file && name && PyList_Append(recorder->codes, (PyObject *)code) == 0) {
+        size_t file_size = strlen(PyBytes_AS_STRING(file)) + 1;
+        size_t name_size = strlen(PyBytes_AS_STRING(name)) + 1;
+        if ((record = reserve(recorder, CODES_LOG, 1 + file_size + name_size))) {
+            memcpy(record + 1, PyBytes_AS_STRING(file), file_size);
+            memcpy(record + 1 + file_size, PyBytes_AS_STRING(name), name_size);
+            mapped_log_publish(record, 1);
+        }
+    }
+    Py_XDECREF(file);
+    Py_XDECREF(name);
+    return record ? 0 : -1;
+}
+
+static int32_t code_id_of(Recorder *recorder, PyCodeObject *code) {
+    int32_t id = (int32_t)int_map_get(&recorder->code_ids, (uintptr_t)code, 0);
+    if (id >= 0) return id;
+    PyObject *type, *pending, *traceback;
+    PyErr_Fetch(&type, &pending, &traceback);
+    id = (int32_t)recorder->code_ids.count;
+    if (write_code(recorder, code) < 0 ||
+        int_map_put(&recorder->code_ids, (uintptr_t)code, 0, id) < 0) {
+        if (!recorder->error) recorder->error = ENOMEM;
+    }
+    PyErr_Restore(type, pending, traceback);
+    return id;
+}
+
+static int32_t stack_id_of(Recorder *recorder, _PyInterpreterFrame *frame, int32_t caller_id) {
+    uintptr_t instruction = (uintptr_t)INSTRUCTION_OF(frame);
+    int32_t id = (int32_t)int_map_get(&recorder->stack_ids, instruction, caller_id);
+    if (id >= 0) return id;
+    int32_t code_id = code_id_of(recorder, CODE_OF(frame));
+    StackRecord *record = reserve(recorder, STACKS_LOG, sizeof *record);
+    if (!record) return -1;
+    int offset = _PyInterpreterFrame_LASTI(frame) * (int)sizeof(_Py_CODEUNIT);
+    *record = (StackRecord){caller_id, code_id, PyCode_Addr2Line(CODE_OF(frame), offset), 0};
+    mapped_log_publish(&record->whole, 1);
+    id = (int32_t)recorder->stack_ids.count;
+    if (int_map_put(&recorder->stack_ids, instruction, caller_id, id) < 0) recorder->error = ENOMEM;
+    return id;
+}
+
+int32_t current_stack_id(Recorder *recorder) {
+    if (recorder->error) return -1;
+    _PyInterpreterFrame *frames[MAX_STACK_DEPTH];
+    int depth = 0;
+    for (_PyInterpreterFrame *frame = TOP_FRAME(PyThreadState_Get());
+         frame && depth < MAX_STACK_DEPTH; frame = frame->previous) {
+        if (_PyFrame_IsIncomplete(frame)) continue;
+        if ((PyObject *)CODE_OF(frame) == recorder->boundary) break;
+        frames[depth++] = frame;
+    }
+    int level = 0, comparable = depth < recorder->last_depth ? depth : recorder->last_depth;
+    while (level < comparable &&
+           recorder->last_instructions[level] == INSTRUCTION_OF(frames[depth - 1 - level])) {
+        level++;
+    }
+    int32_t id = level ? recorder->last_stack_ids[level - 1] : -1;
+    for (; level < depth; level++) {
+        _PyInterpreterFrame *frame = frames[depth - 1 - level];
+        recorder->last_stack_ids[level] = id = stack_id_of(recorder, frame, id);
+        recorder->last_instructions[level] = INSTRUCTION_OF(frame);
+    }
+    recorder->last_depth = depth;
+    return id;
+}

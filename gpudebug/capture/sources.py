@@ -1,0 +1,75 @@
+"""Names the files in a recording and keeps their source, so that it reads the same anywhere."""
+
+import linecache
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from gpudebug.capture._recorder import Recorder
+from gpudebug.store import folder
+from gpudebug.store.filenames import is_user_file as is_user_file
+from gpudebug.store.journal import Journal
+from gpudebug.store.tables.context import SOURCES
+
+MAX_SOURCE_CHARACTERS = 1_000_000
+MAX_MESSAGE_CHARACTERS = 2_000
+
+
+class Sources:
+    def __init__(self, journal: Journal, path: Path, recorder: Recorder) -> None:
+        self._journal = journal
+        self._codes = recorder.codes
+        self._codes_seen = 0
+        self._names: dict[str, str] = {}
+        # A killed process gets no chance to name the earlier cells that it had just called.
+        folder.write_cells(path, {name: (label, _text(name)) for name, label in _cells().items()})
+
+    def display_name(self, filename: str) -> str:
+        """The name to store for a code object's file. The user's source is saved with it."""
+        if filename not in self._names:
+            self.add(filename, _cells().get(filename, filename))
+        return self._names[filename]
+
+    def add(self, filename: str, name: str, text: str | None = None) -> None:
+        name = name.encode(errors="backslashreplace").decode()
+        is_new = name not in self._names.values()
+        self._names[filename] = name
+        user = is_user_file(filename)
+        self._journal.append(folder.FILES, {"path": filename, "filename": name, "user": user})
+        if user and is_new and (text := text or _text(filename)):
+            self._journal.append(SOURCES, {"filename": name, "text": text})
+
+    def catch_up(self) -> None:
+        """Names the files that have appeared in stacks."""
+        count = len(self._codes)
+        for code in self._codes[self._codes_seen : count]:
+            self.display_name(code.co_filename)
+        self._codes_seen = count
+
+    def describe_error(self, error: BaseException) -> dict[str, Any]:
+        """Its type, its message and the innermost line of the user's that it passed through."""
+        places = [(f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__)]
+        filename, lineno = next((p for p in reversed(places) if is_user_file(p[0])), ("", 0))
+        try:
+            message = str(error)[:MAX_MESSAGE_CHARACTERS]
+        except Exception:
+            message = ""
+        return {
+            "type": type(error).__name__,
+            "message": message.encode(errors="backslashreplace").decode(),
+            "filename": filename and self.display_name(filename),
+            "lineno": lineno,
+        }
+
+
+def _cells() -> dict[str, str]:
+    """The file name under which IPython compiled each cell -> "In[3]"."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    counts = getattr(getattr(shell, "compile", None), "_filename_map", {})
+    return {filename: f"In[{count}]" for filename, count in list(counts.items())}
+
+
+def _text(filename: str) -> str:
+    text = "".join(linecache.getlines(filename))
+    return text if len(text) <= MAX_SOURCE_CHARACTERS else ""

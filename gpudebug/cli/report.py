@@ -1,0 +1,22 @@
+"""`gpudebug report`."""
+
+import argparse
+from pathlib import Path
+
+from gpudebug import api
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "path", nargs="?", metavar="PATH", help="default: what a killed process left unfinished"
+    )
+    parser.add_argument("--html", type=Path, metavar="OUT", help="also write an interactive page")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    recording = api.load(arguments.path) if arguments.path else api.recover()
+    print(recording.report())
+    if arguments.html:
+        recording.export(arguments.html, "html")
+        print(f"Wrote {arguments.html}.")
+    return 0

@@ -1,0 +1,104 @@
+"""`gpudebug run`: runs a script as `python` would, and saves a recording of it."""
+
+import argparse
+import ast
+import builtins
+import importlib
+import os
+import signal
+import sys
+import threading
+import types
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+
+from gpudebug.api import check_destination
+from gpudebug.capture.options import NAMES, Options, add_flags, given_flags
+from gpudebug.capture.session import Session
+from gpudebug.errors import NotFoundError, UsageError
+from gpudebug.plugins import resolve
+from gpudebug.store import archive
+from gpudebug.views.text import report_text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", metavar="PATH", help="default: SCRIPT's name + .gpudebug")
+    parser.add_argument("-q", "--quiet", action="store_true", help="print no report")
+    add_flags(parser, only=set(NAMES) - {"dask"})
+    parser.add_argument("script", nargs="?", metavar="SCRIPT")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    flags = given_flags(arguments)
+    words = [arguments.script, *arguments.arguments] if arguments.script else []
+    if str(flags.get("log_file")).endswith(".py"):  # a bare --log-file took the script as its path
+        words.insert(0, flags["log_file"])
+        flags["log_file"] = True
+    if not words or not Path(words[0]).is_file():
+        raise NotFoundError(f"There is no script {words[0]}." if words else "Name a script to run.")
+    script = Path(words[0]).absolute()
+    output = Path(arguments.output or script.stem + archive.SUFFIX).absolute()
+    check_destination(output)
+    if output.resolve() == script.resolve():
+        raise UsageError(f"-o {output} would overwrite the script.")
+    session = Session(Options(**flags))
+    try:
+        tree = ast.parse(script.read_bytes(), str(script))
+        tree = resolve("capture.api:rewrite")(tree) if session.options.api else tree
+        code = compile(tree, str(script), "exec", dont_inherit=True)
+    except SyntaxError as error:
+        return _exit_status(error.with_traceback(None))
+
+    main = _become_main(script, words)
+    process = os.getpid()
+    session.start(vars(main), str(script), _execute.__code__)
+    ending = _execute(code, vars(main))
+    status = _exit_status(ending)
+    _wait_for_threads()
+    if os.getpid() == process:  # not a child that the script forked
+        session.stop(ending)
+        archive.save(session.snapshot(), output)
+        if not arguments.quiet:
+            sys.stdout.flush()
+            print(f"{report_text(session.snapshot())}\nSaved to {output}.", file=sys.stderr)
+    return status
+
+
+def _become_main(script: Path, argv: list[str]) -> types.ModuleType:
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    loader = SourceFileLoader("__main__", str(script))
+    vars(main).update(
+        __file__=str(script), __loader__=loader, __builtins__=builtins, __cached__=None
+    )
+    sys.argv = argv
+    sys.path[: 0 if sys.flags.safe_path else 1] = [str(script.resolve().parent)]
+    importlib.invalidate_caches()
+    return main
+
+
+def _execute(code: types.CodeType, namespace: dict[str, object]) -> BaseException | None:
+    try:
+        exec(code, namespace)
+    except BaseException as error:
+        return error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+    return None
+
+
+def _exit_status(ending: BaseException | None) -> int:
+    """Prints what Python would."""
+    if ending is None:
+        return 0
+    if isinstance(ending, SystemExit):
+        if ending.code is None or isinstance(ending.code, int):
+            return ending.code or 0
+        print(ending.code, file=sys.stderr)
+        return 1
+    sys.last_type, sys.last_value, sys.last_traceback = type(ending), ending, ending.__traceback__
+    sys.excepthook(type(ending), ending, ending.__traceback__)
+    return 128 + signal.SIGINT if isinstance(ending, KeyboardInterrupt) else 1
+
+
+def _wait_for_threads() -> None:
+    """As Python does before it exits, so that the work of the script's threads is recorded."""
+    threading._shutdown()  # type: ignore[attr-defined]

@@ -1,0 +1,36 @@
+"""The IPython extension."""
+
+from typing import Any
+
+from gpudebug.magics.cell import TraceMagics
+from gpudebug.plugins import resolve_all
+from gpudebug.store import cache
+
+LINE_MAGICS = [
+    "magics.memory:MemoryMagics",
+    "magics.replay:ReplayMagics",
+    "magics.vitals:VitalsMagics",
+]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    unload_ipython_extension(shell)
+    magics = TraceMagics(shell)
+    shell.register_magics(magics, *resolve_all(LINE_MAGICS))
+    magics.install()
+    if (left := next(cache.unfinished(), None)) and left.mention():
+        print("A traced cell did not finish, because its process died. %gpu_recover opens it.")
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    manager = shell.magics_manager
+    for name, magics in list(manager.registry.items()):
+        if type(magics).__module__.startswith(f"{__name__}."):
+            del manager.registry[name]
+            for kind, functions in magics.magics.items():
+                for magic in functions:
+                    manager.magics[kind].pop(magic, None)
+            if isinstance(magics, TraceMagics):
+                magics.uninstall()
+                for stop_panel in resolve_all(["magics.vitals:stop_panel"]):
+                    stop_panel()

@@ -1,0 +1,169 @@
+"""The cell magics: start with the cell's first line, and stop when IPython says that it ended."""
+
+import argparse
+import ast
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+
+from gpudebug import api
+from gpudebug.capture.session import muted
+from gpudebug.magics import frontend, rewrite
+from gpudebug.magics.arguments import parse, usage_errors
+from gpudebug.magics.header import parser_for
+from gpudebug.magics.traced_cell import TracedCell
+
+
+def _cell_magic(name: str) -> Any:
+    """The registered magic serves `?` and `run_cell_magic`. A typed cell never gets here."""
+
+    def run(self: "TraceMagics", line: str, cell: str) -> Any:
+        return self.run_body(f"%%{name} {line}\n{cell}")
+
+    run.__name__, run.__doc__ = name, parser_for(name).format_help()
+    return no_var_expand(cell_magic(name)(run))
+
+
+@magics_class
+class TraceMagics(Magics):
+    shell: Any
+
+    trace_alloc = _cell_magic("trace_alloc")
+    trace_api = _cell_magic("trace_api")
+    trace_tensors = _cell_magic("trace_tensors")
+    gpudebug = _cell_magic("gpudebug")
+    vitals = _cell_magic("vitals")
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        super().__init__(shell)
+        # Each with IPython's result for the cell that it ends with, and the thread that runs it.
+        self._cells: list[tuple[TracedCell, Any, int]] = []
+        self._taps = rewrite.CallTaps()
+
+    @line_magic
+    @no_var_expand
+    def gpu_recover(self, line: str) -> None:
+        """Open what a killed kernel left of its last traced cell.
+
+        -o NAME binds the recording; `gpudebug.recover()` returns it too. -q shows nothing.
+        """
+        parser = argparse.ArgumentParser("%gpu_recover", add_help=False)
+        parser.add_argument("-o", "--output", metavar="NAME")
+        parser.add_argument("-q", "--quiet", action="store_true")
+        arguments = parse(parser, line)
+        with usage_errors(), muted():
+            recording = api.recover()
+            if arguments.output:
+                self.shell.user_ns[arguments.output] = recording
+            if not arguments.quiet:
+                trace = recording._trace
+                frontend.cell_view(self.shell, lambda: trace, "%gpu_recover").finish(trace)
+
+    def install(self) -> None:
+        self.shell.input_transformers_cleanup.append(rewrite.transform_lines)
+        self.shell.ast_transformers.append(self._taps)
+        for event, callback in self._callbacks().items():
+            # First, so that drawing the cell's figures is not counted as its work.
+            self.shell.events.callbacks[event].insert(0, callback)
+
+    def uninstall(self) -> None:
+        self._end(lambda result: True)
+        self.shell.input_transformers_cleanup.remove(rewrite.transform_lines)
+        self.shell.ast_transformers[:] = [
+            t for t in self.shell.ast_transformers if t is not self._taps
+        ]
+        for event, callback in self._callbacks().items():
+            self.shell.events.unregister(event, callback)
+
+    def begin(self, typed: str) -> None:
+        """What the magics of a typed cell become."""
+        result = self.shell.displayhook.exec_result
+        if any(owner is result for _, owner, _ in self._cells):  # %%timeit runs the line again
+            return
+        filename = sys._getframe(1).f_code.co_filename
+        rewrite.show_as_typed(filename, typed.splitlines(keepends=True))
+        with usage_errors():
+            cell = self._new_cell(typed)
+            self._cells.append((cell, result, threading.get_ident()))
+            try:
+                cell.start(filename)
+            except BaseException:
+                if not cell.session.running:
+                    self._cells.pop()
+                raise
+
+    def run_body(self, typed: str) -> Any:
+        shell = self.shell
+        with usage_errors():
+            cell = self._new_cell(typed)
+        source = shell.transform_cell(typed)
+        filename = shell.compile.cache(source, shell.execution_count)
+        rewrite.show_as_typed(filename, typed.splitlines(keepends=True))
+        statements = shell.transform_ast(shell.compile.ast_parse(source, filename)).body[1:]
+        last = (
+            statements.pop().value if statements and isinstance(statements[-1], ast.Expr) else None
+        )
+        body = shell.compile(ast.Module(statements, []), filename, "exec")
+        value = last and shell.compile(ast.Expression(last), filename, "eval")
+        with usage_errors():
+            cell.start(filename, _execute.__code__)
+        try:
+            return _execute(shell, body, value)
+        except BaseException as error:
+            cell.stop(error)
+            raise
+        finally:
+            cell.stop(None)
+            cell.show()
+
+    def _new_cell(self, typed: str) -> TracedCell:
+        result = self.shell.displayhook.exec_result
+        count = getattr(result, "execution_count", None) or self.shell.execution_count
+        cell_id = getattr(getattr(result, "info", None), "cell_id", None)
+        return TracedCell(self.shell, typed, count, cell_id)
+
+    def _callbacks(self) -> dict[str, Callable[..., None]]:
+        return {
+            "pre_run_cell": self._end_abandoned,
+            "post_execute": self._stop_ended,
+            "post_run_cell": self._show_ended,
+        }
+
+    def _stop_ended(self) -> None:
+        """Also fired by nested cells and by widgets' messages, so look at which cell has ended."""
+        ended = self.shell.last_execution_result
+        for entry in self._cells[::-1]:
+            cell, result, _ = entry
+            if result is ended and result is not None:
+                cell.stop(result.error_in_exec)
+                if result.info.silent:  # no post_run_cell follows, and nothing may be shown
+                    self._cells.remove(entry)
+
+    def _show_ended(self, ended: Any) -> None:
+        self._end(lambda result: result is ended or result is None)
+
+    def _end_abandoned(self, info: Any) -> None:
+        """An interrupt inside IPython's own code can end a cell without either event."""
+        if self._cells:
+            frames = traceback.walk_stack(None)
+            if not any(f.f_code is InteractiveShell.run_code.__code__ for f, _ in frames):
+                self._end(lambda result: True)
+
+    def _end(self, has_ended: Callable[[Any], bool]) -> None:
+        for entry in self._cells[::-1]:
+            cell, result, thread = entry
+            if thread == threading.get_ident() and has_ended(result):
+                cell.stop(getattr(result, "error_in_exec", None))
+                self._cells.remove(entry)
+                cell.show()
+
+
+def _execute(shell: Any, body: CodeType, value: CodeType | None) -> Any:
+    exec(body, shell.user_global_ns, shell.user_ns)
+    return value and eval(value, shell.user_global_ns, shell.user_ns)

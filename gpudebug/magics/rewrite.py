@@ -1,0 +1,78 @@
+"""Turns our magics at the top of a cell into one call, and leaves the rest to IPython.
+
+A cell magic that runs its body itself breaks top-level `await`, the trailing `;`, tracebacks or
+the error status. Here the body stays an ordinary cell, on the same line numbers.
+"""
+
+import ast
+import linecache
+from contextlib import suppress
+from typing import Any
+
+import stack_data
+from IPython.core.error import UsageError
+from IPython.core.inputtransformer2 import cell_magic, leading_indent
+
+from gpudebug.capture import session
+from gpudebug.capture.options import Options
+from gpudebug.errors import GpudebugError
+from gpudebug.magics.header import header_length, read_request
+from gpudebug.plugins import resolve
+
+_BEGIN = "get_ipython().magics_manager.registry['TraceMagics'].begin"
+
+
+def transform_lines(lines: list[str]) -> list[str]:
+    """Keeps no state: IPython also calls it on cells that it never runs."""
+    length = header_length(lines)
+    if not length or (len(lines) == 1 and lines[0].rstrip().endswith("?")):
+        return lines
+    body = cell_magic(leading_indent(lines[length:])) if lines[length:] else []
+    return [f"{_BEGIN}({''.join(lines)!r})\n", *["\n"] * (length - 1), *body]
+
+
+class CallTaps(ast.NodeTransformer):
+    """Adds the API tracer's taps to a cell that asks for them, or that runs inside such a cell."""
+
+    def visit(self, node: Any) -> Any:
+        if not isinstance(node, ast.Module) or not node.body:
+            return node
+        typed = _typed_cell(node.body[0])
+        if not (any(s.options.api for s in session.active) or (typed and _asks_for_calls(typed))):
+            return node
+        header = [node.body.pop(0)] if typed else []
+        tapped = resolve("capture.api:rewrite")(node)
+        tapped.body[:0] = header
+        return tapped
+
+
+def _typed_cell(statement: ast.stmt) -> str:
+    match statement:
+        case ast.Expr(ast.Call(function, [ast.Constant(str(typed))])):
+            return typed if ast.unparse(function) == _BEGIN else ""
+    return ""
+
+
+def _asks_for_calls(typed: str) -> bool:
+    try:
+        return Options(**read_request(typed.splitlines(keepends=True)).options).api
+    except (GpudebugError, UsageError):  # the cell's first line raises it again
+        return False
+
+
+def show_as_typed(filename: str, typed_lines: list[str]) -> None:
+    """Makes tracebacks show the magics in place of the call that they became."""
+    entry = linecache.cache.get(filename, ())
+    if len(entry) != 4 or not "".join(entry[2][:1]).startswith(_BEGIN):
+        return
+    header = [f"{line.rstrip()}\n" for line in typed_lines[: header_length(typed_lines)]]
+    body = entry[2][len(header) :]
+    # As comments, so that `inspect`, and the highlighting of what failed, can parse the cell.
+    lines = [f"# {line}" if line.strip() else line for line in header] + body
+    linecache.cache[filename] = (entry[0], entry[1], lines, entry[3])
+    with suppress(Exception):  # IPython's tracebacks then show the comments
+        parsed = stack_data.Source.for_filename(filename)
+        parsed.pieces  # noqa: B018  (worked out, and kept, while the text is still Python)
+        parsed.text = "".join(header + body)
+        parsed.lines[: len(header)] = [line.rstrip() for line in header]
+        parsed._asttext = None

@@ -1,0 +1,91 @@
+"""One run of a cell under our magics."""
+
+import hashlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+
+from gpudebug.api import check_destination
+from gpudebug.capture.options import Options
+from gpudebug.capture.session import Session, muted
+from gpudebug.errors import GpudebugError
+from gpudebug.log import get_logger
+from gpudebug.magics import frontend
+from gpudebug.magics.header import header_length, read_request
+from gpudebug.plugins import resolve
+from gpudebug.recording import Recording
+
+# The file names under which IPython's own magics compile a body.
+_STACKED_FILENAMES = {"time": ["<timed exec>", "<timed eval>"], "timeit": ["<magic-timeit>"]}
+
+
+class TracedCell:
+    def __init__(self, shell: Any, typed: str, count: int, cell_id: str | None) -> None:
+        self._shell = shell
+        self._lines = typed.splitlines(keepends=True)
+        self._request = read_request(self._lines)
+        self._title = f"In[{count}]"
+        self._key = cell_id or hashlib.sha256(typed.encode(errors="replace")).hexdigest()[:16]
+        self._view: frontend.View | None = None
+        options = dict(self._request.options, allocations=self._request.magics != {"vitals"})
+        if "dask" in options:
+            if options["dask"] not in shell.user_ns:
+                raise UsageError(f"--dask: there is no variable named {options['dask']!r}.")
+            options["dask"] = shell.user_ns[options["dask"]]
+        for path in self._request.save_paths:
+            check_destination(path)
+        meta = {"title": self._title, "cell_key": self._key, "execution_count": count}
+        self.session = Session(Options(**options), **meta)
+
+    def start(self, filename: str, boundary: CodeType = InteractiveShell.run_code.__code__) -> None:
+        # First, so that an earlier recording under these names is freed outside this one.
+        recording = Recording(self.session)
+        for name in self._request.names:
+            self._shell.user_ns.pop(name, None)
+        self.session.start(self._shell.user_ns, filename, boundary, self._typed_sources(filename))
+        self._shell.user_ns.update(dict.fromkeys(self._request.names, recording))
+        if not self._request.quiet:
+            with self.session.guard("Starting the live view"):
+                if self.session.options.allocations:
+                    self._view = frontend.cell_view(self._shell, self.session.snapshot, self._key)
+                else:
+                    live_vitals = resolve("magics.vitals:VitalsCellView")
+                    self._view = live_vitals(self.session.snapshot, self._key)
+
+    def stop(self, error: BaseException | None) -> None:
+        if not self.session.running:
+            return
+        with _faults_printed("finish the recording"):
+            self.session.stop(error)
+        for path in self._request.save_paths:
+            with _faults_printed("save the recording, which gpudebug.last() still has"):
+                Recording(self.session).save(path)
+
+    def show(self) -> None:
+        if not self._request.quiet:
+            with _faults_printed("show the report"), muted():
+                (self._view or frontend.TextView()).finish(self.session.snapshot())
+
+    def _typed_sources(self, filename: str) -> dict[str, tuple[str, str]]:
+        sources = {filename: (self._title, "".join(self._lines))}
+        first, *rest = self._lines[header_length(self._lines) :] or [""]
+        magic = first.split()[0][2:] if first.lstrip().startswith("%%") else ""
+        for compiled_as in _STACKED_FILENAMES.get(magic, []):
+            sources[compiled_as] = (f"{self._title} %%{magic}", "".join(rest).lstrip("\n"))
+        return sources
+
+
+@contextmanager
+def _faults_printed(task: str) -> Iterator[None]:
+    """The cell has run; a failure of ours must not change how it ended."""
+    try:
+        yield
+    except Exception as error:
+        get_logger("MAGIC").debug("could not %s", task, exc_info=True)
+        cause = error if isinstance(error, GpudebugError) else repr(error)
+        print(f"gpudebug could not {task}: {cause}", file=sys.stderr)

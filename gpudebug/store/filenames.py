@@ -1,0 +1,21 @@
+"""Tells the user's code from libraries by where it lies."""
+
+import functools
+import os
+import sys
+import sysconfig
+from pathlib import Path
+
+OWN_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
+_STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}{os.sep}"
+_TYPED = ("<ipython-input", "<stdin", "<python-input", "<timed", "<magic-timeit")
+
+
+@functools.lru_cache(maxsize=4096)
+def is_user_file(filename: str) -> bool:
+    if filename.startswith("<"):
+        # "<string>" is the user's under `python -c`; elsewhere, generated code such as a dataclass's.
+        return filename.startswith(_TYPED) or (filename == "<string>" and sys.argv[:1] == ["-c"])
+    installed = "/site-packages/" in filename or "/dist-packages/" in filename
+    ours_or_pythons = filename.startswith((OWN_FOLDER, _STANDARD_LIBRARY))
+    return not (installed or ours_or_pythons or filename.endswith((".pyx", ".pxd", ".pxi")))

@@ -1,0 +1,149 @@
+"""A recording's folder in the cache: what a session writes, read as a Trace at any moment."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from gpudebug.errors import FormatError
+from gpudebug.plugins import resolve
+from gpudebug.store import journal, logs
+from gpudebug.store.cache import META, Entry
+from gpudebug.store.filenames import is_user_file
+from gpudebug.store.files import atomic_write
+from gpudebug.store.schema import Schema
+from gpudebug.store.tables.context import SOURCES
+from gpudebug.store.tables.memory import LANES, POOLS, RESERVED, STACKS
+from gpudebug.store.trace import Trace, map_file
+
+LAYOUT = 1
+
+# Journals that reading turns into the proper tables. Pool ids here are the process's own.
+POOL_UPDATES = Schema("pool_updates", pool_id="int64", **POOLS.columns)
+FILES = Schema("files", path="str", filename="str", user="bool")
+
+# A staging table -> the function that folds it into the trace.
+MERGES = {"imported_pools": "store.imported:merge"}
+
+_CELLS = "cells.json"
+_UNKNOWN_POOL = dict.fromkeys(("device", "allocator", "memory", "pool"), "unknown")
+
+
+def blob_path(folder: Path, name: str) -> Path:
+    path = folder / "blobs" / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def write_meta(folder: Path, meta: dict[str, Any]) -> None:
+    with atomic_write(folder / META, durable=False) as file:
+        file.write(json.dumps({**meta, "layout": LAYOUT}).encode())
+
+
+def write_cells(folder: Path, cells: dict[str, tuple[str, str]]) -> None:
+    """Compiled file name -> (label, source), kept only until the recording finishes."""
+    if cells:
+        (folder / _CELLS).write_text(json.dumps(cells))
+
+
+def finish(folder: Path, meta: dict[str, Any]) -> None:
+    (folder / _CELLS).unlink(missing_ok=True)
+    write_meta(folder, meta)
+
+
+def read(entry: Entry, meta: dict[str, Any] | None = None, *, merged: bool = True) -> Trace:
+    """`meta` is the running session's; without it, the folder's own is used."""
+    try:
+        trace = _read(entry, meta)
+    except (OSError, ValueError, IndexError) as error:
+        raise FormatError(f"The recording in {entry.path} cannot be read: {error}.") from error
+    for table, merge in MERGES.items():
+        if merged and table in trace.tables:
+            trace = resolve(merge)(trace)
+    return trace
+
+
+def _read(entry: Entry, meta: dict[str, Any] | None) -> Trace:
+    path = entry.path
+    # Whatever a record refers to was written before it, so read in the opposite order.
+    event_count = logs.count_records(path / "events.bin", logs.EVENT)
+    events = logs.read_events(path / "events.bin", event_count, entry)
+    reserved = pd.DataFrame(logs.read_records(path / "reserved.bin", logs.RESERVED))
+    lanes = pd.DataFrame(logs.read_records(path / "lanes.bin", logs.LANE))
+    frames = logs.read_records(path / "stacks.bin", logs.STACK)
+    codes = logs.read_codes(path / "codes.bin")
+    sizes = {file: file.stat().st_size for file in path.glob(f"*{journal.SUFFIX}")}
+
+    def take_rows(schema: Schema) -> list[dict[str, Any]]:
+        file = path / f"{schema.name}{journal.SUFFIX}"
+        return journal.read_rows(file, sizes.pop(file))[1] if file in sizes else []
+
+    pools: dict[int, dict[str, Any]] = {}
+    for update in take_rows(POOL_UPDATES):
+        pools.setdefault(update["pool_id"], dict(_UNKNOWN_POOL)).update(update)
+    for pool_id in {*lanes["pool_id"], *reserved["pool_id"]}:
+        pools.setdefault(pool_id, _UNKNOWN_POOL)
+    row_of_pool = pd.Index(list(pools), dtype=np.int64).get_indexer
+
+    files = {row["path"]: row for row in take_rows(FILES)}
+    sources = take_rows(SOURCES)
+    if meta is None:
+        meta = _stored_meta(entry, int(events.read("time_ns", -1).sum()))
+        _name_unsaved_cells(path, {filename for filename, _ in codes}, files, sources)
+
+    tables: dict[str, Any] = {
+        file.stem: functools.partial(_read_journal, entry, file, size)
+        for file, size in sizes.items()
+    }
+    tables[POOLS.name] = POOLS.build(list(pools.values()))
+    tables[LANES.name] = LANES.build(lanes.assign(pool_id=row_of_pool(lanes["pool_id"])))
+    tables[RESERVED.name] = RESERVED.build(
+        reserved.assign(pool_id=row_of_pool(reserved["pool_id"]))
+    )
+    tables[STACKS.name] = STACKS.build(_stacks(frames, codes, files))
+    tables[SOURCES.name] = SOURCES.build(sources)
+    blobs = {
+        str(file.relative_to(path / "blobs")): functools.partial(_read_blob, entry, file)
+        for file in (path / "blobs").rglob("*")
+        if file.is_file()
+    }
+    return Trace(meta, events, tables, blobs)
+
+
+def _read_journal(keeps_folder: Entry, file: Path, size: int) -> Any:
+    return journal.read_table(file, size)
+
+
+def _read_blob(keeps_folder: Entry, file: Path) -> Any:
+    return map_file(file)
+
+
+def _stored_meta(entry: Entry, last_event_ns: int) -> dict[str, Any]:
+    meta: dict[str, Any] = json.loads((entry.path / META).read_bytes())
+    if meta.pop("layout", None) != LAYOUT:
+        raise ValueError("a newer gpudebug wrote it; upgrade to open it")
+    if meta.get("status") == "running" and not entry.is_running():
+        meta["status"] = "unfinished"
+    meta.setdefault("duration_ns", last_event_ns)
+    return meta
+
+
+def _name_unsaved_cells(
+    folder: Path, used: set[str], files: dict[str, Any], sources: list[dict[str, Any]]
+) -> None:
+    if (folder / _CELLS).exists():
+        for path, (label, text) in json.loads((folder / _CELLS).read_bytes()).items():
+            if path in used and path not in files:
+                files[path] = {"filename": label, "user": True}
+                sources.append({"filename": label, "text": text})
+
+
+def _stacks(frames: Any, codes: list[tuple[str, str]], files: dict[str, Any]) -> pd.DataFrame:
+    named = [files.get(path) or {"filename": path, "user": is_user_file(path)} for path, _ in codes]
+    code_table = pd.DataFrame(named, columns=["filename", "user"])
+    code_table["function"] = [function for _, function in codes]
+    rows = code_table.iloc[frames["code_id"]]
+    return rows.assign(caller_id=frames["caller_id"], lineno=np.maximum(frames["lineno"], 0))

@@ -1,0 +1,65 @@
+"""The report as a fragment of HTML. Everything that comes from a recording is escaped."""
+
+from html import escape
+from importlib.resources import files
+
+import pandas as pd
+
+from gpudebug.analysis.findings import Finding
+from gpudebug.analysis.report import report
+from gpudebug.store.trace import Trace
+from gpudebug.views.text import is_numeric
+
+_STYLE = files(__package__).joinpath("report.css").read_text()
+_CODE_COLUMNS = {"Source", "Held by"}
+
+
+def report_html(trace: Trace) -> str:
+    parts = report(trace)
+    # The verdict comes first; under one, the numbers fold away.
+    blocks = [_alert(finding) for finding in parts.alerts]
+    blocks += [_space(f, is_open=not (i or parts.alerts)) for i, f in enumerate(parts.memory)]
+    blocks += [f"<div>{escape(f.headline)}{_body(f)}</div>" for f in parts.remarks]
+    blocks.append(f'<div class="gr-footer">{escape(" ".join(parts.footer))}</div>')
+    # The two class names keep MathJax from reading dollar signs in the user's text.
+    classes = "gpudebug-report tex2jax_ignore mathjax_ignore"
+    return f'<style>{_STYLE}</style><div class="{classes}">{"".join(blocks)}</div>'
+
+
+def _alert(finding: Finding) -> str:
+    kind = f"gr-alert gr-{finding.severity.name.lower()}"
+    return f'<div class="{kind}"><b>{escape(finding.headline)}</b>{_body(finding)}</div>'
+
+
+def _space(finding: Finding, is_open: bool) -> str:
+    if not finding.details:
+        return f"<div>{escape(finding.headline)}</div>"
+    facts = escape(" ".join(finding.details))
+    line = f'<b>{escape(finding.headline)}</b> &nbsp;<span class="gr-muted">{facts}</span>'
+    if finding.table is None:
+        return f"<div>{line}</div>"
+    return f"<details{' open' * is_open}><summary>{line}</summary>{_table(finding.table)}</details>"
+
+
+def _body(finding: Finding) -> str:
+    html = "".join(f'<div class="gr-detail">{escape(detail)}</div>' for detail in finding.details)
+    if finding.table is not None and len(finding.table):
+        html += _table(finding.table)
+    if finding.next_step:
+        html += f"<div><b>Next:</b> {escape(finding.next_step)}</div>"
+    return html
+
+
+def _table(table: pd.DataFrame) -> str:
+    kinds = [
+        "gr-code" if name in _CODE_COLUMNS else "gr-number" if is_numeric(values) else ""
+        for name, values in table.items()
+    ]
+
+    def row(tag: str, cells: tuple[object, ...]) -> str:
+        pairs = zip(kinds, map(str, cells), strict=True)
+        return "".join(f'<{tag} class="{kind}">{escape(cell)}</{tag}>' for kind, cell in pairs)
+
+    head = f"<thead><tr>{row('th', tuple(table.columns))}</tr></thead>"
+    body = "".join(f"<tr>{row('td', cells)}</tr>" for cells in table.itertuples(index=False))
+    return f'<div class="gr-table"><table>{head}<tbody>{body}</tbody></table></div>'

@@ -1,0 +1,44 @@
+"""The report as plain text."""
+
+import re
+
+import pandas as pd
+
+from gpudebug.analysis.findings import Finding
+from gpudebug.analysis.report import report
+from gpudebug.store.trace import Trace
+
+_NUMBER = re.compile(r"(-?[\d.,]+( \w+|%)?)?")
+# A loaded file's text must not be able to drive the terminal.
+_CONTROLS = dict.fromkeys(
+    {*range(32), *range(127, 160)} - {ord("\n"), ord("\t")}, "\N{REPLACEMENT CHARACTER}"
+)
+
+
+def report_text(trace: Trace) -> str:
+    parts = report(trace)
+    paragraphs = [finding_text(f) for f in [*parts.alerts, *parts.memory, *parts.remarks]]
+    return "\n\n".join(filter(None, [*paragraphs, "\n".join(parts.footer).translate(_CONTROLS)]))
+
+
+def finding_text(finding: Finding) -> str:
+    rows = [finding.headline, *(f"  {detail}" for detail in finding.details)]
+    if finding.table is not None and len(finding.table):
+        rows += [f"  {row}" for row in table_rows(finding.table)]
+    if finding.next_step:
+        rows.append(f"Next: {finding.next_step}")
+    return "\n".join(rows).translate(_CONTROLS)
+
+
+def table_rows(table: pd.DataFrame) -> list[str]:
+    columns = []
+    for name, values in table.items():
+        cells = [str(name), *map(str, values)]
+        width = max(map(len, cells))
+        columns.append([c.rjust(width) if is_numeric(values) else c.ljust(width) for c in cells])
+    return ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
+
+
+def is_numeric(values: "pd.Series[str]") -> bool:
+    """Counts and sizes, which line up on the right."""
+    return any(map(str, values)) and all(_NUMBER.fullmatch(str(value)) for value in values)

@@ -1,0 +1,146 @@
+import gc
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import cuda_on_host
+
+ROOT = Path(__file__).parents[1]
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=30,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.load_profile("seeded")
+
+# Subprocesses import the package, and tests.support, from this checkout.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"cp", "cupy_kernel"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.cupy)
+        if item.get_closest_marker("gpu") and not cuda_on_host.on_real_device():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU: make test-gpu"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shared_cache(tmp_path_factory):
+    """For fixtures that outlive a test."""
+    os.environ["GPUDEBUG_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path_factory, monkeypatch):
+    path = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("GPUDEBUG_CACHE_DIR", str(path))
+    return path
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """Files that other tools wrote. They are not part of the project."""
+    path = Path(os.environ.get("GPUDEBUG_SAMPLES", ROOT.parent / "shared" / "samples"))
+    if not path.is_dir():
+        pytest.skip("other tools' sample files are absent; GPUDEBUG_SAMPLES names their folder")
+    return path
+
+
+@pytest.fixture
+def pool():
+    """A fresh pool as CuPy's allocator."""
+    machine = cuda_on_host.install_unless_real()
+    import cupy
+
+    if machine:
+        machine.reset()
+    fresh = cupy.cuda.MemoryPool()
+    cupy.cuda.set_allocator(fresh.malloc)
+    yield fresh
+    if machine:
+        machine.reset()
+        machine.capacity[:] = [cuda_on_host.CAPACITY] * len(machine.capacity)
+    cupy.cuda.set_allocator(cupy.get_default_memory_pool().malloc)
+    gc.collect(1)
+    cupy.get_default_memory_pool().free_all_blocks()
+
+
+@pytest.fixture
+def cp(pool):
+    import cupy
+
+    return cupy
+
+
+@pytest.fixture
+def host_cuda(cp):
+    return cuda_on_host.install_unless_real() or pytest.skip("needs the pretend machine")
+
+
+@pytest.fixture
+def new_kernel():
+    from tests.support.kernel import Kernel
+
+    started = []
+
+    def start(**options):
+        started.append(Kernel(**options))
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.close()
+
+
+def _session_kernel(setup=""):
+    from tests.support.kernel import Kernel
+
+    shared = Kernel()
+    shared.ok(setup)
+    yield shared
+    shared.close()
+
+
+@pytest.fixture(scope="session")
+def _kernel(_shared_cache):
+    yield from _session_kernel()
+
+
+@pytest.fixture(scope="session")
+def _cupy_kernel(_shared_cache):
+    yield from _session_kernel(
+        "from tests.support import cuda_on_host as c; c.install_unless_real();"
+    )
+
+
+@pytest.fixture
+def kernel(_kernel):
+    """With `np` and `gpudebug` imported."""
+    _kernel.reset()
+    _kernel.ok("import gpudebug, numpy as np", store_history=False)
+    return _kernel
+
+
+@pytest.fixture
+def cupy_kernel(_cupy_kernel):
+    """Also has `cp`, a fresh `pool`, and `host_cuda` (None on a real device)."""
+    _cupy_kernel.reset()
+    _cupy_kernel.ok(
+        "from tests.support import cuda_on_host\n"
+        "if host_cuda := cuda_on_host.install_unless_real():\n"
+        "    host_cuda.reset()\n"
+        "    host_cuda.capacity[:] = [cuda_on_host.CAPACITY] * len(host_cuda.capacity)\n"
+        "import gpudebug, numpy as np, cupy as cp\n"
+        "cp.get_default_memory_pool().free_all_blocks()\n"
+        "pool = cp.cuda.MemoryPool()\n"
+        "cp.cuda.set_allocator(pool.malloc)",
+        store_history=False,
+    )
+    return _cupy_kernel
