@@ -1,0 +1,270 @@
+/* The process's objects as a graph of integers. No call here runs Python code of the user's. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#include <numpy/arrayobject.h>
+#if PY_VERSION_HEX < 0x030C0000
+#include <internal/pycore_frame.h>
+#endif
+
+#include "int_map.h"
+
+typedef struct {
+    char *data;
+    size_t size, capacity;
+} Vector;
+
+#define ITEMS(vector, type) ((type *)(vector).data)
+#define LENGTH(vector, type) ((vector).size / sizeof(type))
+#define PUSH(vector, value) push(&(vector), &(value), sizeof(value))
+
+static inline int push(Vector *vector, const void *item, size_t size) {
+    if (vector->size + size > vector->capacity) {
+        size_t capacity = vector->capacity ? vector->capacity * 2 : 4096;
+        char *data = realloc(vector->data, capacity);
+        if (!data) return -1;
+        vector->data = data, vector->capacity = capacity;
+    }
+    memcpy(vector->data + vector->size, item, size);
+    vector->size += size;
+    return 0;
+}
+
+static PyObject *as_bytes(Vector vector) {
+    return PyBytes_FromStringAndSize(vector.data, (Py_ssize_t)vector.size);
+}
+
+typedef struct {
+    int64_t node, address, nbytes, shown_bytes, base; /* base: a foreign owner's node, or -1 */
+} ArrayRow;
+
+typedef struct {
+    IntMap node_of, type_id_of;
+    Vector objects, types, type_ids, referrers, sources, targets, arrays;
+    PyObject *leaf_types;
+    PyTypeObject *last_ignored;
+    int32_t current;
+} Walk;
+
+enum { NOT_A_NODE = -1, FAILED = -2 };
+
+static int is_node(Walk *walk, PyObject *object) {
+    PyTypeObject *type = Py_TYPE(object);
+    if (PyType_IS_GC(type)) return PyObject_IS_GC(object);
+    if (type == &PyUnicode_Type || type == &PyLong_Type || type == walk->last_ignored) return 0;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(walk->leaf_types); i++)
+        if (PyType_IsSubtype(type, (PyTypeObject *)PyTuple_GET_ITEM(walk->leaf_types, i))) return 1;
+    walk->last_ignored = type;
+    return 0;
+}
+
+static int32_t node_of(Walk *walk, PyObject *object) {
+    if (!object || !is_node(walk, object)) return NOT_A_NODE;
+    int32_t node = int_map_get(&walk->node_of, (uintptr_t)object, 0), none = 0;
+    if (node >= 0) return node;
+    PyTypeObject *type = Py_TYPE(object);
+    int32_t type_id = int_map_get(&walk->type_id_of, (uintptr_t)type, 0);
+    if (type_id < 0) {
+        type_id = (int32_t)LENGTH(walk->types, PyObject *);
+        if (PUSH(walk->types, type) || int_map_put(&walk->type_id_of, (uintptr_t)type, 0, type_id))
+            return FAILED;
+    }
+    node = (int32_t)LENGTH(walk->objects, PyObject *);
+    if (node == INT32_MAX - 1 || PUSH(walk->type_ids, type_id) || PUSH(walk->referrers, none) ||
+        int_map_put(&walk->node_of, (uintptr_t)object, 0, node) || PUSH(walk->objects, object))
+        return FAILED;
+    Py_INCREF(object);
+    return node;
+}
+
+static int add_edge(PyObject *object, void *argument) {
+    Walk *walk = argument;
+    int32_t node = node_of(walk, object);
+    if (node < 0) return node == FAILED;
+    ITEMS(walk->referrers, int32_t)[node]++;
+    return PUSH(walk->sources, walk->current) || PUSH(walk->targets, node);
+}
+
+static int add_items(Walk *walk, PyArrayObject *array, char *data, int axis) {
+    if (axis == PyArray_NDIM(array)) {
+        PyObject *item;
+        memcpy(&item, data, sizeof item);
+        return add_edge(item, walk);
+    }
+    for (npy_intp i = 0; i < PyArray_DIM(array, axis); i++)
+        if (add_items(walk, array, data + i * PyArray_STRIDE(array, axis), axis + 1)) return 1;
+    return 0;
+}
+
+/* NumPy tells the collector nothing about an array's base or items. */
+static int add_array(Walk *walk, PyArrayObject *array) {
+    PyObject *base = PyArray_BASE(array);
+    int owns_objects = PyArray_TYPE(array) == NPY_OBJECT && PyArray_DATA(array) &&
+                       PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA);
+    if (add_edge(base, walk) || (owns_objects && add_items(walk, array, PyArray_BYTES(array), 0)))
+        return 1;
+
+    PyArrayObject *whole = array;
+    while (!PyArray_CHKFLAGS(whole, NPY_ARRAY_OWNDATA) && (base = PyArray_BASE(whole)) &&
+           PyArray_Check(base))
+        whole = (PyArrayObject *)base;
+    if (!PyArray_SIZE(whole)) return 0;
+    ArrayRow row = {walk->current, (intptr_t)PyArray_DATA(whole), PyArray_ITEMSIZE(whole),
+                    PyArray_NBYTES(array), NOT_A_NODE};
+    for (int axis = 0; axis < PyArray_NDIM(whole); axis++) {
+        npy_intp reach = (PyArray_DIM(whole, axis) - 1) * PyArray_STRIDE(whole, axis);
+        row.address += reach < 0 ? reach : 0;
+        row.nbytes += reach < 0 ? -reach : reach;
+    }
+    if (!PyArray_CHKFLAGS(whole, NPY_ARRAY_OWNDATA)) row.base = node_of(walk, PyArray_BASE(whole));
+    return row.base == FAILED || PUSH(walk->arrays, row);
+}
+
+static int add_all(Walk *walk, PyObject *list, Vector *nodes) {
+    for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); i++) {
+        int32_t node = node_of(walk, PyList_GET_ITEM(list, i));
+        if (node == FAILED || (nodes && PUSH(*nodes, node))) return 1;
+    }
+    return 0;
+}
+
+/* Another thread may be filling this tuple, and could not resize it if we held a reference. */
+static int is_unfinished_tuple(PyObject *object) {
+    return PyTuple_CheckExact(object) && PyTuple_GET_SIZE(object) &&
+           !PyTuple_GET_ITEM(object, PyTuple_GET_SIZE(object) - 1);
+}
+
+static PyObject *as_list(Vector vector) {
+    Py_ssize_t length = (Py_ssize_t)LENGTH(vector, PyObject *);
+    PyObject *list = PyList_New(length);
+    for (Py_ssize_t i = 0; list && i < length; i++) {
+        PyObject *item = ITEMS(vector, PyObject *)[i];
+        PyList_SET_ITEM(list, i, Py_NewRef(is_unfinished_tuple(item) ? Py_None : item));
+    }
+    return list;
+}
+
+static PyObject *snapshot(PyObject *module, PyObject *args) {
+    Walk walk = {0};
+    Vector known_nodes = {0};
+    PyObject *get_objects, *known, *result = NULL;
+    if (!PyArg_ParseTuple(args, "OO!O!", &get_objects, &PyList_Type, &known, &PyTuple_Type,
+                          &walk.leaf_types))
+        return NULL;
+    PyObject *tracked = PyObject_CallNoArgs(get_objects);
+    if (!tracked) return NULL;
+    int failed = add_all(&walk, known, &known_nodes) || add_all(&walk, tracked, NULL);
+    Py_DECREF(tracked);
+    for (; !failed && (size_t)walk.current < LENGTH(walk.objects, PyObject *); walk.current++) {
+        PyObject *object = ITEMS(walk.objects, PyObject *)[walk.current];
+        traverseproc traverse = PyObject_IS_GC(object) ? Py_TYPE(object)->tp_traverse : NULL;
+        failed = (traverse && traverse(object, add_edge, &walk)) ||
+                 (PyArray_Check(object) && add_array(&walk, (PyArrayObject *)object));
+    }
+    size_t count = LENGTH(walk.objects, PyObject *);
+    if (failed) {
+        PyErr_NoMemory();
+    } else {
+        /* As in the collector: a reference that no object accounts for comes from outside. */
+        int32_t *referrers = ITEMS(walk.referrers, int32_t);
+        for (size_t i = 0; i < count; i++)
+            referrers[i] = Py_REFCNT(ITEMS(walk.objects, PyObject *)[i]) - 1 > referrers[i];
+        int_map_clear(&walk.node_of);
+        result = Py_BuildValue("NN(NNNNN)N", as_list(walk.objects), as_list(walk.types),
+                               as_bytes(known_nodes), as_bytes(walk.type_ids),
+                               as_bytes(walk.referrers), as_bytes(walk.sources),
+                               as_bytes(walk.targets), as_bytes(walk.arrays));
+    }
+    for (size_t i = 0; i < count; i++) Py_DECREF(ITEMS(walk.objects, PyObject *)[i]);
+    int_map_clear(&walk.node_of);
+    int_map_clear(&walk.type_id_of);
+    Vector vectors[] = {walk.objects, walk.types,   walk.type_ids, walk.referrers,
+                        walk.sources, walk.targets, walk.arrays,   known_nodes};
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(vectors); i++) free(vectors[i].data);
+    return result;
+}
+
+static int int32s(PyObject *object, void *data) {
+    PyArrayObject *array = (PyArrayObject *)object;
+    if (!PyArray_Check(object) || PyArray_TYPE(array) != NPY_INT32 || !PyArray_ISCARRAY_RO(array)) {
+        PyErr_SetString(PyExc_TypeError, "expected a contiguous int32 array");
+        return 0;
+    }
+    *(int32_t **)data = PyArray_DATA(array);
+    return 1;
+}
+
+static PyObject *link_edges(PyObject *module, PyObject *args) {
+    int32_t *sources, *first, *next;
+    Py_ssize_t count;
+    if (!PyArg_ParseTuple(args, "O&nO&O&", int32s, &sources, &count, int32s, &first, int32s, &next))
+        return NULL;
+    for (Py_ssize_t edge = count - 1; edge >= 0; edge--) {
+        next[edge] = first[sources[edge]];
+        first[sources[edge]] = (int32_t)edge;
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *spread(PyObject *module, PyObject *args) {
+    int32_t *first, *next, *targets, *parent, *depth, *origin, *queue;
+    Py_ssize_t length;
+    if (!PyArg_ParseTuple(args, "(O&O&O&)(O&O&O&)O&n", int32s, &first, int32s, &next, int32s,
+                          &targets, int32s, &parent, int32s, &depth, int32s, &origin, int32s,
+                          &queue, &length))
+        return NULL;
+    for (Py_ssize_t i = 0; i < length; i++) {
+        int32_t node = queue[i];
+        for (int32_t edge = first[node]; edge >= 0; edge = next[edge]) {
+            int32_t target = targets[edge];
+            if (parent[target] != -1) continue;
+            parent[target] = node, depth[target] = depth[node] + 1, origin[target] = origin[node];
+            queue[length++] = target;
+        }
+    }
+    return PyLong_FromSsize_t(length);
+}
+
+/* Before Python 3.13, `frame.f_locals` leaves a copy on the frame, which keeps the values alive. */
+static PyObject *frame_variable(PyObject *module, PyObject *args) {
+    PyFrameObject *frame;
+    PyObject *name;
+    if (!PyArg_ParseTuple(args, "O!U", &PyFrame_Type, &frame, &name)) return NULL;
+#if PY_VERSION_HEX >= 0x030C0000
+    PyObject *value = PyFrame_GetVar(frame, name);
+    if (value || !PyErr_ExceptionMatches(PyExc_NameError)) return value;
+    PyErr_Clear();
+#else
+    _PyInterpreterFrame *data = frame->f_frame;
+    PyCodeObject *code = data->f_code;
+    for (int i = 0; data->stacktop && i < code->co_nlocalsplus; i++) {
+        if (PyUnicode_Compare(PyTuple_GET_ITEM(code->co_localsplusnames, i), name)) continue;
+        PyObject *value = data->localsplus[i];
+        if (value && PyCell_Check(value)) value = PyCell_GET(value);
+        if (value) return Py_NewRef(value);
+    }
+#endif
+    Py_RETURN_NONE;
+}
+
+static PyObject *attributes(PyObject *module, PyObject *object) {
+    PyTypeObject *type = Py_TYPE(object);
+    if (!type->tp_dictoffset && !(type->tp_flags & Py_TPFLAGS_MANAGED_DICT)) return PyDict_New();
+    return PyObject_GenericGetDict(object, NULL);
+}
+
+static PyMethodDef methods[] = {
+    {"snapshot", snapshot, METH_VARARGS},
+    {"link_edges", link_edges, METH_VARARGS},
+    {"spread", spread, METH_VARARGS},
+    {"frame_variable", frame_variable, METH_VARARGS},
+    {"attributes", attributes, METH_O},
+    {NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_graph", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit__graph(void) {
+    import_array();
+    return PyModule_Create(&definition);
+}

@@ -1,0 +1,191 @@
+"""Finds the objects that stand for memory, and joins those that share it into buffers."""
+
+import ctypes
+import gc
+import mmap
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from gpudebug.heap import inert, rmm_resources
+from gpudebug.heap.graph import Graph
+from gpudebug.heap.handle import Handle
+from gpudebug.heap.roots import Tier
+from gpudebug.heap.tensors import torch_handles
+
+_NUMPY = ("host", "numpy", "host")
+_CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
+
+
+@dataclass(frozen=True)
+class Buffers:
+    # By buffer, largest first: address, nbytes, device, allocator, memory, pooled, shown_bytes
+    # (by the arrays that are held for their own sake), and its nearest holder: node, tier, step.
+    table: pd.DataFrame
+    handle_node: NDArray[np.int64]
+    handle_buffer: NDArray[np.int64]
+
+    def nodes(self, buffers: Any) -> NDArray[np.int64]:
+        return self.handle_node[np.isin(self.handle_buffer, buffers)]
+
+
+def find_buffers(graph: Graph) -> Buffers:
+    """Host and devices share one address space, so ranges that overlap are one buffer."""
+    handles, spaces, steps = _all_handles(graph)
+    node, address, nbytes = handles["node"], handles["address"], handles["nbytes"]
+    order = np.argsort(address)
+    ends = np.maximum.accumulate((address + nbytes)[order])
+    is_first = np.append(True, address[order][1:] >= ends[:-1])[: len(order)]
+    firsts = np.flatnonzero(is_first)
+    starts = address[order][firsts]
+    sizes = np.append(ends[firsts[1:] - 1], ends[-1:]) - starts
+    by_size = np.argsort(-sizes, kind="stable")
+    place = np.empty(len(sizes), np.int64)
+    place[by_size] = np.arange(len(sizes))
+    buffer = np.empty(len(order), np.int64)
+    buffer[order] = place[np.cumsum(is_first) - 1]
+
+    def best(rank: NDArray[np.int64]) -> NDArray[np.int64]:
+        lowest = np.minimum.reduceat((rank << 32 | np.arange(len(rank)))[order], firsts)
+        return np.asarray(lowest[by_size] & 0xFFFFFFFF)
+
+    # PyTorch's C++ side holds the Python objects of bases and gradients, so "held from outside"
+    # says little about a tensor.
+    tier = graph.tier[node].astype(np.int64)
+    of_torch = np.array([space[1] == "torch" for space in spaces])[handles["space"]]
+    rank = np.where(of_torch & (tier == Tier.OUTSIDE), Tier.GARBAGE + 1, tier)
+    distance = np.minimum(graph.depth[node], 0xFFFF) + (handles["step"] > 0) * 0x10000
+    holder = best(rank << 20 | distance)
+    owner = best((1 - handles["owns"]) << 8 | handles["space"].clip(max=255))
+    labels = np.array(spaces, object)[handles["space"][owner]]
+    shown = np.where(_held_for_itself(graph, handles, buffer), handles["shown_bytes"], 0)
+    columns = {
+        "address": starts[by_size].astype(np.uint64),
+        "nbytes": sizes[by_size],
+        "device": pd.Series(labels[:, 0], dtype=object),
+        "allocator": pd.Series(labels[:, 1], dtype=object),
+        "memory": pd.Series(labels[:, 2], dtype=object),
+        "pooled": handles["pooled"][owner] > 0,
+        "shown_bytes": np.bincount(buffer, shown, len(sizes)).astype(np.int64),
+        "node": node[holder],
+        "tier": tier[holder],
+        "step": pd.Series(np.array(steps, object)[handles["step"][holder]], dtype=object),
+    }
+    return Buffers(pd.DataFrame(columns), node, buffer)
+
+
+def _held_for_itself(
+    graph: Graph, handles: dict[str, NDArray[np.int64]], buffer: NDArray[np.int64]
+) -> NDArray[np.bool_]:
+    """Handles that live code refers to, other than as the base of another handle."""
+    node, own = handles["node"], handles["step"] == 0
+    buffer_of = np.full(graph.size, -1, np.int32)
+    buffer_of[node[own]] = buffer[own]
+    into = np.flatnonzero(buffer_of[graph.targets] >= 0)
+    sources, targets = graph.sources[into], graph.targets[into]
+    counts = (buffer_of[sources] != buffer_of[targets]) & (graph.tier[sources] <= Tier.MODULE)
+    held = np.zeros(graph.size, np.bool_)
+    held[targets[counts]] = True
+    return held[node]
+
+
+def _all_handles(
+    graph: Graph,
+) -> tuple[dict[str, NDArray[np.int64]], list[tuple[str, str, str]], list[str]]:
+    """A column per field of Handle, with spaces and steps as places in the two lists."""
+    arrays = graph.numpy_arrays
+    lent = np.flatnonzero(arrays[:, 4] >= 0)
+    mapped = [row for row in lent if _is_mapping(graph.objects[arrays[row, 4]])]
+    arrays = np.delete(arrays, mapped, axis=0)
+    numpy_rows = np.zeros((len(arrays), len(Handle._fields)), np.int64)
+    numpy_rows[:, :4] = arrays[:, :4]
+    numpy_rows[:, Handle._fields.index("owns")] = arrays[:, 4] < 0
+
+    spaces, steps = {_NUMPY: 0}, {"": 0}
+    rows = [
+        handle._replace(
+            space=spaces.setdefault(handle.space, len(spaces)),  # type: ignore[arg-type]
+            step=steps.setdefault(handle.step, len(steps)),  # type: ignore[arg-type]
+        )
+        for handle in [*_cupy_handles(graph), *_rmm_handles(graph), *torch_handles(graph)]
+        if handle.address and handle.nbytes
+    ]
+    table = np.concatenate([numpy_rows, np.array(rows, np.int64).reshape(-1, len(Handle._fields))])
+    return dict(zip(Handle._fields, table.T, strict=True)), list(spaces), list(steps)
+
+
+def _is_mapping(base: Any) -> bool:
+    return inert.is_a(base, mmap.mmap)
+
+
+def _cupy_handles(graph: Graph) -> Iterator[Handle]:
+    arrays = inert.loaded("cupy._core.core", "_ndarray_base")
+    if not arrays:
+        return
+    memory = sys.modules["cupy.cuda.memory"]
+    held = [(node, graph.objects[node]) for node in graph.nodes_of((memory.BaseMemory,))]
+    # A pooled block of managed memory has methods that are bound to its whole segment.
+    segments = {
+        id(method.__self__)
+        for _, block in held
+        if type(block) is memory.PooledMemory and (method := getattr(block, "prefetch", None))
+    }
+    for node, block in held:
+        if id(block) not in segments:
+            yield _cupy_block(node, block, None)
+    for node in graph.nodes_of((memory.MemoryPointer,)):
+        if (block := inert.field(memory.MemoryPointer, "mem", graph.objects[node])) is not None:
+            yield _cupy_block(node, block, None)
+    for node in graph.nodes_of(arrays):
+        if (pointer := inert.field(arrays[0], "data", graph.objects[node])) is not None:
+            shown_bytes = inert.field(arrays[0], "nbytes", graph.objects[node])
+            yield _cupy_block(node, pointer.mem, shown_bytes)
+    for node in graph.nodes_of(inert.loaded("cupy.cuda.pinned_memory", "PinnedMemoryPointer")):
+        block = inert.attributes(graph.objects[node].mem)
+        address, nbytes = block.get("ptr", 0), block.get("size", 0)
+        yield Handle(node, address, nbytes, nbytes, ("host", "cupy", "pinned"), True, False)
+
+
+def _cupy_block(node: int, block: Any, shown_bytes: int | None) -> Handle:
+    memory = sys.modules["cupy.cuda.memory"]
+    address, nbytes, device_id = (
+        inert.field(memory.BaseMemory, name, block) for name in ("ptr", "size", "device_id")
+    )
+    pooled = type(block) is memory.PooledMemory
+    kind = getattr(block, "identity", "") if pooled else inert.type_name(block)
+    where = "managed" if kind in ("ManagedMemory", "SystemMemory") else "device"
+    owns = pooled or kind not in ("UnownedMemory", "DLPackMemory")
+    shown_bytes = nbytes if shown_bytes is None else shown_bytes
+    space = (f"cuda:{device_id}", "cupy", where)
+    return Handle(node, address, nbytes, shown_bytes, space, owns, pooled)
+
+
+def _rmm_handles(graph: Graph) -> Iterator[Handle]:
+    kinds = inert.loaded("rmm", "DeviceBuffer")
+    for node in graph.nodes_of(kinds):
+        buffer = graph.objects[node]
+        stack = [part for held in gc.get_referents(buffer) for part in rmm_resources.stack(held)]
+        if not stack:  # not initialised, so it has no C++ object to ask
+            continue
+        address, nbytes = inert.field(kinds[0], "ptr", buffer), kinds[0].capacity(buffer)
+        memory = rmm_resources.memory_kind(stack)
+        device = "host" if memory == "pinned" else _device_of(address)
+        pooled = any(map(rmm_resources.is_pool, stack))
+        yield Handle(node, address, nbytes, nbytes, (device, "rmm", memory), True, pooled)
+
+
+def _device_of(address: int) -> str:
+    """RMM does not tell. The driver does, and needs no context for it."""
+    ordinal = ctypes.c_int(0)
+    with suppress(OSError):
+        ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD).cuPointerGetAttribute(
+            ctypes.byref(ordinal), _CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, ctypes.c_uint64(address)
+        )
+    return f"cuda:{ordinal.value}"

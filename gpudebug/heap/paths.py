@@ -1,0 +1,202 @@
+"""Spells the way from a root to an object, such as `model.cache['k'][3]`."""
+
+import functools
+import gc
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from types import (
+    AsyncGeneratorType,
+    CoroutineType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    MemberDescriptorType,
+)
+from typing import Any
+
+import numpy as np
+
+from gpudebug.heap import inert
+from gpudebug.heap.graph import Graph
+from gpudebug.heap.roots import Tier
+
+MAX_STEPS = 40  # of a longer path, only the root and the end are spelled
+_END_STEPS = 4
+_MAX_REACH = 5  # how many references one named step may span: df['a'] spans four
+_FRAME_OF = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncGeneratorType: "ag_frame"}
+_LRU_CACHE = type(functools.lru_cache(abs))
+
+Steps = Iterator[tuple[Any, str]]
+
+
+def spell(graph: Graph, nodes: Iterable[int]) -> list[str]:
+    chains = [_chain(graph, node) for node in nodes]
+    speller = _Speller({id(graph.objects[node]) for _, chain in chains for node in chain})
+    paths = []
+    for path, chain in chains:
+        objects = [graph.objects[node] for node in chain]
+        paths.append(speller.extend(path, objects))
+    return paths
+
+
+def root_label(graph: Graph, origin: int) -> str:
+    if root := graph.root_at(origin):
+        return root.label
+    return f"<{inert.type_name(graph.objects[origin])}>"
+
+
+def _chain(graph: Graph, node: int) -> tuple[str, list[int]]:
+    """How the path begins, and its nodes: the first is the one that this beginning names."""
+    origin, depth = int(graph.origin[node]), int(graph.depth[node])
+    label = root_label(graph, origin)
+    if graph.tier[node] == Tier.PLAN_CACHE:
+        return label, []
+    length = depth + (graph.root_at(origin) is None)
+    if length > MAX_STEPS:
+        label, length = f"{label}…", _END_STEPS
+    chain = [node]
+    while len(chain) < length:
+        chain.append(int(graph.parent[chain[-1]]))
+    return label, chain[::-1]
+
+
+class _Speller:
+    def __init__(self, wanted: set[int]) -> None:
+        self._wanted = wanted
+        self._known: dict[int, dict[int, str]] = {}
+        self._module_dicts = {id(names) for names in inert.module_dicts().values()}
+        self._frames = inert.loaded("pandas", "DataFrame")
+        self._series = inert.loaded("pandas", "Series")
+
+    def extend(self, path: str, objects: list[Any]) -> str:
+        at = 0
+        while at < len(objects) - 1:
+            steps = self._steps_from(objects[at])
+            ahead = range(min(at + _MAX_REACH, len(objects) - 1), at, -1)
+            to = next((to for to in ahead if id(objects[to]) in steps), at + 1)
+            if type(objects[at]) is FrameType and not path.endswith("()"):
+                path += f", {objects[at].f_code.co_name}()"
+            step = steps.get(id(objects[to]))
+            path += f".<{inert.type_name(objects[to])}>" if step is None else step
+            at = to
+        return path
+
+    def _steps_from(self, value: Any) -> dict[int, str]:
+        if id(value) not in self._known:
+            steps = self._known[id(value)] = {}
+            with suppress(RuntimeError):  # another thread changed it; the step stays unnamed
+                for target, step in self._steps(value):
+                    if id(target) in self._wanted:
+                        steps.setdefault(id(target), step)
+        return self._known[id(value)]
+
+    def _steps(self, value: Any) -> Steps:
+        """The objects that `value` leads to, each with what to write after it; best names first."""
+        kind = type(value)
+        if id(value) in self._module_dicts:
+            yield from self._attributes(value.items())
+        elif kind is FrameType:
+            yield from ((item, f": {name}") for name, item in inert.frame_variables(value))
+            yield value.f_back, ".f_back"
+        elif kind is GeneratorType or kind is CoroutineType or kind is AsyncGeneratorType:
+            frame = getattr(value, _FRAME_OF[kind])
+            for name, item in inert.frame_variables(frame) if frame else ():
+                yield item, f".<local {name}>"
+        elif kind is FunctionType:
+            yield from _closure(value)
+        elif kind is _LRU_CACHE:
+            yield from _cached_calls(value)
+        elif issubclass(kind, BaseException):
+            yield from _error(value)
+        elif issubclass(kind, self._frames + self._series):
+            yield from _columns(value, is_frame=issubclass(kind, self._frames))
+        yield from self._items(value)
+        yield from self._attributes(inert.attributes(value).items())
+        for namespace in inert.class_dicts(value):
+            for name, member in list(namespace.items()):
+                if type(member) is MemberDescriptorType:
+                    with suppress(AttributeError, TypeError):  # an empty or a borrowed slot
+                        yield member.__get__(value), f".{name}"
+        yield kind, ".__class__"
+
+    def _attributes(self, items: Iterable[tuple[Any, Any]]) -> Steps:
+        for name, item in list(items):
+            if id(item) in self._wanted and type(name) is str:
+                yield item, f".{name}" if name.isidentifier() else f".__dict__[{name!r}]"
+
+    def _items(self, value: Any) -> Steps:
+        wanted = self._wanted
+        if inert.is_a(value, dict):
+            for key, item in dict.items(value):
+                if id(item) in wanted:
+                    yield item, f"[{inert.literal(key)}]"
+                if id(key) in wanted:
+                    yield key, ".<key>"
+        elif inert.is_a(value, (set, frozenset)):
+            yield from ((item, ".<member>") for item in gc.get_referents(value))
+        elif inert.is_a(value, np.ndarray):
+            yield inert.field(np.ndarray, "base", value), ".base"
+            if inert.field(np.ndarray, "dtype", value) == object:
+                for index, item in np.ndenumerate(np.ndarray.view(value, np.ndarray)):
+                    if id(item) in wanted:
+                        yield item, f"[{', '.join(map(str, index)) or '()'}]"
+        for sequence in (list, tuple, deque):
+            if inert.is_a(value, sequence):
+                fields = _tuple_fields(value) if sequence is tuple else ()
+                for at, item in enumerate(sequence.__iter__(value)):
+                    if id(item) in wanted:
+                        yield item, f".{fields[at]}" if at < len(fields) else f"[{at}]"
+
+
+def _tuple_fields(value: Any) -> tuple[str, ...]:
+    for namespace in inert.class_dicts(value):
+        fields = namespace.get("_fields")
+        if type(fields) is tuple and all(type(name) is str for name in fields):
+            return fields
+    return ()
+
+
+def _closure(function: FunctionType) -> Steps:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # not bound yet
+            yield cell.cell_contents, f".<closure {name}>"
+    yield function.__defaults__, ".__defaults__"
+    yield function.__kwdefaults__, ".__kwdefaults__"
+
+
+def _cached_calls(wrapper: Any) -> Steps:
+    """A bounded cache shows the collector each key and then its result; an unbounded one, a dict."""
+    referents = gc.get_referents(wrapper)
+    caches = [item for item in referents if type(item) is dict and item is not vars(wrapper)]
+    if not caches:
+        return
+    calls = list(caches[-1].items())
+    if wrapper.cache_info().maxsize is not None:
+        following = dict(zip(map(id, referents), referents[1:], strict=False))
+        calls = [(key, following.get(id(key))) for key, _ in calls]
+    for key, result in calls:
+        arguments = inert.literal(key)
+        arguments = arguments[1:-1].rstrip(",") if arguments.startswith("(") else arguments
+        yield result, f".<lru_cache of ({arguments})>"
+        yield key, ".<lru_cache key>"
+
+
+def _error(error: BaseException) -> Steps:
+    for name in ("args", "__traceback__", "__cause__", "__context__"):
+        yield inert.field(BaseException, name, error), f".{name}"
+
+
+def _columns(table: Any, is_frame: bool) -> Steps:
+    manager = inert.attributes(table).get("_mgr")
+    if manager is None:
+        return
+    yield manager.axes[-1], ".index"
+    for block in manager.blocks:
+        step = ""
+        if is_frame:
+            places = block.mgr_locs.as_array
+            labels = [inert.literal(manager.axes[0][place]) for place in places[:3]]
+            listed = ", ".join(labels + ["…"] * (len(places) > 3))
+            step = f"[{listed}]" if len(places) == 1 else f"[[{listed}]]"
+        yield block.values, step

@@ -1,0 +1,206 @@
+"""Lets go of what no variable of the user holds, and measures what came back."""
+
+import gc
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from types import TracebackType
+from typing import Any
+
+import pandas as pd
+
+from gpudebug.analysis.holders import STALE_KINDS, grouped, listed, records
+from gpudebug.heap import inert, pools, roots, states
+from gpudebug.heap.roots import Root, Tier
+from gpudebug.heap.search import Search, Survey, searching
+from gpudebug.store.trace import Trace
+from gpudebug.units import format_bytes
+
+_KIND_NAMES = STALE_KINDS | {"traceback": "the last error"}
+
+
+@dataclass(frozen=True)
+class Release:
+    """What `release()` did or, after a dry run, would do. Printing it tells the details."""
+
+    freed_bytes: int  # of the buffers that are gone
+    returned_bytes: int  # what the GPU driver got back, idle blocks included
+    text: str = field(repr=False)
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def release(traces: Iterable[Trace] = (), *, dry_run: bool = False) -> Release:
+    """Frees arrays that only history, the last error, cycles or FFT plans hold; empties pools."""
+    with searching() as search:
+        before = search.survey(traces)
+        if dry_run:
+            return _forecast(before)
+        stale = before.buffers[before.buffers["releasable"]]
+        plan_caches = _let_go(search)
+    for cache in plan_caches:
+        cache.clear()
+    del plan_caches
+    gc.collect()
+    gc.collect()  # finalizers that the first one ran can make more garbage
+
+    with searching() as search:
+        cupy_pools = search.cupy_pools()
+    _return_idle_blocks(cupy_pools)
+    with searching() as search:
+        after = search.survey()
+        alive = search.buffers.table["address"]
+    return _outcome(before, after, stale["address"].isin(alive).to_numpy())
+
+
+def _let_go(search: Search) -> list[Any]:
+    """Drops the references. The search still holds the objects, so no finalizer runs yet."""
+    graph, shell = search.graph, roots.find_shell()
+    nodes, holders = search.stale_holders()
+    if shell:
+        _forget_outputs(shell, {id(root.value) for root in holders if root.tier == Tier.HISTORY})
+    if any(root.tier == Tier.TRACEBACK for root in holders):
+        _forget_error(shell, holders)
+        for node in nodes[graph.tier[nodes] == Tier.TRACEBACK].tolist():
+            if type(entry := graph.objects[node]) is TracebackType:
+                entry.tb_next = None
+    kinds = inert.loaded("cupy.fft._cache", "PlanCache")
+    caches = [root.value for root in holders if root.tier == Tier.PLAN_CACHE]
+    return [cache for cache in caches if inert.is_a(cache, kinds)]
+
+
+def _forget_outputs(shell: Any, stale_ids: set[int]) -> None:
+    outputs = roots.outputs(shell)
+    bound = [
+        (names, name)
+        for names in (shell.user_ns, shell.user_ns_hidden)
+        for name, value in list(names.items())
+        if id(value) in stale_ids and type(name) is str and roots.is_history(shell, name, value)
+    ]
+    for names, name in bound:
+        if name in roots.UNDERSCORES:
+            names[name] = ""  # as at the start; with it deleted, `_` would raise NameError
+        else:
+            names.pop(name, None)
+    for name in roots.UNDERSCORES:
+        if id(getattr(shell.displayhook, name, None)) in stale_ids:
+            setattr(shell.displayhook, name, "")
+    for number in [number for number, value in outputs.items() if id(value) in stale_ids]:
+        del outputs[number]
+    if id(shell.last_execution_result) in stale_ids:
+        shell.last_execution_result = None
+
+
+def _forget_error(shell: Any, holders: list[Root]) -> None:
+    for name in roots.LAST_ERROR_NAMES:
+        vars(sys).pop(name, None)
+    stale_ids = {id(root.value) for root in holders}
+    for formatter in roots.error_holders(shell):
+        if id(formatter) in stale_ids:
+            formatter.tb = formatter.pdb = None
+
+
+def _return_idle_blocks(cupy_pools: list[Any]) -> None:
+    for pool in pools.cupy_pools(cupy_pools):
+        if pool.reserved_bytes > pool.used_bytes:
+            pool.pool.free_all_blocks()
+    for get_pinned_pool in inert.loaded("cupy", "get_default_pinned_memory_pool"):
+        get_pinned_pool().free_all_blocks()
+    with suppress(RuntimeError):  # a pool that stays full is reported as such
+        if (async_pool := states.current_async_pool()) is not None:
+            async_pool.free_all_blocks()
+        if (cuda := sys.modules.get("torch.cuda")) and cuda.is_initialized():
+            cuda.empty_cache()
+
+
+def _forecast(survey: Survey) -> Release:
+    stale = survey.buffers[survey.buffers["releasable"]]
+    idle = _by_device(survey, idle=True)
+    lines = ["Dry run: nothing was released.", *_what_holds(stale)]
+    for device in _devices(stale, idle):
+        parts = [f"free {format_bytes(_on(stale, device))} of arrays"]
+        parts += [f"return up to {format_bytes(idle[device])} of idle blocks"] * bool(idle[device])
+        lines.append(f"{device}: would {' and '.join(parts)}.")
+    if len(lines) == 1:
+        lines.append("There is nothing to release.")
+    if survey.ends_debug:
+        lines.append(f"%debug would no longer work for {survey.ends_debug}.")
+    return Release(int(stale["nbytes"].sum()), 0, "\n".join(lines + _still_held(survey)))
+
+
+def _outcome(before: Survey, after: Survey, survived: Any) -> Release:
+    stale = before.buffers[before.buffers["releasable"]]
+    freed = stale[~survived]
+    returned = _by_device(before) - _by_device(after)
+    lines = _what_holds(freed, "was")
+    for device in _devices(freed, returned):
+        line = f"{device}: released {format_bytes(_on(freed, device))} of arrays"
+        back = f"; {format_bytes(returned[device])} came back to the driver"
+        lines.append(line + back * (device != "host") + ".")
+    lines = lines or ["Nothing was released." if len(stale) else "There was nothing to release."]
+    if before.ends_debug:
+        lines.append(f"%debug no longer works for {before.ends_debug}.")
+    if survived.any():
+        stuck = stale[survived]
+        now = after.buffers[after.buffers["address"].isin(stuck["address"])]
+        names = listed(list(grouped(now)["path"])) or "code that is not Python's"
+        lines.append(f"Could not clear {format_bytes(stuck['nbytes'].sum())}, held by {names}.")
+    for pool in after.pools:
+        if idle := pool["reserved_bytes"] - pool["used_bytes"]:
+            rmm = pool["allocator"] == "rmm"
+            why = "RMM's pool never shrinks" if rmm else "it shares segments with live arrays"
+            lines.append(f"{pool['device']}: {format_bytes(idle)} stays cached: {why}.")
+    text = "\n".join(lines + _still_held(after))
+    return Release(int(freed["nbytes"].sum()), returned.total(), text)
+
+
+def _what_holds(stale: pd.DataFrame, verb: str = "is") -> list[str]:
+    lines = []
+    for kind, holder in _KIND_NAMES.items():
+        if len(rows := grouped(stale[stale["kind"] == kind])):
+            names = [name for row in records(rows) for name in (row.path, row.also_held_by) if name]
+            size = format_bytes(rows["nbytes"].sum())
+            lines.append(f"{size} {verb} held only by {holder}: {_shortened(names)}")
+    return lines
+
+
+def _shortened(paths: list[str]) -> str:
+    """Locals of one function are told together: `forward(): h, attn`."""
+    names, function = [], None
+    for path in dict.fromkeys(paths):
+        start, colon, name = path.partition("(): ")
+        names.append(name if colon and start == function else path)
+        function = start
+    return listed(names, 6)
+
+
+def _still_held(survey: Survey) -> list[str]:
+    """A flush cannot help with memory that is in use, so say who uses it."""
+    kept = survey.buffers[~survey.buffers["releasable"]]
+    on_gpus = kept[kept["device"] != "host"]
+    lines = []
+    for device, rows in (on_gpus if len(on_gpus) else kept).groupby("device"):
+        size, names = format_bytes(rows["nbytes"].sum()), listed(list(grouped(rows)["path"]))
+        lines.append(f"{device}: {size} is in use, not cached, so it stays; held by {names}.")
+    return lines
+
+
+def _by_device(survey: Survey, idle: bool = False) -> Counter[str]:
+    totals: Counter[str] = Counter()
+    for pool in survey.pools:
+        if not idle:
+            totals[pool["device"]] += pool["reserved_bytes"]
+        elif pool["allocator"] != "rmm":
+            totals[pool["device"]] += pool["reserved_bytes"] - pool["used_bytes"]
+    return +totals
+
+
+def _devices(buffers: pd.DataFrame, counts: Counter[str]) -> list[str]:
+    return sorted({*buffers["device"], *counts})
+
+
+def _on(buffers: pd.DataFrame, device: str) -> int:
+    return int(buffers.loc[buffers["device"] == device, "nbytes"].sum())

@@ -1,0 +1,202 @@
+"""Who holds each live buffer."""
+
+import gc
+import re
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from gpudebug.analysis.holders import listed
+from gpudebug.analysis.origins import origins
+from gpudebug.heap import inert, paths, roots, states
+from gpudebug.heap.buffers import Buffers, find_buffers
+from gpudebug.heap.graph import Graph
+from gpudebug.heap.roots import Root, Tier
+from gpudebug.store.trace import Trace
+
+COLUMNS = [
+    *["device", "nbytes", "kind", "path", "also_held_by", "view_bytes", "filename", "lineno"],
+    *["source", "allocator", "memory", "worker", "address"],
+]
+SPELLED_PATHS = 10_000  # smaller buffers get the start of their path only
+SHARED_LOOKUPS = 200  # and only this many get `also_held_by`
+LIBRARY_ARRAY_BYTES = 1 << 20  # a library's own host arrays are left out below this size
+VIEW_WASTE_BYTES = 4096
+
+RELEASABLE = (Tier.HISTORY, Tier.TRACEBACK, Tier.PLAN_CACHE, Tier.GARBAGE)
+_KINDS = {
+    Tier.VARIABLE: "variable",
+    Tier.MODULE: "variable",
+    Tier.HISTORY: "history",
+    Tier.TRACEBACK: "traceback",
+    Tier.PLAN_CACHE: "cache",
+    Tier.RECORDING: "cache",
+    Tier.OUTSIDE: "unknown",
+    Tier.GARBAGE: "cycle",
+}
+_NAMED_LIKE_A_CACHE = re.compile(r"cache|\b_memos?\b", re.IGNORECASE)
+_NOT_FOUND = "(no Python object: C++ code, or a workspace of the library)"
+_one_at_a_time = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a search found, as plain data that keeps nothing alive."""
+
+    buffers: pd.DataFrame  # COLUMNS, and releasable, pooled, call, trace
+    pools: list[states.Row]
+    ends_debug: str  # the cell whose traceback a release would drop, if any
+
+
+def holders(traces: Iterable[Trace] = ()) -> pd.DataFrame:
+    """The live buffers of CuPy, NumPy, PyTorch and RMM, largest first, each with its holder."""
+    with collector_paused():
+        return survey(traces).buffers[COLUMNS]
+
+
+def survey(
+    traces: Iterable[Trace] = (),
+    namespace: dict[str, Any] | None = None,
+    error: BaseException | None = None,
+    failed: Any = None,
+) -> Survey:
+    """`error` is on its way up, and `failed` is an allocator that has just failed."""
+    with searching(namespace, error) as search:
+        return search.survey(traces, failed)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    with _one_at_a_time:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
+
+
+@contextmanager
+def searching(
+    namespace: dict[str, Any] | None = None, error: BaseException | None = None
+) -> Iterator["Search"]:
+    with collector_paused():
+        graph = Graph(roots.roots(namespace, error))
+        try:
+            yield Search(graph, find_buffers(graph))
+        finally:  # an interrupt's traceback must not inherit every object
+            graph.objects.clear()
+            graph.roots.clear()
+
+
+@dataclass(frozen=True)
+class Search:
+    graph: Graph
+    buffers: Buffers
+
+    def survey(self, traces: Iterable[Trace] = (), failed: Any = None) -> Survey:
+        table = self.buffers.table
+        pools = states.pool_states(table, self.cupy_pools(), failed)
+        table = self._named(table[self._worth_listing(table)])
+        table = pd.concat([table, *_unexplained(table, pools)], ignore_index=True)
+        table = table.sort_values("nbytes", ascending=False, kind="stable", ignore_index=True)
+        made = origins(traces, table["address"].to_numpy(), table["nbytes"].to_numpy())
+        table = table.join(made).assign(worker=pd.Series("", table.index, dtype=object))
+        errors = [root for root in self.stale_holders()[1] if root.tier == Tier.TRACEBACK]
+        cell = re.search(r"In\[\d+\]", errors[0].label) if errors else None
+        return Survey(table, pools, cell[0] if cell else "the last error" * bool(errors))
+
+    def cupy_pools(self) -> list[Any]:
+        return self.graph.instances(inert.loaded("cupy.cuda.memory", "MemoryPool"))
+
+    def stale_holders(self) -> tuple[Any, list[Root]]:
+        """The objects and roots that keep buffers which nothing else wants."""
+        stale = np.flatnonzero(self.buffers.table["tier"].isin(RELEASABLE))
+        nodes = self.buffers.nodes(stale)
+        nodes = nodes[self.graph.tier[nodes] != Tier.GARBAGE]
+        return self.graph.leading_to(nodes) if len(nodes) else (nodes, [])
+
+    def _worth_listing(self, table: pd.DataFrame) -> "pd.Series[bool]":
+        origin = self.graph.origin[table["node"]]
+        libraries = [at for at in np.unique(origin) if self._is_library(at)]
+        foreign = np.isin(origin, libraries) | (table["tier"] == Tier.OUTSIDE)
+        trivial = foreign & (table["nbytes"] < LIBRARY_ARRAY_BYTES)
+        return (table["device"] != "host") | ~(trivial | (table["tier"] == Tier.RECORDING))
+
+    def _is_library(self, origin: int) -> bool:
+        root = self.graph.root_at(origin)
+        return bool(root and root.library)
+
+    def _named(self, table: pd.DataFrame) -> pd.DataFrame:
+        graph, tier = self.graph, table["tier"].to_numpy()
+        nodes, nbytes, shown = (table[c].to_numpy() for c in ("node", "nbytes", "shown_bytes"))
+        path = np.empty(len(table), object)
+        spelled = paths.spell(graph, nodes[:SPELLED_PATHS].tolist())
+        path[:SPELLED_PATHS] = np.array(spelled, object) + table["step"].to_numpy()[:SPELLED_PATHS]
+        starts, start_of = np.unique(graph.origin[nodes[SPELLED_PATHS:]], return_inverse=True)
+        labels = [f"{paths.root_label(graph, start)}…" for start in starts.tolist()]
+        path[SPELLED_PATHS:] = np.array(labels, object)[start_of]
+
+        kind = np.array([_KINDS[member] for member in Tier], object)[tier]
+        for row in np.flatnonzero(tier[:SPELLED_PATHS] == Tier.MODULE):
+            if self._is_library(graph.origin[nodes[row]]):
+                if ".__traceback__" in path[row]:
+                    kind[row] = "traceback"
+                elif _NAMED_LIKE_A_CACHE.search(path[row]):
+                    kind[row] = "cache"
+        is_view = (kind == "variable") & (shown * 2 < nbytes) & (nbytes - shown >= VIEW_WASTE_BYTES)
+        kind[is_view] = "view"
+        also = np.full(len(table), "", object)
+        for row, names in enumerate(self._other_holders(table.head(SHARED_LOOKUPS))):
+            also[row] = names
+        return table[["device", "nbytes", "allocator", "memory", "address", "pooled"]].assign(
+            kind=pd.Series(kind, table.index, object),
+            path=pd.Series(path, table.index, object),
+            also_held_by=pd.Series(also, table.index, object),
+            view_bytes=pd.arrays.IntegerArray(shown, ~is_view),
+            releasable=np.isin(tier, RELEASABLE),
+        )
+
+    def _other_holders(self, table: pd.DataFrame) -> Iterator[str]:
+        """Deleting one name frees nothing while another is left."""
+        graph, handles = self.graph, self.buffers
+        near = np.isin(handles.handle_buffer, table.index)
+        nodes, buffers = handles.handle_node[near], handles.handle_buffer[near]
+        budget = 3 * graph.size
+        for buffer, node in zip(table.index, table["node"], strict=True):
+            reached, found = graph.leading_to(nodes[buffers == buffer])
+            first = paths.root_label(graph, graph.origin[node])
+            stale = graph.tier[node] == Tier.TRACEBACK  # its other frames are no news
+            names = [
+                root.label.partition(", ")[0]
+                for root in found
+                if root.named
+                and root.label != first
+                and not (stale and root.tier == Tier.TRACEBACK)
+            ]
+            yield listed(names)
+            if (budget := budget - len(reached)) < 0:
+                return
+
+
+def _unexplained(table: pd.DataFrame, pools: list[states.Row]) -> Iterator[pd.DataFrame]:
+    """What a library counts as in use beyond the buffers found, so that the list adds up."""
+    counted: dict[tuple[str, str, str], int] = {}
+    for pool in pools:
+        space = (pool["device"], pool["allocator"], pool["memory"])
+        counted[space] = counted.get(space, 0) + pool.pop("requested_bytes", pool["used_bytes"])
+    on_gpus = table[table["device"] != "host"]
+    found = on_gpus.groupby(["device", "allocator", "memory"])["nbytes"].sum()
+    for space, nbytes in counted.items():
+        if (missing := nbytes - int(found.get(space, 0))) > 0:
+            row = dict(zip(("device", "allocator", "memory"), space, strict=True))
+            row |= {"kind": "unknown", "path": _NOT_FOUND, "also_held_by": ""}
+            counts = {"nbytes": missing, "address": 0, "view_bytes": None}
+            flags = {"pooled": True, "releasable": False}
+            yield pd.DataFrame([row | counts | flags]).astype(table.dtypes)
