@@ -1,0 +1,60 @@
+"""Finds where the last look at a ring buffer ended, in the next look at it."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any
+
+TAIL_ENTRIES = 256
+# Entries have no ids, and each snapshot converts their CPU cycles to times anew. So a time can
+# move a little, and the interval between two times by rounding and a trace of drift.
+SHIFT_US = 50_000
+ROUNDING_US = 2
+DRIFT = 1e-3
+
+_time_us = itemgetter("time_us")
+
+Tail = list[tuple[tuple[Any, ...], int]]
+
+
+def tail_of(entries: Sequence[Any]) -> Tail:
+    return [(_what(entry), entry["time_us"]) for entry in entries[-TAIL_ENTRIES:]]
+
+
+def first_new(tail: Tail, entries: Sequence[Any]) -> int | None:
+    """The index of the entry that follows the tail, or None if the tail is no longer there."""
+    if not tail:
+        return 0
+    last, last_us = tail[-1]
+    low = bisect_left(entries, last_us - SHIFT_US, key=_time_us)
+    high = bisect_right(entries, last_us + SHIFT_US, key=_time_us)
+    alike = [index for index in range(low, high) if _what(entries[index]) == last]
+    alike.sort(key=lambda index: abs(entries[index]["time_us"] - last_us))
+    # A loop repeats its entries, so the few left at the ring's start are no proof by themselves.
+    needed = [
+        index for index in alike if index + 1 >= len(tail) or _same_time(entries[index], last_us)
+    ]
+    return next((index + 1 for index in needed if _ends_at(tail, entries, index)), None)
+
+
+def first_after(tail: Tail, entries: Sequence[Any]) -> int:
+    """The next best thing to `first_new`: going by time alone."""
+    return bisect_right(entries, tail[-1][1], key=_time_us) if tail else 0
+
+
+def _same_time(entry: Any, time_us: int) -> bool:
+    return bool(abs(entry["time_us"] - time_us) <= ROUNDING_US)
+
+
+def _ends_at(tail: Tail, entries: Sequence[Any], end: int) -> bool:
+    shift_us = entries[end]["time_us"] - tail[-1][1]
+    for (what, time_us), index in zip(reversed(tail), range(end, -1, -1), strict=False):
+        slack_us = ROUNDING_US + DRIFT * (tail[-1][1] - time_us)
+        entry = entries[index]
+        if _what(entry) != what or abs(entry["time_us"] - shift_us - time_us) > slack_us:
+            return False
+    return True
+
+
+def _what(entry: Any) -> tuple[Any, ...]:
+    return entry["action"], entry.get("addr"), entry["size"]
