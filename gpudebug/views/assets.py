@@ -3,6 +3,11 @@
 from pathlib import Path
 
 WEB = Path(__file__).parent / "web"
+TIMELINE_SCRIPTS = [
+    *["dom.js", "units.js", "table.js", "frames.js", "paint.js", "pointer.js", "chart.js"],
+    *["details.js", "timeline.js"],
+]
+TIMELINE_STYLES = ["theme.css", "table.css", "timeline.css"]
 
 
 def bundle(*files: str | Path) -> str:

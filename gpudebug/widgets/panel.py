@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 import traitlets
+from traitlets.utils.bunch import Bunch
 
 from gpudebug.store.trace import Trace
 
@@ -23,9 +24,16 @@ class Focus(traitlets.HasTraits):
     line = traitlets.Tuple(default_value=None, allow_none=True)  # (filename, lineno)
     call_id = traitlets.Int(None, allow_none=True)
 
+    def announce(self) -> None:
+        """Tells observers what is picked now, for the sake of a panel that has just been made."""
+        for name in ("time_ns", "line", "call_id"):
+            if (value := getattr(self, name)) is not None:
+                change = {"name": name, "old": value, "new": value, "owner": self, "type": "change"}
+                self.notify_change(Bunch(change))
+
 
 class Panel:
-    """One tab. It is made when its content appears, which may be while the cell still runs."""
+    """One tab. It is made when it is first opened, or as its content appears in a running cell."""
 
     title: ClassVar[str]
     widget: Any  # the ipywidgets.DOMWidget that fills the tab

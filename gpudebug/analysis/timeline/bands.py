@@ -1,0 +1,137 @@
+"""Sorts blocks by line, size, stream, thread or task, and picks the few that get a colour."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from gpudebug.analysis.ledger import ledger
+from gpudebug.analysis.lines import OLDER, lines
+from gpudebug.analysis.timeline.curve import SIZE_CLASSES, Banding, Totals
+from gpudebug.analysis.timeline.scopes import Scope
+from gpudebug.errors import UsageError
+from gpudebug.store.tables.memory import LANES
+from gpudebug.store.trace import Trace
+from gpudebug.units import format_bytes
+
+STACKINGS = ("line", "size", "stream", "thread", "task")
+COLOURED_BANDS = 8
+_BITS_PER_SIZE_BAND = 2
+
+
+@dataclass(frozen=True)
+class Filters:
+    stream: int | None = None
+    thread: int | None = None
+    least_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Keys:
+    """A band for every value of one property. With `by="line"`, a key is a line id."""
+
+    by: str
+    banding: Banding
+    labels: list[str]
+    older: int  # the key of bytes that were live at the start, and of which nothing else is known
+
+
+@dataclass(frozen=True)
+class Band:
+    label: str
+    kind: str  # "older", "key" or "other"
+    key: int = -1
+    colour: int = -1  # a place in the palette
+
+
+def stream_name(stream: int) -> str:
+    return f"{stream:#x}" if stream > 9 else str(stream)
+
+
+def stackings(trace: Trace, scope: Scope) -> list[str]:
+    """The properties that tell this scope's blocks apart; the first is the default."""
+    lanes = trace.table(LANES)[scope.has_pool[ledger(trace).pool_of_lane]]
+    useful = {"line": len(lines(trace).table) > OLDER + 1, "size": True}
+    return [by for by in STACKINGS if useful.get(by, by in lanes and lanes[by].nunique() > 1)]
+
+
+def keys(trace: Trace, scope: Scope, filters: Filters, by: str) -> Keys:
+    if by not in STACKINGS:
+        raise UsageError(f"by={by!r} is not one of {', '.join(map(repr, STACKINGS))}.")
+    book, lanes, line_table = ledger(trace), trace.table(LANES), lines(trace).table
+    of_lane, of_line = np.zeros(len(lanes), np.int32), np.zeros(len(line_table), np.int32)
+    of_size = np.zeros(SIZE_CLASSES, np.int32)
+    if by == "line":
+        of_line[:], labels = line_table.index, line_table["label"].tolist()
+    elif by == "size":
+        of_size[:] = np.arange(SIZE_CLASSES) // _BITS_PER_SIZE_BAND
+        labels = [_size_label(key) for key in range(of_size[-1] + 1)]
+    else:
+        of_lane[:], values = pd.factorize(lanes[by])
+        labels = [_lane_label(by, value) for value in values]
+    older = OLDER if by == "line" else len(labels)
+    if by != "line":
+        labels.append(line_table["label"].iloc[OLDER])
+
+    of_lane[~scope.has_pool[book.pool_of_lane]] = -1
+    for column, wanted in (("stream", filters.stream), ("thread", filters.thread)):
+        if wanted is not None:
+            of_lane[lanes[column].to_numpy() != wanted] = -1
+    by_origin = by not in ("line", "size") or (filters.stream, filters.thread) != (None, None)
+    start_bytes = np.zeros(len(labels), np.int64)
+    banding = Banding(of_lane, of_line, of_size, start_bytes, filters.least_bytes, by_origin)
+
+    key, nbytes = older_bands(book.older, banding), book.older["nbytes"].to_numpy(np.int64)
+    np.add.at(start_bytes, key[key >= 0], nbytes[key >= 0])
+    if filters == Filters():  # no filter can match bytes of unknown stream, thread and size
+        start_bytes[older] += book.start_bytes[scope.has_pool].sum() - start_bytes.sum()
+    return Keys(by, banding, labels, older)
+
+
+def older_bands(older: pd.DataFrame, banding: Banding) -> NDArray[np.int64]:
+    return banding.band(
+        *(older[name].to_numpy(np.int64) for name in ("lane_id", "line_id", "nbytes"))
+    )
+
+
+def choose(found: Keys, totals: Totals, always: int | None = None) -> tuple[list[Band], Banding]:
+    """The bands from the bottom up. Keys rank by their own peak, so that a spike has a colour."""
+    ranked = np.argsort(-totals.most_bytes, kind="stable")
+    ranked = ranked[(totals.most_bytes[ranked] > 0) & (ranked != found.older)]
+    chosen = ranked[:COLOURED_BANDS].tolist()
+    colours = {key: place for place, key in enumerate(sorted(chosen))}
+    if always is not None and always in ranked[COLOURED_BANDS:]:
+        colours[always] = colours.pop(chosen[-1])
+    # Steady memory goes underneath, where it does not carry the jitter of the rest.
+    order = sorted(colours, key=lambda key: -totals.mean_bytes[key] / totals.most_bytes[key])
+    bands = [Band(found.labels[key], "key", key, colours[key]) for key in order]
+    if totals.most_bytes[found.older] or totals.end_bytes[found.older]:
+        bands.insert(0, Band(found.labels[found.older], "older", found.older))
+    if len(ranked) > COLOURED_BANDS or not bands:
+        bands.append(Band("other", "other"))
+
+    band_of_key = np.full(len(found.labels), len(bands) - 1, np.int32)
+    for place, band in enumerate(bands):
+        if band.kind != "other":
+            band_of_key[band.key] = place
+    start_bytes = np.zeros(len(bands), np.int64)
+    np.add.at(start_bytes, band_of_key, found.banding.start_bytes)
+    lookup = {"line": "of_line", "size": "of_size"}.get(found.by, "of_lane")
+    key_of = getattr(found.banding, lookup)
+    changes: dict[str, Any] = {lookup: np.where(key_of < 0, key_of, band_of_key[key_of])}
+    return bands, replace(found.banding, start_bytes=start_bytes, **changes)
+
+
+def _size_label(key: int) -> str:
+    low, high = (
+        format_bytes(1 << _BITS_PER_SIZE_BAND * k).replace(".0", "") for k in (key, key + 1)
+    )
+    return f"{low} to {high}"
+
+
+def _lane_label(by: str, value: Any) -> str:
+    if by == "task":
+        return value or "(no task)"
+    return f"{by} {stream_name(value) if by == 'stream' else value}"

@@ -1,0 +1,169 @@
+"""One scope's live bytes, cut down to the columns of a screen without losing a spike."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpudebug.analysis.ledger import ledger
+from gpudebug.analysis.timeline import bands, curve
+from gpudebug.analysis.timeline.bands import Filters
+from gpudebug.analysis.timeline.curve import Banding, Curve, Ints
+from gpudebug.analysis.timeline.scopes import Scope, worker_scopes
+from gpudebug.analysis.usage import reserved_levels
+from gpudebug.errors import UsageError
+from gpudebug.store.trace import Trace
+
+AXES = ("time", "event")
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Each step holds from its `x` to the next one's. All are real states, never averages."""
+
+    x: Floats
+    seq: Ints  # the state is that just after this event; -1 is the start
+    band_bytes: Ints  # by step and band
+    low_bytes: Ints  # the least total among the events that a step stands for
+    exact: bool  # no event was left out
+
+
+class Axis:
+    """Places events by their time in nanoseconds, or by their number."""
+
+    def __init__(self, trace: Trace, name: str | None = None) -> None:
+        timed = trace.meta.get("timed", True)
+        if name not in (None, *AXES):
+            raise UsageError(f"x={name!r} is not one of {', '.join(map(repr, AXES))}.")
+        if name == "time" and not timed:
+            raise UsageError("This recording has no timestamps. Use x='event'.")
+        self.name = name or ("time" if timed else "event")
+        self.time_ns = times = ledger(trace).time_ns
+        if self.name == "event":
+            self.extent = (-1.0, float(len(times)))
+        else:
+            first, last = (int(times[0]), int(times[-1])) if len(times) else (0, 0)
+            # Some room on both sides, or the first and the last state would have no width.
+            margin = max(last - min(first, 0), 100) / 100
+            end = max(trace.meta.get("duration_ns") or 0, last + margin)
+            self.extent = (min(0.0, first - margin), float(end))
+
+    def of_events(self, seq: NDArray[Any]) -> Floats:
+        x = np.full(len(seq), self.extent[0])
+        x[seq >= 0] = seq[seq >= 0] if self.name == "event" else self.time_ns[seq[seq >= 0]]
+        return x
+
+    def of_times(self, time_ns: NDArray[Any]) -> Floats:
+        x = time_ns if self.name == "time" else np.searchsorted(self.time_ns, time_ns) - 0.5
+        return x.astype(np.float64)
+
+    def events_before(self, x: Any) -> Any:
+        whole = np.ceil(x).astype(np.int64)
+        if self.name == "event":
+            return np.clip(whole, 0, len(self.time_ns))
+        return np.searchsorted(self.time_ns, whole)
+
+    def edges(self, x0: float, x1: float, columns: int) -> Ints:
+        """The first event of each column, and the one after the last. Both ends are included."""
+        edges: Ints = self.events_before(_column_starts(x0, x1, columns))
+        return edges
+
+
+class Chart:
+    """`always` is a key that gets a band of its own, however small."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        scope: Scope,
+        filters: Filters | None = None,
+        by: str | None = None,
+        always: int | None = None,
+    ) -> None:
+        self.trace, self.scope, self.filters = trace, scope, filters or Filters()
+        self.book = ledger(trace)
+        self.keys = bands.keys(trace, scope, self.filters, by or bands.stackings(trace, scope)[0])
+        self.totals = curve.totals(self.book, self.keys.banding)
+        self.bands, self.banding = bands.choose(self.keys, self.totals, always)
+        self.curve = Curve(self.book, self.banding)
+        self.workers = worker_scopes(trace, scope)
+
+    @property
+    def peak_bytes(self) -> int:
+        return int(self.totals.peak_bytes.sum())
+
+    @cached_property
+    def line_totals(self) -> curve.Totals:
+        if self.keys.by == "line":
+            return self.totals
+        by_line = bands.keys(self.trace, self.scope, self.filters, "line")
+        return curve.totals(self.book, by_line.banding)
+
+    def band_of(self, seq: NDArray[Any]) -> Ints:
+        """The band of each of these allocations, or -1."""
+        book = self.book
+        return self.banding.band(book.lane_id[seq], book.line_id[seq], book.delta_bytes[seq])
+
+    def steps(self, axis: Axis, x0: float, x1: float, columns: int) -> Steps:
+        """At most `columns + 2` steps, among them the highest state of every column."""
+        edges = axis.edges(x0, x1, columns)
+        exact = bool(edges[-1] - edges[0] <= columns)
+        if exact:
+            edges = np.arange(edges[0], edges[-1] + 1)
+        found = self.curve.columns(edges)
+        busy = found.high_seq >= 0
+        # Where nothing follows for a while, what stays on show is the last state, not the highest.
+        settles = busy & ~np.append(busy[1:], False) & (found.high_seq != edges[1:] - 1)
+        seq = np.concatenate([edges[:1] - 1, found.high_seq[busy], edges[1:][settles] - 1])
+        order = np.argsort(seq, kind="stable")
+        low = np.full(len(seq), np.iinfo(np.int64).max)
+        low[1 : 1 + busy.sum()] = found.low_bytes[busy]
+        seq, band_bytes = seq[order], self.curve.after(seq[order])
+        x = np.maximum(axis.of_events(seq), x0)
+        x[0] = x0
+        return Steps(x, seq, band_bytes, np.minimum(low[order], band_bytes.sum(axis=1)), exact)
+
+    def reserved(self, axis: Axis, x0: float, x1: float, columns: int) -> tuple[Floats, Ints]:
+        """Steps of what the pools hold from the driver, thinned like `steps`."""
+        positions, level = self._reserved[axis.name], self._reserved["bytes"]
+        edges = np.searchsorted(positions, _column_starts(x0, x1, columns))
+        busy = np.diff(edges) > 0
+        firsts = edges[:-1][busy]
+        lasts = edges[1:][busy & ~np.append(busy[1:], False)] - 1
+        before = edges[:1][edges[:1] > 0] - 1
+        rows = np.concatenate([before, firsts, lasts])
+        highs = np.maximum.reduceat(level[: edges[-1]], firsts) if len(firsts) else level[:0]
+        order = np.argsort(rows, kind="stable")
+        nbytes = np.concatenate([level[before], highs, level[lasts]])
+        return np.maximum(positions[rows[order]], x0), nbytes[order]
+
+    def worker_highs(self, axis: Axis, x0: float, x1: float, columns: int) -> Ints:
+        """Each worker's most bytes, by worker and column. Filters do not apply."""
+        return self._worker_curve.columns(axis.edges(x0, x1, columns)).band_highs.T
+
+    @cached_property
+    def _reserved(self) -> dict[str, NDArray[Any]]:
+        rows = reserved_levels(self.trace, np.where(self.scope.has_pool, 0, -1).astype(np.int32))
+        return {
+            "time": np.maximum.accumulate(rows["time_ns"].to_numpy(np.float64)),
+            "event": rows["seq"].to_numpy(np.float64),
+            "bytes": rows["reserved_bytes"].to_numpy(np.int64),
+        }
+
+    @cached_property
+    def _worker_curve(self) -> Curve:
+        band_of_pool = np.full(len(self.book.start_bytes), -1, np.int32)
+        for band, worker in enumerate(self.workers):
+            band_of_pool[worker.has_pool] = band
+        start_bytes = np.array([self.book.start_bytes[w.has_pool].sum() for w in self.workers])
+        unused = np.zeros_like(self.banding.of_line), np.zeros_like(self.banding.of_size)
+        return Curve(self.book, Banding(band_of_pool[self.book.pool_of_lane], *unused, start_bytes))
+
+
+def _column_starts(x0: float, x1: float, columns: int) -> Floats:
+    starts = np.linspace(x0, x1, columns + 1)
+    starts[-1] = np.nextafter(x1, np.inf)
+    return starts

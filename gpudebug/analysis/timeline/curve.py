@@ -1,0 +1,110 @@
+"""Live bytes in a few bands, with an index that makes any range of events quick to sum up."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from gpudebug.analysis.ledger import Ledger
+from gpudebug.analysis.timeline import _scan
+
+SIZE_CLASSES = 64  # a size's class is the position of its highest bit
+EVENTS_PER_CHUNK_AND_BAND = 32  # which keeps the index under 2 bytes an event
+
+Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Banding:
+    """A block's band is the sum of three look-ups. It is left out if its lane's is -1."""
+
+    of_lane: NDArray[np.int32]
+    of_line: NDArray[np.int32]
+    of_size: NDArray[np.int32]
+    start_bytes: Ints  # by band
+    least_bytes: int = 0
+    by_origin: bool = False  # whether lanes of one pool differ, so a free needs its allocation's
+
+    def band(self, lane_id: NDArray[Any], line_id: NDArray[Any], nbytes: NDArray[Any]) -> Ints:
+        size_class = np.searchsorted(1 << np.arange(1, SIZE_CLASSES - 1), nbytes, "right")
+        band = self.of_lane[lane_id] + self.of_line[line_id] + self.of_size[size_class]
+        kept = (self.of_lane[lane_id] >= 0) & (nbytes >= self.least_bytes)
+        return np.where(kept, band, -1).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Arrays by band."""
+
+    peak_seq: int  # -1: at the start
+    peak_bytes: Ints  # live at the peak of all bands together
+    most_bytes: Ints  # the band's own peak
+    end_bytes: Ints
+    mean_bytes: NDArray[np.float64]  # over events
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Arrays by stretch of events."""
+
+    high_seq: Ints  # the event that left the most bytes live, or -1 if the stretch has none
+    low_bytes: Ints
+    band_highs: Ints  # by stretch and band, counting what was live as the stretch began
+
+
+def totals(book: Ledger, banding: Banding) -> Totals:
+    end, most, at_peak = (banding.start_bytes.copy() for _ in range(3))
+    area, peak_seq = np.zeros(len(end)), np.zeros(1, np.int64)
+    _call(_scan.totals, book, banding, 1, end, most, at_peak, area, peak_seq)
+    mean = banding.start_bytes + area / max(len(book.action), 1)
+    return Totals(int(peak_seq[0]), at_peak, most, end, mean)
+
+
+class Curve:
+    def __init__(self, book: Ledger, banding: Banding) -> None:
+        self.book, self.banding = book, banding
+        self._bands = len(banding.start_bytes)
+        self._chunk = EVENTS_PER_CHUNK_AND_BAND * max(self._bands, 2)
+        chunks = len(book.action) // self._chunk + 1
+        self._index = [
+            np.empty((chunks, width), np.int64) for width in (5, self._bands, self._bands)
+        ]
+        self._scan(_scan.build, banding.start_bytes.copy())
+
+    def columns(self, edges: ArrayLike) -> Columns:
+        """Stretch i holds the events from `edges[i]` up to, but without, `edges[i + 1]`."""
+        bounds = np.maximum.accumulate(self._clipped(edges, 0))
+        count = len(bounds) - 1
+        high_seq, low = np.empty(count, np.int64), np.empty(count, np.int64)
+        highs = np.empty((count, self._bands), np.int64)
+        self._scan(_scan.columns, bounds, np.empty(self._bands, np.int64), high_seq, low, highs)
+        return Columns(high_seq, low, highs)
+
+    def after(self, seqs: ArrayLike) -> Ints:
+        """Bytes by event and band, just after each of these events; -1 is the start."""
+        wanted = self._clipped(seqs, -1)
+        live = np.empty((len(wanted), self._bands), np.int64)
+        self._scan(_scan.states, wanted, live)
+        return live
+
+    def largest_alive(self, before_seq: int, count: int) -> Ints:
+        """The allocations of the largest blocks that are alive just before this event."""
+        found = np.full(count, -1, np.int64)
+        self._scan(_scan.largest, self._clipped([before_seq], 0), found)
+        return found[found >= 0]
+
+    def _clipped(self, seqs: ArrayLike, first: int) -> Ints:
+        return np.clip(np.asarray(seqs, np.int64), first, len(self.book.action) + first)
+
+    def _scan(self, function: Callable[..., None], *arrays: NDArray[Any]) -> None:
+        _call(function, self.book, self.banding, self._chunk, *self._index, *arrays)
+
+
+def _call(
+    function: Callable[..., None], book: Ledger, banding: Banding, chunk: int, *arrays: NDArray[Any]
+) -> None:
+    events = (book.lane_id, book.line_id, book.partner, book.delta_bytes)
+    lookups = (banding.of_lane, banding.of_line, banding.of_size)
+    function(banding.least_bytes, banding.by_origin, chunk, (*events, *lookups, *arrays))

@@ -1,0 +1,89 @@
+"""Failures and log records, merged where they would be drawn on top of each other."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpudebug.analysis.ledger import ledger
+from gpudebug.analysis.lines import lines
+from gpudebug.analysis.timeline.chart import Axis, Chart, Floats
+from gpudebug.store.events import Action
+from gpudebug.store.tables.logs import LOGS, SEVERITY
+from gpudebug.store.trace import Trace
+from gpudebug.units import format_bytes
+
+
+@dataclass(frozen=True)
+class Mark:
+    x: float
+    count: int  # of those that it stands for; `text` describes the gravest
+    text: str
+    severity: int = 0
+    seq: int | None = None
+    time_ns: int | None = None
+
+
+class Marks:
+    def __init__(self, chart: Chart, axis: Axis) -> None:
+        self._book, self._labels = chart.book, lines(chart.trace).table["label"]
+        seq, nbytes = chart.trace.derived(_failures)
+        kept = chart.banding.band(chart.book.lane_id[seq], chart.book.line_id[seq], nbytes) >= 0
+        self._seq, self._nbytes = seq[kept], nbytes[kept]
+        self._failure_x = axis.of_events(self._seq)
+
+        logs = chart.trace.table(LOGS)
+        if worker := chart.scope.space.get("worker"):
+            logs = logs[logs["worker"].isin(["", worker])]
+        self._logs = logs.sort_values("time_ns", kind="stable")
+        self._log_x = axis.of_times(self._logs["time_ns"].to_numpy())
+        self._severity = self._logs["level"].map(SEVERITY).fillna(0).to_numpy(np.int64)
+
+    def failures(self, x0: float, x1: float, most: int) -> list[Mark]:
+        marks = []
+        for row, count in _gravest(self._failure_x, self._nbytes, x0, x1, most):
+            seq = int(self._seq[row])
+            line = self._labels.iloc[self._book.line_id[seq]]
+            text = f"{format_bytes(self._nbytes[row])} refused, {line}"
+            marks.append(Mark(float(self._failure_x[row]), count, text, seq=seq))
+        return marks
+
+    def logs(self, x0: float, x1: float, most: int) -> list[Mark]:
+        found = _gravest(self._log_x, self._severity, x0, x1, most)
+        if not found:
+            return []
+        records = self._logs.iloc[[row for row, _ in found]]
+        fields = records[["level", "submodule", "message", "time_ns"]].itertuples(index=False)
+        return [
+            Mark(
+                float(self._log_x[row]),
+                count,
+                f"{level} {submodule}: {message.partition(chr(10))[0]}",
+                int(self._severity[row]),
+                time_ns=int(time_ns),
+            )
+            for (row, count), (level, submodule, message, time_ns) in zip(
+                found, fields, strict=True
+            )
+        ]
+
+
+def _failures(trace: Trace) -> tuple[NDArray[np.intp], NDArray[np.int64]]:
+    seq = np.flatnonzero(ledger(trace).action == Action.FAILURE)
+    return seq, trace.events.take("nbytes", seq)
+
+
+def _gravest(
+    x: Floats, gravity: NDArray[Any], x0: float, x1: float, most: int
+) -> list[tuple[int, int]]:
+    """The row and the count of each mark to draw: all, or else one for each of `most` columns."""
+    edges = np.searchsorted(x, np.linspace(x0, np.nextafter(x1, np.inf), most + 1)).tolist()
+    if edges[-1] - edges[0] <= most:
+        return [(row, 1) for row in range(edges[0], edges[-1])]
+    return [
+        (first + int(gravity[first:stop].argmax()), stop - first)
+        for first, stop in pairwise(edges)
+        if stop > first
+    ]

@@ -1,0 +1,101 @@
+"""The list of blocks under the timeline, and the stack of the one that is picked."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from gpudebug.analysis.lines import stack
+from gpudebug.analysis.timeline.chart import Chart
+from gpudebug.analysis.timeline.selection import Moment, Stretch, selection_table
+from gpudebug.store.trace import Trace
+from gpudebug.units import format_bytes, format_count, format_duration, format_line
+from gpudebug.views.paging import Column, Pager
+
+MAX_ROWS = 10_000
+MAX_STACK_FRAMES = 64
+PAGE_SIZE = 8
+
+
+class Inspector:
+    def __init__(self, chart: Chart, picked: Moment | Stretch) -> None:
+        self.chart, self.picked = chart, picked
+        blocks = picked.blocks(chart)
+        self.table = selection_table(chart, picked, blocks.largest(MAX_ROWS))
+        self.pager = Pager(_labelled(self.table), self._columns(), PAGE_SIZE)
+        self.selected = int(self.table.index[0]) if len(blocks) else None
+        # The newest block alive at a spike is the one that made it.
+        self.newest_seq = int(blocks.alloc_seq.max(initial=-1))
+        notes = [f"the table has the {MAX_ROWS:,} largest"] * (len(blocks) > MAX_ROWS)
+        if isinstance(picked, Moment):
+            total, listed = int(chart.curve.after([picked.seq]).sum()), int(blocks.nbytes.sum())
+            self.title = f"{format_bytes(listed)} alive in {format_count(len(blocks), 'block')}"
+            if total > listed:
+                notes.append(f"and {format_bytes(total - listed)} from before the recording")
+        else:
+            made, freed = (
+                blocks.nbytes[picked.holds(s)] for s in (blocks.alloc_seq, blocks.free_seq)
+            )
+            net = int(made.sum() - freed.sum())
+            self.title = f"{'+' * (net > 0)}{format_bytes(net)} net"
+            notes[:0] = [
+                f"{format_bytes(sizes.sum())} {verb} in {format_count(len(sizes), 'block')}"
+                for sizes, verb in ((made, "allocated"), (freed, "freed"))
+            ]
+        self.notes = notes
+
+    def select(self, block_id: int) -> None:
+        if block_id in self.table.index:
+            self.selected = block_id
+            self.pager.turn_to(block_id)
+
+    def select_newest(self) -> None:
+        for block_id in self.table.index[self.table["alloc_seq"].fillna(-2) == self.newest_seq]:
+            self.select(block_id)
+
+    def resume(self, pager: Pager, selected: int | None) -> None:
+        """Carries on where the reader was in an earlier list."""
+        self.pager.query(pager.search, pager.sort, pager.descending, pager.number)
+        if selected in self.table.index:
+            self.selected = selected
+
+    def describe(self) -> dict[str, Any]:
+        stack_id = -1 if self.selected is None else self.table["stack_id"][self.selected]
+        return {
+            "title": self.title,
+            "notes": self.notes,
+            "page": self.pager.page(self.selected),
+            "block_id": self.selected,
+            "stack": stack_frames(self.chart.trace, stack_id),
+        }
+
+    def _columns(self) -> list[Column]:
+        timed = self.chart.trace.meta.get("timed", True)
+        duration = format_duration if timed else lambda count: format_count(count, "event")
+        columns = [Column("nbytes", "Size", format_bytes)]
+        if isinstance(self.picked, Moment):
+            columns.append(Column("age_ns", "Age", duration))
+        else:
+            columns.append(Column("change", "Change"))
+        columns += [Column("lifetime_ns", "Lifetime", duration), Column("line", "Made at")]
+        for name in ("worker", "task", "stream", "thread"):
+            if self.table[name].nunique() > 1:
+                columns.append(Column(name, name.title(), style="muted"))
+        has_source = (self.table["source"] != "").any()
+        columns += [Column("source", "Source", style="code wide")] * int(has_source)
+        return [*columns, Column("address", "Address", hex, "code muted")]
+
+
+def stack_frames(trace: Trace, stack_id: int) -> list[list[Any]]:
+    """Place, function, source and whether it is the user's, for each frame, innermost first."""
+    frames = stack(trace, stack_id).iloc[::-1].head(MAX_STACK_FRAMES)
+    return [
+        [format_line(f["filename"], f["lineno"]), f["function"], f["source"][:200], f["user"]]
+        for f in frames.to_dict("records")
+    ]
+
+
+def _labelled(table: pd.DataFrame) -> pd.DataFrame:
+    labels = list(map(format_line, table["filename"], table["lineno"]))
+    unknown = table["alloc_seq"].isna() & (table["stack_id"] < 0)
+    return table.assign(line=np.where(unknown, "(before the recording)", np.array(labels, object)))

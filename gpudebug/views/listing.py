@@ -1,0 +1,70 @@
+"""Source lines, each with its memory."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from pygments.lexers.python import PythonLexer
+from pygments.token import Token
+
+from gpudebug.analysis.lines import OLDER, lines, source_texts
+from gpudebug.analysis.timeline.chart import Chart
+
+MAX_WHOLE_LINES = 150  # of a longer cell or script, only the lines with memory are listed
+MAX_OTHER_LINES = 40
+MAX_LINE_CHARACTERS = 160
+_STYLES = {
+    Token.Comment: "comment",
+    Token.Keyword: "keyword",
+    Token.Operator.Word: "keyword",
+    Token.String: "string",
+    Token.Number: "literal",
+}
+
+
+def listing(chart: Chart) -> list[dict[str, Any]]:
+    """A section per file: the traced cell in full, then the lines elsewhere that hold most."""
+    trace, totals = chart.trace, chart.line_totals
+    table, texts = lines(trace).table, trace.derived(source_texts)
+    main = trace.meta.get("filename", "")
+    rows: dict[str, dict[int, dict[str, Any]]] = {}
+    whole = "\n".join(texts.get(main, [])).rstrip()
+    if whole and whole.count("\n") < MAX_WHOLE_LINES:
+        rows[main] = {n: {"tokens": tokens} for n, tokens in enumerate(_highlight(whole), 1)}
+
+    ranked = np.argsort(-totals.most_bytes, kind="stable")
+    with_memory = table.iloc[ranked[(totals.most_bytes[ranked] > 0) & (ranked > OLDER)]]
+    listed = with_memory["filename"].isin(list(rows))
+    for line in with_memory[listed | ((~listed).cumsum() <= MAX_OTHER_LINES)].to_records():
+        line_id, lineno = int(line["index"]), int(line["lineno"])
+        row = rows.setdefault(line["filename"], {}).setdefault(lineno, {})
+        if "tokens" not in row:
+            unread = [["comment", f"in {line['function']}"]]
+            row["tokens"] = _highlight(line["source"])[0] if line["source"] else unread
+        columns = (totals.most_bytes, totals.peak_bytes, totals.end_bytes)
+        row.update(line_id=line_id, bytes=[int(column[line_id]) for column in columns])
+
+    error = trace.meta.get("error") or {}
+    if error.get("lineno") in rows.get(error.get("filename", ""), {}):
+        rows[error["filename"]][error["lineno"]]["raised"] = True
+    return [
+        {"filename": filename, "rows": [{"lineno": n, **found[n]} for n in sorted(found)]}
+        for filename, found in rows.items()
+    ]
+
+
+@lru_cache(maxsize=2 * MAX_OTHER_LINES)  # a live view asks again and again
+def _highlight(source: str) -> list[list[list[str]]]:
+    """For each line, pairs of a style and a piece of text."""
+    source = "\n".join(line[:MAX_LINE_CHARACTERS] for line in source.split("\n"))
+    result: list[list[list[str]]] = [[]]
+    for _, kind, text in PythonLexer().get_tokens_unprocessed(source):
+        style = next((name for parent, name in _STYLES.items() if kind in parent), "")
+        for index, piece in enumerate(text.split("\n")):
+            if index:
+                result.append([])
+            if result[-1] and result[-1][-1][0] == style:
+                result[-1][-1][1] += piece
+            elif piece:
+                result[-1].append([style, piece])
+    return result

@@ -1,0 +1,159 @@
+"""The timeline as a matplotlib figure. It leaves pyplot's state alone."""
+
+import io
+import warnings
+from typing import Any
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from PIL import Image
+
+from gpudebug.analysis.timeline.bands import Filters
+from gpudebug.analysis.timeline.chart import Axis, Chart
+from gpudebug.analysis.timeline.marks import Marks
+from gpudebug.analysis.timeline.scopes import find_scope
+from gpudebug.errors import UsageError
+from gpudebug.store.tables.memory import SPACE
+from gpudebug.store.trace import Trace
+from gpudebug.units import format_bytes, parse_bytes
+from gpudebug.views.palette import band_colour
+
+COLUMNS = 600
+MAX_FAILURES = 60
+MAX_LABEL_CHARACTERS = 28
+RESERVED_IN_SCALE = 4  # a pool larger than this many peaks would flatten the picture
+PICTURE_INCHES = (9.0, 2.7)
+PICTURE_DPI = 140
+_FAILURE_COLOUR = "#e5383f"
+_TIME_UNITS = (("h", 3.6e12), ("min", 6e10), ("s", 1e9), ("ms", 1e6), ("µs", 1e3), ("ns", 1))
+
+
+class _Figure(Figure):
+    def _repr_png_(self) -> bytes:
+        """Notebooks only know how to show figures once pyplot has been imported."""
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png")
+        return buffer.getvalue()
+
+
+def plot(
+    trace: Trace,
+    *,
+    x: str | None = None,
+    by: str | None = None,
+    stream: int | None = None,
+    thread: int | None = None,
+    least_bytes: int | str = 0,
+    ax: Axes | None = None,
+    **space: str,
+) -> Figure:
+    if unknown := [name for name in space if name not in SPACE]:
+        options = ", ".join(["x", "by", "stream", "thread", "least_bytes", "ax", *SPACE])
+        raise UsageError(f"plot() has no option {unknown[0]!r}. It takes {options}.")
+    filters = Filters(stream, thread, parse_bytes(least_bytes))
+    chart, axis = Chart(trace, find_scope(trace, None, **space), filters, by), Axis(trace, x)
+    if ax is None:
+        ax = _Figure((9.0, 3.4), layout="constrained").add_subplot()
+    draw(ax, chart, axis)
+    figure: Figure = ax.figure.figure
+    return figure
+
+
+def picture(chart: Chart) -> bytes:
+    """A small PNG, the same under any matplotlib style, for a notebook to keep."""
+    with matplotlib.style.context("default"), warnings.catch_warnings(action="ignore"):
+        figure = Figure(PICTURE_INCHES, PICTURE_DPI)
+        # Fixed margins: a layout engine would draw everything twice.
+        draw(figure.add_axes((0.06, 0.16, 0.73, 0.73)), chart, Axis(chart.trace))
+        canvas = FigureCanvasAgg(figure)
+        canvas.draw()  # type: ignore[no-untyped-call]
+    pixels = np.asarray(canvas.buffer_rgba())  # type: ignore[no-untyped-call]
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).convert("RGB").quantize(64, Image.Quantize.FASTOCTREE).save(
+        buffer, "png"
+    )
+    return buffer.getvalue()
+
+
+def draw(ax: Axes, chart: Chart, axis: Axis, span: tuple[float, float] | None = None) -> None:
+    x0, x1 = span or axis.extent
+    time_unit, x_scale = next((u for u in _TIME_UNITS if x1 >= 2 * u[1]), _TIME_UNITS[-1])
+    if axis.name == "event":
+        x_scale = 1
+    reserved_x, reserved = chart.reserved(axis, x0, x1, COLUMNS)
+    most_reserved = int(reserved.max(initial=0))
+    in_scale = most_reserved <= RESERVED_IN_SCALE * chart.peak_bytes
+    top = max(chart.peak_bytes, most_reserved * in_scale, 1)
+    byte_unit = format_bytes(top).split()[1]
+    y_scale = parse_bytes(f"1 {byte_unit}")
+
+    def stepped(x: Any, heights: Any) -> tuple[Any, Any]:
+        return np.append(x, x1) / x_scale, np.append(heights, heights[-1]) / y_scale
+
+    steps = chart.steps(axis, x0, x1, COLUMNS)
+    tops = np.cumsum(np.maximum(steps.band_bytes, 0), axis=1)
+    legend: list[tuple[Any, str]] = []
+    for place, band in reversed(list(enumerate(chart.bands))):
+        style: dict[str, Any] = {"color": band_colour(band), "linewidth": 0.6}
+        area = ax.fill_between(*stepped(steps.x, tops[:, place]), step="post", **style)
+        legend.append((area, band.label))  # its edge keeps a spike of no width in sight
+    if most_reserved:
+        style = {"color": "0.5", "linestyle": "--", "linewidth": 1}
+        [line] = ax.step(*stepped(reserved_x, reserved), where="post", **style)
+        legend.append(
+            (line, "reserved" if in_scale else f"reserved: {format_bytes(most_reserved)}")
+        )
+    if failures := Marks(chart, axis).failures(x0, x1, MAX_FAILURES):
+        at = [mark.x / x_scale for mark in failures]
+        style = {"color": _FAILURE_COLOUR, "transform": ax.get_xaxis_transform()}
+        ax.vlines(at, 0, 1, linewidth=0.8, **style)
+        [crosses] = ax.plot(at, [1] * len(at), "X", clip_on=False, **style)
+        legend.append((crosses, "failed allocation"))
+    peak_x = float(axis.of_events(np.array([chart.totals.peak_seq]))[0])
+    _mark_peak(ax, chart, (peak_x / x_scale, chart.peak_bytes / y_scale), peak_x > (x0 + x1) / 2)
+
+    ax.set(xlim=(x0 / x_scale, x1 / x_scale), ylim=(0, 1.16 * top / y_scale))
+    if axis.name == "event":
+        ax.xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
+        ax.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    ax.set_xlabel("event" if axis.name == "event" else f"time ({time_unit})", fontsize=9)
+    ax.set_ylabel(f"live ({byte_unit})", fontsize=9)
+    ax.set_title(chart.scope.label, loc="left", fontsize=10, parse_math=False)
+    _finish(ax, legend)
+
+
+def _mark_peak(ax: Axes, chart: Chart, point: tuple[float, float], on_the_right: bool) -> None:
+    ax.plot(*point, "o", markersize=3.5, color=matplotlib.rcParams["text.color"])
+    ax.annotate(
+        f"peak {format_bytes(chart.peak_bytes)}",
+        point,
+        (-4 if on_the_right else 4, 4),
+        textcoords="offset points",
+        horizontalalignment="right" if on_the_right else "left",
+        fontsize=8.5,
+    )
+
+
+def _finish(ax: Axes, legend: list[tuple[Any, str]]) -> None:
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.tick_params(labelsize=8.5)
+    ax.grid(axis="y", alpha=0.25)
+    ax.set_axisbelow(True)
+    # The labels are set afterwards, or a file name that starts with "_" would be dropped.
+    box = ax.legend(
+        [handle for handle, _ in legend],
+        ["label"] * len(legend),
+        loc="upper left",
+        bbox_to_anchor=(1.005, 1.06),
+        frameon=False,
+        fontsize=8,
+        labelspacing=0.35,
+        handlelength=1.2,
+    )
+    for text, (_, label) in zip(box.get_texts(), legend, strict=True):
+        shown = label if len(label) <= MAX_LABEL_CHARACTERS else f"…{label[-MAX_LABEL_CHARACTERS:]}"
+        text.set(text=shown, parse_math=False)

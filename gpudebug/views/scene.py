@@ -1,0 +1,163 @@
+"""What the timeline's script draws: a scene for the whole recording, and a frame for a range."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gpudebug.analysis.timeline.bands import stackings, stream_name
+from gpudebug.analysis.timeline.chart import Axis, Chart
+from gpudebug.analysis.timeline.marks import Mark, Marks
+from gpudebug.analysis.timeline.scopes import scopes
+from gpudebug.analysis.timeline.selection import NEVER, Blocks, in_view
+from gpudebug.store.tables.memory import LANES
+from gpudebug.views.listing import listing
+from gpudebug.views.palette import band_colour
+
+# Together these keep a frame under 100 kB.
+MAX_COLUMNS = 800
+MAX_BARS = 250
+COLUMNS_PER_LOG_MARK = 14
+COLUMNS_PER_FAILURE_MARK = 25
+MAX_MARK_BYTES = 100
+WORKER_CELLS_PER_COLUMN = 12
+
+BACKDROP_BARS = 12  # blocks that live through the whole range
+MAX_EVENTS_FOR_BARS = 20_000
+MAX_CHOICES = 200
+
+
+class Scene:
+    def __init__(self, chart: Chart, axis: Axis) -> None:
+        self.chart, self.axis = chart, axis
+        self._marks = Marks(chart, axis)
+        # Frames with the same look can be drawn together.
+        self._look = str(
+            hash((chart.scope.label, chart.filters, axis.name, *chart.bands, len(chart.workers)))
+        )
+
+    def describe(self, overview_columns: int) -> dict[str, Any]:
+        chart, trace = self.chart, self.chart.trace
+        lanes = trace.table(LANES)[chart.scope.has_pool[chart.book.pool_of_lane]]
+        streams, threads = (
+            np.unique(lanes[c])[:MAX_CHOICES].tolist() for c in ("stream", "thread")
+        )
+        peak_seq = chart.totals.peak_seq
+        return {
+            "look": self._look,
+            "overview": self.frame(*self.axis.extent, overview_columns),
+            "running": trace.meta.get("status") == "running",
+            "events": len(trace.events),
+            "extent": list(self.axis.extent),
+            # Choices are pairs of a value and its label. Values are text: streams have 64 bits.
+            "choices": {
+                "scope": [[scope.label] * 2 for scope in scopes(trace)],
+                "by": [[by, f"by {by}"] for by in stackings(trace, chart.scope)],
+                "stream": [[str(stream), f"stream {stream_name(stream)}"] for stream in streams],
+                "thread": [[str(thread), f"thread {thread}"] for thread in threads],
+                "axis": [["time", "Time"], ["event", "Event"]] * trace.meta.get("timed", True),
+            },
+            "settings": {"scope": chart.scope.label, "by": chart.keys.by, "axis": self.axis.name},
+            "bands": [
+                {
+                    "label": band.label,
+                    "kind": band.kind,
+                    "key": band.key,
+                    "rank": {"older": -1, "other": len(chart.keys.labels)}.get(band.kind, band.key),
+                    "colour": band_colour(band),
+                }
+                for band in chart.bands
+            ],
+            "peak": {
+                "seq": peak_seq,
+                "x": float(self.axis.of_events(np.array([peak_seq]))[0]),
+                "bytes": chart.peak_bytes,
+            },
+            "workers": self._workers(),
+            "listing": listing(chart),
+        }
+
+    def frame(self, x0: float, x1: float, columns: int) -> dict[str, Any]:
+        """Arrays go as bytes; frames.js has their types. Only heights to draw have 32 bits."""
+        chart, axis = self.chart, self.axis
+        steps = chart.steps(axis, x0, x1, columns)
+        reserved_x, reserved = chart.reserved(axis, x0, x1, max(columns // 2, 1))
+        failures = self._marks.failures(x0, x1, columns // COLUMNS_PER_FAILURE_MARK + 1)
+        logs = self._marks.logs(x0, x1, columns // COLUMNS_PER_LOG_MARK + 1)
+        return {
+            "look": self._look,
+            "x0": x0,
+            "x1": x1,
+            "exact": steps.exact,
+            "x": packed(steps.x, "f8"),
+            "seq": packed(steps.seq, "i4"),
+            "total": packed(steps.band_bytes.sum(axis=1), "f8"),
+            "low": packed(steps.low_bytes, "f4"),
+            "bands": packed(steps.band_bytes, "f4"),
+            "reserved_x": packed(reserved_x, "f8"),
+            "reserved": packed(reserved, "f4"),
+            "workers": self._worker_heights(x0, x1, columns),
+            "failures": list(map(_mark, failures)),
+            "logs": list(map(_mark, logs)),
+            "bars": self._bars_in_view(x0, x1),
+        }
+
+    def bars(self, blocks: Blocks) -> dict[str, bytes]:
+        stays = blocks.free_seq == NEVER
+        freed_x = self.axis.of_events(np.where(stays, -1, blocks.free_seq))
+        return {
+            "id": packed(blocks.block_id, "i4"),
+            "x0": packed(self.axis.of_events(blocks.alloc_seq), "f8"),
+            "x1": packed(np.where(stays, np.inf, freed_x), "f8"),
+            "nbytes": packed(blocks.nbytes, "f8"),
+            "band": packed(blocks.band, "u1"),
+        }
+
+    def _bars_in_view(self, x0: float, x1: float) -> dict[str, bytes] | None:
+        first, stop = self.axis.edges(x0, x1, 1).tolist()
+        if stop - first > MAX_EVENTS_FOR_BARS:
+            return None
+        blocks = in_view(self.chart, first, stop, BACKDROP_BARS)
+        return self.bars(blocks) if len(blocks) <= MAX_BARS else None
+
+    def _workers(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "scope": worker.label,
+                "name": worker.space["worker"],
+                "peak_bytes": worker.peak_bytes,
+                "failed": worker.failed,
+            }
+            for worker in self.chart.workers
+        ]
+
+    def _worker_heights(self, x0: float, x1: float, columns: int) -> bytes:
+        """A byte for each worker and column: 255 is the highest peak of any worker."""
+        workers = self.chart.workers
+        if not workers:
+            return b""
+        columns = max(min(columns, columns * WORKER_CELLS_PER_COLUMN // len(workers)), 1)
+        highs = self.chart.worker_highs(self.axis, x0, x1, columns)
+        top = max(1, *(worker.peak_bytes for worker in workers))
+        return packed(np.clip(np.ceil(highs / top * 255), 0, 255), "u1")
+
+
+def packed(values: ArrayLike, kind: str) -> bytes:
+    return np.asarray(values, f"<{kind}").tobytes()
+
+
+def without_bytes(value: Any, buffers: list[bytes]) -> Any:
+    """Moves the bytes in nested dicts to `buffers`. `withBytes` in frames.js puts them back."""
+    if isinstance(value, bytes):
+        buffers.append(value)
+        return {"buffer_index": len(buffers) - 1}
+    if isinstance(value, dict):
+        return {name: without_bytes(item, buffers) for name, item in value.items()}
+    return value
+
+
+def _mark(mark: Mark) -> dict[str, Any]:
+    encoded = mark.text.encode()
+    text = encoded[:MAX_MARK_BYTES].decode(errors="ignore") + "…" * (len(encoded) > MAX_MARK_BYTES)
+    return {name: v for name, v in (asdict(mark) | {"text": text}).items() if v is not None}

@@ -1,0 +1,212 @@
+// The canvas: zooming, dragging, hovering and asking for sharper frames. Needs pointer.js.
+
+const DRAG_PIXELS = 4;
+const SCROLL_GRACE_MS = 350;
+const THEME_COLOURS = ["fg", "bg", "muted", "border", "accent", "error", "warning"];
+
+// `memory` outlives the element: {range, hideOlder}. A range of null follows the whole recording.
+function createChart({ memory, send, fetchFrame, onLayout, signal }) {
+  const canvas = h("canvas.gd-canvas", { role: "img" });
+  const map = h("canvas.gd-map", { title: "The range in view; drag to move it", onpointerdown: moveByMap, onpointermove: moveByMap });
+  const [rule, cursor, brush, tip] = ["rule", "cursor", "brush", "tip"].map((name) => h(`div.gd-${name}`, { hidden: "" }));
+  // A theme change starts this element's transition, which is the only event that it causes.
+  const probes = THEME_COLOURS.map((name) => h("span.gd-probe", { style: `color:var(--gd-${name})`, ontransitionend: schedule }));
+  const element = h("div.gd-chart", OWNS_KEYS, canvas, brush, cursor, rule, tip, probes);
+  let scene, overview, detail, layout, drag, pointer, selection;
+  let highlighted = -1;
+  let scheduled = false;
+  let fetching = false;
+  let scrolledAt = -Infinity;
+
+  const range = () => memory.range ?? scene.extent;
+
+  function setRange(x0, x1) {
+    const [low, high] = scene.extent;
+    const span = clamp(x1 - x0, Math.min(scene.settings.axis === "time" ? 20 : 4, high - low), high - low);
+    const start = clamp((x0 + x1 - span) / 2, low, high - span);
+    memory.range = span < high - low ? [start, start + span] : null;
+    schedule();
+  }
+
+  function zoom(factor, around) {
+    const [x0, x1] = range();
+    if (factor < 1 && x1 - x0 <= (scene.settings.axis === "time" ? 20.001 : 4.001)) return;
+    setRange(around + (x0 - around) * factor, around + (x1 - around) * factor);
+  }
+
+  const pan = (distance, [x0, x1] = range()) => setRange(x0 + distance, x1 + distance);
+  const reset = () => setRange(...scene.extent);
+
+  function schedule() {
+    if (scheduled) return;
+    scheduled = true;
+    requestAnimationFrame(() => {
+      scheduled = false;
+      if (scene && element.clientWidth) draw();
+    });
+  }
+
+  function draw() {
+    const theme = Object.fromEntries(THEME_COLOURS.map((name, i) => [name, getComputedStyle(probes[i]).color]));
+    theme.font = getComputedStyle(element).fontFamily;
+    const hiddenBand = memory.hideOlder ? scene.bands.findIndex((band) => band.kind === "older") : -1;
+    if (!memory.range && overview.exact) detail = null;
+    layout = layOut(scene, [overview, detail].filter(Boolean), range(), element.clientWidth, hiddenBand);
+    paintChart(canvas, layout, { theme, highlighted, blockId: selection?.block_id });
+    onLayout(layout);
+    paintMap(map, overview, range(), theme);
+    const [from, to] = range().map((x) => formatPosition(x, scene.settings.axis, range()));
+    const blocks = formatCount(layout.bars.rows.flat().length, "block");
+    canvas.setAttribute("aria-label", `Live bytes from ${from} to ${to}: at most ${formatBytes(layout.highest)}; ${blocks} drawn`);
+    drawSelection();
+    hover();
+    sharpen();
+  }
+
+  // One request at a time: a slow kernel gets the latest range, not a queue of old ones.
+  async function sharpen() {
+    const [x0, x1] = range();
+    const fresh = detail ? detail.x0 === x0 && detail.x1 === x1 && detail.scene === scene : !memory.range && overview.exact;
+    element.setAttribute("aria-busy", !fresh);
+    if (fresh || fetching) return;
+    fetching = true;
+    const asked = scene;
+    const frame = await fetchFrame({ x0, x1, columns: layout.columns });
+    fetching = false;
+    if (frame && frame.look === scene.look) detail = { ...frame, scene: asked };
+    if (frame) schedule();
+  }
+
+  function place(marker, x0, x1 = x0) {
+    const [from, to] = [layout.px(x0), layout.px(x1)];
+    marker.hidden = !(to >= layout.left && from <= layout.right);
+    const left = Math.floor(Math.max(from, layout.left));
+    const width = Math.max(Math.min(to, layout.right) - left, 1);
+    marker.style.cssText = `left:${left}px;width:${width}px;top:${MARGIN.top}px;height:${layout.axisTop - MARGIN.top}px`;
+  }
+
+  function drawSelection() {
+    const [x0, x1] = drag?.span ?? selection?.span ?? [];
+    place(cursor, x1 === undefined ? x0 : NaN);
+    place(brush, x0, x1 ?? NaN);
+  }
+
+  function hover() {
+    const target = pointer && !drag?.moved && targetAt(layout, ...pointer);
+    tip.hidden = !target;
+    place(rule, target?.x ?? NaN);
+    canvas.style.cursor = drag?.moved && !drag.brushes ? "grabbing" : target && target.x === undefined ? "pointer" : "crosshair";
+    if (!target) return;
+    fill(tip, target.tip);
+    const [x, y] = pointer;
+    const left = x + 16 + tip.offsetWidth > layout.width ? x - 16 - tip.offsetWidth : x + 16;
+    tip.style.cssText = `left:${Math.max(left, 0)}px;top:${clamp(y - 20, 0, Math.max(layout.height - tip.offsetHeight, 0))}px`;
+  }
+
+  function moveByMap(event) {
+    if (event.type === "pointerdown") map.setPointerCapture(event.pointerId);
+    if (!map.hasPointerCapture(event.pointerId)) return;
+    const [low, high] = scene.extent;
+    pan(low + (event.offsetX / map.clientWidth) * (high - low) - (range()[0] + range()[1]) / 2);
+  }
+
+  const listeners = {
+    pointerdown(event) {
+      if (event.button || !layout) return;
+      canvas.setPointerCapture(event.pointerId);
+      // With everything in view there is nowhere to pan to.
+      drag = { from: event.offsetX, range: range(), brushes: event.shiftKey || !memory.range };
+    },
+    pointermove(event) {
+      if (!layout) return;
+      pointer = [event.offsetX, event.offsetY];
+      if (drag) drag.moved ||= Math.abs(event.offsetX - drag.from) > DRAG_PIXELS;
+      if (drag?.moved && drag.brushes) {
+        drag.span = [drag.from, event.offsetX].map((x) => clamp(layout.at(x), ...range())).sort((a, b) => a - b);
+        drawSelection();
+      } else if (drag?.moved) {
+        pan(layout.at(drag.from) - layout.at(event.offsetX), drag.range);
+      }
+      hover();
+    },
+    pointerup(event) {
+      if (!drag) return;
+      const message = drag.moved ? drag.span && { brush: drag.span } : targetAt(layout, event.offsetX, event.offsetY)?.message;
+      if (drag.span) selection = { span: drag.span };
+      drag = null;
+      if (message) send(message);
+      hover();
+    },
+    pointercancel: () => (drag = null),
+    pointerleave() {
+      pointer = null;
+      if (layout) hover();
+    },
+    // Jupyter would take a shift-click to mean selecting cells.
+    mousedown(event) {
+      if (!event.shiftKey) return;
+      event.preventDefault();
+      event.stopPropagation();
+    },
+    dblclick: reset,
+    wheel(event) {
+      const sideways = Math.abs(event.deltaX) > Math.abs(event.deltaY);
+      const passing = event.timeStamp - scrolledAt < SCROLL_GRACE_MS;
+      if (!layout || (!event.ctrlKey && (passing || (!memory.range && (sideways || event.deltaY > 0))))) return;
+      event.preventDefault();
+      const pixels = (sideways ? event.deltaX : event.deltaY) * (event.deltaMode ? 32 : 1);
+      const [x0, x1] = range();
+      if (sideways) return pan((pixels / layout.columns) * (x1 - x0));
+      const share = clamp((event.offsetX - layout.left) / layout.columns, 0, 1);
+      // Around the spike that the pointer is on: a pixel's error would grow until it is out of view.
+      const target = targetAt(layout, event.offsetX, event.offsetY)?.x;
+      const near = target >= x0 && target <= x1 && pixels < 0;
+      zoom(Math.exp(clamp(pixels, -500, 500) * (event.ctrlKey ? 0.01 : 0.003)), near ? target : x0 + share * (x1 - x0));
+    },
+  };
+  for (const [name, listener] of Object.entries(listeners)) canvas.addEventListener(name, listener, { passive: false });
+
+  element.addEventListener("keydown", (event) => {
+    const [x0, x1] = range();
+    const zoomIn = () => zoom(0.5, (x0 + x1) / 2);
+    const action = {
+      ArrowLeft: () => pan((x0 - x1) / 5),
+      ArrowRight: () => pan((x1 - x0) / 5),
+      "+": zoomIn,
+      "=": zoomIn,
+      "-": () => zoom(2, (x0 + x1) / 2),
+      0: reset,
+      p: () => send({ pick: { x: scene.peak.x, seq: scene.peak.seq } }),
+      Escape: () => send({ clear: true }),
+    }[event.key];
+    if (!action || event.ctrlKey || event.metaKey) return;
+    event.preventDefault();
+    event.stopPropagation();
+    action();
+  });
+  // A page that is being scrolled keeps scrolling as the chart passes under the pointer.
+  const noteScroll = (event) => event.target.contains(element) && (scrolledAt = event.timeStamp);
+  document.addEventListener("scroll", noteScroll, { capture: true, passive: true, signal });
+  const resizes = new ResizeObserver(schedule);
+  resizes.observe(element);
+  signal?.addEventListener("abort", () => resizes.disconnect());
+
+  return {
+    element, map, reset, setRange, redraw: schedule,
+    showScene(next) {
+      if (scene && next.settings.axis !== scene.settings.axis) memory.range = null;
+      if (next.look !== scene?.look) detail = null;
+      scene = next;
+      overview = decodeFrame(next.overview);
+      schedule();
+    },
+    showSelection(next) {
+      selection = next;
+      schedule();
+    },
+    highlight(band) {
+      highlighted = band;
+      schedule();
+    },
+  };
+}

@@ -1,0 +1,78 @@
+// What stands under the chart: the selected blocks, and the source. Needs table.js and pointer.js.
+
+function createInspector({ send, zoomTo }) {
+  const table = createTable({ onQuery: (query) => send({ query }), onSelect: (row) => send({ row }) });
+  const heading = h("div.gd-heading");
+  const stack = h("div.gd-stack");
+  const element = h("div.gd-inspector", { hidden: "" }, heading, h("div.gd-split", {}, table.element, stack));
+
+  const frame = ([place, name, source, user]) =>
+    h(`div.gd-frame${user ? "" : ".gd-muted"}`, {},
+      h("div", {}, h("b", {}, place), name !== "<module>" && ` in ${name}`),
+      source && h("div.gd-code", { title: source }, source));
+
+  function show(selection, scene) {
+    element.hidden = !selection;
+    if (!selection) return;
+    const { span, title, notes } = selection;
+    const precision = span.length > 1 && span[1] > span[0] ? span : scene.extent;
+    const where = span.map((x) => formatPosition(x, scene.settings.axis, precision)).join(" to ");
+    fill(heading,
+      h("span", {}, h("b", {}, title), h("span.gd-muted", {}, [span.length > 1 ? ` from ${where}` : ` at ${where}`, ...notes].join(" · "))),
+      span.length > 1 && h("button.gd-button", { onclick: () => zoomTo(...span) }, "Zoom to range"),
+      h("button.gd-button", { onclick: () => send({ clear: true }), "aria-label": "Clear the selection" }, "✕"));
+    table.show(selection.page, "No blocks.");
+    stack.hidden = !selection.stack.length;
+    fill(stack, h("div.gd-stack-title", {}, "Stack, innermost first"), selection.stack.map(frame));
+  }
+
+  return { element, show };
+}
+
+const LISTING_COLUMNS = [
+  ["Own peak", "The most that this line's blocks held at any one time"],
+  ["At peak", "What they held at the peak of the whole chart"],
+  ["Retained", "What they still held at the end"],
+];
+
+function createListing({ onPick }) {
+  const element = h("div.gd-listing");
+  let scrolledTo = null;
+
+  function show(scene, { highlighted, marked }) {
+    const colours = new Map(scene.settings.by === "line" ? scene.bands.map((band) => [band.key, band.colour]) : []);
+    const most = Math.max(1, ...scene.listing.flatMap((file) => file.rows.map((row) => row.bytes?.[0] ?? 0)));
+    const line = (filename) => (row) => {
+      const colour = colours.get(row.line_id) ?? "var(--gd-muted)";
+      const amount = (bytes) =>
+        h("td.gd-amount", { style: `--share:${(100 * bytes) / most}%` }, bytes > 0 && formatBytes(bytes));
+      const attributes = {
+        style: `--colour:${colour}`,
+        "aria-selected": row.bytes ? row.line_id === highlighted : null,
+        "aria-current": marked?.[0] === filename && marked[1] === row.lineno,
+        "data-raised": row.raised,
+        onclick: () => row.bytes && onPick(row.line_id),
+      };
+      return h("tr", attributes,
+        (row.bytes ?? [0, 0, 0]).map(amount),
+        h("td.gd-lineno", {}, String(row.lineno)),
+        h("td.gd-source.gd-code", {}, row.tokens.map(([style, text]) => (style ? h(`span.gd-${style}`, {}, text) : text))));
+    };
+    const section = ({ filename, rows }, index) =>
+      h("tbody", {},
+        h("tr", {},
+          LISTING_COLUMNS.map(([name, title]) => h("th.gd-amount", { title }, index === 0 && name)),
+          h("th", { colspan: 2, title: filename }, filename)),
+        rows.map(line(filename)));
+    element.hidden = !scene.listing.length;
+    fill(element, h("table", {}, scene.listing.map(section)));
+    const current = element.querySelector("[aria-current=true]");
+    if (current && scrolledTo !== String(marked)) {
+      const offset = current.offsetTop - element.scrollTop;
+      if (offset < 24 || offset > element.clientHeight - 20) element.scrollTop = current.offsetTop - element.clientHeight / 2;
+    }
+    scrolledTo = String(marked);
+  }
+
+  return { element, show };
+}

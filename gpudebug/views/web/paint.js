@@ -1,0 +1,236 @@
+// Lays out and paints the chart. Needs dom.js, units.js and frames.js.
+
+const CHART_HEIGHT = 276;
+const MARGIN = { left: 60, right: 10, top: 16, axis: 24 };
+const MAX_BAR_ROWS = 24;
+const BARS_HEIGHT = 96;
+const RESERVED_IN_SCALE = 4;
+
+// Where everything goes, in CSS pixels. Painting and the pointer both read it.
+function layOut(scene, frames, range, width, hiddenBand) {
+  const left = MARGIN.left;
+  const columns = Math.max(Math.floor(width - left - MARGIN.right), 10);
+  const raster = rasterise(frames, range, columns, scene.workers.length);
+  const newest = frames.at(-1);
+  const bars = newest.bars ? packBars(newest.bars, range, MAX_BAR_ROWS) : { rows: [], leftOut: 0 };
+  const barHeight = Math.min(15, Math.floor(BARS_HEIGHT / Math.max(bars.rows.length, 1)));
+  const barsHeight = bars.rows.length && bars.rows.length * barHeight + 6;
+  const bottom = CHART_HEIGHT - MARGIN.axis - barsHeight;
+  const workerHeight = clamp(Math.floor(200 / Math.max(scene.workers.length, 1)), 3, 24);
+
+  const hidden = (cell) => (hiddenBand < 0 ? 0 : bandBytes(cell)[hiddenBand]);
+  const shown = (cell) => (cell ? cell.frame.total[cell.step] - hidden(cell) : 0);
+  const highest = Math.max(0, ...Array.from(raster.cells, shown));
+  const mostReserved = hiddenBand < 0 ? Math.max(0, ...raster.reserved.filter((bytes) => bytes > 0)) : 0;
+  const reservedInScale = mostReserved <= RESERVED_IN_SCALE * highest;
+  const topBytes = Math.max(highest, reservedInScale ? mostReserved : 0, 4) * 1.12;
+  const inRange = (mark) => mark.x >= range[0] && mark.x <= range[1];
+  return {
+    ...raster, scene, range, width, left, columns, bottom, bars, barHeight, workerHeight,
+    hiddenBand, hidden, shown, highest, mostReserved, reservedInScale, topBytes,
+    right: left + columns,
+    barsTop: bottom + 6,
+    axisTop: bottom + barsHeight,
+    height: CHART_HEIGHT + scene.workers.length * workerHeight,
+    failures: newest.failures.filter(inRange),
+    logs: newest.logs.filter(inRange),
+    px: (x) => left + ((x - range[0]) / (range[1] - range[0])) * columns,
+    at: (px) => range[0] + ((px - left) / columns) * (range[1] - range[0]),
+    py: (bytes) => bottom - (Math.max(bytes, 0) / topBytes) * (bottom - MARGIN.top),
+  };
+}
+
+function contextOf(canvas, width, height) {
+  const ratio = window.devicePixelRatio || 1;
+  canvas.width = Math.round(width * ratio);
+  canvas.height = Math.round(height * ratio);
+  canvas.style.height = `${height}px`;
+  const context = canvas.getContext("2d");
+  context.scale(ratio, ratio);
+  // Whole device pixels, so that neighbours meet without a seam.
+  const snap = (value) => Math.round(value * ratio) / ratio;
+  context.box = (x0, y0, x1, y1) => context.rect(snap(x0), snap(y0), snap(x1) - snap(x0), snap(y1) - snap(y0));
+  context.paint = (colour, alpha, trace) => {
+    context.beginPath();
+    trace();
+    context.fillStyle = colour;
+    context.globalAlpha = alpha;
+    context.fill();
+    context.globalAlpha = 1;
+  };
+  return context;
+}
+
+function label(context, theme, text, x, y, align, colour) {
+  context.textAlign = align;
+  context.textBaseline = "middle";
+  context.lineJoin = "round";
+  context.lineWidth = 3;
+  context.strokeStyle = theme.bg;
+  context.strokeText(text, x, y);
+  context.fillStyle = colour;
+  context.fillText(text, x, y);
+}
+
+// `look` holds the theme's colours, the highlighted band (or -1) and the picked block.
+function paintChart(canvas, layout, look) {
+  const context = contextOf(canvas, layout.width, layout.height);
+  context.font = `11px ${look.theme.font}`;
+  for (const layer of [paintAxes, paintBands, paintReserved, paintBars, paintWorkers, paintMarks, paintPeak]) {
+    context.save();
+    layer(context, layout, look);
+    context.restore();
+  }
+}
+
+function paintAxes(context, { scene, range, left, right, bottom, axisTop, columns, topBytes, px, py, width }, { theme }) {
+  for (const { value, text } of byteTicks(topBytes, (bottom - MARGIN.top) / 30)) {
+    context.paint(theme.border, value ? 0.55 : 1, () => context.box(left, py(value), right, py(value) + 1));
+    label(context, theme, text, left - 7, py(value), "right", theme.muted);
+  }
+  context.paint(theme.border, 1, () => context.box(left, axisTop, right, axisTop + 1));
+  for (const { value, text } of positionTicks(scene.settings.axis, range, columns)) {
+    const half = context.measureText(text).width / 2;
+    context.paint(theme.muted, 0.7, () => context.box(px(value), axisTop, px(value) + 1, axisTop + 4));
+    label(context, theme, text, Math.min(px(value), width - half), axisTop + 14, "center", theme.muted);
+  }
+  if (scene.settings.axis === "event") label(context, theme, "event", 0, axisTop + 14, "left", theme.muted);
+}
+
+const bandAlpha = (band, index, highlighted) =>
+  highlighted >= 0 ? (index === highlighted ? 1 : 0.16) : band.kind === "older" ? 0.45 : 0.9;
+
+function paintBands(context, { scene, cells, left, bottom, hiddenBand, hidden, shown, py }, { theme, highlighted }) {
+  const below = new Float64Array(cells.length);
+  scene.bands.forEach((band, index) => {
+    if (index === hiddenBand) return;
+    context.paint(band.colour, bandAlpha(band, index, highlighted), () =>
+      cells.forEach((cell, p) => {
+        const bytes = cell ? bandBytes(cell)[index] : 0;
+        if (bytes <= 0) return;
+        const base = py(below[p]);
+        below[p] += bytes;
+        context.box(left + p, index === highlighted ? Math.min(py(below[p]), base - 2) : py(below[p]), left + p + 1, base);
+      }));
+  });
+  // Where memory goes up and down many times within a pixel, the part that comes and goes is paler.
+  const busy = (p) => cells[p]?.steps > 2;
+  context.paint(theme.bg, highlighted < 0 ? 0.3 : 0, () =>
+    cells.forEach((cell, p) => {
+      if (busy(p) && (busy(p - 1) || busy(p + 1))) {
+        context.box(left + p, py(shown(cell)), left + p + 1, py(cell.low - hidden(cell)));
+      }
+    }));
+  context.paint(theme.fg, 0.5, () =>
+    cells.forEach((cell, p) => {
+      const y = py(shown(cell));
+      if (y < bottom) context.box(left + p, y - 0.5, left + p + 1, y + 0.5);
+    }));
+}
+
+function paintReserved(context, { reserved, mostReserved, reservedInScale, left, right, py }, { theme }) {
+  if (!mostReserved) return;
+  if (!reservedInScale) {
+    return label(context, theme, `↑ reserved ${formatBytes(mostReserved)}`, right, 7, "right", theme.muted);
+  }
+  context.beginPath();
+  reserved.forEach((bytes, p) => {
+    if (Number.isNaN(bytes)) return;
+    const y = Math.round(py(bytes)) - 0.5;
+    context.lineTo(left + p, y);
+    context.lineTo(left + p + 1, y);
+  });
+  context.strokeStyle = theme.muted;
+  context.setLineDash([4, 3]);
+  context.stroke();
+}
+
+function barBox({ px, left, right, barsTop, barHeight }, bar, row) {
+  const x0 = clamp(px(bar.x0), left, right - 2);
+  const y0 = barsTop + row * barHeight;
+  return [x0, y0, clamp(px(bar.x1) - 1, x0 + 2, right), y0 + barHeight - (barHeight > 8 ? 2 : 1)];
+}
+
+function paintBars(context, layout, { theme, highlighted, blockId }) {
+  const { scene, bars, barsTop, barHeight, left } = layout;
+  if (!bars.rows.length) return;
+  label(context, theme, "blocks", left - 7, barsTop + 7, "right", theme.muted);
+  if (bars.leftOut) label(context, theme, `+${bars.leftOut} more`, left - 7, barsTop + 21, "right", theme.muted);
+  context.font = `10px ${theme.font}`;
+  context.textBaseline = "middle";
+  context.textAlign = "left";
+  context.strokeStyle = theme.fg;
+  context.lineWidth = 1.5;
+  bars.rows.forEach((row, index) => row.forEach((bar) => {
+    const [x0, y0, x1, y1] = barBox(layout, bar, index);
+    const band = scene.bands[bar.band];
+    const alpha = bandAlpha(band, bar.band, highlighted);
+    context.paint(band.colour, alpha, () => context.roundRect(x0, y0, x1 - x0, y1 - y0, 2));
+    if (bar.id === blockId) context.stroke();
+    const text = formatBytes(bar.nbytes);
+    if (barHeight < 12 || context.measureText(text).width + 8 > x1 - x0) return;
+    context.fillStyle = alpha > 0.5 ? "#10151c" : theme.muted;
+    context.fillText(text, x0 + 4, (y0 + y1) / 2 + 0.5);
+  }));
+}
+
+function paintWorkers(context, { scene, workers, workerHeight, left, right }, { theme }) {
+  scene.workers.forEach((worker, w) => {
+    const top = CHART_HEIGHT + w * workerHeight;
+    const base = top + workerHeight - (workerHeight > 8 ? 3 : 1);
+    const current = worker.scope === scene.settings.scope;
+    const colour = worker.failed ? theme.error : theme.accent;
+    context.paint(current ? colour : theme.fg, current ? 0.14 : 0.05, () => context.box(left, top, right, base));
+    context.paint(colour, current ? 0.95 : 0.55, () =>
+      workers[w].forEach((height, p) => context.box(left + p, base - Math.ceil((height / 255) * (base - top)), left + p + 1, base)));
+    if (workerHeight < 12) return;
+    const name = worker.name.length > 8 ? `…${worker.name.slice(-6)}` : worker.name;
+    label(context, theme, name, left - 7, (top + base) / 2, "right", current ? theme.fg : theme.muted);
+  });
+  if (workerHeight < 12) label(context, theme, "workers", left - 7, CHART_HEIGHT + 7, "right", theme.muted);
+}
+
+const severityName = (severity) => (severity > 2 ? "error" : severity === 2 ? "warning" : "muted");
+
+function paintMarks(context, { failures, logs, axisTop, px }, { theme }) {
+  for (const { x, severity } of logs) {
+    context.paint(theme[severityName(severity)], severity < 2 ? 0.6 : 1, () => {
+      for (const [dx, y] of [[-4, 3], [4, 3], [0, 11]]) context.lineTo(px(x) + dx, y);
+    });
+  }
+  for (const { x } of failures) {
+    context.paint(theme.error, 0.85, () => context.box(px(x), 8, px(x) + 1, axisTop));
+    context.paint(theme.error, 1, () => context.arc(px(x) + 0.5, 8, 6.5, 0, 7));
+    context.beginPath();
+    for (const slope of [-1, 1]) {
+      context.moveTo(px(x) - 2, 8 - 2.5 * slope);
+      context.lineTo(px(x) + 3, 8 + 2.5 * slope);
+    }
+    context.strokeStyle = theme.bg;
+    context.lineWidth = 1.6;
+    context.stroke();
+  }
+}
+
+function paintPeak(context, { scene: { peak }, range, hiddenBand, left, right, px, py, topBytes }, { theme }) {
+  if (hiddenBand >= 0 || !peak.bytes || peak.bytes > topBytes || peak.x < range[0] || peak.x > range[1]) return;
+  const [x, y] = [Math.floor(px(peak.x)) + 0.5, py(peak.bytes)];
+  context.paint(theme.bg, 1, () => context.arc(x, y, 4.5, 0, 7));
+  context.paint(theme.fg, 1, () => context.arc(x, y, 3, 0, 7));
+  context.font = `600 11px ${theme.font}`;
+  const side = x > (left + right) / 2 ? -1 : 1;
+  label(context, theme, `peak ${formatBytes(peak.bytes)}`, x + 7 * side, y - 9, side < 0 ? "right" : "left", theme.fg);
+}
+
+// The whole recording in small, with the range in view.
+function paintMap(canvas, overview, range, theme) {
+  const [width, height] = [canvas.clientWidth, 22];
+  if (!width) return;
+  const context = contextOf(canvas, width, height);
+  const totals = rasterise([overview], [overview.x0, overview.x1], width, 0).cells.map((c) => c.frame.total[c.step]);
+  const top = Math.max(1, ...totals);
+  context.paint(theme.muted, 0.45, () =>
+    totals.forEach((total, p) => context.box(p, height - (total / top) * (height - 3), p + 1, height)));
+  const [x0, x1] = range.map((x) => ((x - overview.x0) / (overview.x1 - overview.x0)) * (width - 2));
+  context.paint(theme.accent, x1 - x0 < 3 ? 1 : 0.35, () => context.box(x0, 0, x1 + 2, height));
+}

@@ -1,0 +1,203 @@
+"""A recording's outputs in a notebook: the report, the widget, and a picture that outlasts it."""
+
+import base64
+import contextvars
+import secrets
+import threading
+import time
+from collections.abc import Callable, Hashable
+from html import escape
+from typing import Any
+
+import pandas as pd
+from IPython.core.getipython import get_ipython
+from IPython.display import display
+
+from gpudebug.analysis.blocks import blocks_table
+from gpudebug.capture.session import muted
+from gpudebug.log import get_logger
+from gpudebug.store.trace import Trace
+from gpudebug.units import format_bytes
+from gpudebug.views.report import report_html
+from gpudebug.views.text import report_text
+from gpudebug.widgets.tabs import Tabs
+
+LIVE_AFTER_S = 1.0
+LEAST_LIVE_INTERVAL_S = 0.4
+LIVE_SHARE_OF_CPU = 0.04
+MAX_OPEN_VIEWS = 32  # older ones fall back to their pictures
+RESTING_EVENTS = 500_000  # a larger analysis is kept only for the latest finished view
+
+_WIDGET_TYPE = "application/vnd.jupyter.widget-view+json"
+_open_views: list["View"] = []  # oldest first
+
+
+class View:
+    """A widget on show. `selection` has the blocks that a click or a drag in it listed."""
+
+    def __init__(self, trace: Trace, owner: Hashable = None) -> None:
+        self._owner = owner
+        self._name = f"gd-{secrets.token_hex(4)}"
+        self._shown_in: object = None
+        for view in _open_views:
+            view._rest()
+        self._tabs = Tabs(trace)
+        self._tabs.widget.add_class(self._name)
+        _open_views.append(self)
+        for view in _open_views[:-MAX_OPEN_VIEWS]:
+            view.close()
+
+    @property
+    def selection(self) -> pd.DataFrame:
+        """Rows of `rec.blocks`, with `age_ns` after a click or `change` after a drag."""
+        with muted():
+            timeline = self._tabs.timeline
+            return timeline.selection() if timeline else blocks_table(Trace(), [])
+
+    def close(self) -> None:
+        """Removes the widget and frees its memory. The report and the picture stay."""
+        if self in _open_views:
+            _open_views.remove(self)
+            self._tabs.close()
+
+    def _rest(self) -> None:
+        if len(self._tabs.trace.events) > RESTING_EVENTS:
+            self._tabs.rest()
+
+    def _ipython_display_(self) -> None:
+        if self._shown_in != _request()[0]:  # not again as the value of the cell that showed it
+            with muted():
+                self._display()
+
+    def _display(self) -> None:
+        self._shown_in = _request()[0]
+        if self._tabs.titles and self in _open_views:
+            display(self._widget_bundle(), raw=True)
+            display(self._picture_bundle(), raw=True)
+
+    def _widget_bundle(self) -> dict[str, Any]:
+        view = {"version_major": 2, "version_minor": 0, "model_id": self._tabs.widget.model_id}
+        return {_WIDGET_TYPE: view, "text/plain": ""}
+
+    def _picture_bundle(self) -> dict[str, Any]:
+        """An output of its own, since one that names a dead widget shows only an error.
+
+        Its rules hide it while the widget is on the page, and hide that error when it is not.
+        """
+        from gpudebug.views.plot import picture  # matplotlib is slow to import
+
+        still, output = f".{self._name}-still", ".jp-OutputArea-child"
+        style = (
+            f"body:has(.{self._name}) :is({still}, {output}:has({still})),"
+            f"{output}:has(+ {output} {still}):not(:has(.{self._name})) {{display: none}}"
+        )
+        bundle = {"text/plain": ""}
+        if timeline := self._tabs.timeline:
+            chart = timeline.chart
+            png = bundle["image/png"] = base64.b64encode(picture(chart)).decode()
+            text = escape(
+                f"Live bytes of {chart.scope.label}: peak {format_bytes(chart.peak_bytes)}"
+            )
+            size = "width: 900px; max-width: 100%"
+            content = f'<img alt="{text}" style="{size}" src="data:image/png;base64,{png}">'
+        else:
+            content = (
+                f"<small>Run the cell again for: {escape(', '.join(self._tabs.titles))}</small>"
+            )
+        html = f'<style>{style}</style><div class="{still[1:]}">{content}</div>'
+        return bundle | {"text/html": html}
+
+
+class CellView:
+    """All rich output of one traced cell. `key` names the cell, whose earlier widget is closed."""
+
+    def __init__(self, snapshot: Callable[[], Trace], key: str | None) -> None:
+        self._owner = key and ("traced", key)
+        self._view: View | None = None
+        self._live_output: Any = None
+        self._ended = threading.Event()
+        _close_views(lambda owner: key is not None and owner == self._owner)
+        # The kernel routes output to a cell by context variables, which a thread does not inherit.
+        arguments = (self._grow, snapshot)
+        self._thread = threading.Thread(
+            None, contextvars.copy_context().run, "gpudebug-live", arguments, daemon=True
+        )
+        self._thread.start()
+
+    def finish(self, trace: Trace) -> None:
+        self._ended.set()
+        self._thread.join()
+        with muted():
+            if self._live_output:
+                # It moves below whatever the cell printed since, and survives its clear_output().
+                self._live_output.update({}, raw=True)
+            if self._view:
+                self._view._rest()
+            _display_report(trace)
+            self._update(trace)._display()
+
+    def _update(self, trace: Trace) -> View:
+        if self._view in _open_views:
+            self._view._tabs.refresh(trace)
+        else:
+            self._view = View(trace, self._owner)
+        return self._view
+
+    def _grow(self, snapshot: Callable[[], Trace]) -> None:
+        pause_s = LIVE_AFTER_S
+        while not self._ended.wait(pause_s):
+            started_s = time.thread_time()
+            try:
+                with muted():
+                    view = self._update(snapshot())
+                    view._rest()
+                    if self._live_output is None and view._tabs.titles:
+                        self._live_output = display(
+                            view._widget_bundle(), raw=True, display_id=True
+                        )
+            except Exception:
+                get_logger("WIDGET").debug("a live update failed", exc_info=True)
+            cost_s = time.thread_time() - started_s
+            pause_s = max(LEAST_LIVE_INTERVAL_S, cost_s / LIVE_SHARE_OF_CPU)
+
+
+def show(trace: Trace) -> View | None:
+    """Outside a notebook, prints the report."""
+    if getattr(get_ipython(), "kernel", None) is None:
+        print(report_text(trace))
+        return None
+    request, cell = _request()
+    _close_views(lambda owner: owner[:2] == ("shown", cell) and owner[2] != request)
+    _display_report(trace)
+    view = View(trace, ("shown", cell, request))
+    view._display()
+    return view
+
+
+def selection(trace: Trace) -> pd.DataFrame:
+    """What is selected in the latest of this recording's widgets that has a selection."""
+    shown = [view for view in _open_views if _same_recording(view._tabs.trace, trace)]
+    selections = (view.selection for view in reversed(shown))
+    return next((table for table in selections if len(table)), blocks_table(trace, []))
+
+
+def _same_recording(one: Trace, other: Trace) -> bool:
+    first, second = ((t.meta.get("pid"), t.meta.get("started_ns")) for t in (one, other))
+    return one.events is other.events or (None not in first and first == second)
+
+
+def _display_report(trace: Trace) -> None:
+    display({"text/html": report_html(trace), "text/plain": report_text(trace)}, raw=True)
+
+
+def _close_views(is_stale: Callable[[Any], bool]) -> None:
+    for view in list(_open_views):
+        if view._owner and is_stale(view._owner):
+            view.close()
+
+
+def _request() -> tuple[str, str]:
+    """The id of the request that the kernel is running, and its cell's id or else its code."""
+    message = get_ipython().get_parent() or {}  # type: ignore[union-attr]
+    cell = message.get("metadata", {}).get("cellId") or message.get("content", {}).get("code", "")
+    return message.get("header", {}).get("msg_id", ""), cell

@@ -1,0 +1,132 @@
+"""The timeline and the other panels, each in a tab."""
+
+import threading
+from dataclasses import replace
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import ipywidgets
+
+from gpudebug.analysis.timeline.scopes import scopes
+from gpudebug.capture.session import muted
+from gpudebug.log import get_logger
+from gpudebug.plugins import resolve_all
+from gpudebug.store.trace import Trace
+from gpudebug.views.assets import bundle
+from gpudebug.widgets.panel import PANELS, Focus, Panel, close_tree
+from gpudebug.widgets.timeline import Timeline
+
+TIMELINE = "Timeline"
+
+
+class Styles(anywidget.AnyWidget):  # type: ignore[misc]
+    """Brings the CSS of the tabs, which are plain ipywidgets."""
+
+    _esm = "export default { render({ el }) { el.classList.add('gd-styles') } }"
+    _css = bundle("theme.css", Path(__file__).parent / "web" / "app.css")
+
+
+class Tabs:
+    """A panel is made when its tab is first opened, or at once while the cell runs: the kernel
+    may not hear of a click until the cell ends."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.focus = trace, Focus()
+        self.timeline: Timeline | None = None
+        self.panels: dict[str, Panel] = {}
+        self._kinds: dict[str, type[Panel]] = {kind.title: kind for kind in resolve_all(PANELS)}
+        self._pages: dict[str, Any] = {}
+        self._lock = threading.RLock()
+        self._tab = ipywidgets.Tab().add_class("gd-tabs")
+        self.widget = ipywidgets.VBox([Styles(), self._tab]).add_class("gd").add_class("gd-app")
+        self._tab.observe(self._open_selected, "selected_index")
+        try:
+            self.refresh(trace)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def titles(self) -> list[str]:
+        return [title for title in (TIMELINE, *self._kinds) if title in self._pages]
+
+    def refresh(self, trace: Trace) -> None:
+        running = trace.meta.get("status") == "running"
+        with self._lock:
+            # While it grows, panels get a copy without the timeline's analysis, to keep less alive.
+            self.trace = replace(trace) if running else trace
+            if self.timeline:
+                self.timeline.refresh(trace)
+            elif scopes(trace):
+                self.timeline = Timeline(trace, self.focus)
+                self._add_page(TIMELINE).children = [self.timeline]
+            for title in self._kinds:
+                self._refresh_panel(title, running)
+            self._arrange()
+
+    def rest(self) -> None:
+        with self._lock:
+            self.trace = replace(self.trace)
+            if self.timeline:
+                self.timeline.rest()
+
+    def close(self) -> None:
+        with self._lock:
+            for panel in self.panels.values():
+                panel.close()
+            for widget in (self.widget, *self._pages.values()):
+                close_tree(widget)
+            self.focus.unobserve_all()
+            self.trace, self.timeline, self.panels = Trace(), None, {}
+
+    def _add_page(self, title: str) -> Any:
+        self._pages[title] = ipywidgets.Box().add_class("gd-page")
+        return self._pages[title]
+
+    def _refresh_panel(self, title: str, eagerly: bool) -> None:
+        try:
+            if title in self.panels:
+                self.panels[title].refresh(self.trace)
+            elif title not in self._pages and self._kinds[title].has_content(self.trace):
+                self._add_page(title)
+                if eagerly:
+                    self._open(title)
+        except Exception as error:
+            self._show_fault(title, error)
+
+    def _arrange(self) -> None:
+        titles, tab = self.titles, self._tab
+        if list(tab.titles) == titles:
+            return
+        # Until the reader picks another, the first tab is the one on show.
+        selected = tab.titles[tab.selected_index] if tab.selected_index else titles[0]
+        with tab.hold_sync():
+            tab.children = [self._pages[title] for title in titles]
+            tab.titles, tab.selected_index = titles, titles.index(selected)
+            (tab.add_class if titles == [TIMELINE] else tab.remove_class)("gd-single")
+        self._open_selected()
+
+    def _open_selected(self, change: Any = None) -> None:
+        with self._lock, muted():
+            if self._tab.selected_index is not None:
+                self._open(self.titles[self._tab.selected_index])
+
+    def _open(self, title: str) -> None:
+        if self._pages[title].children:
+            return
+        try:
+            panel = self.panels[title] = self._kinds[title](self.trace, self.focus)
+            self._pages[title].children = [panel.widget]
+            self.focus.announce()
+        except Exception as error:
+            self._show_fault(title, error)
+
+    def _show_fault(self, title: str, error: Exception) -> None:
+        """One panel's failure leaves the others working."""
+        get_logger("WIDGET").debug("the %s tab failed", title, exc_info=True)
+        page = self._pages.get(title) or self._add_page(title)
+        if panel := self.panels.pop(title, None):
+            panel.close()
+        page.children = [ipywidgets.HTML(escape(f"This tab failed: {error!r}"))]

@@ -1,0 +1,242 @@
+"""The timeline tab: the kernel's side of timeline.js."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import pandas as pd
+import traitlets
+
+from gpudebug.analysis.blocks import blocks_table
+from gpudebug.analysis.lines import lines
+from gpudebug.analysis.timeline.bands import Filters
+from gpudebug.analysis.timeline.chart import Axis, Chart
+from gpudebug.analysis.timeline.scopes import find_scope
+from gpudebug.analysis.timeline.selection import Moment, Stretch, selection_table
+from gpudebug.capture.session import muted
+from gpudebug.log import get_logger
+from gpudebug.store.events import Action
+from gpudebug.store.trace import Trace
+from gpudebug.units import parse_bytes
+from gpudebug.views.assets import TIMELINE_SCRIPTS, TIMELINE_STYLES, bundle
+from gpudebug.views.inspector import Inspector
+from gpudebug.views.scene import MAX_COLUMNS, Scene, without_bytes
+from gpudebug.widgets.panel import Focus
+
+OVERVIEW_COLUMNS = 400  # the overview is widget state, which a notebook may save
+
+
+class Timeline(anywidget.AnyWidget):  # type: ignore[misc]
+    """`scene` and `state` are all that the first drawing needs, so a busy kernel delays nothing."""
+
+    _esm = bundle(*TIMELINE_SCRIPTS, Path(__file__).parent / "web" / "timeline_widget.js")
+    _css = bundle(*TIMELINE_STYLES)
+
+    scene = traitlets.Dict().tag(sync=True)
+    state = traitlets.Dict().tag(sync=True)
+
+    def __init__(self, trace: Trace, focus: Focus) -> None:
+        self._trace, self._focus = trace, focus
+        self._lock = threading.RLock()  # a live refresh and the browser use different threads
+        self._settings: dict[str, str] = {}
+        self._highlighted: int | None = None
+        self._picked: Moment | Stretch | None = None
+        self._span: list[float] = []
+        self._built: Scene | None = None
+        self._inspector: Inspector | None = None
+        self._leading = False  # while our own change of the focus is being announced
+        super().__init__(scene=self._describe_scene(), state=self._describe_state())
+        self.on_msg(self._receive)
+        focus.observe(self._follow, ["time_ns", "line"])
+
+    @property
+    def chart(self) -> Chart:
+        return self._current.chart
+
+    def selection(self) -> pd.DataFrame:
+        with self._lock:
+            if self._picked is None:
+                return blocks_table(self._trace, [])
+            return selection_table(self.chart, self._picked, self._picked.blocks(self.chart))
+
+    def refresh(self, trace: Trace) -> None:
+        with self._lock:
+            self._trace = trace
+            self._rebuild()
+
+    def rest(self) -> None:
+        """Gives back the memory of the analysis, which is done again when it is needed."""
+        with self._lock:
+            self._trace, self._built, self._inspector = replace(self._trace), None, None
+
+    def close(self) -> None:
+        if self.comm is not None:
+            self._focus.unobserve(self._follow, ["time_ns", "line"])
+            self._trace, self._built, self._inspector = Trace(), None, None
+        super().close()
+
+    @property
+    def _current(self) -> Scene:
+        with self._lock:
+            if self._built is None:
+                get = self._settings.get
+                stream, thread = (int(get(n, "")) if get(n) else None for n in ("stream", "thread"))
+                filters = Filters(stream, thread, parse_bytes(get("least") or 0))
+                scope = find_scope(self._trace, get("scope"))
+                chart = Chart(self._trace, scope, filters, get("by"), self._highlighted)
+                self._built = Scene(chart, Axis(self._trace, get("axis")))
+            return self._built
+
+    def _inspected(self) -> Inspector | None:
+        if self._inspector is None and self._picked is not None:
+            self._inspector = Inspector(self.chart, self._picked)
+        return self._inspector
+
+    def _describe_scene(self) -> dict[str, Any]:
+        scene = self._current.describe(OVERVIEW_COLUMNS)
+        scene["settings"] = {"least": "", **self._settings, **scene["settings"]}
+        return scene
+
+    def _describe_state(self) -> dict[str, Any]:
+        inspector = self._inspected()
+        selection = inspector and {**inspector.describe(), "span": self._span}
+        marked = self._focus.line and list(self._focus.line)
+        return {"highlighted": self._highlighted, "marked": marked, "selection": selection}
+
+    def _rebuild(self) -> None:
+        earlier = self._inspector and (self._inspector.pager, self._inspector.selected)
+        self._built = self._inspector = None
+        if earlier and (inspector := self._inspected()):
+            inspector.resume(*earlier)
+        with self.hold_sync():
+            self.scene, self.state = self._describe_scene(), self._describe_state()
+
+    def _receive(self, widget: Any, message: dict[str, Any], buffers: Any) -> None:
+        with muted():
+            try:
+                self._handle(message)
+            except Exception as error:  # a comm handler's traceback would be shown nowhere
+                get_logger("WIDGET").debug("could not handle %r", message, exc_info=True)
+                self.send({"notice": str(error) or repr(error), "request": message.get("request")})
+
+    def _handle(self, message: dict[str, Any]) -> None:
+        with self._lock:
+            if "frame" in message:
+                self._send_frame(message["request"], **message["frame"])
+                return
+            [(name, argument)] = message.items()
+            focus = getattr(self, f"_on_{name}")(argument) or {}
+        # Outside the lock: other panels follow the focus under locks of their own.
+        with self._lead(), self._focus.hold_trait_notifications():
+            for trait, value in focus.items():
+                setattr(self._focus, trait, value)
+        with self._lock:
+            self.state = self._describe_state()
+        self.send({"notice": ""})
+
+    def _send_frame(self, request: str, x0: float, x1: float, columns: int) -> None:
+        frame = self._current.frame(x0, x1, max(min(columns, MAX_COLUMNS), 1))
+        buffers: list[bytes] = []
+        self.send({"request": request, "frame": without_bytes(frame, buffers)}, buffers)
+
+    def _on_set(self, settings: dict[str, str]) -> None:
+        parse_bytes(settings.get("least", "").strip() or 0)  # refuse it before it is kept
+        if "scope" in settings:
+            self._settings = {k: v for k, v in self._settings.items() if k in ("axis", "least")}
+        if settings.keys() & {"scope", "by"}:
+            self._highlighted = None
+        self._settings |= {name: value.strip() for name, value in settings.items()}
+        if "axis" in settings and self._picked:
+            self._span = self._picked.span(Axis(self._trace, settings["axis"]))
+        self._rebuild()
+
+    def _on_highlight(self, wanted: dict[str, Any]) -> dict[str, Any] | None:
+        self._highlight(wanted["key"], wanted["by"])
+        return {"line": self._place(wanted["key"])} if wanted["by"] == "line" else None
+
+    def _on_pick(self, at: dict[str, Any]) -> dict[str, Any]:
+        axis = self._current.axis
+        moment = Moment.at_time(axis, at["time_ns"]) if "time_ns" in at else Moment.at(axis, **at)
+        inspector = self._select(moment, [at["x"]])
+        book, cause = self.chart.book, inspector.newest_seq
+        if moment.seq >= 0 and book.action[moment.seq] == Action.FAILURE:
+            cause = moment.seq
+        else:
+            inspector.select_newest()
+        return {"time_ns": moment.time_ns, **self._origin(cause)}
+
+    def _on_block(self, at: dict[str, Any]) -> dict[str, Any]:
+        moment = Moment.during(self.chart, self._current.axis, at["block_id"], at["x"])
+        self._select(moment, [at["x"]]).select(at["block_id"])
+        return {"time_ns": moment.time_ns, **self._selected_origin()}
+
+    def _on_brush(self, span: list[float]) -> None:
+        first, stop = self._current.axis.edges(span[0], span[1], 1).tolist()
+        self._select(Stretch(first, stop), span)
+
+    def _on_clear(self, _: Any) -> dict[str, Any]:
+        self._picked = self._inspector = None
+        return {"time_ns": None, "line": None, "call_id": None}
+
+    def _on_query(self, query: dict[str, Any]) -> None:
+        if inspector := self._inspected():
+            inspector.pager.query(**query)
+
+    def _on_row(self, position: int) -> dict[str, Any]:
+        if inspector := self._inspected():
+            inspector.select(int(inspector.table.index[position]))
+        return self._selected_origin()
+
+    def _select(self, picked: Moment | Stretch, span: list[float]) -> Inspector:
+        self._picked, self._span = picked, span
+        self._inspector = Inspector(self.chart, picked)
+        return self._inspector
+
+    def _highlight(self, key: int | None, by: str) -> None:
+        self._highlighted, chart = key, self.chart
+        if by != chart.keys.by or key not in (None, *(band.key for band in chart.bands)):
+            self._settings["by"] = by
+            self._rebuild()
+
+    def _selected_origin(self) -> dict[str, Any]:
+        if self._inspector is None or self._inspector.selected is None:
+            return {}
+        block = self._inspector.table.loc[self._inspector.selected]
+        line = (str(block["filename"]), int(block["lineno"])) if block["filename"] else None
+        return {
+            "line": line,
+            "call_id": None if pd.isna(block["call_id"]) else int(block["call_id"]),
+        }
+
+    def _origin(self, seq: int) -> dict[str, Any]:
+        if seq < 0:
+            return {"line": None, "call_id": None}
+        call_id = int(self._trace.events.take("call_id", [seq])[0])
+        line = self._place(int(self.chart.book.line_id[seq]))
+        return {"line": line, "call_id": call_id if call_id >= 0 else None}
+
+    def _place(self, line_id: int | None) -> tuple[str, int] | None:
+        row = None if line_id is None else lines(self._trace).table.iloc[line_id]
+        return None if row is None or not row["filename"] else (row["filename"], int(row["lineno"]))
+
+    @contextmanager
+    def _lead(self) -> Iterator[None]:
+        self._leading = True
+        try:
+            yield
+        finally:
+            self._leading = False
+
+    def _follow(self, change: Any) -> None:
+        if self._leading or change.old == change.new:
+            return
+        with self._lock, muted():
+            if change.name == "time_ns" and change.new is not None:
+                axis = self._current.axis
+                moment = Moment.at_time(axis, change.new)
+                self._select(moment, moment.span(axis))
+            self.state = self._describe_state()
