@@ -7,6 +7,9 @@ import numpy as np
 
 from benchmarks.harness import best_seconds, print_row
 from gpudebug.analysis.statistics import host_statistics
+from gpudebug.capture.tensors.drivers import CupyDriver
+from gpudebug.capture.tensors.kernels import DeviceArray
+from gpudebug.capture.tensors.workspace import DeviceValues, Workspace
 
 DTYPES = ["f8", "f4", "f2", ml_dtypes.bfloat16, "c8", "c16", "i8", "i4", "i2", "u1", "?"]
 
@@ -33,5 +36,36 @@ def host() -> None:
             compare(f"host, {nbytes >> 20} MiB {name}", partial(host_statistics, array), array.max)
 
 
+def device(sizes=(2**20, 2**28)) -> None:
+    """Both are waited for, so the kernel's time includes fetching its result."""
+    import cupy
+
+    workspace = Workspace(CupyDriver(0))
+    workspace.open()
+    for nbytes in sizes:
+        for name, on_host in arrays(2**22):
+            if on_host.dtype.kind == "V":
+                continue
+            array = cupy.resize(cupy.asarray(on_host), (1024, nbytes // 1024 // on_host.itemsize))
+            array = (
+                array.T if "transposed" in name else array[:, ::2] if "column" in name else array
+            )
+            located = DeviceArray(array.data.ptr, array.dtype, array.shape, array.strides)
+            ours = DeviceValues(workspace, located).statistics
+            compare(f"GPU, {nbytes >> 20} MiB {name}", ours, lambda array=array: array.max().get())
+    workspace.close()
+
+
+def has_gpu() -> bool:
+    try:
+        import cupy
+
+        return cupy.cuda.runtime.getDeviceCount() > 0
+    except (ImportError, RuntimeError):
+        return False
+
+
 if __name__ == "__main__":
     host()
+    if has_gpu():
+        device()

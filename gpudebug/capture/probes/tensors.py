@@ -1,0 +1,31 @@
+"""Statistics, kept values and the first NaN of traced CuPy and NumPy calls."""
+
+from typing import TYPE_CHECKING
+
+from gpudebug.capture.probe import Probe
+
+if TYPE_CHECKING:
+    from gpudebug.capture.api.observer import Observer
+    from gpudebug.capture.tensors.log import TensorLog
+
+
+class TensorProbe(Probe):
+    observer: "Observer | None" = None  # the API probe calls it
+    log: "TensorLog | None" = None  # the PyTorch probe adds to it too
+
+    def start(self) -> None:
+        if self.session.options.tensors:
+            from gpudebug.capture.tensors.arrays import ArrayObserver
+            from gpudebug.capture.tensors.log import TensorLog
+
+            self.log = TensorLog(self.session)
+            self.observer = ArrayObserver(self.log)
+
+    def flush(self) -> None:
+        if self.log:
+            self.log.flush()
+
+    def stop(self, error: BaseException | None) -> None:
+        log, self.log, self.observer = self.log, None, None
+        if log:
+            log.close(error)

@@ -1,0 +1,1 @@
+"""Measures the tensors of each call, keeps some, and traces NaN and inf to their source."""

@@ -1,0 +1,147 @@
+"""Turns the CuPy and NumPy calls that the tracer sees into calls for the tensor log."""
+
+import cmath
+from typing import Any
+
+import numpy as np
+
+from gpudebug.analysis.nonfinite.calls import Call, HostValues, Role, Tensor, Values
+from gpudebug.analysis.nonfinite.operations import role_of
+from gpudebug.analysis.statistics import is_numeric
+from gpudebug.capture.api.observer import ObservedCall, Operand
+from gpudebug.capture.tensors.drivers import CupyDriver
+from gpudebug.capture.tensors.kernels import DeviceArray
+from gpudebug.capture.tensors.log import TensorLog
+from gpudebug.capture.tensors.places import line_spells_nonfinite
+from gpudebug.store.calls import Form
+
+MAX_ITEMS_SCANNED = 1000  # in the lists among a call's arguments
+_OVERWRITING = ("fill", "copyto", "set")  # their first array is only a destination
+_KERNEL_ROLES = {
+    "RawKernel": Role.KERNEL,
+    "_JitRawKernel": Role.KERNEL,
+    "ElementwiseKernel": Role.ELEMENTWISE,
+    "ufunc": Role.ELEMENTWISE,
+}
+
+
+class ArrayObserver:
+    def __init__(self, log: TensorLog) -> None:
+        self._log = log
+
+    def before(self, observed: ObservedCall) -> None:
+        target, site = observed.target, observed.site
+        op, role = _identify(observed)
+        region = _region(observed)
+        call = Call(observed.call_id, op, role, site.filename, site.lineno, [])
+        for operand in _read_operands(observed, role, region is not None):
+            if tensor := self._tensor(operand, operand.array, operand.written or operand.reusable):
+                call.inputs.append(tensor)
+            else:
+                call.foreign = True
+        if role is Role.LOAD and call.inputs:
+            call.role = Role.ELEMENTWISE if len(call.inputs) == 1 else Role.COMPUTE
+        elif target.form is Form.SETITEM and region is None:
+            call.role = Role.COMPUTE
+        _scan_arguments(observed, call)
+        if role is Role.LOAD or not all(map(cmath.isfinite, call.constants)):
+            call.spelled = line_spells_nonfinite()
+        observed.state = call, region
+        self._log.before(call, (site, op), indexing=target.form is Form.GETITEM)
+
+    def after(self, observed: ObservedCall) -> None:
+        (call, region), observed.state = observed.state, None
+        if call.op == "launch":  # a CUDA graph, which may write to anything
+            self._log.meter.forget()
+        changed = {each.storage for each in observed.inputs if each.written or each.reusable}
+        # `out=` is both a result and a written input.
+        for operand in {id(each.array): each for each in observed.outputs}.values():
+            array = operand.array if region is None else operand.array[region]
+            if tensor := self._tensor(operand, array, operand.storage in changed):
+                if region is not None:
+                    tensor.version = None
+                call.outputs.append(tensor)
+        self._log.after(call)
+
+    def _tensor(self, operand: Operand, array: Any, written: bool) -> Tensor | None:
+        dtype = array.dtype
+        if not is_numeric(dtype):
+            return None
+        version = (operand.object_id, operand.version) if operand.object_id >= 0 else None
+        if isinstance(array, np.generic):
+            buffer = object() if version is None else version
+            return Tensor(dtype, (), "host", buffer, version, HostValues(np.asarray(array)))
+        device = "host" if isinstance(array, np.ndarray) else f"cuda:{array.data.device_id}"
+        values, note = self._values(array)
+        whole = array.base is None or array.nbytes >= getattr(array.base, "nbytes", 0)
+        buffer = operand.storage
+        return Tensor(dtype, array.shape, device, buffer, version, values, whole, written, note)
+
+    def _values(self, array: Any) -> tuple[Values | None, str]:
+        if isinstance(array, np.ndarray):
+            if hasattr(array, "mask"):
+                return None, "not measured: a masked array"
+            return HostValues(np.asarray(array)), ""
+        located = DeviceArray(array.data.ptr, array.dtype, array.shape, array.strides)
+        return self._log.meter.on_device(CupyDriver, array.data.device_id, located)
+
+
+def _identify(observed: ObservedCall) -> tuple[str, Role]:
+    name, function = observed.target.name, observed.function
+    if name == "__call__":
+        function = observed.args[0]
+        name = getattr(function, "name", None) or getattr(function, "__name__", name)
+    if "." in name:  # `add.reduce`
+        return name, Role.COMPUTE
+    role = _KERNEL_ROLES.get(type(function).__name__)
+    return name, role if role and not getattr(function, "signature", None) else role_of(name)
+
+
+def _region(observed: ObservedCall) -> tuple[Any, ...] | None:
+    """For `a[key] = ...`, the index that gives a view of just what is written, if there is one."""
+    if observed.target.form is not Form.SETITEM or not hasattr(observed.args[0], "strides"):
+        return None
+    key = observed.args[1] if isinstance(observed.args[1], tuple) else (observed.args[1],)
+    for part in key:
+        basic = part is None or part is ... or isinstance(part, int | np.integer | slice)
+        if not basic or isinstance(part, bool):
+            return None
+    return key if any(part is ... for part in key) else (*key, ...)
+
+
+def _read_operands(observed: ObservedCall, role: Role, has_region: bool) -> list[Operand]:
+    """The inputs whose values it uses: not a mere destination, or the model for a shape."""
+    inputs, target = list(observed.inputs), observed.target
+    if has_region:
+        value = observed.args[2]
+        return [each for each in inputs[1:] if each.array is value or each.storage >= 0]
+    if target.name.endswith("_like"):
+        return inputs[1:]
+    written = [slot for slot, operand in enumerate(inputs) if operand.written]
+    if not written or "where" in observed.kwargs:
+        return inputs
+    if target.name in _OVERWRITING:
+        del inputs[written[0]]
+    elif "out" in observed.kwargs or (role is Role.ELEMENTWISE and observed.function is not None):
+        del inputs[written[-1]]
+    return inputs
+
+
+def _scan_arguments(observed: ObservedCall, call: Call) -> None:
+    """Finds the Python numbers, and whether there is data that is not among the inputs."""
+    arrays = {id(operand.array) for operand in observed.inputs}
+    indexing = observed.target.form in (Form.GETITEM, Form.SETITEM)
+    items = observed.args[2:] if indexing else [*observed.args, *observed.kwargs.values()]
+    constants: list[complex] = []
+    for item in items:
+        if id(item) in arrays:
+            continue
+        if isinstance(item, float | complex) or (type(item) is int and item == 0):
+            constants.append(item)
+        elif isinstance(item, list | tuple) and len(items) + len(item) <= MAX_ITEMS_SCANNED:
+            items += item
+        elif isinstance(item, list | tuple) or (
+            hasattr(type(item), "__array__") and not isinstance(item, np.generic)
+        ):
+            call.foreign = True
+    call.constants = constants

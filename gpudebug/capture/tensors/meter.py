@@ -1,0 +1,192 @@
+"""Measures each version of an array once: on the host at once, on a device in the background."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import nullcontext
+
+import numpy as np
+
+from gpudebug.analysis.nonfinite.calls import HostValues, Reading, Tensor, Values
+from gpudebug.analysis.statistics import host_statistics
+from gpudebug.capture.tensors.drivers import Driver
+from gpudebug.capture.tensors.kernels import DeviceArray
+from gpudebug.capture.tensors.workspace import DeviceValues, Workspace
+
+MAX_READINGS = 20_000
+MAX_HOST_COPY_BYTES = 64 * 2**20
+# Indexing a large array that a loop keeps changing would otherwise cost a pass over it each time.
+INDEXED_BYTES = 2**20
+INDEXED_PASSES = 4
+_PER_THREAD_STREAM = 2
+
+CAPTURING = "not observed: its stream was capturing a graph"
+NO_MEMORY = "not observed: the device had no memory left for statistics"
+DEVICE_FAILED = "not observed: the device had failed"
+INDEXED = "not measured again: a large array that is indexed in a loop"
+
+
+class Meter:
+    def __init__(self, note: Callable[[str, str], None]) -> None:
+        self._note = note
+        self._readings: OrderedDict[Hashable, Reading] = OrderedDict()
+        self._indexings: dict[Hashable, int] = {}  # by buffer
+        self._workspaces: dict[Hashable, Workspace] = {}
+        self.failed = False  # then no CUDA call is made
+
+    def on_device(
+        self, driver: Callable[[int], Driver], index: int, array: DeviceArray
+    ) -> tuple[Values | None, str]:
+        """The array's values, or a note on why they cannot be read."""
+        if not array.size:
+            return HostValues(np.empty(array.shape, array.dtype)), ""
+        if not array.walkable:
+            return None, "not measured: too many axes"
+        if (driver, index) not in self._workspaces:
+            self._workspaces[driver, index] = Workspace(driver(index))
+        return DeviceValues(self._workspaces[driver, index], array), ""
+
+    def read_inputs(self, inputs: list[Tensor], preserve: bool, indexing: bool) -> None:
+        """With `preserve`, those about to be overwritten are copied, if they are small enough."""
+        unread = [tensor for tensor in inputs if self._is_unread(tensor, indexing)]
+        doomed = [tensor for tensor in inputs if tensor.written] if preserve else []
+        self._work(inputs, unread, doomed, [])
+        room = MAX_HOST_COPY_BYTES
+        for tensor in doomed:
+            if isinstance(tensor.values, HostValues) and tensor.nbytes <= room:
+                room -= tensor.nbytes
+                tensor.values = HostValues(tensor.values.array.copy(), is_copy=True)
+
+    def read_outputs(self, outputs: list[Tensor], preserve: list[Tensor], wrote: bool) -> None:
+        """Those in `preserve` that are on a device are copied, if there is room for them all."""
+        unread = [tensor for tensor in outputs if self._is_unread(tensor, False)]
+        self._work([*outputs, *preserve], unread, preserve, outputs if wrote else [])
+
+    def forget(self) -> None:
+        self._readings.clear()
+
+    @property
+    def busy(self) -> bool:
+        return not self.failed and any(space.busy for space in self._workspaces.values())
+
+    @property
+    def half_full(self) -> bool:
+        return any(space.half_full for space in self._workspaces.values())
+
+    def fetch(self) -> bool:
+        """Waits for the devices' statistics. False if that must wait for a graph capture to end."""
+        try:
+            for space in self._workspaces.values():
+                if space.busy and not self.failed:
+                    with space.driver.selected():
+                        if space.driver.is_capturing(space.driver.current_stream()):
+                            return False
+                        space.fetch()
+        except Exception as error:
+            self.fail(error)
+        return True
+
+    def next_batch(self) -> None:
+        for space in self._workspaces.values():
+            space.next_batch()
+
+    def fail(self, error: BaseException) -> None:
+        if not self.failed and self._workspaces:
+            self.failed = True
+            cause = str(error).partition("\n")[0]
+            self._note("dropped", f"Tensor statistics on the GPU ended at an error: {cause}")
+
+    def close(self) -> None:
+        """After a failure our memory stays allocated: the context is of no more use anyway."""
+        for space in self._workspaces.values():
+            if space.is_open and not space.busy and not self.failed:
+                with space.driver.selected():
+                    space.close()
+
+    def _is_unread(self, tensor: Tensor, indexing: bool) -> bool:
+        if tensor.values is None:
+            return False
+        if tensor.version is not None:
+            if known := self._readings.get(tensor.version):
+                tensor.reading = known
+                self._readings.move_to_end(tensor.version)
+                return False
+            if indexing and tensor.nbytes > INDEXED_BYTES and self._often_indexed(tensor):
+                tensor.note, tensor.values = INDEXED, None
+                return False
+            self._readings[tensor.version] = tensor.reading
+            if len(self._readings) > MAX_READINGS:
+                self._readings.popitem(last=False)
+        if isinstance(tensor.values, HostValues):
+            tensor.reading.statistics = host_statistics(tensor.values.array)
+            return False
+        return True
+
+    def _often_indexed(self, tensor: Tensor) -> bool:
+        if len(self._indexings) > MAX_READINGS:
+            self._indexings.clear()
+        self._indexings[tensor.buffer] = count = self._indexings.get(tensor.buffer, 0) + 1
+        return count > INDEXED_PASSES
+
+    def _work(
+        self, tensors: list[Tensor], unread: list[Tensor], copy: list[Tensor], written: list[Tensor]
+    ) -> None:
+        spaces = {t.values.workspace: None for t in tensors if isinstance(t.values, DeviceValues)}
+        for space in spaces:
+            try:
+                with space.driver.selected() if not self.failed else nullcontext():
+                    stream, obstacle = self._prepare(space)
+                    if not obstacle:
+                        _submit(
+                            space, stream, *(_on(space, group) for group in (unread, copy, written))
+                        )
+                        continue
+            except Exception as error:
+                self.fail(error)
+                obstacle = DEVICE_FAILED
+            for tensor, _ in _on(space, tensors):
+                self._readings.pop(tensor.version, None)
+                tensor.note, tensor.values, tensor.reading = obstacle, None, Reading()
+
+    def _prepare(self, space: Workspace) -> tuple[int, str]:
+        """The current stream, and why nothing may be put on it."""
+        if self.failed:
+            return 0, DEVICE_FAILED
+        stream = space.driver.current_stream()
+        if space.driver.is_capturing(stream):
+            self._note("unseen", "Calls that went into a CUDA graph have no tensor statistics.")
+            return stream, CAPTURING
+        if not space.is_open:
+            try:
+                space.open()
+            except MemoryError:
+                self._note("dropped", "Some tensors have no statistics: the GPU had no room left.")
+                return stream, NO_MEMORY
+        return stream, ""
+
+
+_Placed = list[tuple[Tensor, DeviceArray]]
+
+
+def _on(space: Workspace, tensors: Iterable[Tensor]) -> _Placed:
+    return [
+        (tensor, values.array)
+        for tensor in tensors
+        if isinstance(values := tensor.values, DeviceValues) and values.workspace is space
+    ]
+
+
+def _submit(
+    space: Workspace, stream: int, unread: _Placed, copy: _Placed, written: _Placed
+) -> None:
+    if not (unread or copy or written):
+        return
+    stream_key = (stream, threading.get_ident() if stream == _PER_THREAD_STREAM else 0)
+    for tensor, _ in unread + copy:
+        space.follow_writer(tensor.buffer, stream, stream_key)
+    for tensor, array in unread:
+        space.measure(array, tensor.reading)
+    if space.has_room([array for _, array in copy]):
+        for tensor, array in copy:
+            tensor.values = space.snapshot(array, stream)
+    space.mark(stream, stream_key, [tensor.buffer for tensor, _ in written])

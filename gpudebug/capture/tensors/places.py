@@ -1,0 +1,31 @@
+"""Finds the user's line in the running stack."""
+
+import functools
+import itertools
+import linecache
+import re
+import sys
+from types import CodeType, FrameType
+
+from gpudebug.capture.sources import is_user_file
+
+_NONFINITE_WORD = re.compile(r"(?<![a-z])(n?inf(inity|ty)?|nan)(?![a-z])", re.IGNORECASE)
+
+
+def user_frame(frame: FrameType | None) -> FrameType | None:
+    while frame and not is_user_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+def line_spells_nonfinite() -> bool:
+    """Whether the expression being run says `nan` or `inf`, and so asks for one."""
+    frame = user_frame(sys._getframe())
+    return frame is not None and _spells(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
+
+
+@functools.lru_cache(maxsize=256)
+def _spells(code: CodeType, filename: str, offset: int) -> bool:
+    first, last, _, _ = next(itertools.islice(code.co_positions(), offset // 2, None))
+    lines = linecache.getlines(filename)[(first or 1) - 1 : last or 0]
+    return any(_NONFINITE_WORD.search(line.partition("#")[0]) for line in lines)
