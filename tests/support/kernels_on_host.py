@@ -27,10 +27,10 @@ template <class T> T min(T a, T b) { return a < b ? a : b; }
 #define __shfl_down_sync(mask, value, distance) value
 const int warpSize = 1;
 struct { unsigned x; } threadIdx = {0}, blockIdx = {0}, blockDim = {1}, gridDim = {BLOCKS};
-template <class To, class From> To bits(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
-#define __uint_as_float bits<float, unsigned>
-#define __double_as_longlong bits<long long, double>
-#define __longlong_as_double bits<double, long long>
+template <class To, class From> To pun(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
+#define __uint_as_float pun<float, unsigned>
+#define __double_as_longlong pun<long long, double>
+#define __longlong_as_double pun<double, long long>
 template <class T> void atomicMax(T *to, T value) { *to = max(*to, value); }
 template <class T> void atomicAdd(T *to, T value) { *to += value; }
 float half_to_float(unsigned short half) {

@@ -12,7 +12,11 @@ from gpudebug.capture.tensors.workspace import DeviceValues, Workspace
 from tests.support import cuda_on_host, kernels_on_host
 from tests.support.statistics import LAYOUTS, assert_statistics, sample
 
-DTYPES = [*"? i1 u2 i4 u8 f2 f4 f8 c8 c16".split(), ml_dtypes.bfloat16, ml_dtypes.float8_e5m2]
+DTYPES = [
+    *["?", "i1", "u2", "i4", "u8", "f2", "f4", "f8", "c8", "c16"],
+    ml_dtypes.bfloat16,
+    ml_dtypes.float8_e5m2,
+]
 
 
 @pytest.fixture

@@ -12,7 +12,28 @@ from gpudebug.analysis.statistics import host_statistics, is_numeric
 from tests.support.statistics import LAYOUTS, assert_statistics, sample
 
 DTYPES = [
-    *"? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 g c8 c16 G >f4 >i2 >c16 >f2".split(),
+    *[
+        "?",
+        "i1",
+        "u1",
+        "i2",
+        "u2",
+        "i4",
+        "u4",
+        "i8",
+        "u8",
+        "f2",
+        "f4",
+        "f8",
+        "g",
+        "c8",
+        "c16",
+        "G",
+        ">f4",
+        ">i2",
+        ">c16",
+        ">f2",
+    ],
     *[ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.int4],
 ]
 
