@@ -1,0 +1,24 @@
+"""`gpudebug replay`."""
+
+import argparse
+
+from gpudebug import api
+from gpudebug.replay import flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "recording",
+        nargs="?",
+        metavar="RECORDING",
+        help="default: what a killed process left unfinished",
+    )
+    flags.add_flags(parser)
+    parser.epilog = "The exit status is 1 if the replay was run and did not reproduce the original."
+
+
+def run(arguments: argparse.Namespace) -> int:
+    recording = api.load(arguments.recording) if arguments.recording else api.recover()
+    written = recording.export_replay(arguments.path, **flags.given_flags(arguments))
+    print(written)
+    return int(written.verdict is not None and not written.verdict.reproduced)

@@ -1,0 +1,125 @@
+"""A program as a script or a notebook."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gpudebug.errors import UsageError
+from gpudebug.replay.data_file import data_name
+from gpudebug.replay.program import Line, Program
+from gpudebug.replay.text import one_line, string_literal
+from gpudebug.store.calls import refs
+from gpudebug.store.files import atomic_write
+
+SUFFIXES = (".ipynb", ".py")
+SIGNATURE = "Replay exported by gpudebug"
+MAX_SINGLE_STATEMENT_CELLS = 300  # a notebook of thousands of cells does not open
+CELL_LINES = 400
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    lines: list[Line]
+    position: int  # in a notebook, which code cell it is; in a script, its first line's number
+
+
+@dataclass(frozen=True, eq=False)
+class Document:
+    path: Path
+    data_path: Path
+    cells: list[Cell]  # the set-up first and the ending last
+
+
+def check_destination(path: Path) -> None:
+    if path.suffix.lower() not in SUFFIXES:
+        raise UsageError(
+            f"A replay is a notebook or a script: end {str(path)!r} with .ipynb or .py."
+        )
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder. Give the name of a file.")
+    if path.suffix.lower() == ".py" and path.stem in ("numpy", "cupy", "cupyx", "scipy"):
+        raise UsageError(f"A script named {path.name} would hide that library. Rename it.")
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if SIGNATURE.encode() not in file.read(1000):
+                raise UsageError(
+                    f"{path} exists and is not a replay. Delete it or pick another name."
+                )
+
+
+def write(program: Program, header: list[str], path: Path, data: Path) -> Document:
+    """`header` is lines of plain text."""
+    places = [data_name(path), program.data.write(data)]
+    if data.resolve().parent != path.resolve().parent or data.name != data_name(path):
+        places.append(str(data.resolve()))
+    set_up = (
+        f"{program.set_up}\n\n\nDATA_FILE = find_data({', '.join(map(string_literal, places))})"
+    )
+    header = [one_line(line, 400) for line in header]
+    if path.suffix.lower() == ".py":
+        text, cells = _script(header, [[Line(set_up)], *_pack(program.groups), program.ending])
+    else:
+        many = len(program.groups) > MAX_SINGLE_STATEMENT_CELLS
+        body = _pack(program.groups) if many else program.groups
+        text, cells = _notebook(header, [[Line(set_up)], *body, program.ending])
+    with atomic_write(path) as file:
+        file.write(text.encode())
+    return Document(path, data, cells)
+
+
+def _pack(groups: list[list[Line]]) -> Iterator[list[Line]]:
+    """Joins groups into cells of about `CELL_LINES`, and cuts longer ones between statements."""
+    cell: list[Line] = []
+    blank = Line("")
+    for group in groups:
+        if cell and len(cell) + len(group) > CELL_LINES:
+            yield cell
+            cell = []
+        elif cell:
+            cell.append(blank)
+        for line in group:
+            if len(cell) >= CELL_LINES and not line.depth:
+                yield cell
+                cell = []
+            cell.append(line)
+    if cell:
+        yield cell
+
+
+def _script(header: list[str], blocks: list[list[Line]]) -> tuple[str, list[Cell]]:
+    # The first two lines hold no text from the recording: Python reads an encoding there.
+    texts = ["\n".join(f"# {line}".rstrip() for line in (SIGNATURE, "", *header))]
+    cells, lineno = [], 1
+    for lines in blocks:
+        lineno += texts[-1].count("\n") + 2
+        cells.append(Cell(lines, lineno))
+        texts.append("\n".join([line.text for line in lines]))
+    return "\n\n".join(texts) + "\n", cells
+
+
+def _notebook(header: list[str], blocks: list[list[Line]]) -> tuple[str, list[Cell]]:
+    from nbformat import v4
+
+    # Indented, so that Markdown shows the recording's text as text.
+    title = "\n".join([f"# {SIGNATURE}", "", *(f"    {line}" for line in header)])
+    set_up = v4.new_code_cell(blocks[0][0].text, metadata={"jupyter": {"source_hidden": True}})
+    cells = [v4.new_markdown_cell(title), set_up]
+    cells += [v4.new_code_cell(_cell_source(lines)) for lines in blocks[1:]]
+    for number, cell in enumerate(cells):
+        cell["id"] = f"cell-{number}"
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    notebook = v4.new_notebook(metadata={"kernelspec": kernel})
+    notebook.cells = cells
+    return v4.writes(notebook) + "\n", [Cell(lines, n) for n, lines in enumerate(blocks)]
+
+
+def _cell_source(lines: list[Line]) -> str:
+    """A call that ends a cell gets a semicolon, or Jupyter would keep the array that it returns."""
+    last = next((line for line in reversed(lines) if line.code[:1] not in ("#", "")), None)
+    texts = []
+    for line in lines:
+        shown = line is last and line.call and not line.depth and line.results == ()
+        if shown and line.call and next(refs(line.call.result), None) is not None:
+            line = replace(line, code=line.code + ";" * line.code.endswith(")"))
+        texts.append(line.text)
+    return "\n".join(texts)

@@ -1,0 +1,215 @@
+"""Writes a recording's calls as a notebook or script, and optionally proves that it reproduces."""
+
+import datetime
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gpudebug.errors import UsageError
+from gpudebug.replay import documents, targets
+from gpudebug.replay.checkpoint import start_from
+from gpudebug.replay.data_file import data_path
+from gpudebug.replay.generate import generate
+from gpudebug.replay.on_numpy import on_numpy as convert_to_numpy
+from gpudebug.replay.program import Program
+from gpudebug.replay.reduce import Goal, Slicer
+from gpudebug.replay.scenario import Scenario, ending_at, error_name, find_failure, is_cuda_error
+from gpudebug.replay.sources import Sources
+from gpudebug.replay.text import one_line
+from gpudebug.replay.verify import DIFFERS, Verdict, describe_call
+from gpudebug.replay.verify import verify as run_and_compare
+from gpudebug.store.calls import has_calls, read_calls
+from gpudebug.store.trace import Trace
+from gpudebug.units import format_bytes, format_count
+
+DEFAULT_TIMEOUT_S = 600.0
+
+
+@dataclass(frozen=True, repr=False)
+class ReplayExport:
+    """What was written. `verdict` is None unless the replay was run."""
+
+    path: Path
+    data_path: Path
+    calls: int
+    snapshots: int
+    verdict: Verdict | None
+    summary: str
+
+    def __repr__(self) -> str:
+        return self.summary
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def export_replay(
+    trace: Trace,
+    path: Path,
+    *,
+    verify: bool = False,
+    on_numpy: bool = False,
+    synchronize: bool = False,
+    reduce: targets.Choice | None = None,
+    start_at: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT_S,
+) -> ReplayExport:
+    """`reduce` and `start_at` imply `verify`. `timeout` is in seconds, for each run."""
+    path = path.expanduser()
+    documents.check_destination(path)
+    if not 0 < timeout < math.inf:
+        raise UsageError(f"The timeout must be a positive number of seconds, not {timeout}.")
+    if on_numpy and synchronize:
+        raise UsageError("A replay on NumPy has no GPU to synchronise. Choose one of the two.")
+    if not has_calls(trace) or not (log := read_calls(trace)).calls:
+        raise UsageError(
+            "The recording has no NumPy or CuPy calls to replay. They are recorded by %%trace_api, "
+            "%%gpudebug, record(api=True) and `gpudebug run --api`."
+        )
+    whole = Scenario(log, find_failure(log, trace.meta), synchronize=synchronize)
+    exporter = _Exporter(trace, path, on_numpy, timeout)
+    if (reduce is None or reduce is False) and start_at is None:
+        return exporter.write(_until_failure(whole), verify)
+    return exporter.write_reduced(whole, None if reduce is False else reduce, start_at)
+
+
+def _until_failure(whole: Scenario) -> Scenario:
+    return replace(whole, log=ending_at(whole.log, whole.failure)) if whole.failure else whole
+
+
+class _Exporter:
+    def __init__(self, trace: Trace, path: Path, on_numpy: bool, timeout: float) -> None:
+        self._trace, self._path, self._on_numpy, self._timeout = trace, path, on_numpy, timeout
+        self._sources = Sources(trace)
+        self._log = read_calls(trace)
+
+    def write(self, scenario: Scenario, verify: bool = True) -> ReplayExport:
+        recorded = len(self._log.calls)
+        if self._on_numpy:
+            scenario = convert_to_numpy(scenario, self._sources)
+        program = generate(scenario, self._sources)
+        calls = sum(not call.skipped for call in scenario.log.calls)
+        count = format_count(calls, "call") + f" of {recorded:,}" * (calls < recorded)
+        remarks = self._remarks(scenario, program)
+        header = [*self._origin(count), *remarks]
+        document = documents.write(program, header, self._path, data_path(self._path))
+        size = format_bytes(document.data_path.stat().st_size)
+        summary = [f"Wrote {self._path} ({count}) and {document.data_path} ({size}).", *remarks]
+        verdict = None
+        if verify:
+            verdict = run_and_compare(scenario, program, document, self._sources, self._timeout)
+            summary.append(
+                f"{'Verified' if verdict.reproduced else 'Not verified'}. {verdict.text}"
+            )
+        text = "\n".join(one_line(line, 2000) for line in summary)
+        snapshots = program.snapshots.total()
+        return ReplayExport(self._path, document.data_path, calls, snapshots, verdict, text)
+
+    def write_reduced(
+        self, whole: Scenario, choice: targets.Choice | None, start_at: int | None
+    ) -> ReplayExport:
+        if choice is None:
+            scenario = _until_failure(whole)
+            later = {call.id for call in scenario.log.calls if call.id >= (start_at or 0)}
+            goal = Goal(calls=later)
+        else:
+            scenario, goal = targets.aim(whole, choice, self._trace)
+        failure = scenario.failure
+        maybe_delayed = failure and failure.raised and is_cuda_error(error_name(failure.raised))
+        if choice is not None and scenario.synchronize and maybe_delayed:
+            scenario, goal = self._pinned(scenario, goal)
+        first = self.write(self._sliced(scenario, goal, start_at))
+        if first.verdict is None or first.verdict.status != DIFFERS or scenario.failure is None:
+            return first
+        return self._widened(scenario, goal, start_at, first)
+
+    def _pinned(self, scenario: Scenario, goal: Goal) -> tuple[Scenario, Goal]:
+        """Moves a delayed CUDA error to the call after which a synchronised run meets it."""
+        verdict = self.write(scenario).verdict
+        assert verdict is not None and scenario.failure is not None
+        if not verdict.reproduced or verdict.call_id in (None, scenario.failure.id):
+            return scenario, goal
+        assert verdict.call_id is not None
+        culprit = targets.find_call(scenario.log, verdict.call_id)
+        noticed = describe_call(scenario.failure, self._sources)
+        failure = replace(culprit, raised=scenario.failure.raised)
+        log = ending_at(scenario.log, culprit)
+        log.steps[-1] = failure
+        moved = replace(scenario, log=log, failure=failure)
+        return targets.at_failure(
+            moved.noting(f"The original noticed the error only in {noticed}.")
+        )
+
+    def _widened(
+        self, scenario: Scenario, goal: Goal, start_at: int | None, first: ReplayExport
+    ) -> ReplayExport:
+        """A failure can have causes that no argument shows, such as a write out of bounds.
+
+        If all the calls together reproduce it, keeps ever more of those just before it.
+        """
+        ids = [call.id for call in scenario.log.calls if call.id >= (start_at or 0)]
+
+        def attempt(last: int) -> ReplayExport:
+            wider = replace(goal, calls={*goal.calls, *ids[-last:]})
+            note = "The failure also needs earlier calls that the failing one takes no input from."
+            return self.write(self._sliced(scenario.noting(note), wider, start_at))
+
+        if first.calls >= len(ids):
+            return first
+        if not _reproduced(attempt(len(ids))):
+            return self.write(self._sliced(scenario, goal, start_at))
+        last = 2
+        while not _reproduced(result := attempt(last)) and last < len(ids):
+            last *= 2
+        return result
+
+    def _sliced(self, scenario: Scenario, goal: Goal, start_at: int | None) -> Scenario:
+        log = scenario.log
+        if start_at is None:
+            slicer = Slicer(log)
+            return replace(scenario, log=slicer.reduced(slicer.slice(goal)))
+        start = targets.find_call(log, start_at)
+        cut = next(position for position, step in enumerate(log.steps) if step is start)
+        return replace(scenario, log=start_from(log, goal, cut, self._sources, self._timeout))
+
+    def _origin(self, count: str) -> list[str]:
+        meta = self._trace.meta
+        when = ""
+        if isinstance(meta.get("started_ns"), int):
+            started = datetime.datetime.fromtimestamp(meta["started_ns"] // 10**9, datetime.UTC)
+            when = f", recorded {started:%Y-%m-%d %H:%M} UTC"
+        environment = {**meta.get("versions", {}), **self._log.environment}
+        devices = [f"{k} ({v})" for k, v in environment.items() if k.startswith("cuda:")]
+        versions = [f"{k} {v}" for k, v in environment.items() if not k.startswith("cuda:")]
+        return [
+            f"{count} from {meta.get('title') or 'a recording'}{when}.",
+            f"Versions: {', '.join(versions)}.",
+            f"Device: {', '.join(devices) or 'host'}.",
+        ]
+
+    def _remarks(self, scenario: Scenario, program: Program) -> list[str]:
+        remarks, failure, log = list(scenario.notes), scenario.failure, scenario.log
+        if total := program.snapshots.total():
+            reasons = ", ".join(f"{why} ({n:,})" for why, n in program.snapshots.most_common(5))
+            remarks.append(
+                f"{format_count(total, 'value is a snapshot', 'values are snapshots')}: {reasons}."
+            )
+        if log.stopped:
+            remarks.append(
+                f"Tracing stopped early, so the replay does too: {log.stopped.rstrip('.')}."
+            )
+        error = self._trace.meta.get("error")
+        if failure is not None:
+            how = (
+                f"raised {error_name(failure.raised)}" if failure.raised else "the process died in"
+            )
+            remarks.append(f"It ends with {describe_call(failure, self._sources)}, which {how}.")
+        elif error and log is self._log:
+            remarks.append(
+                f"The original ended with {error.get('type')}, which no replayed call raised."
+            )
+        return remarks
+
+
+def _reproduced(result: ReplayExport) -> bool:
+    return result.verdict is not None and result.verdict.reproduced

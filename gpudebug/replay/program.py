@@ -1,0 +1,35 @@
+"""Generated code, before it is laid out as a script or a notebook."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from gpudebug.replay.data_file import DataFile
+from gpudebug.store.calls import Call
+
+
+@dataclass(slots=True)
+class Line:
+    """A statement or a comment. Only a string literal makes it span several lines of text."""
+
+    code: str
+    depth: int = 0
+    call: Call | None = None  # the call that it makes, stands for or waits for
+    remark: str = ""  # a comment at its end
+    # On the line after which a call is complete: each new object, with the variable that holds it.
+    results: tuple[tuple[int, str], ...] | None = None
+
+    @property
+    def text(self) -> str:
+        text = "    " * self.depth + self.code if self.depth else self.code
+        return f"{text}  # {self.remark}" if self.remark else text
+
+
+@dataclass(eq=False)
+class Program:
+    set_up: str
+    groups: list[list[Line]]  # one for each source statement, or outermost `with` block, that ran
+    ending: list[Line]  # checks the results
+    data: DataFile
+    snapshots: Counter[str]  # reason -> how many values
+    checked: dict[str, int]  # label -> object, for each array that the ending checks
+    variables: dict[int, str]  # object -> name, for those alive at the end

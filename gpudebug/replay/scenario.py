@@ -1,0 +1,64 @@
+"""What one export replays, and how it is meant to end."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gpudebug.replay.steps import defined_by, written_by
+from gpudebug.store.calls import Call, CallLog, Raised, Step, refs
+
+
+@dataclass(frozen=True, eq=False)
+class Scenario:
+    log: CallLog
+    failure: Call | None = None  # the call that raised the cell's error, or that it died in
+    nonfinite: tuple[int, ...] = ()  # objects of which one must end up with a NaN or inf
+    exact: bool = True  # False: another library computes, so rounding may differ
+    synchronize: bool = False
+    notes: tuple[str, ...] = ()  # sentences for the header and the summary
+
+    def noting(self, note: str) -> "Scenario":
+        return replace(self, notes=(*self.notes, note))
+
+
+def find_failure(log: CallLog, meta: dict[str, Any]) -> Call | None:
+    """None if the cell ended well, or through no traced call, as with an `assert`."""
+    calls = (step for step in reversed(log.steps) if type(step) is Call and not step.skipped)
+    if meta.get("status") == "unfinished" and not log.stopped:
+        return next((call for call in calls if not call.finished), None)
+    if meta.get("status") != "error":
+        return None
+    error = meta.get("error") or {}
+    call = next((call for call in calls if call.raised), None)
+    if call is None or call.raised is None or not call.raised.type.module:
+        return call
+    same_type = error_name(call.raised) == str(error.get("type")).rpartition(".")[2]
+    said = call.raised.message[:100] == str(error.get("message"))[:100]
+    return call if same_type and said else None
+
+
+def error_name(raised: Raised) -> str:
+    return raised.type.name.rpartition(".")[2]
+
+
+def is_cuda_error(name: str) -> bool:
+    """Whether an error of this type may come from a kernel that was launched earlier."""
+    return bool(re.fullmatch(r"(CU|cu)\w+Error", name))
+
+
+def ending_at(log: CallLog, last: Step) -> CallLog:
+    position = next(i for i in range(len(log.steps))[::-1] if log.steps[i] is last)
+    return keeping(log, log.steps[: position + 1], log.steps[position + 1 :])
+
+
+def keeping(log: CallLog, kept: list[Step], dropped: Iterable[Step]) -> CallLog:
+    """The log of these steps alone, less the final values that the dropped steps bear on."""
+    objects = log.objects
+    changed = {objects[i].storage for step in dropped for i in written_by(step)} - {-1}
+    made = {i for step in kept for i in defined_by(step, log)}
+    finals = [
+        f for f in log.finals if f.object in made and objects[f.object].storage not in changed
+    ]
+    containers = {name: v for name, v in log.containers.items() if made.issuperset(refs(v))}
+    return replace(log, steps=kept, finals=finals, containers=containers)

@@ -1,0 +1,204 @@
+"""The calls tab: a table of calls beside their replay code, and a row of export controls."""
+
+import threading
+import time
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import ipywidgets
+import numpy as np
+import pandas as pd
+
+from gpudebug.capture.session import muted
+from gpudebug.errors import GpudebugError
+from gpudebug.replay.export import export_replay
+from gpudebug.replay.scenario import error_name, find_failure
+from gpudebug.replay.table import calls_table, listing
+from gpudebug.store.calls import has_calls, read_calls, refs
+from gpudebug.store.trace import Trace
+from gpudebug.units import format_bytes, format_duration
+from gpudebug.widgets.code_view import CodeView
+from gpudebug.widgets.panel import Focus, Panel
+from gpudebug.widgets.table import Column, Table
+
+# While the cell runs, generating code may take this share of the time.
+LIVE_SHARE = 0.05
+
+COLUMNS = [
+    Column("call_id", "Call", style="muted"),
+    Column("place", "Line", style="muted"),
+    Column("code", "Code", style="wide code"),
+    Column("result", "Result"),
+    Column("duration_ns", "Time", format_duration),
+    Column("allocated_bytes", "Allocated", lambda nbytes: format_bytes(nbytes) if nbytes else ""),
+]
+
+
+class CallsPanel(Panel):
+    title = "Calls"
+
+    @staticmethod
+    def has_content(trace: Trace) -> bool:
+        return has_calls(trace)
+
+    def __init__(self, trace: Trace, focus: Focus) -> None:
+        super().__init__(trace, focus)
+        self._lock = threading.RLock()  # a live refresh and the browser use different threads
+        self._next_refresh = 0.0
+        self._following = False
+        self.table = Table(
+            _rows(trace),
+            COLUMNS,
+            page_size=12,
+            tone="tone",
+            empty_text="No NumPy or CuPy calls.",
+            layout={"flex": "3 1 520px", "min_width": "0"},
+        )
+        self.code = CodeView(listing(trace), layout={"flex": "2 1 300px", "min_width": "0"})
+        self.exporter = ExportRow(self)
+        body = ipywidgets.HBox(
+            [self.table, self.code], layout={"flex_flow": "row wrap", "grid_gap": "8px"}
+        )
+        self.widget = ipywidgets.VBox([body, self.exporter.widget]).add_class("gd")
+        self.table.observe(self._picked, "selected")
+        self.code.observe(self._picked, "selected")
+        focus.observe(self._follow, ["call_id", "line", "time_ns"])
+        if failure := find_failure(read_calls(trace), trace.meta):
+            self._select(failure.id)
+
+    def refresh(self, trace: Trace) -> None:
+        super().refresh(trace)
+        started = time.monotonic()
+        if trace.meta.get("status") == "running" and started < self._next_refresh:
+            return
+        rows = _rows(trace)
+        with self._lock:
+            self.table.set_frame(rows)
+            self.code.set_listing(listing(trace))
+        self._next_refresh = started + (time.monotonic() - started) / LIVE_SHARE
+
+    def close(self) -> None:
+        self.focus.unobserve(self._follow, ["call_id", "line", "time_ns"])
+        super().close()
+
+    def _select(self, call_id: int) -> None:
+        """Shows a call without moving the focus."""
+        with self._lock:
+            self._following = True
+            try:
+                self.table.selected = self.code.selected = call_id
+            finally:
+                self._following = False
+
+    def _picked(self, change: Any) -> None:
+        if self._following or change.new not in self.table.frame.index:
+            return
+        with muted():
+            self._select(change.new)
+            call = self.table.frame.loc[change.new]
+            with self.focus.hold_trait_notifications():
+                self.focus.time_ns = int(call["time_ns"] + call["duration_ns"])
+                self.focus.line = (call["filename"], int(call["lineno"]))
+                self.focus.call_id = change.new
+
+    def _follow(self, change: Any) -> None:
+        calls, selected = self.table.frame, self.table.selected
+        if change.new is None or calls.empty:
+            return
+        if change.name == "call_id":
+            matches = calls.index == change.new
+        elif change.name == "line":
+            matches = (
+                (calls["filename"] == change.new[0]) & (calls["lineno"] == change.new[1])
+            ).to_numpy()
+        else:
+            begun = np.flatnonzero(calls["time_ns"] <= change.new)
+            matches = np.arange(len(calls)) == (begun[-1] if len(begun) else 0)
+        candidates = calls.index[matches]
+        if len(candidates) and selected not in candidates:
+            named = self.focus.call_id
+            self._select(named if named is not None and named in candidates else int(candidates[0]))
+
+
+class ExportRow:
+    def __init__(self, panel: CallsPanel) -> None:
+        self._panel = panel
+        self.path = ipywidgets.Text(
+            "replay.ipynb", tooltip="File to write", layout={"width": "180px"}
+        )
+        scopes = [
+            ("All calls", None),
+            ("What the selected call needs", "selected"),
+            ("What the failure needs", "error"),
+            ("What the first NaN needs", "nan"),
+        ]
+        self.scope = ipywidgets.Dropdown(options=scopes, index=0, layout={"width": "220px"})
+        labels = {"verify": "Verify", "on_numpy": "On NumPy", "synchronize": "Synchronise"}
+        self.switches = {
+            name: ipywidgets.Checkbox(description=label, indent=False, layout={"width": "auto"})
+            for name, label in labels.items()
+        }
+        self.button = ipywidgets.Button(description="Export replay", button_style="primary")
+        self.button.on_click(self._export)
+        self.status = ipywidgets.HTML()
+        controls = [self.path, self.scope, *self.switches.values(), self.button]
+        row = ipywidgets.HBox(controls, layout={"flex_flow": "row wrap", "grid_gap": "2px 8px"})
+        self.widget = ipywidgets.VBox([row, self.status], layout={"margin": "8px 0 0"})
+
+    def _export(self, button: Any) -> None:
+        target = self._panel.table.selected if self.scope.value == "selected" else self.scope.value
+        if target is None and self.scope.value:
+            self._say("Select a call first.", "error")
+            return
+        options = {name: switch.value for name, switch in self.switches.items()}
+        self.button.disabled = True
+        self._say("Exporting…", "muted")
+        try:
+            with muted():
+                path = Path(self.path.value.strip())
+                written = export_replay(self._panel.trace, path, reduce=target, **options)
+        except GpudebugError as error:
+            self._say(str(error), "error")
+        except BaseException as error:  # a button's traceback goes to a log that few people see
+            self._say(f"The export ended with {type(error).__name__}: {error}", "error")
+            raise
+        else:
+            doubtful = written.verdict is not None and not written.verdict.reproduced
+            self._say(written.summary, "warning" if doubtful else "fg")
+        finally:
+            self.button.disabled = False
+
+    def _say(self, text: str, colour: str) -> None:
+        style = f"white-space: pre-wrap; line-height: 1.45; color: var(--gd-{colour})"
+        self.status.value = f'<div role="status" style="{style}">{escape(text)}</div>'
+
+
+def _rows(trace: Trace) -> pd.DataFrame:
+    calls = calls_table(trace)
+    calls = calls.set_axis(calls["call_id"].to_numpy())
+    prefixes = {
+        name: "" if name == trace.meta.get("filename") else name.rpartition("/")[2] + ":"
+        for name in calls["filename"].unique()
+    }
+    place = calls["filename"].map(prefixes).astype(str) + calls["lineno"].astype(str)
+    raised, snapshot = (calls[name].fillna("").astype(bool) for name in ("exception", "snapshot"))
+    tone = np.select([raised, snapshot], ["error", "warning"], "")
+    return calls.assign(place=place, result=_results(trace), tone=tone)
+
+
+def _results(trace: Trace) -> list[str]:
+    """`float32 (4, 3)` for each call, or the name of its error."""
+    log, texts = read_calls(trace), []
+    for call in log.calls:
+        first = next(refs(call.result), call.writes[0] if call.writes else None)
+        if call.raised:
+            texts.append(error_name(call.raised))
+        elif first is None:
+            texts.append("")
+        else:
+            item = log.objects[first]
+            texts.append(
+                f"{item.layout.dtype_name} {item.layout.shape}" if item.layout else item.type.name
+            )
+    return texts
