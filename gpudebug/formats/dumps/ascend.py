@@ -1,13 +1,11 @@
 """Lists a file that holds one operator's DumpData."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from gpudebug.formats.dumps import container, names, opdebug
 from gpudebug.formats.dumps.container import LENGTH_BYTES, Contents
-from gpudebug.formats.dumps.found import Found, FoundTensor
-from gpudebug.store.tensors.payload import file_bytes
+from gpudebug.formats.dumps.found import FileData, Found, FoundTensor
 
 # An old dump is one protobuf with the values inside, so listing it means reading all of it.
 MAX_BARE_BYTES = 1 << 30
@@ -33,7 +31,7 @@ def list_container(path: Path, name: str, found: Found) -> None:
     )
     if not operator.stamp_us and header.dump_time < 10**16:
         operator = replace(operator, stamp_us=header.dump_time)
-    data = partial(file_bytes, path)
+    data = FileData(path)
     if name.lower().startswith("opdebug."):
         found.overflows += [
             (path, row | {"slot": slot})

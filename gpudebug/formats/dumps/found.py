@@ -5,8 +5,32 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gpudebug.errors import FormatError, StorageError
 from gpudebug.formats.dumps.names import Operator
+from gpudebug.store.tensors.payload import file_bytes
 from gpudebug.store.trace import Bytes
+
+
+class FileData:
+    """Reads a listed file's bytes later, unless a new run has written over it by then."""
+
+    def __init__(self, path: Path, read: Callable[[Path], Bytes] = file_bytes) -> None:
+        self._path, self._read = path, read
+        self._listed = self._version()
+
+    def __call__(self) -> Bytes:
+        try:
+            if self._version() != self._listed:
+                raise ValueError("it has changed since it was loaded; load it again")
+            return self._read(self._path)
+        except OSError as error:
+            raise StorageError(f"Cannot read {self._path}: {error.strerror or error}.") from error
+        except ValueError as error:
+            raise FormatError(f"Cannot read {self._path}: {error}.") from error
+
+    def _version(self) -> tuple[int, int]:
+        status = self._path.stat()
+        return status.st_size, status.st_mtime_ns
 
 
 @dataclass(eq=False)
@@ -16,7 +40,7 @@ class FoundTensor:
     io: str
     slot: int
     columns: dict[str, Any]  # of TENSORS
-    data: Callable[[], Bytes] | None = None  # the tensors of one blob share the same object
+    data: FileData | None = None  # the tensors of one blob share the same object
 
 
 @dataclass

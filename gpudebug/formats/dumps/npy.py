@@ -16,7 +16,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from gpudebug.formats.dumps import names
-from gpudebug.formats.dumps.found import Found, FoundTensor
+from gpudebug.formats.dumps.found import FileData, Found, FoundTensor
 from gpudebug.store.tensors import layouts
 from gpudebug.store.tensors.dtypes import dtype_name, parse_dtype
 from gpudebug.store.tensors.payload import Payload, file_bytes
@@ -39,7 +39,7 @@ _LOCAL_HEADER = struct.Struct("<26xHH")
 def list_npy(path: Path, name: str, found: Found) -> None:
     with path.open("rb") as file:
         tensor = _tensor(path, name, file, path.stat().st_size)
-    tensor.data = partial(file_bytes, path)
+    tensor.data = FileData(path)
     found.tensors.append(tensor)
 
 
@@ -58,7 +58,7 @@ def list_npz(path: Path, name: str, found: Found) -> None:
             except (ValueError, *_ZIP_ERRORS) as error:
                 found.problems.append((path / member.filename, str(error)))
             else:
-                tensor.data = partial(_member_bytes, path, member)
+                tensor.data = FileData(path, partial(_member_bytes, member))
                 found.tensors.append(tensor)
 
 
@@ -76,7 +76,7 @@ def _tensor(path: Path, name: str, file: IO[bytes], nbytes: int) -> FoundTensor:
     return FoundTensor(path, named.operator, named.io, named.slot, payload.columns())
 
 
-def _read_header(file: IO[bytes]) -> tuple[bytes, int]:
+def _read_header(file: IO[bytes]) -> tuple[str, int]:
     """The header's text, and where the values start."""
     start = file.read(len(MAGIC) + 2)
     if not start.startswith(MAGIC) or start[-2:-1] not in (b"\1", b"\2", b"\3"):
@@ -85,13 +85,14 @@ def _read_header(file: IO[bytes]) -> tuple[bytes, int]:
     length = int.from_bytes(file.read(width), "little")
     if length > MAX_HEADER_BYTES:
         raise ValueError(f"its header has {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}")
-    return file.read(length), len(start) + width + length
+    encoding = "utf-8" if start[-2] == 3 else "latin-1"
+    return file.read(length).decode(encoding), len(start) + width + length
 
 
 @lru_cache(maxsize=4096)
-def _parse_header(text: bytes, offset: int, named_dtype: str) -> Payload:
+def _parse_header(text: str, offset: int, named_dtype: str) -> Payload:
     try:
-        header = ast.literal_eval(text.decode())
+        header = ast.literal_eval(text)
         descr, shape, column_major = header["descr"], header["shape"], header["fortran_order"]
         valid = isinstance(shape, tuple) and all(type(n) is int and n >= 0 for n in shape)
     except (ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
@@ -112,7 +113,7 @@ def _parse_header(text: bytes, offset: int, named_dtype: str) -> Payload:
     return Payload(dtype_name(dtype), shape, offset, note=note)
 
 
-def _member_bytes(path: Path, member: zipfile.ZipInfo) -> Bytes:
+def _member_bytes(member: zipfile.ZipInfo, path: Path) -> Bytes:
     if member.compress_type == zipfile.ZIP_STORED:
         local = file_bytes(path, member.header_offset, _LOCAL_HEADER.size)
         start = member.header_offset + len(local) + sum(_LOCAL_HEADER.unpack(local.data))

@@ -8,6 +8,7 @@ from gpudebug.errors import FormatError
 from gpudebug.formats.dumps import files, names
 from gpudebug.formats.dumps.found import Found
 from gpudebug.formats.dumps.ordering import Execution, executions
+from gpudebug.log import get_logger
 from gpudebug.plugins import resolve
 from gpudebug.store.tables.context import NOTES
 from gpudebug.store.tables.tensors import OVERFLOWS, TENSORS, UnmeasuredTensors
@@ -28,10 +29,12 @@ def read(path: Path) -> Trace:
     found = _list_folder(source) if source.is_dir() else _list_file(source)
     root = source if source.is_dir() else source.parent
     problems = [f"{_relative(where, root)}: {why}" for where, why in found.problems]
+    more = f" (and {len(problems) - 1:,} more)" if len(problems) > 1 else ""
     if not (found.tensors or found.overflows) and problems:
-        more = f" ({len(problems) - 1:,} more failed too)" if len(problems) > 1 else ""
         inside = f"any dump in {path}. " if source.is_dir() else ""
         raise FormatError(f"Cannot read {inside}{problems[0]}{more}.")
+    if problems:
+        get_logger("DUMPS").warning("Skipped %s%s.", problems[0], more)
 
     runs = executions(found.tensors)
     stamps = [tensor.operator.stamp_us for tensor in found.tensors if tensor.operator.stamp_us]

@@ -17,7 +17,7 @@ from gpudebug.formats.dumps.container import TensorType, encode_header
 from gpudebug.formats.dumps.progress import progress
 from gpudebug.store.files import atomic_write
 from gpudebug.store.tables.tensors import parse_shape, tensor_listing
-from gpudebug.store.tensors.arrays import row_array
+from gpudebug.store.tensors.arrays import HOW_TO_KEEP, row_array
 from gpudebug.store.tensors.dtypes import parse_dtype
 from gpudebug.store.tensors.pieces import pieces
 from gpudebug.store.trace import Trace
@@ -67,10 +67,7 @@ def _kept_rows(trace: Trace) -> dict[Any, Row]:
     listing = tensor_listing(trace)
     kept = listing[listing["blob"] != ""]
     if kept.empty:
-        raise UsageError(
-            "This recording holds no tensor values to export. "
-            "Record with --keep, --keep-line, --keep-every or --keep-all."
-        )
+        raise UsageError(f"This recording holds no tensor values to export. {HOW_TO_KEEP}")
     return dict(kept.to_dict("index"))
 
 

@@ -86,6 +86,13 @@ def tensor_listing(trace: Trace) -> pd.DataFrame:
     return table.listing if isinstance(table, UnmeasuredTensors) else trace.table(TENSORS)
 
 
+def tensor_count(trace: Trace) -> int:
+    table = trace.tables.get(TENSORS.name)
+    if isinstance(table, UnmeasuredTensors):
+        return len(table.listing)
+    return len(trace.stored_table(TENSORS.name) or ())
+
+
 def measured_rows(trace: Trace, labels: Sequence[int]) -> pd.DataFrame:
     """These rows of TENSORS with their statistics, reading the values of no others."""
     table = trace.tables.get(TENSORS.name)

@@ -13,6 +13,7 @@ from gpudebug.store.tensors.payload import Payload
 from gpudebug.store.trace import Bytes, Trace
 
 Blobs = Mapping[str, Callable[[], Bytes]]
+HOW_TO_KEEP = "Record with --keep, --keep-line, --keep-every or --keep-all."
 
 
 def tensor_array(trace: Trace, label: int) -> NDArray[Any]:
@@ -29,11 +30,10 @@ def tensor_array(trace: Trace, label: int) -> NDArray[Any]:
         )
     row = listing.iloc[position].to_dict()
     if not row["blob"]:
-        remedy = "Record with --keep, --keep-line, --keep-every or --keep-all."
         why = row["note"] or "only its statistics were recorded"
         raise UsageError(
             f"The values of {tensor_title(row)} were not kept: {why}."
-            + ("" if row["file"] else f" {remedy}")
+            + ("" if row["file"] else f" {HOW_TO_KEEP}")
         )
     if row["note"].startswith("raw"):
         warnings.warn(f"{tensor_title(row)} comes back {row['note']}.", stacklevel=4)

@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 PIECE_VALUES = 1 << 16  # as float64, a few of these stay in the processor's cache
+_RUN_VALUES = 32
 
 
 def pieces(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
-    """Flat stretches in row-major order. Arrays of one shape are cut alike, whatever the strides."""
+    """Flat stretches in row-major order. Arrays of one shape are cut alike."""
     if array.size <= PIECE_VALUES:
         yield array.reshape(-1)
     elif rows := PIECE_VALUES // (array.size // len(array)):
@@ -22,10 +23,11 @@ def pieces(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
 
 
 def sample(array: NDArray[Any], count: int) -> NDArray[Any]:
-    """All the values, or `count` of them drawn at random, the same ones each time."""
+    """All the values, or `count` of them, the same each time: short runs, to touch few pages."""
     if array.size <= count:
         return array.reshape(-1)
-    chosen = np.sort(np.random.default_rng(0).integers(0, array.size, count))
+    starts = np.sort(np.random.default_rng(0).integers(0, array.size, count // _RUN_VALUES))
+    chosen = np.add.outer(starts, np.arange(_RUN_VALUES)).reshape(-1) % array.size
     return array[np.unravel_index(chosen, array.shape)]
 
 

@@ -52,7 +52,7 @@ def calls_of(table: pd.DataFrame) -> list[Call]:
 
 
 def align(before: list[Call], after: list[Call]) -> list[Pair]:
-    """Every call once, in the order of `before`; one that only `after` has follows its neighbour."""
+    """Each call once, in the order of `before`. An extra one of `after` follows its neighbour."""
     partners = dict(_partners(before, after))
     matched = {partner: call for call, partner in partners.items()}
     extra: dict[Call | None, list[Pair]] = {}

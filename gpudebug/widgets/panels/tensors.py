@@ -1,0 +1,190 @@
+"""The tensors tab: magnitudes over the calls, the table, and the chosen tensor."""
+
+import threading
+from typing import Any
+
+import ipywidgets
+import numpy as np
+import pandas as pd
+
+from gpudebug.analysis.nonfinite import first_nonfinite
+from gpudebug.analysis.tensor_pictures import is_nonfinite
+from gpudebug.capture.session import muted
+from gpudebug.store.tables.tensors import TENSORS, parse_shape, tensor_count
+from gpudebug.store.trace import Trace
+from gpudebug.units import format_line
+from gpudebug.widgets.magnitude_plot import MagnitudePlot
+from gpudebug.widgets.panel import Focus, Panel
+from gpudebug.widgets.table import Column, Table
+from gpudebug.widgets.tensor_inspector import TensorInspector, format_number
+
+
+def _brief(value: float) -> str:
+    return "" if np.isnan(value) else f"{value:.4g}"
+
+
+COLUMNS = [
+    Column("label", "#", style="muted"),
+    Column("op", "Op", style="code"),
+    Column("tensor", "Tensor"),
+    Column("where", "Where", style="wide muted"),
+    Column("rank", "Rank"),
+    Column("step", "Step"),
+    Column("dtype", "Dtype"),
+    Column("shape", "Shape"),
+    Column("min", "Min", _brief),
+    Column("max", "Max", _brief),
+    Column("mean", "Mean", _brief),
+    Column("nan_count", "NaN", format_number),
+    Column("inf_count", "Inf", format_number),
+    Column("values", "Values", style="muted"),
+]
+# A choice -> the column that is true for its rows.
+FILTERS = {
+    "All tensors": "any",
+    "Outputs": "is_output",
+    "With NaN or inf": "nonfinite",
+    "With values": "kept",
+}
+
+
+class TensorsPanel(Panel):
+    title = "Tensors"
+
+    @staticmethod
+    def has_content(trace: Trace) -> bool:
+        return tensor_count(trace) > 0
+
+    def __init__(self, trace: Trace, focus: Focus) -> None:
+        super().__init__(trace, focus)
+        self._lock = threading.RLock()  # a live refresh and the browser use different threads
+        self._rows = _rows(trace)
+        self._user_chose = False
+        self._showing = False  # while true, a change of selection or focus is our own doing
+        self.filter = ipywidgets.Dropdown(options=list(FILTERS), layout={"width": "150px"})
+        self.first = ipywidgets.Button(description="First NaN or inf", layout={"width": "auto"})
+        self.plot = MagnitudePlot(self._rows)
+        empty_text = "No tensor passes this filter."
+        self.table = Table(
+            self._rows, self._columns(), page_size=8, tone="tone", empty_text=empty_text
+        )
+        self.inspector = TensorInspector()
+        controls = ipywidgets.HBox([self.filter, self.first])
+        self.widget = ipywidgets.VBox([controls, self.plot, self.table, self.inspector])
+        self.widget.add_class("gd")
+        self._show_default()
+        self.filter.observe(self._apply_filter, "value")
+        self.first.on_click(self._go_to_first)
+        self.table.observe(self._picked, "selected")
+        self.plot.observe(self._picked, "selected")
+        focus.observe(self._follow, ["call_id", "line"])
+
+    def refresh(self, trace: Trace) -> None:
+        with self._lock:
+            super().refresh(trace)
+            if tensor_count(trace) != len(self._rows):
+                self._rows = _rows(trace)
+                self._apply_filter()
+                self._show_default()
+
+    def close(self) -> None:
+        self.focus.unobserve(self._follow, ["call_id", "line"])
+        super().close()
+
+    def _columns(self) -> list[Column]:
+        return [column for column in COLUMNS if column.name != "rank" or self._rows["rank"].any()]
+
+    def _apply_filter(self, change: Any = None) -> None:
+        with self._lock, muted():
+            rows = self._rows[self._rows[FILTERS[self.filter.value]]]
+            self.table.set_frame(rows, self._columns())
+            self.plot.set_rows(rows)
+
+    def _first_nonfinite(self) -> int | None:
+        row = first_nonfinite(self.trace) if self._rows["nonfinite"].any() else None
+        return None if row is None else int(str(row.name))
+
+    def _show_default(self) -> None:
+        """The first NaN, or else the first output that has values to look at."""
+        label = self._first_nonfinite()
+        self.first.layout.display = "none" if label is None else None
+        if self._user_chose or self._rows.empty:
+            return
+        if label is None:
+            label = int((2 * self._rows["kept"] + self._rows["is_output"]).argmax())
+        self._show(label)
+
+    def _show(self, label: int, *, tell_focus: bool = False) -> None:
+        self._showing = True
+        try:
+            if label not in self.table.frame.index:
+                self.filter.index = 0
+            self.table.selected = self.plot.selected = label
+            if label != self.inspector.about.get("label"):
+                self.inspector.show(self.trace, label)
+            if tell_focus:
+                self._tell_focus(self._rows.iloc[label])
+        finally:
+            self._showing = False
+
+    def _tell_focus(self, row: "pd.Series[Any]") -> None:
+        if row["filename"]:
+            self.focus.line = (row["filename"], int(row["lineno"]))
+        if not pd.isna(row["call_id"]) and row["call_id"] >= 0:
+            self.focus.call_id = int(row["call_id"])
+        self.focus.time_ns = int(row["time_ns"])
+
+    def _picked(self, change: Any) -> None:
+        self._choose(change.new, tell_focus=True)
+
+    def _go_to_first(self, button: Any) -> None:
+        with muted():
+            self._choose(self._first_nonfinite(), tell_focus=True)
+
+    def _follow(self, change: Any) -> None:
+        if change.new is None or self._showing:
+            return
+        with muted():
+            rows = self._rows
+            if change.name == "call_id":
+                rows = rows[(rows["call_id"] == change.new).fillna(False)]
+            else:
+                rows = rows[(rows["filename"] == change.new[0]) & (rows["lineno"] == change.new[1])]
+            if len(rows) and self.table.selected not in rows.index:
+                self._choose(int(rows["is_output"].idxmax()), tell_focus=False)
+
+    def _choose(self, label: int | None, *, tell_focus: bool) -> None:
+        with self._lock, muted():
+            if label is not None and not self._showing:
+                self._user_chose = True
+                self._show(label, tell_focus=tell_focus)
+
+
+def _rows(trace: Trace) -> pd.DataFrame:
+    rows = trace.table(TENSORS)
+    nonfinite, kept = is_nonfinite(rows), rows["blob"] != ""
+    return rows.assign(
+        label=rows.index,
+        tensor=_texts(rows, ["io", "slot"], "{} {}".format),
+        where=_texts(rows, ["filename", "lineno", "module"], _where),
+        shape=_texts(rows, ["shape"], lambda shape: str(parse_shape(shape))),
+        inf_count=rows["posinf_count"].add(rows["neginf_count"], fill_value=0),
+        values=pd.Categorical.from_codes(kept.to_numpy(np.int8), pd.Index(["", "kept"])),
+        tone=pd.Categorical.from_codes(nonfinite.to_numpy(np.int8), pd.Index(["", "error"])),
+        any=True,
+        is_output=rows["io"] == "output",
+        nonfinite=nonfinite,
+        kept=kept,
+    )
+
+
+def _where(filename: str, lineno: int, module: str) -> str:
+    return " ".join(filter(None, [format_line(filename, lineno) if filename else "", module]))
+
+
+def _texts(rows: pd.DataFrame, columns: list[str], text: Any) -> Any:
+    """`text(*values)` for each row, worked out once per distinct value. Sorts as the values do."""
+    groups = rows.groupby(columns)
+    distinct = groups.size().index.to_frame().itertuples(index=False)
+    codes, names = pd.factorize(pd.Series([text(*values) for values in distinct], dtype=object))
+    return pd.Categorical.from_codes(codes[groups.ngroup().to_numpy()], names, ordered=True)

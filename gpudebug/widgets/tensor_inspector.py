@@ -1,0 +1,171 @@
+"""One tensor: its statistics, a histogram, a heat map of a slice, and a window of values."""
+
+import math
+import threading
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import numpy as np
+import pandas as pd
+import traitlets
+from numpy.typing import NDArray
+
+from gpudebug.analysis import tensor_pictures as pictures
+from gpudebug.analysis.lines import source_line
+from gpudebug.analysis.statistics import is_numeric
+from gpudebug.analysis.tensor_pictures import Plane
+from gpudebug.capture.session import muted
+from gpudebug.errors import GpudebugError
+from gpudebug.store.tables.tensors import TENSORS, parse_shape
+from gpudebug.store.tensors.arrays import HOW_TO_KEEP, kept_array, tensor_title
+from gpudebug.store.trace import Trace
+from gpudebug.units import format_bytes, format_line
+from gpudebug.views.assets import bundle
+
+WEB = Path(__file__).parent / "web"
+STATISTICS = {
+    "min": "Min",
+    "max": "Max",
+    "mean": "Mean",
+    "l2_norm": "L2 norm",
+    "nan_count": "NaN",
+    "posinf_count": "+inf",
+    "neginf_count": "−inf",
+    "zero_count": "Zeros",
+}
+
+
+class TensorInspector(anywidget.AnyWidget):  # type: ignore[misc]
+    """The browser gets pictures of a fixed size, never the tensor."""
+
+    _esm = bundle("dom.js", WEB / "tensor_shared.js", WEB / "tensor_inspector.js")
+    _css = bundle("theme.css", WEB / "tensors.css")
+
+    about = traitlets.Dict().tag(sync=True)
+    heat = traitlets.Dict().tag(sync=True)
+    cursor = traitlets.Dict().tag(sync=True)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lock = threading.RLock()  # a live refresh and the browser use different threads
+        self._array: NDArray[Any] | None = None
+        self._plane = Plane.through(())
+        self.on_msg(self._receive)
+
+    def show(self, trace: Trace, label: int) -> None:
+        row = trace.table(TENSORS).iloc[label].to_dict()
+        array, absence = _values(trace, label, row)
+        about = _about(trace, label, row) | {"absence": absence}
+        if array is not None and math.isfinite(row["min"]):
+            about["histogram"] = _histogram(array, row["min"], row["max"])
+        with self._lock, self.hold_sync():
+            self._array, self.about = array, about
+            if array is None:
+                self.heat, self.cursor = {}, {}
+            else:
+                self._draw(array, Plane.through(_first_nonfinite(row) or (0,) * array.ndim))
+
+    def close(self) -> None:
+        self._array = None
+        super().close()
+
+    def _receive(self, widget: Any, message: dict[str, Any], buffers: Any) -> None:
+        with muted(), self._lock, self.hold_sync():
+            # A message about the tensor before this one may still have been on its way.
+            if self._array is None or message["label"] != self.about["label"]:
+                return
+            values = self._plane.of(self._array)
+            if "cell" in message:
+                point = pictures.extreme_in_cell(values, *message["cell"])
+                self._point_at(values, self._plane.moved_to(*point))
+                return
+            limits = zip(message["index"], self._array.shape, strict=True)
+            index = tuple(min(max(int(at), 0), length - 1) for at, length in limits)
+            plane = Plane(message["row_axis"], message["column_axis"], index)
+            if plane.moved_to(0, 0) == self._plane.moved_to(0, 0):
+                self._point_at(values, plane)
+            else:
+                self._draw(self._array, plane)
+
+    def _draw(self, array: NDArray[Any], plane: Plane) -> None:
+        values = plane.of(array)
+        cells = pictures.heat_map(values)
+        self.heat = {
+            "cells": cells.tobytes(),
+            "grid": cells.shape,
+            "cell": pictures.cell_shape(values),
+            "size": values.shape,
+        }
+        self._point_at(values, plane)
+
+    def _point_at(self, values: NDArray[Any], plane: Plane) -> None:
+        self._plane = plane
+        window = pictures.window(values, *plane.point)
+        row, column = plane.point
+        self.cursor = {
+            "row_axis": plane.row_axis,
+            "column_axis": plane.column_axis,
+            "index": plane.index,
+            "point": plane.point,
+            "in_window": [row - int(window.index[0]), column - int(window.columns[0])],
+            "window": window.to_html(border=0, float_format=format_number, classes="gd-values"),
+        }
+
+
+def format_number(value: Any) -> str:
+    if pd.isna(value):
+        return ""
+    return f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
+
+
+def _values(trace: Trace, label: int, row: dict[Any, Any]) -> tuple[NDArray[Any] | None, str]:
+    """The array to draw, or why there is none."""
+    try:
+        array = kept_array(trace, label)
+    except GpudebugError as error:
+        return None, str(error)
+    if array is None:
+        return None, "The values were not kept. " + HOW_TO_KEEP * (not row["file"])
+    if not array.size:
+        return None, "The tensor is empty."
+    if not is_numeric(array.dtype):
+        return None, f"Its values are not numbers; rec.tensor({label}) returns them."
+    return array, ""
+
+
+def _first_nonfinite(row: dict[Any, Any]) -> tuple[int, ...] | None:
+    shape = parse_shape(row["shape"])
+    for flat in (row["first_nan"], row["first_inf"]):
+        if not pd.isna(flat) and 0 <= flat < math.prod(shape):
+            return tuple(map(int, np.unravel_index(int(flat), shape)))
+    return None
+
+
+def _about(trace: Trace, label: int, row: dict[Any, Any]) -> dict[str, Any]:
+    shape = parse_shape(row["shape"])
+    place = format_line(row["filename"], row["lineno"]) if row["filename"] else ""
+    layout = f"stored {row['layout']}" if row["stored_shape"] else ""
+    facts = [f"{row['dtype']} {shape}", format_bytes(row["nbytes"]), layout, row["device"]]
+    facts += [row["module"], place, f"step {row['step']}", row["note"]]
+    return {
+        "label": label,
+        "title": f"{label}: {tensor_title(row)}",
+        "facts": " · ".join(filter(None, facts)),
+        "source": source_line(trace, row["filename"], row["lineno"]),
+        "shape": shape,
+        "statistics": [
+            {
+                "name": name,
+                "text": format_number(row[column]) or "–",
+                "alarm": ("nan" in column or "inf" in column) and bool(row[column]),
+            }
+            for column, name in STATISTICS.items()
+        ],
+    }
+
+
+def _histogram(array: NDArray[Any], low: float, high: float) -> dict[str, Any]:
+    sampled = pictures.HISTOGRAM_SAMPLE if array.size > pictures.HISTOGRAM_SAMPLE else 0
+    counts = pictures.histogram(array, low, high).tolist()
+    return {"counts": counts, "low": low, "high": high, "sampled": sampled}
