@@ -11,7 +11,7 @@ from gpudebug.capture.tensors.drivers import CupyDriver
 from gpudebug.capture.tensors.kernels import DeviceArray
 from gpudebug.capture.tensors.workspace import DeviceValues, Workspace
 
-DTYPES = ["f8", "f4", "f2", ml_dtypes.bfloat16, "c8", "c16", "i8", "i4", "i2", "u1", "?"]
+DTYPES = ["f8", "f4", "f2", ml_dtypes.bfloat16, "c8", "c16", "i8", "i4", "i2", "u1"]
 
 
 def compare(what: str, ours, peer) -> None:
@@ -23,6 +23,7 @@ def arrays(nbytes: int):
     random = np.random.default_rng(0)
     for dtype in map(np.dtype, DTYPES):
         yield dtype.name, (random.random(nbytes // dtype.itemsize, "f4") * 100).astype(dtype)
+    yield "bool, all false (max() stops at the first true)", random.random(nbytes, "f4") > 1
     square = random.random((1024, nbytes // 4096), "f4")
     yield "float32, transposed", square.T
     yield "float32, every other column", square[:, ::2]

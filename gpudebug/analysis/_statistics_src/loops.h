@@ -152,9 +152,16 @@ static void add_floats(Totals *t, const float *data, int count) {
     ADD_AS_DOUBLES(t, data, count)
 }
 
+#ifndef ADD_NARROW_VECTORS
+#define ADD_NARROW_VECTORS(t, data, count, is_signed) 0
+#endif
+
 /* Exact sums: `Sum` and `Squares` hold those of a whole block. */
 #define INTEGER_LOOP(name, type, Sum, Squares)                                \
     static void name(Totals *t, const type *data, int count) {                \
+        int done = ADD_NARROW_VECTORS(t, data, count, (type)-1 < 0);          \
+        if (done == count) return;                                            \
+        data += done, count -= done;                                          \
         type low = data[0], high = low;                                       \
         Sum sum = 0;                                                          \
         Squares squares = 0;                                                  \
