@@ -6,12 +6,12 @@ from typing import Any
 import pandas as pd
 
 from gpudebug.analysis.holders import records
+from gpudebug.analysis.overview import LIBRARY_NAMES
 from gpudebug.units import format_bytes, format_count
-
-LIBRARY_NAMES = {"cupy": "CuPy", "rmm": "RMM", "torch": "PyTorch", "numpy": "NumPy"}
 
 # NVML's total exceeds the sum of its processes by a little. More than this is a hidden process.
 _UNOWNED_BYTES = 64 << 20
+_COUNTS = ["used_bytes", "reserved_bytes"]
 
 
 @dataclass(frozen=True)
@@ -108,6 +108,3 @@ def _sheet(state: Any, pools: pd.DataFrame) -> Sheet:
             others = rest - outside
     parts = (outside, others, unsplit, driver, free)
     return Sheet(state.device, total, in_use, cached, *parts, state.other_pids, pools)
-
-
-_COUNTS = ["used_bytes", "reserved_bytes"]

@@ -4,6 +4,7 @@ from typing import Any
 
 import pandas as pd
 
+from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_count, format_line
 
 STALE_KINDS = {
@@ -12,7 +13,8 @@ STALE_KINDS = {
     "cycle": "reference cycles that wait for the collector",
     "cache": "cached FFT plans",
 }
-_SUBSCRIPT = r"(?<!^Out)\[[^\[\]]*\]|(?<=<lru_cache) of \([^<>]*\)"
+SAVED_FOR_BACKWARD = ".grad_fn.<saved for backward>"
+_SUBSCRIPT = r"(?<!^Out)(?<! In)\[[^\[\]]*\]|(?<=<lru_cache) of \([^<>]*\)"
 _SAME = ["device", "allocator", "memory", "kind", "releasable", "filename", "lineno", "call", "run"]
 
 
@@ -21,12 +23,14 @@ def grouped(buffers: pd.DataFrame) -> pd.DataFrame:
     pattern = buffers["path"].str.replace(
         _SUBSCRIPT, lambda match: "[*]" if match[0][0] == "[" else "", regex=True
     )
-    rows = buffers.assign(pattern=pattern, run=buffers.get("run", 0))
+    rows = buffers.assign(
+        pattern=pattern, run=buffers.get("run", 0), buffers=buffers.get("buffers", 1)
+    )
     rows = rows.groupby([*_SAME, "pattern"], sort=False, as_index=False).agg(
         path=("path", "first"),
         paths=("path", "nunique"),
         also_held_by=("also_held_by", "first"),
-        buffers=("nbytes", "size"),
+        buffers=("buffers", "sum"),
         nbytes=("nbytes", "sum"),
         view_bytes=("view_bytes", "sum"),
     )
@@ -40,13 +44,16 @@ def place(filename: str, lineno: int, cell: str = "") -> str:
     return f"line {lineno}" if filename and filename == cell else format_line(filename, lineno)
 
 
-def printable(rows: pd.DataFrame, cell: str = "", limit: int = 8) -> pd.DataFrame:
+def printable(
+    rows: pd.DataFrame, cell: str = "", limit: int = 8, kinds: bool = False
+) -> pd.DataFrame:
     """Size, Made at and Held by, for the largest of `grouped` rows and then for the rest."""
     shown = [
         {
             "Size": format_bytes(row.nbytes),
             "Device": row.device
             + (f" ({row.memory})" if row.memory in ("managed", "pinned") else ""),
+            "Kind": row.kind,
             "Made at": _made_at(row, cell),
             "Held by": held_by(row),
         }
@@ -55,10 +62,10 @@ def printable(rows: pd.DataFrame, cell: str = "", limit: int = 8) -> pd.DataFram
     if len(rest := rows.iloc[limit:]):
         more = f"({format_count(int(rest['buffers'].sum()), 'smaller buffer')})"
         shown.append({"Size": format_bytes(rest["nbytes"].sum()), "Held by": more})
-    table = pd.DataFrame(shown, columns=["Size", "Device", "Made at", "Held by"]).fillna("")
-    unneeded = ["Made at"] * (table["Made at"] == "").all()
+    table = pd.DataFrame(shown, columns=["Size", "Device", "Kind", "Made at", "Held by"]).fillna("")
+    unneeded = ["Made at"] * (not any(table["Made at"]))
     unneeded += ["Device"] * (len(rows[["device", "memory"]].drop_duplicates()) < 2)
-    return table.drop(columns=unneeded)
+    return table.drop(columns=unneeded + ["Kind"] * (not kinds))
 
 
 def held_by(row: Any) -> str:
@@ -71,6 +78,40 @@ def held_by(row: Any) -> str:
     notes = [format_count(row.buffers, "buffer")] * (row.buffers > 1)
     notes += ["unreachable; waits for the collector"] * (row.kind == "cycle")
     return f"{names} ({'; '.join(notes)})" if notes else names
+
+
+def stale_sentences(stale: pd.DataFrame, verb: str = "is") -> list[str]:
+    lines = []
+    for kind, holder in (STALE_KINDS | {"traceback": "an error"}).items():
+        if len(rows := grouped(stale[stale["kind"] == kind])):
+            major = rows[rows["nbytes"] >= rows["nbytes"].max() / 100]
+            names = [
+                name for row in records(major) for name in (row.path, row.also_held_by) if name
+            ]
+            size = format_bytes(rows["nbytes"].sum())
+            lines.append(f"{size} {verb} held only by {holder}: {_shortened(names)}")
+    return lines
+
+
+def _shortened(paths: list[str]) -> str:
+    """Locals of one function are told together: `forward(): h, attn`."""
+    names, function = [], None
+    for path in dict.fromkeys(paths):
+        start, colon, name = path.partition("(): ")
+        names.append(name if colon and start == function else path)
+        function = start
+    return listed(names, 6)
+
+
+def release_step(trace: Trace, nbytes: int = 0, ends_debug: str = "") -> str:
+    return release_advice("execution_count" in trace.meta, nbytes, ends_debug)
+
+
+def release_advice(in_notebook: bool, nbytes: int, ends_debug: str) -> str:
+    effects = [f"frees {format_bytes(nbytes)}"] * bool(nbytes)
+    effects += [f"ends %debug for {ends_debug}"] * bool(ends_debug and in_notebook)
+    command = "%gpu_release" if in_notebook else "gpudebug.release()"
+    return f"{command} ({'; '.join(effects)})" if effects else command
 
 
 def listed(names: list[str], limit: int = 3) -> str:

@@ -10,53 +10,68 @@ from numpy.typing import NDArray
 from gpudebug.analysis.blocks import allocation_seqs
 from gpudebug.analysis.ledger import ledger
 from gpudebug.analysis.lines import lines
-from gpudebug.store.events import Action
 from gpudebug.store.tables.memory import POOLS, STACKS
 from gpudebug.store.trace import Trace
 
+# A recording, or a table like that of `survivors`.
+Source = Trace | pd.DataFrame
+_TEXTS = ["filename", "source", "call"]
+
 
 def origins(
-    traces: Iterable[Trace], addresses: NDArray[np.uint64], nbytes: NDArray[np.int64]
+    sources: Iterable[Source], addresses: NDArray[np.uint64], nbytes: NDArray[np.int64]
 ) -> pd.DataFrame:
-    """A row per buffer: filename, lineno, source, call, and `trace`, a position or -1.
+    """A row per buffer: filename, lineno, source and call.
 
-    `traces` are this process's, newest first. The newest that saw an address decides.
+    `sources` are this process's, newest first. The newest that saw an address decides.
     """
-    texts = {name: np.full(len(addresses), "", object) for name in ("filename", "source", "call")}
-    lineno, found_in = np.zeros(len(addresses), np.int64), np.full(len(addresses), -1)
+    columns = {name: np.full(len(addresses), "", object) for name in _TEXTS}
+    columns["lineno"] = np.zeros(len(addresses), np.int64)
     undecided = np.arange(len(addresses))
-    for position, trace in enumerate(traces):
-        if not len(undecided):
+    for source in sources:
+        seen = source.index if isinstance(source, pd.DataFrame) else source.events.read("address")
+        here = pd.Index(addresses[undecided]).isin(seen)
+        if here.any():
+            known = source if isinstance(source, pd.DataFrame) else survivors(source)
+            rows, found = matches(known, addresses[undecided], nbytes[undecided])
+            for name, values in columns.items():
+                values[undecided[found]] = known[name].to_numpy()[rows]
+        if not len(undecided := undecided[~here]):
             break
-        if not len(trace.events):
-            continue
-        seqs = surviving_seqs(trace)
-        live = pd.Series(seqs, trace.events.take("address", seqs))
-        live = live[~live.index.duplicated(keep="last")]
-        row = live.index.get_indexer(pd.Index(addresses[undecided]))
-        buffers, seqs = undecided[row >= 0], live.to_numpy()[row[row >= 0]]
-        sizes = [trace.events.take(name, seqs) for name in ("nbytes", "requested_bytes")]
-        same = (nbytes[buffers] == sizes[0]) | (nbytes[buffers] == sizes[1])
-        buffers, seqs = buffers[same], seqs[same]
-        places = lines(trace).table.iloc[ledger(trace).line_id[seqs]]
-        texts["filename"][buffers], texts["source"][buffers] = places["filename"], places["source"]
-        texts["call"][buffers] = _calls(trace, trace.events.take("stack_id", seqs))
-        lineno[buffers], found_in[buffers] = places["lineno"], position
-
-        book = ledger(trace)
-        ended = np.flatnonzero((book.action == Action.FREE) & (book.partner < 0))
-        gone = np.isin(addresses[undecided], trace.events.take("address", ended))
-        undecided = undecided[(row < 0) & ~gone]
-    columns = {name: pd.Series(values, dtype=object) for name, values in texts.items()}
-    return pd.DataFrame({**columns, "lineno": lineno, "trace": found_in})
+    return pd.DataFrame({name: pd.Series(v, dtype=v.dtype) for name, v in columns.items()})
 
 
-def surviving_seqs(trace: Trace) -> NDArray[np.int32]:
-    """The allocations in this process that the recording did not see freed."""
+def survivors(trace: Trace, limit: int | None = None) -> pd.DataFrame:
+    """By address, this process's blocks that were not seen freed, or the `limit` largest.
+
+    The columns: nbytes, requested_bytes, filename, lineno, source and call.
+    """
     book, seqs = ledger(trace), allocation_seqs(trace)
     seqs = seqs[book.partner[seqs] < 0]
     local = (trace.table(POOLS)["worker"] == "").to_numpy()
-    return seqs[local[book.pool_of_lane[book.lane_id[seqs]]] & (book.delta_bytes[seqs] > 0)]
+    seqs = seqs[local[book.pool_of_lane[book.lane_id[seqs]]] & (book.delta_bytes[seqs] > 0)]
+    if limit is not None and len(seqs) > limit:
+        seqs = np.sort(seqs[np.argsort(book.delta_bytes[seqs])[-limit:]])
+    places, take = lines(trace).table, trace.events.take
+    columns = {
+        "nbytes": book.delta_bytes[seqs],
+        "requested_bytes": take("requested_bytes", seqs),
+        **{c: places[c].to_numpy()[book.line_id[seqs]] for c in ("filename", "lineno", "source")},
+        "call": _calls(trace, take("stack_id", seqs)),
+    }
+    table = pd.DataFrame(columns, take("address", seqs))
+    return table[~table.index.duplicated(keep="last")]
+
+
+def matches(
+    known: pd.DataFrame, addresses: NDArray[np.uint64], nbytes: NDArray[np.int64]
+) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Rows of `known`, and the buffers that have their address and size."""
+    rows = known.index.get_indexer(pd.Index(addresses))
+    found = np.flatnonzero(rows >= 0)
+    sizes = [known[name].to_numpy()[rows[found]] for name in ("nbytes", "requested_bytes")]
+    found = found[(nbytes[found] == sizes[0]) | (nbytes[found] == sizes[1])]
+    return rows[found], found
 
 
 def _calls(trace: Trace, stack_ids: NDArray[Any]) -> list[str]:

@@ -1,6 +1,7 @@
 """Which objects refer to which, and the shortest way to each from a root."""
 
 import gc
+from types import CellType, MethodType
 from typing import Any
 
 import numpy as np
@@ -46,8 +47,7 @@ class Graph:
         self._reverse: tuple[tuple[Ids, Ids, Ids], tuple[Ids, Ids, Ids], Ids] | None = None
 
     def nodes_of(self, kinds: tuple[type, ...]) -> list[int]:
-        wanted = np.array([issubclass(kind, kinds) for kind in self._types])
-        return np.flatnonzero(wanted[self._type_id]).tolist() if wanted.any() else []
+        return np.flatnonzero(self._of_types(kinds)).tolist() if kinds else []
 
     def instances(self, kinds: tuple[type, ...]) -> list[Any]:
         return [self.objects[node] for node in self.nodes_of(kinds)]
@@ -58,9 +58,12 @@ class Graph:
     def leading_to(self, nodes: ArrayLike) -> tuple[Ids, list[Root]]:
         """The objects and the roots from which any of these nodes can be reached."""
         if self._reverse is None:
-            # Past a fence lies nothing but its root.
-            crossing = self._soft[self.targets] & (self.tier[self.sources] == Tier.VARIABLE)
-            kept = (self._fence[self.targets] == 0) | (self.sources >= self._first_root) | crossing
+            # Going back, a fence leads to its root only, and not to all that refers to it.
+            crossing = self._soft[self.targets] & (self.tier[self.sources] != Tier.MODULE)
+            own_root = (self.sources >= self._first_root) & (
+                self.tier[self.sources] != Tier.VARIABLE
+            )
+            kept = (self._fence[self.targets] == 0) | own_root | crossing
             edges = self._link(self.targets[kept], self.sources[kept])
             self._reverse = edges, self._new_tree(), np.empty(self.size, np.int32)
         edges, tree, queue = self._reverse
@@ -101,7 +104,10 @@ class Graph:
             self.tier[_spread(edges, (self.parent, self.depth, self.origin), queue, seeds)] = tier
             self.parent[closed] = _UNVISITED
 
-        # Garbage has no root. Its paths start at a member of the cycle that keeps it.
+        self._grow_from_cycles(edges, queue)
+
+    def _grow_from_cycles(self, edges: tuple[Ids, Ids, Ids], queue: Ids) -> None:
+        """Garbage has no root. Its paths start at a member of the cycle that keeps it."""
         garbage = self.parent == _UNVISITED
         inner = garbage[self.sources] & garbage[self.targets]
         sources, targets = self.sources[inner], self.targets[inner]
@@ -111,7 +117,14 @@ class Graph:
         for _ in range(len(members).bit_length()):  # doubling the steps back ends on a cycle
             referrer[members] = referrer[referrer[members]]
         starts = np.unique(referrer[members])
-        _spread(edges, (self.parent, self.depth, self.origin), queue, starts)
+        plain = self._of_types((dict, list, tuple, set, CellType, MethodType))[starts]
+        for seeds in (starts[~plain], starts[plain]):  # `<Model>.weights` says more than `<dict>`
+            seeds = seeds[self.parent[seeds] == _UNVISITED]
+            _spread(edges, (self.parent, self.depth, self.origin), queue, seeds)
+
+    def _of_types(self, kinds: tuple[type, ...]) -> NDArray[np.bool_]:
+        wanted = np.array([issubclass(kind, kinds) for kind in self._types])
+        return np.asarray(wanted[self._type_id])
 
     def _new_tree(self) -> tuple[Ids, Ids, Ids]:
         parent = np.full(self.size, _UNVISITED, np.int32)

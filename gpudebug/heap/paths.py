@@ -137,7 +137,7 @@ class _Speller:
             yield from ((item, ".<member>") for item in gc.get_referents(value))
         elif inert.is_a(value, np.ndarray):
             yield inert.field(np.ndarray, "base", value), ".base"
-            if inert.field(np.ndarray, "dtype", value) == object:
+            if inert.field(np.ndarray, "dtype", value).kind == "O":
                 for index, item in np.ndenumerate(np.ndarray.view(value, np.ndarray)):
                     if id(item) in wanted:
                         yield item, f"[{', '.join(map(str, index)) or '()'}]"
@@ -166,7 +166,7 @@ def _closure(function: FunctionType) -> Steps:
 
 
 def _cached_calls(wrapper: Any) -> Steps:
-    """A bounded cache shows the collector each key and then its result; an unbounded one, a dict."""
+    """A bounded cache shows the collector each key, then its result; an unbounded one, a dict."""
     referents = gc.get_referents(wrapper)
     caches = [item for item in referents if type(item) is dict and item is not vars(wrapper)]
     if not caches:

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -9,16 +10,15 @@ from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from gpudebug.analysis.holders import STALE_KINDS, grouped, listed, records
+from gpudebug.analysis.holders import grouped, listed, stale_sentences
+from gpudebug.analysis.origins import Source
 from gpudebug.heap import inert, pools, roots, states
 from gpudebug.heap.roots import Root, Tier
-from gpudebug.heap.search import Search, Survey, searching
-from gpudebug.store.trace import Trace
+from gpudebug.heap.search import RELEASABLE, Search, Survey, searching
 from gpudebug.units import format_bytes
-
-_KIND_NAMES = STALE_KINDS | {"traceback": "the last error"}
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,13 @@ class Release:
         return self.text
 
 
-def release(traces: Iterable[Trace] = (), *, dry_run: bool = False) -> Release:
+def release(traces: Iterable[Source] = (), *, dry_run: bool = False) -> Release:
     """Frees arrays that only history, the last error, cycles or FFT plans hold; empties pools."""
     with searching() as search:
         before = search.survey(traces)
         if dry_run:
             return _forecast(before)
-        stale = before.buffers[before.buffers["releasable"]]
+        watched = _watch_numpy_arrays(search)
         plan_caches = _let_go(search)
     for cache in plan_caches:
         cache.clear()
@@ -52,8 +52,19 @@ def release(traces: Iterable[Trace] = (), *, dry_run: bool = False) -> Release:
     _return_idle_blocks(cupy_pools)
     with searching() as search:
         after = search.survey()
-        alive = search.buffers.table["address"]
-    return _outcome(before, after, stale["address"].isin(alive).to_numpy())
+    return _outcome(before, after, [address for address, array in watched if array() is not None])
+
+
+def _watch_numpy_arrays(search: Search) -> list[tuple[int, "weakref.ref[Any]"]]:
+    """An array that only C code holds is invisible to a second search, and no pool counts it."""
+    buffers, objects = search.buffers, search.graph.objects
+    stale = buffers.table["tier"].isin(RELEASABLE).to_numpy()[buffers.handle_buffer]
+    addresses = buffers.table["address"].to_numpy()[buffers.handle_buffer[stale]]
+    return [
+        (address, weakref.ref(objects[node]))
+        for address, node in zip(addresses.tolist(), buffers.handle_node[stale], strict=True)
+        if inert.is_a(objects[node], np.ndarray)
+    ]
 
 
 def _let_go(search: Search) -> list[Any]:
@@ -119,7 +130,7 @@ def _return_idle_blocks(cupy_pools: list[Any]) -> None:
 def _forecast(survey: Survey) -> Release:
     stale = survey.buffers[survey.buffers["releasable"]]
     idle = _by_device(survey, idle=True)
-    lines = ["Dry run: nothing was released.", *_what_holds(stale)]
+    lines = ["Dry run: nothing was released.", *stale_sentences(stale)]
     for device in _devices(stale, idle):
         parts = [f"free {format_bytes(_on(stale, device))} of arrays"]
         parts += [f"return up to {format_bytes(idle[device])} of idle blocks"] * bool(idle[device])
@@ -131,11 +142,15 @@ def _forecast(survey: Survey) -> Release:
     return Release(int(stale["nbytes"].sum()), 0, "\n".join(lines + _still_held(survey)))
 
 
-def _outcome(before: Survey, after: Survey, survived: Any) -> Release:
+def _outcome(before: Survey, after: Survey, alive: list[int]) -> Release:
     stale = before.buffers[before.buffers["releasable"]]
+    seen = pd.MultiIndex.from_frame(after.buffers[["address", "nbytes"]])
+    survived = pd.MultiIndex.from_frame(stale[["address", "nbytes"]]).isin(seen)
+    survived &= (stale["allocator"] != "numpy").to_numpy()  # their addresses are soon reused
+    survived |= stale["address"].isin(np.array(alive, np.uint64)).to_numpy()
     freed = stale[~survived]
     returned = _by_device(before) - _by_device(after)
-    lines = _what_holds(freed, "was")
+    lines = stale_sentences(freed, "was")
     for device in _devices(freed, returned):
         line = f"{device}: released {format_bytes(_on(freed, device))} of arrays"
         back = f"; {format_bytes(returned[device])} came back to the driver"
@@ -155,26 +170,6 @@ def _outcome(before: Survey, after: Survey, survived: Any) -> Release:
             lines.append(f"{pool['device']}: {format_bytes(idle)} stays cached: {why}.")
     text = "\n".join(lines + _still_held(after))
     return Release(int(freed["nbytes"].sum()), returned.total(), text)
-
-
-def _what_holds(stale: pd.DataFrame, verb: str = "is") -> list[str]:
-    lines = []
-    for kind, holder in _KIND_NAMES.items():
-        if len(rows := grouped(stale[stale["kind"] == kind])):
-            names = [name for row in records(rows) for name in (row.path, row.also_held_by) if name]
-            size = format_bytes(rows["nbytes"].sum())
-            lines.append(f"{size} {verb} held only by {holder}: {_shortened(names)}")
-    return lines
-
-
-def _shortened(paths: list[str]) -> str:
-    """Locals of one function are told together: `forward(): h, attn`."""
-    names, function = [], None
-    for path in dict.fromkeys(paths):
-        start, colon, name = path.partition("(): ")
-        names.append(name if colon and start == function else path)
-        function = start
-    return listed(names, 6)
 
 
 def _still_held(survey: Survey) -> list[str]:

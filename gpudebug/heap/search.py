@@ -12,12 +12,11 @@ import numpy as np
 import pandas as pd
 
 from gpudebug.analysis.holders import listed
-from gpudebug.analysis.origins import origins
+from gpudebug.analysis.origins import Source, origins
 from gpudebug.heap import inert, paths, roots, states
 from gpudebug.heap.buffers import Buffers, find_buffers
 from gpudebug.heap.graph import Graph
 from gpudebug.heap.roots import Root, Tier
-from gpudebug.store.trace import Trace
 
 COLUMNS = [
     *["device", "nbytes", "kind", "path", "also_held_by", "view_bytes", "filename", "lineno"],
@@ -26,6 +25,7 @@ COLUMNS = [
 SPELLED_PATHS = 10_000  # smaller buffers get the start of their path only
 SHARED_LOOKUPS = 200  # and only this many get `also_held_by`
 LIBRARY_ARRAY_BYTES = 1 << 20  # a library's own host arrays are left out below this size
+CRUMB_BYTES = 4096  # and so are these in garbage, of which any closed figure leaves hundreds
 VIEW_WASTE_BYTES = 4096
 
 RELEASABLE = (Tier.HISTORY, Tier.TRACEBACK, Tier.PLAN_CACHE, Tier.GARBAGE)
@@ -48,19 +48,19 @@ _one_at_a_time = threading.RLock()
 class Survey:
     """What a search found, as plain data that keeps nothing alive."""
 
-    buffers: pd.DataFrame  # COLUMNS, and releasable, pooled, call, trace
+    buffers: pd.DataFrame  # COLUMNS, and releasable, pooled, call
     pools: list[states.Row]
     ends_debug: str  # the cell whose traceback a release would drop, if any
 
 
-def holders(traces: Iterable[Trace] = ()) -> pd.DataFrame:
+def holders(traces: Iterable[Source] = ()) -> pd.DataFrame:
     """The live buffers of CuPy, NumPy, PyTorch and RMM, largest first, each with its holder."""
     with collector_paused():
         return survey(traces).buffers[COLUMNS]
 
 
 def survey(
-    traces: Iterable[Trace] = (),
+    traces: Iterable[Source] = (),
     namespace: dict[str, Any] | None = None,
     error: BaseException | None = None,
     failed: Any = None,
@@ -100,7 +100,7 @@ class Search:
     graph: Graph
     buffers: Buffers
 
-    def survey(self, traces: Iterable[Trace] = (), failed: Any = None) -> Survey:
+    def survey(self, traces: Iterable[Source] = (), failed: Any = None) -> Survey:
         table = self.buffers.table
         pools = states.pool_states(table, self.cupy_pools(), failed)
         table = self._named(table[self._worth_listing(table)])
@@ -127,6 +127,9 @@ class Search:
         libraries = [at for at in np.unique(origin) if self._is_library(at)]
         foreign = np.isin(origin, libraries) | (table["tier"] == Tier.OUTSIDE)
         trivial = foreign & (table["nbytes"] < LIBRARY_ARRAY_BYTES)
+        crumbs = (table["tier"] == Tier.GARBAGE) & (table["nbytes"] < CRUMB_BYTES)
+        if table.loc[crumbs, "nbytes"].sum() < LIBRARY_ARRAY_BYTES:
+            trivial |= crumbs
         return (table["device"] != "host") | ~(trivial | (table["tier"] == Tier.RECORDING))
 
     def _is_library(self, origin: int) -> bool:

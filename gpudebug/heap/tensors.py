@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from gpudebug.analysis.holders import SAVED_FOR_BACKWARD
 from gpudebug.heap import inert
 from gpudebug.heap.graph import Graph
 from gpudebug.heap.handle import Handle
-
-SAVED = ".grad_fn.<saved for backward>"
 
 
 def torch_handles(graph: Graph) -> list[Handle]:
@@ -60,7 +59,9 @@ def _kept_by(tensor: Any, base: Any, visited: dict[int, Any]) -> Iterator[tuple[
         if function is None or id(function) in visited:
             continue
         visited[id(function)] = function
-        yield from ((saved, SAVED) for saved in _saved(function) if inert.is_a(saved, base))
+        yield from (
+            (saved, SAVED_FOR_BACKWARD) for saved in _saved(function) if inert.is_a(saved, base)
+        )
         with suppress(RuntimeError):
             pending += [following for following, _ in function.next_functions]
 

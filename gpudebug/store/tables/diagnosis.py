@@ -18,6 +18,7 @@ CHECKS = Schema(
     requested_bytes="int64",
     searched="bool",  # false: the pools were read, but nobody looked for holders
     out_of_memory="bool",  # at the end: the code ended in an out-of-memory error
+    run="int64",  # how often this cell has been traced, this time included
     ends_debug="str",  # the cell whose traceback a release would drop
 )
 

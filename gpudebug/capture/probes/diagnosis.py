@@ -1,0 +1,149 @@
+"""Looks at the live process when memory runs out or seems to pile up. Healthy code is spared."""
+
+import threading
+from typing import Any
+
+import pandas as pd
+
+from gpudebug.analysis.failures import is_out_of_memory
+from gpudebug.analysis.growth import MIN_BYTES, growing_lines
+from gpudebug.analysis.holders import grouped, records
+from gpudebug.capture import survivors
+from gpudebug.capture.probe import Probe
+from gpudebug.heap import free_lists, pools, search, states
+from gpudebug.store.events import Action
+from gpudebug.store.schema import Schema
+from gpudebug.store.tables.diagnosis import CHECKS, DEVICE_STATES, HOLDERS, POOL_STATES
+from gpudebug.store.trace import Trace
+
+# Code that spills and retries fails all the time. After the first few failures, looking at them
+# may take only this share of the run.
+FREE_CHECKS = 3
+TIME_SHARE = 0.05
+STORED_HOLDERS = 50  # per device and kind; the rest are added up
+
+
+class DiagnosisProbe(Probe):
+    def start(self) -> None:
+        self._spaces: dict[int, dict[str, Any]] = {}
+        self._examined: set[int] = set()
+        self._check_count = 0
+        self._spent_ns = 0
+        self._failed: Any = None
+        self._out_of_memory = False
+        self._survey: search.Survey | None = None
+        self._lock = threading.Lock()
+        if self.session.options.allocations:
+            self._contexts = states.devices_with_context()
+            self._run = survivors.next_run(self.session.meta.get("cell_key", ""))
+            self.session.pool_listeners.append(self._spaces.__setitem__)
+            self.session.failure_listeners.append(self._allocation_failed)
+
+    def stop(self, error: BaseException | None) -> None:
+        self._out_of_memory = is_out_of_memory(self.session.meta.get("error")) or (
+            error is not None and isinstance(error.__cause__, MemoryError)
+        )
+        if self._out_of_memory and self.session.options.allocations:
+            self._survey = self._search(self.session.snapshot(), error, self._failed)
+        self._failed = None
+
+    def finish(self, trace: Trace) -> None:
+        if not self.session.options.allocations:
+            return
+        self._note_bare_contexts()
+        rerun = survivors.update(trace, self._run)
+        has_failures = bool((trace.events.read("action") == Action.FAILURE).any())
+        grows = len(trace.events) and any(not line.worker for line in growing_lines(trace))
+        if self._survey or rerun or grows or has_failures:
+            survey = self._survey or self._search(trace)
+            runs = survivors.runs_of(survey.buffers, trace.meta.get("cell_key", ""), self._run)
+            self._store(survey, runs, moment="end", out_of_memory=self._out_of_memory)
+        elif scattered := _scattered_pools():
+            self._append(POOL_STATES, self._open_check(moment="end"), scattered)
+
+    def _allocation_failed(self, pool_id: int, requested_bytes: int, allocator: Any) -> None:
+        """Now is the time: the error will unwind these frames and replace the last traceback."""
+        self._failed = allocator
+        began_ns = self.session.now_ns()
+        affordable = self._check_count < FREE_CHECKS or self._spent_ns < TIME_SHARE * began_ns
+        if (pool_id in self._examined and not affordable) or not self._lock.acquire(blocking=False):
+            return
+        try:
+            self._examined.add(pool_id)
+            seq, space = self.session.recorder.event_count, self._spaces.get(pool_id, {})
+            self._store(
+                self._search(self.session.snapshot(), failed=allocator),
+                runs=0,
+                moment="failure",
+                seq=seq,
+                time_ns=began_ns,
+                device=space.get("device", ""),
+                allocator=space.get("allocator", ""),
+                requested_bytes=requested_bytes,
+            )
+        finally:
+            self._spent_ns += self.session.now_ns() - began_ns
+            self._lock.release()
+
+    def _search(
+        self, trace: Trace, error: BaseException | None = None, failed: Any = None
+    ) -> search.Survey:
+        return search.survey(survivors.sources(trace), self.session.namespace, error, failed)
+
+    def _store(self, survey: search.Survey, runs: Any, **check: Any) -> None:
+        check_id = self._open_check(searched=True, ends_debug=survey.ends_debug, **check)
+        host, host_limits = states.host_states()
+        used = {pool["device"] for pool in survey.pools} | {check.get("device") or "host"}
+        self._append(DEVICE_STATES, check_id, [*states.device_states(used), host])
+        pool_rows = [pool | _pinner(pool, survey.buffers) for pool in survey.pools]
+        self._append(POOL_STATES, check_id, pool_rows + host_limits)
+        holders = _shortened(grouped(survey.buffers.assign(run=runs)))
+        self._append(HOLDERS, check_id, holders.to_dict("records"))
+
+    def _open_check(self, **row: Any) -> int:
+        now = {"seq": self.session.recorder.event_count, "time_ns": self.session.now_ns()}
+        self._check_count += 1
+        self._append(CHECKS, self._check_count, [now | row | {"run": self._run}])
+        return self._check_count
+
+    def _append(self, schema: Schema, check_id: int, rows: list[Any]) -> None:
+        for row in rows:
+            self.session.append(schema, check_id=check_id, **row)
+
+    def _note_bare_contexts(self) -> None:
+        now = states.devices_with_context()
+        allocated_on = {space.get("device") for space in self._spaces.values()}
+        for device in sorted(now - self._contexts - allocated_on) if len(now) > 1 else ():
+            self.session.note(
+                "info",
+                f"This code created a CUDA context on {device}, which takes memory there, though "
+                "it allocated nothing on it. CUDA_VISIBLE_DEVICES keeps a process off a GPU.",
+            )
+
+
+def _scattered_pools() -> list[states.Row]:
+    return [
+        states.cupy_pool_state(pool)
+        for pool in pools.cupy_pools()
+        if pool.reserved_bytes - pool.used_bytes >= MIN_BYTES
+        and len(free_lists.arenas(pool.pool)) > 2
+    ]
+
+
+def _pinner(pool: states.Row, buffers: pd.DataFrame) -> states.Row:
+    """The largest buffer in the pool's emptiest segment."""
+    start = pool.get("segment_address", 0)
+    inside = buffers["address"].between(start, start + pool.get("segment_bytes", 0), "left")
+    for row in records(buffers[inside].head(1)):
+        return {"pinned_by": row.path, "pinned_filename": row.filename, "pinned_lineno": row.lineno}
+    return {}
+
+
+def _shortened(holders: pd.DataFrame) -> pd.DataFrame:
+    key = ["device", "allocator", "memory", "kind", "releasable", "run"]
+    minor = holders.groupby(key).cumcount() >= STORED_HOLDERS
+    if not minor.any():
+        return holders
+    rest = holders[minor].groupby(key, as_index=False)[["buffers", "nbytes", "view_bytes"]].sum()
+    rest = rest.assign(path="(others)", also_held_by="", filename="", lineno=0, call="")
+    return pd.concat([holders[~minor], rest], ignore_index=True)

@@ -1,0 +1,46 @@
+"""What `%gpu_holders` prints: each GPU's balance sheet, and who holds the buffers."""
+
+from collections.abc import Iterable
+
+from gpudebug.analysis import balance
+from gpudebug.analysis.findings import Finding, Severity
+from gpudebug.analysis.holders import grouped, printable, release_advice, stale_sentences
+from gpudebug.analysis.origins import Source
+from gpudebug.heap import search, states
+from gpudebug.store.tables.diagnosis import DEVICE_STATES, POOL_STATES
+from gpudebug.units import format_bytes, format_count
+from gpudebug.views.text import finding_text
+
+
+def holders_text(traces: Iterable[Source], limit: int) -> str:
+    with search.collector_paused():
+        survey = search.survey(traces)
+        sheets = _sheets(survey)
+        paragraphs = [line for sheet in sheets for line in balance.describe(sheet)]
+        idle = any(
+            nbytes for sheet in sheets for name, nbytes in sheet.cached.items() if name != "rmm"
+        )
+        return "\n".join([*paragraphs, finding_text(_listing(survey, idle, limit))])
+
+
+def _sheets(survey: search.Survey) -> list[balance.Sheet]:
+    devices = states.device_states({pool["device"] for pool in survey.pools})
+    return balance.sheets(
+        DEVICE_STATES.frame(DEVICE_STATES.build(devices)),
+        POOL_STATES.frame(POOL_STATES.build(survey.pools)),
+    )
+
+
+def _listing(survey: search.Survey, has_idle_blocks: bool, limit: int) -> Finding:
+    buffers = survey.buffers
+    stale = buffers[buffers["releasable"]]
+    step = release_advice(True, int(stale["nbytes"].sum()), survey.ends_debug)
+    step = step if len(stale) else f"{step} (returns idle pool blocks)" * has_idle_blocks
+    if buffers.empty:
+        return Finding(Severity.REMARK, "No arrays are alive.", next_step=step)
+    totals = buffers.groupby("device")["nbytes"].sum()
+    where = ", ".join(f"{format_bytes(nbytes)} on {device}" for device, nbytes in totals.items())
+    headline = f"{format_count(len(buffers), 'live buffer')}: {where}."
+    rows = grouped(buffers)
+    table = printable(rows, limit=limit, kinds=True)
+    return Finding(Severity.REMARK, headline, stale_sentences(stale), table, step)
