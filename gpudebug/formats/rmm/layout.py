@@ -99,8 +99,8 @@ def from_header(line: str) -> Layout | None:
             known = _LEGACY_NAMES | {"stream": "stream", "location": "location"}
         else:
             known = {name: name for name in RMM_COLUMNS + SPACE_COLUMNS} | {"sizebytes": "size"}
-            if names[:1] and names[0].endswith("thread") and "thread" not in names:
-                names[0] = "thread"  # after a logger's prefix
+            if names[-5:] == [*RMM_COLUMNS[1:]] and "".join(names[:-5]).endswith("thread"):
+                names[-6] = "thread"  # perhaps after a logger's prefix
         columns = [known.get(name, "") for name in names]
         if all(name in columns for name in _NEEDED):
             for name in filter(None, columns):

@@ -1,0 +1,101 @@
+"""Two runs compared: the lines that grew and the tensors that differ."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from gpudebug.analysis.diff import diff_lines, diff_spaces
+from gpudebug.analysis.findings import Finding, Severity
+from gpudebug.analysis.overview import space_name
+from gpudebug.formats.dumps.compare import compare_tensors, describe
+from gpudebug.store.tables.memory import SPACE
+from gpudebug.store.trace import Trace
+from gpudebug.units import format_bytes, format_count, format_line
+from gpudebug.views.text import finding_text
+
+MAX_SPACES = 6
+MAX_LINES = 10
+MAX_SOURCE_WIDTH = 60
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Diff:
+    """Printing it gives the verdict. `lines` and `tensors` are the tables behind that."""
+
+    lines: pd.DataFrame
+    tensors: pd.DataFrame
+    _spaces: pd.DataFrame = field(default_factory=pd.DataFrame)
+
+    def __repr__(self) -> str:
+        findings = _memory(self._spaces, self.lines)
+        if len(self.tensors):
+            findings.insert(0, Finding(Severity.REMARK, describe(self.tensors)))
+        return "\n\n".join(map(finding_text, findings)) or "Neither run has allocations or tensors."
+
+
+def diff(
+    before: Trace, after: Trace, *, rtol: float | None = None, atol: float | None = None
+) -> Diff:
+    tensors = compare_tensors(before, after, rtol, atol)
+    return Diff(diff_lines(before, after), tensors, diff_spaces(before, after))
+
+
+def _memory(spaces: pd.DataFrame, lines: pd.DataFrame) -> list[Finding]:
+    moved = spaces[["peak_bytes_change", "end_bytes_change"]].abs().max(axis=1)
+    shown = spaces.loc[sorted(moved.astype(float).nlargest(MAX_SPACES).index)]
+    found = []
+    for space in shown.itertuples():
+        own = (lines[SPACE] == [getattr(space, name) for name in SPACE]).all(axis=1)
+        found.append(_space(space, lines[own & (lines["status"] != "same")]))
+    if len(spaces) > len(shown):
+        more = format_count(len(spaces) - len(shown), "memory space")
+        found.append(Finding(Severity.REMARK, f"{more} changed less."))
+    return found
+
+
+def _space(space: Any, changed: pd.DataFrame) -> Finding:
+    def change(measure: str, formatter: Any = format_bytes) -> str:
+        old, new = (getattr(space, f"{measure}_{side}") for side in ("before", "after"))
+        if old == new:
+            return f"{formatter(new)}, unchanged"
+        return f"{formatter(old)} -> {formatter(new)} ({_signed(new - old, formatter)})"
+
+    only = (
+        "" if space.in_before == space.in_after else ", only " + ("before", "after")[space.in_after]
+    )
+    facts = [f"start {change('start_bytes')}"] if space.start_bytes_change else []
+    facts += [f"end {change('end_bytes')}", f"allocations {change('allocations', _count)}"]
+    if space.failures_before or space.failures_after:
+        facts.append(f"failures {change('failures', _count)}")
+    details = ["; ".join(facts)]
+    headline = f"{space_name(space)}{only}: peak {change('peak_bytes')}"
+    if not (changed["filename"] != "").any():
+        return Finding(Severity.REMARK, headline, details)
+    size = changed[["peak_bytes_change", "end_bytes_change", "total_bytes_change"]].abs()
+    weight = size.iloc[:, :2].max(axis=1) + size.iloc[:, 2] / (size.iloc[:, 2].max() + 1)
+    rows = changed.loc[sorted(weight.nlargest(MAX_LINES).index)]
+    if len(changed) > len(rows):
+        details.append(f"The {len(rows)} largest changes, of {len(changed):,} lines:")
+    table = {
+        "At peak": rows["peak_bytes_change"].map(_signed),
+        "Still live": rows["end_bytes_change"].map(_signed),
+        "Allocated": rows["total_bytes_change"].map(_signed),
+        "Allocations": [_signed(count, _count) for count in rows["allocations_change"]],
+        "Line": list(map(_label, rows.itertuples())),
+        "Source": rows["source"].str[:MAX_SOURCE_WIDTH],
+    }
+    return Finding(Severity.REMARK, headline, details, pd.DataFrame(table))
+
+
+def _label(line: Any) -> str:
+    status = f" ({line.status})" if line.status in ("new", "gone") else ""
+    return format_line(line.filename, line.lineno) + status
+
+
+def _count(number: int) -> str:
+    return f"{number:,}"
+
+
+def _signed(change: int, formatter: Any = format_bytes) -> str:
+    return f"{'+' if change > 0 else ''}{formatter(change)}" if change else ""
