@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from gpudebug.analysis.findings import Finding, Severity
 from gpudebug.analysis.ledger import ledger
@@ -22,7 +23,7 @@ NO_TASK = "(no task)"  # data that came from another worker, or from disk
 def worker_peaks(trace: Trace) -> pd.DataFrame:
     """A row per worker and device, GPUs first and then by peak.
 
-    `task` and `line` made the allocation that reached the peak, and `holder` is the task whose
+    `task` and `line` (if it is the user's) made the allocation that reached the peak, and `holder` is the task whose
     blocks made up most of it (`holder_bytes`). All are empty if the peak was at the start.
     """
     book, used, lanes = ledger(trace), usage(trace, "device"), trace.table(LANES)
@@ -42,7 +43,7 @@ def worker_peaks(trace: Trace) -> pd.DataFrame:
     peaks = used.groups.join(most.set_index("group_id")).assign(task="", line="")
     risen = peak_seq >= 0
     peaks.loc[risen, "task"] = tasks[book.lane_id[peak_seq[risen]]]
-    peaks.loc[risen, "line"] = lines(trace).table["label"].to_numpy()[book.line_id[peak_seq[risen]]]
+    peaks.loc[risen, "line"] = _user_lines(trace)[book.line_id[peak_seq[risen]]]
     peaks = peaks.fillna({"holder": "", "holder_bytes": 0}).astype({"holder_bytes": "int64"})
     peaks = peaks[peaks["worker"] != ""].assign(on_host=lambda rows: rows["device"] == "host")
     peaks = peaks.sort_values(["on_host", "peak_bytes"], ascending=[True, False], kind="stable")
@@ -67,7 +68,7 @@ def _highest(peaks: pd.DataFrame) -> Finding:
     headline = (
         f"The highest peak of {format_count(peaks['worker'].nunique(), 'worker')}: "
         f"{format_bytes(top['peak_bytes'])} on worker {top['worker']} ({top['device']}), "
-        + (f"{_in_task(top['task'])}, {top['line']}." if top["task"] else "held from the start.")
+        + (f"{_in_task(top['task'], top['line'])}." if top["task"] else "held from the start.")
     )
     details = []
     if top["holder"] != top["task"]:
@@ -109,14 +110,21 @@ def _death(trace: Trace, worker: Any, peaks: pd.DataFrame) -> Finding:
         f"{format_bytes(row['end_bytes'])} on {row['device']}"
         for row in peaks[peaks["worker"] == worker.worker].to_dict("records")
     )
+    task, line = lanes["task"].iloc[book.lane_id[last]], _user_lines(trace)[book.line_id[last]]
     detail = (
         f"It held {held}. Its last request, {format_duration(book.time_ns[last])} into the run, "
         f"was for {format_bytes(trace.events.take('nbytes', [last])[0])} "
-        f"{_in_task(lanes['task'].iloc[book.lane_id[last]])}, "
-        f"{lines(trace).table['label'].iloc[book.line_id[last]]}."
+        f"{_in_task(task, line)}."
     )
     return Finding(Severity.WARNING, headline, [detail])
 
 
-def _in_task(task: str) -> str:
-    return "outside any task" if task in ("", NO_TASK) else f"in task {task}"
+def _user_lines(trace: Trace) -> NDArray[Any]:
+    """Labels by line id. A line inside Dask, whose source is not saved, says less than the task."""
+    table = lines(trace).table
+    return table["label"].where(table["source"] != "", "").to_numpy(object)
+
+
+def _in_task(task: str, line: str = "") -> str:
+    place = "outside any task" if task in ("", NO_TASK) else f"in task {task}"
+    return f"{place}, {line}" if line else place

@@ -126,6 +126,12 @@ def driver_version() -> str | None:
     return version
 
 
+def cuda_major_version() -> int | None:
+    """The newest CUDA that the driver can run."""
+    version = _ask("nvmlSystemGetCudaDriverVersion")
+    return None if version is None else int(version) // 1000
+
+
 def forget() -> None:
     """The next call starts NVML and lists the GPUs afresh."""
     global _cuda_devices

@@ -1,9 +1,12 @@
 """Folds the recordings that Dask workers sent back into the client's."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
 
 from gpudebug.store import archive
 from gpudebug.store.events import Events
@@ -11,7 +14,8 @@ from gpudebug.store.merge import merge_traces
 from gpudebug.store.schema import Schema
 from gpudebug.store.tables.cluster import WORKERS
 from gpudebug.store.tables.context import NOTES
-from gpudebug.store.tables.memory import LANES
+from gpudebug.store.tables.logs import LOGS
+from gpudebug.store.tables.memory import LANES, STACKS
 from gpudebug.store.tables.vitals import VITALS
 from gpudebug.store.trace import Trace
 
@@ -20,10 +24,15 @@ from gpudebug.store.trace import Trace
 WORKER_UPDATES = Schema("worker_updates", blob="str", **WORKERS.columns)
 # On the client: what the workers report as they run. It stands in until their recordings arrive.
 WORKER_VITALS = Schema("worker_vitals", **VITALS.columns)
+# On the client: each line of each function that it has pickled, with the file that it is in.
+SHIPPED_LINES = Schema(
+    "shipped_lines", path="str", function="str", lineno="int64", filename="str", user="bool"
+)
 # On a worker, which traces no API calls: its events' `call_id` holds one of these tags instead.
 TASK_TAGS = Schema("task_tags", tag="int64", task="str")
 
 BLOB_FOLDER = "workers/"
+NO_FILE = "<dynamic-code>"  # what cloudpickle puts for a file name
 
 
 def merge(trace: Trace) -> Trace:
@@ -31,11 +40,14 @@ def merge(trace: Trace) -> Trace:
     workers = workers.sort_values("worker", key=lambda names: names.str.len(), kind="stable")
     arrived = workers[workers["blob"] != ""]
     names = arrived["worker"].tolist()
-    parts = [
-        _with_named_notes(archive.unpack(trace.blob(blob), f"The recording of worker {name}"), name)
-        for blob, name in zip(arrived["blob"], names, strict=True)
-    ]
-    staging = (WORKER_UPDATES.name, WORKER_VITALS.name)
+    parts, origins = [], _origins(trace.table(SHIPPED_LINES))
+    for blob, name in zip(arrived["blob"], names, strict=True):
+        part = archive.unpack(trace.blob(blob), f"The recording of worker {name}")
+        revised = {NOTES.name: _named_notes(part, name)} | {
+            schema.name: _placed(part, schema, origins) for schema in (STACKS, LOGS)
+        }
+        parts.append(replace(part, tables={**part.tables, **revised}))
+    staging = (WORKER_UPDATES.name, WORKER_VITALS.name, SHIPPED_LINES.name)
     tables = {name: table for name, table in trace.tables.items() if name not in staging}
     tables[WORKERS.name] = WORKERS.build(workers)
     if WORKER_VITALS.name in trace.tables and len(arrived) < len(workers):
@@ -58,7 +70,7 @@ def with_tasks(trace: Trace) -> Trace:
     tasks = [task_of_tag.get(known, "") for known in (pairs & 0xFFFFFFFF).tolist()]
     lanes = pd.concat([lanes, lanes.iloc[pairs >> 32].assign(task=tasks)]) if tasks else lanes
 
-    def read(name: str, start: int, stop: int) -> np.ndarray:  # type: ignore[type-arg]
+    def read(name: str, start: int, stop: int) -> NDArray[Any]:
         if name == "call_id":
             return np.full(stop - start, -1, np.int32)
         return (
@@ -72,12 +84,45 @@ def with_tasks(trace: Trace) -> Trace:
     return replace(trace, events=Events(len(lane_id), read), tables=tables)
 
 
-def _with_named_notes(part: Trace, worker: str) -> Trace:
+Origins = dict[tuple[str, str, int], tuple[str, bool]]
+
+
+def _origins(shipped: pd.DataFrame) -> Origins:
+    """A file, function and line as a worker has them -> the client's file, and if it is the user's.
+
+    Two files may have a function of one name on one line; then neither is guessed.
+    """
+    origins: Origins = {}
+    for path, qualified, lineno, filename, user in shipped.to_numpy().tolist():
+        for name in (path, path.rpartition("/")[2], NO_FILE):
+            for function in (qualified, qualified.rpartition(".")[2]):
+                key = (name, function, lineno)
+                if origins.setdefault(key, (filename, user))[0] != filename:
+                    origins[key] = (name, True)
+    return origins
+
+
+def _placed(part: Trace, schema: Schema, origins: Origins) -> pa.Table:
+    table = part.stored_table(schema.name) or schema.build([])
+    if not origins or not len(table):
+        return table
+    rows = part.table(schema)
+    places = zip(*(rows[name].tolist() for name in ("filename", "function", "lineno")), strict=True)
+    users = rows["user"].tolist() if "user" in rows else [True] * len(rows)
+    found = [
+        origins.get(place, (place[0], user)) for place, user in zip(places, users, strict=True)
+    ]
+    filenames, users = map(list, zip(*found, strict=True))
+    return schema.build(rows.assign(filename=filenames, user=users))
+
+
+def _named_notes(part: Trace, worker: str) -> pa.Table:
     """What was not traced is the same on every worker; a fault or a loss is one worker's."""
-    notes = part.table(NOTES).to_dict("records")
+    stored = part.stored_table(NOTES.name)
+    notes = [] if stored is None else stored.to_pylist()
     if reason := part.meta.get("write_error"):
         notes.append({"kind": "dropped", "text": f"Its recording stopped early: {reason}."})
     for note in notes:
         if note["kind"] in ("fault", "dropped"):
             note["text"] = f"Worker {worker}: {note['text']}"
-    return replace(part, tables={**part.tables, NOTES.name: NOTES.build(notes)})  # type: ignore[arg-type]
+    return NOTES.build(notes)

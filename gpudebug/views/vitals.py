@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from html import escape
 
 from gpudebug.analysis.sparklines import MAX_SERIES, Board, Series
-from gpudebug.analysis.vitals import format_number, format_value
+from gpudebug.analysis.vitals import as_number, format_number, format_value
 from gpudebug.units import format_duration
 
 WIDTH, HEIGHT = 400, 100  # of a sparkline's own coordinates
@@ -42,19 +42,22 @@ class Card:
 
     @property
     def alarming(self) -> bool:
-        return self.series.type == "float" and not math.isfinite(float(self.series.value))
+        return self.series.type == "float" and not math.isfinite(as_number(self.series.value))
 
     def scale(self, low: float, high: float) -> tuple[float, float]:
         """Gauges start at zero, so that a wobble does not look like a surge."""
         if not self.series.sampled:
             return (low, high) if high > low else (low - abs(low) - 1, high + abs(high) + 1)
         percent = 100 if self.series.attr.endswith(("_percent", "_c")) else 0
-        return 0, max(high, self.capacity or percent) or 1
+        return 0, max(high, self.capacity or percent or 1.25 * high) or 1
 
     def number(self, number: float) -> str:
         return format_number(number, self.series.attr, self.series.sampled)
 
     def footnote(self, extremes: tuple[float, float] | None) -> str:
+        if self.capacity:
+            peak = f"; peak {self.number(extremes[1])}" if extremes else ""
+            return f"of {self.number(self.capacity)}{peak}"
         low, high = map(self.number, extremes) if extremes else ("", "")
         return f"{low} to {high}" if low != high else ""
 
@@ -88,13 +91,12 @@ def _groups(board: Board) -> Iterator[tuple[str, list[Card]]]:
     """The user's own vitals first, then the GPUs', then the host's; the same for each worker."""
 
     def place(series: Series) -> tuple[object, ...]:
-        heading = _heading(series)
-        on_host = series.name in ("process", "host")
-        built_in = series.sampled or series.name == "CUDA"
+        on_host = _heading(series) == "Host" or series.name in ("process", "host")
+        built_in = series.sampled or (series.name, series.attr) == ("CUDA", "used")
         rank = list(LABELS).index(series.attr) if series.sampled and series.attr in LABELS else 0
-        order = (built_in, on_host, not series.sampled, series.name != "process", series.name, rank)
+        order = (on_host, not series.sampled, series.name != "process", series.name, rank)
         worker = (len(series.worker), series.worker)
-        return (*worker, bool(heading != "Yours"), *(order if built_in else ()))
+        return (*worker, built_in, *(order if built_in else ()))
 
     shown = [series for series in board.series.values() if not _is_capacity(series, board)]
     for heading, members in itertools.groupby(sorted(shown, key=place), _heading):
@@ -124,8 +126,8 @@ def _card(series: Series, board: Board) -> Card:
     total = board.series.get((series.worker, series.name, "memory_total_bytes"))
     if series.attr != "memory_used_bytes" or total is None:
         return Card(series, label, value, None)
-    value += f" of {format_value(total.value, total.type, total.attr, True)}"
-    return Card(series, label, value, float(total.value))
+    capacity = as_number(total.value)
+    return Card(series, label, value, capacity if math.isfinite(capacity) else None)
 
 
 def _card_html(card: Card, board: Board, cursor_ns: int | None) -> str:

@@ -15,12 +15,18 @@ from gpudebug.analysis.cluster import worker_peaks
 from gpudebug.errors import UsageError
 from gpudebug.store.tables.cluster import WORKERS
 from gpudebug.store.tables.context import NOTES
+from tests.support import cuda_on_host
 
 distributed = pytest.importorskip("distributed")
 dask = pytest.importorskip("dask")
 
 MIB = 1 << 20
-LOCAL = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.CRITICAL}
+LOCAL = {
+    "host": "127.0.0.1",
+    "protocol": "tcp://",
+    "scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+    "silence_logs": logging.CRITICAL,
+}
 
 
 @pytest.fixture(scope="module")
@@ -73,8 +79,12 @@ def allocate(client, worker, task, nbytes):
         return np.ones(nbytes, np.uint8)
 
     future = client.submit(make, key=f"{task}-{time.monotonic_ns()}", workers=[worker])
-    distributed.wait(future)
+    assert future.exception() is None
     return future
+
+
+def set_up_cupy(client):
+    client.run(lambda: bool(cuda_on_host.install_unless_real()))
 
 
 def big_blocks(rec):
@@ -125,6 +135,15 @@ def test_workers_are_merged_on_one_clock_with_their_tasks(client, cluster, tmp_p
     assert "8.0 MiB of it was made in task load" in report
     assert notes(rec, "dropped") == [] and "Dask client is active" not in report
     assert list(cluster.scratch.glob("*/recordings/*")) == []
+
+
+def test_task_keys_are_the_same_as_without_a_recording(client):
+    def task():
+        return 1
+
+    bare = client.submit(task).key
+    with recorded(client):
+        assert client.submit(task).key == bare
 
 
 def test_tasks_that_run_at_once_on_one_worker_are_told_apart(client):
@@ -276,28 +295,34 @@ def test_the_magic_names_the_cell_that_a_task_came_from(client, cluster, kernel)
         defined = kernel.ok("def spread():\n    return np.ones(5 << 20, 'u1').sum()")
         reply = kernel.ok("%%trace_alloc --dask client -o rec\nclient.submit(spread).result()")
         assert f"in task spread, In[{defined.count}] line 2" in reply.text
-        assert "np.ones(5 << 20" in kernel.eval(
-            "rec.by_line().query('worker != \"\"').source.sum()"
-        )
+        assert "5 << 20" in kernel.eval("rec.by_line().query('worker != \"\"').source.sum()")
         assert "Worker b" in kernel.ok("%%vitals --dask client\nimport time; time.sleep(1.5)").text
     finally:
         kernel.ok("client.close()")
 
 
 @pytest.mark.cupy
+def test_a_dask_array_gives_the_same_result_and_each_chunk_is_seen_once(client):
+    cuda_on_host.install_unless_real()  # dask.array imports CuPy, here and on the workers
+    set_up_cupy(client)
+    from dask import array
+
+    with recorded(client) as rec:
+        total = array.arange(8 * MIB, chunks=MIB, dtype="i4").persist().sum().compute()
+    assert total == np.arange(8 * MIB).sum()
+    chunks = rec.blocks.query("nbytes == 4 * @MIB and task == 'arange'")
+    assert len(chunks) == 8 and set(chunks["worker"]) <= {"a", "b"}
+
+
+@pytest.mark.cupy
 def test_cupy_peaks_and_failures_name_their_worker_and_task(client):
-    def set_up():
-        from tests.support import cuda_on_host
-
-        cuda_on_host.install_unless_real()
-
     def fill(nbytes):
         import cupy
 
         cupy.get_default_memory_pool().set_limit(16 * MIB)
         return cupy.empty(nbytes, "u1").nbytes
 
-    client.run(set_up)
+    set_up_cupy(client)
     with pytest.raises(MemoryError), recorded(client) as rec:
         client.submit(fill, 4 * MIB, key="small-1", workers=["a"]).result()
         client.submit(fill, 8 * MIB, key="large-1", workers=["b"]).result()

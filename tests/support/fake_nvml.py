@@ -40,6 +40,7 @@ class Card:
 class Machine:
     def __init__(self, cards):
         self.cards = list(cards)
+        self.cuda_version = 13000
         self.cuda = None  # the Cards in CUDA's order, once the process uses CUDA
         self.contexts = []  # those of them on which it has a context
 
@@ -52,6 +53,7 @@ class Machine:
         return {
             "nvmlInit": lambda: None,
             "nvmlSystemGetDriverVersion": lambda: "580.00",
+            "nvmlSystemGetCudaDriverVersion": lambda: self.cuda_version,
             "nvmlDeviceGetCount": lambda: len(self.cards),
             "nvmlDeviceGetHandleByIndex": lambda index: self.cards[index],
             "nvmlDeviceGetUUID": lambda c: ("GPU-" if c in self.cards else "MIG-") + c.uuid,

@@ -17,7 +17,6 @@ from gpudebug.capture.options import Options
 from gpudebug.capture.session import Session, muted
 from gpudebug.store import archive, cache, folder
 from gpudebug.store.cluster import with_tasks
-from gpudebug.store.tables.memory import STACKS
 
 PIECE_BYTES = 4 << 20
 NEWS_INTERVAL_S = 1.0
@@ -34,7 +33,7 @@ Message = dict[str, Any]
 
 
 class Agent:
-    def __init__(self, worker: Any, token: str, topic: str, cells: dict[str, str]) -> None:
+    def __init__(self, worker: Any, token: str, topic: str) -> None:
         self._worker, self._token, self._topic = worker, token, topic
         self._marker = f"{token}.json"
         self._session: Session | None = None
@@ -44,7 +43,7 @@ class Agent:
         self._changed: dict[tuple[str, str], vitals.Vital] = {}
         self._asked_at = 0.0
         if token not in recorded_here:
-            self._start(cells)
+            self._start()
 
     async def handle(self, action: str, **arguments: Any) -> Message:
         self._asked_at = time.monotonic()
@@ -72,7 +71,7 @@ class Agent:
             if self._own:
                 recorded_here.discard(self._token)
 
-    def _start(self, cells: dict[str, str]) -> None:
+    def _start(self) -> None:
         session = Session(Options(), title=f"Dask worker {self._worker.name}", dask_worker=True)
         session.start({})
         own = {
@@ -84,9 +83,6 @@ class Agent:
             "restarts": bool(self._worker.nanny),
         }
         try:
-            # Functions come from the client with the file names of its cells.
-            for filename, label in cells.items():
-                session.sources.add(filename, label)
             (session.entry.path / self._marker).write_text(json.dumps(own))
             self._tagger = TaskTagger.attach(self._worker, session)
         except BaseException:
@@ -165,10 +161,8 @@ class Agent:
 def _pack(entry: cache.Entry) -> Message:
     with muted():
         trace = with_tasks(folder.read(entry))
-        stacks = trace.table(STACKS)
         return {
             "nbytes": archive.save(trace, entry.path / _PACKED).stat().st_size,
             "started_ns": trace.meta["started_ns"],
             "killed": trace.meta["status"] == "unfinished",
-            "filenames": stacks["filename"][stacks["user"]].unique().tolist(),
         }

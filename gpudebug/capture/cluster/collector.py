@@ -14,7 +14,6 @@ from gpudebug.capture.cluster.agent import Message
 from gpudebug.capture.cluster.link import Link, NoAnswer
 from gpudebug.capture.probes.vitals import SPACING
 from gpudebug.capture.session import Session
-from gpudebug.capture.sources import _cells as cell_names
 from gpudebug.errors import UsageError
 from gpudebug.store.cluster import BLOB_FOLDER, WORKER_UPDATES, WORKER_VITALS
 from gpudebug.version import VERSION
@@ -44,7 +43,6 @@ class Collector:
         self._session, self._client = session, client
         self._token = f"gpudebug-{secrets.token_hex(8)}"
         self._link = Link(client, self._token)
-        self._cells = cell_names()
         self._runs: dict[str, Run] = {}
         self._refusals: dict[str, str] = {}  # by worker name
         self._silent: set[str] = set()
@@ -61,7 +59,7 @@ class Collector:
         with suppress(TimeoutError):  # a worker that is stuck starts when it wakes
             for plugin in (
                 plugins.scheduler_plugin(self._token, self._client.id),
-                plugins.worker_plugin(self._token, self._topic, self._cells, VERSION),
+                plugins.worker_plugin(self._token, self._topic, VERSION),
             ):
                 await self._register(plugin)
             addresses = await self._link.addresses()
@@ -214,7 +212,6 @@ class Collector:
                     answer = await ask(address, "read", run=name, offset=file.tell())
                     if not file.write(answer["piece"]):
                         raise NoAnswer("sent only part of it")
-        self._keep_sources(packed["filenames"])
         self._update(
             run,
             state="killed" if packed["killed"] else "whole",
@@ -224,9 +221,3 @@ class Collector:
         )
         run.arrived = True
         await ask(address, "drop", run=name)
-
-    def _keep_sources(self, filenames: list[str]) -> None:
-        """A worker has the code of the client's cells and scripts, but not their text."""
-        compiled_as = {label: filename for filename, label in self._cells.items()}
-        for filename in filenames:
-            self._session.sources.display_name(compiled_as.get(filename, filename))

@@ -8,7 +8,7 @@ cannot unpickle a plugin fails to start.
 from typing import Any
 
 
-def worker_plugin(token: str, topic: str, cells: dict[str, str], version: str) -> Any:
+def worker_plugin(token: str, topic: str, version: str) -> Any:
     """It answers to the operation `token`, and tells its news under `topic`."""
     from distributed import WorkerPlugin
 
@@ -24,7 +24,7 @@ def worker_plugin(token: str, topic: str, cells: dict[str, str], version: str) -
                     raise ImportError(f"it has gpudebug {gpudebug.__version__}")
                 from gpudebug.capture.cluster.agent import Agent
 
-                self.agent = Agent(worker, token, topic, cells)
+                self.agent = Agent(worker, token, topic)
                 worker.handlers[token] = self.agent.handle
             except Exception as error:
                 refusal = {

@@ -8,10 +8,12 @@ from gpudebug.errors import UsageError
 
 if TYPE_CHECKING:
     from gpudebug.capture.cluster.collector import Collector
+    from gpudebug.capture.cluster.shipped_code import ShippedCode
 
 
 class DaskProbe(Probe):
     _collector: "Collector | None" = None
+    _shipped: "ShippedCode | None" = None
 
     def start(self) -> None:
         client = self.session.options.dask
@@ -20,6 +22,7 @@ class DaskProbe(Probe):
             return
         _check(client)
         from gpudebug.capture.cluster.collector import Collector
+        from gpudebug.capture.cluster.shipped_code import ShippedCode
 
         self._collector = Collector(self.session, client)
         try:
@@ -27,6 +30,7 @@ class DaskProbe(Probe):
         except UsageError:
             self._release("the recording was cancelled")
             raise
+        self._shipped = ShippedCode(self.session)
 
     def poll(self) -> None:
         if self.session.options.dask is None:
@@ -34,6 +38,8 @@ class DaskProbe(Probe):
 
     def stop(self, error: BaseException | None) -> None:
         self.poll()
+        if self._shipped:
+            self._shipped.close()
         if not self._collector:
             return
         client, reason = self.session.options.dask, "collecting it was interrupted"
@@ -44,7 +50,7 @@ class DaskProbe(Probe):
                 client.sync(self._collector.finish)
                 reason = ""
         except OSError as failure:
-            reason = f"the Dask scheduler did not answer ({failure or 'timed out'})"
+            reason = f"the Dask scheduler did not answer ({str(failure) or 'timed out'})"
         finally:
             self._release(reason)
 
@@ -78,7 +84,9 @@ def _clients() -> list[Any]:
 
 def _has_own_processes(client: Any) -> bool:
     address = getattr(getattr(client, "scheduler", None), "address", "")
-    return getattr(client, "status", "") == "running" and not address.startswith("inproc")
+    threads = not getattr(getattr(client, "cluster", None), "processes", True)
+    running = getattr(client, "status", "") == "running"
+    return running and not (threads or address.startswith("inproc"))
 
 
 def _check(client: Any) -> None:
