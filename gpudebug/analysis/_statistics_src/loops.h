@@ -15,10 +15,10 @@ typedef VECTOR(int64_t) DoubleMask;
 
 /* Compilers do not find these instructions in SELECT. */
 #if defined(__x86_64__) && VECTOR_BYTES == 32
-#define MIN_float(a, b) __builtin_ia32_minps256(a, b)
-#define MAX_float(a, b) __builtin_ia32_maxps256(a, b)
-#define MIN_double(a, b) __builtin_ia32_minpd256(a, b)
-#define MAX_double(a, b) __builtin_ia32_maxpd256(a, b)
+#define MIN_float(a, b) _mm256_min_ps(a, b)
+#define MAX_float(a, b) _mm256_max_ps(a, b)
+#define MIN_double(a, b) _mm256_min_pd(a, b)
+#define MAX_double(a, b) _mm256_max_pd(a, b)
 #else
 #define MIN_float(a, b) SELECT((a) < (b), a, b)
 #define MAX_float(a, b) SELECT((a) > (b), a, b)
@@ -243,7 +243,7 @@ static inline void take_roots(double *data, int count) {
     int i = 0;
 #if defined(__x86_64__) && VECTOR_BYTES == 32 /* sqrt() sets errno, so it is not vectorised */
     for (; i + 4 <= count; i += 4)
-        *(Doubles *)(data + i) = __builtin_ia32_sqrtpd256(*(Doubles *)(data + i));
+        *(Doubles *)(data + i) = _mm256_sqrt_pd(*(Doubles *)(data + i));
 #endif
     for (; i < count; i++) data[i] = sqrt(data[i]);
 }

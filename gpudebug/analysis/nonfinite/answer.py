@@ -114,7 +114,7 @@ def _tell(trace: Trace, story: list[Origin]) -> list[str]:
 
 def _table(others: list[Origin]) -> pd.DataFrame | None:
     rows = [(origin.kind, origin.place, origin.reason) for origin in others[:_OTHERS_SHOWN]]
-    return pd.DataFrame(rows, columns=["Later", "Produced by", "From"]) if rows else None
+    return pd.DataFrame(rows, columns=["Also", "Produced by", "From"]) if rows else None
 
 
 def _next(trace: Trace, origin: Origin) -> str:

@@ -1,6 +1,7 @@
 """Why a call produced NaN or inf: the first index, the input values there, and the arithmetic."""
 
 import cmath
+import re
 from typing import Any
 
 import ml_dtypes
@@ -35,6 +36,7 @@ _NAN_FROM_FINITE = {
     "power": "a negative base with a fractional exponent",
 }
 _POLES = {"log": "log(0)", "log1p": "log(0)", "arcsin": "an input of ±1"}
+_ACCUMULATING = re.compile("sum|mean|prod|reduce|norm$|dot|mm$|matmul|conv")
 _DIVIDING = ("divide", "reciprocal", "rsqrt", "power")
 
 
@@ -99,9 +101,7 @@ def _reason(origin: Origin, call: Call, values: list[Any]) -> str:
             return "a division by zero"
         if not call.inputs_known or any(_may_hold_zero(tensor) for tensor in unseen):
             return "a division by zero or an overflow"
-    if call.role is not Role.ELEMENTWISE and not name.endswith(
-        ("sum", "mm", "matmul", "dot", "prod")
-    ):
+    if call.role is not Role.ELEMENTWISE and not _ACCUMULATING.search(name):
         return ""
     dtype = call.outputs[origin.slot].dtype
     return f"an overflow ({dtype.name} ends at {float(ml_dtypes.finfo(dtype).max):.5g})"

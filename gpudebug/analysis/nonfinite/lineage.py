@@ -104,16 +104,20 @@ class Lineage:
 
     def _confirm(self, call: Call) -> None:
         """Before a call takes the blame, checks that untraced code has not changed its inputs."""
-        if self.found_nan:
+        if self.found_nan or not any(self._suspects(call, kind) for kind in (NAN, INF)):
             return
-        for kind in (NAN, INF):
-            if any(t.count(kind) for t in call.outputs) and not any(
-                t.count(kind) for t in call.inputs
-            ):
-                for tensor in call.inputs:
-                    if tensor.values and tensor.reading.statistics and tensor.size:
-                        tensor.reading.statistics = tensor.values.statistics()
-                return
+        for tensor in call.inputs:
+            if tensor.values and tensor.reading.statistics and tensor.size:
+                tensor.reading.statistics = tensor.values.statistics()
+
+    def _suspects(self, call: Call, kind: str) -> bool:
+        place = (call.op, call.module, call.filename, call.lineno)
+        return (
+            any(tensor.count(kind) for tensor in call.outputs[: call.private_from])
+            and not any(tensor.count(kind) for tensor in call.inputs)
+            and not any(_is(value, kind) for value in call.constants)
+            and (kind, Cause.PRODUCED, *place) not in self._listed_at
+        )
 
     def _carried(self, call: Call, kind: str) -> Taint | None:
         """The most blameworthy taint of this kind among the inputs."""
