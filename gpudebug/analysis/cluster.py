@@ -23,8 +23,9 @@ NO_TASK = "(no task)"  # data that came from another worker, or from disk
 def worker_peaks(trace: Trace) -> pd.DataFrame:
     """A row per worker and device, GPUs first and then by peak.
 
-    `task` and `line` (if it is the user's) made the allocation that reached the peak, and `holder` is the task whose
-    blocks made up most of it (`holder_bytes`). All are empty if the peak was at the start.
+    `task` and `line` (if it is the user's) made the allocation that reached the peak, and
+    `holder` is the task whose blocks made up most of it (`holder_bytes`). All are empty if the
+    peak was at the start. Devices on which a worker held nothing are left out.
     """
     book, used, lanes = ledger(trace), usage(trace, "device"), trace.table(LANES)
     group_of_lane = used.group_of_pool[book.pool_of_lane]
@@ -45,7 +46,8 @@ def worker_peaks(trace: Trace) -> pd.DataFrame:
     peaks.loc[risen, "task"] = tasks[book.lane_id[peak_seq[risen]]]
     peaks.loc[risen, "line"] = _user_lines(trace)[book.line_id[peak_seq[risen]]]
     peaks = peaks.fillna({"holder": "", "holder_bytes": 0}).astype({"holder_bytes": "int64"})
-    peaks = peaks[peaks["worker"] != ""].assign(on_host=lambda rows: rows["device"] == "host")
+    peaks = peaks[(peaks["worker"] != "") & (peaks["peak_bytes"] > 0)]
+    peaks = peaks.assign(on_host=lambda rows: rows["device"] == "host")
     peaks = peaks.sort_values(["on_host", "peak_bytes"], ascending=[True, False], kind="stable")
     columns = ["worker", "device", "memory", "peak_bytes", "end_bytes", "task", "line"]
     return peaks[[*columns, "holder", "holder_bytes"]].reset_index(drop=True)
@@ -60,13 +62,13 @@ def findings(trace: Trace) -> list[Finding]:
     if len(killed) > LISTED:
         more = format_count(len(killed) - LISTED, "more worker")
         found.append(Finding(Severity.WARNING, f"{more} died."))
-    return found + ([_highest(peaks)] if len(peaks) else [])
+    return found + ([_highest(peaks, len(workers))] if len(peaks) else [])
 
 
-def _highest(peaks: pd.DataFrame) -> Finding:
+def _highest(peaks: pd.DataFrame, worker_count: int) -> Finding:
     top = peaks.iloc[0]
     headline = (
-        f"The highest peak of {format_count(peaks['worker'].nunique(), 'worker')}: "
+        f"The highest peak of {format_count(worker_count, 'worker')}: "
         f"{format_bytes(top['peak_bytes'])} on worker {top['worker']} ({top['device']}), "
         + (f"{_in_task(top['task'], top['line'])}." if top["task"] else "held from the start.")
     )
@@ -112,7 +114,7 @@ def _death(trace: Trace, worker: Any, peaks: pd.DataFrame) -> Finding:
     )
     task, line = lanes["task"].iloc[book.lane_id[last]], _user_lines(trace)[book.line_id[last]]
     detail = (
-        f"It held {held}. Its last request, {format_duration(book.time_ns[last])} into the run, "
+        f"It held {held or 'nothing'}. Its last request, {format_duration(book.time_ns[last])} into the run, "
         f"was for {format_bytes(trace.events.take('nbytes', [last])[0])} "
         f"{_in_task(task, line)}."
     )

@@ -90,6 +90,10 @@ def _on_worker(row: Any) -> str:
     return f" on worker {row.worker}" if row.worker else ""
 
 
+def _when(row: Any) -> str:
+    return f"{format_duration(row.time_ns)} into the run"
+
+
 def _shown(row: Any) -> str:
     return format_value(row.value, row.type, row.attr, row.sampled)
 
@@ -101,7 +105,7 @@ def _throttling(rows: pd.DataFrame) -> list[Finding]:
         Finding(
             Severity.WARNING,
             f"{first.name}{_on_worker(first)} was slowed down ({first.value}) "
-            f"{format_duration(first.time_ns)} into the run, so its timings are not typical.",
+            f"{_when(first)}, so its timings are not typical.",
             next_step="Check the card's cooling and power supply.",
         )
         for first in slowed.head(LISTED).itertuples()
@@ -118,8 +122,7 @@ def _not_finite(own: pd.DataFrame) -> list[Finding]:
     return [
         Finding(
             Severity.WARNING,
-            f"The vital {_label(first)} became {first.value} "
-            f"{format_duration(first.time_ns)} into the run.",
+            f"The vital {_label(first)} became {first.value} {_when(first)}.",
             next_step="%%trace_tensors finds the call that produced it.",
         )
         for first in numeric[was_finite & ~finite].head(1).itertuples()

@@ -27,7 +27,8 @@ def claims(path: Path, head: bytes) -> bool:
 
 
 def read(path: Path) -> Trace:
-    rows, unreadable = [], []
+    rows: list[dict[str, Any]] = []
+    unreadable = []
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         for number, line in enumerate(file, 1):
             if MARK not in line:

@@ -119,7 +119,7 @@ class LogsPanel(Panel):
         shown = self.table.frame
         if self.focus.time_ns is None or shown.empty:
             return None
-        return int((shown["time_ns"] - self.focus.time_ns).abs().idxmin())
+        return int(shown.index[abs(shown["time_ns"].to_numpy() - self.focus.time_ns).argmin()])
 
 
 def _rows(trace: Trace) -> pd.DataFrame:
