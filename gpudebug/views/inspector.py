@@ -14,7 +14,9 @@ from gpudebug.views.paging import Column, Pager
 
 MAX_ROWS = 10_000
 MAX_STACK_FRAMES = 64
+STILL_LIVE = np.iinfo(np.int64).max
 PAGE_SIZE = 8
+VISIBLE_SHARE = 0.02
 
 
 class Inspector:
@@ -24,8 +26,6 @@ class Inspector:
         self.table = selection_table(chart, picked, blocks.largest(MAX_ROWS))
         self.pager = Pager(_labelled(self.table), self._columns(), PAGE_SIZE)
         self.selected = int(self.table.index[0]) if len(blocks) else None
-        # The newest block alive at a spike is the one that made it.
-        self.newest_seq = int(blocks.alloc_seq.max(initial=-1))
         notes = [f"the table has the {MAX_ROWS:,} largest"] * (len(blocks) > MAX_ROWS)
         if isinstance(picked, Moment):
             total, listed = int(chart.curve.after([picked.seq]).sum()), int(blocks.nbytes.sum())
@@ -49,9 +49,12 @@ class Inspector:
             self.selected = block_id
             self.pager.turn_to(block_id)
 
-    def select_newest(self) -> None:
-        for block_id in self.table.index[self.table["alloc_seq"].fillna(-2) == self.newest_seq]:
-            self.select(block_id)
+    def select_cause(self) -> None:
+        """What made a spike: the newest block that is large enough to show beside the largest."""
+        new = self.table[self.table["alloc_seq"].notna()]
+        if len(new):
+            visible = new[new["nbytes"] >= new["nbytes"].max() * VISIBLE_SHARE]
+            self.select(int(visible["block_id"].max()))
 
     def resume(self, pager: Pager, selected: int | None) -> None:
         """Carries on where the reader was in an earlier list."""
@@ -77,7 +80,13 @@ class Inspector:
             columns.append(Column("age_ns", "Age", duration))
         else:
             columns.append(Column("change", "Change"))
-        columns += [Column("lifetime_ns", "Lifetime", duration), Column("line", "Made at")]
+
+        def lifetime(length: int) -> str:
+            return "still live" if length == STILL_LIVE else duration(length)
+
+        columns.append(Column("lifetime_ns", "Lifetime", lifetime))
+        if (self.table["filename"] != "").any() or self.table["alloc_seq"].isna().any():
+            columns.append(Column("line", "Made at"))
         for name in ("worker", "task", "stream", "thread"):
             if self.table[name].nunique() > 1:
                 columns.append(Column(name, name.title(), style="muted"))
@@ -98,4 +107,8 @@ def stack_frames(trace: Trace, stack_id: int) -> list[list[Any]]:
 def _labelled(table: pd.DataFrame) -> pd.DataFrame:
     labels = list(map(format_line, table["filename"], table["lineno"]))
     unknown = table["alloc_seq"].isna() & (table["stack_id"] < 0)
-    return table.assign(line=np.where(unknown, "(before the recording)", np.array(labels, object)))
+    lifetime = table["lifetime_ns"].mask(table["live"], STILL_LIVE)
+    return table.assign(
+        lifetime_ns=lifetime,
+        line=np.where(unknown, "(before the recording)", np.array(labels, object)),
+    )

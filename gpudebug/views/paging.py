@@ -19,7 +19,7 @@ class Column:
 
     name: str
     title: str | None = None
-    format: Callable[[Any], str] | None = None  # not called for None or NA; it is called for NaN
+    format: Callable[[Any], str] | None = None  # it gets NaN, but not None or NA
     style: str = ""  # any of "code", "muted", "wide" (takes the spare width), "wrap"
 
     def text(self, value: Any) -> str:

@@ -68,14 +68,15 @@ def picture(chart: Chart) -> bytes:
     with matplotlib.style.context("default"), warnings.catch_warnings(action="ignore"):
         figure = Figure(PICTURE_INCHES, PICTURE_DPI)
         # Fixed margins: a layout engine would draw everything twice.
-        draw(figure.add_axes((0.06, 0.16, 0.73, 0.73)), chart, Axis(chart.trace))
+        draw(figure.add_axes((0.08, 0.16, 0.71, 0.73)), chart, Axis(chart.trace))
         canvas = FigureCanvasAgg(figure)
         canvas.draw()  # type: ignore[no-untyped-call]
     pixels = np.asarray(canvas.buffer_rgba())  # type: ignore[no-untyped-call]
+    image = Image.fromarray(pixels).convert("RGB").quantize(64, Image.Quantize.FASTOCTREE)
+    # Averaging leaves the background a shade off white.
+    image.putpalette([255 if level > 250 else level for level in image.getpalette() or []])
     buffer = io.BytesIO()
-    Image.fromarray(pixels).convert("RGB").quantize(64, Image.Quantize.FASTOCTREE).save(
-        buffer, "png"
-    )
+    image.save(buffer, "png")
     return buffer.getvalue()
 
 
@@ -86,7 +87,8 @@ def draw(ax: Axes, chart: Chart, axis: Axis, span: tuple[float, float] | None = 
         x_scale = 1
     reserved_x, reserved = chart.reserved(axis, x0, x1, COLUMNS)
     most_reserved = int(reserved.max(initial=0))
-    in_scale = most_reserved <= RESERVED_IN_SCALE * chart.peak_bytes
+    floor = chart.baseline_bytes * chart.mostly_baseline
+    in_scale = most_reserved - floor <= RESERVED_IN_SCALE * (chart.peak_bytes - floor)
     top = max(chart.peak_bytes, most_reserved * in_scale, 1)
     byte_unit = format_bytes(top).split()[1]
     y_scale = parse_bytes(f"1 {byte_unit}")
@@ -116,7 +118,10 @@ def draw(ax: Axes, chart: Chart, axis: Axis, span: tuple[float, float] | None = 
     peak_x = float(axis.of_events(np.array([chart.totals.peak_seq]))[0])
     _mark_peak(ax, chart, (peak_x / x_scale, chart.peak_bytes / y_scale), peak_x > (x0 + x1) / 2)
 
-    ax.set(xlim=(x0 / x_scale, x1 / x_scale), ylim=(0, 1.16 * top / y_scale))
+    margin = 0.16 * (top - floor)
+    ax.set_xlim(x0 / x_scale, x1 / x_scale)
+    ax.set_ylim(max(floor - margin, 0) / y_scale, (top + margin) / y_scale)
+    ax.ticklabel_format(axis="y", useOffset=False)
     if axis.name == "event":
         ax.xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
         ax.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))

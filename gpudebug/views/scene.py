@@ -74,6 +74,8 @@ class Scene:
                 "x": float(self.axis.of_events(np.array([peak_seq]))[0]),
                 "bytes": chart.peak_bytes,
             },
+            "baseline_bytes": chart.baseline_bytes,
+            "squeezed": chart.mostly_baseline,
             "workers": self._workers(),
             "listing": listing(chart),
         }
@@ -89,6 +91,7 @@ class Scene:
             "look": self._look,
             "x0": x0,
             "x1": x1,
+            "column_width": (x1 - x0) / columns,
             "exact": steps.exact,
             "x": packed(steps.x, "f8"),
             "seq": packed(steps.seq, "i4"),

@@ -130,7 +130,7 @@ class CellView:
         with muted():
             if self._live_output:
                 # It moves below whatever the cell printed since, and survives its clear_output().
-                self._live_output.update({}, raw=True)
+                self._live_output.update({"text/plain": ""}, raw=True)
             if self._view:
                 self._view._rest()
             _display_report(trace)
@@ -187,7 +187,9 @@ def _same_recording(one: Trace, other: Trace) -> bool:
 
 
 def _display_report(trace: Trace) -> None:
-    display({"text/html": report_html(trace), "text/plain": report_text(trace)}, raw=True)
+    display(
+        {"text/html": report_html(trace, folded=True), "text/plain": report_text(trace)}, raw=True
+    )
 
 
 def _close_views(is_stale: Callable[[Any], bool]) -> None:

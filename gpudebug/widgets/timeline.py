@@ -13,13 +13,12 @@ import traitlets
 
 from gpudebug.analysis.blocks import blocks_table
 from gpudebug.analysis.lines import lines
-from gpudebug.analysis.timeline.bands import Filters
+from gpudebug.analysis.timeline.bands import Band, Filters
 from gpudebug.analysis.timeline.chart import Axis, Chart
 from gpudebug.analysis.timeline.scopes import find_scope
 from gpudebug.analysis.timeline.selection import Moment, Stretch, selection_table
 from gpudebug.capture.session import muted
 from gpudebug.log import get_logger
-from gpudebug.store.events import Action
 from gpudebug.store.trace import Trace
 from gpudebug.units import parse_bytes
 from gpudebug.views.assets import TIMELINE_SCRIPTS, TIMELINE_STYLES, bundle
@@ -46,6 +45,7 @@ class Timeline(anywidget.AnyWidget):  # type: ignore[misc]
         self._highlighted: int | None = None
         self._picked: Moment | Stretch | None = None
         self._span: list[float] = []
+        self._bands: list[Band] = []
         self._built: Scene | None = None
         self._inspector: Inspector | None = None
         self._leading = False  # while our own change of the focus is being announced
@@ -87,7 +87,10 @@ class Timeline(anywidget.AnyWidget):  # type: ignore[misc]
                 stream, thread = (int(get(n, "")) if get(n) else None for n in ("stream", "thread"))
                 filters = Filters(stream, thread, parse_bytes(get("least") or 0))
                 scope = find_scope(self._trace, get("scope"))
-                chart = Chart(self._trace, scope, filters, get("by"), self._highlighted)
+                chart = Chart(
+                    self._trace, scope, filters, get("by"), self._highlighted, self._bands
+                )
+                self._bands = chart.bands
                 self._built = Scene(chart, Axis(self._trace, get("axis")))
             return self._built
 
@@ -160,14 +163,16 @@ class Timeline(anywidget.AnyWidget):  # type: ignore[misc]
 
     def _on_pick(self, at: dict[str, Any]) -> dict[str, Any]:
         axis = self._current.axis
-        moment = Moment.at_time(axis, at["time_ns"]) if "time_ns" in at else Moment.at(axis, **at)
+        moment = (
+            Moment.at_time(axis, at["time_ns"])
+            if "time_ns" in at
+            else Moment.at(axis, at["x"], at["seq"])
+        )
         inspector = self._select(moment, [at["x"]])
-        book, cause = self.chart.book, inspector.newest_seq
-        if moment.seq >= 0 and book.action[moment.seq] == Action.FAILURE:
-            cause = moment.seq
-        else:
-            inspector.select_newest()
-        return {"time_ns": moment.time_ns, **self._origin(cause)}
+        if at.get("failure"):
+            return {"time_ns": moment.time_ns, **self._event_origin(moment.seq)}
+        inspector.select_cause()
+        return {"time_ns": moment.time_ns, **self._selected_origin()}
 
     def _on_block(self, at: dict[str, Any]) -> dict[str, Any]:
         moment = Moment.during(self.chart, self._current.axis, at["block_id"], at["x"])
@@ -204,7 +209,7 @@ class Timeline(anywidget.AnyWidget):  # type: ignore[misc]
 
     def _selected_origin(self) -> dict[str, Any]:
         if self._inspector is None or self._inspector.selected is None:
-            return {}
+            return {"line": None, "call_id": None}
         block = self._inspector.table.loc[self._inspector.selected]
         line = (str(block["filename"]), int(block["lineno"])) if block["filename"] else None
         return {
@@ -212,9 +217,7 @@ class Timeline(anywidget.AnyWidget):  # type: ignore[misc]
             "call_id": None if pd.isna(block["call_id"]) else int(block["call_id"]),
         }
 
-    def _origin(self, seq: int) -> dict[str, Any]:
-        if seq < 0:
-            return {"line": None, "call_id": None}
+    def _event_origin(self, seq: int) -> dict[str, Any]:
         call_id = int(self._trace.events.take("call_id", [seq])[0])
         line = self._place(int(self.chart.book.line_id[seq]))
         return {"line": line, "call_id": call_id if call_id >= 0 else None}

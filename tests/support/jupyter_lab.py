@@ -121,7 +121,8 @@ class Lab:
         """Runs `code` in a new cell, and returns the locator of that cell's outputs."""
         index = self._script(
             """const cells = notebook.model.sharedModel, index = cells.cells.length;
-            cells.insertCell(index, {cell_type: 'code', source: argument, metadata: {trusted: true}});
+            const metadata = {trusted: true};
+            cells.insertCell(index, {cell_type: 'code', source: argument, metadata});
             return index""",
             code,
         )

@@ -224,14 +224,15 @@ static PyObject *largest(PyObject *module, PyObject *args) {
     if (parse(args, INDEXED_ARRAYS + 2, &arrays, &e) < 0) return release(&arrays);
     Index index = index_of(&arrays, &e);
     const Py_buffer *v = &arrays.views[INDEXED_ARRAYS];
-    int64_t before = *(const int64_t *)v[0].buf, *found = v[1].buf, last = int64_count(&v[1]) - 1;
-    int64_t to_beat = 0;
+    const int64_t *range = v[0].buf;
+    int64_t before = range[0], stop = range[1], to_beat = 0;
+    int64_t *found = v[1].buf, last = int64_count(&v[1]) - 1;
     for (int64_t chunk = (before - 1) / e.chunk; chunk >= 0; chunk--) {
         const Summary *s = &index.summaries[chunk];
-        if (s->last_free_seq < before || s->largest <= to_beat) continue;
+        if (s->last_free_seq < stop || s->largest <= to_beat) continue;
         for (int64_t seq = smaller((chunk + 1) * e.chunk, before); seq-- > chunk * e.chunk;) {
             int64_t size = e.delta[seq], at = last;
-            int freed = e.partner[seq] >= 0 && e.partner[seq] < before;
+            int freed = e.partner[seq] >= 0 && e.partner[seq] < stop;
             if (size <= to_beat || freed || band_at(&e, seq) < 0) continue;
             for (; at && (found[at - 1] < 0 || e.delta[found[at - 1]] < size); at--) {
                 found[at] = found[at - 1];
@@ -248,7 +249,7 @@ static PyMethodDef methods[] = {
     {"build", build, METH_VARARGS, "Fills the index."},
     {"columns", columns, METH_VARARGS, "The extremes between each two edges."},
     {"states", states, METH_VARARGS, "The bands' bytes just after each of these events."},
-    {"largest", largest, METH_VARARGS, "The largest blocks alive just before an event."},
+    {"largest", largest, METH_VARARGS, "The largest blocks alive throughout a range of events."},
     {NULL},
 };
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_scan", NULL, -1, methods};

@@ -1,5 +1,6 @@
 """Sorts blocks by line, size, stream, thread or task, and picks the few that get a colour."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -80,8 +81,11 @@ def keys(trace: Trace, scope: Scope, filters: Filters, by: str) -> Keys:
         if wanted is not None:
             of_lane[lanes[column].to_numpy() != wanted] = -1
     by_origin = by not in ("line", "size") or (filters.stream, filters.thread) != (None, None)
-    start_bytes = np.zeros(len(labels), np.int64)
-    banding = Banding(of_lane, of_line, of_size, start_bytes, filters.least_bytes, by_origin)
+    start_bytes, least_bytes = (
+        np.zeros(len(labels), np.int64),
+        min(max(filters.least_bytes, 0), 2**62),
+    )
+    banding = Banding(of_lane, of_line, of_size, start_bytes, least_bytes, by_origin)
 
     key, nbytes = older_bands(book.older, banding), book.older["nbytes"].to_numpy(np.int64)
     np.add.at(start_bytes, key[key >= 0], nbytes[key >= 0])
@@ -96,16 +100,24 @@ def older_bands(older: pd.DataFrame, banding: Banding) -> NDArray[np.int64]:
     )
 
 
-def choose(found: Keys, totals: Totals, always: int | None = None) -> tuple[list[Band], Banding]:
+def choose(
+    found: Keys, totals: Totals, always: int | None, earlier: Sequence[Band]
+) -> tuple[list[Band], Banding]:
     """The bands from the bottom up. Keys rank by their own peak, so that a spike has a colour."""
     ranked = np.argsort(-totals.most_bytes, kind="stable")
     ranked = ranked[(totals.most_bytes[ranked] > 0) & (ranked != found.older)]
     chosen = ranked[:COLOURED_BANDS].tolist()
-    colours = {key: place for place, key in enumerate(sorted(chosen))}
     if always is not None and always in ranked[COLOURED_BANDS:]:
-        colours[always] = colours.pop(chosen[-1])
+        chosen[-1] = always
+    known = {band.label: band.colour for band in earlier if band.kind == "key"}
+    kept = {known[found.labels[key]]: key for key in chosen if found.labels[key] in known}
+    spare = [colour for colour in range(COLOURED_BANDS) if colour not in kept]
+    kept.update(zip(spare, [key for key in chosen if key not in kept.values()], strict=False))
+    colours = {key: colour for colour, key in kept.items()}
     # Steady memory goes underneath, where it does not carry the jitter of the rest.
     order = sorted(colours, key=lambda key: -totals.mean_bytes[key] / totals.most_bytes[key])
+    if found.by == "size":
+        order.sort(reverse=True)
     bands = [Band(found.labels[key], "key", key, colours[key]) for key in order]
     if totals.most_bytes[found.older] or totals.end_bytes[found.older]:
         bands.insert(0, Band(found.labels[found.older], "older", found.older))

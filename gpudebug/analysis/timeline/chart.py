@@ -1,5 +1,6 @@
 """One scope's live bytes, cut down to the columns of a screen without losing a spike."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from gpudebug.analysis.ledger import ledger
 from gpudebug.analysis.timeline import bands, curve
-from gpudebug.analysis.timeline.bands import Filters
+from gpudebug.analysis.timeline.bands import Band, Filters
 from gpudebug.analysis.timeline.curve import Banding, Curve, Ints
 from gpudebug.analysis.timeline.scopes import Scope, worker_scopes
 from gpudebug.analysis.usage import reserved_levels
@@ -17,6 +18,7 @@ from gpudebug.errors import UsageError
 from gpudebug.store.trace import Trace
 
 AXES = ("time", "event")
+MOSTLY = 0.8
 Floats = NDArray[np.float64]
 
 
@@ -73,7 +75,8 @@ class Axis:
 
 
 class Chart:
-    """`always` is a key that gets a band of its own, however small."""
+    """`always` is a key that gets a band of its own, however small. Bands that are
+    among the `earlier` ones keep their colours."""
 
     def __init__(
         self,
@@ -82,18 +85,28 @@ class Chart:
         filters: Filters | None = None,
         by: str | None = None,
         always: int | None = None,
+        earlier: Sequence[Band] = (),
     ) -> None:
         self.trace, self.scope, self.filters = trace, scope, filters or Filters()
         self.book = ledger(trace)
         self.keys = bands.keys(trace, scope, self.filters, by or bands.stackings(trace, scope)[0])
         self.totals = curve.totals(self.book, self.keys.banding)
-        self.bands, self.banding = bands.choose(self.keys, self.totals, always)
+        self.bands, self.banding = bands.choose(self.keys, self.totals, always, earlier)
         self.curve = Curve(self.book, self.banding)
         self.workers = worker_scopes(trace, scope)
 
     @property
     def peak_bytes(self) -> int:
         return int(self.totals.peak_bytes.sum())
+
+    @property
+    def baseline_bytes(self) -> int:
+        """What is live throughout, from before the recording and of unknown origin."""
+        return max(int(self.totals.end_bytes[self.keys.older]), 0)
+
+    @property
+    def mostly_baseline(self) -> bool:
+        return MOSTLY * self.peak_bytes < self.baseline_bytes < self.peak_bytes
 
     @cached_property
     def line_totals(self) -> curve.Totals:

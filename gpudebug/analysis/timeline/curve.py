@@ -89,10 +89,10 @@ class Curve:
         self._scan(_scan.states, wanted, live)
         return live
 
-    def largest_alive(self, before_seq: int, count: int) -> Ints:
-        """The allocations of the largest blocks that are alive just before this event."""
+    def largest_alive(self, first: int, stop: int, count: int) -> Ints:
+        """The allocations of the largest blocks that are alive throughout these events."""
         found = np.full(count, -1, np.int64)
-        self._scan(_scan.largest, self._clipped([before_seq], 0), found)
+        self._scan(_scan.largest, self._clipped([first, stop], 0), found)
         return found[found >= 0]
 
     def _clipped(self, seqs: ArrayLike, first: int) -> Ints:

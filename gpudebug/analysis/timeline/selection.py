@@ -101,7 +101,7 @@ class Stretch:
 def selection_table(chart: Chart, picked: Moment | Stretch, blocks: Blocks) -> pd.DataFrame:
     """Rows of `rec.blocks`, largest first, with `age_ns` for a moment or `change` for a stretch."""
     table = picked.describe(blocks_table(chart.trace, blocks.block_id))
-    return table.sort_values("nbytes", ascending=False, kind="stable")
+    return table.sort_values(["nbytes", "block_id"], ascending=False)
 
 
 def matching(chart: Chart, wanted: Callable[[NDArray[Any], NDArray[Any]], Any]) -> Blocks:
@@ -118,7 +118,7 @@ def in_view(chart: Chart, first: int, stop: int, earlier: int) -> Blocks:
     made = [
         seq[action == Action.ALLOCATE],
         partner[(action == Action.FREE) & (partner >= 0)],
-        chart.curve.largest_alive(first, earlier),
+        chart.curve.largest_alive(first, stop, earlier),
     ]
     ids = np.searchsorted(
         allocation_seqs(chart.trace), np.unique(np.concatenate(made)).astype("i4")

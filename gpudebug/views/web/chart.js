@@ -4,13 +4,13 @@ const DRAG_PIXELS = 4;
 const SCROLL_GRACE_MS = 350;
 const THEME_COLOURS = ["fg", "bg", "muted", "border", "accent", "error", "warning"];
 
-// `memory` outlives the element: {range, hideOlder}. A range of null follows the whole recording.
+// `memory` outlives the element: {range, squeezed}. A range of null follows the whole recording.
 function createChart({ memory, send, fetchFrame, onLayout, signal }) {
   const canvas = h("canvas.gd-canvas", { role: "img" });
   const map = h("canvas.gd-map", { title: "The range in view; drag to move it", onpointerdown: moveByMap, onpointermove: moveByMap });
   const [rule, cursor, brush, tip] = ["rule", "cursor", "brush", "tip"].map((name) => h(`div.gd-${name}`, { hidden: "" }));
-  // A theme change starts this element's transition, which is the only event that it causes.
-  const probes = THEME_COLOURS.map((name) => h("span.gd-probe", { style: `color:var(--gd-${name})`, ontransitionend: schedule }));
+  // The canvas needs the theme's colours resolved.
+  const probes = THEME_COLOURS.map((name) => h("span.gd-probe", { style: `color:var(--gd-${name})` }));
   const element = h("div.gd-chart", OWNS_KEYS, canvas, brush, cursor, rule, tip, probes);
   let scene, overview, detail, layout, drag, pointer, selection;
   let highlighted = -1;
@@ -25,6 +25,7 @@ function createChart({ memory, send, fetchFrame, onLayout, signal }) {
     const span = clamp(x1 - x0, Math.min(scene.settings.axis === "time" ? 20 : 4, high - low), high - low);
     const start = clamp((x0 + x1 - span) / 2, low, high - span);
     memory.range = span < high - low ? [start, start + span] : null;
+    if (layout) sharpen(); // the kernel works while the old frame is drawn stretched
     schedule();
   }
 
@@ -49,31 +50,38 @@ function createChart({ memory, send, fetchFrame, onLayout, signal }) {
   function draw() {
     const theme = Object.fromEntries(THEME_COLOURS.map((name, i) => [name, getComputedStyle(probes[i]).color]));
     theme.font = getComputedStyle(element).fontFamily;
-    const hiddenBand = memory.hideOlder ? scene.bands.findIndex((band) => band.kind === "older") : -1;
+    const floor = (memory.squeezed ?? scene.squeezed) ? scene.baseline_bytes : 0;
     if (!memory.range && overview.exact) detail = null;
-    layout = layOut(scene, [overview, detail].filter(Boolean), range(), element.clientWidth, hiddenBand);
+    layout = layOut(scene, [overview, detail].filter(Boolean), range(), element.clientWidth, floor);
     paintChart(canvas, layout, { theme, highlighted, blockId: selection?.block_id });
     onLayout(layout);
-    paintMap(map, overview, range(), theme);
+    paintMap(map, overview, layout, theme);
     const [from, to] = range().map((x) => formatPosition(x, scene.settings.axis, range()));
     const blocks = formatCount(layout.bars.rows.flat().length, "block");
     canvas.setAttribute("aria-label", `Live bytes from ${from} to ${to}: at most ${formatBytes(layout.highest)}; ${blocks} drawn`);
     drawSelection();
     hover();
+    element.setAttribute("aria-busy", !isSharp());
     sharpen();
+  }
+
+  function isSharp() {
+    const [x0, x1] = range();
+    if (!memory.range && overview.exact) return true;
+    return detail?.asked.x0 === x0 && detail.asked.x1 === x1 && detail.asked.scene === scene;
   }
 
   // One request at a time: a slow kernel gets the latest range, not a queue of old ones.
   async function sharpen() {
     const [x0, x1] = range();
-    const fresh = detail ? detail.x0 === x0 && detail.x1 === x1 && detail.scene === scene : !memory.range && overview.exact;
-    element.setAttribute("aria-busy", !fresh);
-    if (fresh || fetching) return;
+    if (isSharp()) return;
+    element.setAttribute("aria-busy", true);
+    if (fetching) return;
     fetching = true;
-    const asked = scene;
+    const asked = { x0, x1, scene };
     const frame = await fetchFrame({ x0, x1, columns: layout.columns });
     fetching = false;
-    if (frame && frame.look === scene.look) detail = { ...frame, scene: asked };
+    if (frame && frame.look === scene.look) detail = { ...frame, asked };
     if (frame) schedule();
   }
 
@@ -189,7 +197,10 @@ function createChart({ memory, send, fetchFrame, onLayout, signal }) {
   document.addEventListener("scroll", noteScroll, { capture: true, passive: true, signal });
   const resizes = new ResizeObserver(schedule);
   resizes.observe(element);
-  signal?.addEventListener("abort", () => resizes.disconnect());
+  const themes = new MutationObserver(schedule);
+  for (const root of [document.documentElement, document.body]) themes.observe(root, { attributes: true });
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", schedule, { signal });
+  signal?.addEventListener("abort", () => [resizes, themes].forEach((observer) => observer.disconnect()));
 
   return {
     element, map, reset, setRange, redraw: schedule,

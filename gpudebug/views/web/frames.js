@@ -51,8 +51,11 @@ function rasterise(frames, range, width, workerCount) {
     eachPixel(frame.x, frame.x1, range, width, (p, step) => {
       const cell = (cells[p] ??= { frame, step, low: Infinity, steps: 0 });
       if (frame.total[step] > frame.total[cell.step]) cell.step = step;
-      cell.low = Math.min(cell.low, frame.low[step]);
-      cell.steps += frame.low[step] < Math.fround(frame.total[step]) ? 3 : 1;
+      // A step stands for other events only within its own column; after that it just lasts.
+      const within = range[0] + (p / width) * (range[1] - range[0]) < frame.x[step] + frame.column_width;
+      const low = within ? frame.low[step] : frame.total[step];
+      cell.low = Math.min(cell.low, low);
+      cell.steps += low < frame.total[step] * 0.9999 ? 3 : 1;
     });
     eachPixel(frame.reserved_x, frame.x1, range, width, (p, step) => {
       reserved[p] = Math.max(reserved[p] || 0, frame.reserved[step]);
@@ -65,6 +68,8 @@ function rasterise(frames, range, width, workerCount) {
   }
   return { cells, reserved, workers };
 }
+
+const totalOf = (cell) => (cell ? cell.frame.total[cell.step] : 0);
 
 function bandBytes({ frame, step }) {
   const count = frame.bands.length / frame.x.length;

@@ -1,13 +1,15 @@
 // Lays out and paints the chart. Needs dom.js, units.js and frames.js.
 
-const CHART_HEIGHT = 276;
-const MARGIN = { left: 60, right: 10, top: 16, axis: 24 };
-const MAX_BAR_ROWS = 24;
+const CHART_HEIGHT = 290;
+const MARGIN = { left: 64, right: 10, top: 16, axis: 24 };
+const MAX_BAR_ROWS = 12;
 const BARS_HEIGHT = 96;
+const FLOOR_HEIGHT = 18;
 const RESERVED_IN_SCALE = 4;
 
-// Where everything goes, in CSS pixels. Painting and the pointer both read it.
-function layOut(scene, frames, range, width, hiddenBand) {
+// Where everything goes, in CSS pixels. Painting and the pointer both read it. Bytes up to `floor`
+// are squeezed into a thin strip, so that a large baseline does not flatten the rest.
+function layOut(scene, frames, range, width, floor) {
   const left = MARGIN.left;
   const columns = Math.max(Math.floor(width - left - MARGIN.right), 10);
   const raster = rasterise(frames, range, columns, scene.workers.length);
@@ -18,16 +20,15 @@ function layOut(scene, frames, range, width, hiddenBand) {
   const bottom = CHART_HEIGHT - MARGIN.axis - barsHeight;
   const workerHeight = clamp(Math.floor(200 / Math.max(scene.workers.length, 1)), 3, 24);
 
-  const hidden = (cell) => (hiddenBand < 0 ? 0 : bandBytes(cell)[hiddenBand]);
-  const shown = (cell) => (cell ? cell.frame.total[cell.step] - hidden(cell) : 0);
-  const highest = Math.max(0, ...Array.from(raster.cells, shown));
-  const mostReserved = hiddenBand < 0 ? Math.max(0, ...raster.reserved.filter((bytes) => bytes > 0)) : 0;
-  const reservedInScale = mostReserved <= RESERVED_IN_SCALE * highest;
-  const topBytes = Math.max(highest, reservedInScale ? mostReserved : 0, 4) * 1.12;
+  const highest = Math.max(0, ...Array.from(raster.cells, totalOf));
+  const mostReserved = Math.max(0, ...raster.reserved.filter((bytes) => bytes > 0));
+  const reservedInScale = mostReserved - floor <= RESERVED_IN_SCALE * (highest - floor);
+  const topBytes = floor + Math.max(highest - floor, reservedInScale ? mostReserved - floor : 0, 4) * 1.12;
+  const floorY = bottom - (floor ? FLOOR_HEIGHT : 0);
   const inRange = (mark) => mark.x >= range[0] && mark.x <= range[1];
   return {
     ...raster, scene, range, width, left, columns, bottom, bars, barHeight, workerHeight,
-    hiddenBand, hidden, shown, highest, mostReserved, reservedInScale, topBytes,
+    floor, floorY, highest, mostReserved, reservedInScale, topBytes,
     right: left + columns,
     barsTop: bottom + 6,
     axisTop: bottom + barsHeight,
@@ -36,7 +37,7 @@ function layOut(scene, frames, range, width, hiddenBand) {
     logs: newest.logs.filter(inRange),
     px: (x) => left + ((x - range[0]) / (range[1] - range[0])) * columns,
     at: (px) => range[0] + ((px - left) / columns) * (range[1] - range[0]),
-    py: (bytes) => bottom - (Math.max(bytes, 0) / topBytes) * (bottom - MARGIN.top),
+    py: (bytes) => (bytes < floor ? bottom : floorY - ((bytes - floor) / (topBytes - floor)) * (floorY - MARGIN.top)),
   };
 }
 
@@ -83,10 +84,11 @@ function paintChart(canvas, layout, look) {
   }
 }
 
-function paintAxes(context, { scene, range, left, right, bottom, axisTop, columns, topBytes, px, py, width }, { theme }) {
-  for (const { value, text } of byteTicks(topBytes, (bottom - MARGIN.top) / 30)) {
-    context.paint(theme.border, value ? 0.55 : 1, () => context.box(left, py(value), right, py(value) + 1));
-    label(context, theme, text, left - 7, py(value), "right", theme.muted);
+function paintAxes(context, { scene, range, left, right, floor, floorY, axisTop, columns, topBytes, px, py, width }, { theme }) {
+  for (const { value, text } of byteTicks(topBytes - floor, (floorY - MARGIN.top) / 30)) {
+    const y = py(floor + value);
+    context.paint(theme.border, value ? 0.55 : 1, () => context.box(left, y, right, y + 1));
+    label(context, theme, !floor ? text : value ? `+${text}` : formatBytes(floor), left - 7, y, "right", theme.muted);
   }
   context.paint(theme.border, 1, () => context.box(left, axisTop, right, axisTop + 1));
   for (const { value, text } of positionTicks(scene.settings.axis, range, columns)) {
@@ -100,32 +102,37 @@ function paintAxes(context, { scene, range, left, right, bottom, axisTop, column
 const bandAlpha = (band, index, highlighted) =>
   highlighted >= 0 ? (index === highlighted ? 1 : 0.16) : band.kind === "older" ? 0.45 : 0.9;
 
-function paintBands(context, { scene, cells, left, bottom, hiddenBand, hidden, shown, py }, { theme, highlighted }) {
+function paintBands(context, { scene, cells, left, right, bottom, floor, py }, { theme, highlighted }) {
   const below = new Float64Array(cells.length);
   scene.bands.forEach((band, index) => {
-    if (index === hiddenBand) return;
     context.paint(band.colour, bandAlpha(band, index, highlighted), () =>
       cells.forEach((cell, p) => {
         const bytes = cell ? bandBytes(cell)[index] : 0;
         if (bytes <= 0) return;
         const base = py(below[p]);
-        below[p] += bytes;
+        below[p] = Math.max(below[p] + bytes, floor);
         context.box(left + p, index === highlighted ? Math.min(py(below[p]), base - 2) : py(below[p]), left + p + 1, base);
       }));
   });
   // Where memory goes up and down many times within a pixel, the part that comes and goes is paler.
   const busy = (p) => cells[p]?.steps > 2;
-  context.paint(theme.bg, highlighted < 0 ? 0.3 : 0, () =>
+  context.paint(theme.bg, highlighted < 0 ? 0.2 : 0, () =>
     cells.forEach((cell, p) => {
       if (busy(p) && (busy(p - 1) || busy(p + 1))) {
-        context.box(left + p, py(shown(cell)), left + p + 1, py(cell.low - hidden(cell)));
+        context.box(left + p, py(totalOf(cell)), left + p + 1, py(Math.max(cell.low, floor)));
       }
     }));
   context.paint(theme.fg, 0.5, () =>
     cells.forEach((cell, p) => {
-      const y = py(shown(cell));
+      const y = py(totalOf(cell));
       if (y < bottom) context.box(left + p, y - 0.5, left + p + 1, y + 0.5);
     }));
+  if (!floor) return;
+  context.beginPath(); // the break in the axis
+  for (let x = left; x <= right; x += 5) context.lineTo(x, bottom - FLOOR_HEIGHT / 2 + ((x - left) % 10 ? 2 : -1));
+  context.strokeStyle = theme.bg;
+  context.lineWidth = 2;
+  context.stroke();
 }
 
 function paintReserved(context, { reserved, mostReserved, reservedInScale, left, right, py }, { theme }) {
@@ -154,8 +161,9 @@ function barBox({ px, left, right, barsTop, barHeight }, bar, row) {
 function paintBars(context, layout, { theme, highlighted, blockId }) {
   const { scene, bars, barsTop, barHeight, left } = layout;
   if (!bars.rows.length) return;
-  label(context, theme, "blocks", left - 7, barsTop + 7, "right", theme.muted);
-  if (bars.leftOut) label(context, theme, `+${bars.leftOut} more`, left - 7, barsTop + 21, "right", theme.muted);
+  const middle = barsTop + Math.max(bars.rows.length * barHeight, 16) / 2;
+  label(context, theme, "blocks", left - 7, middle, "right", theme.muted);
+  if (bars.leftOut) label(context, theme, `+${bars.leftOut} more`, left - 7, middle + 14, "right", theme.muted);
   context.font = `10px ${theme.font}`;
   context.textBaseline = "middle";
   context.textAlign = "left";
@@ -212,8 +220,8 @@ function paintMarks(context, { failures, logs, axisTop, px }, { theme }) {
   }
 }
 
-function paintPeak(context, { scene: { peak }, range, hiddenBand, left, right, px, py, topBytes }, { theme }) {
-  if (hiddenBand >= 0 || !peak.bytes || peak.bytes > topBytes || peak.x < range[0] || peak.x > range[1]) return;
+function paintPeak(context, { scene: { peak }, range, left, right, px, py, topBytes }, { theme }) {
+  if (!peak.bytes || peak.bytes > topBytes || peak.x < range[0] || peak.x > range[1]) return;
   const [x, y] = [Math.floor(px(peak.x)) + 0.5, py(peak.bytes)];
   context.paint(theme.bg, 1, () => context.arc(x, y, 4.5, 0, 7));
   context.paint(theme.fg, 1, () => context.arc(x, y, 3, 0, 7));
@@ -223,11 +231,11 @@ function paintPeak(context, { scene: { peak }, range, hiddenBand, left, right, p
 }
 
 // The whole recording in small, with the range in view.
-function paintMap(canvas, overview, range, theme) {
+function paintMap(canvas, overview, { range, floor }, theme) {
   const [width, height] = [canvas.clientWidth, 22];
   if (!width) return;
   const context = contextOf(canvas, width, height);
-  const totals = rasterise([overview], [overview.x0, overview.x1], width, 0).cells.map((c) => c.frame.total[c.step]);
+  const totals = rasterise([overview], [overview.x0, overview.x1], width, 0).cells.map((cell) => totalOf(cell) - floor);
   const top = Math.max(1, ...totals);
   context.paint(theme.muted, 0.45, () =>
     totals.forEach((total, p) => context.box(p, height - (total / top) * (height - 3), p + 1, height)));

@@ -55,16 +55,16 @@ function markAt({ scene, failures, logs, range, px }, x) {
       h(`div.gd-${failure ? "error" : severityName(mark.severity)}`, {}, mark.text),
       mark.count > 1 && h("div.gd-muted", {}, `and ${formatCount(mark.count - 1)} more near it`),
     ],
-    message: { pick: { x: mark.x, seq: mark.seq, time_ns: mark.time_ns } },
+    message: { pick: { x: mark.x, seq: mark.seq, time_ns: mark.time_ns, failure: Boolean(failure) } },
   };
 }
 
 // The highest state within a few pixels, so that a spike is easy to hit.
 function stepAt(layout, x, y) {
-  const { scene, cells, reserved, left, columns, range, shown, hiddenBand, px, py } = layout;
+  const { scene, cells, reserved, left, columns, range, px, py } = layout;
   let p = clamp(Math.floor(x - left), 0, columns - 1);
   for (let q = Math.max(p - SNAP_PIXELS, 0), stop = p + SNAP_PIXELS; q <= stop; q++) {
-    if (shown(cells[q]) > shown(cells[p])) p = q;
+    if (totalOf(cells[q]) > totalOf(cells[p])) p = q;
   }
   const cell = cells[p];
   if (!cell) return null;
@@ -72,7 +72,7 @@ function stepAt(layout, x, y) {
   const position = px(frame.x[step]) >= left + p - 1 ? frame.x[step] : layout.at(left + p);
   let below = 0;
   const rows = [...bandBytes(cell)].map((bytes, index) => {
-    if (bytes <= 0 || index === hiddenBand) return null;
+    if (bytes <= 0) return null;
     const under = y <= py(below) && y > py(below + bytes);
     below += bytes;
     return tipRow([swatch(scene.bands[index]), scene.bands[index].label], formatBytes(bytes), under);

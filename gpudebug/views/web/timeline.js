@@ -17,8 +17,8 @@ function createTimeline({ memory, send, fetchFrame, signal }) {
     onchange: () => send({ set: { least: least.value } }),
   });
   const element = h("div.gd-timeline", {},
-    h("div.gd-toolbar", {}, filters, least, live, notice, h("div.gd-view", {}, chart.map, reset, axes)),
-    chart.element, h("div.gd-under", {}, legend, hint), inspector.element, listing.element);
+    h("div.gd-toolbar", {}, filters, least, live, notice, h("div.gd-view", {}, hint, chart.map, reset, axes)),
+    chart.element, legend, inspector.element, listing.element);
 
   function highlight(key, by) {
     const again = by === scene.settings.by && key === state.highlighted;
@@ -28,7 +28,7 @@ function createTimeline({ memory, send, fetchFrame, signal }) {
   function onLayout(layout) {
     const zoomed = Boolean(memory.range);
     reset.hidden = chart.map.hidden = !zoomed;
-    hint.textContent = zoomed ? "drag to pan · shift-drag to select" : "scroll to zoom · click or drag to list blocks";
+    fill(hint, h("span", {}, zoomed ? "drag to pan · shift-drag to select" : "scroll to zoom · click or drag to list blocks"));
     legend.querySelector(".gd-reserved").hidden = !layout.mostReserved;
   }
 
@@ -59,15 +59,14 @@ function createTimeline({ memory, send, fetchFrame, signal }) {
       const older = band.kind === "older";
       const onclick = () => {
         if (!older) return highlight(band.key, scene.settings.by);
-        memory.hideOlder = !memory.hideOlder;
-        drawLegend();
+        memory.squeezed = !(memory.squeezed ?? scene.squeezed);
         chart.redraw();
       };
-      return h(`button.gd-entry${older && memory.hideOlder ? ".gd-off" : ""}`, {
+      return h("button.gd-entry", {
         onclick,
         disabled: band.kind === "other" ? "" : null,
         "aria-pressed": band.key === state.highlighted,
-        title: older ? "Hide or show" : band.label,
+        title: older ? "Squeeze it, or show it to scale" : band.label,
       }, swatch(band), band.label);
     };
     const bands = [...scene.bands].sort((a, b) => a.rank - b.rank);

@@ -1,0 +1,128 @@
+"""The report and the timeline as one HTML file that needs no server and no network."""
+
+import base64
+import gzip
+import json
+from html import escape
+from itertools import accumulate
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import numpy as np
+
+from gpudebug.analysis.blocks import allocation_seqs
+from gpudebug.analysis.lines import lines, source_line
+from gpudebug.analysis.sparklines import board_of
+from gpudebug.analysis.timeline.chart import AXES, Axis, Chart
+from gpudebug.analysis.timeline.scopes import find_scope, scopes
+from gpudebug.analysis.timeline.selection import matching
+from gpudebug.store.files import atomic_write
+from gpudebug.store.tables.memory import STACKS
+from gpudebug.store.trace import Trace
+from gpudebug.units import format_line
+from gpudebug.views.assets import TIMELINE_SCRIPTS, TIMELINE_STYLES, WEB, bundle
+from gpudebug.views.page_tables import tables
+from gpudebug.views.plot import picture
+from gpudebug.views.report import report_html
+from gpudebug.views.scene import Scene, packed, without_bytes
+from gpudebug.views.vitals import vitals_html
+
+# Each is shared out among the memory spaces, so that a page stays within a few megabytes.
+MAX_STEPS = 60_000
+MAX_BLOCKS = 60_000
+LEAST_PER_SCOPE = 1000
+
+
+def write(trace: Trace, path: Path) -> list[Path]:
+    buffers: list[bytes] = []
+    contents = without_bytes({"tables": tables(trace), **_timelines(trace)}, buffers)
+    contents["offsets"] = [0, *accumulate(map(len, buffers))]
+    still = ""
+    if scopes(trace):
+        png = base64.b64encode(picture(Chart(trace, find_scope(trace)))).decode()
+        still = f'<img alt="Live bytes" width="900" src="data:image/png;base64,{png}">'
+    # The data goes as base64, so no text of the user's can end its script element.
+    html = Template((WEB / "page.html").read_text(encoding="utf-8")).substitute(
+        title=escape(str(trace.meta.get("title", "Recording"))),
+        style=bundle(*TIMELINE_STYLES, "vitals.css", "page.css"),
+        report=report_html(trace, folded=True),
+        still=still,
+        vitals=vitals_html(board_of(trace)),
+        contents=_compressed(json.dumps(contents, allow_nan=False).encode()),
+        buffers=_compressed(b"".join(buffers)),
+        script=bundle(*TIMELINE_SCRIPTS, "page_host.js", "page.js"),
+    )
+    with atomic_write(path) as file:
+        file.write(html.encode(errors="replace"))
+    return [path]
+
+
+def _timelines(trace: Trace) -> dict[str, Any]:
+    known = scopes(trace)
+    if not known:
+        return {}
+    axes = [Axis(trace, name) for name in (AXES if trace.meta.get("timed", True) else ["event"])]
+    columns, blocks = (max(most // len(known), LEAST_PER_SCOPE) for most in (MAX_STEPS, MAX_BLOCKS))
+    timelines = {}
+    for scope in known:
+        chart = Chart(trace, scope)
+        scenes = {axis.name: _fixed(Scene(chart, axis).describe(columns)) for axis in axes}
+        timelines[scope.label] = {"scenes": scenes, **_blocks(chart, blocks)}
+    return {"timelines": timelines, "first": find_scope(trace).label, **_stacks(trace)}
+
+
+def _fixed(scene: dict[str, Any]) -> dict[str, Any]:
+    """Without the choices that take a pass over every event."""
+    scene["choices"].update(by=[], stream=[], thread=[])
+    return scene | {"running": False}
+
+
+def _blocks(chart: Chart, most: int) -> dict[str, Any]:
+    everything = matching(chart, lambda made, freed: freed >= 0)
+    blocks = everything.largest(most)
+    book, made = chart.book, blocks.alloc_seq >= 0
+    rows = blocks.block_id[~made] - len(allocation_seqs(chart.trace))
+
+    def column(new: Any, older: str) -> Any:
+        values = np.empty(len(blocks), new.dtype)
+        values[made], values[~made] = new, book.older[older].to_numpy()[rows]
+        return values
+
+    seq, take = blocks.alloc_seq[made], chart.trace.events.take
+    times = np.append(book.time_ns, 0)  # the last entry serves the seqs that stand for no event
+    return {
+        "left_out": len(everything) - len(blocks),
+        "blocks": {
+            "id": packed(blocks.block_id, "i4"),
+            "alloc_seq": packed(blocks.alloc_seq, "i4"),
+            "free_seq": packed(blocks.free_seq, "i4"),
+            "alloc_time": packed(times[blocks.alloc_seq], "f8"),
+            "free_time": packed(times.take(blocks.free_seq, mode="clip"), "f8"),
+            "nbytes": packed(blocks.nbytes, "f8"),
+            "band": packed(blocks.band, "u1"),
+            "line": packed(column(book.line_id[seq], "line_id"), "i4"),
+            "stack": packed(column(take("stack_id", seq), "stack_id"), "i4"),
+            "address": packed(column(take("address", seq), "address"), "u8"),
+        },
+    }
+
+
+def _stacks(trace: Trace) -> dict[str, Any]:
+    stacks, fields = trace.table(STACKS), ["filename", "lineno", "function", "user"]
+    distinct = stacks[fields].drop_duplicates().itertuples(index=False)
+    return {
+        "lines": lines(trace).table[["label", "source", "filename", "lineno"]].to_numpy().tolist(),
+        "frames": [
+            [format_line(filename, lineno), function, source_line(trace, filename, lineno), user]
+            for filename, lineno, function, user in distinct
+        ],
+        "stacks": {
+            "caller": packed(stacks["caller_id"], "i4"),
+            "frame": packed(stacks.groupby(fields, sort=False).ngroup(), "i4"),
+        },
+    }
+
+
+def _compressed(data: bytes) -> str:
+    return base64.b64encode(gzip.compress(data, 6, mtime=0)).decode()

@@ -1,0 +1,57 @@
+"""The log, call and tensor tables of the HTML page."""
+
+from typing import Any
+
+import pandas as pd
+
+from gpudebug.analysis.logs import severities
+from gpudebug.analysis.tensors import public_rows
+from gpudebug.replay.table import calls_table
+from gpudebug.store.tables.logs import LOGS
+from gpudebug.store.tables.tensors import measured_rows, tensor_count
+from gpudebug.store.trace import Trace
+from gpudebug.units import format_duration
+from gpudebug.views.paging import Column, Pager
+
+MAX_ROWS = 5000
+
+_TIME = Column("time_ns", "Time", format_duration)
+_PLACE = [Column("filename", "File", style="muted"), Column("lineno", "Line", style="muted")]
+_LOG_COLUMNS = [
+    *[_TIME, Column("worker", "Worker"), Column("level", "Level")],
+    *[Column("submodule", "Submodule"), *_PLACE, Column("message", "Message", style="wide wrap")],
+]
+_CALL_COLUMNS = [
+    *[Column("call_id", "Call"), _TIME, Column("op", "Operation"), *_PLACE],
+    Column("code", "Replay code", style="code wide"),
+]
+_TENSOR_COLUMNS = [
+    *[Column(name, name.title()) for name in ("step", "op", "io", "slot", "dtype", "shape")],
+    *[Column(name, name.title()) for name in ("min", "max", "mean")],
+    *[Column("nan_count", "NaN"), Column("posinf_count", "+inf"), Column("neginf_count", "-inf")],
+    Column("source", "Source", style="code wide"),
+]
+
+
+def tables(trace: Trace) -> list[dict[str, Any]]:
+    """The first rows of each table that has any, as text, with the rank of every cell."""
+    logs, tensors = trace.table(LOGS), tensor_count(trace)
+    tones = severities(logs).map({0: "muted", 1: "", 2: "warning"}).fillna("error")
+    found = [_table("Logs", logs.assign(tone=tones), len(logs), _LOG_COLUMNS)]
+    if any("call" in name for name in (*trace.tables, *trace.blobs)):  # TEMPORARY
+        calls = calls_table(trace)
+        found.append(_table("Calls", calls, len(calls), _CALL_COLUMNS))
+    if tensors:
+        rows = public_rows(trace, measured_rows(trace, range(min(tensors, MAX_ROWS))))
+        tones = (rows["nan_count"].fillna(0) > 0).map({True: "error", False: ""})
+        found.append(_table("Tensors", rows.assign(tone=tones), tensors, _TENSOR_COLUMNS))
+    return [table for table in found if table["count"]]
+
+
+def _table(title: str, frame: pd.DataFrame, count: int, columns: list[Column]) -> dict[str, Any]:
+    frame = frame.head(MAX_ROWS)
+    columns = [c for c in columns if c.name in frame and (frame[c.name] != "").any()]
+    page = Pager(frame, columns, MAX_ROWS, "tone" if "tone" in frame else None).page()
+    ranks = [pd.factorize(frame[column.name], sort=True)[0].tolist() for column in columns]
+    fields = {name: page[name] for name in ("columns", "rows", "tones")}
+    return {"title": title, "count": count, "ranks": ranks, **fields}

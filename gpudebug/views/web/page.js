@@ -1,0 +1,43 @@
+// Unpacks the page's data and builds its tabs. Needs page_host.js.
+
+function inflate(id) {
+  const text = atob(document.getElementById(id).textContent);
+  const bytes = new Uint8Array(text.length).map((_, i) => text.charCodeAt(i));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip")));
+}
+
+function createPageTable({ columns, rows, ranks, tones, count }) {
+  const readable = columns.map((column, c) => ({ ...column, text: (row) => rows[row][c], rank: (row) => ranks[c][row] }));
+  const pager = createPager([...rows.keys()], readable, 25, (row) => tones[row]);
+  const table = createTable({
+    onQuery(query) {
+      pager.query(query);
+      table.show(pager.page());
+    },
+  });
+  table.show(pager.page());
+  const note = `This page has the first ${formatCount(rows.length)} of ${formatCount(count, "row")}.`;
+  return h("div", {}, table.element, count > rows.length && h("p.gd-muted", {}, note));
+}
+
+const contents = await inflate("contents").json();
+const allBytes = await inflate("buffers").arrayBuffer();
+const pieces = contents.offsets.slice(1).map((stop, i) => new DataView(allBytes, contents.offsets[i], stop - contents.offsets[i]));
+const data = withBytes(contents, pieces);
+const vitals = document.getElementById("vitals").content;
+const tabs = [
+  data.timelines && ["Timeline", createPageTimeline(data)],
+  vitals.hasChildNodes() && ["Vitals", h("div.gd-vitals", {}, vitals)],
+  ...data.tables.map((table) => [table.title, createPageTable(table)]),
+].filter(Boolean);
+const buttons = tabs.map(([title], index) => h("button", { role: "tab", onclick: () => openTab(index) }, title));
+
+function openTab(chosen) {
+  tabs.forEach(([, panel], index) => {
+    panel.hidden = index !== chosen;
+    buttons[index].setAttribute("aria-selected", index === chosen);
+  });
+}
+
+openTab(0);
+fill(document.querySelector("main"), (tabs.length > 1 || !data.timelines) && h("div", { role: "tablist" }, buttons), tabs.map(([, panel]) => panel));

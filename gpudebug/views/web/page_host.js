@@ -1,0 +1,150 @@
+// Answers the timeline's messages from the data in the page, as a kernel would. Needs timeline.js.
+
+const NEVER = 2 ** 31 - 1;
+const MAX_BARS = 250;
+const BACKDROP_BARS = 12;
+const VISIBLE_SHARE = 0.02;
+const BLOCK_TYPES = {
+  id: Int32Array, alloc_seq: Int32Array, free_seq: Int32Array, alloc_time: Float64Array, free_time: Float64Array,
+  nbytes: Float64Array, band: Uint8Array, line: Int32Array, stack: Int32Array, address: BigUint64Array,
+};
+
+// The counterpart of paging.py. Each column also has `text(row)` and `rank(row)`.
+function createPager(rows, columns, pageSize, tone) {
+  let query = { search: "", sort: null, descending: false, number: 0 };
+  let order = rows;
+  return {
+    query(next) {
+      query = next;
+      const words = query.search.toLowerCase().split(/\s+/).filter(Boolean);
+      order = rows.filter((row) => words.every((word) => columns.some((c) => c.text(row).toLowerCase().includes(word))));
+      const { rank } = columns.find((column) => column.name === query.sort) ?? {};
+      if (rank) order.sort((a, b) => ((rank(a) > rank(b)) - (rank(a) < rank(b))) * (query.descending ? -1 : 1));
+    },
+    turnTo: (row) => (query.number = Math.floor(Math.max(order.indexOf(row), 0) / pageSize)),
+    page(selected) {
+      query.number = clamp(query.number, 0, Math.max(Math.ceil(order.length / pageSize) - 1, 0));
+      const positions = order.slice(query.number * pageSize, (query.number + 1) * pageSize);
+      return {
+        columns, positions, selected, query,
+        rows: positions.map((row) => columns.map((column) => column.text(row))),
+        tones: positions.map((row) => tone?.(row)),
+        matching: order.length,
+        total: rows.length,
+        page_size: pageSize,
+      };
+    },
+  };
+}
+
+function createPageTimeline(data) {
+  const stacks = unpack(data.stacks, { caller: Int32Array, frame: Int32Array });
+  const timed = "time" in data.timelines[data.first].scenes;
+  const settings = { scope: data.first, axis: timed ? "time" : "event" };
+  const state = {};
+  let scene, overview, blocks, leftOut, listed;
+
+  const rows = () => [...blocks.id.keys()]; // largest first
+  const sum = (some) => some.reduce((total, row) => total + blocks.nbytes[row], 0);
+  const start = (row) => (blocks.alloc_seq[row] < 0 ? scene.extent[0] : blocks[settings.axis === "time" ? "alloc_time" : "alloc_seq"][row]);
+  const end = (row) => (blocks.free_seq[row] === NEVER ? Infinity : blocks[settings.axis === "time" ? "free_time" : "free_seq"][row]);
+  const line = (row) => data.lines[blocks.line[row]];
+
+  function open() {
+    const timeline = data.timelines[settings.scope];
+    scene = timeline.scenes[settings.axis];
+    overview = decodeFrame(scene.overview);
+    blocks = unpack(timeline.blocks, BLOCK_TYPES);
+    leftOut = timeline.left_out;
+    listed = state.highlighted = null;
+  }
+
+  function list(some, span, title, notes, extra) {
+    const column = (name, style, rank, format = String) => ({ name, title: name, style, rank, text: (row) => format(rank(row)) });
+    const duration = (value) => (value === Infinity ? "still live" : value < 0 ? "" : settings.axis === "time" ? formatDuration(value) : formatCount(Math.floor(value), "event"));
+    const since = (row, x) => (blocks.alloc_seq[row] < 0 && x < Infinity ? -1 : Math.max(x - start(row), 0));
+    const columns = [
+      column("Size", "number", (row) => blocks.nbytes[row], formatBytes),
+      extra ? column("Change", "", extra) : column("Age", "number", (row) => since(row, span[0]), duration),
+      column("Lifetime", "number", (row) => since(row, end(row)), duration),
+      some.some((row) => blocks.line[row]) && column("Made at", "", (row) => line(row)[0]),
+      some.some((row) => line(row)[1]) && column("Source", "code wide", (row) => line(row)[1]),
+      column("Address", "code muted number", (row) => blocks.address[row], (address) => `0x${address.toString(16)}`),
+    ];
+    if (leftOut) notes.push(`this page leaves out the ${formatCount(leftOut, "smallest block")}`);
+    listed = { span, title, notes, pager: createPager(some, columns.filter(Boolean), 8), row: some[0] };
+  }
+
+  function listAlive(x, isAlive) {
+    const alive = rows().filter(isAlive);
+    list(alive, [x], `${formatBytes(sum(alive))} alive in ${formatCount(alive.length, "block")}`, []);
+    // What made a spike, by the rule of inspector.py.
+    const recent = alive.filter((row) => blocks.alloc_seq[row] >= 0);
+    const visible = recent.filter((row) => blocks.nbytes[row] >= blocks.nbytes[recent[0]] * VISIBLE_SHARE);
+    if (visible.length) choose(visible.reduce((a, b) => (blocks.id[a] > blocks.id[b] ? a : b)));
+  }
+
+  function choose(row) {
+    listed.row = row;
+    listed.pager.turnTo(row);
+  }
+
+  const handlers = {
+    set(change) {
+      Object.assign(settings, change);
+      open();
+    },
+    highlight: ({ key }) => (state.highlighted = key),
+    pick({ x, seq }) {
+      const byPosition = (row) => start(row) <= x && end(row) > x;
+      listAlive(x, seq === undefined ? byPosition : (row) => blocks.alloc_seq[row] <= seq && blocks.free_seq[row] > seq);
+    },
+    block({ block_id, x }) {
+      const row = blocks.id.indexOf(block_id);
+      const inside = start(row) <= x && end(row) > x;
+      handlers.pick(inside ? { x } : { x: start(row), seq: blocks.alloc_seq[row] });
+      choose(row);
+    },
+    brush([x0, x1]) {
+      const made = (row) => blocks.alloc_seq[row] >= 0 && start(row) >= x0 && start(row) <= x1;
+      const freed = (row) => end(row) >= x0 && end(row) <= x1;
+      const changed = rows().filter((row) => made(row) || freed(row));
+      const [gained, lost] = [made, freed].map((test) => changed.filter(test));
+      const net = sum(gained) - sum(lost);
+      const note = (some, verb) => `${formatBytes(sum(some))} ${verb} in ${formatCount(some.length, "block")}`;
+      const change = (row) => (made(row) && freed(row) ? "both" : made(row) ? "allocated" : "freed");
+      list(changed, [x0, x1], `${net > 0 ? "+" : ""}${formatBytes(net)} net`, [note(gained, "allocated"), note(lost, "freed")], change);
+    },
+    clear: () => (listed = null),
+    query: (query) => listed.pager.query(query),
+    row: (row) => (listed.row = row),
+  };
+
+  function show() {
+    const row = listed?.row;
+    const stack = [];
+    for (let id = blocks.stack[row]; id >= 0; id = stacks.caller[id]) stack.push(data.frames[stacks.frame[id]]);
+    const selection = listed && { ...listed, page: listed.pager.page(row), block_id: blocks.id[row], stack };
+    timeline.show(scene, { ...state, selection, marked: row === undefined ? null : line(row).slice(2) });
+  }
+
+  function send(message) {
+    for (const [name, argument] of Object.entries(message)) handlers[name](argument);
+    show();
+  }
+
+  // The overview is as sharp as this page gets; only the bars depend on the range.
+  async function fetchFrame({ x0, x1 }) {
+    const inRange = rows().filter((row) => start(row) <= x1 && end(row) >= x0);
+    const throughout = (row) => start(row) < x0 && end(row) > x1;
+    const drawn = [...inRange.filter((row) => !throughout(row)), ...inRange.filter(throughout).slice(0, BACKDROP_BARS)];
+    const field = (name) => drawn.map((row) => blocks[name][row]);
+    const bars = { id: field("id"), nbytes: field("nbytes"), band: field("band"), x0: drawn.map(start), x1: drawn.map(end) };
+    return { ...overview, bars: drawn.length <= MAX_BARS ? bars : null };
+  }
+
+  const timeline = createTimeline({ memory: {}, send, fetchFrame });
+  open();
+  show();
+  return timeline.element;
+}

@@ -1,0 +1,88 @@
+"""The HTML report, opened from a file."""
+
+import pytest
+from playwright.sync_api import expect
+
+from gpudebug.recording import Recording
+from gpudebug.store.tables.logs import LOGS
+from gpudebug.store.trace import Trace
+from tests.support.chart_driver import ChartDriver
+from tests.support.large_traces import random_trace
+from tests.support.traces import GPU, make_trace
+
+HOSTILE = "</script><img src=x onerror=alert(1)> $title é"
+EVENTS = [("+", 2**64 - 512, 4096, 1), ("+", 2, 65536, 2), ("-", 2, 0, 2), ("+", 3, 512, 1, 1)]
+
+
+@pytest.fixture
+def open_page(chromium, tmp_path):
+    page, problems = chromium.new_page(), []
+    page.on("pageerror", problems.append)
+    page.on("console", problems.append)
+    page.on("dialog", problems.append)
+    page.on("request", lambda r: r.url.startswith(("file:", "data:")) or problems.append(r))
+
+    def open_(trace):
+        [path] = Recording(trace).export(tmp_path / "report.html")
+        page.goto(path.as_uri())
+        return ChartDriver(page, page.locator("body"))
+
+    yield open_
+    page.close()
+    assert problems == []
+
+
+def test_the_page_lists_blocks_and_keeps_text_as_text(open_page):
+    logs = {LOGS.name: LOGS.build([{"level": "ERROR", "message": HOSTILE}, {"message": "other"}])}
+    pools = [GPU, {**GPU, "device": "cuda:1"}]
+    chart = open_page(make_trace(EVENTS, pools, f"a()\nb('{HOSTILE}')", logs, title=HOSTILE))
+    root, rows = chart.root, chart.root.locator(".gd-inspector tbody tr")
+    expect(root.locator("h1")).to_contain_text(HOSTILE)
+    chart.expect_label(r"at most 68\.0 KiB; 2 blocks drawn")
+
+    chart.click(0.5)
+    expect(chart.heading).to_contain_text("68.0 KiB alive in 2 blocks")
+    expect(root.locator(".gd-stack")).to_contain_text(HOSTILE)
+    expect(rows.last).to_contain_text("0xfffffffffffffe00")
+    root.locator(".gd-inspector").get_by_label("Search the table").fill("a()")
+    expect(rows).to_have_count(1)
+    chart.drag(0.5, 0.8)
+    expect(chart.heading).to_contain_text("-64.0 KiB net")
+    chart.click(0.2, y=245)
+    expect(root.locator("tr[aria-selected=true]").first).to_contain_text("4.0 KiB")
+
+    root.get_by_label("Memory space").select_option("cuda:1 · cupy")
+    chart.expect_label("at most 512 B")
+    root.get_by_role("tab", name="Logs").click()
+    expect(root.locator("tr[data-tone=error]")).to_contain_text(HOSTILE)
+
+
+def test_a_large_recording_is_cut_down_but_keeps_its_spike(open_page, tmp_path):
+    trace = random_trace(100_000, spike=True)
+    chart = open_page(trace)
+    chart.root.get_by_role("button", name="Event", exact=True).click()
+    chart.expect_label("from the start")
+    spike = Recording(trace).summary()["peak_seq"][0] / len(trace.events)
+    for _ in range(6):
+        chart.wheel(spike, -500)
+        chart.expect_label(r"at most 3\.0 GiB")
+        assert chart.coloured_height("line 20") > 100
+    chart.click(spike)
+    expect(chart.heading).to_contain_text("leaves out the 40,000 smallest blocks")
+    expect(chart.root.locator(".gd-stack")).to_contain_text("work(20)")
+    assert (tmp_path / "report.html").stat().st_size < 8_000_000
+
+
+def test_a_large_baseline_is_squeezed_until_its_legend_entry_is_clicked(open_page):
+    chart = open_page(make_trace(EVENTS[:3], [{**GPU, "start_bytes": 1 << 30}]))
+    chart.expect_label(r"at most 1\.0 GiB")
+    assert chart.coloured_height("line 2") > 100
+    chart.root.get_by_role("button", name="before the recording").click()
+    chart.expect_label("at most")
+    assert chart.coloured_height("line 2") < 20  # its bar
+
+
+def test_a_recording_without_allocations_has_only_its_tables(open_page):
+    chart = open_page(Trace(tables={LOGS.name: LOGS.build([{"message": "alone"}])}))
+    expect(chart.root.get_by_role("tab")).to_have_text(["Logs"])
+    expect(chart.root.locator("main")).to_contain_text("alone")
