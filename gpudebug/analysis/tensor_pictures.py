@@ -146,7 +146,7 @@ def _reduce(extreme: np.ufunc, band: NDArray[Any], starts: NDArray[np.intp]) -> 
 
 
 def is_nonfinite(rows: pd.DataFrame) -> "pd.Series[bool]":
-    counted = rows[COUNTS[:3]].fillna(0).to_numpy(np.int64).any(axis=1)
+    counted = rows[COUNTS[:3]].fillna(0).astype(bool).any(axis=1)
     return counted & (rows["note"] != UNINITIALISED)
 
 
@@ -156,7 +156,7 @@ def magnitudes(rows: pd.DataFrame, points: int) -> pd.DataFrame:
     `high` and `low` bound the tensors' largest magnitudes, and `label` is the stretch's first
     tensor with NaN or inf, or else its largest.
     """
-    largest = np.fmax(rows["min"].abs(), rows["max"].abs())
+    largest = pd.Series(np.fmax(rows["min"].abs(), rows["max"].abs()))
     stretch = np.arange(len(rows)) * min(points, len(rows)) // max(len(rows), 1)
     finite = largest.where(np.isfinite(largest) & (rows["note"] != UNINITIALISED))
     priority = finite.fillna(-1).mask(is_nonfinite(rows), np.inf).groupby(stretch)

@@ -4,12 +4,12 @@ import threading
 from typing import Any
 
 import anywidget
-import ml_dtypes
 import pandas as pd
 import traitlets
 
 from gpudebug.analysis.tensor_pictures import magnitudes
 from gpudebug.capture.session import muted
+from gpudebug.store.tensors.dtypes import float_limits
 from gpudebug.views.assets import bundle
 from gpudebug.widgets.tensor_inspector import WEB
 
@@ -54,9 +54,11 @@ class MagnitudePlot(anywidget.AnyWidget):  # type: ignore[misc]
         titles = [f"{op} · {where}" for op, where in zip(shown["op"], shown["where"], strict=True)]
         present = set(rows["dtype"].unique())
         self.plot = {
-            **points.fillna(-1).to_dict("list"),  # JSON has no NaN
+            **{
+                name: points[name].fillna(-1).tolist() for name in points.columns
+            },  # JSON has no NaN
             "titles": [title.removesuffix(" · ") for title in titles],
             "count": len(rows),
             "zoomed": self._zoom is not None,
-            "limits": {d: float(ml_dtypes.finfo(d).max) for d in LIMITED_DTYPES if d in present},
+            "limits": {d: float(float_limits(d).max) for d in LIMITED_DTYPES if d in present},
         }

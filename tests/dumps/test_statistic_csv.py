@@ -69,8 +69,9 @@ def test_cann_names_the_operator_in_the_file_name(tmp_path):
         "Dump of step 3\n\n" + NEWER.replace("\n", "\n,,,\n\n"),
         NEWER.replace(FIXED, FIXED.upper().replace(" ", "_")).replace(",input", ", Input"),
         NEWER.replace("\nSub", f"\n{NEWER.splitlines()[0]}\nSub"),
+        NEWER.replace(str(STAMP), f'"{STAMP:,}"'),
     ],
-    ids=["semicolons", "tabs", "windows", "title", "case", "joined"],
+    ids=["semicolons", "tabs", "windows", "title", "case", "joined", "thousands"],
 )
 def test_as_people_save_it(tmp_path, text):
     expected = load(tmp_path, NEWER).tensors.drop(columns="file")

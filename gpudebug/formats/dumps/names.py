@@ -80,7 +80,7 @@ def rank_and_step(folder: Path) -> tuple[int, int]:
     ranks += _CANN_DEVICE.findall(folder.as_posix())
     steps = [folder.name] if _NUMBER.fullmatch(folder.name) else []
     steps += [match[1] for match in map(_STEP.fullmatch, parts) if match]
-    return int([*ranks, 0][0]), int([*steps, 0][0])
+    return int([*ranks, "0"][0]), int([*steps, "0"][0])
 
 
 def comparable(name: str) -> str:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from gpudebug.formats.dumps.container import ALIGNMENT, LENGTH_BYTES
 from gpudebug.store.tensors.payload import file_bytes
 
-_HUGE_PAGES_FROM = 4 << 20
+_HUGE_PAGE = 2 << 20
 
 
 class MemorySink:
@@ -24,11 +24,16 @@ class MemorySink:
         self._shift: int | None = None
 
     def reserve(self, nbytes: int) -> None:
-        if nbytes + ALIGNMENT > len(self._map):
-            self._map.resize(nbytes + ALIGNMENT)
-            if nbytes >= _HUGE_PAGES_FROM:
-                with suppress(OSError):  # a kernel without huge pages is only slower
-                    self._map.madvise(mmap.MADV_HUGEPAGE)
+        needed = nbytes + ALIGNMENT
+        if needed <= len(self._map):
+            return
+        if needed < 2 * _HUGE_PAGE:
+            self._map.resize(needed)
+            return
+        # The kernel aligns a mapping of whole huge pages, and then moves it without splitting them.
+        self._map.resize(needed + -needed % _HUGE_PAGE)
+        with suppress(OSError):  # a kernel without huge pages is only slower
+            self._map.madvise(mmap.MADV_HUGEPAGE)
 
     def write(self, offset: int, chunk: NDArray[np.uint8]) -> None:
         if self._shift is None:

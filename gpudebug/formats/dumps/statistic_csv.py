@@ -27,6 +27,9 @@ _REQUIRED = ["io", "slot", "dtype", "shape"]
 _DTYPES = {"float": "float32", "double": "float64", "bf16": "bfloat16"}
 _MISSING = {"", "null", "none", "n/a", "na", "-"}
 _BOOLEANS = {"true": 1.0, "false": 0.0}
+_GROUPED = re.compile(
+    r"[1-9]\d{0,2}(([,\s']\d{3})+|(\.\d{3}){2,})"
+)  # a count with thousands marked
 _SHAPE = re.compile(r"[(\[]?[\d\s,;x×]*[)\]]?")
 
 
@@ -86,6 +89,8 @@ def _tensor(
         return _number(fields.get(column, ""), column, delimiter)
 
     def count(column: str) -> int | None:
+        if _GROUPED.fullmatch(fields.get(column, "")):
+            fields[column] = re.sub(r"\D", "", fields[column])
         value = number(column)
         if not (math.isnan(value) or (0 <= value < 9e15 and value.is_integer())):
             raise ValueError(f"{column} is {fields[column]!r}, not a whole number")

@@ -4,7 +4,7 @@ import ast
 from functools import lru_cache
 from typing import Any
 
-import ml_dtypes  # noqa: F401 (teaches NumPy the names of bfloat16 and the float8 types)
+import ml_dtypes  # also teaches NumPy the names of bfloat16 and the float8 types
 import numpy as np
 from numpy.lib import format as npy_format
 
@@ -36,9 +36,15 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 def parse_dtype(name: str) -> np.dtype[Any]:
     """Raises ValueError for an unknown name, and for objects, whose bytes would be pointers."""
     try:
-        dtype = npy_format.descr_to_dtype(ast.literal_eval(name) if name[:1] == "[" else name)
+        descr: Any = ast.literal_eval(name) if name.startswith("[") else name
+        dtype = npy_format.descr_to_dtype(descr)
     except (TypeError, SyntaxError):
         raise ValueError(f"{name!r} is no known dtype") from None
     if dtype.hasobject:
         raise ValueError("it holds Python objects, which only pickle can read")
     return dtype
+
+
+def float_limits(name: str) -> "np.finfo[Any]":
+    """`numpy.finfo`, for ml_dtypes' types too. Raises ValueError for other kinds of dtype."""
+    return ml_dtypes.finfo(parse_dtype(name).newbyteorder("="))  # type: ignore[no-untyped-call]

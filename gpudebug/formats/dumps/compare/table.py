@@ -19,7 +19,7 @@ ONLY_BEFORE, ONLY_AFTER, NOT_COMPARED = "only before", "only after", "not compar
 MAX_REFERENCES = 32  # a float64 result costs as much as the call did
 
 _PLACE = ["op", "io", "slot", "step", "rank", "filename", "lineno", "module"]
-COLUMNS = {
+COLUMNS: dict[str, Any] = {
     **dict.fromkeys(["op", "io"], object),
     **dict.fromkeys(["slot", "step", "lineno"], "int64"),
     **dict.fromkeys(["verdict", "basis"], object),

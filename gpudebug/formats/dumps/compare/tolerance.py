@@ -4,12 +4,11 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from gpudebug.formats.dumps.compare.alignment import Call, Row
 from gpudebug.store.tables.tensors import parse_shape
-from gpudebug.store.tensors.dtypes import parse_dtype
+from gpudebug.store.tensors.dtypes import float_limits
 
 # Room for a chain of roundings. Other floating types get twice their machine epsilon.
 RTOLS = {"bfloat16": 4e-2, "float16": 1e-2, "float32": 1e-5, "float64": 1e-11}
@@ -43,7 +42,7 @@ EXACT = Precision(0.0, 0.0, 0.0)
 @lru_cache(maxsize=256)
 def precision(dtype_name: str) -> Precision:
     try:
-        limits = ml_dtypes.finfo(parse_dtype(dtype_name).newbyteorder("="))
+        limits = float_limits(dtype_name)
     except (ValueError, TypeError):
         return EXACT
     name = "float64" if limits.bits > 64 else np.dtype(limits.dtype).name
