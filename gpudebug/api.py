@@ -6,11 +6,15 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from gpudebug.capture import history, session
+import pandas as pd
+
+from gpudebug import heap
+from gpudebug.capture import history, session, survivors
 from gpudebug.capture.options import Options
 from gpudebug.capture.session import Session, muted
 from gpudebug.errors import NotFoundError, UsageError
 from gpudebug.formats import registry
+from gpudebug.heap.releasing import Release
 from gpudebug.plugins import resolve
 from gpudebug.recording import PathLike, Recording
 from gpudebug.store import cache, folder
@@ -82,18 +86,16 @@ def load(path: PathLike) -> Recording:
         return Recording(registry.load(Path(path).expanduser()))
 
 
-def _known_traces() -> list[Trace]:
-    return [*(running.snapshot() for running in session.active[::-1]), *history.recent()]
-
-
-def holders(**options: Any) -> Any:
+def holders() -> pd.DataFrame:
+    """The live buffers of CuPy, NumPy, PyTorch and RMM, largest first, each with its holder."""
     with muted():
-        return resolve("heap:holders")(traces=_known_traces(), **options)
+        return heap.holders(traces=survivors.sources())
 
 
-def release(**options: Any) -> Any:
+def release(*, dry_run: bool = False) -> Release:
+    """Lets go of arrays that no variable of yours holds, and returns idle pool blocks."""
     with muted():
-        return resolve("heap:release")(traces=_known_traces(), **options)
+        return heap.release(traces=survivors.sources(), dry_run=dry_run)
 
 
 def diff(
@@ -108,4 +110,4 @@ def diff(
         (side if isinstance(side, Recording) else load(side))._trace for side in (before, after)
     ]
     with muted():
-        return resolve("formats.diff:diff")(*traces, rtol=rtol, atol=atol)
+        return resolve("views.diff:diff")(*traces, rtol=rtol, atol=atol)

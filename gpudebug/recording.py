@@ -87,6 +87,10 @@ class Recording:
     def show(self) -> Any:
         return self._call("widgets.app:show")
 
+    @property
+    def selection(self) -> pd.DataFrame:
+        return self._call("widgets.app:selection")
+
     def export_replay(self, path: PathLike, **options: Any) -> Any:
         return self._call("replay.export:export_replay", Path(path), **options)
 
@@ -103,6 +107,9 @@ class Recording:
     @property
     def blocks(self) -> pd.DataFrame:
         return self._call("analysis.blocks:blocks_table")
+
+    def stack(self, block_id: int) -> pd.DataFrame:
+        return self._call("analysis.blocks:block_stack", block_id)
 
     def save(self, path: PathLike) -> Path:
         return self._call("store.archive:save", Path(path))

@@ -7,7 +7,8 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from gpudebug.analysis.ledger import ledger
-from gpudebug.analysis.lines import lines
+from gpudebug.analysis.lines import lines, stack
+from gpudebug.errors import UsageError
 from gpudebug.store.events import ACTION_NAMES, Action
 from gpudebug.store.tables.memory import LANES, POOLS, SPACE
 from gpudebug.store.trace import Trace
@@ -80,6 +81,13 @@ def blocks_table(trace: Trace, block_ids: ArrayLike | None = None) -> pd.DataFra
     lane_id = joined(book.lane_id[seq], older["lane_id"])
     line_id = joined(book.line_id[seq], older["line_id"])
     return pd.DataFrame(columns | _places(trace, lane_id, line_id), index=ids)
+
+
+def block_stack(trace: Trace, block_id: int) -> pd.DataFrame:
+    count = len(allocation_seqs(trace)) + len(ledger(trace).older)
+    if not 0 <= block_id < count:
+        raise UsageError(f"There is no block {block_id}: the recording has {count:,}, from 0.")
+    return stack(trace, int(blocks_table(trace, [block_id])["stack_id"].iloc[0]))
 
 
 def live_block_ids(trace: Trace, seq: int | None = None) -> NDArray[np.int64]:

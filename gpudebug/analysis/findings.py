@@ -23,11 +23,12 @@ FINDERS = [
 
 
 class Severity(IntEnum):
-    """Errors and warnings come before the report's numbers, remarks after them."""
+    """Remarks come after the report's numbers, the rest before them."""
 
     ERROR = 0
     WARNING = 1
-    REMARK = 2
+    SUMMARY = 2  # neutral, but the main answer
+    REMARK = 3
 
 
 @dataclass(frozen=True, eq=False)

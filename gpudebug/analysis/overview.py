@@ -32,6 +32,7 @@ def space_name(space: Any) -> str:
 
 def memory_findings(trace: Trace) -> list[Finding]:
     spaces = usage(trace).groups
+    spaces = spaces[spaces["worker"] == ""]  # analysis.cluster tells of the workers
     shown = spaces.loc[sorted(spaces["peak_bytes"].nlargest(MAX_SPACES).index)]
     found = [
         _describe_space(trace, space, position == 0 or space.peak_bytes >= MIN_SHARE * largest)

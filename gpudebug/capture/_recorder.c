@@ -13,6 +13,20 @@ int32_t next_pool_id;
 
 static const char *LOG_NAMES[LOG_COUNT] = {"events", "lanes", "stacks", "codes", "reserved"};
 
+/* Consumes both. An interrupt that lands in the observer is raised again in the user's code. */
+void call_observer(PyObject *function, PyObject *args) {
+    PyObject *result = function && args ? PyObject_CallObject(function, args) : NULL;
+    if (!result && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
+        PyErr_Clear();
+        result = PyObject_CallObject(function, args);
+        PyErr_SetInterrupt();
+    }
+    if (!result) PyErr_Clear();
+    Py_XDECREF(result);
+    Py_XDECREF(function);
+    Py_XDECREF(args);
+}
+
 static PyObject *recorder_close(Recorder *self, PyObject *unused) {
     Py_XDECREF(unwatch_numpy(self, NULL));
     Py_XDECREF(unwatch_cupy(self, NULL));
@@ -73,13 +87,7 @@ static PyObject *recorder_record(Recorder *self, PyObject *args) {
     if (action < ACTION_ALLOCATE || action > ACTION_FAILURE) {
         return PyErr_Format(PyExc_ValueError, "%d is not an action", action);
     }
-    int muted = action == ACTION_FREE ? int_map_pop(&self->muted_blocks, address, pool_id) >= 0
-                                      : this_thread.muted;
-    if (!muted) {
-        record_event(self, &(Event){action, pool_id, address, stream, nbytes, requested});
-    } else if (action == ACTION_ALLOCATE && self->open) {
-        int_map_put(&self->muted_blocks, address, pool_id, 0);
-    }
+    record_unless_muted(self, &(Event){action, pool_id, address, stream, nbytes, requested});
     Py_RETURN_NONE;
 }
 
@@ -177,9 +185,18 @@ static PyObject *py_new_pool_id(PyObject *module, PyObject *unused) {
 }
 
 /* A context manager in C: an interrupt cannot come between muting and the promise to unmute. */
+static PyObject *muted_enter(PyObject *self, PyObject *unused) {
+    return enter_own_allocator() < 0 ? NULL : py_mute(NULL, NULL);
+}
+
+static PyObject *muted_exit(PyObject *self, PyObject *exception) {
+    unmute();
+    return leave_own_allocator() < 0 ? NULL : Py_NewRef(Py_None);
+}
+
 static PyMethodDef muted_methods[] = {
-    {"__enter__", py_mute, METH_NOARGS, NULL},
-    {"__exit__", py_unmute, METH_VARARGS, NULL},
+    {"__enter__", muted_enter, METH_NOARGS, NULL},
+    {"__exit__", muted_exit, METH_VARARGS, NULL},
     {NULL},
 };
 
@@ -196,6 +213,7 @@ static PyMethodDef functions[] = {
     {"mute", py_mute, METH_NOARGS, NULL},
     {"unmute", py_unmute, METH_NOARGS, NULL},
     {"set_call", py_set_call, METH_O, NULL},
+    {"numpy_allocator_name", numpy_allocator_name, METH_NOARGS, NULL},
     {"new_pool_id", py_new_pool_id, METH_NOARGS, NULL},
     {NULL},
 };
@@ -208,6 +226,7 @@ PyMODINIT_FUNC PyInit__recorder(void) {
     PyObject *capsule = PyCapsule_New(&api, RECORDER_API_NAME, NULL);
     int ready = module && capsule && (open_recorders = PyList_New(0)) &&
                 PyModule_AddType(module, &RecorderType) == 0 &&
+                PyModule_AddType(module, &RmmTapType) == 0 &&
                 PyModule_AddType(module, &MutedType) == 0 &&
                 PyModule_AddObjectRef(module, "api", capsule) == 0;
     Py_XDECREF(capsule);

@@ -1,6 +1,7 @@
 """The per-event path. Muting, the current call and pool ids are shared by all recorders."""
 
 from types import CodeType
+from typing import Any
 
 class Recorder:
     """Writes one recording's events, lanes, stacks and reserved bytes to a folder."""
@@ -45,11 +46,25 @@ class Recorder:
 
     def close(self) -> None: ...
 
+class RmmTap:
+    upstream: Any
+    listeners: list[tuple[Recorder, int, Any]]  # each with a pool id, and anything
+    def __init__(
+        self, upstream: object, pool_size: object, on_failure: object, on_revival: object, /
+    ) -> None: ...
+    def allocate(self, nbytes: int, stream: object, /) -> int: ...
+    def deallocate(self, address: int, nbytes: int, stream: object, /) -> None: ...
+    def retire(self) -> None:
+        """Lets go of the upstream resource once the last block is freed."""
+
 class muted:
     """Keeps this thread's allocations, and their later frees, out of every recording."""
 
     def __enter__(self) -> None: ...
     def __exit__(self, *exception: object) -> None: ...
+
+def numpy_allocator_name() -> str:
+    """Of the data allocator that the user's code gets in this context."""
 
 def new_pool_id() -> int: ...
 def mute() -> None:

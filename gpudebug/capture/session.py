@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+from asyncio import CancelledError
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -230,7 +231,8 @@ class Session:
     def _outcome(self, error: BaseException | None) -> dict[str, Any]:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             return {"status": "ok"}
-        status = "interrupted" if isinstance(error, KeyboardInterrupt) else "error"
+        # A kernel interrupts a cell that awaits by cancelling it.
+        status = "interrupted" if isinstance(error, KeyboardInterrupt | CancelledError) else "error"
         return {"status": status, "error": self.sources.describe_error(error)}
 
     def _finish(self) -> None:

@@ -23,12 +23,14 @@ class Sources:
         self._codes_seen = 0
         self._names: dict[str, str] = {}
         # A killed process gets no chance to name the earlier cells that it had just called.
-        folder.write_cells(path, {name: (label, _text(name)) for name, label in _cells().items()})
+        folder.write_cells(
+            path, {name: (label, _text(name)) for name, label in cell_names().items()}
+        )
 
     def display_name(self, filename: str) -> str:
         """The name to store for a code object's file. The user's source is saved with it."""
         if filename not in self._names:
-            self.add(filename, _cells().get(filename, filename))
+            self.add(filename, cell_names().get(filename, filename))
         return self._names[filename]
 
     def add(self, filename: str, name: str, text: str | None = None) -> None:
@@ -63,7 +65,7 @@ class Sources:
         }
 
 
-def _cells() -> dict[str, str]:
+def cell_names() -> dict[str, str]:
     """The file name under which IPython compiled each cell -> "In[3]"."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     counts = getattr(getattr(shell, "compile", None), "_filename_map", {})

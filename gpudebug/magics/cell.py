@@ -63,7 +63,7 @@ class TraceMagics(Magics):
                 self.shell.user_ns[arguments.output] = recording
             if not arguments.quiet:
                 trace = recording._trace
-                frontend.cell_view(self.shell, lambda: trace, "%gpu_recover").finish(trace)
+                frontend.cell_view(self.shell)(lambda: trace, "%gpu_recover").finish(trace)
 
     def install(self) -> None:
         self.shell.input_transformers_cleanup.append(rewrite.transform_lines)

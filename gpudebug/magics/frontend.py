@@ -12,7 +12,13 @@ class View(Protocol):
     def finish(self, trace: Trace) -> None: ...
 
 
+ViewMaker = Callable[[Callable[[], Trace], str | None], View]
+
+
 class TextView:
+    def __init__(self, snapshot: Callable[[], Trace], key: str | None) -> None:
+        pass
+
     def finish(self, trace: Trace) -> None:
         print(report_text(trace))
 
@@ -21,11 +27,6 @@ def is_notebook(shell: Any) -> bool:
     return getattr(shell, "kernel", None) is not None
 
 
-def cell_view(shell: Any, snapshot: Callable[[], Trace], key: str | None) -> View:
-    if not is_notebook(shell):
-        return TextView()
-    try:
-        view: View = resolve("widgets.app:CellView")(snapshot, key)
-    except ImportError:  # TEMPORARY
-        return TextView()
-    return view
+def cell_view(shell: Any) -> ViewMaker:
+    maker: ViewMaker = resolve("widgets.app:CellView") if is_notebook(shell) else TextView
+    return maker

@@ -67,12 +67,12 @@ def show_as_typed(filename: str, typed_lines: list[str]) -> None:
         return
     header = [f"{line.rstrip()}\n" for line in typed_lines[: header_length(typed_lines)]]
     body = entry[2][len(header) :]
-    # As comments, so that `inspect`, and the highlighting of what failed, can parse the cell.
-    lines = [f"# {line}" if line.strip() else line for line in header] + body
-    linecache.cache[filename] = (entry[0], entry[1], lines, entry[3])
-    with suppress(Exception):  # IPython's tracebacks then show the comments
-        parsed = stack_data.Source.for_filename(filename)
-        parsed.pieces  # noqa: B018  (worked out, and kept, while the text is still Python)
-        parsed.text = "".join(header + body)
-        parsed.lines[: len(header)] = [line.rstrip() for line in header]
-        parsed._asttext = None
+    linecache.cache[filename] = (entry[0], entry[1], header + body, entry[3])
+    # IPython parses a cell to highlight what failed, and a magic is not Python: lend it the tree
+    # of the cell with the magics as comments. Should that fail, only the highlight is lost.
+    with suppress(Exception):
+        comments = [f"#{line[1:]}" if line.strip() else line for line in header]
+        parsed = stack_data.Source(filename, comments + body)
+        shown = stack_data.Source.for_filename(filename)
+        vars(shown).update(vars(parsed), pieces=parsed.pieces, text=shown.text, lines=shown.lines)
+        shown._asttext = None

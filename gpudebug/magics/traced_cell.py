@@ -43,19 +43,16 @@ class TracedCell:
         self.session = Session(Options(**options), **meta)
 
     def start(self, filename: str, boundary: CodeType = InteractiveShell.run_code.__code__) -> None:
-        # First, so that an earlier recording under these names is freed outside this one.
+        make_view = self._import_view()
         recording = Recording(self.session)
+        # First, so that an earlier recording under these names is freed outside this one.
         for name in self._request.names:
             self._shell.user_ns.pop(name, None)
         self.session.start(self._shell.user_ns, filename, boundary, self._typed_sources(filename))
         self._shell.user_ns.update(dict.fromkeys(self._request.names, recording))
-        if not self._request.quiet:
+        if make_view:
             with self.session.guard("Starting the live view"):
-                if self.session.options.allocations:
-                    self._view = frontend.cell_view(self._shell, self.session.snapshot, self._key)
-                else:
-                    live_vitals = resolve("magics.vitals:VitalsCellView")
-                    self._view = live_vitals(self.session.snapshot, self._key)
+                self._view = make_view(self.session.snapshot, self._key)
 
     def stop(self, error: BaseException | None) -> None:
         if not self.session.running:
@@ -69,7 +66,18 @@ class TracedCell:
     def show(self) -> None:
         if not self._request.quiet:
             with _faults_printed("show the report"), muted():
-                (self._view or frontend.TextView()).finish(self.session.snapshot())
+                view = self._view or frontend.TextView(self.session.snapshot, self._key)
+                view.finish(self.session.snapshot())
+
+    def _import_view(self) -> frontend.ViewMaker | None:
+        """Before the recording starts, so that it does not begin with our imports."""
+        if not self._request.quiet:
+            with _faults_printed("load its widget"):
+                if self.session.options.allocations:
+                    return frontend.cell_view(self._shell)
+                live_vitals: frontend.ViewMaker = resolve("magics.vitals:VitalsCellView")
+                return live_vitals
+        return None
 
     def _typed_sources(self, filename: str) -> dict[str, tuple[str, str]]:
         sources = {filename: (self._title, "".join(self._lines))}

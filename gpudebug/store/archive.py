@@ -34,12 +34,18 @@ _EVENT_SCHEMA = pa.schema(
 )
 _DELTA_CODED = ["time_ns", "call_id"]
 _EVENTS_PER_GROUP = 1 << 19
+_META_TYPES = {
+    **dict.fromkeys(["origin", "title", "filename", "status"], str),
+    **dict.fromkeys(["started_ns", "duration_ns", "dropped_events"], int),
+    **dict.fromkeys(["error", "versions"], dict),
+}
 _COPY_BYTES = 16 << 20
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 
 
 def save(trace: Trace, path: Path) -> Path:
     manifest = {"format": "gpudebug", "version": FORMAT_VERSION, "meta": trace.meta}
+    manifest |= {"tables": list(trace.tables), "blobs": list(trace.blobs)}
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr(_MANIFEST, json.dumps(manifest, indent=1))
         with archive.open(_EVENTS, "w", force_zip64=True) as member:
@@ -92,19 +98,22 @@ def unpack(content: Bytes, name: object) -> Trace:
     """A saved recording from its bytes. `name` is for messages."""
     with _damage_reported(name):
         archive = zipfile.ZipFile(pa.BufferReader(pa.py_buffer(content)))
-        meta = _read_manifest(archive, name)
+        manifest = _read_manifest(archive, name)
         member = functools.partial(_read_member, archive, content, name)
-        tables, blobs = {}, {}
-        for info in archive.infolist():
-            kind, _, rest = info.filename.partition("/")
-            if kind == "tables" and rest.endswith(".parquet"):
-                parquet = _open_parquet(member(info.filename))
-                tables[rest.removesuffix(".parquet")] = functools.partial(
-                    _read_table, parquet, name
-                )
-            elif kind == "blobs":
-                blobs[rest] = functools.cache(functools.partial(member, info.filename))
-        return Trace(meta, _open_events(_open_parquet(member(_EVENTS)), name), tables, blobs)
+        tables = {
+            table: functools.partial(
+                _read_table, _open_parquet(member(f"tables/{table}.parquet")), name
+            )
+            for table in manifest["tables"]
+        }
+        blobs = {
+            blob: functools.cache(
+                functools.partial(member, archive.getinfo(f"blobs/{blob}").filename)
+            )
+            for blob in manifest["blobs"]
+        }
+        events = _open_events(_open_parquet(member(_EVENTS)), name)
+        return Trace(manifest["meta"], events, tables, blobs)
 
 
 @contextmanager
@@ -131,7 +140,11 @@ def _read_manifest(archive: zipfile.ZipFile, name: object) -> dict[str, Any]:
             f"{name} has format version {manifest['version']}, and this gpudebug reads up to "
             f"{FORMAT_VERSION}. Upgrade gpudebug to open it."
         )
-    return dict(manifest["meta"])
+    meta = dict(manifest["meta"])
+    for key, kind in _META_TYPES.items():
+        if key in meta and not isinstance(meta[key], kind):
+            raise ValueError(f"its {key} is not of type {kind.__name__}")
+    return {**manifest, "meta": meta}
 
 
 def _read_member(archive: zipfile.ZipFile, content: Bytes, name: object, member: str) -> Bytes:

@@ -74,10 +74,12 @@ def create_entry() -> Entry:
     return Entry(Path(tempfile.mkdtemp(prefix=f"{time.time_ns()}-", dir=root())), writing=True)
 
 
-def unfinished() -> Iterator[Entry]:
-    """What dead processes left, newest first."""
+def unfinished(*, of_workers: bool = False) -> Iterator[Entry]:
+    """What dead processes left, newest first. A Dask worker's belongs to its client's recording."""
     for path in reversed(_folders()):
-        if _read_meta(path).get("status") == "running" and not _is_held(path / _WRITING):
+        meta = _read_meta(path)
+        abandoned = meta.get("status") == "running" and not _is_held(path / _WRITING)
+        if abandoned and ("dask_worker" in meta) == of_workers:
             with suppress(OSError):
                 yield Entry(path)
 

@@ -26,7 +26,7 @@ POOL_UPDATES = Schema("pool_updates", pool_id="int64", **POOLS.columns)
 FILES = Schema("files", path="str", filename="str", user="bool")
 
 # A staging table -> the function that folds it into the trace.
-MERGES = {"imported_pools": "store.imported:merge"}
+MERGES = {"imported_pools": "store.imported:merge", "worker_updates": "store.cluster:merge"}
 
 _CELLS = "cells.json"
 _UNKNOWN_POOL = dict.fromkeys(("device", "allocator", "memory", "pool"), "unknown")

@@ -14,11 +14,14 @@ _STYLE = files(__package__).joinpath("report.css").read_text()
 _CODE_COLUMNS = {"Source", "Held by"}
 
 
-def report_html(trace: Trace) -> str:
+def report_html(trace: Trace, *, folded: bool = False) -> str:
+    """With `folded`, the lines behind a peak start hidden, for a widget that shows them too."""
     parts = report(trace)
     # The verdict comes first; under one, the numbers fold away.
     blocks = [_alert(finding) for finding in parts.alerts]
-    blocks += [_space(f, is_open=not (i or parts.alerts)) for i, f in enumerate(parts.memory)]
+    blocks += [
+        _space(f, is_open=not (i or parts.alerts or folded)) for i, f in enumerate(parts.memory)
+    ]
     blocks += [f"<div>{escape(f.headline)}{_body(f)}</div>" for f in parts.remarks]
     blocks.append(f'<div class="gr-footer">{escape(" ".join(parts.footer))}</div>')
     # The two class names keep MathJax from reading dollar signs in the user's text.

@@ -8,7 +8,7 @@ from gpudebug.analysis.findings import Finding
 from gpudebug.analysis.report import report
 from gpudebug.store.trace import Trace
 
-_NUMBER = re.compile(r"(-?[\d.,]+( \w+|%)?)?")
+_NUMBER = re.compile(r"([-+]?[\d.,]+( \w+|%)?)?")
 # A loaded file's text must not be able to drive the terminal.
 _CONTROLS = dict.fromkeys(
     {*range(32), *range(127, 160)} - {ord("\n"), ord("\t")}, "\N{REPLACEMENT CHARACTER}"

@@ -36,6 +36,16 @@ class Reply:
         return "\n".join(filter(None, [self.stdout, self.result, *shown, self.stderr]))
 
 
+class _PlainScalars(ast.NodeTransformer):
+    """np.int64(3) -> 3"""
+
+    def visit_Call(self, node):
+        return node.args[0] if ast.unparse(node.func).startswith("np.") else node
+
+    def visit_Attribute(self, node):
+        return ast.Constant({"True_": True, "False_": False}[node.attr])
+
+
 class Kernel:
     def __init__(self, env=None, cwd=None, load=True):
         self._home = tempfile.TemporaryDirectory(prefix="gpudebug-kernel-")
@@ -111,7 +121,7 @@ class Kernel:
     def eval(self, expression):
         """The value of an expression whose repr is a literal. It leaves no history."""
         reply = self.ok(f"print(repr({expression}))", store_history=False)
-        return ast.literal_eval(re.sub(r"np\.\w+\(([^()]*)\)", r"\1", reply.stdout.strip()))
+        return ast.literal_eval(_PlainScalars().visit(ast.parse(reply.stdout.strip(), mode="eval")))
 
     def reset(self):
         """No variables, history or saved traceback."""

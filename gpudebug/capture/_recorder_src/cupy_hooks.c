@@ -55,19 +55,8 @@ static int describe(PyObject *memory, PyObject *unpooled_key, Block *block) {
     return 1;
 }
 
-/* Consumes `args`. An interrupt that lands in the observer is raised again in the user's code. */
 static void tell(Recorder *recorder, const char *method, PyObject *args) {
-    PyObject *function = args ? PyObject_GetAttrString(recorder->cupy_observer, method) : NULL;
-    PyObject *result = function ? PyObject_CallObject(function, args) : NULL;
-    if (function && !result && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
-        PyErr_Clear();
-        result = PyObject_CallObject(function, args);
-        PyErr_SetInterrupt();
-    }
-    if (!result) PyErr_Clear();
-    Py_XDECREF(result);
-    Py_XDECREF(function);
-    Py_XDECREF(args);
+    call_observer(PyObject_GetAttrString(recorder->cupy_observer, method), args);
 }
 
 /* `counter` has used_bytes(), or is None. It already includes `unrecorded_bytes`. */

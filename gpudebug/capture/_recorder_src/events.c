@@ -86,6 +86,17 @@ void record_event(Recorder *recorder, const Event *event) {
     recorder->event_count++;
 }
 
+/* A muted allocation is remembered, so that its free is left out too, in whichever thread. */
+void record_unless_muted(Recorder *recorder, const Event *event) {
+    IntMap *muted = &recorder->muted_blocks;
+    if (event->action == ACTION_FREE ? int_map_pop(muted, event->address, event->pool_id) < 0
+                                     : !this_thread.muted) {
+        record_event(recorder, event);
+    } else if (event->action == ACTION_ALLOCATE && recorder->open) {
+        int_map_put(muted, event->address, event->pool_id, 0);
+    }
+}
+
 /* Writes only changes. */
 void record_reserved(Recorder *recorder, int32_t pool_id, int64_t nbytes) {
     if (!recorder->open || int_map_get(&recorder->reserved_bytes, pool_id, 0) == nbytes) return;

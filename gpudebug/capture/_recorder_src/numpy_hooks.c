@@ -66,16 +66,55 @@ static void hooked_free(void *context, void *address, size_t size) {
     WITH_GIL(freed(address, size); original.free(context, address, size));
 }
 
+static PyDataMem_Handler *default_handler(void) {
+    if (!PyArray_API && _import_array() < 0) return NULL;
+    PyDataMem_Handler *handler = PyCapsule_GetPointer(PyDataMem_DefaultHandler, "mem_handler");
+    if (!handler || handler->version == 1) return handler;
+    PyErr_Format(PyExc_RuntimeError, "NumPy's allocator has the unknown version %d", handler->version);
+    return NULL;
+}
+
+/* An array is freed by the handler that made it. So those of our tables and widgets get an unhooked
+ * copy of the default, and do not show up as older blocks when they die during a later recording. */
+static __thread int own_depth;
+static __thread PyObject *users_handler;
+
+int enter_own_allocator(void) {
+    static PyDataMem_Handler own = {.name = "gpudebug", .version = 1};
+    static PyObject *capsule;
+    if (!capsule) {
+        PyDataMem_Handler *handler = default_handler();
+        if (!handler) return -1;
+        own.allocator = installed ? original : handler->allocator;
+        if (!(capsule = PyCapsule_New(&own, "mem_handler", NULL))) return -1;
+    }
+    if (!own_depth && !(users_handler = PyDataMem_SetHandler(capsule))) return -1;
+    own_depth++;
+    return 0;
+}
+
+int leave_own_allocator(void) {
+    if (!own_depth || --own_depth) return 0;
+    PyObject *own = PyDataMem_SetHandler(users_handler);
+    Py_CLEAR(users_handler);
+    Py_XDECREF(own);
+    return own ? 0 : -1;
+}
+
+PyObject *numpy_allocator_name(PyObject *module, PyObject *unused) {
+    if (enter_own_allocator() < 0) return NULL;
+    PyDataMem_Handler *handler = PyCapsule_GetPointer(users_handler, "mem_handler");
+    PyObject *name = handler ? PyUnicode_FromString(handler->name) : NULL;
+    if (leave_own_allocator() < 0) Py_CLEAR(name);
+    return name;
+}
+
 PyObject *watch_numpy(Recorder *recorder, PyObject *pool_id) {
     long id = PyLong_AsLong(pool_id);
     if (PyErr_Occurred()) return NULL;
     if (!installed) {
-        if (_import_array() < 0) return NULL;
-        PyDataMem_Handler *handler = PyCapsule_GetPointer(PyDataMem_DefaultHandler, "mem_handler");
+        PyDataMem_Handler *handler = default_handler();
         if (!handler) return NULL;
-        if (handler->version != 1) {
-            return PyErr_Format(PyExc_RuntimeError, "unknown handler version %d", handler->version);
-        }
         installed = &handler->allocator;
         original = *installed;
         *installed = (PyDataMemAllocator){original.ctx, hooked_malloc, hooked_calloc,

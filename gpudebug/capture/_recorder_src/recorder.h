@@ -22,7 +22,7 @@ typedef struct {
     long long origin_ns, event_count, dropped;
     MappedLog logs[LOG_COUNT];
     IntMap lane_ids, reserved_bytes;
-    IntMap muted_blocks; /* of Recorder.record; the hooks keep their own */
+    IntMap muted_blocks; /* of record_unless_muted; NumPy's and CuPy's hooks keep their own */
     Sink *sinks;
     int sink_count;
 
@@ -51,7 +51,7 @@ typedef struct {
     int32_t call_id, thread_id;
 } ThreadState;
 
-extern PyTypeObject RecorderType;
+extern PyTypeObject RecorderType, RmmTapType;
 extern PyObject *open_recorders; /* a list */
 extern __thread ThreadState this_thread;
 extern int32_t next_pool_id;
@@ -61,10 +61,14 @@ static inline Recorder *open_recorder(Py_ssize_t index) {
     return (Recorder *)PyList_GET_ITEM(open_recorders, index);
 }
 
+/* _recorder.c */
+void call_observer(PyObject *function, PyObject *args);
+
 /* events.c */
 int64_t monotonic_ns(void);
 void *reserve(Recorder *recorder, int log, size_t size);
 void record_event(Recorder *recorder, const Event *event);
+void record_unless_muted(Recorder *recorder, const Event *event);
 void record_reserved(Recorder *recorder, int32_t pool_id, int64_t nbytes);
 
 /* stacks.c */
@@ -73,6 +77,9 @@ int32_t current_stack_id(Recorder *recorder);
 /* numpy_hooks.c */
 PyObject *watch_numpy(Recorder *recorder, PyObject *pool_id);
 PyObject *unwatch_numpy(Recorder *recorder, PyObject *unused);
+int enter_own_allocator(void);
+int leave_own_allocator(void);
+PyObject *numpy_allocator_name(PyObject *module, PyObject *unused);
 
 /* cupy_hooks.c */
 PyObject *watch_cupy(Recorder *recorder, PyObject *args);

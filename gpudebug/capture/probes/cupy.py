@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpudebug.capture.probe import Probe
+from gpudebug.heap import pools
 
 PINNED = -1  # in place of a device
 CUDA_OUT_OF_MEMORY = 2
@@ -108,11 +109,11 @@ class CupyProbe(Probe):
 
     def _targets(self) -> list[tuple[str, object]]:
         memory, pinned = self._memory, self._pinned
-        pools = [memory.MemoryPool, memory.SingleDeviceMemoryPool, memory.MemoryAsyncPool]
+        kinds = [memory.MemoryPool, memory.SingleDeviceMemoryPool, memory.MemoryAsyncPool]
         unpooled = [getattr(memory, name) for name in UNPOOLED if hasattr(memory, name)]
         return [
-            *[("pool_malloc", pool.malloc) for pool in [*pools, pinned.PinnedMemoryPool]],
-            *[("pool_release", pool.free_all_blocks) for pool in pools],
+            *[("pool_malloc", pool.malloc) for pool in [*kinds, pinned.PinnedMemoryPool]],
+            *[("pool_release", pool.free_all_blocks) for pool in kinds],
             *[(role, kind) for kind in unpooled for role in ("unpooled_init", "unpooled_dealloc")],
             ("pooled_free", memory.PooledMemory.free),
             ("pooled_dealloc", memory.PooledMemory),
@@ -127,7 +128,7 @@ class CupyProbe(Probe):
         allocator = self._memory.get_allocator()
         current = getattr(allocator, "__self__", None)
         for owner in (self._cupy.get_default_memory_pool(), current):
-            for device, pool in enumerate(self._device_pools(owner)):
+            for device, pool in self._device_pools(owner).items():
                 if pool.total_bytes():
                     self.session.recorder.cupy_pool_id(weakref.ref(pool), device, pool)
         if isinstance(current, self._memory.MemoryAsyncPool) and not self._pools_include(current):
@@ -143,13 +144,11 @@ class CupyProbe(Probe):
     def _pools_include(self, async_pool: Any) -> bool:
         return any(pool.async_counter is async_pool for pool in self._pools.values())
 
-    def _device_pools(self, owner: Any) -> list[Any]:
+    def _device_pools(self, owner: Any) -> dict[int, Any]:
         """A MemoryPool's pools by device. Its own methods reach the current device's only."""
         if not isinstance(owner, self._memory.MemoryPool):
-            return []
-        single = self._memory.SingleDeviceMemoryPool
-        holders = [part for part in gc.get_referents(owner) if isinstance(part, list | tuple)]
-        return [pool for holder in holders for pool in holder if isinstance(pool, single)]
+            return {}
+        return {part.device_id: part.pool for part in pools.device_pools(owner)}
 
     def _identify(self, allocator: Any) -> tuple[Any, int, Any]:
         """The key, device and counter of the pool that this thread's requests go to."""
@@ -162,14 +161,14 @@ class CupyProbe(Probe):
             return allocator, device, None
         if isinstance(allocator, self._memory.MemoryAsyncPool):
             return self._memory.MemoryAsync, device, allocator
-        pool = pools[device] if (pools := self._device_pools(allocator)) else allocator
+        pool = self._device_pools(allocator).get(device, allocator)
         return weakref.ref(pool), device, pool
 
     def _label(self, key: Any, pool: Any) -> str:
         if isinstance(key, type):
             return "unpooled"
         defaults = self._device_pools(self._cupy.get_default_memory_pool())
-        if key() in [*defaults, self._cupy.get_default_pinned_memory_pool()]:
+        if key() in [*defaults.values(), self._cupy.get_default_pinned_memory_pool()]:
             return "default"
         self._custom_pools += 1
         return f"custom {self._custom_pools}"

@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+C_SOURCES := $(shell find gpudebug -name '*.[ch]')
+BENCHMARKS := $(filter-out harness __init__,$(basename $(notdir $(wildcard benchmarks/*.py))))
+
+# CuPy's extra for the driver at hand; empty with no GPU.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \(1[23]\).*/\1/p')
+GPU_EXTRA := $(if $(CUDA),[cuda$(CUDA)])
+# The tests use the real CuPy and RMM wheels with or without a GPU.
+TEST_CUDA := $(or $(CUDA),13)
+
+.PHONY: demo lab test test-gpu lint bench clean
+
+demo: $(VENV)/installed  ## trace a small workload, on the GPU if there is one
+	$(BIN)/gpudebug demo
+
+lab: $(VENV)/installed  ## open the tour in JupyterLab
+	$(BIN)/pip install -q -r binder/requirements.txt
+	$(BIN)/jupyter lab notebooks/tour.ipynb
+
+test: $(VENV)/dev  ## everything that needs no GPU
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-gpu: $(VENV)/dev  ## the CuPy, RMM and PyTorch tests on a real device
+	GPUDEBUG_TEST_GPU=1 $(BIN)/pytest -m "cupy or gpu" $(ARGS)
+
+lint: $(VENV)/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	CFLAGS=-Werror $(BIN)/python setup.py -q build_ext --force -b build/lint -t build/lint
+
+bench: $(VENV)/dev
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info
+	find gpudebug -name '*.so' -delete
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q 'pip>=25.1'
+
+$(VENV)/installed: pyproject.toml setup.py $(C_SOURCES) | $(BIN)/pip
+	$(BIN)/pip install -q -e '.$(GPU_EXTRA)'
+	touch $@
+
+$(VENV)/dev: $(VENV)/installed
+	$(BIN)/pip install -q --group dev -e '.[cuda$(TEST_CUDA),rmm-cuda$(TEST_CUDA),torch,dask]'
+	touch $@

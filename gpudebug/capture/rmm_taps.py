@@ -1,0 +1,148 @@
+"""Puts a recording resource on top of each device's RMM resource, out of Python's sight.
+
+RMM's own allocations go through the tap, while `rmm.mr`'s functions go on taking and returning the
+user's resources. So `rmm.statistics`, `isinstance` checks and pools built on the current resource
+behave as they do untraced, and a resource that the code sets is tapped in turn.
+"""
+
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from gpudebug.capture._recorder import RmmTap
+from gpudebug.heap import nvml
+
+# Functions that read or replace the table of current resources, by module.
+_GETTERS = ["get_current_device_resource", "get_per_device_resource"]
+_TABLE_USERS = {
+    "rmm.mr": [
+        *_GETTERS,
+        *["set_current_device_resource", "set_per_device_resource"],
+        *["enable_logging", "disable_logging", "get_log_filenames"],
+    ],
+    "rmm": ["enable_logging", "disable_logging", "get_log_filenames"],
+    "rmm.rmm": ["_initialize"],
+}
+# What RMM puts before a message on each crossing from C++ to Python.
+_FAILURE_PREFIXES = ("std::bad_alloc: out_of_memory: ", "std::bad_alloc: ")
+
+Watcher = Callable[[int, RmmTap], None]  # told of each tap, with its device
+
+_lock = threading.RLock()
+_watchers: list[Watcher] = []
+_replaced: list[tuple[Any, str, Any]] = []
+_installed: dict[int, Any] = {}  # device -> the tapping resource
+_resources: "weakref.WeakValueDictionary[tuple[int, int], Any]" = weakref.WeakValueDictionary()
+_callbacks: list[object] = []  # RMM points at them without owning them
+
+
+def watch(watcher: Watcher) -> None:
+    with _lock:
+        if not _watchers:
+            _wrap_table_users()
+        _watchers.append(watcher)
+        _tap_devices()
+        for (device, _), resource in list(_resources.items()):
+            watcher(device, resource.tap)
+
+
+def unwatch(watcher: Watcher) -> list[int]:
+    """Returns the devices whose tap had been replaced without our knowledge."""
+    with _lock:
+        bypassed = [
+            d for d, ours in _installed.items() if _table().get_per_device_resource(d) is not ours
+        ]
+        _watchers.remove(watcher)
+        if not _watchers:
+            _untap_devices()
+            while _replaced:
+                setattr(*_replaced.pop())
+        return bypassed
+
+
+def chain(resource: Any) -> Iterator[Any]:
+    """A resource and those below it."""
+    while resource is not None:
+        yield resource
+        resource = getattr(resource, "get_upstream", lambda: None)()
+
+
+def _table() -> Any:
+    return sys.modules["rmm.pylibrmm.memory_resource"]
+
+
+def _wrap_table_users() -> None:
+    for module_name, names in _TABLE_USERS.items():
+        module = sys.modules[module_name]
+        for name in names:
+            if function := getattr(module, name, None):
+                _replaced.append((module, name, function))
+                wrap = _seeing_through if name in _GETTERS else _untapped()
+                setattr(module, name, wrap(function))
+
+
+def _seeing_through(getter: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(getter)
+    def get(*arguments: Any, **keywords: Any) -> Any:
+        resource = getter(*arguments, **keywords)
+        return resource.tap.upstream if isinstance(resource, _resource_type()) else resource
+
+    return get
+
+
+@contextmanager
+def _untapped() -> Iterator[None]:
+    with _lock:
+        _untap_devices()
+        try:
+            yield
+        finally:
+            if _watchers:
+                _tap_devices()
+
+
+def _tap_devices() -> None:
+    table = _table()
+    for device in {0, *table.get_log_filenames(), *range(len(nvml.gpus()))}:
+        current = table.get_per_device_resource(device)
+        if not isinstance(current, _resource_type()):
+            current = _resources.get((device, id(current))) or _new_resource(device, current)
+            table.set_per_device_resource(device, current)
+        _installed[device] = current
+
+
+def _untap_devices() -> None:
+    while _installed:
+        device, ours = _installed.popitem()
+        if _table().get_per_device_resource(device) is ours:
+            _table().set_per_device_resource(device, ours.tap.upstream)
+
+
+@functools.cache
+def _resource_type() -> Any:
+    return type("TappedResource", (_table().CallbackMemoryResource,), {})
+
+
+def _new_resource(device: int, upstream: Any) -> Any:
+    pool_size = next((r.pool_size for r in chain(upstream) if hasattr(r, "pool_size")), None)
+    revive = functools.partial(_seeing_through(_table().get_per_device_resource), device)
+    tap = RmmTap(upstream, pool_size, _failed, revive)
+    _callbacks.extend([tap.allocate, tap.deallocate])
+    resource = _resources[device, id(upstream)] = _resource_type()(*_callbacks[-2:])
+    resource.tap = tap
+    weakref.finalize(resource, tap.retire).atexit = False
+    for watcher in _watchers:
+        watcher(device, tap)
+    return resource
+
+
+def _failed(tap: RmmTap, nbytes: int, stream: int, error: BaseException) -> None:
+    if isinstance(error, MemoryError):
+        for _, pool_id, session in list(tap.listeners):
+            session.record_failure(pool_id, min(nbytes, sys.maxsize), stream, tap.upstream)
+        prefix = next((prefix for prefix in _FAILURE_PREFIXES if str(error).startswith(prefix)), "")
+        error.args = (str(error).removeprefix(prefix),)

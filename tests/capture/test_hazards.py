@@ -1,0 +1,107 @@
+"""Forks, signals, full disks and exits, each in a process of its own."""
+
+import signal
+
+import pytest
+
+import gpudebug
+from tests.support.subprocesses import run_python, start_python
+
+
+def test_importing_loads_nothing_heavy():
+    printed = run_python("""
+        import sys, gpudebug
+        print(sorted({"cupy", "rmm", "torch", "pynvml", "pandas", "numpy", "IPython"} & set(sys.modules)))
+    """)
+    assert printed == "[]"
+
+
+def test_a_forked_child_leaves_the_parents_recording_alone_and_can_make_its_own():
+    printed = run_python("""
+        import os, gpudebug, numpy as np
+        with gpudebug.record() as rec:
+            before = np.empty(100, "u1")
+            child = os.fork()
+            if not child:
+                [np.empty(7, "u1") for _ in range(5000)]
+                with gpudebug.record() as own:
+                    np.empty(9, "u1")
+                print(own.events.nbytes.tolist(), set(own.events.thread) == {os.getpid()}, flush=True)
+            else:
+                os.waitpid(child, 0)
+                after = np.empty(200, "u1")
+        if child:
+            print(rec.events.nbytes.tolist())
+    """)
+    assert printed.splitlines() == ["[9, 9] True", "[100, 200]"]
+
+
+def test_kill_9_leaves_every_event_and_its_source():
+    finished = start_python("""
+        import os, gpudebug, numpy as np
+        with gpudebug.record():
+            kept = [np.empty(1000, "u1") for _ in range(20_000)]
+            os.kill(os.getpid(), 9)
+    """)
+    assert finished.returncode == -signal.SIGKILL
+    rec = gpudebug.recover()
+    assert rec.summary()[["allocations", "end_bytes"]].values.tolist() == [[20_000, 20_000_000]]
+    assert rec.by_line()["source"].item().startswith("kept = [np.empty")
+    assert rec.report().startswith("script.py did not finish: its process died.")
+
+
+def test_interrupts_at_random_moments_lose_nothing_and_leave_nothing_hooked():
+    printed = run_python("""
+        import random, signal, threading, gpudebug, numpy as np
+        from gpudebug.capture import session
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with gpudebug.record():
+            pass
+        choices = random.Random(0)
+        for _ in range(60):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, choices.uniform(0.0001, 0.04))
+                with gpudebug.record():
+                    for _ in range(2000):
+                        np.empty(10)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                pass
+        with gpudebug.record() as rec:
+            np.empty(10)
+        print(len(session.active), len(rec.events), "fault" in rec.report())
+    """)
+    assert printed == "0 2 False"
+
+
+def test_a_full_disk_stops_the_log_and_not_the_code():
+    printed = run_python("""
+        import resource, signal, gpudebug, numpy as np
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        with gpudebug.record() as rec:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, -1))
+            for _ in range(10_000):
+                np.empty(10)
+        print(len(rec.events), rec.report().splitlines()[0], sep="|")
+    """)
+    kept, headline = printed.split("|")
+    assert 1000 < int(kept) < 20_000
+    assert headline == (
+        f"The recording stops early (File too large): {20_000 - int(kept):,} later events "
+        "could not be written."
+    )
+
+
+def test_exit_while_recording_with_a_thread_still_allocating():
+    finished = start_python("""
+        import threading, gpudebug, numpy as np
+        gpudebug.record().__enter__()
+        kept = [np.empty(100) for _ in range(100)]
+        def forever():
+            while True:
+                np.empty(10)
+        threading.Thread(target=forever, daemon=True).start()
+    """)
+    assert (finished.returncode, finished.stderr) == (0, "")
+    with pytest.raises(FileNotFoundError, match="no unfinished recording"):
+        gpudebug.recover()

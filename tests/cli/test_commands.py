@@ -1,0 +1,62 @@
+import subprocess
+import sys
+
+import pytest
+
+import gpudebug
+from gpudebug.cli import main
+from tests.support.subprocesses import run_cli
+
+SCRIPT = """\
+import sys, pickle, threading, time, numpy as np, sibling
+class Point: pass
+def late():
+    time.sleep(0.2); globals()["from_thread"] = np.empty(500, "u1")
+threading.Thread(target=late).start()
+kept = np.empty(1000, "u1")
+print(__name__, __file__, sys.argv, type(pickle.loads(pickle.dumps(Point()))))
+"""
+
+
+@pytest.mark.parametrize("ending", ["", "sys.exit(3)", "sys.exit('why')", "kept[5000]", "x = = 1"])
+def test_run_behaves_as_python_does(tmp_path, ending):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/sibling.py").touch()
+    (tmp_path / "job/train.py").write_text(SCRIPT + ending)
+    words = ["job/train.py", "-o", "--help", "a b"]
+    plain = subprocess.run([sys.executable, *words], cwd=tmp_path, capture_output=True, text=True)
+    ours = run_cli("run", "-q", *words, cwd=tmp_path)
+    assert (ours.returncode, ours.stdout, ours.stderr) == (
+        plain.returncode,
+        plain.stdout,
+        plain.stderr,
+    )
+    if "= =" not in ending:
+        lines = gpudebug.load(tmp_path / "train.gpudebug").by_line()
+        assert lines[["lineno", "end_bytes"]].values.tolist() == [[6, 1000], [4, 500]]
+
+
+def test_demo_then_report_and_export(tmp_path, capsys):
+    demo = run_cli("demo", cwd=tmp_path)
+    assert demo.returncode == 0 and "offsets = points[:, None, :]" in demo.stderr, demo.stderr
+    saved = str(tmp_path / "demo.gpudebug")
+    assert main(["report", saved, "--html", str(tmp_path / "demo.html")]) == 0
+    assert "peak" in capsys.readouterr().out and "kmeans.py" in (tmp_path / "demo.html").read_text()
+    assert main(["export", saved, str(tmp_path / "log.csv")]) == 0
+    assert list(tmp_path.glob("log*.csv"))
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        (["run", "absent.py"], 1, "no script absent.py"),
+        (["run", "-o", __file__, __file__], 2, "would overwrite the script"),
+        (["run", "--log-file", __file__], 2, "GPUDEBUG_LOG_FILE is not set"),
+        (["report", "absent"], 1, "no file or folder absent"),
+        (["report"], 1, "no unfinished recording"),
+    ],
+)
+def test_mistakes_get_one_line(capsys, words, status, message):
+    assert main(words) == status
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
