@@ -14,7 +14,7 @@ Place = tuple[str, int]  # filename, lineno
 T = TypeVar("T")
 
 MIN_FILE_SCORE = 0.5
-MIN_LINE_LIKENESS = 0.6
+MIN_LINE_SCORE = 0.6
 MAX_COMPARISONS = 250_000  # of the files or lines that are left once equal ones are paired
 _CELL = re.compile(r"In\[\d+\]")
 _WORD = re.compile(r"\w+")
@@ -97,10 +97,15 @@ def _by_text(old: _File, new: _File) -> dict[int, int]:
     for a in left_old:
         for b in left_new:
             texts = ("".join(file.text[n - 1 : n])[:300] for file, n in ((old, a), (new, b)))
-            likeness = difflib.SequenceMatcher(None, *texts).ratio()
-            if likeness >= MIN_LINE_LIKENESS or (a, b) in in_place:
-                scored.append((likeness + (likeness == 1) + 0.2 * ((a, b) in in_place), a, b))
+            score = _line_likeness(*texts) + 0.2 * ((a, b) in in_place)
+            if score >= MIN_LINE_SCORE:
+                scored.append((score, a, b))
     return matched | _best_pairs(scored)
+
+
+def _line_likeness(old: str, new: str) -> float:
+    same_target = "=" in old and old.partition("=")[0] == new.partition("=")[0]
+    return difflib.SequenceMatcher(None, old, new).ratio() + 0.4 * same_target + (old == new)
 
 
 def _by_function(old: _File, new: _File) -> dict[int, int]:

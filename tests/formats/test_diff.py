@@ -62,12 +62,9 @@ def test_renumbered_cells_are_matched(kernel):
             f"%%trace_alloc -q -o {name}\n{name}1 = make({size})\n{name}2 = np.empty(64, 'u1')"
         )
     rows = kernel.eval(
-        "gpudebug.diff(a, b).lines[['source', 'status', 'end_bytes_change']].values.tolist()"
+        "gpudebug.diff(a, b).lines[['lineno_before', 'lineno', 'end_bytes_change']].values.tolist()"
     )
-    assert rows == [
-        ["return np.empty(n, 'u1')", "grew", 4000],
-        ["b2 = np.empty(64, 'u1')", "same", 0],
-    ]
+    assert rows == [[2, 3, 4000], [3, 3, 0]]
 
 
 def test_snapshots_without_source_from_another_folder(tmp_path, capsys):

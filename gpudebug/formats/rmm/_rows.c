@@ -4,7 +4,6 @@
 #include <Python.h>
 #include <stdbool.h>
 #include <stdint.h>
-#include <strings.h>
 
 #include "actions.h"
 
@@ -18,84 +17,94 @@ typedef struct {
 /* ROW in scan.py. An action of 0 marks a line left to Python. */
 typedef struct {
     int64_t offset, line, time_ns, nbytes;
-    uint64_t address, lane_key, action;
+    uint64_t address, lane_key;
+    int32_t action, lane_id;
 } Row;
 
-static bool is_word(Text text, const char *word) {
-    size_t length = strlen(word);
-    return (size_t)(text.end - text.at) == length && !strncasecmp(text.at, word, length);
-}
+/* KNOWN_LANE in scan.py: a cache, in which a key's place is its remainder. */
+typedef struct {
+    uint64_t key;
+    int64_t lane_id;
+} KnownLane;
 
-static bool read_decimal(Text text, int64_t *value) {
-    if (text.at == text.end || text.end - text.at > 15) return false;
-    for (*value = 0; text.at < text.end; text.at++) {
-        if (*text.at < '0' || *text.at > '9') return false;
-        *value = *value * 10 + (*text.at - '0');
-    }
+/* These take a value from the start of the text, and move past it. A line is always followed by a
+ * byte that no value has in it: its ending, or the NUL after the data. */
+
+static bool take_word(Text *text, const char *word) {
+    size_t length = strlen(word);
+    if ((size_t)(text->end - text->at) < length || memcmp(text->at, word, length)) return false;
+    text->at += length;
     return true;
 }
 
-static bool read_pointer(Text text, uint64_t *value) {
+static bool take_decimal(Text *text, int least, int most, int64_t *value) {
+    const char *start = text->at, *at = start;
+    uint64_t sum = 0;
+    for (; (unsigned)(*at - '0') <= 9; at++) sum = sum * 10 + (unsigned)(*at - '0');
+    *value = (int64_t)sum;
+    text->at = at;
+    return at - start >= least && at - start <= most;
+}
+
+static uint8_t hex_digits[256]; /* a digit's value plus one */
+
+static bool take_pointer(Text *text, uint64_t *value) {
     *value = 0;
-    if (text.end - text.at < 3 || text.at[0] != '0' || (text.at[1] | 32) != 'x') {
-        return is_word(text, "(nil)") || is_word(text, "0");
-    }
-    unsigned wrong = text.end - text.at > 18;
-    for (text.at += 2; text.at < text.end; text.at++) { /* no branches: digits are random */
-        unsigned c = (unsigned char)*text.at;
-        wrong |= (c - '0' > 9) & ((c | 32) - 'a' > 5);
-        *value = *value << 4 | ((c & 15) + 9 * (c >> 6));
-    }
-    return !wrong;
+    if (!take_word(text, "0x")) return take_word(text, "(nil)") || take_word(text, "0");
+    const char *start = text->at, *at = start;
+    uint64_t sum = 0;
+    for (unsigned digit; (digit = hex_digits[(uint8_t)*at]); at++) sum = sum << 4 | (digit - 1);
+    *value = sum;
+    text->at = at;
+    return at > start && at - start <= 16;
 }
 
 /* HH:MM:SS.ffffff, or with a colon before the fraction. */
-static bool read_clock(Text text, int64_t *time_ns) {
-    const char *at = text.at;
+static bool take_clock(Text *text, int64_t *time_ns) {
     int64_t hours, minutes, seconds, micros;
-    if (text.end - at != 15 || at[2] != ':' || at[5] != ':' || (at[8] != '.' && at[8] != ':') ||
-        !read_decimal((Text){at, at + 2}, &hours) ||
-        !read_decimal((Text){at + 3, at + 5}, &minutes) ||
-        !read_decimal((Text){at + 6, at + 8}, &seconds) ||
-        !read_decimal((Text){at + 9, at + 15}, &micros)) {
+    if (!(take_decimal(text, 2, 2, &hours) && take_word(text, ":") &&
+          take_decimal(text, 2, 2, &minutes) && take_word(text, ":") &&
+          take_decimal(text, 2, 2, &seconds) && (take_word(text, ".") || take_word(text, ":")) &&
+          take_decimal(text, 6, 6, &micros))) {
         return false;
     }
     *time_ns = ((hours * 60 + minutes) * 60 + seconds) * NS_PER_S + micros * 1000;
-    return hours < 24 && minutes < 60 && seconds <= 60;
+    return hours < 24 && minutes < 60 && seconds < 60;
 }
 
-static uint64_t read_action(Text text) {
-    return is_word(text, "allocate")           ? ACTION_ALLOCATE
-           : is_word(text, "free")             ? ACTION_FREE
-           : is_word(text, "allocate failure") ? ACTION_FAILURE
-                                               : 0;
+static int32_t take_action(Text *text) {
+    if (take_word(text, "free")) return ACTION_FREE;
+    if (!take_word(text, "allocate")) return 0;
+    return take_word(text, " failure") ? ACTION_FAILURE : ACTION_ALLOCATE;
 }
 
-static uint64_t hash_field(uint64_t hash, Text text) {
-    for (; text.at < text.end; text.at++) {
-        hash = (hash ^ (unsigned char)*text.at) * 0x9E3779B97F4A7C15u;
-        hash ^= hash >> 29;
+static bool take_field(Text *text, char separator, uint64_t *hash) {
+    const char *start = text->at, *at = start;
+    uint64_t mixed = *hash + 1;
+    for (; at < text->end && *at != separator; at++) {
+        mixed = (mixed ^ (uint8_t)*at) * 0x9E3779B97F4A7C15u;
     }
-    return (hash ^ 256) * 0x9E3779B97F4A7C15u;
+    *hash = mixed ^ (mixed >> 32);
+    text->at = at;
+    return *start != '"';
 }
 
 /* `roles` has a letter per column: time, action, pointer, size, lane, or '-' to pass over. */
 static bool read_row(Text line, const char *roles, char separator, Row *row) {
+    uint64_t unused = 0;
     row->time_ns = -1;
     row->lane_key = 0;
-    for (; *roles; roles++) {
-        if (line.at > line.end) return false;
-        Text field = {line.at, line.at};
-        while (field.end < line.end && *field.end != separator) field.end++;
-        line.at = field.end + 1;
-        if (field.at < field.end && *field.at == '"') return false;
-        if (*roles == 'l') row->lane_key = hash_field(row->lane_key, field);
-        if (*roles == 't' && !read_clock(field, &row->time_ns)) return false;
-        if (*roles == 'p' && !read_pointer(field, &row->address)) return false;
-        if (*roles == 's' && !read_decimal(field, &row->nbytes)) return false;
-        if (*roles == 'a' && !(row->action = read_action(field))) return false;
+    for (;; line.at++) {
+        char role = *roles++;
+        uint64_t *hash = role == 'l' ? &row->lane_key : &unused;
+        bool taken = role == 't'   ? take_clock(&line, &row->time_ns)
+                     : role == 'a' ? (row->action = take_action(&line))
+                     : role == 'p' ? take_pointer(&line, &row->address)
+                     : role == 's' ? take_decimal(&line, 1, 15, &row->nbytes)
+                                   : take_field(&line, separator, hash);
+        if (!taken || line.at == line.end) return taken && !*roles;
+        if (!*roles || *line.at != separator) return false;
     }
-    return line.at > line.end;
 }
 
 /* Every header and row, however it is spelled, has one of these words. */
@@ -122,12 +131,17 @@ static const char *find(const char *at, const char *end, char wanted) {
 }
 
 static PyObject *parse(PyObject *module, PyObject *args) {
-    Py_buffer data, out;
+    PyObject *data;
+    Py_buffer cache, out;
     Py_ssize_t offset, count = 0, lines = 0, foreign = 0, first_foreign = -1;
     const char *roles;
     char separator;
-    if (!PyArg_ParseTuple(args, "y*nycw*", &data, &offset, &roles, &separator, &out)) return NULL;
-    const char *start = data.buf, *at = start + offset, *end = start + data.len;
+    if (!PyArg_ParseTuple(args, "Snycy*w*", &data, &offset, &roles, &separator, &cache, &out)) {
+        return NULL;
+    }
+    const char *start = PyBytes_AS_STRING(data), *at = start + offset;
+    const char *end = start + PyBytes_GET_SIZE(data);
+    size_t cache_mask = (size_t)cache.len / sizeof(KnownLane) - 1;
     Py_ssize_t capacity = out.len / (Py_ssize_t)sizeof(Row);
 
     Py_BEGIN_ALLOW_THREADS
@@ -140,17 +154,20 @@ static PyObject *parse(PyObject *module, PyObject *args) {
         row->offset = line.at - start;
         row->line = lines;
         if (*roles && read_row(line, roles, separator, row)) {
+            const KnownLane *known = (KnownLane *)cache.buf + (row->lane_key & cache_mask);
+            row->lane_id = known->key == row->lane_key ? (int32_t)known->lane_id : -1;
             count++;
         } else if (may_matter(line)) {
             row->action = 0;
+            row->lane_id = -1;
             count++;
         } else if (!is_blank(line) && !foreign++) {
             first_foreign = lines;
         }
     }
     Py_END_ALLOW_THREADS
-    offset = Py_MIN(at - start, data.len);
-    PyBuffer_Release(&data);
+    offset = Py_MIN(at, end) - start;
+    PyBuffer_Release(&cache);
     PyBuffer_Release(&out);
     return Py_BuildValue("nnnnn", count, offset, lines, foreign, first_foreign);
 }
@@ -213,4 +230,11 @@ static PyMethodDef methods[] = {
     {NULL},
 };
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_rows", NULL, -1, methods};
-PyMODINIT_FUNC PyInit__rows(void) { return PyModule_Create(&definition); }
+
+PyMODINIT_FUNC PyInit__rows(void) {
+    for (int value = 0; value < 16; value++) {
+        hex_digits[(int)"0123456789abcdef"[value]] = hex_digits[(int)"0123456789ABCDEF"[value]] =
+            (uint8_t)(value + 1);
+    }
+    return PyModule_Create(&definition);
+}

@@ -4,7 +4,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 def parse(
-    data: bytes, offset: int, roles: bytes, separator: bytes, rows: NDArray[Any], /
+    data: bytes,
+    offset: int,
+    roles: bytes,
+    separator: bytes,
+    known_lanes: NDArray[Any],
+    rows: NDArray[Any],
+    /,
 ) -> tuple[int, int, int, int, int]:
     """Reads lines from `offset` until `rows` is full or the data ends.
 

@@ -25,9 +25,11 @@ def unwrap(readings: NDArray[np.int64], period_ns: int) -> Unwrapped:
         known = readings >= 0
         nearest = np.where(known, np.arange(len(readings)), np.argmax(known))
         readings[:] = readings[np.maximum.accumulate(nearest)]
-    steps = np.diff(readings)
-    rows = np.flatnonzero((steps < 0) | (steps > (period_ns or 2**62) - JITTER_NS)) + 1
-    steps = steps[rows - 1]
+    odd = readings[1:] < readings[:-1]
+    if period_ns and odd.any():
+        odd |= np.diff(readings) > period_ns - JITTER_NS
+    rows = np.flatnonzero(odd) + 1
+    steps = readings[rows] - readings[rows - 1]
     if not period_ns:
         return Unwrapped(readings, rows, rows[:0])
     # A long step forward is a row from just before midnight, written after one from just after.

@@ -22,13 +22,16 @@ MAX_ROWS = 200_000_000
 MAX_LINE_BYTES = 16 << 20
 MAX_BLOCK_BYTES = 1 << 50  # more than any machine has; sums of such blocks would overflow
 
-# The Row of _rows.c.
+# The structs of _rows.c.
 ROW = np.dtype(
     [(name, np.int64) for name in ("offset", "line", "time_ns", "nbytes")]
-    + [(name, np.uint64) for name in ("address", "lane_key", "action")]
+    + [(name, np.uint64) for name in ("address", "lane_key")]
+    + [(name, np.int32) for name in ("action", "lane_id")]
 )
+KNOWN_LANE = np.dtype([("key", np.uint64), ("lane_id", np.int64)])
 _KEPT = ("time_ns", "action", "lane_id", "address", "nbytes")
 _LINE = re.compile(rb"[^\r\n]*")
+_CUT = "the file ends in the middle of it"
 _NO_LAYOUT = Layout((), ",")
 
 
@@ -57,6 +60,7 @@ class Scan:
         self.foreign, self.damaged, self.untimed = Tally(), Tally(), Tally()
         self.cut_short = False
         self._lane_of_key: dict[int, int] = {}
+        self._known_lanes = np.full(1 << 14, np.array((0, -1), KNOWN_LANE))
         self._pieces: dict[str, list[NDArray[Any]]] = {name: [] for name in _KEPT}
         self._line_jumps: list[NDArray[np.int64]] = []
         self._row_count, self._next_line, self._unended = 0, 1, False
@@ -94,49 +98,50 @@ class Scan:
 
     def _read_batch(self, data: bytes, offset: int, buffer: NDArray[Any]) -> int:
         before = self.layout
+        room = buffer if before.columns else buffer[:1]
         count, offset, lines, foreign, first_foreign = _rows.parse(
-            data,
-            offset,
-            before.roles,
-            before.separator.encode(),
-            buffer[: None if before.columns else 1],
+            data, offset, before.roles, before.separator.encode(), self._known_lanes, room
         )
         rows = buffer[:count]
         rows["line"] += self._next_line
         if self._unended and foreign and before.columns:
-            self.damaged.add(self._next_line, "the file ends in the middle of it")
+            self.damaged.add(self._next_line, _CUT)
         else:
             self.foreign.add(self._next_line + first_foreign, count=foreign)
         self._next_line += lines
-
-        lane_id = self._known_lanes(data, rows)
-        for index in np.flatnonzero(lane_id < 0).tolist():
-            lane_id[index] = self._read_slowly(data, rows[index])
-            if self.layout != before:  # what follows was parsed by the wrong columns
-                for later in range(index + 1, count):
-                    lane_id[later] = self._read_slowly(data, rows[later])
-                self._lane_of_key.clear()
-                break
-        kept = lane_id >= 0
-        self._keep(*((rows, lane_id) if kept.all() else (rows[kept], lane_id[kept])))
+        if rows["lane_id"].min(initial=0) < 0:
+            self._learn_lanes(data, rows)
+            self._read_the_rest(data, rows)
+            rows = rows[rows["lane_id"] >= 0]
+        self._keep(rows)
         return offset
 
-    def _known_lanes(self, data: bytes, rows: NDArray[Any]) -> NDArray[np.int32]:
-        """The lane of each row that C parsed, else -1. One row speaks for all with its key."""
-        lane_id = np.full(len(rows), -1, np.int32)
-        parsed = np.flatnonzero(rows["action"])
-        codes, keys = pd.factorize(rows["lane_key"][parsed])
+    def _learn_lanes(self, data: bytes, rows: NDArray[Any]) -> None:
+        """For rows that C parsed, but whose lane was new to it. One speaks for all with its key."""
+        new = np.flatnonzero((rows["lane_id"] < 0) & (rows["action"] > 0))
+        codes, keys = pd.factorize(rows["lane_key"][new])
         example = np.empty(len(keys), np.int64)
-        example[codes] = rows["offset"][parsed]
+        example[codes] = rows["offset"][new]
         for key, offset in zip(keys.tolist(), example.tolist(), strict=True):
             if key not in self._lane_of_key:
                 try:
                     row = self.layout.read(line_at(data, offset))
-                except ValueError:
+                except (ValueError, values.AmbiguousValueError):
                     row = None
                 self._lane_of_key[key] = self._lane_id(row.lane) if row else -1
-        lane_id[parsed] = np.array([self._lane_of_key[key] for key in keys.tolist()])[codes]
-        return lane_id
+            self._known_lanes[key % len(self._known_lanes)] = key, self._lane_of_key[key]
+        rows["lane_id"][new] = np.array([self._lane_of_key[key] for key in keys.tolist()])[codes]
+
+    def _read_the_rest(self, data: bytes, rows: NDArray[Any]) -> None:
+        before, lane_id = self.layout, rows["lane_id"]
+        for index in np.flatnonzero(lane_id < 0).tolist():
+            lane_id[index] = self._read_slowly(data, rows[index])
+            if self.layout != before:  # what follows was parsed by the wrong columns
+                for later in range(index + 1, len(rows)):
+                    lane_id[later] = self._read_slowly(data, rows[later])
+                self._lane_of_key.clear()
+                self._known_lanes["lane_id"] = -1
+                return
 
     def _read_slowly(self, data: bytes, slot: Any) -> int:
         """Fills in one row and returns its lane, or accounts for its line and returns -1."""
@@ -153,12 +158,12 @@ class Scan:
         except values.AmbiguousValueError as error:
             raise self._refusal(line, str(error)) from None
         except ValueError as error:
-            cause = "the file ends in the middle of it" if self._unended else str(error)
+            cause = _CUT if self._unended else str(error)
             self.damaged.add(line, cause)
             return -1
         if row is None:
             if self._unended and self.layout.columns:
-                self.damaged.add(line, "the file ends in the middle of it")
+                self.damaged.add(line, _CUT)
             else:
                 self.foreign.add(line)
             return -1
@@ -172,11 +177,13 @@ class Scan:
     def _lane_id(self, lane: Lane) -> int:
         return self.lanes.setdefault(lane, len(self.lanes))
 
-    def _keep(self, rows: NDArray[Any], lane_id: NDArray[np.int32]) -> None:
+    def _keep(self, rows: NDArray[Any]) -> None:
         for name, pieces in self._pieces.items():
-            pieces.append(lane_id if name == "lane_id" else rows[name].astype(COLUMNS[name]))
-        jumps = np.flatnonzero(np.diff(rows["line"], prepend=-1) != 1)
-        self._line_jumps.append(np.stack([self._row_count + jumps, rows["line"][jumps]]))
+            pieces.append(rows[name].astype(COLUMNS[name]))
+        lines = rows["line"]
+        unbroken = len(lines) and lines[-1] - lines[0] == len(lines) - 1
+        jumps = np.flatnonzero(np.diff(lines[:1] if unbroken else lines, prepend=-1) != 1)
+        self._line_jumps.append(np.stack([self._row_count + jumps, lines[jumps]]))
         self._row_count += len(rows)
         if self._row_count > MAX_ROWS:
             raise FormatError(f"{self.path} has more than {MAX_ROWS:,} rows, which is the limit.")

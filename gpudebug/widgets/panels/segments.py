@@ -57,7 +57,9 @@ class SegmentsPanel(Panel):
         self._lock = threading.RLock()  # a live refresh and the browser use different threads
         self._updating = self._chosen = False
         self.device = ipywidgets.Dropdown(layout={"width": "max-content"})
-        self.moment = ipywidgets.ToggleButtons(style={"button_width": "auto"})
+        self.moment = ipywidgets.ToggleButtons(style={"button_width": "auto"}).add_class(
+            "gd-moments"
+        )
         self.map = SegmentPicture()
         empty = pd.DataFrame(columns=[column.name for column in COLUMNS])
         self.table = Table(empty, COLUMNS, page_size=6, searchable=False)
