@@ -1,12 +1,269 @@
-"""Decodes a stored call log."""
+"""Decodes a stored call log. It builds only the classes of this package, and executes nothing."""
 
-from gpudebug.store.calls.records import CallLog
+import gc
+import struct
+from typing import Any
+
+from gpudebug.errors import FormatError
+from gpudebug.store.calls.encoding import (
+    CLASSES,
+    DATA_BLOB,
+    FIELDS,
+    FORMAT_VERSION,
+    LOG_BLOB,
+    Amendment,
+    Constant,
+    RecordKind,
+)
+from gpudebug.store.calls.records import (
+    Bind,
+    Call,
+    CallLog,
+    Final,
+    Form,
+    Layout,
+    Object,
+    Release,
+    Step,
+    Target,
+)
+from gpudebug.store.calls.values import Named, Ref, Value
 from gpudebug.store.trace import Trace
+
+_FRAME = struct.Struct("<BI").unpack_from
+_CALL = struct.Struct("<iiiIq").unpack_from
+_RETURN = struct.Struct("<iq").unpack_from
+_ARRAY = struct.Struct("<iiQ").unpack_from
+_INT32 = struct.Struct("<i").unpack_from
+_UINT32 = struct.Struct("<I").unpack_from
+_THREE_INT32 = struct.Struct("<iii").unpack_from
+_TWO_INT32 = struct.Struct("<ii").unpack_from
+_INT64 = struct.Struct("<q").unpack_from
+_DOUBLE = struct.Struct("<d").unpack_from
+_SINGLETONS = {ord("N"): None, ord("T"): True, ord("F"): False, ord("."): ...}
+_REF, _END, _INT, _FLOAT, _NEW_ARRAY, _NEW_SCALAR, _CONSTANT, _RECORD = b"r)idankR"
+_NDARRAY = Named("numpy", "ndarray")
+_LOG_FIELDS = ("complete", "stopped", "environment", "containers")
 
 
 def has_calls(trace: Trace) -> bool:
-    return "calls.log" in trace.blobs
+    return LOG_BLOB in trace.blobs
 
 
 def read_calls(trace: Trace) -> CallLog:
-    return CallLog()
+    """Empty if calls were not traced. It is shared: do not change it."""
+    return trace.derived(_read)
+
+
+def _read(trace: Trace) -> CallLog:
+    if not has_calls(trace):
+        return CallLog()
+    reader = _Reader(trace.blob(LOG_BLOB).tobytes())
+    # Records hold no cycles, and collections among millions of them would double the time.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        reader.read()
+    except FormatError:
+        raise
+    except (
+        struct.error,
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        RecursionError,
+    ) as error:
+        raise FormatError(f"The call log is damaged at byte {reader.record_start:,}.") from error
+    finally:
+        if was_collecting:
+            gc.enable()
+    if DATA_BLOB in trace.blobs:
+        reader.log.data = trace.blob(DATA_BLOB)
+    return reader.log
+
+
+class _Reader:
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self.log = CallLog(complete=False)
+        self.record_start = 0
+        self.constants: dict[int, Any] = {}
+        self.layouts: dict[bytes, Layout] = {}
+        self.refs: dict[int, Ref] = {}  # of live objects
+        self.calls: dict[int, Call] = {}
+        self.hoisted: dict[int, list[Step]] = {}
+        self.call_id = -1  # whose result is being decoded
+
+    def read(self) -> None:
+        data, steps, constants, at = self.data, self.log.steps, self.constants, 0
+        call, returned, release, bind, value = map(int, RecordKind)
+        while at + 5 <= len(data):
+            self.record_start = at
+            kind, length = _FRAME(data, at)
+            start, at = at + 5, at + 5 + length
+            if kind == 0 or at > len(data):  # the process died here
+                break
+            if kind == call:
+                self.read_call(start, at)
+            elif kind == returned:
+                self.read_return(start)
+            elif kind == release:
+                (object_id,) = _INT32(data, start)
+                self.refs.pop(object_id, None)
+                if object_id in self.log.objects:
+                    steps.append(Release(object_id))
+            elif kind == bind:
+                object_id, name = _TWO_INT32(data, start)
+                steps.append(Bind(object_id, *constants[name]))
+            elif kind == value:
+                self.take(self.value(start)[0])
+        if self.hoisted:
+            self.log.steps = [
+                step
+                for later in steps
+                for step in (
+                    *(self.hoisted.get(later.id, ()) if type(later) is Call else ()),
+                    later,
+                )
+            ]
+
+    def read_call(self, at: int, end: int) -> None:
+        call_id, site, target, thread, time_ns = _CALL(self.data, at)
+        args, at = self.items(at + 24)
+        call = Call(call_id, self.constants[target], tuple(args), (), None, self.constants[site])
+        call.finished, call.time_ns, call.thread = False, time_ns, thread
+        if self.data[at] == _END:
+            at += 1
+        else:
+            named, at = self.items(at)
+            call.kwargs = tuple(zip(named[::2], named[1::2], strict=True))
+        if at < end:
+            call.writes = struct.unpack_from(f"<{(end - at) // 4}i", self.data, at)
+        self.calls[call_id] = call
+        self.log.steps.append(call)
+
+    def read_return(self, at: int) -> None:
+        self.call_id, duration_ns = _RETURN(self.data, at)
+        call = self.calls[self.call_id]
+        result = call.result = self.value(at + 12)[0]
+        call.finished, call.duration_ns = True, duration_ns
+        is_operator = call.target.form is Form.OPERATOR or call.target.name == "abs"
+        if is_operator and self.data[at + 12] == _REF and not call.writes and result in call.args:
+            call.writes = (result.id,)  # NumPy reused a temporary
+
+    def take(self, record: Value) -> None:
+        kind = type(record)
+        if kind is Constant:
+            self.constants[record.index] = record.value
+        elif kind is Object:
+            self.log.objects[record.id] = record
+        elif kind is Final:
+            self.log.finals.append(record)
+        elif kind is Amendment:
+            self.amend(record.call_id, record.field, record.value)
+        elif isinstance(record, Step):
+            self.log.steps.append(record)
+
+    def amend(self, call_id: int, field: str, value: Value) -> None:
+        if call_id < 0:
+            if field == "version" and value > FORMAT_VERSION:
+                raise FormatError("This call log was written by a newer gpudebug. Upgrade it.")
+            if field in _LOG_FIELDS:
+                setattr(self.log, field, value)
+        elif field == "before":
+            self.hoisted.setdefault(call_id, []).append(value)
+        elif field in ("writes", "entropy"):
+            merged = getattr(self.calls[call_id], field) + value
+            unique = tuple(dict.fromkeys(merged))
+            setattr(self.calls[call_id], field, unique)
+        elif field in FIELDS[Call]:
+            setattr(self.calls[call_id], field, value)
+
+    def items(self, at: int) -> tuple[list[Value], int]:
+        data, items = self.data, []
+        while data[at] != _END:
+            item, at = self.value(at)
+            items.append(item)
+        return items, at + 1
+
+    def value(self, at: int) -> tuple[Value, int]:
+        data = self.data
+        tag = data[at]
+        at += 1
+        if tag == _REF:
+            (object_id,) = _INT32(data, at)
+            return self.refs.get(object_id) or Ref(object_id), at + 4
+        if tag == _INT:
+            return _INT64(data, at)[0], at + 8
+        if tag == _NEW_ARRAY:
+            return self.new_array(at)
+        if tag in _SINGLETONS:
+            return _SINGLETONS[tag], at
+        if tag == _FLOAT:
+            return _DOUBLE(data, at)[0], at + 8
+        if tag == _CONSTANT:
+            return self.constants[_INT32(data, at)[0]], at + 4
+        if tag == _NEW_SCALAR:
+            object_id, constant, size = _THREE_INT32(data, at)
+            kind, layout = self.constants[constant]
+            scalar = data[at + 12 : at + 12 + size]
+            return self.new(
+                Object(object_id, kind, layout, -1, self.call_id, scalar)
+            ), at + 12 + size
+        if tag == _RECORD:
+            return self.record(at)
+        return self.rarer_value(chr(tag), at)
+
+    def rarer_value(self, tag: str, at: int) -> tuple[Value, int]:
+        if tag in "([{":
+            items, at = self.items(at)
+            if tag == "{":
+                return dict(zip(items[::2], items[1::2], strict=True)), at
+            return tuple(items) if tag == "(" else items, at
+        if tag == ":":
+            start, at = self.value(at)
+            stop, at = self.value(at)
+            step, at = self.value(at)
+            return slice(start, stop, step), at
+        if tag == "c":
+            return complex(*struct.unpack_from("<dd", self.data, at)), at + 16
+        end = at + 4 + _UINT32(self.data, at)[0]
+        payload = self.data[at + 4 : end]
+        if tag == "s":
+            return payload.decode(errors="surrogatepass"), end
+        if tag == "I":
+            return int.from_bytes(payload, "little", signed=True), end
+        if tag == "b":
+            return payload, end
+        raise ValueError(f"unknown tag {tag!r}")
+
+    def record(self, at: int) -> tuple[Value, int]:
+        number = self.data[at]
+        items, at = self.items(at + 1)
+        if number >= len(CLASSES):  # from a later version
+            return None, at
+        kind = CLASSES[number]
+        if kind is Target:
+            items[0] = Form(items[0])
+        return kind(*items[: len(FIELDS[kind])]), at
+
+    def new_array(self, at: int) -> tuple[Ref, int]:
+        object_id, storage, digest = _ARRAY(self.data, at)
+        ndim = self.data[at + 21]
+        end = at + 22 + 16 * ndim
+        key = self.data[at + 16 : end]
+        if (layout := self.layouts.get(key)) is None:
+            dtype, writeable, _, *sizes = struct.unpack(f"<i?B{2 * ndim}q", key)
+            shape, strides = tuple(sizes[:ndim]), tuple(sizes[ndim:])
+            layout = self.layouts[key] = Layout(
+                *self.constants[dtype], shape, strides, "host", writeable
+            )
+        return self.new(
+            Object(object_id, _NDARRAY, layout, storage, self.call_id, None, digest)
+        ), end
+
+    def new(self, made: Object) -> Ref:
+        self.log.objects[made.id] = made
+        ref = self.refs[made.id] = Ref(made.id)
+        return ref

@@ -187,7 +187,7 @@ Step = Call | Load | View | Fill | Build | Overwrite | Bind | Release
 class Final:
     """A global that the cell bound or changed, as the cell left it."""
 
-    name: str
+    name: str  # "" for an array that is only inside one of `CallLog.containers`
     object: int
     layout: Layout | None = None
     crc32: int | None = None  # of the bytes in C order; None if they were not or cannot be read
@@ -201,6 +201,8 @@ class CallLog:
     steps: list[Step] = field(default_factory=list)
     objects: dict[int, Object] = field(default_factory=dict)
     finals: list[Final] = field(default_factory=list)
+    # Globals that ended as tuples, lists or dicts with traced objects in them.
+    containers: dict[str, Value] = field(default_factory=dict)
     data: Bytes = field(default_factory=lambda: np.empty(0, np.uint8))
     complete: bool = True  # False: cut by a crash, a cap or a full disk, or still being written
     stopped: str = ""  # why tracing ended before the cell did

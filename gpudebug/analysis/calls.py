@@ -1,0 +1,145 @@
+"""The row-per-call table, and what a report says about traced calls."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from gpudebug.analysis.findings import Finding, Severity
+from gpudebug.store.calls import Call, CallLog, Layout, Site, Value, read_calls, refs
+from gpudebug.store.calls.summary import summarize_calls
+from gpudebug.store.events import Action
+from gpudebug.store.tables.context import SOURCES
+from gpudebug.store.trace import Trace
+
+
+def calls_table(trace: Trace) -> pd.DataFrame:
+    """`shapes` and `dtypes` read "inputs -> outputs"; `duration_ns` is time on the host."""
+    log = read_calls(trace)
+    calls = log.calls
+    ids = np.array([call.id for call in calls], np.int64)
+    sites, site_rows = _distinct([call.site for call in calls])
+    targets, target_rows = _distinct([call.target for call in calls])
+    shapes, dtypes = _signatures(log, calls)
+    durations = np.array([call.duration_ns for call in calls], np.int64)
+    unfinished = np.array([not call.finished for call in calls], bool)
+    columns = {
+        "call_id": ids,
+        "op": _labels([str(target) for target in targets], target_rows),
+        "filename": _labels([site.filename for site in sites], site_rows),
+        "lineno": np.array([site.lineno for site in sites], np.int64)[site_rows],
+        "source": _labels(_source_lines(trace, sites), site_rows),
+        "shapes": shapes,
+        "dtypes": dtypes,
+        "time_ns": np.array([call.time_ns for call in calls], np.int64),
+        "duration_ns": pd.arrays.IntegerArray(durations, unfinished),
+        "allocated_bytes": _allocated_bytes(trace, int(ids.max(initial=-1)) + 1)[ids],
+        "exception": pd.array([_exception(call) for call in calls], "string"),
+        "snapshot": pd.Categorical([call.skipped for call in calls]),
+        "thread": np.array([call.thread for call in calls], np.int64),
+    }
+    return pd.DataFrame(columns, index=ids)
+
+
+def findings(trace: Trace) -> list[Finding]:
+    summary = summarize_calls(trace)
+    if summary is None:
+        return []
+    calls = _count(summary.calls, "call")
+    found = []
+    if summary.stopped:
+        headline = f"Tracing stopped after {calls}: {summary.stopped}."
+        details = ["The code ran on, but a replay ends there."]
+        found.append(Finding(Severity.WARNING, headline, details))
+    if trace.meta.get("status") == "unfinished":
+        found += [_died_in(trace, call) for call in read_calls(trace).calls if not call.finished]
+    snapshots = summary.snapshots.total()
+    needs = _count(snapshots, "snapshot") if snapshots else "no snapshots"
+    details = [f"Snapshots: {_tally(summary.snapshots)}."] if snapshots else []
+    if summary.skipped:
+        details.append(f"Not run again: {_tally(summary.skipped)}.")
+    found.append(Finding(Severity.REMARK, f"{calls} traced; a replay needs {needs}.", details))
+    return found
+
+
+def _died_in(trace: Trace, call: Call) -> Finding:
+    site = call.site
+    return Finding(
+        Severity.ERROR,
+        f"The process died in {call.target} (call {call.id}), at {site.filename} line {site.lineno}.",
+        [line for line in _source_lines(trace, [site]) if line],
+        next_step='gpudebug.recover().export_replay("crash.py") writes a replay that ends with it',
+    )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _tally(reasons: Counter[str]) -> str:
+    return ", ".join(f"{reason} ({count:,})" for reason, count in reasons.most_common())
+
+
+def _exception(call: Call) -> str | None:
+    return (
+        f"{call.raised.type.name}: {call.raised.message}".removesuffix(": ")
+        if call.raised
+        else None
+    )
+
+
+def _distinct(items: list[Any]) -> tuple[list[Any], NDArray[np.intp]]:
+    """The log shares equal sites and targets, so identity tells them apart."""
+    addresses = np.fromiter(map(id, items), np.int64, len(items))
+    _, first, rows = np.unique(addresses, return_index=True, return_inverse=True)
+    return [items[index] for index in first], rows
+
+
+def _labels(values: list[str], rows: NDArray[np.intp]) -> Any:
+    return pd.Categorical(values).take(rows)
+
+
+def _source_lines(trace: Trace, sites: list[Site]) -> list[str]:
+    sources = trace.table(SOURCES)
+    files = {
+        name: text.split("\n")
+        for name, text in zip(sources["filename"], sources["text"], strict=True)
+    }
+    return ["".join(files.get(s.filename, [])[s.lineno - 1 : s.lineno]).strip() for s in sites]
+
+
+def _signatures(log: CallLog, calls: list[Call]) -> tuple[Any, Any]:
+    def layouts(value: Value) -> list[Layout]:
+        return [layout for key in refs(value) if (layout := log.objects[key].layout)]
+
+    rows: dict[tuple[int, ...], int] = {}
+    shapes, dtypes, positions = [], [], []
+    for call in calls:
+        sides = (
+            layouts((call.args, call.kwargs) if call.kwargs else call.args),
+            layouts(call.result),
+        )
+        key = (*map(id, sides[0]), 0, *map(id, sides[1]))
+        if key not in rows:
+            rows[key] = len(rows)
+            shapes.append(_arrow([[str(layout.shape) for layout in side] for side in sides]))
+            dtypes.append(_arrow([[layout.dtype_name for layout in side] for side in sides]))
+        positions.append(rows[key])
+    chosen = np.array(positions, np.intp)
+    return _labels(shapes, chosen), _labels(dtypes, chosen)
+
+
+def _arrow(sides: list[list[str]]) -> str:
+    inputs, outputs = (", ".join(side[:8] + ["..."] * (len(side) > 8)) for side in sides)
+    return f"{inputs} -> {outputs}".strip() if outputs else inputs
+
+
+def _allocated_bytes(trace: Trace, call_count: int) -> NDArray[np.int64]:
+    read = trace.events.read
+    call_id = read("call_id")
+    counted = (read("action") == Action.ALLOCATE) & (call_id >= 0) & (call_id < call_count)
+    totals = np.zeros(call_count, np.int64)
+    np.add.at(totals, call_id[counted], read("nbytes")[counted])
+    return totals

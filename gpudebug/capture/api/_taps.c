@@ -1,0 +1,368 @@
+/* The taps that rewritten code calls. rewrite.py shows where each of them goes.
+ *
+ * A tap hands back the value that it was given, so the operation itself still runs in the user's
+ * frame. While nothing is being traced that is all that it does. */
+#define IMPORTS_NUMPY
+#include "_taps_src/tracer.h"
+
+#include <pthread.h>
+
+#define TAP(name) \
+    static PyObject *tap_##name(PyObject *module, PyObject *const *args, Py_ssize_t count)
+
+State state = {.log.fd = -1};
+Site *sites;
+static int32_t site_capacity, site_count;
+
+static inline int32_t site_of(PyObject *number) { return (int32_t)PyLong_AsSsize_t(number); }
+
+/* Operands wait here from their evaluation to their operation, while the interpreter's stack owns
+ * them. One that an exception strands is replaced before it could be read. */
+static PyObject **kept;
+static int32_t kept_capacity, kept_used, kept_free = -1;
+
+void keep_operand(int64_t key, PyObject *operand) {
+    uint64_t frame = running_frame();
+    int32_t slot = int_map_get(&state.kept, frame, key);
+    if (slot < 0) {
+        if ((slot = kept_free) >= 0) kept_free = (int32_t)(intptr_t)kept[slot];
+        else if (reserve_slot(&kept, &kept_capacity, kept_used, sizeof *kept) < 0) return;
+        else slot = kept_used++;
+        int_map_put(&state.kept, frame, key, slot);
+    }
+    kept[slot] = operand;
+}
+
+static PyObject *take_operand(int64_t key) {
+    int32_t slot = int_map_pop(&state.kept, running_frame(), key);
+    if (slot < 0) return NULL;
+    PyObject *operand = kept[slot];
+    kept[slot] = (PyObject *)(intptr_t)kept_free;
+    kept_free = slot;
+    return operand;
+}
+
+static inline int is_inert(PyObject *value) {
+    PyTypeObject *type = Py_TYPE(value);
+    return type == &PyLong_Type || type == &PyFloat_Type || type == &PyUnicode_Type ||
+           type == &PyBool_Type || type == &PyComplex_Type || value == Py_None;
+}
+
+TAP(plain) {
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (!is_inert(args[i]) && state.active) Py_RETURN_FALSE;
+    }
+    Py_RETURN_TRUE;
+}
+
+TAP(quiet) {
+    if (!state.active) Py_RETURN_TRUE;
+    Callee callee;
+    if (resolve_callee(args[0], &callee) < 0) return NULL;
+    if (callee.action != CALLEE_QUIET && callee.action != CALLEE_IF_GIVEN_ARRAYS) Py_RETURN_FALSE;
+    return tap_plain(module, args + 1, count - 1);
+}
+
+TAP(keep) {
+    if (state.active) keep_operand(PyLong_AsSsize_t(args[0]), args[1]);
+    return Py_NewRef(args[1]);
+}
+
+static int begin_site(int32_t site, PyObject *const *operands, Py_ssize_t count) {
+    if (sites[site].form != SITE_CALL) return begin_operator(site, operands, count);
+    return begin_call(site, operands[0], operands + 1, count - 1, sites[site].keywords);
+}
+
+TAP(begin) {
+    if (!state.active) return Py_NewRef(args[1]);
+    int32_t site = site_of(args[0]);
+    int earlier = sites[site].kept, complete = 1, status = 0;
+    if (earlier) {
+        PyObject *operands[MOST_KEPT];
+        for (int i = 0; i < earlier; i++) {
+            complete &= (operands[i] = take_operand((int64_t)site * MOST_KEPT + i)) != NULL;
+        }
+        for (Py_ssize_t i = 1; i < count; i++) operands[earlier + i - 1] = args[i];
+        if (complete) status = begin_site(site, operands, earlier + count - 1);
+    } else {
+        status = begin_site(site, args + 1, count - 1);
+    }
+    return status < 0 ? NULL : Py_NewRef(args[1]);
+}
+
+/* For `name += value`, where the value has to be handed back but is the second operand. */
+TAP(begin_swapped) {
+    int failed = state.active && begin_operator(site_of(args[0]), (PyObject *[]){args[2], args[1]}, 2) < 0;
+    return failed ? NULL : Py_NewRef(args[1]);
+}
+
+static PyObject *tap_end(PyObject *module, PyObject *result) {
+    return state.open_calls && end_if_open(result) < 0 ? NULL : Py_NewRef(result);
+}
+
+TAP(bind) {
+    Tracked *entry = state.active && !is_inert(args[1]) ? find_tracked(args[1]) : NULL;
+    if (entry) {
+        int32_t record[] = {entry->id, is_paused() ? -1 : site_constant(site_of(args[0]))};
+        if (record[1] >= 0) write_record(RECORD_BIND, record, sizeof record);
+        else if (PyErr_Occurred()) return NULL;
+    }
+    return Py_NewRef(args[1]);
+}
+
+TAP(load) {
+    if (!state.active || kind_of(args[1]) < KIND_SCALAR) return Py_NewRef(args[1]);
+    return new_place(site_of(args[0]), args[1], 0);
+}
+
+TAP(store) {
+    if (!state.active || kind_of(args[1]) < KIND_FOREIGN) return Py_NewRef(args[1]);
+    return new_place(site_of(args[0]), args[1], 0);
+}
+
+TAP(update) {
+    return state.active ? new_place(site_of(args[0]), args[1], 1) : Py_NewRef(args[1]);
+}
+
+TAP(truth) {
+    PyObject *value = args[1];
+    if (PyBool_Check(value) || !state.active || kind_of(value) != KIND_LIBRARY) {
+        return Py_NewRef(value);
+    }
+    int began = begin_access(site_of(args[0]), "truth", NULL, &value, 1);
+    if (began < 0) return NULL;
+    int truth = PyObject_IsTrue(value);
+    return conclude(began, truth < 0 ? NULL : PyBool_FromLong(truth));
+}
+
+/* A third argument is the function that gets the iterable, if that is meant to be `zip`. */
+TAP(iterate) {
+    PyObject *value = args[1];
+    int kind = state.active ? kind_of(value) : KIND_PLAIN;
+    int is_iterable = Py_TYPE(value)->tp_iter || PySequence_Check(value);
+    int is_wanted = count < 3 || args[2] == (PyObject *)&PyZip_Type || args[2] == (PyObject *)&PyEnum_Type;
+    if ((kind != KIND_LIBRARY && kind != KIND_FOREIGN) || !is_iterable || !is_wanted || is_paused()) {
+        return Py_NewRef(value);
+    }
+    return new_iterator(site_of(args[0]), value);
+}
+
+TAP(spread) {
+    Callee callee = {CALLEE_QUIET};
+    if (state.active && resolve_callee(args[1], &callee) < 0) return NULL;
+    if (callee.action == CALLEE_QUIET) return Py_NewRef(args[1]);
+    return new_callable(site_of(args[0]), args[1], 0);
+}
+
+static PyObject *answer_or(PyObject *answer, PyObject *value) {
+    return answer || PyErr_Occurred() ? answer : Py_NewRef(value);
+}
+
+TAP(context) {
+    if (!state.active || kind_of(args[1]) != KIND_LIBRARY || is_paused()) return Py_NewRef(args[1]);
+    return answer_or(ask("context", "(OO)", args[0], args[1]), args[1]);
+}
+
+static PyObject *tap_adopt(PyObject *module, PyObject *function) {
+    return answer_or(state.active ? ask("adopt_function", "(O)", function) : NULL, function);
+}
+
+TAP(settle) {
+    if (state.open_calls) {
+        PyObject *error = PyErr_GetHandledException();
+        settle(error);
+        Py_XDECREF(error);
+    }
+    Py_RETURN_NONE;
+}
+
+static int caller_is_tapped(void) {
+    PyFrameObject *caller = PyFrame_GetBack(PyEval_GetFrame());
+    if (!caller) return 0;
+    PyCodeObject *code = PyFrame_GetCode(caller);
+    int found = 0;
+    for (Py_ssize_t i = 0; !found && i < PyTuple_GET_SIZE(code->co_names); i++) {
+        PyObject *name = PyTuple_GET_ITEM(code->co_names, i);
+        found = PyUnicode_GET_LENGTH(name) && PyUnicode_READ_CHAR(name, 0) == '@';
+    }
+    Py_DECREF(code);
+    Py_DECREF(caller);
+    return found;
+}
+
+/* A function returns or yields, perhaps to untraced code. */
+TAP(leave) {
+    if (state.open_calls) Py_DECREF(tap_settle(module, NULL, 0));
+    if (state.used_since_untraced && !is_paused() && !caller_is_tapped() && untraced_code_runs() < 0) {
+        return NULL;
+    }
+    return Py_NewRef(count ? args[0] : Py_None);
+}
+
+/* The rest is for the tracer, and described in _taps.pyi. */
+
+static PyObject *py_add_site(PyObject *module, PyObject *arguments) {
+    Site site = {0};
+    if (!PyArg_ParseTuple(arguments, "iiO!O", &site.form, &site.kept, &PyTuple_Type, &site.keywords,
+                          &site.info)) {
+        return NULL;
+    }
+    if (reserve_slot(&sites, &site_capacity, site_count, sizeof site) < 0) return PyErr_NoMemory();
+    site.keywords = PyTuple_GET_SIZE(site.keywords) ? Py_NewRef(site.keywords) : NULL;
+    Py_INCREF(site.info);
+    sites[site_count] = site;
+    return PyLong_FromLong(site_count++);
+}
+
+static PyObject *py_start(PyObject *module, PyObject *arguments) {
+    PyObject *tracer;
+    const char *path;
+    long long origin_ns;
+    int max_calls, observed;
+    if (!PyArg_ParseTuple(arguments, "OyLip", &tracer, &path, &origin_ns, &max_calls, &observed)) {
+        return NULL;
+    }
+    if (state.tracer) return PyErr_Format(PyExc_RuntimeError, "calls are already being traced");
+    if (!state.recorder && !(state.recorder = PyCapsule_Import(RECORDER_API_NAME, 0))) return NULL;
+    if (!(state.pins = PyList_New(0))) return NULL;
+    if (mapped_log_open(&state.log, path) < 0) return PyErr_SetFromErrno(PyExc_OSError);
+    state.tracer = Py_NewRef(tracer);
+    state.session++;
+    state.origin_ns = origin_ns;
+    state.max_calls = max_calls;
+    state.observed = observed;
+    state.call_count = state.used_since_untraced = 0;
+    state.active = 1;
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_halt(PyObject *module, PyObject *unused) {
+    state.active = 0;
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_close_log(PyObject *module, PyObject *unused) {
+    mapped_log_close(&state.log);
+    int error = state.log.error;
+    state.log.error = 0;
+    return PyLong_FromLong(error);
+}
+
+static PyObject *py_stop(PyObject *module, PyObject *unused) {
+    state.active = 0;
+    clear_calls();
+    mapped_log_close(&state.log);
+    clear_objects();
+    int_map_clear(&state.kinds);
+    int_map_clear(&state.callees);
+    int_map_clear(&state.constants);
+    int_map_clear(&state.kept);
+    kept_used = 0;
+    kept_free = -1;
+    Py_CLEAR(state.tracer);
+    Py_CLEAR(state.pins);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_write(PyObject *module, PyObject *arguments) {
+    unsigned char kind;
+    const char *data;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(arguments, "by#", &kind, &data, &size)) return NULL;
+    write_record(kind, data, (size_t)size);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_remember_constant(PyObject *module, PyObject *arguments) {
+    PyObject *value;
+    int index;
+    if (!PyArg_ParseTuple(arguments, "Oi", &value, &index)) return NULL;
+    if (!state.pins) Py_RETURN_NONE;
+    if (PyList_Append(state.pins, value) < 0) return NULL;
+    int_map_put(&state.constants, address(value), 0, index);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_call_count(PyObject *module, PyObject *unused) {
+    return PyLong_FromLong(state.call_count);
+}
+
+static PyObject *py_current_call(PyObject *module, PyObject *unused) {
+    return PyLong_FromLong(current_call());
+}
+
+static PyObject *py_close_open_call(PyObject *module, PyObject *error) {
+    settle(error == Py_None ? NULL : error);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_untraced_code_runs(PyObject *module, PyObject *unused) {
+    return untraced_code_runs() < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *py_traced_callable(PyObject *module, PyObject *arguments) {
+    PyObject *function;
+    int site, is_exit;
+    if (!PyArg_ParseTuple(arguments, "iOp", &site, &function, &is_exit)) return NULL;
+    return new_callable(site, function, is_exit);
+}
+
+static void leave_parent_alone(void) {
+    state.active = 0;
+    mapped_log_abandon(&state.log);
+}
+
+#define FAST_TAP(name) {#name, (PyCFunction)(void (*)(void))tap_##name, METH_FASTCALL}
+
+static PyMethodDef taps[] = {
+    FAST_TAP(plain), FAST_TAP(quiet), FAST_TAP(keep), FAST_TAP(begin), FAST_TAP(begin_swapped),
+    FAST_TAP(bind), FAST_TAP(load), FAST_TAP(store), FAST_TAP(update), FAST_TAP(truth),
+    FAST_TAP(iterate), FAST_TAP(spread), FAST_TAP(context), FAST_TAP(settle), FAST_TAP(leave),
+    {"end", tap_end, METH_O}, {"adopt", tap_adopt, METH_O}, {NULL},
+};
+
+static PyMethodDef functions[] = {
+    {"add_site", py_add_site, METH_VARARGS},
+    {"start", py_start, METH_VARARGS},
+    {"halt", py_halt, METH_NOARGS},
+    {"close_log", py_close_log, METH_NOARGS},
+    {"stop", py_stop, METH_NOARGS},
+    {"write", py_write, METH_VARARGS},
+    {"remember_constant", py_remember_constant, METH_VARARGS},
+    {"call_count", py_call_count, METH_NOARGS},
+    {"current_call", py_current_call, METH_NOARGS},
+    {"close_open_call", py_close_open_call, METH_O},
+    {"untraced_code_runs", py_untraced_code_runs, METH_NOARGS},
+    {"traced_callable", py_traced_callable, METH_VARARGS},
+    {NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_taps", NULL, -1, functions};
+
+static PyObject *taps_by_name(void) {
+    PyObject *by_name = PyDict_New();
+    for (PyMethodDef *tap = taps; by_name && tap->ml_name; tap++) {
+        PyObject *function = PyCFunction_New(tap, NULL);
+        if (!function || PyDict_SetItemString(by_name, tap->ml_name, function) < 0) Py_CLEAR(by_name);
+        Py_XDECREF(function);
+    }
+    return by_name;
+}
+
+PyMODINIT_FUNC PyInit__taps(void) {
+    import_array();
+    if (PyType_Ready(&PlaceType) < 0 || PyType_Ready(&IteratorType) < 0 ||
+        PyType_Ready(&CallableType) < 0) {
+        return NULL;
+    }
+    pthread_atfork(NULL, NULL, leave_parent_alone);
+    PyObject *module = PyModule_Create(&definition), *by_name = module ? taps_by_name() : NULL;
+    if (!by_name || PyModule_AddObjectRef(module, "TAPS", by_name) < 0 ||
+        PyModule_AddIntMacro(module, MOST_KEPT) < 0 ||
+        PyModule_AddFunctions(module, object_functions) < 0 ||
+        PyModule_AddFunctions(module, function_functions) < 0) {
+        Py_CLEAR(module);
+    }
+    Py_XDECREF(by_name);
+    return module;
+}

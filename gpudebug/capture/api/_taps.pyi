@@ -1,0 +1,59 @@
+"""The per-call path. One tracer runs at a time; the taps call its methods for all that is rare."""
+
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any
+
+TAPS: dict[str, Callable[..., Any]]
+MOST_KEPT: int  # operands of one call; those of a longer one go through `spread`
+
+# An object's id, its storage's id, version and key.
+_Entry = tuple[int, int, int, int]
+
+def add_site(form: int, kept: int, keywords: tuple[str, ...], info: object, /) -> int: ...
+def start(
+    tracer: object, path: bytes, origin_ns: int, max_calls: int, observed: bool, /
+) -> None: ...
+def halt() -> None:
+    """The taps go quiet; objects are still followed."""
+
+def close_log() -> int:
+    """Later records are dropped. Returns the errno that had stopped the log, or 0."""
+
+def stop() -> None: ...
+def write(kind: int, payload: bytes, /) -> None: ...
+def remember_constant(value: object, index: int, /) -> None:
+    """From now on this very object is logged as that constant, without asking."""
+
+def call_count() -> int: ...
+def current_call() -> int: ...
+def close_open_call(error: BaseException | None, /) -> None: ...
+def untraced_code_runs() -> None: ...
+def traced_callable(site: int, function: object, is_exit: bool, /) -> Callable[..., Any]: ...
+def track(thing: object, key: int, watched: bool, /) -> _Entry:
+    """Objects with one `key` share a storage. A `watched` one is checked for untraced writes."""
+
+def find(thing: object, /) -> _Entry | None: ...
+def refresh(thing: object, /) -> _Entry | None:
+    """`find`, once the storage has been checked, if untraced code has run since its last use."""
+
+def forget(thing: object, /) -> None: ...
+def mark_written(thing: object, /) -> None: ...
+def watch_births(array_type: type, /) -> None: ...
+def was_born(array: object, /) -> bool: ...
+def members(key: int, limit: int = ..., /) -> list[Any]:
+    """The live objects of a storage, newest first."""
+
+def get_state(key: int, /) -> Any: ...
+def set_state(key: int, state: object, partial: bool, /) -> None:
+    """`state` lasts as long as the storage. New views of a `partial` one are left to Python."""
+
+def span(array: object, /) -> tuple[int, int, int]:
+    """The addresses of a NumPy array's first item, its lowest byte, and the end of its highest."""
+
+def memory(low: int, high: int, /) -> memoryview: ...
+def hide_code(originals: dict[int, CodeType] | None, /) -> None:
+    """Makes `function.__code__` give `originals[id(code)]` where there is one."""
+
+def running_code(function: FunctionType, /) -> CodeType: ...
+def functions_by_file(objects: list[Any], /) -> dict[str, list[FunctionType]]: ...

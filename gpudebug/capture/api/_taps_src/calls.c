@@ -1,0 +1,457 @@
+/* The life of one traced call: deciding to trace it, logging it before it runs, and its end. */
+#include "tracer.h"
+
+#include <sys/syscall.h>
+#include <time.h>
+
+enum { MOST_REMEMBERED_WRITES = 4, REUSABLE_NBYTES = 256 * 1024, BIG_RECORD = 4096 };
+
+/* A thread has at most one open call: whatever runs beneath it is part of it. */
+typedef struct {
+    uint64_t session; /* in which it was opened; 0 if none is open */
+    int32_t id, outer_tag;
+    uint64_t frame;
+    const void *frame_object, *code; /* only ever compared */
+    int64_t start_ns;
+    PyObject *token;
+    PyObject *reusable[2], *written[MOST_REMEMBERED_WRITES]; /* only ever looked up */
+    int written_count;
+} OpenCall;
+
+static __thread struct {
+    OpenCall call;
+    int busy; /* our own Python code is running */
+    uint32_t id;
+} thread;
+
+static Callee *callees;
+static int32_t callee_capacity, callee_count;
+
+static int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000LL + now.tv_nsec - state.origin_ns;
+}
+
+static PyObject *take_exception(void) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (traceback) PyException_SetTraceback(error, traceback);
+    Py_XDECREF(type);
+    Py_XDECREF(traceback);
+    return error;
+}
+
+static void raise_again(PyObject *error) {
+    PyErr_Restore(Py_NewRef(Py_TYPE(error)), error, PyException_GetTraceback(error));
+}
+
+/* Calls a method of the tracer. NULL comes with an exception only if the user is to see it. */
+PyObject *ask(const char *method, const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    PyObject *arguments = Py_VaBuildValue(format, values);
+    va_end(values);
+    PyObject *tracer = Py_XNewRef(state.tracer), *answer = NULL;
+    if (tracer && arguments) {
+        thread.busy++;
+        state.recorder->mute();
+        PyObject *function = PyObject_GetAttrString(tracer, method);
+        answer = function ? PyObject_Call(function, arguments, NULL) : NULL;
+        Py_XDECREF(function);
+        if (!answer) {
+            PyObject *error = take_exception();
+            PyObject *is_theirs = PyObject_CallMethod(tracer, "failed", "(O)", error);
+            PyException_SetTraceback(error, Py_None);
+            if (!is_theirs) PyErr_Clear(), state.active = 0;
+            if (is_theirs == Py_True) raise_again(error);
+            else Py_DECREF(error);
+            Py_XDECREF(is_theirs);
+        }
+        state.recorder->unmute();
+        thread.busy--;
+    }
+    Py_XDECREF(arguments);
+    Py_XDECREF(tracer);
+    return answer;
+}
+
+static int tell(PyObject *answer) {
+    Py_XDECREF(answer);
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+/* An interrupt that arrives where no error can be returned is delivered again later. */
+static void postpone_interrupt(void) {
+    if (!PyErr_Occurred()) return;
+    PyErr_Clear();
+    PyErr_SetInterrupt();
+}
+
+static int32_t take_number(PyObject *answer) {
+    int32_t number = answer ? (int32_t)PyLong_AsLong(answer) : -1;
+    Py_XDECREF(answer);
+    return number;
+}
+
+int slow_kind(PyTypeObject *type) {
+    if (thread.busy) return KIND_PLAIN;
+    int kind = take_number(ask("kind_of_type", "(O)", type));
+    postpone_interrupt();
+    if (kind < 0 || !state.pins) return KIND_PLAIN;
+    if (PyList_Append(state.pins, (PyObject *)type) == 0) {
+        int_map_put(&state.kinds, address(type), 0, kind);
+    }
+    return kind;
+}
+
+int32_t site_constant(int32_t site) {
+    if (sites[site].session != state.session) {
+        PyObject *answer = ask("site", "(OO)", sites[site].info, PyEval_GetFrame());
+        if (!answer) return -1;
+        PyArg_ParseTuple(answer, "ii", &sites[site].constant, &sites[site].target);
+        Py_DECREF(answer);
+        sites[site].session = state.session;
+    }
+    return sites[site].constant;
+}
+
+static int has_open_call(void) { return thread.call.session == state.session && state.tracer; }
+
+static OpenCall close_call(void) {
+    OpenCall call = thread.call;
+    thread.call.session = 0;
+    thread.call.token = NULL;
+    state.open_calls--;
+    state.recorder->set_call(call.outer_tag);
+    /* Again, since another thread may have taken fingerprints while the call was writing. */
+    for (int i = 0; i < call.written_count && state.epoch; i++) {
+        mark_written(find_tracked(call.written[i]));
+    }
+    return call;
+}
+
+static void abort_call(PyObject *error) {
+    OpenCall call = close_call();
+    PyObject *token = call.token ? call.token : Py_None;
+    long long duration_ns = now_ns() - call.start_ns;
+    tell(ask("raised", "(iLOO)", call.id, duration_ns, error ? error : Py_None, token));
+    postpone_interrupt();
+    Py_XDECREF(call.token);
+}
+
+/* Whether the frame that opened this thread's call is a caller of the running one. */
+static int is_beneath_open_call(void) {
+    PyFrameObject *running = PyEval_GetFrame();
+    PyFrameObject *frame = running ? PyFrame_GetBack(running) : NULL;
+    while (frame) {
+        PyCodeObject *code = PyFrame_GetCode(frame);
+        int found = frame == thread.call.frame_object && code == thread.call.code;
+        Py_DECREF(code);
+        Py_SETREF(frame, found ? NULL : PyFrame_GetBack(frame));
+        if (found) return 1;
+    }
+    return 0;
+}
+
+/* An operation that raises never reaches its `end`. This closes it. */
+void settle(PyObject *error) {
+    if (has_open_call() && !thread.busy && !is_beneath_open_call()) abort_call(error);
+}
+
+int is_paused(void) {
+    if (!state.active || thread.busy) return 1;
+    if (!state.open_calls || !has_open_call()) return 0;
+    settle(NULL);
+    return has_open_call() || !state.active;
+}
+
+int32_t current_call(void) { return has_open_call() && !thread.busy ? thread.call.id : -1; }
+
+/* Untraced code may write to any array: take fingerprints now, and compare at the next use. */
+int untraced_code_runs(void) {
+    PyObject *keys = take_dirty_keys();
+    if (!keys) return -1;
+    state.used_since_untraced = 0;
+    state.epoch++;
+    return tell(ask("before_untraced", "(N)", keys));
+}
+
+static int before_foreign_code(void) {
+    return state.used_since_untraced && !is_paused() ? untraced_code_runs() : 0;
+}
+
+static void note_write(Buffer *buffer, OpenCall *call, PyObject *object) {
+    if (PyTuple_CheckExact(object)) {
+        for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(object); i++) {
+            PyObject *item = PyTuple_GET_ITEM(object, i);
+            if (!PyTuple_CheckExact(item)) note_write(buffer, call, item);
+        }
+        return;
+    }
+    Tracked *entry = find_tracked(object);
+    if (!entry || entry->storage < 0) return;
+    buffer_put(buffer, &entry->id, 4);
+    if (call->written_count < MOST_REMEMBERED_WRITES) call->written[call->written_count++] = object;
+}
+
+static int is_reusable(PyObject *operand) {
+    return Py_REFCNT(operand) == 1 && PyArray_CheckExact(operand) &&
+           PyArray_CHKFLAGS((PyArrayObject *)operand, NPY_ARRAY_OWNDATA) &&
+           PyArray_NBYTES((PyArrayObject *)operand) >= REUSABLE_NBYTES;
+}
+
+static int encode_operands(Buffer *buffer, const Operation *operation, OpenCall *call) {
+    Py_ssize_t named = operation->keywords ? PyTuple_GET_SIZE(operation->keywords) : 0;
+    Py_ssize_t positional = operation->count - named;
+    PyObject *out = NULL;
+    for (Py_ssize_t i = 0; i <= operation->count; i++) {
+        if (i == positional) buffer_put(buffer, ")", 1);
+        if (i == operation->count) break;
+        if (i >= positional) {
+            PyObject *name = PyTuple_GET_ITEM(operation->keywords, i - positional);
+            if (encode_argument(buffer, name, 0) < 0) return -1;
+            if (PyUnicode_CompareWithASCIIString(name, "out") == 0) out = operation->operands[i];
+        }
+        buffer->operand = (int32_t)i + (operation->function && !operation->callee.takes_self);
+        if (encode_argument(buffer, operation->operands[i], 0) < 0) return -1;
+    }
+    buffer_put(buffer, ")", 1);
+    for (Py_ssize_t i = 0; i < positional && i < 32 && operation->callee.written >> i; i++) {
+        if (operation->callee.written >> i & 1) note_write(buffer, call, operation->operands[i]);
+    }
+    if (out) note_write(buffer, call, out);
+    return 0;
+}
+
+static PyObject *list_of(PyObject *const *items, Py_ssize_t count) {
+    PyObject *list = PyList_New(count);
+    for (Py_ssize_t i = 0; list && i < count; i++) {
+        PyList_SET_ITEM(list, i, Py_NewRef(items[i] ? items[i] : Py_None));
+    }
+    return list;
+}
+
+static PyObject *or_none(PyObject *object) { return object ? object : Py_None; }
+
+/* Returns 1 once the call is open, 0 if it is not traced. */
+static int begin(const Operation *operation) {
+    if (state.call_count >= state.max_calls || state.log.error) return tell(ask("full", "()"));
+    int32_t site = site_constant(operation->site);
+    if (site < 0) return tell(NULL);
+    OpenCall call = {.session = state.session, .frame = running_frame()};
+    int may_reuse = operation->function || sites[operation->site].form == SITE_OPERATOR;
+    for (int i = 0; may_reuse && i < 2 && i < operation->count; i++) {
+        if (is_reusable(operation->operands[i])) call.reusable[i] = operation->operands[i];
+    }
+    if (!thread.id) thread.id = (uint32_t)syscall(SYS_gettid);
+    struct __attribute__((packed)) {
+        int32_t id, site, target;
+        uint32_t thread;
+        int64_t time_ns;
+    } head = {0, site, operation->callee.target, thread.id, 0};
+
+    Buffer buffer;
+    buffer_start(&buffer, operation->site);
+    buffer.length = sizeof head;
+    int status = encode_operands(&buffer, operation, &call);
+    if (status == 0 && state.active && (buffer.length > BIG_RECORD || buffer.failed)) {
+        status = tell(ask("count_saved", "(n)", buffer.failed ? -1 : (Py_ssize_t)buffer.length));
+    }
+    if (status < 0 || buffer.failed || !state.active) return buffer_free(&buffer), status;
+    call.id = head.id = state.call_count++;
+    call.start_ns = head.time_ns = now_ns();
+    memcpy(buffer.data, &head, sizeof head);
+    write_record(RECORD_CALL, buffer.data, buffer.length);
+
+    if (operation->callee.special || buffer.reason || state.observed) {
+        call.token = ask("prepare", "(iiiONOONN)", call.id, site, head.target,
+                         or_none(operation->function),
+                         list_of(operation->operands, operation->count),
+                         or_none(operation->keywords), or_none(buffer.reason),
+                         list_of(call.written, call.written_count), list_of(call.reusable, 2));
+        if (call.token == Py_None) Py_CLEAR(call.token);
+        call.start_ns = now_ns();
+    }
+    buffer_free(&buffer);
+    if (PyErr_Occurred() || !state.active) return Py_XDECREF(call.token), tell(NULL);
+    for (int i = 0; i < call.written_count; i++) mark_written(find_tracked(call.written[i]));
+    PyFrameObject *frame = PyEval_GetFrame();
+    PyCodeObject *code = frame ? PyFrame_GetCode(frame) : NULL;
+    call.frame_object = frame;
+    call.code = code;
+    Py_XDECREF(code);
+    call.outer_tag = state.recorder->set_call(call.id);
+    thread.call = call;
+    state.open_calls++;
+    return 1;
+}
+
+static int finish(PyObject *result) {
+    int64_t end_ns = now_ns();
+    OpenCall call = close_call();
+    if (result == call.reusable[0] || result == call.reusable[1]) mark_written(find_tracked(result));
+    struct __attribute__((packed)) {
+        int32_t id;
+        int64_t duration_ns;
+    } head = {call.id, end_ns - call.start_ns};
+    int status = 0;
+    if (call.token) status = tell(ask("returned", "(OO)", call.token, result));
+    Buffer buffer;
+    buffer_start(&buffer, 0);
+    buffer_put(&buffer, &head, sizeof head);
+    if (status == 0 && state.active) status = encode_result(&buffer, result, call.id, 0);
+    if (status == 0 && state.active && !buffer.failed) {
+        write_record(RECORD_RETURN, buffer.data, buffer.length);
+        if (call.token) status = tell(ask("conclude", "(OO)", call.token, result));
+    }
+    buffer_free(&buffer);
+    Py_XDECREF(call.token);
+    return status;
+}
+
+int end_if_open(PyObject *result) {
+    return has_open_call() && thread.call.frame == running_frame() ? finish(result) : 0;
+}
+
+/* For operations that a proxy runs itself. It passes on `result`, which is NULL for an error. */
+PyObject *conclude(int began, PyObject *result) {
+    if (began <= 0 || !has_open_call()) return result;
+    if (!result) {
+        PyObject *error = take_exception();
+        abort_call(error);
+        raise_again(error);
+    } else if (finish(result) < 0) {
+        Py_CLEAR(result);
+    }
+    return result;
+}
+
+static PyObject *receiver_of(PyObject *function) {
+    if (PyMethod_Check(function)) return PyMethod_GET_SELF(function);
+    PyObject *self = PyCFunction_Check(function) ? ((PyCFunctionObject *)function)->m_self : NULL;
+    return self && !PyModule_Check(self) ? self : NULL;
+}
+
+int resolve_callee(PyObject *function, Callee *callee) {
+    /* What it has in common with callables that are treated alike: its code, or its type. */
+    PyObject *self = receiver_of(function), *shared = (PyObject *)Py_TYPE(function);
+    PyObject *plain = PyMethod_Check(function) ? PyMethod_GET_FUNCTION(function) : function;
+    if (PyFunction_Check(plain)) shared = PyFunction_GET_CODE(plain);
+    else if (plain != function) shared = plain;
+    uint64_t first = address(shared), second = 1;
+    if (self) {
+        if (PyCFunction_Check(function)) first = address(((PyCFunctionObject *)function)->m_ml);
+        second = address(PyType_Check(self) ? self : (PyObject *)Py_TYPE(self));
+    }
+    int32_t index = int_map_get(&state.callees, first, second);
+    if (index < 0) index = int_map_get(&state.callees, address(function), 0);
+    if (index >= 0) return *callee = callees[index], 0;
+
+    *callee = (Callee){CALLEE_QUIET};
+    PyObject *answer = is_paused() ? NULL : ask("callee", "(O)", function);
+    if (!answer) return tell(NULL);
+    int scope, parsed = PyArg_ParseTuple(answer, "iiiIpp", &scope, &callee->action, &callee->target,
+                                         &callee->written, &callee->special, &callee->takes_self);
+    Py_DECREF(answer);
+    if (!parsed) return -1;
+    if (scope == SCOPE_NONE || !state.pins) return 0;
+    if (scope == SCOPE_OBJECT) first = address(shared = function), second = 0;
+    if (PyList_Append(state.pins, shared) < 0) return -1;
+    if (second > 1 && PyList_Append(state.pins, (PyObject *)(uintptr_t)second) < 0) return -1;
+    if (reserve_slot(&callees, &callee_capacity, callee_count, sizeof(Callee)) < 0) return 0;
+    callees[callee_count] = *callee;
+    int_map_put(&state.callees, first, second, callee_count++);
+    return 0;
+}
+
+static int holds_library_object(PyObject *value) {
+    if (!PyList_CheckExact(value) && !PyTuple_CheckExact(value)) {
+        return kind_of(value) >= KIND_SCALAR;
+    }
+    /* The ends stand for the whole, so that `max(long_list)` is not scanned twice. */
+    Py_ssize_t last = PySequence_Fast_GET_SIZE(value) - 1;
+    return last >= 0 && (kind_of(PySequence_Fast_GET_ITEM(value, last)) >= KIND_SCALAR ||
+                         (PySequence_Fast_GET_SIZE(value) &&
+                          kind_of(PySequence_Fast_GET_ITEM(value, 0)) >= KIND_SCALAR));
+}
+
+int begin_call(int32_t site, PyObject *function, PyObject *const *operands, Py_ssize_t count,
+               PyObject *keywords) {
+    Operation operation = {site, {0}, function, operands, count, keywords};
+    if (resolve_callee(function, &operation.callee) < 0) return -1;
+    int action = operation.callee.action;
+    if (action == CALLEE_QUIET) return 0;
+    if (action == CALLEE_FOREIGN) {
+        int given_arrays = 0;
+        for (Py_ssize_t i = 0; i < count; i++) {
+            given_arrays |= PyArray_Check(operands[i]) && !find_tracked(operands[i]);
+        }
+        if (given_arrays && !is_paused() && tell(ask("lend", "(N)", list_of(operands, count))) < 0) {
+            return -1;
+        }
+        return before_foreign_code();
+    }
+    if (action == CALLEE_IF_GIVEN_ARRAYS) {
+        int given = 0, foreign = 0;
+        for (Py_ssize_t i = 0; i < count; i++) {
+            PyObject *operand = operands[i];
+            given |= holds_library_object(operand);
+            foreign |= kind_of(operand) == KIND_FOREIGN;
+            /* The user's own code is better traced than taken for a callback. */
+            if (PyFunction_Check(operand) || kind_of(operand) == KIND_USER) return 0;
+        }
+        if (foreign) return before_foreign_code();
+        if (!given) return 0;
+    }
+    if (is_paused()) return 0;
+    if (!operation.callee.takes_self) return begin(&operation);
+    PyObject *small[16], *self = receiver_of(function);
+    PyObject **all = count < 16 ? small : PyMem_New(PyObject *, count + 1);
+    if (!all) return PyErr_NoMemory(), -1;
+    all[0] = self ? self : function;
+    if (count) memcpy(all + 1, operands, count * sizeof *all);
+    operation.operands = all;
+    operation.count++;
+    int status = begin(&operation);
+    if (all != small) PyMem_Free(all);
+    return status;
+}
+
+int begin_operator(int32_t site, PyObject *const *operands, Py_ssize_t count) {
+    int left = kind_of(operands[0]), right = count > 1 ? kind_of(operands[1]) : left;
+    if (left == KIND_USER || right == KIND_USER) return 0; /* its own methods are traced */
+    int in_place = sites[site].form == SITE_IN_PLACE;
+    if (left == KIND_FOREIGN && in_place) return before_foreign_code();
+    if (left < KIND_SCALAR && right < KIND_SCALAR) return 0;
+    /* Formatting, repeating, extending and searching are Python's work, whatever the items. */
+    if (PyUnicode_CheckExact(operands[0]) && right == KIND_SCALAR) return 0;
+    if (left == KIND_PLAIN && in_place && PyList_Check(operands[0])) return 0;
+    if (is_paused() || site_constant(site) < 0) return tell(NULL);
+    Callee callee = {CALLEE_TRACED, sites[site].target, in_place};
+    return begin(&(Operation){site, callee, NULL, operands, count, NULL});
+}
+
+/* `form` is a value of `Form`, or "truth"; `name` is the attribute, if it is one. */
+int begin_access(int32_t site, const char *form, PyObject *name, PyObject *const *operands,
+                 Py_ssize_t count) {
+    int writes = form[0] == 's' || form[0] == 'd', kind = kind_of(operands[0]);
+    if (kind == KIND_FOREIGN && writes) return before_foreign_code();
+    if (kind < KIND_SCALAR || is_paused()) return 0;
+    int32_t target = int_map_get(&state.constants, address(form), address(name) + 2);
+    if (target < 0) {
+        target = take_number(ask("access_target", "(sO)", form, or_none(name)));
+        if (target < 0 || !state.pins || PyList_Append(state.pins, or_none(name)) < 0) {
+            return tell(NULL);
+        }
+        int_map_put(&state.constants, address(form), address(name) + 2, target);
+    }
+    Callee callee = {CALLEE_TRACED, target, writes};
+    return begin(&(Operation){site, callee, NULL, operands, count, NULL});
+}
+
+void clear_calls(void) {
+    if (has_open_call()) Py_XDECREF(close_call().token);
+    callee_count = state.open_calls = 0;
+}

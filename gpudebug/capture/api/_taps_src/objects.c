@@ -1,0 +1,347 @@
+/* Which objects are traced, which of them share memory, and when they die.
+ *
+ * Nothing here holds a reference, strong or weak: a strong one would change lifetimes and stop
+ * NumPy from reusing temporaries, and a weak one makes `ndarray.resize` raise. Deaths are seen by
+ * putting a hook in front of the type's destructor while tracing lasts. */
+#include "tracer.h"
+
+Tracked *tracked;
+Storage *storages;
+static int32_t tracked_capacity, tracked_used, free_tracked = -1, next_object_id;
+static int32_t storage_capacity, storage_used, free_storage = -1, next_storage_id;
+static int32_t *dirty, dirty_capacity, dirty_count;
+static int64_t write_clock;
+static IntMap slot_by_address, slot_by_key, born, hooked_types;
+
+Tracked *find_tracked(PyObject *object) {
+    int32_t slot = int_map_get(&slot_by_address, address(object), 0);
+    return slot < 0 ? NULL : &tracked[slot];
+}
+
+Storage *find_storage(uint64_t key) {
+    int32_t slot = int_map_get(&slot_by_key, key, 0);
+    return slot < 0 ? NULL : &storages[slot];
+}
+
+void forget(PyObject *object) {
+    int32_t slot = int_map_pop(&slot_by_address, address(object), 0);
+    if (slot < 0) return;
+    Tracked entry = tracked[slot];
+    tracked[slot] = (Tracked){.next = free_tracked};
+    free_tracked = slot;
+    write_record(RECORD_RELEASE, &entry.id, sizeof entry.id);
+    if (entry.storage < 0) return;
+    Storage *storage = &storages[entry.storage];
+    if (entry.next >= 0) tracked[entry.next].previous = entry.previous;
+    if (entry.previous >= 0) tracked[entry.previous].next = entry.next;
+    else storage->first = entry.next;
+    if (storage->first >= 0) return;
+    int_map_pop(&slot_by_key, storage->key, 0);
+    storage->dirty = 0;
+    storage->first = free_storage;
+    free_storage = entry.storage;
+    Py_CLEAR(storage->state);
+}
+
+/* Hooks. A type made while tracing may inherit one, so each stays bound to its original for good. */
+
+enum { HOOK_COUNT = 128 };
+static destructor originals[HOOK_COUNT];
+
+static void died(PyObject *object, int hook) {
+    int_map_pop(&born, address(object), 0);
+    forget(object);
+    originals[hook](object);
+}
+
+#define EIGHT(X, n) X(n##0) X(n##1) X(n##2) X(n##3) X(n##4) X(n##5) X(n##6) X(n##7)
+#define SIXTY_FOUR(X, n) \
+    EIGHT(X, n##0) EIGHT(X, n##1) EIGHT(X, n##2) EIGHT(X, n##3) \
+    EIGHT(X, n##4) EIGHT(X, n##5) EIGHT(X, n##6) EIGHT(X, n##7)
+#define DEFINE_HOOK(octal) static void hook_##octal(PyObject *object) { died(object, octal); }
+#define LIST_HOOK(octal) hook_##octal,
+SIXTY_FOUR(DEFINE_HOOK, 00) SIXTY_FOUR(DEFINE_HOOK, 01)
+static const destructor hooks[HOOK_COUNT] = {SIXTY_FOUR(LIST_HOOK, 00) SIXTY_FOUR(LIST_HOOK, 01)};
+
+typedef struct {
+    void **slot, *original, *hook;
+} Patch;
+static Patch *patches;
+static int32_t patch_capacity, patch_count;
+
+static int patch(void *slot, void *hook) {
+    if (reserve_slot(&patches, &patch_capacity, patch_count, sizeof(Patch)) < 0) return -1;
+    patches[patch_count++] = (Patch){slot, *(void **)slot, hook};
+    *(void **)slot = hook;
+    return 0;
+}
+
+static int hook_destructor(destructor *slot) {
+    for (int i = 0; i < HOOK_COUNT; i++) {
+        if (*slot == hooks[i]) return 0;
+        if (!originals[i]) originals[i] = *slot;
+        if (originals[i] == *slot) return patch(slot, hooks[i]);
+    }
+    return -1;
+}
+
+static destructor class_destructor(void) {
+    static destructor found;
+    if (!found) {
+        PyObject *type = PyObject_CallFunction((PyObject *)&PyType_Type, "s(){}", "Sample");
+        if (type) found = ((PyTypeObject *)type)->tp_dealloc;
+        Py_XDECREF(type);
+    }
+    return found;
+}
+
+static int watch_deaths(PyTypeObject *type) {
+    if (int_map_get(&hooked_types, address(type), 0) >= 0) return 0;
+    /* Classes written in Python share one destructor, which looks for itself among the bases and
+     * so cannot be replaced. Python's own types are too busy to hook, and Cython runs a finalizer
+     * only from an unchanged destructor. Those types are seen when their memory is freed. */
+    PyTypeObject *base = type;
+    while (base->tp_dealloc == class_destructor()) base = base->tp_base;
+    int on_free = base->tp_finalize || !strchr(base->tp_name, '.');
+    if (PyList_Append(state.pins, (PyObject *)type) < 0) return -1;
+    if (hook_destructor(on_free ? (destructor *)&type->tp_free : &base->tp_dealloc) < 0) return -1;
+    return int_map_put(&hooked_types, address(type), 0, 0);
+}
+
+/* Births tell an array that untraced code made during the cell from one that predates it. */
+
+static allocfunc allocators[2];
+
+static PyObject *note_birth(PyObject *object) {
+    if (object && state.active && int_map_get(&hooked_types, address(Py_TYPE(object)), 0) >= 0) {
+        int_map_put(&born, address(object), 0, 0);
+    }
+    return object;
+}
+
+static PyObject *host_born(PyTypeObject *type, Py_ssize_t items) {
+    return note_birth(allocators[0](type, items));
+}
+
+static PyObject *device_born(PyTypeObject *type, Py_ssize_t items) {
+    return note_birth(allocators[1](type, items));
+}
+
+static PyObject *py_watch_births(PyObject *module, PyObject *argument) {
+    PyTypeObject *type = (PyTypeObject *)argument;
+    int on_device = type != &PyArray_Type;
+    allocfunc hook = on_device ? device_born : host_born;
+    if (watch_deaths(type) < 0) return PyErr_NoMemory();
+    if (type->tp_alloc == hook) Py_RETURN_NONE;
+    allocators[on_device] = type->tp_alloc;
+    if (patch(&type->tp_alloc, hook) < 0) return PyErr_NoMemory();
+    Py_RETURN_NONE;
+}
+
+/* Storages. One is dirty from a traced write until its fingerprint is taken, and suspect once
+ * untraced code has run since, which is when its epoch falls behind. */
+
+static void mark_dirty(int32_t slot) {
+    Storage *storage = &storages[slot];
+    storage->version = ++write_clock;
+    if (!storage->watched) return;
+    storage->epoch = state.epoch;
+    storage->dirty = state.used_since_untraced = 1;
+    if (storage->listed || reserve_slot(&dirty, &dirty_capacity, dirty_count, 4) < 0) return;
+    storage->listed = 1;
+    dirty[dirty_count++] = slot;
+}
+
+void mark_written(Tracked *entry) {
+    if (entry && entry->storage >= 0) mark_dirty(entry->storage);
+}
+
+PyObject *take_dirty_keys(void) {
+    PyObject *keys = PyList_New(0);
+    while (keys && dirty_count) {
+        Storage *storage = &storages[dirty[--dirty_count]];
+        int wanted = storage->dirty;
+        storage->dirty = storage->listed = 0;
+        if (!wanted) continue;
+        PyObject *key = PyLong_FromUnsignedLongLong(storage->key);
+        if (!key || PyList_Append(keys, key) < 0) Py_CLEAR(keys);
+        Py_XDECREF(key);
+    }
+    return keys;
+}
+
+/* Has Python compare a suspect storage with its fingerprint. That may move or forget `entry`. */
+int refresh(Tracked *entry) {
+    if (entry->storage < 0) return 0;
+    Storage *storage = &storages[entry->storage];
+    if (!storage->watched || storage->epoch == state.epoch) return 0;
+    storage->epoch = state.epoch;
+    state.used_since_untraced = 1;
+    PyObject *done = ask("check", "(K)", (unsigned long long)storage->key);
+    Py_XDECREF(done);
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+static int32_t storage_slot(uint64_t key, int watched) {
+    int32_t slot = int_map_get(&slot_by_key, key, 0);
+    if (slot >= 0) return slot;
+    char listed = 0;
+    if (free_storage >= 0) {
+        slot = free_storage;
+        free_storage = storages[slot].first;
+        listed = storages[slot].listed;
+    } else {
+        if (reserve_slot(&storages, &storage_capacity, storage_used, sizeof(Storage)) < 0) return -1;
+        slot = storage_used++;
+    }
+    storages[slot] = (Storage){
+        .key = key, .id = next_storage_id++, .first = -1, .watched = watched, .listed = listed};
+    mark_dirty(slot);
+    return int_map_put(&slot_by_key, key, 0, slot) < 0 ? -1 : slot;
+}
+
+/* Objects with the same `key` share a storage; 0 is for those that cannot change. */
+Tracked *track(PyObject *object, uint64_t key, int watched) {
+    if (!state.tracer || watch_deaths(Py_TYPE(object)) < 0) return NULL;
+    forget(object);
+    int32_t slot = free_tracked, storage = key ? storage_slot(key, watched) : -1;
+    if (key && storage < 0) return NULL;
+    if (slot >= 0) free_tracked = tracked[slot].next;
+    else if (reserve_slot(&tracked, &tracked_capacity, tracked_used, sizeof(Tracked)) < 0) return NULL;
+    else slot = tracked_used++;
+    tracked[slot] = (Tracked){object, next_object_id++, storage, -1, -1};
+    if (storage >= 0) {
+        int32_t next = tracked[slot].next = storages[storage].first;
+        if (next >= 0) tracked[next].previous = slot;
+        storages[storage].first = slot;
+    }
+    return int_map_put(&slot_by_address, address(object), 0, slot) < 0 ? NULL : &tracked[slot];
+}
+
+void clear_objects(void) {
+    while (patch_count) {
+        Patch *undo = &patches[--patch_count];
+        if (*undo->slot == undo->hook) *undo->slot = undo->original;
+    }
+    int_map_clear(&slot_by_address);
+    int_map_clear(&slot_by_key);
+    int_map_clear(&born);
+    int_map_clear(&hooked_types);
+    while (storage_used) {
+        storage_used--;
+        Py_CLEAR(storages[storage_used].state);
+    }
+    tracked_used = dirty_count = next_object_id = next_storage_id = 0;
+    free_tracked = free_storage = -1;
+}
+
+/* For Python. These are described in _taps.pyi. */
+
+static PyObject *describe(Tracked *entry) {
+    if (!entry) Py_RETURN_NONE;
+    if (entry->storage < 0) return Py_BuildValue("iiii", entry->id, -1, 0, 0);
+    Storage *storage = &storages[entry->storage];
+    return Py_BuildValue("iiLK", entry->id, storage->id, (long long)storage->version,
+                         (unsigned long long)storage->key);
+}
+
+static PyObject *py_track(PyObject *module, PyObject *arguments) {
+    PyObject *object;
+    unsigned long long key;
+    int watched;
+    if (!PyArg_ParseTuple(arguments, "OKp", &object, &key, &watched)) return NULL;
+    Tracked *entry = track(object, key, watched);
+    if (!entry) return PyErr_Format(PyExc_RuntimeError, "cannot watch %R", Py_TYPE(object));
+    return describe(entry);
+}
+
+static PyObject *py_find(PyObject *module, PyObject *object) {
+    return describe(find_tracked(object));
+}
+
+static PyObject *py_refresh(PyObject *module, PyObject *object) {
+    Tracked *entry = find_tracked(object);
+    return entry && refresh(entry) < 0 ? NULL : describe(find_tracked(object));
+}
+
+static PyObject *py_forget(PyObject *module, PyObject *object) {
+    forget(object);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_mark_written(PyObject *module, PyObject *object) {
+    mark_written(find_tracked(object));
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_was_born(PyObject *module, PyObject *object) {
+    return PyBool_FromLong(int_map_get(&born, address(object), 0) >= 0);
+}
+
+static PyObject *py_members(PyObject *module, PyObject *arguments) {
+    unsigned long long key;
+    Py_ssize_t limit = PY_SSIZE_T_MAX;
+    if (!PyArg_ParseTuple(arguments, "K|n", &key, &limit)) return NULL;
+    PyObject *members = PyList_New(0);
+    Storage *storage = find_storage(key);
+    for (int32_t slot = storage ? storage->first : -1; members && slot >= 0;
+         slot = tracked[slot].next) {
+        if (PyList_GET_SIZE(members) >= limit) break;
+        PyObject *object = tracked[slot].object; /* which may be in its destructor */
+        if (Py_REFCNT(object) > 0 && PyList_Append(members, object) < 0) Py_CLEAR(members);
+    }
+    return members;
+}
+
+static PyObject *py_get_state(PyObject *module, PyObject *key) {
+    Storage *storage = find_storage(PyLong_AsUnsignedLongLong(key));
+    return Py_NewRef(storage && storage->state ? storage->state : Py_None);
+}
+
+static PyObject *py_set_state(PyObject *module, PyObject *arguments) {
+    unsigned long long key;
+    PyObject *value;
+    int partial;
+    if (!PyArg_ParseTuple(arguments, "KOp", &key, &value, &partial)) return NULL;
+    Storage *storage = find_storage(key);
+    if (storage) {
+        storage->partial = partial;
+        Py_XSETREF(storage->state, Py_NewRef(value));
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_span(PyObject *module, PyObject *argument) {
+    if (!PyArray_Check(argument)) return PyErr_Format(PyExc_TypeError, "not an array");
+    PyArrayObject *array = (PyArrayObject *)argument;
+    Py_ssize_t first = (Py_ssize_t)PyArray_DATA(array), low = first;
+    Py_ssize_t high = first + PyArray_ITEMSIZE(array);
+    for (int axis = 0; axis < PyArray_NDIM(array); axis++) {
+        Py_ssize_t reach = (PyArray_DIM(array, axis) - 1) * PyArray_STRIDE(array, axis);
+        *(reach < 0 ? &low : &high) += reach;
+    }
+    return PyArray_SIZE(array) ? Py_BuildValue("nnn", first, low, high)
+                               : Py_BuildValue("nnn", first, first, first);
+}
+
+static PyObject *py_memory(PyObject *module, PyObject *arguments) {
+    Py_ssize_t low, high;
+    if (!PyArg_ParseTuple(arguments, "nn", &low, &high)) return NULL;
+    return PyMemoryView_FromMemory(high > low ? (char *)low : "", high > low ? high - low : 0, PyBUF_READ);
+}
+
+PyMethodDef object_functions[] = {
+    {"span", py_span, METH_O},
+    {"memory", py_memory, METH_VARARGS},
+    {"track", py_track, METH_VARARGS},
+    {"find", py_find, METH_O},
+    {"refresh", py_refresh, METH_O},
+    {"forget", py_forget, METH_O},
+    {"mark_written", py_mark_written, METH_O},
+    {"watch_births", py_watch_births, METH_O},
+    {"was_born", py_was_born, METH_O},
+    {"members", py_members, METH_VARARGS},
+    {"get_state", py_get_state, METH_O},
+    {"set_state", py_set_state, METH_VARARGS},
+    {NULL},
+};

@@ -1,0 +1,171 @@
+/* What the parts of the _taps module share. All of it runs with the GIL held. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL gpudebug_taps_numpy
+#ifndef IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include "int_map.h"
+#include "mapped_log.h"
+#include "recorder_api.h"
+
+/* These four enums are mirrored in codes.py, and the records in store/calls/encoding.py. */
+enum { KIND_PLAIN, KIND_USER, KIND_FOREIGN, KIND_SCALAR, KIND_LIBRARY };
+enum { CALLEE_QUIET, CALLEE_FOREIGN, CALLEE_TRACED, CALLEE_IF_GIVEN_ARRAYS };
+enum { SCOPE_NONE, SCOPE_OBJECT, SCOPE_SHARED };
+enum { SITE_CALL, SITE_OPERATOR, SITE_IN_PLACE, SITE_ACCESS, SITE_NAME };
+enum { RECORD_CALL = 1, RECORD_RETURN, RECORD_RELEASE, RECORD_BIND };
+
+/* A place in tapped code. Sites last as long as the process, as that code may. */
+typedef struct {
+    int form;
+    int kept;          /* operands that `keep` has set aside by the time of `begin` */
+    PyObject *keywords; /* a tuple, or NULL */
+    PyObject *info;
+    uint64_t session;  /* in which the next two were written to the log */
+    int32_t constant, target;
+} Site;
+
+typedef struct {
+    int action;
+    int32_t target;
+    uint32_t written; /* a bit for each positional operand that it writes to */
+    int special;      /* Python has to see each call */
+    int takes_self;   /* the receiver, or the callable object itself, is the first operand */
+} Callee;
+
+/* An operation that is about to run. The operands are borrowed. */
+typedef struct {
+    int32_t site;
+    Callee callee;
+    PyObject *function;
+    PyObject *const *operands;
+    Py_ssize_t count;
+    PyObject *keywords; /* names of the last operands, or NULL */
+} Operation;
+
+typedef struct {
+    uint64_t key, epoch;
+    int64_t version;
+    int32_t id, first; /* `first` is a slot of `tracked`, or the next free storage */
+    char watched, dirty, listed, partial;
+    PyObject *state;
+} Storage;
+
+typedef struct {
+    PyObject *object;
+    int32_t id, storage, previous, next; /* `storage` is a slot, or -1 */
+} Tracked;
+
+typedef struct {
+    char *data;
+    size_t length, capacity;
+    int failed, too_deep;
+    int32_t site, operand; /* what is being encoded, for naming it */
+    PyObject *reason;      /* why the call cannot be code */
+    char small[512];
+} Buffer;
+
+typedef struct {
+    int active, observed;
+    uint64_t session, epoch;
+    int used_since_untraced; /* some storage was made, written or checked in this epoch */
+    int open_calls;
+    int32_t call_count, max_calls;
+    int64_t origin_ns;
+    PyObject *tracer, *pins;
+    MappedLog log;
+    IntMap kinds, callees, constants, kept;
+    RecorderApi *recorder;
+} State;
+
+extern State state;
+extern Site *sites;
+
+static inline uint64_t address(const void *pointer) { return (uint64_t)(uintptr_t)pointer; }
+
+/* Identifies the running frame without making a frame object for it. */
+static inline uint64_t running_frame(void) {
+#if PY_VERSION_HEX >= 0x030D0000
+    return address(PyThreadState_Get()->current_frame);
+#else
+    return address(PyThreadState_Get()->cframe->current_frame);
+#endif
+}
+
+/* Makes room for item `index`. Returns -1 when out of memory. */
+static inline int reserve_slot(void *array, int32_t *capacity, int32_t index, size_t item_size) {
+    if (index < *capacity) return 0;
+    int32_t grown = index < 64 ? 128 : index * 2;
+    void *items = realloc(*(void **)array, (size_t)grown * item_size);
+    if (!items) return -1;
+    *(void **)array = items;
+    *capacity = grown;
+    return 0;
+}
+
+/* calls.c. Functions that return an int give -1 with an exception that is the user's to see. */
+PyObject *ask(const char *method, const char *format, ...);
+int is_paused(void);
+int slow_kind(PyTypeObject *type);
+int32_t site_constant(int32_t site);
+int begin_call(int32_t site, PyObject *function, PyObject *const *operands, Py_ssize_t count,
+               PyObject *keywords);
+int begin_operator(int32_t site, PyObject *const *operands, Py_ssize_t count);
+int begin_access(int32_t site, const char *form, PyObject *name, PyObject *const *operands,
+                 Py_ssize_t count);
+int resolve_callee(PyObject *function, Callee *callee);
+int end_if_open(PyObject *result);
+PyObject *conclude(int began, PyObject *result);
+void settle(PyObject *error);
+int32_t current_call(void);
+int untraced_code_runs(void);
+void clear_calls(void);
+
+static inline int kind_of(PyObject *object) {
+    PyTypeObject *type = Py_TYPE(object);
+    if (type == &PyLong_Type || type == &PyFloat_Type || type == &PyList_Type) return KIND_PLAIN;
+    if (type == &PyArray_Type) return KIND_LIBRARY;
+    int kind = int_map_get(&state.kinds, address(type), 0);
+    return kind >= 0 ? kind : slow_kind(type);
+}
+
+/* objects.c */
+extern Tracked *tracked;
+extern Storage *storages;
+extern PyMethodDef object_functions[];
+Tracked *find_tracked(PyObject *object);
+Storage *find_storage(uint64_t key);
+Tracked *track(PyObject *object, uint64_t key, int watched);
+void forget(PyObject *object);
+void mark_written(Tracked *entry);
+int refresh(Tracked *entry);
+PyObject *take_dirty_keys(void);
+void clear_objects(void);
+
+/* encode.c */
+void buffer_start(Buffer *buffer, int32_t site);
+void buffer_put(Buffer *buffer, const void *data, size_t size);
+void buffer_free(Buffer *buffer);
+void write_record(uint8_t kind, const void *data, size_t size);
+int encode_argument(Buffer *buffer, PyObject *value, int depth);
+int encode_result(Buffer *buffer, PyObject *value, int32_t call_id, int depth);
+
+/* proxies.c */
+extern PyTypeObject PlaceType, IteratorType, CallableType;
+PyObject *new_place(int32_t site, PyObject *object, int augmented);
+PyObject *new_iterator(int32_t site, PyObject *iterable);
+PyObject *new_callable(int32_t site, PyObject *function, int is_exit);
+
+/* functions.c */
+extern PyMethodDef function_functions[];
+
+/* _taps.c */
+enum { MOST_KEPT = 64 };
+void keep_operand(int64_t key, PyObject *operand);

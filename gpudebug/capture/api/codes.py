@@ -1,0 +1,38 @@
+"""The numbers that Python and the taps agree on. They mirror _taps_src/tracer.h."""
+
+from enum import IntEnum
+
+
+class Kind(IntEnum):
+    """What a value's type means for operations on it."""
+
+    PLAIN = 0  # Python's own, or a constant such as a dtype
+    USER = 1  # its methods have taps of their own
+    FOREIGN = 2  # another library's: its methods may write to arrays unseen
+    SCALAR = 3
+    LIBRARY = 4
+
+
+class Action(IntEnum):
+    """What to do about a call of some callable."""
+
+    QUIET = 0  # nothing: it has taps of its own, or cannot write to an array
+    FOREIGN = 1
+    TRACED = 2
+    IF_GIVEN_ARRAYS = 3  # `float`, `abs`, `copy.copy`
+
+
+class Scope(IntEnum):
+    """For which callables the taps may remember an answer."""
+
+    NONE = 0
+    OBJECT = 1
+    SHARED = 2  # those with the same code or type, and the same type of receiver
+
+
+class SiteForm(IntEnum):
+    CALL = 0
+    OPERATOR = 1
+    IN_PLACE = 2
+    ACCESS = 3
+    NAME = 4

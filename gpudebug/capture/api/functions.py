@@ -1,0 +1,172 @@
+"""Swaps tapped code into the user's functions while tracing lasts, and back afterwards."""
+
+import __future__
+
+import ast
+import builtins
+import gc
+import linecache
+import pickle
+import re
+import sys
+import warnings
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from importlib.machinery import SourceFileLoader
+from types import CodeType, FunctionType
+from typing import Any
+
+from gpudebug.capture.api import _taps
+from gpudebug.capture.api.statements import Tapper
+from gpudebug.capture.sources import is_user_file
+
+_FUTURE_FLAGS = __future__.annotations.compiler_flag
+_UNCOMPILABLE = (SyntaxError, ValueError, RecursionError)
+
+# Trees that were given to `rewrite`, pickled. Under `%%time` or `exec` they are the only source.
+_recent_trees: deque[bytes] = deque(maxlen=64)
+
+
+def rewrite(tree: ast.Module) -> ast.Module:
+    """A cell or script with taps, which do nothing unless calls are being traced.
+
+    `tree` is left as it is, and returned if Python could not compile it with taps.
+    """
+    try:
+        kept = pickle.dumps(tree)
+        tapped: ast.Module = Tapper(in_functions=False).visit(pickle.loads(kept))
+        _compile(tapped, "", 0)
+    except _UNCOMPILABLE:
+        return tree
+    if b"FunctionDef" in kept or b"Lambda" in kept:
+        _recent_trees.appendleft(kept)
+    return tapped
+
+
+class Functions:
+    def __init__(self) -> None:
+        self._originals: dict[int, CodeType] = {}  # by the id of the tapped code
+        self._tapped: dict[int, CodeType | None] = {}  # by the id of the original
+        self._alive: list[CodeType] = []  # so that those ids stay true
+        self._files: set[str] = set()
+
+    def start(self) -> None:
+        _taps.hide_code(self._originals)
+        SourceFileLoader.get_code = _get_tapped_code  # type: ignore[method-assign]
+        for filename, functions in _taps.functions_by_file(gc.get_objects()).items():
+            if is_user_file(filename):
+                for function in functions:
+                    self.adopt(function)
+
+    def stop(self) -> None:
+        if vars(SourceFileLoader).get("get_code") is _get_tapped_code:
+            del SourceFileLoader.get_code
+        # Searched for again, because tapped functions have made closures meanwhile.
+        by_file = _taps.functions_by_file(gc.get_objects()) if self._files else {}
+        for filename in self._files:
+            for function in by_file.get(filename, ()):
+                self.restore(function)
+        _taps.hide_code(None)
+
+    def is_tapped(self, function: FunctionType) -> bool:
+        return id(_taps.running_code(function)) in self._originals
+
+    def adopt(self, function: FunctionType) -> bool:
+        """Returns whether the function now has taps."""
+        code = _taps.running_code(function)
+        if id(code) in self._originals:
+            return True
+        if id(code) not in self._tapped:
+            self._tapped[id(code)] = self._find_tapped(code, function.__globals__)
+            self._alive.append(code)
+        tapped = self._tapped[id(code)]
+        if tapped is None or function.__builtins__ is not vars(builtins):  # type: ignore[attr-defined]
+            return False
+        self._originals[id(tapped)] = code
+        function.__code__ = tapped
+        return True
+
+    def restore(self, function: FunctionType) -> None:
+        if original := self._originals.get(id(_taps.running_code(function))):
+            function.__code__ = original
+
+    def _find_tapped(self, code: CodeType, module_globals: dict[str, Any]) -> CodeType | None:
+        filename, flags = code.co_filename, code.co_flags & _FUTURE_FLAGS
+        for source in _sources(filename, module_globals):
+            pairs = _tapped_versions(source, filename, flags)
+            if code in pairs:
+                self._files.add(filename)
+                for inner in _nested([code]):
+                    if tapped := pairs.get(inner):
+                        self._originals.setdefault(id(tapped), inner)
+                        self._alive.append(tapped)
+                return pairs[code]
+        return None
+
+
+def _sources(filename: str, module_globals: dict[str, Any]) -> Iterator[str | bytes]:
+    if filename == "<string>" and "-c" in sys.orig_argv:
+        yield sys.orig_argv[-len(sys.argv)]
+    elif lines := linecache.getlines(filename, module_globals):
+        yield _without_cell_magics("".join(lines))
+        linecache.checkcache(filename)  # the module may have been edited and reloaded
+        yield "".join(linecache.getlines(filename, module_globals))
+    if filename.startswith("<"):
+        yield from list(_recent_trees)
+
+
+def _without_cell_magics(source: str) -> str:
+    return re.sub(r"\A(\s*%%.*\n)+", lambda header: "\n" * header[0].count("\n"), source)
+
+
+@lru_cache(maxsize=4096)
+def _tapped_versions(source: str | bytes, filename: str, flags: int) -> dict[CodeType, CodeType]:
+    """Original code -> tapped code. Code objects compare by content, so a function is found here
+    only if this really is its source."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source) if isinstance(source, str) else pickle.loads(source)
+        whole = _compile(tree, filename, flags)
+        # IPython compiles one statement at a time, which changes how imported names are called.
+        apart = [_compile(ast.Module([statement], []), filename, flags) for statement in tree.body]
+        tapped = _by_place([_compile(Tapper(in_functions=True).visit(tree), filename, flags)])
+    except _UNCOMPILABLE:
+        return {}
+    pairs: dict[CodeType, CodeType] = {}
+    for originals in (_by_place([whole]), _by_place(apart)):
+        for place, codes in originals.items():
+            if len(codes) == len(tapped[place]):
+                pairs.update(zip(codes, tapped[place], strict=True))
+    return pairs
+
+
+def _compile(tree: ast.Module, filename: str, flags: int) -> CodeType:
+    flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    with warnings.catch_warnings(action="ignore"):  # the user has had them once already
+        code: CodeType = compile(tree, filename, "exec", flags, dont_inherit=True)
+    return code
+
+
+def _nested(codes: Iterable[CodeType]) -> Iterator[CodeType]:
+    for code in codes:
+        yield code
+        yield from _nested(value for value in code.co_consts if isinstance(value, CodeType))
+
+
+def _by_place(modules: list[CodeType]) -> dict[object, list[CodeType]]:
+    by_place: dict[object, list[CodeType]] = defaultdict(list)
+    for code in _nested(modules):
+        by_place[code.co_qualname, code.co_firstlineno, code.co_freevars].append(code)
+    return by_place
+
+
+def _get_tapped_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
+    """For modules of the user's that are first imported while tracing. Nothing tapped is cached."""
+    code = super(SourceFileLoader, loader).get_code(fullname)
+    if code and is_user_file(code.co_filename):
+        with suppress(ImportError, *_UNCOMPILABLE), warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(loader.get_source(fullname) or "")
+            return _compile(Tapper(in_functions=False).visit(tree), code.co_filename, 0)
+    return code

@@ -1,0 +1,104 @@
+"""Finds the name by which a replay can import an object."""
+
+import enum
+import sys
+from types import ModuleType
+from typing import Any
+
+from gpudebug.store.calls import Named
+
+LIBRARIES = ("numpy", "scipy", "cupy", "cupyx", "cupy_backends", "ml_dtypes")
+DEVICE_LIBRARIES = ("cupy", "cupyx", "cupy_backends")
+_PUBLIC_MODULES = {"_operator": "operator", "cupy_backends.cuda.api.runtime": "cupy.cuda.runtime"}
+
+_names_by_id: dict[int, list[tuple[str, str]]] = {}
+_indexed: set[str] = set()
+_module_count = 0
+
+
+def module_of(thing: Any) -> str:
+    module = getattr(thing, "__module__", None)
+    return module if isinstance(module, str) else ""
+
+
+def package_of(thing: Any) -> str:
+    return module_of(thing).partition(".")[0]
+
+
+def is_importable_in_replay(thing: Any) -> bool:
+    package = package_of(thing)
+    return package in LIBRARIES or package in sys.stdlib_module_names
+
+
+def type_name(kind: type) -> Named:
+    return public_name(kind) or Named(module_of(kind), kind.__qualname__)
+
+
+def public_name(thing: Any) -> Named | None:
+    """Its shortest name in the traced libraries or the standard one."""
+    if isinstance(thing, enum.Enum):
+        owner = public_name(type(thing))
+        is_member = type(thing).__members__.get(thing.name) is thing
+        return Named(owner.module, f"{owner.name}.{thing.name}") if owner and is_member else None
+    if isinstance(thing, ModuleType):
+        return None
+    if owner_type := getattr(type(thing), "__get__", None) and getattr(thing, "__objclass__", None):
+        owner = public_name(owner_type)
+        return owner and Named(owner.module, f"{owner.name}.{thing.__name__}")
+    own = _name_near_home(thing) if callable(thing) and is_importable_in_replay(thing) else None
+    if own and (own.module == "builtins" or not _is_private(own)):
+        return own
+    is_theirs = package_of(thing) in LIBRARIES or package_of(type(thing)) in LIBRARIES
+    return (_exported_name(thing) if is_theirs or not module_of(thing) else None) or own
+
+
+def _name_near_home(thing: Any) -> Named | None:
+    module = _PUBLIC_MODULES.get(module_of(thing), module_of(thing))
+    name = getattr(thing, "__qualname__", None) or getattr(thing, "__name__", None)
+    parts = module.split(".")
+    for length in range(1, len(parts) + 1):
+        candidate = Named(".".join(parts[:length]), str(name))
+        if _look_up(candidate) is thing:
+            return candidate
+    return None
+
+
+def _look_up(name: Named) -> Any:
+    """Without `getattr`, which imports submodules and warns of deprecated names."""
+    found: Any = sys.modules.get(name.module)
+    for part in name.name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+        found = found.__func__ if isinstance(found, staticmethod) else found
+    return found
+
+
+def _is_private(name: Named) -> bool:
+    return "._" in f".{name}"
+
+
+def _exported_name(thing: Any) -> Named | None:
+    global _module_count
+    if _module_count != len(sys.modules):
+        _module_count = len(sys.modules)
+        _index_new_modules()
+    own_name = getattr(thing, "__name__", None) if callable(thing) else None
+    known = [Named(*name) for name in _names_by_id.get(id(thing), ())]
+    names = [name for name in known if _look_up(name) is thing]
+
+    def awkwardness(name: Named) -> tuple[object, ...]:
+        library = LIBRARIES.index(name.module.partition(".")[0])
+        is_legacy = name.module.startswith(("numpy.core", "numpy.matlib"))
+        return _is_private(name), is_legacy, name.name != own_name, name.module.count("."), library
+
+    return min(names, key=awkwardness, default=None)
+
+
+def _index_new_modules() -> None:
+    for module_name, module in list(sys.modules.items()):
+        if module_name.partition(".")[0] not in LIBRARIES or module_name in _indexed:
+            continue
+        if not getattr(getattr(module, "__spec__", None), "_initializing", False):
+            _indexed.add(module_name)
+        for name, value in list(getattr(module, "__dict__", {}).items()):
+            if callable(value) or package_of(type(value)) in LIBRARIES:
+                _names_by_id.setdefault(id(value), []).append((module_name, name))

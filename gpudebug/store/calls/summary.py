@@ -1,0 +1,40 @@
+"""Counts for a report, which is shown after every cell and so must not decode a million calls."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from gpudebug.store.calls.reader import has_calls, read_calls
+from gpudebug.store.calls.records import Call, Step
+from gpudebug.store.trace import Trace
+
+META_KEY = "calls"
+
+
+@dataclass
+class CallSummary:
+    calls: int = 0
+    stopped: str = ""
+    snapshots: Counter[str] = field(default_factory=Counter)  # by reason
+    skipped: Counter[str] = field(default_factory=Counter)  # calls that a replay leaves out
+
+    def count(self, step: Step) -> None:
+        if type(step) is Call:
+            self.calls += step.id >= 0
+            if step.skipped:
+                self.skipped[step.skipped] += 1
+        elif reason := getattr(step, "snapshot", ""):
+            self.snapshots[reason] += 1
+
+
+def summarize_calls(trace: Trace) -> CallSummary | None:
+    """None if calls were not traced. A recording that ended in order has this in its metadata."""
+    if not has_calls(trace):
+        return None
+    if stored := trace.meta.get(META_KEY):
+        snapshots, skipped = Counter(stored["snapshots"]), Counter(stored["skipped"])
+        return CallSummary(stored["calls"], stored["stopped"], snapshots, skipped)
+    log = read_calls(trace)
+    summary = CallSummary(stopped=log.stopped)
+    for step in log.steps:
+        summary.count(step)
+    return summary
