@@ -8,13 +8,12 @@ from typing import Any
 
 import pandas as pd
 
-from gpudebug import heap
 from gpudebug.capture import history, session, survivors
 from gpudebug.capture.options import Options
 from gpudebug.capture.session import Session, muted
 from gpudebug.errors import NotFoundError, UsageError
 from gpudebug.formats import registry
-from gpudebug.heap.releasing import Release
+from gpudebug.heap import releasing, search
 from gpudebug.plugins import resolve
 from gpudebug.recording import PathLike, Recording
 from gpudebug.store import cache, folder
@@ -89,13 +88,13 @@ def load(path: PathLike) -> Recording:
 def holders() -> pd.DataFrame:
     """The live buffers of CuPy, NumPy, PyTorch and RMM, largest first, each with its holder."""
     with muted():
-        return heap.holders(traces=survivors.sources())
+        return search.holders(traces=survivors.sources())
 
 
-def release(*, dry_run: bool = False) -> Release:
+def release(*, dry_run: bool = False) -> releasing.Release:
     """Lets go of arrays that no variable of yours holds, and returns idle pool blocks."""
     with muted():
-        return heap.release(traces=survivors.sources(), dry_run=dry_run)
+        return releasing.release(traces=survivors.sources(), dry_run=dry_run)
 
 
 def diff(
