@@ -104,7 +104,8 @@ def _reason(origin: Origin, call: Call, values: list[Any]) -> str:
     if call.role is not Role.ELEMENTWISE and not _ACCUMULATING.search(name):
         return ""
     dtype = call.outputs[origin.slot].dtype
-    return f"an overflow ({dtype.name} ends at {float(ml_dtypes.finfo(dtype).max):.5g})"
+    largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+    return f"an overflow ({dtype.name} ends at {largest:.5g})"
 
 
 def _may_hold_zero(tensor: Tensor) -> bool:

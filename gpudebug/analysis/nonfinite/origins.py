@@ -86,11 +86,11 @@ def from_rows(rows: list[Mapping[Any, Any]]) -> list[Origin]:
     origins: dict[int, Origin] = {}
     for origin_id, row in sorted(latest.items()):
         try:
-            lists = {name: tuple(json.loads(row[name])) for name in ("input_values", "route")}
+            row.update({name: tuple(json.loads(row[name])) for name in ("input_values", "route")})
         except (ValueError, TypeError):
-            raise FormatError("The recording is damaged: its `nonfinite` table is.") from None
-        parent = origins.get(row.pop("parent_id"))
-        origins[origin_id] = Origin(**row | lists | {"cause": Cause(row["cause"])}, parent=parent)
+            raise FormatError("The recording's `nonfinite` table is damaged.") from None
+        row.update(cause=Cause(row["cause"]), parent=origins.get(row.pop("parent_id")))
+        origins[origin_id] = Origin(**row)
     return list(origins.values())
 
 

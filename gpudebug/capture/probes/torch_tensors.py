@@ -30,7 +30,7 @@ class TorchTensorProbe(Probe):
             if self.session.options.api:
                 self.session.note("info", NOT_REPLAYED)
         elif threading.get_ident() != self._thread:
-            self.session.note("unseen", "PyTorch's tensors: another thread imported torch.")
+            self.session.note("unseen", "PyTorch is not traced: another thread imported it.")
         else:
             from gpudebug.capture.tensors.torch_mode import TensorMode
 
@@ -45,7 +45,7 @@ class TorchTensorProbe(Probe):
         if threading.get_ident() == self._thread:
             _leave(mode)
         if mode.seen and "torch._inductor.compile_fx" in sys.modules:
-            self.session.note("unseen", "The tensors inside kernels that torch.compile generated.")
+            self.session.note("unseen", "Tensors inside torch.compile's kernels are not seen.")
         if isinstance(error, NonFiniteError):
             _end_at_users_line(error)
 

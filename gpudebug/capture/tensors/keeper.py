@@ -38,8 +38,8 @@ class Keeper:
             return
         blob = f"tensors-{self._files:06d}.dump"
         self._files += 1
-        forms = ([(t.dtype, t.shape) for t in group] for group in (inputs, outputs))
-        header = dumps.encode_header(op, *forms)
+        forms = [[(t.dtype, t.shape) for t in group] for group in (inputs, outputs)]
+        header = dumps.encode_header(op, forms[0], forms[1])
         try:
             with dumps.DumpDataBuilder(op, self._session.blob_path(blob)) as builder:
                 builder.add(header)

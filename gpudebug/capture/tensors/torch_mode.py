@@ -71,7 +71,7 @@ class TensorMode(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         kwargs = kwargs or {}
-        log, call, written = self._log, None, []
+        log, call = self._log, None
         if log and self._session.running:
             try:
                 with muted():

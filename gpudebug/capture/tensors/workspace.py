@@ -47,7 +47,8 @@ class Workspace:
             raise
         self._chunk = self._records + RECORDS_BYTES
         self._arena = self._chunk + CHUNK_BYTES
-        self._host = np.frombuffer((ctypes.c_char * CHUNK_BYTES).from_address(self._pinned), "u1")
+        pinned = (ctypes.c_uint8 * CHUNK_BYTES).from_address(self._pinned)
+        self._host: NDArray[np.uint8] = np.ctypeslib.as_array(pinned)
         self.is_open = True
         self._clear(MAX_RECORDS)
 
