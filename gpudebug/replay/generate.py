@@ -35,12 +35,14 @@ from gpudebug.store.calls.digests import FINAL_SAMPLE
 MAX_DEPTH = 16  # Python refuses blocks nested more than 20 deep
 
 
-def generate(scenario: Scenario, sources: Sources) -> Program:
-    return _Generator(scenario, sources).run()
+def generate(scenario: Scenario, sources: Sources, *, line_per_call: bool = False) -> Program:
+    """`line_per_call` gives a line even to the call that leaves a `with` block."""
+    return _Generator(scenario, sources, line_per_call).run()
 
 
 class _Generator:
-    def __init__(self, scenario: Scenario, sources: Sources) -> None:
+    def __init__(self, scenario: Scenario, sources: Sources, line_per_call: bool) -> None:
+        self._line_per_call = line_per_call
         self._scenario, self._log, self._sources = scenario, scenario.log, sources
         self._names, self._data = Names(self._log), DataFile(self._log)
         self._code = Literals(self._names, self._data)
@@ -126,7 +128,8 @@ class _Generator:
             self._add(f"# not run: {one_line(str(call.target))} ({one_line(call.skipped)})", call)
         elif self._open_blocks and self._open_blocks[-1][0] == position:
             self._close_block()
-            self._add("# end of the block", call, deeper=1)
+            if self._line_per_call:
+                self._add("# end of the block", call, deeper=1)
         elif position in self._exits and len(self._open_blocks) < MAX_DEPTH:
             self._open_block(call, self._exits[position])
         else:

@@ -36,7 +36,8 @@ def calls_table(trace: Trace) -> pd.DataFrame:
 
 def _listing(trace: Trace) -> Listing:
     log = read_calls(trace)
-    program = generate(Scenario(log, find_failure(log, trace.meta)), Sources(trace))
+    scenario = Scenario(log, find_failure(log, trace.meta))
+    program = generate(scenario, Sources(trace), line_per_call=True)
     lines, blank = [], Line("")
     for group in program.groups:
         lines += group

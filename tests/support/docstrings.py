@@ -1,9 +1,14 @@
 """The examples in the installed NumPy's and SciPy's docstrings, as programs to trace."""
 
 import ast
+import contextlib
 import doctest
 import importlib
+import io
 import re
+import warnings
+from dataclasses import dataclass, field
+from unittest import mock
 
 MODULES = [
     "numpy",
@@ -68,3 +73,61 @@ def _program(docstring):
             if text != lines[0]:
                 lines.append(text)
     return "\n".join(lines) + "\n" if computes else ""
+
+
+@dataclass
+class Tally:
+    exact: list = field(default_factory=list)
+    with_snapshots: dict = field(default_factory=dict)  # those of `exact` that needed any
+    wrong: dict = field(default_factory=dict)
+    uninitialised: list = field(default_factory=list)  # they show memory from `empty`
+    unusable: list = field(default_factory=list)  # they fail untraced, or make no call to compare
+
+
+def replay_examples(folder, every=1, names=None):
+    """Traces each example, exports it, and verifies it in a process without gpudebug."""
+    from gpudebug.replay import process
+    from tests.support.replays import ForkServer
+
+    tally = Tally()
+    server = ForkServer(f"import unittest.mock, {', '.join(MODULES)}")
+    with (
+        contextlib.closing(server),
+        contextlib.chdir(folder),
+        contextlib.redirect_stdout(io.StringIO()),
+        warnings.catch_warnings(action="ignore"),
+        mock.patch.object(process, "launch", server.launch),
+    ):
+        for name, source in list(examples())[::every]:
+            if names is None or name in names:
+                _replay_example(name, source, folder, tally)
+    return tally
+
+
+def _replay_example(name, source, folder, tally):
+    from gpudebug.replay.export import export_replay
+    from tests.support.tracing import traced
+
+    run = traced(source)
+    if run.error is not None:
+        try:
+            exec(source, {})
+        except Exception:
+            tally.unusable.append(name)
+        else:
+            tally.wrong[name] = f"it fails only when traced: {run.error!r}"
+        return
+    if not run.log.calls:
+        tally.unusable.append(name)
+        return
+    written = export_replay(run.trace, folder / f"{name.replace('.', '_')}.py", verify=True)
+    if written.verdict.reproduced:
+        tally.exact.append(name)
+        if written.snapshots:
+            tally.with_snapshots[name] = written.summary.splitlines()[1]
+    elif "no results to compare" in written.verdict.text:
+        tally.unusable.append(name)
+    elif "uninitialised" in written.verdict.text:
+        tally.uninitialised.append(name)
+    else:
+        tally.wrong[name] = written.verdict.text

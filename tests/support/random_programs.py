@@ -62,15 +62,31 @@ TEMPLATES = [
 ]
 
 
-def random_program(seed, length=25):
+# What CuPy lacks, or leaves undefined where a kernel's output overlaps its input.
+_NOT_ON_GPU = (
+    "out=",
+    "+= {y}",
+    "= {y}[:",
+    "-= {y}",
+    "{f}, {t})",
+    "copyto",
+    ".sort",
+    "random",
+    "flat",
+)
+
+
+def random_program(seed, length=25, gpu=False):
     """Returns code to run untraced first, and the code to trace after it."""
     rng = random.Random(seed)
+    templates = [t for t in TEMPLATES if not (gpu and any(x in t for x in _NOT_ON_GPU))]
     statements = []
     for _ in range(length):
         t, x, y = rng.choices(NAMES, k=3)
         numbers = {"i": rng.randrange(4), "j": rng.randrange(4), "axis": rng.randrange(2)}
         statements.append(
-            rng.choice(TEMPLATES).format(t=t, x=x, y=y, f=rng.uniform(-1, 1), **numbers)
+            rng.choice(templates).format(t=t, x=x, y=y, f=rng.uniform(-1, 1), **numbers)
         )
     body = "\n".join(statements) + "\n"
-    return (PRELUDE, body) if seed % 2 else ("", PRELUDE + body)
+    prelude = PRELUDE.replace("import numpy", "import cupy") if gpu else PRELUDE
+    return (prelude, body) if seed % 2 else ("", prelude + body)

@@ -11,6 +11,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+# A pretend kernel with 13 blocks faults, and as on a real device only later calls notice.
+FAULTY_KERNELS = """
+from tests.support import cuda_on_host
+def launch(self, function, blocks, *others):
+    self.launches += 1
+    if blocks == 13:
+        self.sticky_error = cuda_on_host.ILLEGAL_ADDRESS
+cuda_on_host.HostCuda.launchKernel = launch
+cuda_on_host.install_unless_real()
+"""
+
 
 class ForkServer:
     """`launch` stands in for `gpudebug.replay.process.launch`."""

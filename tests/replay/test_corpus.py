@@ -1,0 +1,30 @@
+"""Programs that were not written with the tracer in mind must replay bit for bit."""
+
+import numpy as np
+import pytest
+
+from tests.support import docstrings
+from tests.support.random_programs import NAMES, random_program
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_programs(replay, seed):
+    before, source = random_program(seed)
+    done = replay(source, before)
+    assert done.run.error is None
+    assert done.written.snapshots == 0
+    found, original = done.variables(), done.run.namespace
+    finals = [final.name for final in done.run.log.finals if final.name in NAMES]
+    for name in finals:
+        assert found[name].tobytes() == original[name].tobytes()
+        for other in finals:
+            shared = np.shares_memory(original[name], original[other])
+            assert np.shares_memory(found[name], found[other]) == shared
+
+
+def test_docstring_examples(tmp_path):
+    tally = docstrings.replay_examples(tmp_path, every=2)
+    assert not tally.wrong, "\n".join(f"{name}: {text}" for name, text in tally.wrong.items())
+    assert len(tally.exact) >= 300
+    assert len(tally.with_snapshots) <= 0.05 * len(tally.exact)
+    assert len(tally.uninitialised) <= 0.01 * len(tally.exact)
