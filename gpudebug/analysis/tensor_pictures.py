@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from gpudebug.store.tables.tensors import COUNTS, UNINITIALISED
 from gpudebug.store.tensors.pieces import sample, widened
 
-HISTOGRAM_SAMPLE = 1 << 18
+HISTOGRAM_SAMPLE = 1 << 20
 HISTOGRAM_BINS = 48
 MAX_CELLS = (128, 256)  # rows and columns of a heat map
 WINDOW = (8, 8)

@@ -6,6 +6,7 @@ import pytest
 
 import gpudebug
 from gpudebug.analysis.statistics import host_statistics
+from gpudebug.cli import main
 from gpudebug.errors import UsageError
 from gpudebug.formats.dumps.compare import compare_tensors, describe, differs
 from gpudebug.store.tables.tensors import TENSORS
@@ -208,3 +209,72 @@ def test_plain_arrays_match_by_name_and_two_files_with_each_other(tmp_path):
     np.save(tmp_path / "gpu.npy", X.astype(np.float32))
     table = compare_paths(tmp_path / "cpu.npy", tmp_path / "gpu.npy")
     assert table["verdict"].tolist() == ["rounding"]
+
+
+def test_a_call_that_magnifies_rounding_is_told_from_a_wrong_one():
+    def reciprocal(x):
+        return run(("reciprocal", 1, [x], 1 / x), ("gt", 2, [x], x > 1.1e-6))
+
+    table = compare_tensors(
+        reciprocal(np.float32([1, 2, 1e-6])), reciprocal(np.float32([1, 2, 2e-6]))
+    )
+    assert table["verdict"].tolist() == ["rounding", "different"] * 2
+    assert "it magnifies its inputs' rounding" in describe(table)
+    assert "enough to tip a comparison" in describe(table.iloc[2:])
+
+
+def attention(x, scale):
+    for _ in range(2):
+        scores = x @ x.T / 30
+        scores -= scores.max(axis=1, keepdims=True)
+        weights = np.exp(scores)
+        x = x + weights / weights.sum(axis=1, keepdims=True) @ x * scale
+    return x.sum()
+
+
+def recorded(x, scale, **options):
+    with gpudebug.record(tensors=True, **options) as rec:
+        attention(x, scale)
+    return rec
+
+
+@both_bases
+def test_recordings_in_float16_and_float64_through_the_command(tmp_path, capsys, keep):
+    for name, dtype, scale in (("wide", "f8", 0.5), ("half", "f2", 0.5), ("wrong", "f2", 0.55)):
+        recorded(X.astype(dtype), scale, keep_all=keep).save(tmp_path / name)
+    main(["diff", str(tmp_path / "wide"), str(tmp_path / "half")])
+    assert "The tensors agree within rounding." in capsys.readouterr().out
+    main(["diff", str(tmp_path / "wide"), str(tmp_path / "wrong")])
+    assert "First divergence: output 0 of mul on test_compare.py" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("format", ["npz", "dumpdata"])
+def test_a_recording_agrees_with_its_own_export(tmp_path, format):
+    rec = recorded(X, 0.5, keep_all=True)
+    rec.export(tmp_path / "out.npz", format)
+    table = gpudebug.diff(rec, tmp_path / "out.npz").tensors
+    assert table["verdict"].tolist() == ["same"] * len(rec.tensors)
+
+
+@pytest.mark.gpu
+@both_bases
+def test_cupy_against_numpy(cp, keep):
+    x = X.astype(np.float32)
+    large = RNG.random((300_000, 4), np.float32)
+
+    def program(xp, scale):
+        attention(xp.asarray(x), scale)
+        values = xp.asarray(large)
+        return values.sum(axis=0), values.sum()
+
+    def record(xp, scale=0.5):
+        with gpudebug.record(tensors=True, keep_all=keep) as rec:
+            program(xp, scale)
+        return rec
+
+    host = record(np)
+    table = gpudebug.diff(host, record(cp)).tensors
+    assert not differs(table), describe(table)
+    computed = table[(table["op"] != "asarray") & (table["io"] == "output")]
+    assert set(computed["verdict"]) <= {"same", "rounding"}, computed.to_string()
+    assert "First divergence: output 0 of mul" in str(gpudebug.diff(host, record(cp, 0.501)))

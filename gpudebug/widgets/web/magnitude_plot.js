@@ -27,7 +27,7 @@ function drawPlot(plot, selected, width, x) {
   const parts = [];
   for (let log = low; log <= high; log += Math.ceil((high - low) / 4)) {
     const label = Math.abs(log) < 4 ? formatValue(10 ** log) : `1e${log}`;
-    parts.push(rule(yOfLog(log), "gd-grid"), text(MARGIN.left - 6, yOfLog(log) + 4, "end", label));
+    parts.push(rule(yOfLog(log), "gd-decade"), text(MARGIN.left - 6, yOfLog(log) + 4, "end", label));
   }
   for (const [dtype, limit] of limits) {
     const label = `${dtype} overflows at ${formatValue(limit)}`;
@@ -58,7 +58,7 @@ function drawPlot(plot, selected, width, x) {
 export default {
   render({ model, el }) {
     const picture = svg("svg", { height: HEIGHT, role: "img", "aria-label": "Magnitude plot" });
-    const brush = svg("rect", { y: 0, height: HEIGHT - MARGIN.bottom, class: "gd-brush" });
+    const brush = svg("rect", { y: 0, height: HEIGHT - MARGIN.bottom, class: "gd-zoom-range" });
     const readout = h("span.gd-muted");
     const reset = h("button.gd-button", { onclick: () => model.send({ zoom: null }) }, "Show all");
     const heading = h("div.gd-tensor-bar", {}, h("b", {}, "Largest magnitude"), readout, reset);

@@ -63,7 +63,7 @@ function heatMap(heat, onCell) {
   const side = (count, most) => clamp(count * MAP.largestCell, MAP.thinnest, most);
   const [width, height] = [side(columns, MAP.width), side(rows, MAP.height)];
   const small = Math.min(width / columns, height / rows) < 8;
-  const cursor = h("i.gd-cursor");
+  const cursor = h("i.gd-heat-cursor");
   const rings = small && marked.length <= RINGS_UP_TO ? marked.map(ring) : [];
   const style = `width: ${width}px; height: ${height}px`;
   const frame = h("div.gd-heat", { style }, canvas, rings, cursor);
@@ -96,7 +96,7 @@ function heatMap(heat, onCell) {
   const present = new Set(marked.map((at) => formatValue(cells[at])));
   const key = (name) => h("span", {}, h("i", { style: `background: ${rgb(MARKS[name])}` }), name);
   const keys = Object.keys(MARKS).filter((name) => present.has(name)).map(key);
-  const legend = h("div.gd-legend", {}, formatValue(-scale), ramp, formatValue(scale), keys);
+  const legend = h("div.gd-heat-key", {}, formatValue(-scale), ramp, formatValue(scale), keys);
   return {
     element: h("figure.gd-heat-map", {}, frame, legend, readout),
     pointAt: (point) => place(cursor, ...point.map((at, axis) => Math.floor(at / heat.cell[axis]))),
@@ -122,6 +122,7 @@ function pickers(shape, current, onPlane) {
   const inputs = shape.map((length, axis) =>
     h("input.gd-search", {
       type: "number", min: 0, max: length - 1, onchange,
+      onkeydown: (event) => event.key === "Enter" && onchange(), // JupyterLab cancels its default
       style: `width: ${String(length).length + 6}ch`,
       "aria-label": `Index on axis ${axis}`,
     }),
@@ -149,7 +150,7 @@ function valuesTable(cursor) {
 
 export default {
   render({ model, el }) {
-    el.classList.add("gd", "gd-inspector");
+    el.classList.add("gd", "gd-tensor-view");
     const send = (message) => model.send({ label: model.get("about").label, ...message });
     const onPlane = (change) => {
       const { row_axis, column_axis, index } = model.get("cursor");

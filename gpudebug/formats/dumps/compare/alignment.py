@@ -12,6 +12,18 @@ from gpudebug.formats.dumps.names import comparable
 
 Row = dict[Any, Any]
 
+# Python's operators and some of MindSpore's, in lower case -> what NumPy calls them.
+_OPERATORS = {
+    "add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "matmul": "matmul",
+    "floordiv": "floor_divide", "mod": "remainder", "pow": "power",
+}  # fmt: skip
+_NUMPY_NAMES = {
+    **_OPERATORS, **{f"i{operator}": name for operator, name in _OPERATORS.items()},
+    "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal", "eq": "equal",
+    "ne": "not_equal", "neg": "negative", "abs": "absolute", "true_divide": "divide",
+    "reducesum": "sum", "reducemean": "mean", "batchmatmul": "matmul", "realdiv": "divide",
+}  # fmt: skip
+
 
 @dataclass(eq=False)
 class Call:
@@ -20,9 +32,10 @@ class Call:
 
     @property
     def op(self) -> str:
-        """`cupy.sum`, `numpy.sum` and `ndarray.sum` are one operation."""
+        """`cupy.add`, `numpy.add`, `+` and `+=` are one operation."""
         op: str = self.first["op"]
-        return op if self.first["file"] else op.rpartition(".")[2]
+        op = op if self.first["file"] else op.rpartition(".")[2]
+        return _NUMPY_NAMES.get(op.lower(), op)
 
     def side(self, io: str) -> list[Row]:
         return [row for (side, _), row in self.rows.items() if side == io]

@@ -19,7 +19,6 @@ MAX_VALUES = 1 << 24  # of all inputs together
 MAX_PRODUCT_TERMS = 1 << 32
 MAX_GUESSES = 8
 _REDUCTIONS = {"sum", "mean", "prod", "var", "std", "nansum", "nanmean"}
-_MINDSPORE = {"reducesum": "sum", "reducemean": "mean", "mul": "multiply", "sub": "subtract"}
 
 
 def known_values(blobs: Blobs, row: Row) -> NDArray[Any] | None:
@@ -36,7 +35,7 @@ def in_float64(blobs: Blobs, call: Call, output: Row) -> Iterator[NDArray[Any]]:
 
     Arguments such as `axis` are not among the tensors, so there may be several, or none.
     """
-    op, rows = _MINDSPORE.get(call.op.lower(), call.op.lower()), call.side("input")
+    op, rows = call.op.lower(), call.side("input")
     shape = parse_shape(output["shape"])
     if not rows or len(call.side("output")) != 1:
         return

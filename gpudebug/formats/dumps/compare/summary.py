@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from gpudebug.formats.dumps.compare.errors import DIFFERENT, ROUNDING, SAME
-from gpudebug.formats.dumps.compare.table import NOT_COMPARED, ONLY_AFTER, ONLY_BEFORE
+from gpudebug.formats.dumps.compare.table import BOTH_ROUNDED, NOT_COMPARED, ONLY_AFTER, ONLY_BEFORE
 from gpudebug.units import format_count, format_line
 
 MAX_ROWS_SHOWN = 8
@@ -65,6 +65,11 @@ def _account(what: str, row: "pd.Series[Any]", table: pd.DataFrame) -> list[str]
         lines.append(f"  Allowed for {dtypes}: rtol {row['rtol']:.3g}, atol {row['atol']:.3g}")
     if row["against_float64"]:
         lines.append(f"  Against float64, {row['against_float64']}.")
+    if row["verdict"] == DIFFERENT and row["inputs"] == ROUNDING:
+        if row["against_float64"].startswith(BOTH_ROUNDED):
+            lines.append("  So the call is right in both runs: it magnifies its inputs' rounding.")
+        elif row["rtol"] == 0 and "float" not in row["dtype_before"]:
+            lines.append("  Rounding in its inputs is enough to tip a comparison or an index.")
     if row["io"] == "input":
         lines.append("  It came in with this input: no compared call produced it.")
     return lines

@@ -16,6 +16,7 @@ from gpudebug.store.tensors.arrays import row_array
 from gpudebug.store.trace import Trace
 
 ONLY_BEFORE, ONLY_AFTER, NOT_COMPARED = "only before", "only after", "not compared"
+BOTH_ROUNDED = "both are within rounding"
 MAX_REFERENCES = 32  # a float64 result costs as much as the call did
 
 _PLACE = ["op", "io", "slot", "step", "rank", "filename", "lineno", "module"]
@@ -91,7 +92,11 @@ class _Comparer:
             if found is None:
                 return row | {"verdict": NOT_COMPARED, "detail": a["note"] or b["note"]}
             if found.verdict != SAME and row["inputs"] in (SAME, ROUNDING):
-                row["against_float64"] = self._against_float64(calls, (a, b), allowed, found)
+                said = row["against_float64"] = self._against_float64(calls, (a, b), allowed, found)
+                ours_to_judge = self._rtol is None and self._atol is None
+                if said.startswith(BOTH_ROUNDED) and row["inputs"] == SAME and ours_to_judge:
+                    # Each may be off to its own side; unless one overflowed, that is rounding.
+                    found.verdict = ROUNDING if found.max_abs_error < math.inf else DIFFERENT
         except GpudebugError as error:  # one unreadable file costs one row
             return row | {"verdict": NOT_COMPARED, "detail": str(error)}
         basis = "values" if a["blob"] and b["blob"] else "statistics"
@@ -141,7 +146,7 @@ class _Comparer:
 def _in_words(before: Errors, after: Errors) -> str:
     off = f"off by {before.max_abs_error:.3g} and {after.max_abs_error:.3g}"
     if DIFFERENT not in (before.verdict, after.verdict):
-        return f"both are within rounding ({off})"
+        return f"{BOTH_ROUNDED} ({off})"
     if before.verdict == after.verdict:
         return ""  # more likely, the call had an argument that we do not know
     good, bad, wrong = ("before", "after", after)

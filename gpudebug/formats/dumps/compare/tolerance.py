@@ -14,10 +14,10 @@ from gpudebug.store.tensors.dtypes import float_limits
 RTOLS = {"bfloat16": 4e-2, "float16": 1e-2, "float32": 1e-5, "float64": 1e-11}
 MAX_ACCUMULATED_RTOL = 1e-2  # past this, a long sum has lost too much to be called rounded
 
-SUMS = {"sum", "nansum", "cumsum", "nancumsum", "reducesum"}
-MEANS = {"mean", "nanmean", "average", "reducemean"}
-PRODUCTS = {"matmul", "dot", "vdot", "inner", "batchmatmul"}
-ADDITIONS = {"add", "subtract", "sub"}
+SUMS = {"sum", "nansum", "cumsum", "nancumsum"}
+MEANS = {"mean", "nanmean", "average"}
+PRODUCTS = {"matmul", "dot", "vdot", "inner"}
+ADDITIONS = {"add", "subtract"}
 
 
 class Tolerance(NamedTuple):
@@ -62,7 +62,7 @@ def rms(row: Row) -> float:
 
 def for_output(call: Call, output: Row, coarsest: Precision, rtol: float) -> Tolerance:
     """Where terms cancel, the error follows the size of the terms and not of the result."""
-    op, inputs = call.op.lower().strip("_"), call.side("input")
+    op, inputs = call.op.lower(), call.side("input")
     if not inputs:
         return Tolerance(rtol, 0.0)
     if op in ADDITIONS:

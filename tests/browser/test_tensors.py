@@ -1,0 +1,89 @@
+from playwright.sync_api import expect
+
+BLOW_UP = """%%trace_tensors -o rec --keep-all
+x = np.linspace(-1, 2, 2 * 600 * 700, dtype=np.float16).reshape(2, 600, 700)
+x[1, 411, 523] = 9
+for step in range(9):
+    x = x * np.float16(3)
+y = x - x
+"""
+
+
+def test_a_blow_up_from_the_plot_to_the_value(lab):
+    lab.execute("import numpy as np; np.seterr(all='ignore')")
+    output = lab.run(BLOW_UP)
+    lab.open_tab(output, "Tensors")
+    inspector, plot = output.locator(".gd-tensor-view"), output.get_by_label("Magnitude plot")
+    picked = inspector.locator(".gd-picked")
+
+    # It opens on the overflow, with the window on its first index.
+    expect(inspector).to_contain_text("output 0 of mul")
+    expect(picked).to_have_text("inf")
+    expect(inspector.get_by_label("Index on axis 1")).to_have_value("411")
+    expect(plot).to_contain_text("float16 overflows at 65504")
+    expect(plot.locator(".gd-nonfinite")).to_have_count(2)
+    expect(inspector.locator(".gd-ring")).to_have_count(1)
+    lab.screenshot("tensors", output)
+
+    plot.locator(".gd-nonfinite").last.click()
+    expect(inspector).to_contain_text("output 0 of sub")
+    expect(picked).to_have_text("NaN")
+    output.get_by_role("button", name="First NaN or inf").click()
+    expect(inspector).to_contain_text("output 0 of mul")
+    expect(picked).to_have_text("inf")
+    expect(inspector.locator(".gd-bars > i")).to_have_count(48)
+    heat_map = inspector.get_by_label("Heat map")
+    pixel = "canvas => [...canvas.getContext('2d').getImageData(174, 82, 1, 1).data]"
+    assert heat_map.evaluate(pixel) == [20, 20, 20, 255]
+
+    heat_map.click(position={"x": 0, "y": 0})
+    expect(picked).not_to_have_text("inf")
+    ring = inspector.locator(".gd-ring").bounding_box()
+    lab.page.mouse.click(ring["x"] + ring["width"] / 2, ring["y"] + ring["height"] / 2)
+    expect(picked).to_have_text("inf")
+
+    inspector.get_by_label("Index on axis 0").fill("0")
+    inspector.get_by_label("Index on axis 0").press("Enter")
+    expect(inspector.locator(".gd-ring")).to_have_count(0)
+    inspector.get_by_label("Row axis").select_option("0")
+    expect(heat_map).to_have_attribute("height", "2")
+    expect(inspector.locator(".gd-values tbody tr")).to_have_count(2)
+    expect(inspector.locator(".gd-values .gd-alarm")).to_have_text("inf")
+
+    box = plot.bounding_box()
+    lab.page.mouse.move(box["x"] + 60, box["y"] + 50)
+    lab.page.mouse.down()
+    lab.page.mouse.move(box["x"] + box["width"] / 2, box["y"] + 50)
+    lab.page.mouse.up()
+    expect(plot.locator(".gd-nonfinite")).to_have_count(0)
+    output.locator(".gd-magnitudes").get_by_text("Show all").click()
+    expect(plot.locator(".gd-nonfinite")).to_have_count(2)
+
+
+def test_the_table_of_a_loaded_dump_sorts_and_filters(lab):
+    lab.execute(
+        "import numpy as np, gpudebug\n"
+        "np.savez('dump.npz', **{'<b>bold': np.arange(12).reshape(3, 4), 'text': ['a'],"
+        " 'mask': [0, -np.inf, 2, np.nan], 'scale': 1e6})"
+    )
+    output = lab.run("gpudebug.load('dump.npz').show()")
+    lab.open_tab(output, "Tensors")
+    inspector = output.locator(".gd-tensor-view")
+    rows = output.locator("tbody tr:visible").filter(has_text="output 0")
+    expect(rows).to_have_count(4)
+
+    output.get_by_role("columnheader", name="Max").click()
+    expect(rows.first).to_contain_text("scale")
+    rows.filter(has_text="<b>bold").click()
+    expect(inspector).to_contain_text("output 0 of <b>bold")
+    expect(inspector.locator(".gd-values td").last).to_have_text("11")
+    rows.filter(has_text="text").click()
+    expect(inspector).to_contain_text("not numbers")
+
+    output.locator("select:visible", has_text="All tensors").select_option(label="With NaN or inf")
+    expect(rows).to_have_count(1)
+    output.get_by_role("button", name="First NaN or inf").click()
+    expect(inspector.locator(".gd-values td")).to_have_text(["0", "-inf", "2", "NaN"])
+    lab.set_theme("Dark")
+    lab.screenshot("tensors-dark", output)
+    lab.set_theme("Light")

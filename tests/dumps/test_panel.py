@@ -1,0 +1,91 @@
+import json
+
+import numpy as np
+import pytest
+
+import gpudebug
+from gpudebug.widgets.panel import Focus
+from gpudebug.widgets.panels.tensors import TensorsPanel
+
+
+def grow(x):
+    doubled = x * 2
+    return np.log(doubled)
+
+
+@pytest.fixture
+def open_panel():
+    panels = []
+
+    def make(rec):
+        panels.append(TensorsPanel(rec._trace, Focus()))
+        return panels[-1]
+
+    yield make
+    for panel in panels:
+        panel.close()
+
+
+def test_choosing_a_tensor_sets_the_focus_and_the_panel_follows_it(open_panel):
+    x = np.ones(3)
+    with gpudebug.record(tensors=True) as rec:
+        grow(x)
+    panel, rows = open_panel(rec), rec.tensors
+    assert panel.focus.call_id is None
+    assert "were not kept" in panel.inspector.about["absence"]
+
+    panel.table.selected = 2
+    assert panel.inspector.about["title"] == "2: input 0 of log"
+    assert panel.inspector.about["source"] == "return np.log(doubled)"
+    assert (panel.focus.call_id, panel.focus.line[1]) == tuple(rows.loc[2, ["call_id", "lineno"]])
+
+    panel.focus.call_id = int(rows.loc[0, "call_id"])
+    assert panel.table.selected == panel.plot.selected == 1
+    panel.filter.value = "With NaN or inf"
+    assert panel.table.frame.empty and panel.plot.plot["count"] == 0
+    panel.focus.line = None
+    panel.focus.line = (rows.loc[3, "filename"], int(rows.loc[3, "lineno"]))
+    assert (panel.table.selected, panel.filter.value) == (3, "All tensors")
+
+
+def test_a_growing_recording_turns_to_its_first_nan_unless_the_user_chose(open_panel):
+    good, bad = np.ones(3), np.array([1.0, -1.0])
+    with gpudebug.record(tensors=True) as first:
+        grow(good)
+    with gpudebug.record(tensors=True) as later, np.errstate(invalid="ignore"):
+        grow(good)
+        grow(bad)
+    untouched, chosen = open_panel(first), open_panel(first)
+    chosen.table.selected = 0
+    for panel in (untouched, chosen):
+        panel.refresh(later._trace)
+    assert (untouched.table.selected, chosen.table.selected) == (7, 0)
+    assert untouched.inspector.cursor["index"] == (1,)
+    assert len(chosen.table.frame) == 8
+
+
+def test_no_tab_without_tensors():
+    with gpudebug.record() as rec:
+        np.ones(3)
+    assert not TensorsPanel.has_content(rec._trace)
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        np.array(True),
+        np.full(3, np.nan),
+        np.array([2**64 - 1, 0], np.uint64),
+        np.array([[1j, np.inf]], np.complex64),
+        np.array([5e-324, 0]),
+        np.ones((2, 1, 3, 2), ">f2"),
+        np.ones(2, np.longdouble),
+    ],
+    ids=lambda array: array.dtype.str,
+)
+def test_any_numbers_can_be_drawn(open_panel, tmp_path, array):
+    np.save(tmp_path / "a.npy", array)
+    inspector = open_panel(gpudebug.load(tmp_path)).inspector
+    assert np.prod(inspector.heat["grid"]) == np.prod(array.shape[-2:])
+    assert inspector.cursor["window"].count("<td>") == np.prod(array.shape[-2:])
+    json.dumps([inspector.about, inspector.cursor], allow_nan=False)
