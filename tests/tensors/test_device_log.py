@@ -61,6 +61,7 @@ class Calls:
 def calls(cp, monkeypatch):
     if not cuda_on_host.on_real_device():
         kernels_on_host.install(monkeypatch)
+    monkeypatch.setattr(session, "PROBES", [p for p in session.PROBES if "ApiProbe" not in p])
     monkeypatch.setattr(log, "BATCH_NS", 10**12)
     return Calls(cp)
 

@@ -143,7 +143,7 @@ def test_a_produced_one_outranks_one_that_came_in(run):
 @pytest.mark.parametrize("run", ["numpy"], indirect=True)
 @pytest.mark.parametrize("data", ["pd.Series([1, np.nan])", "[1.0] * 5000 + [np.nan]"])
 def test_data_that_is_no_array_is_not_blamed_on_the_call(run, data):
-    rec = run("y = np.exp(data)", before=f"import pandas as pd; data = {data}")
+    rec = run("y = np.outer(data, [2])", before=f"import pandas as pd; data = {data}")
     assert "came in with an input" in rec.first_nonfinite().explanation
 
 
@@ -162,3 +162,38 @@ def test_the_users_own_kernel(run):
         before=f"root = xp.RawKernel({code!r}, 'root')",
     )
     assert (rec.first_nonfinite().op, rec.first_nonfinite().lineno) == ("root", 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("run", ["cupy"], indirect=True)
+def test_a_graph_is_captured_and_launched_as_usual(run):
+    rec = run(
+        "with xp.cuda.Stream(non_blocking=True) as stream:\n"
+        "    x = xp.ones(4) * 2\n"
+        "    stream.begin_capture()\n"
+        "    x *= 3\n"
+        "    graph = stream.end_capture()\n"
+        "    graph.launch()\n"
+        "    assert float(x.max()) == 6\n",
+        before="warm = xp.ones(4) * 2; warm *= 3",
+    )
+    assert rec.tensors.query("op == 'imul'")["note"].str.contains("capturing").all()
+    assert rec.tensors.query("op == 'max'")["max"].tolist() == [6, 6]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("run", ["cupy"], indirect=True)
+def test_a_view_on_another_stream_is_measured_after_its_writer(run):
+    code = """extern "C" __global__ void slow(float *x) {
+        for (long long start = clock64(); clock64() - start < 200000000;) {}
+        x[1] = 7;
+    }"""
+    rec = run(
+        "x = xp.zeros(4, 'f4')\n"
+        "xp.cuda.Device().synchronize()\n"
+        "with xp.cuda.Stream(non_blocking=True):\n"
+        "    slow((1,), (1,), (x,))\n"
+        "view = x[1:]",
+        before=f"slow = xp.RawKernel({code!r}, 'slow')",
+    )
+    assert rec.tensors["max"].iloc[-1] == 7

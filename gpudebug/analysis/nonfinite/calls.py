@@ -56,6 +56,14 @@ class Reading:
     kept: tuple[str, int] | None = None  # blob and offset
 
 
+def fingerprint(found: Statistics | None) -> str:
+    """The statistics that depend neither on the order of the elements nor on rounding."""
+    if found is None:
+        return ""
+    counts = (found.nan_count, found.posinf_count, found.neginf_count, found.zero_count)
+    return repr((found.min, found.max, *counts))
+
+
 @dataclass(slots=True, eq=False)
 class Tensor:
     dtype: np.dtype[Any]
@@ -109,4 +117,5 @@ class Call:
     inputs_known: bool = True  # false in a dump of outputs only
     time_ns: int = 0
     step: int = 0
+    listed: bool = True  # it gets rows even if nothing is wrong with it
     selected: bool = False  # the user asked to keep its tensors

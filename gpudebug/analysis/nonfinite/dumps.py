@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpudebug.analysis.nonfinite.calls import Call, HostValues, Reading, Role, Tensor
+from gpudebug.analysis.nonfinite.calls import Call, HostValues, Reading, Role, Tensor, fingerprint
 from gpudebug.analysis.nonfinite.lineage import Lineage
 from gpudebug.analysis.nonfinite.operations import role_of
 from gpudebug.analysis.statistics import Statistics
@@ -81,7 +81,7 @@ def _tensor(trace: Trace, row: Mapping[Any, Any]) -> Tensor:
         values = None
     shape = parse_shape(row["shape"])
     # Dumps do not say which output an input was, but its statistics do.
-    identity = repr((math.prod(shape), statistics and statistics[:2] + statistics[4:8]))
+    identity = (math.prod(shape), fingerprint(statistics))
     return Tensor(dtype, shape, row["device"], identity, None, values, reading=Reading(statistics))
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from gpudebug.analysis.nonfinite import evidence
-from gpudebug.analysis.nonfinite.calls import INF, NAN, Call, Role, Tensor
+from gpudebug.analysis.nonfinite.calls import INF, NAN, Call, Reading, Role, Tensor, fingerprint
 from gpudebug.analysis.nonfinite.operations import family, fills
 from gpudebug.analysis.nonfinite.origins import Cause, Origin, describe_place
 from gpudebug.store.tables.tensors import UNINITIALISED, shape_text
@@ -100,7 +100,7 @@ class Lineage:
             if blank.unwritten_bytes <= 0:
                 del self._blanks[output.buffer]
                 if before is not None:  # what it held before explains nothing
-                    before.reading = type(before.reading)()
+                    before.reading = Reading()
 
     def _confirm(self, call: Call) -> None:
         """Before a call takes the blame, checks that untraced code has not changed its inputs."""
@@ -175,7 +175,7 @@ class Lineage:
             self._spread(origin, call, kind)
             return origin
         if not call.inputs_known:
-            if fills(call.op) or _only_negative_inf(output, kind, family(call.op) != "log"):
+            if fills(call.op) or (_only_negative_inf(output, kind) and family(call.op) != "log"):
                 return self._origin(call, "output", slot, kind, Cause.ASKED)
             if kind in self._latest:
                 return self._latest[kind]
@@ -261,10 +261,10 @@ def _is_view(output: Tensor, call: Call) -> bool:
     return not output.written and any(t.buffer == output.buffer for t in call.inputs)
 
 
-def _only_negative_inf(tensor: Tensor, kind: str, likely: bool = True) -> bool:
+def _only_negative_inf(tensor: Tensor, kind: str) -> bool:
     """Such data is taken for a mask."""
     found = tensor.reading.statistics
-    return likely and kind == INF and found is not None and not found.posinf_count
+    return kind == INF and found is not None and not found.posinf_count
 
 
 def _unmeasured(tensor: Tensor) -> bool:
@@ -276,12 +276,9 @@ def _filled(before: Tensor, after: Tensor) -> bool:
 
     A pool hands a rerun the block that holds the last run's result, so no change counts as written.
     """
-    same = before.reading.statistics, after.reading.statistics
-    return (
-        not _nonfinite(after)
-        or any(after.count(kind) > before.count(kind) for kind in (NAN, INF))
-        or (same[0] or ())[:2] + (same[0] or ())[4:] == (same[1] or ())[:2] + (same[1] or ())[4:]
-    )
+    if not _nonfinite(after) or any(after.count(kind) > before.count(kind) for kind in (NAN, INF)):
+        return True
+    return fingerprint(before.reading.statistics) == fingerprint(after.reading.statistics)
 
 
 def _makes_more(call: Call, output: Tensor, kind: str) -> bool:

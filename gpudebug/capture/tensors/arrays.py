@@ -7,7 +7,7 @@ import numpy as np
 
 from gpudebug.analysis.nonfinite.calls import Call, HostValues, Role, Tensor, Values
 from gpudebug.analysis.nonfinite.operations import role_of
-from gpudebug.analysis.statistics import is_numeric
+from gpudebug.analysis.statistics import host_statistics, is_numeric
 from gpudebug.capture.api.observer import ObservedCall, Operand
 from gpudebug.capture.tensors.drivers import CupyDriver
 from gpudebug.capture.tensors.kernels import DeviceArray
@@ -30,6 +30,20 @@ class ArrayObserver:
         self._log = log
 
     def before(self, observed: ObservedCall) -> None:
+        # A call that will have no rows, and leaves its inputs as they are, matters only if its
+        # result is not finite. It can be looked at then.
+        if not (self._log.skimming and _can_wait(observed)):
+            self._begin(observed)
+
+    def after(self, observed: ObservedCall) -> None:
+        if observed.state is None:
+            if all(_is_finite_on_host(operand.array) for operand in observed.outputs):
+                self._log.skip((observed.site, observed.target.name))
+                return
+            self._begin(observed)
+        self._end(observed)
+
+    def _begin(self, observed: ObservedCall) -> None:
         target, site = observed.target, observed.site
         op, role = _identify(observed)
         region = _region(observed)
@@ -47,13 +61,13 @@ class ArrayObserver:
         if role is Role.LOAD or not all(map(cmath.isfinite, call.constants)):
             call.spelled = line_spells_nonfinite()
         observed.state = call, region
-        self._log.before(call, (site, op), indexing=target.form is Form.GETITEM)
+        self._log.before(call, (site, target.name), indexing=target.form is Form.GETITEM)
 
-    def after(self, observed: ObservedCall) -> None:
+    def _end(self, observed: ObservedCall) -> None:
         (call, region), observed.state = observed.state, None
         if call.op == "launch":  # a CUDA graph, which may write to anything
             self._log.meter.forget()
-        changed = {each.storage for each in observed.inputs if each.written or each.reusable}
+        changed = {each.storage for each in observed.inputs if each.written or each.reusable} - {-1}
         # `out=` is both a result and a written input.
         for operand in {id(each.array): each for each in observed.outputs}.values():
             array = operand.array if region is None else operand.array[region]
@@ -74,7 +88,7 @@ class ArrayObserver:
         device = "host" if isinstance(array, np.ndarray) else f"cuda:{array.data.device_id}"
         values, note = self._values(array)
         whole = array.base is None or array.nbytes >= getattr(array.base, "nbytes", 0)
-        buffer = operand.storage
+        buffer = operand.storage if operand.storage >= 0 else object()
         return Tensor(dtype, array.shape, device, buffer, version, values, whole, written, note)
 
     def _values(self, array: Any) -> tuple[Values | None, str]:
@@ -84,6 +98,23 @@ class ArrayObserver:
             return HostValues(np.asarray(array)), ""
         located = DeviceArray(array.data.ptr, array.dtype, array.shape, array.strides)
         return self._log.meter.on_device(CupyDriver, array.data.device_id, located)
+
+
+def _can_wait(observed: ObservedCall) -> bool:
+    return not (
+        observed.on_device
+        or role_of(observed.target.name) is Role.ALLOCATE
+        or any(operand.written or operand.reusable for operand in observed.inputs)
+    )
+
+
+def _is_finite_on_host(array: Any) -> bool:
+    if not isinstance(array, np.ndarray | np.generic):
+        return False
+    if array.dtype.kind in "biu" or not is_numeric(array.dtype):
+        return True
+    found = host_statistics(array)
+    return found.first_nan == found.first_inf == -1
 
 
 def _identify(observed: ObservedCall) -> tuple[str, Role]:

@@ -18,9 +18,15 @@ class Keeper:
         self._names = {name: {name, name.rpartition(".")[2].lower()} for name in options.keep}
         self._unmatched: set[str | int] = {*options.keep, *options.keep_line}
         self._used_bytes = self._files = 0
-        self._exhausted = False
+        self._exhausted = not (self._unmatched or options.keep_every or options.keep_all)
+
+    @property
+    def may_select(self) -> bool:
+        return not self._exhausted
 
     def selects(self, call: Call, ordinal: int) -> bool:
+        if self._exhausted:
+            return False
         options = self._options
         matches: set[str | int] = {call.lineno} if call.lineno in options.keep_line else set()
         if self._names:
@@ -28,7 +34,7 @@ class Keeper:
             matches |= {name for name, forms in self._names.items() if forms & known_as}
         self._unmatched -= matches
         nth = options.keep_every and ordinal % options.keep_every == 0
-        return bool(matches or nth or options.keep_all) and not self._exhausted
+        return bool(matches or nth or options.keep_all)
 
     def keep(self, op: str, inputs: list[Tensor], outputs: list[Tensor], urgent: bool) -> None:
         """Sets `reading.kept` of those that fit, outputs first. `urgent` may use all the budget."""
@@ -56,7 +62,7 @@ class Keeper:
         self._used_bytes += len(header) + sum(tensor.nbytes for tensor in (*inputs, *outputs))
 
     def report_unmatched(self) -> None:
-        for choice in sorted(self._unmatched, key=str):
+        for choice in () if self._exhausted else sorted(self._unmatched, key=str):
             flag = "--keep-line" if isinstance(choice, int) else "--keep"
             self._session.note("info", f"{flag} {choice} matched no call that has tensors.")
 
@@ -76,6 +82,7 @@ class Keeper:
                 room -= tensor.nbytes
                 chosen[id(tensor.reading)] = id(tensor)
             else:
+                self._exhausted |= room < 1024
                 self._session.note(
                     "dropped",
                     f"Some tensors were not kept: the budget is {format_bytes(budget)}. "

@@ -1,5 +1,6 @@
 """Takes each call's tensors from a library's adapter to the recording, in execution order."""
 
+import functools
 import threading
 from collections import Counter, deque
 from collections.abc import Hashable
@@ -20,9 +21,11 @@ from gpudebug.store.tensors.dtypes import dtype_name
 BATCH_CALLS = 256
 BATCH_NS = 250_000_000
 # Past FULL_CALLS, rows are written for ever fewer stretches of calls. All are still checked.
-FULL_CALLS = 50_000
+FULL_CALLS = 20_000
 STRETCH_CALLS = 100
 OVERWRITTEN = "not kept: the call overwrote it, and it was too large to copy first"
+
+_shape_text = functools.lru_cache(maxsize=1024)(shape_text)
 
 
 class TensorLog:
@@ -34,10 +37,20 @@ class TensorLog:
         self._lock = threading.RLock()
         self._waiting: deque[Call] = deque()
         self._steps: Counter[Hashable] = Counter()
-        self._begun = self._judged = 0
+        self._begun = 0
         self._kept_for: set[Hashable] = set()
         self._may_stop = session.options.stop_on_nan
         self._closed = False
+
+    @property
+    def skimming(self) -> bool:
+        """Whether the next call may be passed to `skip`, if its outputs turn out finite."""
+        return not (self._keeper.may_select or self._is_listed(self._begun))
+
+    def skip(self, site: Hashable) -> None:
+        with self._lock:
+            self._steps[site] += 1
+            self._begun += 1
 
     def before(self, call: Call, site: Hashable, indexing: bool = False) -> None:
         with self._lock:
@@ -46,6 +59,7 @@ class TensorLog:
             call.time_ns, call.step = self._session.now_ns(), self._steps[site]
             self._steps[site] += 1
             call.selected = self._keeper.selects(call, self._begun)
+            call.listed = self._is_listed(self._begun)
             self._begun += 1
             wanted = call.selected or not self._lineage.found_nan
             self.meter.read_inputs(call.inputs, wanted, indexing)
@@ -155,8 +169,7 @@ class TensorLog:
             self._session.note("dropped", f"Tensors were not kept. {error}")
 
     def _write(self, call: Call, origins: list[Origin]) -> None:
-        ordinal, self._judged = self._judged, self._judged + 1
-        if not (origins or call.selected or self._is_sampled(ordinal)):
+        if not (origins or call.listed or call.selected):
             return
         append = self._session.append
         shared = {
@@ -175,10 +188,10 @@ class TensorLog:
         for origin in origins:
             append(ORIGINS, **origin.to_row())
 
-    def _is_sampled(self, ordinal: int) -> bool:
+    def _is_listed(self, ordinal: int) -> bool:
         if ordinal < FULL_CALLS:
             return True
-        if ordinal == FULL_CALLS:
+        if ordinal < FULL_CALLS + STRETCH_CALLS:
             self._session.note(
                 "dropped",
                 f"After {FULL_CALLS:,} calls, rec.tensors lists only a sample. "
@@ -198,7 +211,7 @@ def _columns(tensor: Tensor) -> dict[str, object]:
     columns: dict[str, object] = {
         "device": tensor.device,
         "dtype": dtype_name(tensor.dtype),
-        "shape": shape_text(tensor.shape),
+        "shape": _shape_text(tensor.shape),
         "nbytes": tensor.nbytes,
     }
     if tensor.note:

@@ -131,6 +131,8 @@ class Meter:
     def _work(
         self, tensors: list[Tensor], unread: list[Tensor], copy: list[Tensor], written: list[Tensor]
     ) -> None:
+        if not self._workspaces:
+            return
         spaces = {t.values.workspace: None for t in tensors if isinstance(t.values, DeviceValues)}
         for space in spaces:
             try:
