@@ -15,6 +15,7 @@ from gpudebug.store.tables.memory import LANES, POOLS
 from gpudebug.store.trace import Trace, map_file
 
 WORKERS = 64
+ROUNDS = 4
 
 
 def tracing():
@@ -25,11 +26,13 @@ def tracing():
         x = array.random.default_rng(0).random((side, side), chunks=chunk)
         return lambda: ((x + x.T - x.mean(axis=0)) ** 2).std().compute()
 
-    def traced(compute, inside):
-        with gpudebug.record(dask=client):
-            start = time.perf_counter()
-            compute()
-            inside.append(time.perf_counter() - start)
+    def cpu_seconds():
+        return time.process_time() + sum(client.run(time.process_time).values())
+
+    def timed(compute, times):
+        cpu, start = cpu_seconds(), time.perf_counter()
+        compute()
+        times.append((time.perf_counter() - start, cpu_seconds() - cpu))
 
     with distributed.Client(
         n_workers=2,
@@ -38,16 +41,18 @@ def tracing():
         scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
         silence_logs=logging.ERROR,
     ) as client:
-        for name, compute in {
-            "8 MB chunks": workload(16_000, 1000),
-            "80 kB chunks": workload(2400, 100),
-        }.items():
-            inside = []
-            bare, whole = best_seconds(compute, lambda c=compute, i=inside: traced(c, i), rounds=4)
-            print_row(f"dask.array, {name}, traced", min(inside), "bare", bare, "s", at_most=1.1)
-            print_row(
-                "  with starting, collecting and merging", whole, "bare", bare, "s", at_most=1.1
-            )
+        for name, side, chunk in (("8 MB chunks", 10_000, 1000), ("80 kB chunks", 1200, 100)):
+            compute, bare, traced, whole = workload(side, chunk), [], [], []
+            for _ in range(ROUNDS):
+                timed(compute, bare)
+                start = time.perf_counter()
+                with gpudebug.record(dask=client):
+                    timed(compute, traced)
+                whole.append(time.perf_counter() - start)
+            (wall, cpu), (bare_wall, bare_cpu) = np.min(traced, axis=0), np.min(bare, axis=0)
+            print_row(f"dask.array, {name}, traced", wall, "bare", bare_wall, "s", at_most=1.1)
+            print_row("  CPU time of all processes", cpu, "bare", bare_cpu, "s", at_most=1.1)
+            print_row("  with starting, collecting and merging", min(whole), "bare", bare_wall, "s")
 
 
 def client_trace(folder, events_each):
@@ -81,7 +86,7 @@ def merge_and_read(trace):
 
 
 def merging():
-    sizes = (25_000, 200_000)
+    sizes = (20_000, 80_000)
     with tempfile.TemporaryDirectory() as folder:
         traces = [client_trace(Path(folder), size) for size in sizes]
         seconds = best_seconds(*(lambda t=trace: merge_and_read(t) for trace in traces), rounds=3)

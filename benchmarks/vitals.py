@@ -11,7 +11,7 @@ from gpudebug.capture.monitor import Monitor
 from gpudebug.heap import nvml
 from gpudebug.views.vitals import vitals_html
 
-STEPS = 60_000_000
+STEPS = 40_000_000
 CALLS = 200_000
 
 

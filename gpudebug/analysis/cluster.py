@@ -79,7 +79,7 @@ def _highest(peaks: pd.DataFrame, worker_count: int) -> Finding:
         )
     alike = peaks[(peaks["device"] == "host") == (top["device"] == "host")]
     if len(alike) == 1:
-        return Finding(Severity.REMARK, headline, details)
+        return Finding(Severity.SUMMARY, headline, details)
     if len(alike) > LISTED:
         rest = alike["peak_bytes"].iloc[LISTED:]
         details.append(
@@ -97,7 +97,7 @@ def _highest(peaks: pd.DataFrame, worker_count: int) -> Finding:
             for holder, nbytes in zip(shown["holder"], shown["holder_bytes"], strict=True)
         ],
     }
-    return Finding(Severity.REMARK, headline, details, pd.DataFrame(table))
+    return Finding(Severity.SUMMARY, headline, details, pd.DataFrame(table))
 
 
 def _death(trace: Trace, worker: Any, peaks: pd.DataFrame) -> Finding:
@@ -114,7 +114,8 @@ def _death(trace: Trace, worker: Any, peaks: pd.DataFrame) -> Finding:
     )
     task, line = lanes["task"].iloc[book.lane_id[last]], _user_lines(trace)[book.line_id[last]]
     detail = (
-        f"It held {held or 'nothing'}. Its last request, {format_duration(book.time_ns[last])} into the run, "
+        f"It held {held or 'nothing'}. "
+        f"Its last request, {format_duration(book.time_ns[last])} into the run, "
         f"was for {format_bytes(trace.events.take('nbytes', [last])[0])} "
         f"{_in_task(task, line)}."
     )

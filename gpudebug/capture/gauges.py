@@ -33,9 +33,10 @@ class Sampler:
         if time.monotonic() >= self._due:
             self.sample()
 
-    def sample(self) -> None:
+    def sample(self, hurried: bool = False) -> None:
+        """`hurried` leaves out throttling, for which NVML waits about 10 ms on each GPU."""
         began, cpu_began = time.monotonic(), time.thread_time()
-        for gauge in (_gpus, _pools, self._memory, self._cpu):
+        for gauge in (_gpus, _pools, self._memory, self._cpu, *([] if hurried else [_throttling])):
             _publish(gauge)
         vitals.notice_cuda(ask_driver=False)
         # The lesser of two, so that one slow sample, such as the first, changes nothing.
@@ -87,18 +88,18 @@ def _cpu_clocks() -> tuple[float, float, float, float]:
 
 def _gpus() -> Iterator[Reading]:
     for gpu in nvml.gpus():
-        memory, reasons = nvml.memory(gpu), nvml.throttle_reasons(gpu)
-        power = nvml.power_w(gpu)
+        memory, power = nvml.memory(gpu), nvml.power_w(gpu)
         yield gpu.device, "utilization_percent", nvml.utilization_percent(gpu)
         yield gpu.device, "memory_used_bytes", memory and memory.used_bytes
         yield gpu.device, "memory_total_bytes", memory and memory.total_bytes
         yield gpu.device, "temperature_c", nvml.temperature_c(gpu)
         yield gpu.device, "power_w", power and round(power, 1)
-        yield gpu.device, "throttle_reasons", None if reasons is None else _listed(reasons)
 
 
-def _listed(reasons: list[str]) -> str:
-    return ", ".join(reasons) or "none"
+def _throttling() -> Iterator[Reading]:
+    for gpu in nvml.gpus():
+        if (reasons := nvml.throttle_reasons(gpu)) is not None:
+            yield gpu.device, "throttle_reasons", ", ".join(reasons) or "none"
 
 
 def _pools() -> Iterator[Reading]:

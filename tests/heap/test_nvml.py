@@ -1,6 +1,8 @@
+import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -81,6 +83,25 @@ def test_being_idle_is_not_throttling():
     with fake_nvml.installed(Card(), Card(clock_events=0x24)):
         reasons = [nvml.throttle_reasons(gpu) for gpu in nvml.gpus()]
         assert reasons == [[], ["power cap", "thermal"]]
+
+
+def test_readings_recorded_on_an_h200_under_load():
+    recorded = json.loads((Path(__file__).parent / "data" / "nvml_h200.json").read_text())["busy"]
+    card = Card(
+        **{name: recorded["MemoryInfo"][name] for name in ("total", "used", "reserved")},
+        processes={p["pid"]: p["usedGpuMemory"] for p in recorded["ComputeRunningProcesses"]},
+        utilization=recorded["UtilizationRates"]["gpu"],
+        temperature=recorded["Temperature"],
+        milliwatts=recorded["PowerUsage"],
+        clock_events=recorded["CurrentClocksEventReasons"],
+    )
+    with fake_nvml.installed(card):
+        (gpu,) = nvml.gpus()
+        assert nvml.memory(gpu).free_bytes == recorded["MemoryInfo"]["free"]
+        assert 0.99 < sum(nvml.processes(gpu).values()) / nvml.memory(gpu).used_bytes <= 1
+        assert (nvml.utilization_percent(gpu), nvml.temperature_c(gpu)) == (98, 48)
+        assert (nvml.power_w(gpu), nvml.throttle_reasons(gpu)) == (419.614, [])
+        assert nvml.cuda_major_version() == 13
 
 
 @pytest.mark.gpu

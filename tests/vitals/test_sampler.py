@@ -31,7 +31,7 @@ def last_samples(rec, name):
 
 def gpu_samples(*cards):
     with fake_nvml.installed(*cards), gpudebug.record() as rec:
-        pass
+        rec.flush()
     samples = [last_samples(rec, f"cuda:{ordinal}") for ordinal in range(len(cards))]
     return [{k: v for k, v in each.items() if not k.startswith("pool")} for each in samples]
 
@@ -121,6 +121,7 @@ def test_a_real_gpu_reports_every_field_and_both_libraries_pools(cp):
     torch = pytest.importorskip("torch")
     with gpudebug.record() as rec:
         arrays = cp.ones(1 << 26, "u1"), torch.ones(1 << 26, dtype=torch.uint8, device="cuda")
+        rec.flush()
     samples = last_samples(rec, "cuda:0")
     assert set(samples) >= set().union(*GPU_FIELDS.values())
     assert sum(array.nbytes for array in arrays) <= samples["pool_used_bytes"]
@@ -131,7 +132,7 @@ def test_a_real_gpu_reports_every_field_and_both_libraries_pools(cp):
 def test_overheating_is_reported_and_the_power_cap_is_not():
     cards = Card(clock_events=0x04), Card(clock_events=0x24)
     with fake_nvml.installed(*cards), gpudebug.record() as rec:
-        pass
+        rec.flush()
     (headline,) = headlines(rec._trace)
     assert headline.startswith("cuda:1 was slowed down (power cap, thermal)")
 

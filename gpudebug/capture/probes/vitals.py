@@ -29,14 +29,14 @@ class VitalsProbe(Probe):
             self._write_due_ns = now_ns + min(int(now_ns * SPACING), MAX_SPACING_NS)
             self._write_samples()
 
-    def flush(self) -> None:
+    def flush(self, hurried: bool = False) -> None:
         self._ask_driver()
-        self._sampler.sample()
+        self._sampler.sample(hurried)
         self._write_samples()
 
     def stop(self, error: BaseException | None) -> None:
         try:
-            self.flush()
+            self.flush(hurried=True)
         finally:
             vitals.unsubscribe(self._hear)
 
