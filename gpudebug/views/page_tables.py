@@ -7,6 +7,7 @@ import pandas as pd
 from gpudebug.analysis.logs import severities
 from gpudebug.analysis.tensors import public_rows
 from gpudebug.replay.table import calls_table
+from gpudebug.store.calls import has_calls
 from gpudebug.store.tables.logs import LOGS
 from gpudebug.store.tables.tensors import measured_rows, tensor_count
 from gpudebug.store.trace import Trace
@@ -38,7 +39,7 @@ def tables(trace: Trace) -> list[dict[str, Any]]:
     logs, tensors = trace.table(LOGS), tensor_count(trace)
     tones = severities(logs).map({0: "muted", 1: "", 2: "warning"}).fillna("error")
     found = [_table("Logs", logs.assign(tone=tones), len(logs), _LOG_COLUMNS)]
-    if any("call" in name for name in (*trace.tables, *trace.blobs)):  # TEMPORARY
+    if has_calls(trace):
         calls = calls_table(trace)
         found.append(_table("Calls", calls, len(calls), _CALL_COLUMNS))
     if tensors:

@@ -144,7 +144,7 @@ class CellView:
         return self._view
 
     def _grow(self, snapshot: Callable[[], Trace]) -> None:
-        pause_s = LIVE_AFTER_S
+        pause_s, cost_s = LIVE_AFTER_S, 0.0
         while not self._ended.wait(pause_s):
             started_s = time.thread_time()
             try:
@@ -157,8 +157,9 @@ class CellView:
                         )
             except Exception:
                 get_logger("WIDGET").debug("a live update failed", exc_info=True)
-            cost_s = time.thread_time() - started_s
-            pause_s = max(LEAST_LIVE_INTERVAL_S, cost_s / LIVE_SHARE_OF_CPU)
+            # The lesser of two costs, since an update that imports or builds a tab is no guide.
+            earlier_s, cost_s = cost_s, time.thread_time() - started_s
+            pause_s = max(LEAST_LIVE_INTERVAL_S, min(cost_s, earlier_s) / LIVE_SHARE_OF_CPU)
 
 
 def show(trace: Trace) -> View | None:

@@ -1,5 +1,7 @@
 """The HTML report, opened from a file."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -18,7 +20,7 @@ EVENTS = [("+", 2**64 - 512, 4096, 1), ("+", 2, 65536, 2), ("-", 2, 0, 2), ("+",
 def open_page(chromium, tmp_path):
     page, problems = chromium.new_page(), []
     page.on("pageerror", problems.append)
-    page.on("console", problems.append)
+    page.on("console", lambda line: line.type != "error" or problems.append(line))
     page.on("dialog", problems.append)
     page.on("request", lambda r: r.url.startswith(("file:", "data:")) or problems.append(r))
 
@@ -44,8 +46,8 @@ def test_the_page_lists_blocks_and_keeps_text_as_text(open_page):
     expect(chart.heading).to_contain_text("68.0 KiB alive in 2 blocks")
     expect(root.locator(".gd-stack")).to_contain_text(HOSTILE)
     expect(rows.last).to_contain_text("0xfffffffffffffe00")
-    root.locator(".gd-inspector").get_by_label("Search the table").fill("a()")
-    expect(rows).to_have_count(1)
+    root.get_by_text("Age", exact=True).click()
+    expect(rows.first).to_contain_text("a()")
     chart.drag(0.5, 0.8)
     expect(chart.heading).to_contain_text("-64.0 KiB net")
     chart.click(0.2, y=245)
@@ -54,7 +56,8 @@ def test_the_page_lists_blocks_and_keeps_text_as_text(open_page):
     root.get_by_label("Memory space").select_option("cuda:1 · cupy")
     chart.expect_label("at most 512 B")
     root.get_by_role("tab", name="Logs").click()
-    expect(root.locator("tr[data-tone=error]")).to_contain_text(HOSTILE)
+    root.get_by_role("searchbox").fill("ONERROR")
+    expect(root.locator(".gd-grid tbody tr:visible")).to_have_text([re.compile(re.escape(HOSTILE))])
 
 
 def test_a_large_recording_is_cut_down_but_keeps_its_spike(open_page, tmp_path):

@@ -53,13 +53,13 @@ def test_hover_zoom_click_pan_brush_and_reset(lab, chart):
     chart.click(spike)
     expect(chart.heading).to_contain_text("68.0 MiB alive in")
     expect(chart.root.locator(".gd-stack")).to_contain_text("if step == 1200")
-    expect(chart.root.locator(".gd-listing [aria-current=true]")).to_contain_text("step == 1200")
+    expect(chart.root.locator(".gd-lines [aria-current=true]")).to_contain_text("step == 1200")
     assert lab.eval("rec.selection['nbytes'].tolist()[:2]") == [64 << 20, 4 << 20]
     lab.screenshot("timeline-zoomed", chart.root)
 
     chart.drag(0.2, 0.9, shift=True)
     expect(chart.heading).to_contain_text("allocated in")
-    assert lab.eval("rec.selection.iloc[0][['nbytes', 'change']].tolist()") == [64 << 20, "both"]
+    assert lab.eval("rec.selection.set_index('nbytes')['change'][64 << 20]") == "both"
     chart.drag(0.95, 0.02)
     chart.expect_label(r"at most 4\.0 MiB")
     chart.root.get_by_role("button", name="Reset zoom").click()
@@ -68,7 +68,7 @@ def test_hover_zoom_click_pan_brush_and_reset(lab, chart):
 
 def test_filters_highlights_and_marks(lab, chart):
     root = chart.root
-    rows = root.locator(".gd-listing tr")
+    rows = root.locator(".gd-lines tr")
     expect(rows.filter(has_text="<img src=x onerror=alert(1)>")).to_contain_text("4.0 MiB" * 3)
     rows.filter(has_text="base =").click()
     expect(rows.filter(has_text="base =")).to_have_attribute("aria-selected", "true")

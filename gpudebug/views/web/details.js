@@ -1,7 +1,7 @@
 // What stands under the chart: the selected blocks, and the source. Needs table.js and pointer.js.
 
 function createInspector({ send, zoomTo }) {
-  const table = createTable({ onQuery: (query) => send({ query }), onSelect: (row) => send({ row }) });
+  const table = createTable({ compact: true, onQuery: (query) => send({ query }), onSelect: (row) => send({ row }) });
   const heading = h("div.gd-heading");
   const stack = h("div.gd-stack");
   const element = h("div.gd-inspector", { hidden: "" }, heading, h("div.gd-split", {}, table.element, stack));
@@ -36,7 +36,7 @@ const LISTING_COLUMNS = [
 ];
 
 function createListing({ onPick }) {
-  const element = h("div.gd-listing");
+  const element = h("div.gd-lines");
   let scrolledTo = null;
 
   function show(scene, { highlighted, marked }) {

@@ -115,12 +115,12 @@ function paintBands(context, { scene, cells, left, right, bottom, floor, py }, {
       }));
   });
   // Where memory goes up and down many times within a pixel, the part that comes and goes is paler.
-  const busy = (p) => cells[p]?.steps > 2;
+  // What stands out above its neighbours keeps its colour.
+  const busyTop = (p) => (cells[p]?.steps > 2 ? totalOf(cells[p]) : 0);
   context.paint(theme.bg, highlighted < 0 ? 0.2 : 0, () =>
     cells.forEach((cell, p) => {
-      if (busy(p) && (busy(p - 1) || busy(p + 1))) {
-        context.box(left + p, py(totalOf(cell)), left + p + 1, py(Math.max(cell.low, floor)));
-      }
+      const top = Math.min(busyTop(p), Math.max(busyTop(p - 1), busyTop(p + 1)));
+      if (top > cell?.low) context.box(left + p, py(top), left + p + 1, py(Math.max(cell.low, floor)));
     }));
   context.paint(theme.fg, 0.5, () =>
     cells.forEach((cell, p) => {

@@ -1,10 +1,11 @@
 // Draws the pages that paging.py makes. Needs dom.js.
 
-function createTable({ searchable = true, onQuery, onSelect }) {
+function createTable({ searchable = true, compact = false, onQuery, onSelect }) {
   let page = null;
   let typing = 0;
   const ask = (change) => onQuery({ ...page.query, search: search.value, number: 0, ...change });
   const search = h("input.gd-search", {
+    ...OWNS_KEYS,
     type: "search",
     placeholder: "Search",
     "aria-label": "Search the table",
@@ -83,7 +84,7 @@ function createTable({ searchable = true, onQuery, onSelect }) {
     fill(body, page.rows.map(row));
     fill(footer, pages());
     empty.textContent = page.rows.length ? "" : page.total ? "No row matches the search." : emptyText;
-    bar.hidden = page.total <= (searchable ? 1 : page.page_size) && !page.query.search;
+    bar.hidden = page.total <= (searchable && !compact ? 1 : page.page_size) && !page.query.search;
   }
 
   return { element: h("div.gd-table", {}, grid, bar), show };

@@ -11,12 +11,15 @@ function createTimeline({ memory, send, fetchFrame, signal }) {
   const live = h("span.gd-live");
   const reset = h("button.gd-button", { onclick: chart.reset }, "Reset zoom");
   const least = h("input.gd-search.gd-least", {
+    ...OWNS_KEYS,
     placeholder: "least size",
     "aria-label": "Least size",
     title: "Leave out blocks smaller than this, such as 1 MiB",
     onchange: () => send({ set: { least: least.value } }),
   });
-  const element = h("div.gd-timeline", {},
+  // Jupyter cancels Enter in an output, which would keep it from fields and buttons.
+  const keepEnter = (event) => event.key === "Enter" && !event.shiftKey && !event.ctrlKey && event.stopPropagation();
+  const element = h("div.gd-timeline", { onkeydown: keepEnter },
     h("div.gd-toolbar", {}, filters, least, live, notice, h("div.gd-view", {}, hint, chart.map, reset, axes)),
     chart.element, legend, inspector.element, listing.element);
 
@@ -51,7 +54,7 @@ function createTimeline({ memory, send, fetchFrame, signal }) {
     fill(axes, scene.choices.axis.map(([axis, text]) =>
       h("button.gd-button", { "aria-pressed": axis === scene.settings.axis, onclick: () => send({ set: { axis } }) }, text)));
     least.hidden = scene.settings.least === undefined;
-    least.value = scene.settings.least ?? "";
+    if (!least.matches(":focus")) least.value = scene.settings.least ?? "";
   }
 
   function drawLegend() {
