@@ -74,7 +74,7 @@ def _side_by_side(
         totals = rows[measures].astype("Int64").add_suffix(f"_{side}")
         sides.append(pd.concat([rows[key], totals], axis=1).assign(**{f"in_{side}": 1}))
     stacked = pd.concat(sides, ignore_index=True)
-    numbers = [name for name in stacked if name not in key]
+    numbers = [name for name in stacked.columns if name not in key]
     stacked[numbers] = stacked[numbers].fillna(0).astype(np.int64)
     table = stacked.groupby(key, sort=False, as_index=False).sum()
     for name in measures:

@@ -35,7 +35,7 @@ class _File:
 
 def match_lines(before: Trace, after: Trace) -> dict[Place, Place]:
     """From a line of `before` to its counterpart, for the lines that allocated."""
-    matched = {}
+    matched: dict[Place, Place] = {}
     for old, new in _match_files(_files(before), _files(after)):
         numbers = _by_text(old, new) if old.text and new.text else _by_function(old, new)
         matched |= {(old.name, a): (new.name, b) for a, b in numbers.items() if a in old.functions}
@@ -80,7 +80,8 @@ def _by_text(old: _File, new: _File) -> dict[int, int]:
     """Lines that stayed, then those that moved or were edited."""
     # Without autojunk the time is quadratic, which only short files can afford.
     matcher = difflib.SequenceMatcher(None, old.text, new.text, autojunk=len(new.text) > 2000)
-    matched, in_place = {}, set()
+    matched: dict[int, int] = {}
+    in_place: set[tuple[int, int]] = set()
     for kind, old_start, old_stop, new_start, new_stop in matcher.get_opcodes():
         numbers = zip(
             range(old_start + 1, old_stop + 1), range(new_start + 1, new_stop + 1), strict=False
@@ -114,7 +115,7 @@ def _by_function(old: _File, new: _File) -> dict[int, int]:
     for side, file in enumerate((old, new)):
         for lineno, function in file.functions.items():
             numbers[function][side].append(lineno)
-    matched = {}
+    matched: dict[int, int] = {}
     for before, after in numbers.values():
         shifts = Counter(b - a for a in before[:200] for b in after[:200])
         shift = max(shifts, key=lambda shift: (shifts[shift], -abs(shift)), default=0)

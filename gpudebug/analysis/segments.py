@@ -123,10 +123,10 @@ def _behind_failure(trace: Trace, seq: int) -> Finding | None:
 
 def _fragmentation(severity: Severity, pinned: pd.DataFrame, detail: str) -> Finding:
     worst = pinned.sort_values("free_bytes").iloc[-1]
-    origin = format_line(worst["filename"], worst["lineno"])
-    origin = (
-        f" {'from' if worst['blocks'] == 1 else 'led by'} {origin}" if worst["filename"] else ""
-    )
+    origin = ""
+    if worst["filename"]:
+        which = f" in {worst['blocks']:,} blocks, the largest" if worst["blocks"] > 1 else ""
+        origin = f"{which} from {format_line(worst['filename'], worst['lineno'])}"
     headline = (
         f"Fragmentation: a {format_bytes(worst['total_bytes'])} segment is "
         f"{100 * worst['free_bytes'] // worst['total_bytes']}% empty, "

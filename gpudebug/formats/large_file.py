@@ -2,7 +2,7 @@
 
 import gzip
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +29,8 @@ class Progress(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # tqdm would leave a thread behind
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(
-            *arguments, delay=PROGRESS_DELAY_S, leave=False, unit_scale=True, **options
-        )
+        options.update(delay=PROGRESS_DELAY_S, leave=False, unit_scale=True)
+        super().__init__(*arguments, **options)
 
 
 def unzipped_head(head: bytes) -> bytes:
@@ -43,7 +42,7 @@ def unzipped_head(head: bytes) -> bytes:
         return b""
 
 
-def pieces(path: Path, max_bytes: int) -> Iterator[bytes]:
+def pieces(path: Path, max_bytes: int) -> Generator[bytes, None, None]:
     """The file's content, unzipped if it is gzipped."""
     size, total = path.stat().st_size, 0
     with path.open("rb") as raw, Progress(desc=f"Reading {path.name}", total=size, unit="B") as bar:

@@ -26,7 +26,9 @@ _JSON = re.compile(
 )
 # The files may come from any machine, so its paths are all there is to go by.
 _LIBRARY = re.compile(
-    r"[/\\](site-packages|dist-packages|[Ll]ib(64)?[/\\]python\d[.\d]*t?)[/\\]|^<(frozen|eval_with_key|string)|[/\\]torch(inductor_\w+)?[/\\]"
+    r"/(site-packages|dist-packages|lib(64)?/python\d[.\d]*t?|torchinductor_\w+)/"
+    r"|/torch/(_\w+|amp|autograd|cuda|distributed|functional|fx|nn|optim|utils)(/|\.py)"
+    r"|^<(frozen|eval_with_key|string)"
 )
 
 
@@ -80,13 +82,18 @@ def _check_size(segments: Any, traces: Any, max_items: int) -> None:
         raise ValueError(f"it repeats its entries by reference, to {items:,} in all")
 
 
+def _describe_file(path: str) -> tuple[str, bool]:
+    path = path.replace("\\", "/")
+    return path, not _LIBRARY.search(path)
+
+
 def _trace(segments: Any, traces: Any, title: str) -> Trace:
     entries, by_device = dict(enumerate(traces)), segments_by_device(segments)
     count = sum(map(len, traces))
     timed = all("time_us" in entry for own in traces for entry in own)
     first_us = min((index(own[0]["time_us"]) for own in traces if own and timed), default=None)
     origin_ns = None if first_us is None else first_us * 1000
-    history = History(lambda path: (path, not _LIBRARY.search(path)), origin_ns)
+    history = History(_describe_file, origin_ns)
     for device in sorted(by_device.keys() | entries.keys()):
         own, counts = by_device.get(device, []), {}
         if own:

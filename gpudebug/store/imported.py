@@ -22,7 +22,12 @@ STAGED = {table: Schema(f"imported_{table.name}", **table.columns) for table in 
 
 # Written after each batch: how long every table then was. Files are read one after another while
 # they grow, and a process can die between two of them, so only a whole batch counts.
-BATCHES = Schema("imported_batches", events="int64", **{table.name: "int64" for table in TABLES})
+BATCHES = Schema(
+    "imported_batches",
+    events="int64",
+    dropped_events="int64",
+    **{table.name: "int64" for table in TABLES},
+)
 
 EVENTS_BLOB = "imported_events.log"
 EVENT = np.dtype(
@@ -55,12 +60,13 @@ def split(trace: Trace) -> tuple[Trace, Trace]:
         for table, staged in STAGED.items()
     }
     present = {"events": len(data) // EVENT.itemsize} | {n: len(t) for n, t in tables.items()}
-    whole = batches[(batches <= [present[name] for name in batches]).all(axis=1)]
+    whole = batches[(batches[list(present)] <= list(present.values())).all(axis=1)]
     if whole.empty:
         return own, Trace()
     lengths = whole.iloc[-1]
     records = data[: lengths["events"] * EVENT.itemsize].view(EVENT)
-    return own, Trace({}, events_of(records), {n: t[: lengths[n]] for n, t in tables.items()})
+    meta = trace.meta | {"dropped_events": int(lengths["dropped_events"])}
+    return own, Trace(meta, events_of(records), {n: t[: lengths[n]] for n, t in tables.items()})
 
 
 def events_of(records: NDArray[Any]) -> Events:

@@ -25,11 +25,12 @@ def picture(found: SegmentMap, pool_id: int) -> dict[str, Any]:
     legend, key = _legend(blocks)
     row_bytes = max(segments["total_bytes"].max(), segments["total_bytes"].sum() // ROWS, 1)
     shown = segments.nlargest(MAX_SEGMENTS, "total_bytes")
+    sizes = shown["total_bytes"].to_dict()
     pieces: dict[int, list[Any]] = {segment_id: [] for segment_id in shown.index}
     piece: Any
     for piece in _pieces(blocks.assign(key=key), row_bytes / CELLS_PER_ROW).itertuples():
         if piece.segment_id in pieces:
-            scale = 100 / shown.at[piece.segment_id, "total_bytes"]
+            scale = 100 / sizes[piece.segment_id]
             span = [round(piece.start * scale, 3), round((piece.end - piece.start) * scale, 3)]
             pieces[piece.segment_id].append([*span, piece.key, _describe_piece(piece)])
     rows: Any = shown.itertuples()

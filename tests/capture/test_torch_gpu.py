@@ -37,7 +37,8 @@ def test_the_peak_is_max_memory_allocated(torch):
         kept = torch.ones(16 * MIB, device="cuda")
         (kept * 2 + 1).clone()
     assert space(recording)["peak_bytes"] + rounding == torch.cuda.max_memory_allocated()
-    assert recording.by_line().iloc[0]["source"] == "(kept * 2 + 1).clone()"
+    lines = recording.by_line().query("allocator == 'torch'")
+    assert lines["source"].iloc[0] == "(kept * 2 + 1).clone()"
     assert not torch._C._cuda_isHistoryEnabled()
 
 

@@ -111,7 +111,7 @@ def test_overflow_is_reported_and_the_state_recovered(cuda, monkeypatch):
     assert live[["address", "source"]].values.tolist() == [
         [made_in_gap, "made_in_gap = cuda.allocate(5 * MIB)"]
     ]
-    assert "overflowed" in recording.report()
+    assert "overflowed" in recording.report() and "91 dropped" in recording.report()
     assert "91 PyTorch allocations went unseen" in recording.report()
 
 

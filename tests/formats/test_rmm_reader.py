@@ -186,6 +186,11 @@ def test_midnight_even_with_a_straggler(load):
     assert notes(recording) == ""
 
 
+def test_excels_minutes_and_seconds_wrap_each_hour(load):
+    recording = load(HEADER + "\n" + timed("59:59.5", "00:00.5"))
+    assert recording.events["time_ns"].tolist() == [0, 10**9]
+
+
 def test_doubtful_times_are_named(load):
     recording = load("title\n" + timed("02:30:00.000000", "01:30:00.000000"))
     assert "line 3: the time jumps back" in notes(recording)
@@ -230,6 +235,8 @@ def test_a_failure_may_ask_for_any_size(load):
         (",2048,", ",2.000,", "line 3: the size '2.000' could be 2 or 2000"),
         ("0x7f00b000", "7.2E+11", "line 3: the pointer"),
         ("Stream", "Size", "line 1: two columns are named 'size'"),
+        ("Pointer", "Where", "line 1: the RMM log has no Pointer column"),
+        ("Size", "Bytes", "line 1: the RMM log has no Size column"),
         ("0x7f", "0yz", None),
     ],
 )

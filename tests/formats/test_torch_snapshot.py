@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -133,7 +134,7 @@ def test_the_backward_pass_belongs_to_the_line_that_started_it(load):
         {"filename": autograd, "line": 1, "name": name} for name in ("_make_grads", "backward")
     ]
     hook = [{"filename": "/home/me/train.py", "line": 3, "name": "hook"}]
-    stacks = [[], inside + frames(7)[3:], frames(0)[:2], hook, [], frames(8), []]
+    stacks = [[], inside + frames(7)[3:], frames(0)[:2], hook, frames(0)[:3], frames(8), []]
     history = [entry("alloc", 512 * i, 1, frames=each) for i, each in enumerate(stacks)]
     assert load({"device_traces": [history]}).events["lineno"].tolist() == [0, 7, 7, 3, 7, 8, 0]
 
@@ -154,6 +155,26 @@ def test_fragmentation_is_named_at_a_failure_and_at_the_end(load):
     (finding,) = findings(load(snapshot)._trace)
     assert (finding.severity.name, finding.headline) == ("REMARK", headline)
     assert findings(load({"segments": [segment(0, (GIB, GIB, 1)), segment(GIB, GIB)]})._trace) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "reserved", "cached_at_failure"),
+    [("oom", 700 * MIB, 1024 * MIB, 938.7), ("expandable", 1050 * MIB, 124 * MIB, 38.7)],
+)
+def test_snapshots_from_a_gpu_agree_with_pytorchs_counters(
+    name, asked, reserved, cached_at_failure
+):
+    """From PyTorch 2.11. The figures are those of memory_stats() and of the error's message."""
+    recording = gpudebug.load(Path(__file__).parent / "data" / f"torch_{name}.pickle")
+
+    columns = ["peak_bytes", "end_bytes", "reserved_bytes", "peak_reserved_bytes"]
+    assert totals(recording, columns) == [[1_052_037_348, 45_928_676, reserved, GIB]]
+    assert recording.segments["used_bytes"].sum() == 45_929_472
+    failure = recording.events.query("action == 'failure'").iloc[0]
+    assert failure["nbytes"] == asked
+    at_failure = segments_table(recording._trace, failure["seq"])
+    assert round(at_failure["free_bytes"].sum() / MIB, 1) == cached_at_failure
+    assert ("Fragmentation: a 1000.0 MiB segment" in recording.report()) == (name == "oom")
 
 
 class Command:

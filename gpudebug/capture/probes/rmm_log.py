@@ -114,7 +114,6 @@ class RmmLogProbe(Probe):
             return
         with self._lock:
             own, late = imported.split(self.session.snapshot(merged=False))
-            late.meta = own.meta
             self._copy(0, own, [each for each in self._targets if not self._is_direct(each)])
             self._copy(1, late, self._targets)
 

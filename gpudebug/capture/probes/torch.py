@@ -1,5 +1,6 @@
 """PyTorch's CUDA caching allocator, by draining its history as the traced code runs."""
 
+import gc
 import sys
 import time
 from collections import Counter
@@ -55,8 +56,7 @@ class TorchProbe(Probe):
         self._after: list[_Counts] = []
         self._ring_length = 0
         self._rest_until = 0.0
-        self._staged: Counter[str] = Counter()
-        self._lost_allocations = 0
+        self._staged: Counter[str] = Counter()  # the next row of BATCHES
 
     def start(self) -> None:
         global _callback_queued
@@ -108,10 +108,10 @@ class TorchProbe(Probe):
                 finally:
                     self._attached = False
                     switch.remove(self)
-        if self._lost_allocations:
+        if lost := self._staged["dropped_events"]:
             self.session.note(
                 "dropped",
-                f"{format_count(self._lost_allocations, 'PyTorch allocation')} went unseen. What "
+                f"{format_count(lost, 'PyTorch allocation')} went unseen. What "
                 "was live after each gap is right, but a peak inside one is missed.",
             )
 
@@ -149,7 +149,7 @@ class TorchProbe(Probe):
             if first is None or lost > 0 or not tail:
                 gaps[device] = State.before(look.segments[device], new[device])
             if lost > 0:
-                self._lost_allocations += lost
+                self._staged["dropped_events"] += lost
                 whose = "PyTorch's history" if switch.ours else "Your own PyTorch history"
                 self.session.note("dropped", f"{whose} overflowed before it could be read.")
         for device, entry in self._history.in_order(new):
@@ -192,7 +192,14 @@ def _look() -> _Look:
     torch = sys.modules["torch"]
     devices = torch._C._cuda_getDeviceCount()  # cached since CUDA was initialised
     before = _counts(devices)
-    snapshot = torch.cuda.memory._snapshot()
+    # So many new dicts would set off full collections, and free the user's cycles early.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        snapshot = torch.cuda.memory._snapshot()
+    finally:
+        if collecting:
+            gc.enable()
     after = _counts(devices)
     return _Look(before, snapshot["device_traces"], segments_by_device(snapshot["segments"]), after)
 

@@ -1,8 +1,9 @@
-/* Rows of an RMM log to arrays and back. Only rows spelled as RMM spells them are parsed here;
+/* Rows of an RMM log to arrays and back. Only the usual spellings are parsed here;
  * layout.py deals with the rest. The callers make the arrays, with the types named below. */
 
 #include <Python.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #include "actions.h"
@@ -59,16 +60,27 @@ static bool take_pointer(Text *text, uint64_t *value) {
     return at > start && at - start <= 16;
 }
 
-/* HH:MM:SS.ffffff, or with a colon before the fraction. */
-static bool take_clock(Text *text, int64_t *time_ns) {
-    int64_t hours, minutes, seconds, micros;
-    if (!(take_decimal(text, 2, 2, &hours) && take_word(text, ":") &&
-          take_decimal(text, 2, 2, &minutes) && take_word(text, ":") &&
-          take_decimal(text, 2, 2, &seconds) && (take_word(text, ".") || take_word(text, ":")) &&
-          take_decimal(text, 6, 6, &micros))) {
+/* HH:MM:SS.ffffff with any fraction, or MM:SS.f as Excel saves it. */
+static bool take_clock(Text *text, char separator, int64_t *time_ns) {
+    int64_t hours = 0, minutes, seconds, fraction = 0;
+    if (!(take_decimal(text, 1, 2, &minutes) && take_word(text, ":") &&
+          take_decimal(text, 2, 2, &seconds))) {
         return false;
     }
-    *time_ns = ((hours * 60 + minutes) * 60 + seconds) * NS_PER_S + micros * 1000;
+    bool has_hours = take_word(text, ":");
+    if (has_hours) {
+        hours = minutes;
+        minutes = seconds;
+        if (!take_decimal(text, 2, 2, &seconds)) return false;
+    }
+    if (take_word(text, ".") || take_word(text, ":") || (separator != ',' && take_word(text, ","))) {
+        const char *start = text->at;
+        if (!take_decimal(text, 1, 9, &fraction)) return false;
+        for (ptrdiff_t digits = text->at - start; digits < 9; digits++) fraction *= 10;
+    } else if (!has_hours) {
+        return false;
+    }
+    *time_ns = ((hours * 60 + minutes) * 60 + seconds) * NS_PER_S + fraction;
     return hours < 24 && minutes < 60 && seconds < 60;
 }
 
@@ -78,15 +90,15 @@ static int32_t take_action(Text *text) {
     return take_word(text, " failure") ? ACTION_FAILURE : ACTION_ALLOCATE;
 }
 
-static bool take_field(Text *text, char separator, uint64_t *hash) {
-    const char *start = text->at, *at = start;
+static bool take_field(Text *text, char terminator, uint64_t *hash) {
+    const char *at = text->at;
     uint64_t mixed = *hash + 1;
-    for (; at < text->end && *at != separator; at++) {
+    for (; at < text->end && *at != terminator; at++) {
         mixed = (mixed ^ (uint8_t)*at) * 0x9E3779B97F4A7C15u;
     }
     *hash = mixed ^ (mixed >> 32);
     text->at = at;
-    return *start != '"';
+    return true;
 }
 
 /* `roles` has a letter per column: time, action, pointer, size, lane, or '-' to pass over. */
@@ -95,27 +107,42 @@ static bool read_row(Text line, const char *roles, char separator, Row *row) {
     row->time_ns = -1;
     row->lane_key = 0;
     for (;; line.at++) {
-        char role = *roles++;
+        char role = *roles++, terminator = take_word(&line, "\"") ? '"' : separator;
         uint64_t *hash = role == 'l' ? &row->lane_key : &unused;
-        bool taken = role == 't'   ? take_clock(&line, &row->time_ns)
+        bool taken = role == 't'   ? take_clock(&line, terminator, &row->time_ns)
                      : role == 'a' ? (row->action = take_action(&line))
                      : role == 'p' ? take_pointer(&line, &row->address)
                      : role == 's' ? take_decimal(&line, 1, 15, &row->nbytes)
-                                   : take_field(&line, separator, hash);
-        if (!taken || line.at == line.end) return taken && !*roles;
+                                   : take_field(&line, terminator, hash);
+        if (!taken || (terminator == '"' && !take_word(&line, "\""))) return false;
+        if (line.at == line.end) return !*roles;
         if (!*roles || *line.at != separator) return false;
     }
 }
 
-/* Every header and row, however it is spelled, has one of these words. */
-static bool may_matter(Text line) {
-    for (const char *at = line.at; at + 4 <= line.end; at++) {
+static bool has_telling_word(Text field) {
+    for (; field.at + 4 <= field.end; field.at++) {
         uint32_t word;
-        memcpy(&word, at, 4);
+        memcpy(&word, field.at, 4);
         word |= 0x20202020;
-        if (!memcmp(&word, "allo", 4) || !memcmp(&word, "free", 4) || !memcmp(&word, "size", 4)) {
+        if (!memcmp(&word, "allo", 4) || !memcmp(&word, "free", 4) || !memcmp(&word, "size", 4) ||
+            !memcmp(&word, "poin", 4)) {
             return true;
         }
+    }
+    return false;
+}
+
+/* Every header and row, however it is spelled, has a field without digits that holds "alloc",
+ * "free", "size" or "pointer". Spark's own lines have such words too, but among numbers. */
+static bool may_matter(Text line) {
+    bool digits = false;
+    for (const char *start = line.at, *at = start; at <= line.end; at++) {
+        digits |= (unsigned)(*at - '0') <= 9;
+        if (at < line.end && *at != ',' && *at != ';' && *at != '\t' && *at != '|') continue;
+        if (!digits && has_telling_word((Text){start, at})) return true;
+        start = at + 1;
+        digits = false;
     }
     return false;
 }

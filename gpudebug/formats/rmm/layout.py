@@ -33,6 +33,7 @@ _WITHOUT_HEADER = [
 _NEEDED = ("action", "pointer", "size")
 _LANE_COLUMNS = ("thread", "stream", "location", *SPACE_COLUMNS)
 _SEPARATORS = ",;\t|"
+_HEADER_WORD = re.compile("size|pointer", re.IGNORECASE)
 
 
 class Lane(NamedTuple):
@@ -91,7 +92,7 @@ class Layout:
 
 
 def from_header(line: str) -> Layout | None:
-    if "size" not in line.lower():
+    if not _HEADER_WORD.search(line):
         return None
     for separator in _SEPARATORS:
         names = [re.sub("[^a-z]", "", cell.lower()) for cell in _split(line, separator)]
@@ -107,6 +108,8 @@ def from_header(line: str) -> Layout | None:
                 if columns.count(name) > 1:
                     raise values.AmbiguousValueError(f"two columns are named {name!r}. Remove one")
             return Layout(tuple(columns), separator)
+        if len(missing := [name for name in RMM_COLUMNS if name not in columns]) == 1:
+            raise values.AmbiguousValueError(f"the RMM log has no {missing[0].title()} column")
     return None
 
 

@@ -129,6 +129,7 @@ class Scan:
                 except (ValueError, values.AmbiguousValueError):
                     row = None
                 self._lane_of_key[key] = self._lane_id(row.lane) if row else -1
+                self.period_ns = row.time[1] if row and row.time else self.period_ns
             self._known_lanes[key % len(self._known_lanes)] = key, self._lane_of_key[key]
         rows["lane_id"][new] = np.array([self._lane_of_key[key] for key in keys.tolist()])[codes]
 

@@ -83,8 +83,8 @@ def rows(
             [clock_us, action, address, nbytes, lane_id], axis=1, dtype=np.uint64, casting="unsafe"
         )
         device_id = device_of_lane[lane_id]
-        for index in np.bincount(device_id).nonzero()[0]:
-            yield devices[index], _rows.format(events[device_id == index], ends)
+        for index in np.bincount(device_id).nonzero()[0].tolist():
+            yield str(devices[index]), _rows.format(events[device_id == index], ends)
 
 
 def _clock_start_ns(meta: Mapping[str, Any]) -> int:

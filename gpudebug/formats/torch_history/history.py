@@ -113,7 +113,8 @@ class History:
     def take(self) -> tuple[NDArray[Any], Rows]:
         """The events and rows added since the last call, which ends the use of a snapshot."""
         events, rows = np.array(self._events, EVENT), {t: r.copy() for t, r in self._rows.items()}
-        for added in (self._events, *self._rows.values()):
+        self._events.clear()
+        for added in self._rows.values():
             added.clear()
         self._stacks.forget_objects()
         return events, rows

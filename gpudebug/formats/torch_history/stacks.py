@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from operator import index
-from typing import Any
+from typing import Any, NamedTuple
 
 MAX_FRAMES = 2_000_000  # distinct ones, over all stacks
 MAX_NAME_CHARACTERS = 500
@@ -14,6 +14,12 @@ _NATIVE_SUFFIXES = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".S", ".tc
 DescribeFile = Callable[[str], tuple[str, bool]]
 
 
+class _Origin(NamedTuple):
+    root: tuple[str, str]  # the outermost frame's file and function
+    has_user_frame: bool
+    backward_call: int  # the stack up to its call of `backward` or `grad`, if it has one
+
+
 class Stacks:
     """Keeps Python frames, from the outermost of the user's on, and adds each to `rows` once."""
 
@@ -22,9 +28,7 @@ class Stacks:
         self._describe_file = describe_file
         self._files: dict[str, tuple[str, bool]] = {}
         self._ids: dict[tuple[int, str, int, str], int] = {}
-        # By stack id: its outermost frame, and its call of `backward` or `grad` if it has one.
-        self._roots: list[int] = []
-        self._backward_calls: list[int] = []
+        self._origins: list[_Origin] = []  # by stack id
         self._backward_call = NO_STACK
         self._by_list: dict[int, int] = {}
         self._by_frames: dict[tuple[int, ...], int] = {}
@@ -54,8 +58,11 @@ class Stacks:
         stack_id, call = self.of(frames), self._backward_call
         if stack_id == NO_STACK:
             return call
-        if call == NO_STACK or self._roots[stack_id] == self._roots[call]:
-            self._backward_call = self._backward_calls[stack_id]
+        origin = self._origins[stack_id]
+        other_thread = call != NO_STACK and origin.root != self._origins[call].root
+        if other_thread and origin.backward_call == NO_STACK and origin.root[1] != "<module>":
+            return stack_id if origin.has_user_frame else call  # a hook, or compiled code
+        self._backward_call = origin.backward_call
         return stack_id
 
     def _add(self, frames: Any) -> int:
@@ -80,13 +87,14 @@ class Stacks:
                 raise ValueError(f"it has more than the limit of {MAX_FRAMES:,} distinct frames")
             names = ("caller_id", "filename", "lineno", "function", "user")
             self._rows.append(dict(zip(names, (*key, user), strict=True)))
-            call = self._backward_calls[caller] if caller != NO_STACK else NO_STACK
-            in_autograd = filename.replace("\\", "/").endswith("torch/autograd/__init__.py")
-            starts_pass = in_autograd and function in ("backward", "grad")
-            self._backward_calls.append(new_id if starts_pass else call)
-            # By name: the outermost frame's line moves on as its thread runs.
-            root = self._roots[caller] if caller != NO_STACK else hash((filename, function))
-            self._roots.append(root)
+            is_root = caller == NO_STACK
+            origin = (
+                _Origin((filename, function), user, NO_STACK) if is_root else self._origins[caller]
+            )
+            in_autograd = filename.endswith("torch/autograd/__init__.py")
+            if in_autograd and function in ("backward", "grad"):
+                origin = origin._replace(backward_call=new_id)
+            self._origins.append(origin)
         return self._ids[key]
 
 

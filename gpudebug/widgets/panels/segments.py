@@ -42,7 +42,7 @@ class SegmentPicture(anywidget.AnyWidget):  # type: ignore[misc]
 
     picture = traitlets.Dict().tag(sync=True)
     segment_id = traitlets.Int(None, allow_none=True).tag(sync=True)
-    line = traitlets.List().tag(sync=True)  # [filename, lineno] to highlight, or empty
+    line: Any = traitlets.List().tag(sync=True)  # [filename, lineno] to highlight, or empty
 
 
 class SegmentsPanel(Panel):
@@ -98,7 +98,7 @@ class SegmentsPanel(Panel):
             self._update(PICKED)
 
     def _line_clicked(self, change: Any) -> None:
-        self.focus.line = tuple(change.new) or None
+        self.focus.set_trait("line", tuple(change.new) or None)
 
     def _update(self, wanted: str | None = None) -> None:
         with self._lock, muted():
