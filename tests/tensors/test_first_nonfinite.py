@@ -78,6 +78,7 @@ DIRTY = "junk = xp.full((8, 8), np.nan); del junk"
         "missing = float('nan')\na = xp.ones(3)\na[1] = missing\nb = a * 2",
         "s = xp.where(xp.eye(2) > 0, 1.0, -np.inf)\np = xp.exp(s - s.max())\np /= p.sum()",
         "edges = xp.array([0, 1, np.inf])\nd = xp.diff(edges)",
+        "a = np.r_[np.ones(2), np.inf] * np.float32('nan')",
         "a = xp.arange(5)\nb = a > 2",
     ],
 )
@@ -145,6 +146,13 @@ def test_a_produced_one_outranks_one_that_came_in(run):
 def test_data_that_is_no_array_is_not_blamed_on_the_call(run, data):
     rec = run("y = np.outer(data, [2])", before=f"import pandas as pd; data = {data}")
     assert "came in with an input" in rec.first_nonfinite().explanation
+
+
+def test_a_loop_that_blows_up(run):
+    rec = run("u = xp.ones(2, 'f4')\nfor _ in range(200):\n    u = u * 4\n    change = u - u")
+    assert rec.first_nonfinite().step == 63
+    assert "That line had called `mul` 63 times before." in rec.report()
+    assert "Also" not in rec.report()
 
 
 def test_later_producers_are_listed_once_each(run):

@@ -14,6 +14,7 @@ from gpudebug.analysis.tensors import public_rows
 from gpudebug.store.tables.nonfinite import ORIGINS
 from gpudebug.store.tables.tensors import TENSORS, measured_rows, tensor_listing
 from gpudebug.store.trace import Trace
+from gpudebug.units import format_count
 
 # How much of a folder of dumps a report reads unasked.
 REPORT_BYTES = 2**30
@@ -43,7 +44,9 @@ def findings(trace: Trace) -> list[Finding]:
     origins, found = _origins(trace, whole=False), []
     if story := _story(origins):
         title, *lines = _tell(trace, story)
-        others = [o for o in origins if o.cause is Cause.PRODUCED and o not in story]
+        told = {origin.site for origin in story}
+        produced = {o.site: o for o in origins if o.cause is Cause.PRODUCED}
+        others = [origin for site, origin in produced.items() if site not in told]
         found.append(Finding(Severity.ERROR, title, lines, _table(others), _next(trace, story[0])))
     for origin in _came_in(origins)[:1]:
         if not (story and story[-1].parent is origin):
@@ -104,10 +107,14 @@ def _tell(trace: Trace, story: list[Origin]) -> list[str]:
         lines.append(headline(origin))
         if text := source_line(trace, origin.filename, origin.lineno):
             lines.append(f"    {text}")
-        if not _captured(trace) and (label := _label(trace, origin)) is not None:
+        if (label := _label(trace, origin)) is not None:
             row = tensor_listing(trace).iloc[label]
-            where = f"Step {row['step']}, rank {row['rank']}: " if row["module"] else "In "
-            lines.append(f"{where}{row['file']}")
+            if not _captured(trace):
+                where = f"Step {row['step']}, rank {row['rank']}: " if row["module"] else "In "
+                lines.append(f"{where}{row['file']}")
+            elif row["step"]:
+                before = format_count(int(row["step"]), "time")
+                lines.append(f"That line had called `{origin.op}` {before} before.")
         lines += details(origin)
     return lines
 

@@ -92,6 +92,8 @@ def _reason(origin: Origin, call: Call, values: list[Any]) -> str:
             origin.parent, origin.route = (None, ()) if call.inputs else (origin.parent, ())
         if origin.parent or any(map(cmath.isinf, known)):
             return _NAN_FROM_INF.get(name, "an infinite input") if call.inputs_known else ""
+        if any(not tensor.size for tensor in call.inputs):
+            return "an empty input"
         return _NAN_FROM_FINITE.get(name, "")
     if name in _POLES:
         return _POLES[name]

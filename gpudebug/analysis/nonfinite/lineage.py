@@ -47,7 +47,7 @@ class Lineage:
         }
         self._blanks: OrderedDict[Hashable, _Blank] = OrderedDict()
         self._latest: dict[str, Origin] = {}  # by kind, the last to be produced
-        self._listed_at: set[Hashable] = set()
+        self._listed_at: dict[Hashable, Origin] = {}  # the first at each site
         self._ids = itertools.count()
         self._news: list[Origin] = []
 
@@ -192,6 +192,8 @@ class Lineage:
             origin.parent, origin.route = parent.origin, parent.route
         if self._is_news(origin):
             evidence.gather(origin, call)
+        elif first := self._listed_at.get(origin.site):
+            origin.reason = first.reason
         if cause is Cause.PRODUCED:
             self._alarm(origin)
         return origin
@@ -230,7 +232,7 @@ class Lineage:
         return len(self.origins) < room and origin.site not in self._listed_at
 
     def _list(self, origin: Origin) -> None:
-        self._listed_at.add(origin.site)
+        self._listed_at.setdefault(origin.site, origin)
         self.origins[origin.origin_id] = origin
         self._news.append(origin)
 

@@ -122,6 +122,8 @@ def _identify(observed: ObservedCall) -> tuple[str, Role]:
     if name == "__call__":
         function = observed.args[0]
         name = getattr(function, "name", None) or getattr(function, "__name__", name)
+    if isinstance(function, type) and issubclass(function, np.generic):
+        return name, Role.LOAD
     if "." in name:  # `add.reduce`
         return name, Role.COMPUTE
     role = _KERNEL_ROLES.get(type(function).__name__)
@@ -162,6 +164,7 @@ def _scan_arguments(observed: ObservedCall, call: Call) -> None:
     """Finds the Python numbers, and whether there is data that is not among the inputs."""
     arrays = {id(operand.array) for operand in observed.inputs}
     indexing = observed.target.form in (Form.GETITEM, Form.SETITEM)
+    indexing = indexing and id(observed.args[0]) in arrays  # not `np.r_[...]`
     items = observed.args[2:] if indexing else [*observed.args, *observed.kwargs.values()]
     constants: list[complex] = []
     for item in items:
