@@ -48,7 +48,7 @@ class Effects:
         objects, states = self._log.objects, {self.state(i) for i in written_by(step)}
         for i in used_by(step):
             item = objects[i]
-            if may_hold_arrays(item) or is_generator(item) or _changes_form(step):
+            if may_hold_arrays(item) or is_generator(item) or changes_form(step):
                 states.add(self.state(i))
         return states
 
@@ -122,7 +122,8 @@ def _covers(step: Step) -> bool:
     return type(step) is Call and step.target.name.removesuffix("_like") in makers
 
 
-def _changes_form(step: Step) -> bool:
+def changes_form(step: Step) -> bool:
+    """A new shape or flag matters even to a later call that overwrites the contents."""
     sets = type(step) is Call and step.target.form is Form.SETATTR
     return sets or is_method(step, "resize", "setflags")
 

@@ -13,7 +13,7 @@ from gpudebug.replay.generate import generate
 from gpudebug.replay.on_numpy import on_numpy as convert_to_numpy
 from gpudebug.replay.program import Program
 from gpudebug.replay.reduce import Goal, Slicer
-from gpudebug.replay.scenario import Scenario, ending_at, error_name, find_failure, is_cuda_error
+from gpudebug.replay.scenario import Scenario, as_recorded, delayed_cause, ending_at, error_name
 from gpudebug.replay.sources import Sources
 from gpudebug.replay.text import one_line
 from gpudebug.replay.verify import DIFFERS, Verdict, describe_call
@@ -61,12 +61,12 @@ def export_replay(
         raise UsageError(f"The timeout must be a positive number of seconds, not {timeout}.")
     if on_numpy and synchronize:
         raise UsageError("A replay on NumPy has no GPU to synchronise. Choose one of the two.")
-    if not has_calls(trace) or not (log := read_calls(trace)).calls:
+    if not has_calls(trace) or not read_calls(trace).calls:
         raise UsageError(
             "The recording has no NumPy or CuPy calls to replay. They are recorded by %%trace_api, "
             "%%gpudebug, record(api=True) and `gpudebug run --api`."
         )
-    whole = Scenario(log, find_failure(log, trace.meta), synchronize=synchronize)
+    whole = replace(as_recorded(trace), synchronize=synchronize)
     exporter = _Exporter(trace, path, on_numpy, timeout)
     if (reduce is None or reduce is False) and start_at is None:
         return exporter.write(_until_failure(whole), verify)
@@ -115,7 +115,7 @@ class _Exporter:
         else:
             scenario, goal = targets.aim(whole, choice, self._trace)
         failure = scenario.failure
-        maybe_delayed = failure and failure.raised and is_cuda_error(error_name(failure.raised))
+        maybe_delayed = failure and failure.raised and delayed_cause(failure.raised.message)
         if choice is not None and scenario.synchronize and maybe_delayed:
             scenario, goal = self._pinned(scenario, goal)
         first = self.write(self._sliced(scenario, goal, start_at))

@@ -48,7 +48,9 @@ class _NoCounterpart(Exception):
 
 def on_numpy(scenario: Scenario, sources: Sources) -> Scenario:
     log = scenario.log
-    if not any(map(on_device, log.objects.values())):
+    if not any(type(step) is Call and involves_cupy(step, log) for step in log.steps) and not any(
+        map(on_device, log.objects.values())
+    ):
         return scenario
     converter = _Converter(log, sources)
     failure = None
@@ -75,7 +77,7 @@ class _Converter:
         self.dropped = {i for i, item in self.objects.items() if is_cupy(item.type.module)}
         self.steps: list[Step] = []
         self._written = {log.objects[i].storage for step in log.steps for i in written_by(step)}
-        self._next_id = max(log.objects) + 1
+        self._next_id = max(log.objects, default=0) + 1
 
     def convert(self, step: Step, is_failure: bool) -> Call | None:
         """Returns what a call became, if it is still a call."""

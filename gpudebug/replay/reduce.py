@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from gpudebug.replay.effects import Effects, is_generator, may_hold_arrays
+from gpudebug.replay.effects import Effects, changes_form, is_generator, may_hold_arrays
 from gpudebug.replay.scenario import keeping
 from gpudebug.replay.steps import blocks, defined_by, is_cupy, is_method, used_by
-from gpudebug.store.calls import Bind, Call, CallLog, Fill, Form, Object, Release, Step, View
+from gpudebug.store.calls import Bind, Call, CallLog, Fill, Object, Release, Step, View
 
 GLOBAL_RANDOM = -1 << 62  # stands for the state of the libraries' global generators
 
@@ -102,23 +102,20 @@ class Slicer:
                 open_blocks[self._entries[position]] = len(found.kept)
                 continue
             new = defined_by(step, log)
+            keep = (type(step) is Call and step.id in goal.calls) or not needed.isdisjoint(new)
             if position in open_blocks:
-                keep = len(found.kept) > open_blocks.pop(position) or self._asked(step, goal)
+                keep |= len(found.kept) > open_blocks.pop(position)
                 if keep:
                     found.kept.add(self._exits[position])
-            elif self._waits(step):
-                keep = self._has_streams and _signature(step) != last_wait
-                keep = keep or self._asked(step, goal) or not needed.isdisjoint(new)
-            else:
-                keep = (
-                    self._asked(step, goal)
-                    or not needed.isdisjoint(new)
-                    or self._bears(step, states)
+            elif _waits(step):
+                keep |= self._has_streams and _signature(step) != last_wait
+            elif not keep:
+                keep = self._bears(step, states) or (
+                    changes_form(step) and not needed.isdisjoint(used_by(step))
                 )
-                keep = keep or self._reforms(step, needed)
             if keep:
                 found.kept.add(position)
-                last_wait = _signature(step) if self._waits(step) else None
+                last_wait = _signature(step) if _waits(step) else None
                 states.discard(effects.replaced(step))
                 states |= effects.read(step)
                 if type(step) is Call and step.uses_global_random:
@@ -127,10 +124,6 @@ class Slicer:
                 needed.update(used_by(step))
         found.kept.discard(len(log.steps))
         return found
-
-    @staticmethod
-    def _asked(step: Step, goal: Goal) -> bool:
-        return type(step) is Call and step.id in goal.calls
 
     def _bears(self, step: Step, states: set[int]) -> bool:
         """Whether it changes one of these states, or a setting that any later call may feel."""
@@ -144,17 +137,9 @@ class Slicer:
                 return True
         return not states.isdisjoint(self._effects.changed(step))
 
-    @staticmethod
-    def _reforms(step: Step, needed: set[int]) -> bool:
-        """A new shape or flag matters even to a later call that overwrites the contents."""
-        sets = type(step) is Call and step.target.form is Form.SETATTR
-        return (sets or is_method(step, "resize", "setflags")) and not needed.isdisjoint(
-            used_by(step)
-        )
 
-    @staticmethod
-    def _waits(step: Step) -> bool:
-        return type(step) is Call and step.target.name in _ORDERING and not step.skipped
+def _waits(step: Step) -> bool:
+    return type(step) is Call and step.target.name in _ORDERING and not step.skipped
 
 
 def _signature(step: Step) -> object:

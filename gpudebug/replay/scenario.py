@@ -6,7 +6,24 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpudebug.replay.steps import defined_by, written_by
-from gpudebug.store.calls import Call, CallLog, Raised, Step, refs
+from gpudebug.store.calls import (
+    Call,
+    CallLog,
+    Form,
+    Named,
+    Raised,
+    Site,
+    Step,
+    Target,
+    read_calls,
+    refs,
+)
+from gpudebug.store.trace import Trace
+
+_KERNEL_FAULT = re.compile(
+    "illegal memory access|illegal instruction|misaligned address|device-side assert"
+    "|unspecified launch failure|hardware stack error|invalid program counter"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +37,28 @@ class Scenario:
 
     def noting(self, note: str) -> "Scenario":
         return replace(self, notes=(*self.notes, note))
+
+
+def as_recorded(trace: Trace) -> Scenario:
+    """Every call, and the one that failed."""
+    log, error = read_calls(trace), trace.meta.get("error") or {}
+    cause = delayed_cause(str(error.get("message")))
+    if cause is None or log.stopped:
+        return Scenario(log, find_failure(log, trace.meta))
+    calls = log.calls
+    first = next((c for c in calls if c.raised and delayed_cause(c.raised.message) == cause), None)
+    if first is not None and not first.skipped:
+        return Scenario(log, first)
+    # Whatever noticed the fault cannot be replayed, but waiting for the device notices it too.
+    wait = Target(Form.FUNCTION, "deviceSynchronize", "cupy.cuda.runtime")
+    site = Site(str(error.get("filename")), int(error.get("lineno") or 0))
+    raised = Raised(Named("cupy.cuda.runtime", "CUDARuntimeError"), str(error["message"]))
+    failure = Call(len(calls), wait, site=site, raised=raised)
+    steps = [*log.steps, failure]
+    if first is not None:
+        failure.id, failure.site = first.id, first.site
+        steps = [failure if step is first else step for step in log.steps]
+    return Scenario(replace(log, steps=steps), failure)
 
 
 def find_failure(log: CallLog, meta: dict[str, Any]) -> Call | None:
@@ -42,9 +81,10 @@ def error_name(raised: Raised) -> str:
     return raised.type.name.rpartition(".")[2]
 
 
-def is_cuda_error(name: str) -> bool:
-    """Whether an error of this type may come from a kernel that was launched earlier."""
-    return bool(re.fullmatch(r"(CU|cu)\w+Error", name))
+def delayed_cause(message: str) -> str | None:
+    """The cause of a kernel's fault, which each later CUDA call reports under its own name."""
+    found = _KERNEL_FAULT.search(message)
+    return found and found[0]
 
 
 def ending_at(log: CallLog, last: Step) -> CallLog:

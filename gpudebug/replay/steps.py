@@ -9,6 +9,8 @@ from gpudebug.store.calls import (
     Fill,
     Form,
     Load,
+    Made,
+    Named,
     Object,
     Overwrite,
     Ref,
@@ -60,8 +62,11 @@ def on_device(item: Object) -> bool:
 
 
 def involves_cupy(call: Call, log: CallLog) -> bool:
-    objects = refs((call.args, call.kwargs, call.result))
-    return is_cupy(call.target.module) or any(on_device(log.objects[i]) for i in objects)
+    receiver = call.args[0] if call.args else None
+    named = receiver.function if type(receiver) is Made else receiver
+    if is_cupy(call.target.module) or (type(named) is Named and is_cupy(named.module)):
+        return True
+    return any(on_device(log.objects[i]) for i in refs((call.args, call.kwargs, call.result)))
 
 
 def blocks(steps: Sequence[Step]) -> dict[int, int]:

@@ -10,7 +10,7 @@ from gpudebug.replay import process
 from gpudebug.replay.documents import Document
 from gpudebug.replay.effects import Effects
 from gpudebug.replay.program import Program
-from gpudebug.replay.scenario import Scenario, error_name, is_cuda_error
+from gpudebug.replay.scenario import Scenario, delayed_cause, error_name
 from gpudebug.replay.sources import Sources
 from gpudebug.replay.steps import defined_by, written_by
 from gpudebug.replay.text import one_line
@@ -101,7 +101,7 @@ class Judge:
                     SAME_FAILURE, f"The same failure: {where} raises {_said(error)}", failure.id
                 )
         # A kernel's error surfaces in whichever call comes next, under that call's own error type.
-        if is_cuda_error(name) and _cuda_cause(error["message"]) == _cuda_cause(raised.message):
+        if (cause := delayed_cause(raised.message)) and cause == delayed_cause(error["message"]):
             text = f"The same failure: {where} raises {_said(error)}"
             if error["call_id"] != failure.id:
                 text += f" The original noticed it only in {self._describe(failure.id)}."
@@ -192,8 +192,3 @@ def _said(error: dict[str, str]) -> str:
 def _gist(message: str) -> str:
     """A message less its addresses and byte counts, which change from run to run."""
     return re.sub(r"0x[0-9a-fA-F]+|[\d,]+ bytes", "", message)
-
-
-def _cuda_cause(message: str) -> str:
-    """The runtime and the driver name an error differently, but explain it in the same words."""
-    return message.rpartition(": ")[2]

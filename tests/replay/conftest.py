@@ -6,7 +6,13 @@ import pytest
 from gpudebug.replay import process
 from gpudebug.replay.export import export_replay
 from tests.support import cuda_on_host
-from tests.support.replays import FAULTY_KERNELS, ForkServer
+from tests.support.replays import FAULTY_KERNELS, ForkServer, calls_only
+
+
+@pytest.fixture(autouse=True)
+def _calls_only():
+    with calls_only():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import contextlib
 import doctest
 import importlib
 import io
+import os
 import re
 import warnings
 from dataclasses import dataclass, field
@@ -87,13 +88,15 @@ class Tally:
 def replay_examples(folder, every=1, names=None):
     """Traces each example, exports it, and verifies it in a process without gpudebug."""
     from gpudebug.replay import process
-    from tests.support.replays import ForkServer
+    from tests.support.replays import ForkServer, calls_only
 
     tally = Tally()
     server = ForkServer(f"import unittest.mock, {', '.join(MODULES)}")
     with (
         contextlib.closing(server),
         contextlib.chdir(folder),
+        calls_only(),
+        mock.patch.dict(os.environ, GPUDEBUG_CACHE_DIR=str(folder), GPUDEBUG_CACHE_MAX_BYTES="1"),
         contextlib.redirect_stdout(io.StringIO()),
         warnings.catch_warnings(action="ignore"),
         mock.patch.object(process, "launch", server.launch),

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 # A pretend kernel with 13 blocks faults, and as on a real device only later calls notice.
 FAULTY_KERNELS = """
@@ -21,6 +22,14 @@ def launch(self, function, blocks, *others):
 cuda_on_host.HostCuda.launchKernel = launch
 cuda_on_host.install_unless_real()
 """
+
+
+def calls_only():
+    """Leaves out the probes that a replay has no use for, which cost most of a tiny recording."""
+    from gpudebug.capture import session
+
+    wanted = [name for name in session.PROBES if name.endswith((":ApiProbe", ":TensorProbe"))]
+    return mock.patch.object(session, "PROBES", wanted)
 
 
 class ForkServer:
