@@ -103,6 +103,13 @@ def _avoidable(trace: Trace, failure: Failure, limited: bool) -> Iterator[tuple[
             step = "reuse a few streams, and allocate what outlives a stream's work outside it"
             yield int(pool.other_stream_bytes), Cause(text, step)
         yield cached, _fragmentation(trace, failure, cached)
+    elif pool is not None:
+        spare = int(pool.reserved_bytes - pool.used_bytes)
+        text = (
+            f"{library_name(pool.allocator)}'s pool has {format_bytes(spare)} that no known array "
+            "uses. The evidence cannot tell whether C++ code uses it or it is fragmented."
+        )
+        yield spare, Cause(text, "call rmm.statistics.enable_statistics() first, and run it again")
 
     views = holders[holders["kind"] == "view"]
     kept, shown = int(views["nbytes"].sum()), int(views["view_bytes"].sum())

@@ -39,8 +39,10 @@ typedef struct {
 } ArrayRow;
 
 typedef struct {
-    IntMap node_of, type_id_of;
-    Vector objects, types, type_ids, referrers, sources, targets, arrays;
+    IntMap page_of, type_id_of;
+    uintptr_t last_page;
+    size_t last_page_start;
+    Vector slots, objects, types, type_ids, referrers, sources, targets, arrays;
     PyObject *leaf_types;
     PyTypeObject *last_ignored;
     int32_t current;
@@ -58,22 +60,42 @@ static int is_node(Walk *walk, PyObject *object) {
     return 0;
 }
 
+/* Where an object's node, plus one, is kept. Objects that were made together lie together, so a
+ * table per page of memory misses the cache far less often than one hash table would. */
+static int32_t *slot_of(Walk *walk, PyObject *object) {
+    enum { PAGE_BYTES = 2048, SLOTS = PAGE_BYTES / sizeof(PyObject) };
+    static const int32_t empty[SLOTS];
+    uintptr_t page = (uintptr_t)object / PAGE_BYTES;
+    if (page != walk->last_page) {
+        int64_t index = int_map_get(&walk->page_of, page, 0);
+        if (index < 0) {
+            index = (int64_t)(walk->slots.size / sizeof empty);
+            if (PUSH(walk->slots, empty) || int_map_put(&walk->page_of, page, 0, index)) return NULL;
+        }
+        walk->last_page = page, walk->last_page_start = (size_t)index * SLOTS;
+    }
+    size_t within = (uintptr_t)object % PAGE_BYTES / sizeof(PyObject);
+    return ITEMS(walk->slots, int32_t) + walk->last_page_start + within;
+}
+
 static int32_t node_of(Walk *walk, PyObject *object) {
     if (!object || !is_node(walk, object)) return NOT_A_NODE;
-    int32_t node = int_map_get(&walk->node_of, (uintptr_t)object, 0), none = 0;
-    if (node >= 0) return node;
+    int32_t *slot = slot_of(walk, object), none = 0;
+    if (!slot) return FAILED;
+    if (*slot) return *slot - 1;
     PyTypeObject *type = Py_TYPE(object);
-    int32_t type_id = int_map_get(&walk->type_id_of, (uintptr_t)type, 0);
+    int32_t type_id = (int32_t)int_map_get(&walk->type_id_of, (uintptr_t)type, 0);
     if (type_id < 0) {
         type_id = (int32_t)LENGTH(walk->types, PyObject *);
         if (PUSH(walk->types, type) || int_map_put(&walk->type_id_of, (uintptr_t)type, 0, type_id))
             return FAILED;
     }
-    node = (int32_t)LENGTH(walk->objects, PyObject *);
+    int32_t node = (int32_t)LENGTH(walk->objects, PyObject *);
     if (node == INT32_MAX - 1 || PUSH(walk->type_ids, type_id) || PUSH(walk->referrers, none) ||
-        int_map_put(&walk->node_of, (uintptr_t)object, 0, node) || PUSH(walk->objects, object))
+        PUSH(walk->objects, object))
         return FAILED;
     Py_INCREF(object);
+    *slot = node + 1;
     return node;
 }
 
@@ -98,9 +120,9 @@ static int add_items(Walk *walk, PyArrayObject *array, char *data, int axis) {
 
 /* NumPy tells the collector nothing about an array's base or items. */
 static int add_array(Walk *walk, PyArrayObject *array) {
+    if (!PyArray_DATA(array)) return 0; /* still being made */
     PyObject *base = PyArray_BASE(array);
-    int owns_objects = PyArray_TYPE(array) == NPY_OBJECT && PyArray_DATA(array) &&
-                       PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA);
+    int owns_objects = PyArray_TYPE(array) == NPY_OBJECT && PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA);
     if (add_edge(base, walk) || (owns_objects && add_items(walk, array, PyArray_BYTES(array), 0)))
         return 1;
 
@@ -169,17 +191,16 @@ static PyObject *snapshot(PyObject *module, PyObject *args) {
         int32_t *referrers = ITEMS(walk.referrers, int32_t);
         for (size_t i = 0; i < count; i++)
             referrers[i] = Py_REFCNT(ITEMS(walk.objects, PyObject *)[i]) - 1 > referrers[i];
-        int_map_clear(&walk.node_of);
         result = Py_BuildValue("NN(NNNNN)N", as_list(walk.objects), as_list(walk.types),
                                as_bytes(known_nodes), as_bytes(walk.type_ids),
                                as_bytes(walk.referrers), as_bytes(walk.sources),
                                as_bytes(walk.targets), as_bytes(walk.arrays));
     }
     for (size_t i = 0; i < count; i++) Py_DECREF(ITEMS(walk.objects, PyObject *)[i]);
-    int_map_clear(&walk.node_of);
+    int_map_clear(&walk.page_of);
     int_map_clear(&walk.type_id_of);
     Vector vectors[] = {walk.objects, walk.types,   walk.type_ids, walk.referrers,
-                        walk.sources, walk.targets, walk.arrays,   known_nodes};
+                        walk.sources, walk.targets, walk.arrays,   known_nodes, walk.slots};
     for (size_t i = 0; i < Py_ARRAY_LENGTH(vectors); i++) free(vectors[i].data);
     return result;
 }

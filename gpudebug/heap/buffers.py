@@ -26,8 +26,9 @@ _CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
 
 @dataclass(frozen=True)
 class Buffers:
-    # By buffer, largest first: address, nbytes, device, allocator, memory, pooled, shown_bytes
-    # (by the arrays that are held for their own sake), and its nearest holder: node, tier, step.
+    # By buffer, largest first: address, nbytes, device, allocator, memory, on_gpu, pooled,
+    # shown_bytes (by the arrays that are held for their own sake), and of its nearest holder:
+    # node, tier, step.
     table: pd.DataFrame
     handle_node: NDArray[np.int64]
     handle_buffer: NDArray[np.int64]
@@ -64,21 +65,22 @@ def find_buffers(graph: Graph) -> Buffers:
     distance = np.minimum(graph.depth[node], 0xFFFF) + (handles["step"] > 0) * 0x10000
     holder = best(rank << 20 | distance)
     owner = best((1 - handles["owns"]) << 8 | handles["space"].clip(max=255))
-    labels = np.array(spaces, object)[handles["space"][owner]]
+    names, space = np.array(spaces, object), handles["space"][owner]
     shown = np.where(_held_for_itself(graph, handles, buffer), handles["shown_bytes"], 0)
     columns = {
         "address": starts[by_size].astype(np.uint64),
         "nbytes": sizes[by_size],
-        "device": pd.Series(labels[:, 0], dtype=object),
-        "allocator": pd.Series(labels[:, 1], dtype=object),
-        "memory": pd.Series(labels[:, 2], dtype=object),
+        "device": pd.Series(names[:, 0][space], dtype=object, copy=False),
+        "allocator": pd.Series(names[:, 1][space], dtype=object, copy=False),
+        "memory": pd.Series(names[:, 2][space], dtype=object, copy=False),
+        "on_gpu": (names[:, 0] != "host")[space],
         "pooled": handles["pooled"][owner] > 0,
         "shown_bytes": np.bincount(buffer, shown, len(sizes)).astype(np.int64),
         "node": node[holder],
         "tier": tier[holder],
         "step": pd.Series(np.array(steps, object)[handles["step"][holder]], dtype=object),
     }
-    return Buffers(pd.DataFrame(columns), node, buffer)
+    return Buffers(pd.DataFrame(columns, copy=False), node, buffer)
 
 
 def _held_for_itself(
@@ -103,10 +105,7 @@ def _all_handles(
     arrays = graph.numpy_arrays
     lent = np.flatnonzero(arrays[:, 4] >= 0)
     mapped = [row for row in lent if _is_mapping(graph.objects[arrays[row, 4]])]
-    arrays = np.delete(arrays, mapped, axis=0)
-    numpy_rows = np.zeros((len(arrays), len(Handle._fields)), np.int64)
-    numpy_rows[:, :4] = arrays[:, :4]
-    numpy_rows[:, Handle._fields.index("owns")] = arrays[:, 4] < 0
+    arrays = np.delete(arrays, mapped, axis=0) if mapped else arrays
 
     spaces, steps = {_NUMPY: 0}, {"": 0}
     rows = [
@@ -117,11 +116,16 @@ def _all_handles(
         for handle in [*_cupy_handles(graph), *_rmm_handles(graph), *torch_handles(graph)]
         if handle.address and handle.nbytes
     ]
-    table = np.concatenate([numpy_rows, np.array(rows, np.int64).reshape(-1, len(Handle._fields))])
-    return dict(zip(Handle._fields, table.T, strict=True)), list(spaces), list(steps)
+    table = np.zeros((len(Handle._fields), len(arrays) + len(rows)), np.int64)
+    table[:4, : len(arrays)] = arrays[:, :4].T
+    table[Handle._fields.index("owns"), : len(arrays)] = arrays[:, 4] < 0
+    table[:, len(arrays) :] = np.array(rows, np.int64).reshape(-1, len(Handle._fields)).T
+    return dict(zip(Handle._fields, table, strict=True)), list(spaces), list(steps)
 
 
 def _is_mapping(base: Any) -> bool:
+    with suppress(ValueError):  # a released memoryview
+        base = base.obj if type(base) is memoryview else base
     return inert.is_a(base, mmap.mmap)
 
 
@@ -144,7 +148,8 @@ def _cupy_handles(graph: Graph) -> Iterator[Handle]:
         if (block := inert.field(memory.MemoryPointer, "mem", graph.objects[node])) is not None:
             yield _cupy_block(node, block, None)
     for node in graph.nodes_of(arrays):
-        if (pointer := inert.field(arrays[0], "data", graph.objects[node])) is not None:
+        pointer = inert.field(arrays[0], "data", graph.objects[node])
+        if pointer is not None and pointer.mem is not None:  # else it is still being made
             shown_bytes = inert.field(arrays[0], "nbytes", graph.objects[node])
             yield _cupy_block(node, pointer.mem, shown_bytes)
     for node in graph.nodes_of(inert.loaded("cupy.cuda.pinned_memory", "PinnedMemoryPointer")):
@@ -172,13 +177,23 @@ def _rmm_handles(graph: Graph) -> Iterator[Handle]:
     for node in graph.nodes_of(kinds):
         buffer = graph.objects[node]
         stack = [part for held in gc.get_referents(buffer) for part in rmm_resources.stack(held)]
-        if not stack:  # not initialised, so it has no C++ object to ask
+        if not stack or not _is_built(buffer, stack[0], kinds[0]):
             continue
         address, nbytes = inert.field(kinds[0], "ptr", buffer), kinds[0].capacity(buffer)
         memory = rmm_resources.memory_kind(stack)
         device = "host" if memory == "pinned" else _device_of(address)
         pooled = any(map(rmm_resources.is_pool, stack))
         yield Handle(node, address, nbytes, nbytes, (device, "rmm", memory), True, pooled)
+
+
+def _is_built(buffer: Any, resource: Any, kind: type) -> bool:
+    """While its allocation runs or fails, a DeviceBuffer has no C++ object, and asking crashes.
+
+    The pointer to that object is the field before the resource.
+    """
+    size = kind.__basicsize__ // ctypes.sizeof(ctypes.c_size_t)
+    words = list((ctypes.c_size_t * size).from_address(id(buffer)))
+    return id(resource) in words and words[words.index(id(resource)) - 1] != 0
 
 
 def _device_of(address: int) -> str:

@@ -5,6 +5,7 @@ import gc
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import compress, count
 from types import (
     AsyncGeneratorType,
     CoroutineType,
@@ -23,7 +24,7 @@ from gpudebug.heap.roots import Tier
 
 MAX_STEPS = 40  # of a longer path, only the root and the end are spelled
 _END_STEPS = 4
-_MAX_REACH = 5  # how many references one named step may span: df['a'] spans four
+_MAX_REACH = 8  # how many references one named step, such as df['a'], may span
 _FRAME_OF = {GeneratorType: "gi_frame", CoroutineType: "cr_frame", AsyncGeneratorType: "ag_frame"}
 _LRU_CACHE = type(functools.lru_cache(abs))
 
@@ -50,7 +51,7 @@ def _chain(graph: Graph, node: int) -> tuple[str, list[int]]:
     """How the path begins, and its nodes: the first is the one that this beginning names."""
     origin, depth = int(graph.origin[node]), int(graph.depth[node])
     label = root_label(graph, origin)
-    if graph.tier[node] == Tier.PLAN_CACHE:
+    if int(graph.tier[node]) == Tier.PLAN_CACHE:
         return label, []
     length = depth + (graph.root_at(origin) is None)
     if length > MAX_STEPS:
@@ -110,7 +111,7 @@ class _Speller:
         elif issubclass(kind, BaseException):
             yield from _error(value)
         elif issubclass(kind, self._frames + self._series):
-            yield from _columns(value, is_frame=issubclass(kind, self._frames))
+            yield from _columns(value, issubclass(kind, self._frames), self._wanted)
         yield from self._items(value)
         yield from self._attributes(inert.attributes(value).items())
         for namespace in inert.class_dicts(value):
@@ -144,9 +145,9 @@ class _Speller:
         for sequence in (list, tuple, deque):
             if inert.is_a(value, sequence):
                 fields = _tuple_fields(value) if sequence is tuple else ()
-                for at, item in enumerate(sequence.__iter__(value)):
-                    if id(item) in wanted:
-                        yield item, f".{fields[at]}" if at < len(fields) else f"[{at}]"
+                items = list(sequence.__iter__(value))
+                for at in compress(count(), map(wanted.__contains__, map(id, items))):
+                    yield items[at], f".{fields[at]}" if at < len(fields) else f"[{at}]"
 
 
 def _tuple_fields(value: Any) -> tuple[str, ...]:
@@ -187,15 +188,20 @@ def _error(error: BaseException) -> Steps:
         yield inert.field(BaseException, name, error), f".{name}"
 
 
-def _columns(table: Any, is_frame: bool) -> Steps:
+def _columns(table: Any, is_frame: bool, wanted: set[int]) -> Steps:
     manager = inert.attributes(table).get("_mgr")
     if manager is None:
         return
     yield manager.axes[-1], ".index"
     for block in manager.blocks:
-        step = ""
+        step, places = "", block.mgr_locs.as_array
+        if type(block.values) is np.ndarray and block.values.dtype.kind == "O":
+            for place, items in zip(places, np.atleast_2d(block.values), strict=False):
+                column = f"[{inert.literal(manager.axes[0][place])}]" if is_frame else ""
+                for row, item in enumerate(items):
+                    if id(item) in wanted:
+                        yield item, f"{column}.iloc[{row}]"
         if is_frame:
-            places = block.mgr_locs.as_array
             labels = [inert.literal(manager.axes[0][place]) for place in places[:3]]
             listed = ", ".join(labels + ["…"] * (len(places) > 3))
             step = f"[{listed}]" if len(places) == 1 else f"[[{listed}]]"

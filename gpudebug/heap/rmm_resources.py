@@ -12,15 +12,16 @@ def stack(resource: Any) -> list[Any]:
         found.append(resource)
         if inert.is_a(resource, _kinds("UpstreamResourceAdaptor")):
             resource = resource.get_upstream()
-        else:
-            resource = inert.attributes(resource).get("__wrapped__")
+        else:  # a recording puts a resource of its own on top
+            resource = getattr(inert.attributes(resource).get("tap"), "upstream", None)
     return found
 
 
 def memory_kind(resources: list[Any]) -> str:
     if inert.is_a(resources[-1], _kinds("PinnedHostMemoryResource")):
         return "pinned"
-    managed = _kinds("ManagedMemoryResource", "SystemMemoryResource", "SamHeadroomMemoryResource")
+    names = ("Managed", "CudaAsyncManaged", "System", "SamHeadroom")
+    managed = _kinds(*(f"{name}MemoryResource" for name in names))
     return "managed" if inert.is_a(resources[-1], managed) else "device"
 
 

@@ -22,7 +22,7 @@ COLUMNS = [
     *["device", "nbytes", "kind", "path", "also_held_by", "view_bytes", "filename", "lineno"],
     *["source", "allocator", "memory", "worker", "address"],
 ]
-SPELLED_PATHS = 10_000  # smaller buffers get the start of their path only
+SPELLED_PATHS = 5_000  # smaller buffers get the start of their path only
 SHARED_LOOKUPS = 200  # and only this many get `also_held_by`
 LIBRARY_ARRAY_BYTES = 1 << 20  # a library's own host arrays are left out below this size
 CRUMB_BYTES = 4096  # and so are these in garbage, of which any closed figure leaves hundreds
@@ -102,10 +102,11 @@ class Search:
 
     def survey(self, traces: Iterable[Source] = (), failed: Any = None) -> Survey:
         table = self.buffers.table
-        pools = states.pool_states(table, self.cupy_pools(), failed)
-        table = self._named(table[self._worth_listing(table)])
-        table = pd.concat([table, *_unexplained(table, pools)], ignore_index=True)
-        table = table.sort_values("nbytes", ascending=False, kind="stable", ignore_index=True)
+        pools = states.pool_states(table[table["on_gpu"]], self.cupy_pools(), failed)
+        table = self._named(table[self._worth_listing(table)]).reset_index(drop=True)
+        if unexplained := list(_unexplained(table, pools)):
+            table = pd.concat([table, *unexplained])
+            table = table.sort_values("nbytes", ascending=False, kind="stable", ignore_index=True)
         made = origins(traces, table["address"].to_numpy(), table["nbytes"].to_numpy())
         table = table.join(made).assign(worker=pd.Series("", table.index, dtype=object))
         errors = [root for root in self.stale_holders()[1] if root.tier == Tier.TRACEBACK]
@@ -130,7 +131,7 @@ class Search:
         crumbs = (table["tier"] == Tier.GARBAGE) & (table["nbytes"] < CRUMB_BYTES)
         if table.loc[crumbs, "nbytes"].sum() < LIBRARY_ARRAY_BYTES:
             trivial |= crumbs
-        return (table["device"] != "host") | ~(trivial | (table["tier"] == Tier.RECORDING))
+        return table["on_gpu"] | ~(trivial | (table["tier"] == Tier.RECORDING))
 
     def _is_library(self, origin: int) -> bool:
         root = self.graph.root_at(origin)
@@ -194,6 +195,8 @@ def _unexplained(table: pd.DataFrame, pools: list[states.Row]) -> Iterator[pd.Da
     for pool in pools:
         space = (pool["device"], pool["allocator"], pool["memory"])
         counted[space] = counted.get(space, 0) + pool.pop("requested_bytes", pool["used_bytes"])
+    if not counted:
+        return
     on_gpus = table[table["device"] != "host"]
     found = on_gpus.groupby(["device", "allocator", "memory"])["nbytes"].sum()
     for space, nbytes in counted.items():

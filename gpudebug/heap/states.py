@@ -17,13 +17,13 @@ _PER_THREAD_STREAM = 2
 
 
 def pool_states(buffers: pd.DataFrame, cupy_pools: list[Any], failed: Any = None) -> list[Row]:
-    """`buffers` stand in for allocators with no counter. `failed` is the one that just failed."""
+    """The GPUs' `buffers` stand in for missing counters. `failed` is an allocator."""
     rows = [cupy_pool_state(pool, failed) for pool in pools.cupy_pools([*cupy_pools, failed])]
     rows = [row for row in rows if row["reserved_bytes"] or row["failed"]]
     rows += _async_pool(failed)
     rows += _torch_pools()
     counted_async = {row["device"] for row in rows if row.pop("is_async", False)}
-    own = buffers[(buffers["device"] != "host") & (buffers["allocator"] == "cupy")]
+    own = buffers[buffers["allocator"] == "cupy"]
     loose = own[~own["pooled"] & ~own["device"].isin(counted_async)]
     for (device, memory), nbytes in _totals(loose).items():
         rows.append(_state(device, "cupy", memory, nbytes, nbytes))
@@ -173,7 +173,7 @@ def _rmm_pools(buffers: pd.DataFrame, others: list[Row], failed: Any) -> Iterato
         lodgers = buffers[(buffers["allocator"] == "torch") & (buffers["memory"] == "device")]
         found = dict(Counter(found) + Counter(_totals(lodgers)))
     devices = {device for device, _ in found} | {row["device"] for row in others}
-    devices = (devices | devices_with_context()) - {"host"}
+    devices = devices | devices_with_context()
     for device in sorted(devices or {"cuda:0"}):
         ordinal = int(device.partition(":")[2])
         stack = rmm_resources.stack(sys.modules["rmm.mr"].get_per_device_resource(ordinal))
@@ -190,5 +190,4 @@ def _rmm_pools(buffers: pd.DataFrame, others: list[Row], failed: Any) -> Iterato
         if reserved or has_failed:
             yield row | {"failed": has_failed, "counted": counted is not None}
     for (device, memory), nbytes in found.items():
-        if device != "host":
-            yield _state(device, "rmm", memory, nbytes, nbytes)
+        yield _state(device, "rmm", memory, nbytes, nbytes)

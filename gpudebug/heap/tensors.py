@@ -20,7 +20,10 @@ def torch_handles(graph: Graph) -> list[Handle]:
     nodes = sorted(graph.nodes_of(bases), key=lambda node: (graph.tier[node], graph.depth[node]))
     with core.DisableTorchFunction(), core._DisableTorchDispatch():
         for node in nodes:
-            for tensor, step in _kept_by(graph.objects[node], bases[0], visited):
+            kept = []
+            with suppress(RuntimeError):  # one that is being made or destroyed
+                kept = list(_kept_by(graph.objects[node], bases[0], visited))
+            for tensor, step in kept:
                 # Sparse, nested and wrapper tensors have no storage of their own.
                 with suppress(RuntimeError):
                     shown = bases[0].numel(tensor) * bases[0].element_size(tensor)

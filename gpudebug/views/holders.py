@@ -15,7 +15,7 @@ from gpudebug.views.text import finding_text
 def holders_text(traces: Iterable[Source], limit: int) -> str:
     with search.collector_paused():
         survey = search.survey(traces)
-        sheets = _sheets(survey)
+        sheets = current_sheets(survey)
         paragraphs = [line for sheet in sheets for line in balance.describe(sheet)]
         idle = any(
             nbytes for sheet in sheets for name, nbytes in sheet.cached.items() if name != "rmm"
@@ -23,7 +23,7 @@ def holders_text(traces: Iterable[Source], limit: int) -> str:
         return "\n".join([*paragraphs, finding_text(_listing(survey, idle, limit))])
 
 
-def _sheets(survey: search.Survey) -> list[balance.Sheet]:
+def current_sheets(survey: search.Survey) -> list[balance.Sheet]:
     devices = states.device_states({pool["device"] for pool in survey.pools})
     return balance.sheets(
         DEVICE_STATES.frame(DEVICE_STATES.build(devices)),

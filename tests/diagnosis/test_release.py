@@ -1,0 +1,131 @@
+"""History and tracebacks in a real kernel: what counts as stale, and what a release touches."""
+
+import pytest
+
+FAILING = """
+    def step(given=None):
+        local = host(3)
+        raise ValueError
+"""
+
+
+def test_a_variable_is_never_called_history_or_traceback(notebook):
+    notebook.ok(FAILING)
+    shown = notebook.ok("deep = {'a': [[host(5)]]}\ndeep['a'][0][0].view('u1')").count
+    failed = notebook.run("step(deep['a'][0][0])").count
+    assert notebook.holders() == [
+        (5, "variable", "deep['a'][0][0]"),
+        (3, "traceback", f"traceback of In[{failed}], step(): local"),
+    ]
+    also = notebook.eval("gpudebug.holders()['also_held_by'][0]")
+    assert also == f"Out[{shown}], _, traceback of In[{failed}]"
+
+
+def test_ways_to_reach_the_shell_do_not_make_history_a_variable(notebook):
+    notebook.ok("import sys, IPython\nshell, saved, f = get_ipython(), Out, lambda: 0")
+    shown = notebook.ok("[host(3).view('u1')]").count
+    assert notebook.holders() == [(3, "history", f"Out[{shown}][0]")]
+
+
+def test_release_spares_variables_and_other_history(notebook):
+    text = notebook.ok("'no array here'").count
+    wanted = notebook.ok("kept = host(2).view('u1')\nkept").count
+    stale = notebook.ok("{'kept': kept, 'lost': host(3).view('u1')}").count
+    notebook.ok("result = gpudebug.release()")
+    assert notebook.eval("(result.freed_bytes, result.returned_bytes)") == (3 << 20, 0)
+    assert notebook.eval("sorted(Out)") == [text, wanted]
+    assert notebook.eval(f"(_, __ is kept, ___, '_{stale}' in globals())") == (
+        *("", True, "no array here", False),
+    )
+    assert notebook.holders() == [(2, "variable", "kept")]
+    notebook.ok("1 + 1")
+    assert notebook.eval("_") == 2
+
+
+@pytest.mark.parametrize("code", ["for _ in [host(3)]: pass", "_999 = host(3)"])
+def test_an_underscore_that_the_user_bound_is_a_variable(notebook, code):
+    notebook.ok("'shown'")
+    notebook.ok(code)
+    notebook.ok("%gpu_release")
+    assert [row[:2] for row in notebook.holders()] == [(3, "variable")]
+
+
+def test_dry_run_only_tells(gpu_notebook):
+    gpu_notebook.ok("cp.zeros(3 * M, 'u1')")
+    gpu_notebook.ok("gpu(8);")
+    failed = gpu_notebook.run("(lambda x: 1 / 0)(host(2))").count
+    before = gpu_notebook.holders(), gpu_notebook.eval("pool.total_bytes()")
+    text = gpu_notebook.ok("%gpu_release --dry-run").stdout
+    assert "cuda:0: would free 3.0 MiB of arrays and return up to 8.0 MiB of idle blocks." in text
+    assert f"%debug would no longer work for In[{failed}]." in text
+    assert (gpu_notebook.holders(), gpu_notebook.eval("pool.total_bytes()")) == before
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        "try: step()\nexcept ValueError as error: raise KeyError from error",
+        "try: step()\nexcept ValueError as e: box = [e]\nraise ExceptionGroup('', [box.pop()])",
+        "host(3).no_such_attribute",
+        "import asyncio; await asyncio.to_thread(step)",
+    ],
+)
+def test_errors_of_every_shape_are_released(notebook, failure):
+    notebook.ok(FAILING)
+    assert notebook.run(failure).status == "error"
+    assert [row[:2] for row in notebook.holders()] == [(3, "traceback")]
+    assert "host: released 3.0 MiB" in notebook.ok("%gpu_release").stdout
+    assert notebook.holders() == []
+
+
+def test_release_after_debugging(notebook):
+    notebook.ok(FAILING)
+    notebook.run("step()")
+    client = notebook.kernel.client
+    message_id = notebook.kernel.send("%debug", allow_stdin=True)
+    for command in ("p local.shape", "q"):
+        client.get_stdin_msg(timeout=60)
+        client.input(command)
+    assert "(3,)" in notebook.kernel.collect(message_id).stdout
+    assert [row[:2] for row in notebook.holders()] == [(3, "traceback")]
+    assert "host: released 3.0 MiB" in notebook.ok("%gpu_release").stdout
+    assert notebook.holders() == []
+    assert "No traceback has been produced" in notebook.ok("%debug").stderr
+
+
+def test_an_error_that_holds_nothing_or_that_the_user_saved_stays_debuggable(notebook):
+    notebook.ok(FAILING)
+    notebook.run("step()")
+    notebook.ok("import sys, traceback\nsaved = sys.last_value")
+    notebook.ok("host(2).view('u1')")
+    assert "%debug" not in notebook.ok("%gpu_release").stdout
+    assert [row[:2] for row in notebook.holders()] == [(3, "variable")]
+    assert notebook.eval("traceback.extract_tb(sys.last_traceback)[-1].name") == "step"
+
+
+def test_what_could_not_be_cleared_is_told(notebook):
+    notebook.ok("import ctypes\nx = host(3).view('u1')\nx")
+    notebook.ok("at = ctypes.c_void_p(id(x)); ctypes.pythonapi.Py_IncRef(at); del x")
+    notebook.ok("result = gpudebug.release(); ctypes.pythonapi.Py_DecRef(at);")
+    assert notebook.eval("result.freed_bytes") == 0
+    assert "Could not clear 3.0 MiB" in notebook.eval("str(result)")
+
+
+def test_blocks_that_share_a_segment_with_live_data_stay_cached(gpu_notebook):
+    gpu_notebook.ok("gpu(32); pin = gpu(1)")
+    assert "31.0 MiB stays cached: it shares segments" in gpu_notebook.ok("%gpu_release").stdout
+
+
+@pytest.mark.parametrize("line", ["%gpu_release --force", "%gpu_holders -n 0", "%gpu_holders x"])
+def test_bad_options(notebook, line):
+    reply = notebook.run(line)
+    assert reply.error.startswith("UsageError") and line.split()[-1] in reply.error
+
+
+def test_the_list_can_be_shortened(notebook):
+    notebook.ok("a, b, c = host(3), host(2), host(1)")
+    *_, first, rest = notebook.ok("%gpu_holders -n 1").stdout.splitlines()
+    assert (first.split(), rest.split()) == (
+        ["3.0", "MiB", "variable", "a"],
+        ["3.0", "MiB", "(2", "smaller", "buffers)"],
+    )
