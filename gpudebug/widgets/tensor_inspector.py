@@ -17,7 +17,7 @@ from gpudebug.analysis.statistics import is_numeric
 from gpudebug.analysis.tensor_pictures import Plane
 from gpudebug.capture.session import muted
 from gpudebug.errors import GpudebugError
-from gpudebug.store.tables.tensors import TENSORS, parse_shape
+from gpudebug.store.tables.tensors import TENSORS, parse_shape, records
 from gpudebug.store.tensors.arrays import HOW_TO_KEEP, kept_array, tensor_title
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_line
@@ -54,7 +54,7 @@ class TensorInspector(anywidget.AnyWidget):  # type: ignore[misc]
         self.on_msg(self._receive)
 
     def show(self, trace: Trace, label: int) -> None:
-        row = trace.table(TENSORS).iloc[label].to_dict()
+        row = records(trace.table(TENSORS).iloc[[label]])[0]
         array, absence = _values(trace, label, row)
         about = _about(trace, label, row) | {"absence": absence}
         if array is not None and math.isfinite(row["min"]):
@@ -137,7 +137,7 @@ def _values(trace: Trace, label: int, row: dict[Any, Any]) -> tuple[NDArray[Any]
 def _first_nonfinite(row: dict[Any, Any]) -> tuple[int, ...] | None:
     shape = parse_shape(row["shape"])
     for flat in (row["first_nan"], row["first_inf"]):
-        if not pd.isna(flat) and 0 <= flat < math.prod(shape):
+        if flat is not None and 0 <= flat < math.prod(shape):
             return tuple(map(int, np.unravel_index(int(flat), shape)))
     return None
 

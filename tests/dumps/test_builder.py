@@ -9,6 +9,7 @@ from itertools import pairwise
 
 import ml_dtypes
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -140,6 +141,30 @@ def test_misuse_costs_no_data(builder):
     with pytest.raises(UsageError, match="after its last chunk"):
         builder.add(b"more")
     assert_whole(dump)
+
+
+def test_an_interrupted_or_forgotten_builder_yields_nothing(tmp_path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    DumpDataBuilder("forgotten", tmp_path / "a").add(DUMP[:20])
+    builder = DumpDataBuilder("op", tmp_path / "b")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("os.pwrite", interrupt)
+        builder.add(DUMP[:20])
+    with pytest.raises(FormatError, match="interrupted"):
+        builder.add(DUMP[20:], last=True)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_tensor_beyond_4_gib():
+    if psutil.virtual_memory().available < 10 << 30:
+        pytest.skip("needs 10 GiB of free memory")
+    chunk, builder = np.zeros(1 << 20, np.float32), DumpDataBuilder()
+    builder.add(header(outputs=[tensor(X, shape=(1025, len(chunk)), size=1025 * chunk.nbytes)]))
+    for chunk[-1] in range(1025):
+        builder.add(chunk)
+    assert_array_equal(builder.add(b"", last=True).outputs[0][:, -1], np.arange(1025))
 
 
 def test_a_tensor_on_disk_is_mapped(tmp_path):

@@ -61,6 +61,9 @@ class DumpDataBuilder:
                 self._fail(FormatError, str(error))
             except (OSError, MemoryError, OverflowError) as error:
                 self._fail(StorageError, self._no_room(error))
+            except BaseException:  # the chunk counts as received, but may be half copied
+                self._fail(FormatError, "it was interrupted while taking a chunk")
+                raise
             if self._failure:
                 self._raise()
             return self._dump

@@ -9,7 +9,7 @@ import pandas as pd
 from gpudebug.analysis.statistics import Statistics, host_statistics, is_numeric
 from gpudebug.errors import GpudebugError
 from gpudebug.formats.dumps.progress import progress
-from gpudebug.store.tables.tensors import MEASURES
+from gpudebug.store.tables.tensors import MEASURES, records
 from gpudebug.store.tensors import layouts
 from gpudebug.store.tensors.arrays import Blobs, row_array
 
@@ -27,8 +27,8 @@ class Measurer:
         measurable = ((rows["blob"] != "") & (rows["layout"] != layouts.BYTES)).to_numpy()
         wanted = rows.index[measurable]
         new = self._listing.loc[[label for label in wanted.unique() if label not in self._known]]
-        for label, row in progress(new.to_dict("index").items(), "Measuring", "tensors"):
-            self._known[int(str(label))] = self._measure(row)
+        for row in progress(records(new), "Measuring", "tensors"):
+            self._known[row["label"]] = self._measure(row)
         for column in [*Statistics._fields, "note"] if len(wanted) else []:
             values = [self._known[label].get(column) for label in wanted]
             kind = np.float64 if column in MEASURES else rows[column].dtype

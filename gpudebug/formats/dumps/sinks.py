@@ -4,6 +4,7 @@ import errno
 import mmap
 import os
 import secrets
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,6 +62,7 @@ class FileSink:
         self._partial = self._path.with_name(f".{secrets.token_hex(8)}.partial")
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._partial.touch(exist_ok=False)
+        self._remove_partial = weakref.finalize(self, self._partial.unlink, missing_ok=True)
 
     def reserve(self, nbytes: int) -> None:
         # Refuses at once what can never fit; nearer misses fail at their write.
@@ -88,4 +90,4 @@ class FileSink:
         return data
 
     def discard(self) -> None:
-        self._partial.unlink(missing_ok=True)
+        self._remove_partial()

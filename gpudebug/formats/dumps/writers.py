@@ -16,7 +16,7 @@ from gpudebug.errors import StorageError, UsageError
 from gpudebug.formats.dumps.container import TensorType, encode_header
 from gpudebug.formats.dumps.progress import progress
 from gpudebug.store.files import atomic_write
-from gpudebug.store.tables.tensors import parse_shape, tensor_listing
+from gpudebug.store.tables.tensors import parse_shape, records, tensor_listing
 from gpudebug.store.tensors.arrays import HOW_TO_KEEP, row_array
 from gpudebug.store.tensors.dtypes import parse_dtype
 from gpudebug.store.tensors.pieces import pieces
@@ -68,7 +68,7 @@ def _kept_rows(trace: Trace) -> dict[Any, Row]:
     kept = listing[listing["blob"] != ""]
     if kept.empty:
         raise UsageError(f"This recording holds no tensor values to export. {HOW_TO_KEEP}")
-    return dict(kept.to_dict("index"))
+    return {row["label"]: row for row in records(kept)}
 
 
 def _named(rows: dict[Any, Row]) -> dict[str, Row]:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -99,6 +100,17 @@ def measured_rows(trace: Trace, labels: Sequence[int]) -> pd.DataFrame:
     if isinstance(table, UnmeasuredTensors):
         return table.measure(labels)
     return trace.table(TENSORS).iloc[list(labels)]
+
+
+def records(rows: pd.DataFrame) -> list[dict[str, Any]]:
+    """Each row with its `label`, and None for a missing count. Much faster than `to_dict`."""
+    missing: Any = None
+    columns = [
+        (values if name in MEASURES else values.to_numpy(object, na_value=missing)).tolist()
+        for name, values in rows.items()
+    ]
+    names = ["label", *map(str, rows.columns)]
+    return [dict(zip(names, row, strict=True)) for row in zip(rows.index, *columns, strict=True)]
 
 
 def shape_text(shape: Iterable[int]) -> str:

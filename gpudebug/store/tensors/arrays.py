@@ -1,6 +1,7 @@
 """The values of a row of TENSORS."""
 
 import operator
+import reprlib
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -24,10 +25,8 @@ def tensor_array(trace: Trace, label: int) -> NDArray[Any]:
     except TypeError:
         position = -1
     if not 0 <= position < len(listing):
-        labels = f"0 to {len(listing) - 1}" if len(listing) else "none"
-        raise UsageError(
-            f"There is no tensor {label!r}. Give a label of `rec.tensors.index`: {labels}."
-        )
+        labels = f"the labels 0 to {len(listing) - 1}" if len(listing) else "no rows"
+        raise UsageError(f"There is no tensor {reprlib.repr(label)}. `rec.tensors` has {labels}.")
     row = listing.iloc[position].to_dict()
     if not row["blob"]:
         why = row["note"] or "only its statistics were recorded"

@@ -73,7 +73,7 @@ class TensorsPanel(Panel):
         self.widget = ipywidgets.VBox([controls, self.plot, self.table, self.inspector])
         self.widget.add_class("gd")
         self._show_default()
-        self.filter.observe(self._apply_filter, "value")
+        self.filter.observe(self._filter_changed, "value")
         self.first.on_click(self._go_to_first)
         self.table.observe(self._picked, "selected")
         self.plot.observe(self._picked, "selected")
@@ -94,7 +94,11 @@ class TensorsPanel(Panel):
     def _columns(self) -> list[Column]:
         return [column for column in COLUMNS if column.name != "rank" or self._rows["rank"].any()]
 
-    def _apply_filter(self, change: Any = None) -> None:
+    def _filter_changed(self, change: Any) -> None:
+        self._user_chose = True
+        self._apply_filter()
+
+    def _apply_filter(self) -> None:
         with self._lock, muted():
             rows = self._rows[self._rows[FILTERS[self.filter.value]]]
             self.table.set_frame(rows, self._columns())

@@ -4,11 +4,13 @@ import difflib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from gpudebug.formats.dumps.names import comparable
+from gpudebug.store.tables.tensors import records
 
 Row = dict[Any, Any]
 
@@ -30,7 +32,7 @@ class Call:
     first: Row
     rows: dict[tuple[str, int], Row]  # by io and slot; each also has its `label`
 
-    @property
+    @cached_property
     def op(self) -> str:
         """`cupy.add`, `numpy.add`, `+` and `+=` are one operation."""
         op: str = self.first["op"]
@@ -57,9 +59,8 @@ Pair = tuple[Call | None, Call | None]
 
 def calls_of(table: pd.DataFrame) -> list[Call]:
     calls: dict[Any, Call] = {}
-    for label, row in enumerate(table.to_dict("records")):
-        row["label"] = label
-        key = ("row", label) if row["call_id"] is None else row["call_id"]
+    for row in records(table):
+        key = ("row", row["label"]) if row["call_id"] is None else row["call_id"]
         calls.setdefault(key, Call(row, {})).rows[row["io"], row["slot"]] = row
     return list(calls.values())
 

@@ -97,7 +97,9 @@ def _products(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
     products = dots(a, b)
     if 1e-250 < products[1:].min() <= products[1:].max() < 1e250 or not (a.any() or b.any()):
         return products
-    return dots(a * np.longdouble(1), b * np.longdouble(1))
+    return dots(
+        *(values.astype(np.promote_types(values.dtype, np.longdouble)) for values in (a, b))
+    )
 
 
 def of_statistics(before: Row, after: Row, tolerance: Tolerance) -> Errors | None:

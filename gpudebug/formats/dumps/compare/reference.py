@@ -18,7 +18,18 @@ from gpudebug.store.tensors.pieces import widened
 MAX_VALUES = 1 << 24  # of all inputs together
 MAX_PRODUCT_TERMS = 1 << 32
 MAX_GUESSES = 8
+_UFUNCS = {name: value for name, value in vars(np).items() if isinstance(value, np.ufunc)}
 _REDUCTIONS = {"sum", "mean", "prod", "var", "std", "nansum", "nanmean"}
+
+
+def can_redo(call: Call) -> bool:
+    """Whether its input tensors are all of its operands, and NumPy has the operation."""
+    op, operands = call.op.lower(), len(call.side("input"))
+    if len(call.side("output")) != 1:
+        return False
+    if op in _UFUNCS or op == "dot":
+        return operands == (2 if op == "dot" else _UFUNCS[op].nin)
+    return op in {*_REDUCTIONS, "cumsum"} and operands > 0
 
 
 def known_values(blobs: Blobs, row: Row) -> NDArray[Any] | None:
@@ -37,7 +48,7 @@ def in_float64(blobs: Blobs, call: Call, output: Row) -> Iterator[NDArray[Any]]:
     """
     op, rows = call.op.lower(), call.side("input")
     shape = parse_shape(output["shape"])
-    if not rows or len(call.side("output")) != 1:
+    if not can_redo(call):
         return
     first = rows[0]
     if op in ("sum", "mean") and size(output) == 1 and "complex" not in first["dtype"]:
@@ -53,7 +64,7 @@ def in_float64(blobs: Blobs, call: Call, output: Row) -> Iterator[NDArray[Any]]:
 
 
 def _results(op: str, inputs: list[NDArray[Any]], shape: tuple[int, ...]) -> Iterator[NDArray[Any]]:
-    array, function = inputs[0], getattr(np, op, None) if op.isidentifier() else None
+    array, function = inputs[0], getattr(np, op)
     attempts: list[tuple[list[NDArray[Any]], dict[str, Any]]] = []
     if op in _REDUCTIONS and 0 < array.ndim <= 8 and array.size:
         for count in range(1, array.ndim + 1):
@@ -64,13 +75,12 @@ def _results(op: str, inputs: list[NDArray[Any]], shape: tuple[int, ...]) -> Ite
     elif op == "cumsum":
         axes_tried = range(array.ndim) if shape == array.shape else [None]
         attempts += [([array], {"axis": axis}) for axis in axes_tried]
-    elif op in ("matmul", "dot") and len(inputs) == 2:
+    elif op in ("matmul", "dot"):
         if math.prod(shape) * max(array.shape[-1:], default=1) <= MAX_PRODUCT_TERMS:
             attempts.append((inputs, {}))
-    elif isinstance(function, np.ufunc) and (function.nin, function.nout) == (len(inputs), 1):
+    elif op in _UFUNCS:
         attempts.append((inputs, {}))
     for arguments, keywords in attempts:
-        assert function is not None
         try:
             with np.errstate(all="ignore"):
                 result = np.asarray(function(*arguments, **keywords))

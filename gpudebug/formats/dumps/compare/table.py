@@ -1,6 +1,7 @@
 """A row per pair of tensors: how far apart they are, and what that means."""
 
 import math
+import struct
 from typing import Any
 
 import pandas as pd
@@ -106,7 +107,7 @@ class _Comparer:
         self, calls: tuple[Call, Call], a: Row, b: Row, inputs: list[Row], typical: float
     ) -> Tolerance:
         coarsest = max(precision(a["dtype"]), precision(b["dtype"]))
-        key = (a["shape"], *(str(row[name]) for row in (a, b) for name in MEASURES))
+        key = a["shape"], struct.pack("8d", *map(a.get, MEASURES), *map(b.get, MEASURES))
         if self._rtol is not None:
             allowed = Tolerance(self._rtol, self._rtol * typical)
         elif coarsest == tolerance.EXACT:
@@ -127,7 +128,7 @@ class _Comparer:
     ) -> str:
         if found.verdict != DIFFERENT and self._references_left <= MAX_REFERENCES // 2:
             return ""  # the rest are saved for real differences
-        if not self._references_left:
+        if not (self._references_left and reference.can_redo(calls[0])):
             return ""
         nearest = []
         for blobs, call, output in zip(self._blobs, calls, outputs, strict=True):
