@@ -1,6 +1,5 @@
 """What sampling costs a busy cell, and what vitals and logging cost while they are off."""
 
-import logging
 import os
 import time
 import timeit
@@ -43,27 +42,19 @@ def sampling():
         print_row(f"CPU time, cell with {what}", process, "cell alone", thread, "s", at_most=1.01)
 
 
-def compare_ns(what, ours, peer_name, peer, at_most):
-    names = {
-        "set_vital": gpudebug.set_vital,
-        "os": os,
-        "ours": gpudebug.get_logger("BENCHMARK"),
-        "standard": logging.getLogger("benchmark"),
-    }
-    timers = [timeit.Timer(code, globals=names) for code in (ours, peer)]
+def while_off():
+    look_ups = "os.environ.get('GPUDEBUG_VITAL') or os.environ.get('TORCH_VITAL')"
+    names = {"set_vital": gpudebug.set_vital, "os": os}
+    timers = [timeit.Timer(code, globals=names) for code in ("set_vital('a', 'b', 1.0)", look_ups)]
     seconds = best_seconds(*(lambda timer=timer: timer.timeit(CALLS) for timer in timers))
-    ours_ns, peer_ns = (each / CALLS * 1e9 for each in seconds)
-    print_row(what, ours_ns, peer_name, peer_ns, "ns", at_most=at_most)
+    ours, peer = (each / CALLS * 1e9 for each in seconds)
+    print_row("set_vital while off", ours, "its two look-ups", peer, "ns", at_most=1.25)
 
 
 def main():
     if gpudebug.vitals_enabled():
         raise SystemExit("Unset GPUDEBUG_VITAL and TORCH_VITAL: this measures vitals while off.")
-    look_ups = "os.environ.get('GPUDEBUG_VITAL') or os.environ.get('TORCH_VITAL')"
-    compare_ns("set_vital while off", "set_vital('a', 'b', 1.0)", "two look-ups", look_ups, 1.25)
-    compare_ns(
-        "a log call while off", "ours.debug('%s', 1)", "logging", "standard.debug('%s', 1)", 1.25
-    )
+    while_off()
     sampling()
 
 

@@ -21,36 +21,45 @@ NO_TASK = "(no task)"  # data that came from another worker, or from disk
 
 
 def worker_peaks(trace: Trace) -> pd.DataFrame:
-    """A row per worker and device, GPUs first and then by peak.
+    """A row per worker and device that held anything, GPUs first and then by peak.
 
-    `task` and `line` (if it is the user's) made the allocation that reached the peak, and
-    `holder` is the task whose blocks made up most of it (`holder_bytes`). All are empty if the
-    peak was at the start. Devices on which a worker held nothing are left out.
+    `task` made most of what was live at the peak (`task_bytes`), mostly on `line` if that is the
+    user's. `last_task` made the newest of those blocks. All are empty for a peak at the start.
     """
     book, used, lanes = ledger(trace), usage(trace, "device"), trace.table(LANES)
     group_of_lane = used.group_of_pool[book.pool_of_lane]
-    peak_seq = used.groups["peak_seq"].to_numpy()
-
     seq = np.flatnonzero(book.action == Action.ALLOCATE)
-    lane, freed = book.lane_id[seq], book.partner[seq]
-    peak = peak_seq[group_of_lane[lane]]
-    live = (seq <= peak) & ((freed < 0) | (freed > peak))
-    nbytes = np.bincount(lane[live], book.delta_bytes[seq[live]], len(lanes)).astype(np.int64)
-    tasks = lanes["task"].replace("", NO_TASK).to_numpy(object)
-    held = pd.DataFrame({"group_id": group_of_lane, "holder": tasks, "holder_bytes": nbytes})
-    held = held[nbytes > 0].groupby(["group_id", "holder"], as_index=False).sum()
-    most = held.sort_values("holder_bytes").drop_duplicates("group_id", keep="last")
+    peak = used.groups["peak_seq"].to_numpy()[group_of_lane[book.lane_id[seq]]]
+    freed = book.partner[seq]
+    seq = seq[(seq <= peak) & ((freed < 0) | (freed > peak))]
 
-    peaks = used.groups.join(most.set_index("group_id")).assign(task="", line="")
-    risen = peak_seq >= 0
-    peaks.loc[risen, "task"] = tasks[book.lane_id[peak_seq[risen]]]
-    peaks.loc[risen, "line"] = _user_lines(trace)[book.line_id[peak_seq[risen]]]
-    peaks = peaks.fillna({"holder": "", "holder_bytes": 0}).astype({"holder_bytes": "int64"})
+    live = {"lane_id": book.lane_id[seq], "line_id": book.line_id[seq], "seq": seq}
+    held = pd.DataFrame(live | {"task_bytes": book.delta_bytes[seq]})
+    held = held.groupby(["lane_id", "line_id"], as_index=False).agg(
+        {"task_bytes": "sum", "seq": "max"}
+    )
+    held = held.assign(
+        group_id=group_of_lane[held["lane_id"]],
+        task=lanes["task"].replace("", NO_TASK).to_numpy(object)[held["lane_id"]],
+        line=_user_lines(trace)[held["line_id"]],
+    )
+    by_line = held.groupby(["group_id", "task", "line"], as_index=False)[["task_bytes"]].sum()
+    by_task = by_line.sort_values("task_bytes").groupby(["group_id", "task"], as_index=False)
+    totals = by_task.agg({"task_bytes": "sum", "line": "last"}).sort_values("task_bytes")
+    # Dask's own small buffers often tip a peak, and say nothing of its cause.
+    newest = held[held["task"] != NO_TASK].sort_values("seq").groupby("group_id")["task"].last()
+
+    peaks = used.groups.join(totals.groupby("group_id").last()).assign(last_task=newest)
     peaks = peaks[(peaks["worker"] != "") & (peaks["peak_bytes"] > 0)]
-    peaks = peaks.assign(on_host=lambda rows: rows["device"] == "host")
+    texts = ["task", "line", "last_task"]
+    peaks = peaks.astype(dict.fromkeys(texts, object)).assign(on_host=peaks["device"] == "host")
+    peaks = peaks.assign(
+        task_bytes=peaks["task_bytes"].fillna(0).astype("int64"),
+        **{name: peaks[name].where(peaks[name].notna(), "") for name in texts},
+    )
     peaks = peaks.sort_values(["on_host", "peak_bytes"], ascending=[True, False], kind="stable")
-    columns = ["worker", "device", "memory", "peak_bytes", "end_bytes", "task", "line"]
-    return peaks[[*columns, "holder", "holder_bytes"]].reset_index(drop=True)
+    columns = ["worker", "device", "memory", "peak_bytes", "end_bytes", "task_bytes", *texts]
+    return peaks[columns].reset_index(drop=True)
 
 
 def findings(trace: Trace) -> list[Finding]:
@@ -67,16 +76,15 @@ def findings(trace: Trace) -> list[Finding]:
 
 def _highest(peaks: pd.DataFrame, worker_count: int) -> Finding:
     top = peaks.iloc[0]
+    made = f"{format_bytes(top['task_bytes'])} of it made {_in_task(top['task'], top['line'])}"
     headline = (
         f"The highest peak of {format_count(worker_count, 'worker')}: "
         f"{format_bytes(top['peak_bytes'])} on worker {top['worker']} ({top['device']}), "
-        + (f"{_in_task(top['task'], top['line'])}." if top["task"] else "held from the start.")
+        f"{made if top['task'] else 'held from the start'}."
     )
     details = []
-    if top["holder"] != top["task"]:
-        details.append(
-            f"{format_bytes(top['holder_bytes'])} of it was made {_in_task(top['holder'])}."
-        )
+    if top["last_task"] not in ("", top["task"]):
+        details.append(f"Task {top['last_task']} was the last to add to it.")
     alike = peaks[(peaks["device"] == "host") == (top["device"] == "host")]
     if len(alike) == 1:
         return Finding(Severity.SUMMARY, headline, details)
@@ -91,11 +99,11 @@ def _highest(peaks: pd.DataFrame, worker_count: int) -> Finding:
         "Worker": shown["worker"],
         "Device": shown["device"],
         "Peak": shown["peak_bytes"].map(format_bytes),
-        "Reached in": shown["task"],
         "Most of it from": [
-            f"{holder} ({format_bytes(nbytes)})" if holder else ""
-            for holder, nbytes in zip(shown["holder"], shown["holder_bytes"], strict=True)
+            f"{task} ({format_bytes(nbytes)})" if task else ""
+            for task, nbytes in zip(shown["task"], shown["task_bytes"], strict=True)
         ],
+        "Last added to by": shown["last_task"],
     }
     return Finding(Severity.SUMMARY, headline, details, pd.DataFrame(table))
 

@@ -22,11 +22,10 @@ _HEADER = re.compile(
     r"\[(?P<filename>.{0,4096}?):(?P<lineno>\d{1,18})\] ?"
 )
 _FUNCTION = re.compile(r"(.*?)\](?: |$)")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def claims(path: Path, head: bytes) -> bool:
-    return bool(_HEADER.search(_COLOUR.sub("", head.decode("utf-8", "replace"))))
+    return bool(_HEADER.search(vitals_text.COLOUR.sub("", head.decode("utf-8", "replace"))))
 
 
 def read(path: Path) -> Trace:
@@ -35,7 +34,7 @@ def read(path: Path) -> Trace:
     vitals = []
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         for number, raw in enumerate(file, 1):
-            line = _COLOUR.sub("", raw.rstrip("\n"))
+            line = vitals_text.COLOUR.sub("", raw.rstrip("\n"))
             if header := _HEADER.search(line):
                 record, text = _record(header, f"{path} line {number}")
                 records.append(record)

@@ -11,7 +11,8 @@ from gpudebug.store.tables.vitals import VITALS
 from gpudebug.store.trace import Trace
 
 DESCRIPTION = "output with [TORCH_VITAL] lines"
-MARK = "[TORCH_VITAL] "
+MARK = "[TORCH_VITAL]"
+COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 # As written, two tabs and a space precede the value. A terminal makes spaces of the tabs, and an
 # editor strips them from a line whose value is empty.
@@ -20,7 +21,7 @@ _LINE = re.compile(r"([^\t]*?)\t+ ?(.*)|(.*?) {2,}(.*)|(\S+) ?(.*)")
 
 def claims(path: Path, head: bytes) -> bool:
     """The lines are printed at exit, so they may be anywhere."""
-    if not head or b"\0" in head[:1024]:
+    if not head:
         return False
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         return content.find(MARK.encode()) >= 0
@@ -39,13 +40,13 @@ def read(path: Path) -> Trace:
                 unreadable.append(number)
     if not rows:
         raise FormatError(
-            f"{path} has no vital: no line with {MARK.strip()} goes on with name.attr and a value. "
+            f"{path} has no vital: no line with {MARK} goes on with name.attr and a value. "
             "Load the output of a run with TORCH_VITAL=1."
         )
     notes = []
     if unreadable:
         more = f" and {len(unreadable) - 1:,} more" if unreadable[1:] else ""
-        text = f"Skipped line {unreadable[0]:,}{more}: {MARK.strip()} with no name.attr after it."
+        text = f"Skipped line {unreadable[0]:,}{more}: {MARK} with no name.attr after it."
         notes.append({"kind": "dropped", "text": text})
     meta = {"origin": "vitals", "title": path.name, "status": "ok", "timed": False}
     return Trace(meta, tables={VITALS.name: VITALS.build(rows), NOTES.name: NOTES.build(notes)})
@@ -53,11 +54,12 @@ def read(path: Path) -> Trace:
 
 def parse_line(line: str) -> dict[str, Any] | None:
     """A row of the vitals table. Both names may hold dots; the split is at the first."""
-    match = _LINE.fullmatch(line.partition(MARK)[2].rstrip("\r\n"))
+    text = COLOUR.sub("", line.partition(MARK)[2]).replace("\xa0", " ")  # as copied from a web page
+    match = _LINE.fullmatch(text.lstrip().rstrip("\r\n"))
     if not match:
         return None
     key, value = (group for group in match.groups() if group is not None)
-    name, dot, attr = key.partition(".")
+    name, dot, attr = key.rstrip().partition(".")
     if not dot or "\\t" in key:  # a string literal that holds such a line, as in a notebook file
         return None
     return {"name": name, "attr": attr, "value": value, "type": "str"}

@@ -75,16 +75,19 @@ class SubmoduleLogger(logging.Logger):
 
 def _first_argument(caller: FrameType) -> str | None:
     """The source of the first argument in the call that this frame is making."""
-    call = inspect.getframeinfo(caller, context=0).positions
-    try:
-        tree = ast.parse("".join(linecache.getlines(caller.f_code.co_filename)))
-    except SyntaxError:
+    place = inspect.getframeinfo(caller, context=0).positions
+    if not (place and place.lineno and place.end_lineno):
         return None
-    for node in ast.walk(tree):
-        if not (call and isinstance(node, ast.Call)):
-            continue
-        # Its end tells a call from those around it and in it.
-        if (node.end_lineno, node.end_col_offset) == (call.end_lineno, call.end_col_offset):
-            arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
-            return ast.unparse(arguments[0]) if arguments else None
-    return None
+    # The call alone is parsed, because a cell's other lines may be magics. Columns count bytes.
+    source = linecache.getlines(caller.f_code.co_filename)[place.lineno - 1 : place.end_lineno]
+    lines = [line.encode() for line in source] or [b""]
+    lines[-1] = lines[-1][: place.end_col_offset]
+    text = b"".join(lines)[place.col_offset :]
+    try:
+        call = ast.parse(b"(" + text + b")", mode="eval").body
+    except (SyntaxError, ValueError):
+        return None
+    if not isinstance(call, ast.Call):
+        return None
+    arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
+    return ast.unparse(arguments[0]) if arguments else None

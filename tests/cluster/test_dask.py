@@ -131,8 +131,8 @@ def test_workers_are_merged_on_one_clock_with_their_tasks(client, cluster, tmp_p
     assert rec.logs[["worker", "message"]].to_numpy().tolist() == [["b", "from a task"]]
     assert rec.vitals.query("name == 'Job'")[["worker", "value"]].to_numpy().tolist() == [["b", 7]]
     report = rec.report()
-    assert "11.0 MiB on worker a (host), in task scale" in report
-    assert "8.0 MiB of it was made in task load" in report
+    assert "11.0 MiB on worker a (host), 8.0 MiB of it made in task load" in report
+    assert "Task scale was the last to add to it" in report
     assert notes(rec, "dropped") == [] and "Dask client is active" not in report
     assert list(cluster.scratch.glob("*/recordings/*")) == []
 

@@ -133,6 +133,14 @@ def test_the_not_none_check_names_what_was_none():
     assert log.check_not_none(0) == 0
     with pytest.raises(RuntimeError, match=r"layers\.get\('fc'\) is None"):
         len(log.check_not_none(layers.get("fc")))
+    with pytest.raises(RuntimeError, match=r"layers\['fc'\] is None"):
+        (
+            get_logger("größe")
+            .check_not_none(
+                value=layers["fc"],  # on a line of its own
+            )
+            .bit_length()
+        )
     with pytest.raises(RuntimeError, match="the bias is None") as caught:
         log.check_not_none(None, "the bias")
     assert caught.value.location.filename == HERE

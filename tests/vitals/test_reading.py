@@ -23,7 +23,7 @@ def load(tmp_path, text):
     [
         OUTPUT,
         "\ufeff" + OUTPUT.replace("\n", "\r\n"),
-        OUTPUT.expandtabs(),
+        OUTPUT.expandtabs().replace(" ", "\xa0").replace("\n", "\x1b[0m\n"),
         "\n".join(line.rstrip() for line in OUTPUT.splitlines()),
         OUTPUT.replace("[TORCH", "100%|██| [rank0]: [TORCH"),
         "chatter\n" * 200_000 + OUTPUT,
