@@ -66,9 +66,10 @@ def findings(trace: Trace) -> list[Finding]:
 
 def _died_in(trace: Trace, call: Call) -> Finding:
     site = call.site
+    place = f"{site.filename} line {site.lineno}"
     return Finding(
         Severity.ERROR,
-        f"The process died in {call.target} (call {call.id}), at {site.filename} line {site.lineno}.",
+        f"The process died in {call.target} (call {call.id}), at {place}.",
         [line for line in _source_lines(trace, [site]) if line],
         next_step='gpudebug.recover().export_replay("crash.py") writes a replay that ends with it',
     )

@@ -159,12 +159,15 @@ static PyObject *answer_or(PyObject *answer, PyObject *value) {
 }
 
 TAP(context) {
-    if (!state.active || kind_of(args[1]) != KIND_LIBRARY || is_paused()) return Py_NewRef(args[1]);
+    int is_traced = state.active && (kind_of(args[1]) == KIND_LIBRARY || find_tracked(args[1]));
+    if (!is_traced || is_paused()) return Py_NewRef(args[1]);
     return answer_or(ask("context", "(OO)", args[0], args[1]), args[1]);
 }
 
 static PyObject *tap_adopt(PyObject *module, PyObject *function) {
-    return answer_or(state.active ? ask("adopt_function", "(O)", function) : NULL, function);
+    int status = state.active ? swap_code(function) : 1;
+    if (status) return status < 0 ? NULL : Py_NewRef(function);
+    return answer_or(ask("adopt_function", "(O)", function), function);
 }
 
 TAP(settle) {

@@ -11,7 +11,7 @@ from gpudebug.capture.api import _taps, effects
 from gpudebug.capture.api.arrays import Arrays
 from gpudebug.capture.api.device import Cuda, Unreadable
 from gpudebug.capture.api.literals import NotCode
-from gpudebug.capture.api.memory import holds_only_bytes, is_array, is_device_array
+from gpudebug.capture.api.memory import holds_only_bytes, is_array, is_device_array, place_of
 from gpudebug.capture.api.names import DEVICE_LIBRARIES, module_of, package_of
 from gpudebug.capture.api.objects import Objects
 from gpudebug.capture.api.observer import ObservedCall
@@ -58,12 +58,8 @@ class Attention:
             self._before_device_call(call, args, kwargs)
         if call.skipped:
             self._writer.amend(call.id, "skipped", call.skipped)
-            if call.skipped == "a raw pointer" or not (
-                call.skipped.endswith(" a file") or call.written
-            ):
-                call.device_inputs = [
-                    a for a in effects.leaves([args, kwargs]) if is_device_array(a)
-                ]
+            if not call.skipped.endswith(" a file"):
+                call.device_inputs = _may_be_written(call, args, kwargs)
             _taps.untraced_code_runs()
         elif package == "scipy" or target.module in ("numpy.random", "numpy.matlib"):
             draws = target.module == "numpy.random" and hasattr(np.random.RandomState, target.name)
@@ -166,3 +162,14 @@ class Attention:
                 for key, array in by_id.items()
             ]
             self._writer.amend(call_id, "outputs", tuple(saved))
+
+
+def _may_be_written(call: OpenCall, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Device memory is not watched, so whatever a skipped call could reach is saved after it."""
+    given = (
+        [] if call.written else [a for a in effects.leaves([args, kwargs]) if is_device_array(a)]
+    )
+    if not (addresses := effects.addresses(call.target, args, kwargs)):
+        return given
+    buffers = ((a, place_of(a).buffer) for a in _taps.all_tracked() if is_device_array(a))
+    return given + [a for a, (low, high) in buffers if any(low <= n < high for n in addresses)]

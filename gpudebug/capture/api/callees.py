@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpudebug.capture.api import effects
+from gpudebug.capture.api import _taps, effects
 from gpudebug.capture.api.codes import Action, Kind, Scope
 from gpudebug.capture.api.memory import is_array
 from gpudebug.capture.api.names import LIBRARIES, module_of, package_of, public_name
@@ -64,6 +64,11 @@ def kind_of_type(kind: type) -> Kind:
     return Kind.USER if _is_users_class(kind) else Kind.FOREIGN
 
 
+def is_foreign_context(kind: type) -> bool:
+    """The libraries return some context managers that are not of their own classes."""
+    return package_of(kind) in ("contextlib", "uarray") and hasattr(kind, "__enter__")
+
+
 def is_named_tuple(kind: type) -> bool:
     """SciPy's results that can have attributes beyond their items are objects like any other."""
     has_fields = issubclass(kind, tuple) and hasattr(kind, "_fields")
@@ -116,6 +121,13 @@ def _method(callee: Any, receiver: Any) -> Callee:
     name = _method_name(callee, owner)
     if receiver is global_generator() and vars(np.random).get(name) is callee:
         return _traced(Scope.OBJECT, Target(Form.FUNCTION, name, "numpy.random"), callee)
+    if is_foreign_context(owner):
+        is_followed = _taps.find(receiver)
+        return (
+            _traced(Scope.NONE, Target(Form.METHOD, name), callee, receiver)
+            if is_followed
+            else Callee(Scope.NONE, Action.FOREIGN)
+        )
     kind = kind_of_type(owner)
     if kind >= Kind.SCALAR or (owner.__name__ == "ufunc" and _is_traced(owner)):
         # An answer shared by all of these would be taken for `numpy.random.rand` as well.

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from gpudebug.capture.api.memory import is_array, is_device_array
-from gpudebug.capture.api.names import DEVICE_LIBRARIES, package_of
+from gpudebug.capture.api.names import package_of
 from gpudebug.store.calls import Form, Target
 
+RAW_POINTER = "a raw pointer"
 WRITING_METHODS = frozenset(
     {"sort", "partition", "fill", "put", "resize", "itemset", "setfield", "setflags", "set"}
     | {"scatter_add", "scatter_max", "scatter_min", "harden_mask", "soften_mask", "shrink_mask"}
@@ -76,14 +77,16 @@ def skip_reason(target: Target, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         return "reads the clock" if is_now else ""
     if name in _MAY_READ_CLOCK:
         return "measures the device"
-    on_device = package(target, args[0] if args else None) in DEVICE_LIBRARIES
-    if on_device and (
-        is_kernel(args[0] if args else None) or target.module.startswith("cupy.cuda")
-    ):
-        numbers = (v for v in leaves([args, kwargs]) if type(v) in (int, np.uint64, np.int64))
-        if any(number >= _LOWEST_DEVICE_ADDRESS and _is_address(int(number)) for number in numbers):
-            return "a raw pointer"
-    return ""
+    return RAW_POINTER if addresses(target, args, kwargs) else ""
+
+
+def addresses(target: Target, args: Sequence[Any], kwargs: dict[str, Any]) -> list[int]:
+    """The integers among the arguments of a kernel or a CUDA call that are pointers."""
+    receiver = args[0] if args else None
+    if not is_kernel(receiver) and not target.module.startswith(("cupy.cuda", "cupy_backends")):
+        return []
+    numbers = [int(v) for v in leaves([args, kwargs]) if type(v) in (int, np.uint64, np.int64)]
+    return [n for n in numbers if _LOWEST_DEVICE_ADDRESS <= n < 1 << 57 and _is_address(n)]
 
 
 def _is_address(number: int) -> bool:

@@ -5,17 +5,18 @@ import __future__
 import ast
 import builtins
 import gc
+import inspect
 import linecache
 import pickle
 import re
 import sys
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from importlib.machinery import SourceFileLoader
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from gpudebug.capture.api import _taps
@@ -23,6 +24,14 @@ from gpudebug.capture.api.statements import Tapper
 from gpudebug.capture.sources import is_user_file
 
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
+_DYNAMO_FILE = "torch/_dynamo/eval_frame.py"
+_COMPILES = (
+    "compile",
+    "Module.compile",
+    "_TorchDynamoContext.__call__.<locals>.compile_wrapper",
+    "_TorchDynamoContext.__call__.<locals>._fn",
+)
+_INLINE = ("comp>", "<genexpr>")
 _UNCOMPILABLE = (SyntaxError, ValueError, RecursionError)
 
 # Trees that were given to `rewrite`, pickled. Under `%%time` or `exec` they are the only source.
@@ -46,29 +55,43 @@ def rewrite(tree: ast.Module) -> ast.Module:
 
 
 class Functions:
-    def __init__(self) -> None:
+    def __init__(self, note: Callable[[str], None]) -> None:
+        self._note = note
+        self._tapped: dict[int, CodeType] = {}  # by the id of the original
         self._originals: dict[int, CodeType] = {}  # by the id of the tapped code
-        self._tapped: dict[int, CodeType | None] = {}  # by the id of the original
-        self._alive: list[CodeType] = []  # so that those ids stay true
-        self._files: set[str] = set()
+        self._seen: dict[int, CodeType] = {}  # which also keeps those ids true
+        self.swapping = False
 
     def start(self) -> None:
-        _taps.hide_code(self._originals)
         SourceFileLoader.get_code = _get_tapped_code  # type: ignore[method-assign]
-        for filename, functions in _taps.functions_by_file(gc.get_objects()).items():
-            if is_user_file(filename):
-                for function in functions:
-                    self.adopt(function)
+        _taps.start_swapping(self._tapped, self._originals)
+        self.swapping = True
+        by_file = _taps.functions_by_file(gc.get_objects())
+        for filename, functions in by_file.items():
+            for function in functions if filename.endswith(_DYNAMO_FILE) else ():
+                self.make_way_for_torch(function)
+        for filename, functions in by_file.items():
+            for function in functions if is_user_file(filename) else ():
+                self.adopt(function)
 
     def stop(self) -> None:
+        self.swapping = False
+        _taps.stop_swapping()
         if vars(SourceFileLoader).get("get_code") is _get_tapped_code:
             del SourceFileLoader.get_code
-        # Searched for again, because tapped functions have made closures meanwhile.
-        by_file = _taps.functions_by_file(gc.get_objects()) if self._files else {}
-        for filename in self._files:
-            for function in by_file.get(filename, ()):
-                self.restore(function)
-        _taps.hide_code(None)
+
+    def make_way_for_torch(self, callee: Any) -> None:
+        """`torch.compile` compiles the code that a frame really runs, in any function."""
+        function = getattr(callee, "__func__", None) if type(callee) is MethodType else callee
+        if not self.swapping or type(function) is not FunctionType:
+            return
+        code = function.__code__
+        if code.co_qualname.startswith(_COMPILES) and "/torch/" in code.co_filename:
+            self.stop()
+            self._note(
+                "torch.compile is in use, so calls inside your functions were not traced. What "
+                "they did to arrays is saved as snapshots."
+            )
 
     def is_tapped(self, function: FunctionType) -> bool:
         return id(_taps.running_code(function)) in self._originals
@@ -76,34 +99,18 @@ class Functions:
     def adopt(self, function: FunctionType) -> bool:
         """Returns whether the function now has taps."""
         code = _taps.running_code(function)
-        if id(code) in self._originals:
-            return True
-        if id(code) not in self._tapped:
-            self._tapped[id(code)] = self._find_tapped(code, function.__globals__)
-            self._alive.append(code)
-        tapped = self._tapped[id(code)]
-        if tapped is None or function.__builtins__ is not vars(builtins):  # type: ignore[attr-defined]
+        if not self.swapping or function.__builtins__ is not vars(builtins):  # type: ignore[attr-defined]
             return False
-        self._originals[id(tapped)] = code
-        function.__code__ = tapped
-        return True
-
-    def restore(self, function: FunctionType) -> None:
-        if original := self._originals.get(id(_taps.running_code(function))):
-            function.__code__ = original
-
-    def _find_tapped(self, code: CodeType, module_globals: dict[str, Any]) -> CodeType | None:
-        filename, flags = code.co_filename, code.co_flags & _FUTURE_FLAGS
-        for source in _sources(filename, module_globals):
-            pairs = _tapped_versions(source, filename, flags)
-            if code in pairs:
-                self._files.add(filename)
-                for inner in _nested([code]):
-                    if tapped := pairs.get(inner):
-                        self._originals.setdefault(id(tapped), inner)
-                        self._alive.append(tapped)
-                return pairs[code]
-        return None
+        if id(code) not in self._seen:
+            self._seen[id(code)] = code
+            sources = _sources(code.co_filename, function.__globals__)
+            versions = (
+                _tapped_versions(s, code.co_filename, code.co_flags & _FUTURE_FLAGS)
+                for s in sources
+            )
+            if tapped := next((pairs[code] for pairs in versions if code in pairs), None):
+                self._tapped[id(code)], self._originals[id(tapped)] = tapped, code
+        return _taps.swap_code(function) or self.is_tapped(function)
 
 
 def _sources(filename: str, module_globals: dict[str, Any]) -> Iterator[str | bytes]:
@@ -139,7 +146,23 @@ def _tapped_versions(source: str | bytes, filename: str, flags: int) -> dict[Cod
         for place, codes in originals.items():
             if len(codes) == len(tapped[place]):
                 pairs.update(zip(codes, tapped[place], strict=True))
-    return pairs
+    originals_by_id = {id(tapped): original for original, tapped in pairs.items()}
+    return {
+        original: _defining_originals(code, originals_by_id) for original, code in pairs.items()
+    }
+
+
+def _defining_originals(code: CodeType, originals_by_id: dict[int, CodeType]) -> CodeType:
+    """Inner functions start out untapped like any other, so that none is left with taps."""
+
+    def replaced(value: Any) -> Any:
+        if not isinstance(value, CodeType):
+            return value
+        is_function = value.co_flags & inspect.CO_OPTIMIZED and not value.co_name.endswith(_INLINE)
+        original = originals_by_id.get(id(value)) if is_function else None
+        return original or _defining_originals(value, originals_by_id)
+
+    return code.replace(co_consts=tuple(map(replaced, code.co_consts)))
 
 
 def _compile(tree: ast.Module, filename: str, flags: int) -> CodeType:

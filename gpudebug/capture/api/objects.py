@@ -3,14 +3,13 @@
 import io
 import pickle
 import pkgutil
-from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import numpy as np
 
 from gpudebug.capture.api import _taps, device
 from gpudebug.capture.api.arrays import Arrays, is_plain_array
-from gpudebug.capture.api.callees import is_named_tuple, kind_of_type
+from gpudebug.capture.api.callees import is_foreign_context, is_named_tuple, kind_of_type
 from gpudebug.capture.api.codes import Kind
 from gpudebug.capture.api.literals import SIMPLE_TYPES, NotCode, describe, literal
 from gpudebug.capture.api.memory import is_array
@@ -151,7 +150,8 @@ class Objects:
             if value is np.ma.masked:
                 return Named("numpy.ma", "masked")
             is_object = kind >= Kind.SCALAR and not isinstance(value, np.bool_)
-            if made_by is not None and is_object and is_importable_in_replay(type(value)):
+            is_object = is_object and is_importable_in_replay(type(value))
+            if made_by is not None and (is_object or is_foreign_context(type(value))):
                 return Ref(self.follow(value, made_by))
             if not isinstance(value, str | bytes | bytearray) or len(value) <= LONGEST_PLAIN_RESULT:
                 return literal(value)
@@ -204,7 +204,7 @@ class _Pickler(pickle.Pickler):
             return _rebuilding_masked(value.data, mask, state["_fill_value"], value.hardmask)
         if module_of(type(value)).startswith("cupy.random"):
             raise NotCode(UNKNOWN_DEVICE_STATE)
-        is_code = isinstance(value, type | FunctionType | BuiltinFunctionType)
+        is_code = callable(value) and hasattr(value, "__qualname__")
         if not is_importable_in_replay(value if is_code and module_of(value) else type(value)):
             raise NotCode(describe(value))
         return NotImplemented

@@ -32,8 +32,8 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class Tapper(ExpressionTapper):
-    """Without `in_functions`, each function is compiled as written and tapped when it is defined,
-    so that it has an original to go back to."""
+    """Without `in_functions` their bodies stay as written: `adopt` swaps in tapped code when a
+    function is defined, so that it has an original to go back to."""
 
     def __init__(self, in_functions: bool) -> None:
         super().__init__()
@@ -201,11 +201,15 @@ class Tapper(ExpressionTapper):
 
     def visit_FunctionDef(self, node: Function) -> ast.stmt:
         self._defaults(node.args)
-        if not self._in_functions:
-            node.decorator_list.append(tap(node, "adopt").func)
-            return node
+        node.decorator_list = [
+            *(
+                tap(d, "spread", self.site(d, SiteForm.CALL), self.visit(d))
+                for d in node.decorator_list
+            ),
+            tap(node, "adopt").func,
+        ]
         start = 0 if ast.get_docstring(node, clean=False) is None else 1
-        if node.body[start:]:
+        if self._in_functions and node.body[start:]:
             with self._new_scope():
                 node.body[start:] = self._closed_by("leave", self._block(node.body[start:]))
         return node
@@ -214,8 +218,7 @@ class Tapper(ExpressionTapper):
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
         self._defaults(node.args)
-        if not self._in_functions:
-            return tap(node, "adopt", node)
-        with self._new_scope():
-            node.body = tap(node.body, "leave", self.visit(node.body))
-        return node
+        if self._in_functions:
+            with self._new_scope():
+                node.body = tap(node.body, "leave", self.visit(node.body))
+        return tap(node, "adopt", node)

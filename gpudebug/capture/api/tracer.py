@@ -67,7 +67,7 @@ class Tracer:
         self._options = options = session.options
         self._log_path = os.fsencode(session.blob_path(LOG_BLOB))
         self._writer = Writer(session.blob_path(DATA_BLOB), options.max_saved_bytes)
-        self._functions = Functions()
+        self._functions = Functions(functools.partial(session.note, "unseen"))
         self._cuda = Cuda()
         self._sites: dict[int, Site] = {}
         self._targets: dict[int, Target] = {}
@@ -198,7 +198,10 @@ class Tracer:
 
     @_saving
     def callee(self, callee: Any) -> tuple[int, int, int, int, bool, bool]:
+        self._functions.make_way_for_torch(callee)
         if function := callees.users_function(callee):
+            if not self._functions.swapping:
+                return Scope.SHARED, Action.FOREIGN, -1, 0, False, False
             if self._functions.is_tapped(function):
                 return Scope.SHARED, Action.QUIET, -1, 0, False, False
             if self._functions.adopt(function):  # which changes what the answer would be kept under
@@ -320,7 +323,11 @@ class Tracer:
             returned = {id(operand.array) for operand in results}
             changed = [array for array in call.written if id(array) not in returned]
             call.observed.outputs = results + operands(changed)
-            self._observe(self.observer.after, call.observed)
+            try:
+                self._observe(self.observer.after, call.observed)
+            finally:  # Operands must die first to last, and a list lets go of its last item first.
+                operands_in_order = [*call.observed.args, *call.observed.kwargs.values()]
+                call.observed, call.written = None, operands_in_order[::-1]
 
     def _observe(self, method: Callable[[ObservedCall], None], call: ObservedCall) -> None:
         try:
@@ -364,4 +371,7 @@ def _describe(error: BaseException | None) -> Raised:
         message = str(error)[:MAX_MESSAGE_CHARACTERS]
     except Exception:
         message = ""
-    return Raised(type_name(type(error)), message)
+    return Raised(
+        Named(type_name(type(error)).module, type(error).__name__),
+        message.encode(errors="backslashreplace").decode(),
+    )

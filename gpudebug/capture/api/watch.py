@@ -92,7 +92,9 @@ class Watch:
             m for m in _taps.members(key) if isinstance(m, np.ndarray) and holds_only_bytes(m.dtype)
         ]
         covered: list[Extent] = []
-        for array in sorted(members[::-1], key=lambda array: (not array.flags.forc, -array.nbytes)):
+        for array in sorted(
+            members, key=lambda array: (not array.flags.forc, -array.nbytes, array.base is not None)
+        ):
             place = place_of(array)
             if not any(extent.holds(place.span) for extent in covered[:8]):
                 self._arrays.overwrite(array, WRITTEN_UNSEEN)

@@ -2,7 +2,9 @@
 
 import gc
 import struct
-from typing import Any
+from dataclasses import fields
+from types import UnionType
+from typing import Any, get_args, get_origin
 
 from gpudebug.errors import FormatError
 from gpudebug.store.calls.encoding import (
@@ -24,6 +26,7 @@ from gpudebug.store.calls.records import (
     Layout,
     Object,
     Release,
+    Site,
     Step,
     Target,
 )
@@ -44,6 +47,15 @@ _SINGLETONS = {ord("N"): None, ord("T"): True, ord("F"): False, ord("."): ...}
 _REF, _END, _INT, _FLOAT, _NEW_ARRAY, _NEW_SCALAR, _CONSTANT, _RECORD = b"r)idankR"
 _NDARRAY = Named("numpy", "ndarray")
 _LOG_FIELDS = ("complete", "stopped", "environment", "containers")
+
+
+def _checkable(annotation: Any) -> Any:
+    if isinstance(annotation, UnionType):
+        return tuple(map(_checkable, get_args(annotation)))
+    return object if annotation is Any else get_origin(annotation) or annotation
+
+
+_FIELD_TYPES = {kind: {f.name: _checkable(f.type) for f in fields(kind)} for kind in CLASSES}
 
 
 def has_calls(trace: Trace) -> bool:
@@ -132,6 +144,12 @@ class _Reader:
         call_id, site, target, thread, time_ns = _CALL(self.data, at)
         args, at = self.items(at + 24)
         call = Call(call_id, self.constants[target], tuple(args), (), None, self.constants[site])
+        if (
+            type(call.target) is not Target
+            or type(call.site) is not Site
+            or call_id != len(self.calls)
+        ):
+            raise ValueError("not a call")
         call.finished, call.time_ns, call.thread = False, time_ns, thread
         if self.data[at] == _END:
             at += 1
@@ -157,7 +175,7 @@ class _Reader:
         if kind is Constant:
             self.constants[record.index] = record.value
         elif kind is Object:
-            self.log.objects[record.id] = record
+            self.new(record)
         elif kind is Final:
             self.log.finals.append(record)
         elif kind is Amendment:
@@ -177,7 +195,7 @@ class _Reader:
             merged = getattr(self.calls[call_id], field) + value
             unique = tuple(dict.fromkeys(merged))
             setattr(self.calls[call_id], field, unique)
-        elif field in FIELDS[Call]:
+        elif isinstance(value, _FIELD_TYPES[Call].get(field, ())):
             setattr(self.calls[call_id], field, value)
 
     def items(self, at: int) -> tuple[list[Value], int]:
@@ -193,7 +211,7 @@ class _Reader:
         at += 1
         if tag == _REF:
             (object_id,) = _INT32(data, at)
-            return self.refs.get(object_id) or Ref(object_id), at + 4
+            return self.refs.get(object_id) or Ref(self.log.objects[object_id].id), at + 4
         if tag == _INT:
             return _INT64(data, at)[0], at + 8
         if tag == _NEW_ARRAY:
@@ -207,6 +225,8 @@ class _Reader:
         if tag == _NEW_SCALAR:
             object_id, constant, size = _THREE_INT32(data, at)
             kind, layout = self.constants[constant]
+            if type(layout) is not Layout:
+                raise ValueError("not a scalar")
             scalar = data[at + 12 : at + 12 + size]
             return self.new(
                 Object(object_id, kind, layout, -1, self.call_id, scalar)
@@ -246,6 +266,8 @@ class _Reader:
         kind = CLASSES[number]
         if kind is Target:
             items[0] = Form(items[0])
+        if not all(map(isinstance, items, _FIELD_TYPES[kind].values())):
+            raise ValueError(f"not a {kind.__name__}")
         return kind(*items[: len(FIELDS[kind])]), at
 
     def new_array(self, at: int) -> tuple[Ref, int]:

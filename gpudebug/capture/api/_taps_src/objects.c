@@ -102,7 +102,7 @@ static int watch_deaths(PyTypeObject *type) {
      * only from an unchanged destructor. Those types are seen when their memory is freed. */
     PyTypeObject *base = type;
     while (base->tp_dealloc == class_destructor()) base = base->tp_base;
-    int on_free = base->tp_finalize || !strchr(base->tp_name, '.');
+    int on_free = base->tp_finalize || (base != type && !strchr(base->tp_name, '.'));
     if (PyList_Append(state.pins, (PyObject *)type) < 0) return -1;
     if (hook_destructor(on_free ? (destructor *)&type->tp_free : &base->tp_dealloc) < 0) return -1;
     return int_map_put(&hooked_types, address(type), 0, 0);
@@ -293,6 +293,15 @@ static PyObject *py_members(PyObject *module, PyObject *arguments) {
     return members;
 }
 
+static PyObject *py_all_tracked(PyObject *module, PyObject *unused) {
+    PyObject *objects = PyList_New(0);
+    for (int32_t slot = 0; objects && slot < tracked_used; slot++) {
+        PyObject *object = tracked[slot].object;
+        if (object && Py_REFCNT(object) > 0 && PyList_Append(objects, object) < 0) Py_CLEAR(objects);
+    }
+    return objects;
+}
+
 static PyObject *py_get_state(PyObject *module, PyObject *key) {
     Storage *storage = find_storage(PyLong_AsUnsignedLongLong(key));
     return Py_NewRef(storage && storage->state ? storage->state : Py_None);
@@ -341,6 +350,7 @@ PyMethodDef object_functions[] = {
     {"watch_births", py_watch_births, METH_O},
     {"was_born", py_was_born, METH_O},
     {"members", py_members, METH_VARARGS},
+    {"all_tracked", py_all_tracked, METH_NOARGS},
     {"get_state", py_get_state, METH_O},
     {"set_state", py_set_state, METH_VARARGS},
     {NULL},

@@ -165,6 +165,7 @@ PyObject *new_callable(int32_t site, PyObject *function, int is_exit);
 
 /* functions.c */
 extern PyMethodDef function_functions[];
+int swap_code(PyObject *function);
 
 /* _taps.c */
 enum { MOST_KEPT = 64 };
