@@ -119,7 +119,8 @@ class LogsPanel(Panel):
         shown = self.table.frame
         if self.focus.time_ns is None or shown.empty:
             return None
-        return int(shown.index[abs(shown["time_ns"].to_numpy() - self.focus.time_ns).argmin()])
+        distances = abs(shown["time_ns"].to_numpy() - self.focus.time_ns)
+        return int(shown.index[int(distances.argmin())])
 
 
 def _rows(trace: Trace) -> pd.DataFrame:
