@@ -10,7 +10,7 @@ GPU_EXTRA := $(if $(CUDA),[cuda$(CUDA)])
 # The tests use the real CuPy and RMM wheels with or without a GPU.
 TEST_CUDA := $(or $(CUDA),13)
 
-.PHONY: demo lab test test-gpu lint bench clean
+.PHONY: demo lab test test-gpu test-matrix lint bench notebooks clean
 
 demo: $(VENV)/installed  ## trace a small workload, on the GPU if there is one
 	$(BIN)/gpudebug demo
@@ -25,6 +25,9 @@ test: $(VENV)/dev  ## everything that needs no GPU
 test-gpu: $(VENV)/dev  ## the CuPy, RMM and PyTorch tests on a real device
 	GPUDEBUG_TEST_GPU=1 $(BIN)/pytest -m "cupy or gpu" $(ARGS)
 
+test-matrix: $(VENV)/dev  ## the built wheel in clean environments
+	$(BIN)/python -m tests.matrix $(ARGS)
+
 lint: $(VENV)/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -34,6 +37,9 @@ lint: $(VENV)/dev
 
 bench: $(VENV)/dev
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
+
+notebooks: $(VENV)/dev
+	PATH="$(abspath $(BIN)):$$PATH" python notebooks/execute.py
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info

@@ -1,10 +1,12 @@
 """Builds the C modules: `_name.c` is a module, with further sources in `_name_src/` beside it."""
 
+import os
 from pathlib import Path
 
 import numpy
 from setuptools import Extension, setup
 
+OPTIMIZE = os.environ.get("GPUDEBUG_OPTIMIZE", "3")  # 0 builds faster, and suits a debugger
 SHARED = Path("gpudebug/native")
 
 
@@ -15,7 +17,7 @@ def extension(main: Path) -> Extension:
         sources=[str(path) for path in [main, *sorted(parts.glob("*.c"))]],
         depends=[str(path) for path in [*SHARED.glob("*.h"), *parts.glob("*.h")]],
         include_dirs=[str(SHARED), numpy.get_include()],
-        extra_compile_args=["-O3", "-std=gnu11", "-fvisibility=hidden", "-Wall"],
+        extra_compile_args=[f"-O{OPTIMIZE}", "-std=gnu11", "-fvisibility=hidden", "-Wall"],
     )
 
 

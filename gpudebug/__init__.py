@@ -14,6 +14,16 @@ if TYPE_CHECKING:
     from gpudebug.api import record as record
     from gpudebug.api import recover as recover
     from gpudebug.api import release as release
+    from gpudebug.capture.vitals import read_vitals as read_vitals
+    from gpudebug.capture.vitals import set_vital as set_vital
+    from gpudebug.capture.vitals import vitals_enabled as vitals_enabled
+    from gpudebug.errors import ErrorKind as ErrorKind
+    from gpudebug.errors import GpudebugError as GpudebugError
+    from gpudebug.errors import NonFiniteError as NonFiniteError
+    from gpudebug.formats.dumps import DumpAssembler as DumpAssembler
+    from gpudebug.formats.dumps import DumpDataBuilder as DumpDataBuilder
+    from gpudebug.log import get_logger as get_logger
+    from gpudebug.log import set_log_level as set_log_level
     from gpudebug.recording import Recording as Recording
 
 # Resolved on first use, so that `import gpudebug` costs milliseconds.

@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -14,10 +14,12 @@ from gpudebug.capture.session import Session, muted
 from gpudebug.errors import NotFoundError, UsageError
 from gpudebug.formats import registry
 from gpudebug.heap import releasing, search
-from gpudebug.plugins import resolve
 from gpudebug.recording import PathLike, Recording
 from gpudebug.store import cache, folder
 from gpudebug.store.trace import Trace
+
+if TYPE_CHECKING:
+    from gpudebug.views.diff import Diff
 
 
 class record:
@@ -34,7 +36,7 @@ class record:
 
     def __init__(self, *, save: PathLike | None = None, **options: Any) -> None:
         self._options = Options.from_keywords(options)
-        self._save = None if save is None else Path(save).absolute()
+        self._save = None if save is None else Path(save).expanduser().absolute()
         self._running: list[Session] = []
 
     def __enter__(self) -> Recording:
@@ -103,10 +105,12 @@ def diff(
     *,
     rtol: float | None = None,
     atol: float | None = None,
-) -> Any:
+) -> "Diff":
     """Which lines grew, and which tensors differ, between two recordings or files."""
+    from gpudebug.views.diff import diff as diff_traces
+
     traces = [
         (side if isinstance(side, Recording) else load(side))._trace for side in (before, after)
     ]
     with muted():
-        return resolve("views.diff:diff")(*traces, rtol=rtol, atol=atol)
+        return diff_traces(*traces, rtol=rtol, atol=atol)

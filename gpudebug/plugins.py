@@ -10,11 +10,4 @@ def resolve(name: str) -> Any:
 
 
 def resolve_all(names: Iterable[str]) -> Iterator[Any]:
-    for name in names:
-        try:
-            yield resolve(name)
-        except Exception as error:  # TEMPORARY, while registered modules are being written
-            if not (isinstance(error, ModuleNotFoundError) and "gpudebug" in str(error)):
-                import sys
-
-                print(f"plugin {name} is broken: {error!r}", file=sys.stderr)
+    return map(resolve, names)

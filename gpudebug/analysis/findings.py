@@ -33,7 +33,7 @@ class Severity(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Finding:
-    """Everything here is plain text, and `table` holds strings ready to print."""
+    """All plain text; `table` holds strings. A detail indented by four spaces is source code."""
 
     severity: Severity
     headline: str

@@ -19,6 +19,7 @@ LIBRARY_NAMES = {"cupy": "CuPy", "numpy": "NumPy", "rmm": "RMM", "torch": "PyTor
 MAX_SPACES = 6
 MAX_LINES = 5
 MIN_SHARE = 0.01  # of a space's peak, for a line to be listed; of the largest peak, for a table
+PEAK_LOOKBACK = 10_000
 MIN_CHURN = 10_000
 MAX_SOURCE_WIDTH = 70
 
@@ -58,7 +59,11 @@ def ending(trace: Trace) -> list[Finding]:
     line = lines(trace).table.iloc[book.line_id[requests[-1]]]
     live = format_bytes(usage(trace).groups["end_bytes"].sum())
     details = [f"Its last allocation was at {line['label']}, and it ended with {live} live."]
-    return [Finding(Severity.ERROR, headline, details + [line["source"]] * bool(line["source"]))]
+    return [
+        Finding(
+            Severity.ERROR, headline, details + [f"    {line['source']}"] * bool(line["source"])
+        )
+    ]
 
 
 def error_line(trace: Trace) -> list[str]:
@@ -105,8 +110,7 @@ def coverage(trace: Trace) -> list[str]:
 
 def _describe_space(trace: Trace, space: Any, with_lines: bool) -> Finding:
     headline = f"{space_name(space)}: peak {format_bytes(space.peak_bytes)}"
-    line_id = ledger(trace).line_id[space.peak_seq] if space.peak_seq >= 0 else NO_LINE
-    if line_id != NO_LINE:
+    if (line_id := _peak_line_id(trace, space)) != NO_LINE:
         headline += f" at {lines(trace).table['label'].iloc[line_id]}"
     facts = [
         f"start {format_bytes(space.start_bytes)}",
@@ -121,6 +125,19 @@ def _describe_space(trace: Trace, space: Any, with_lines: bool) -> Finding:
         facts.append(f"{format_bytes(space.unattributed_bytes)} unattributed")
     table = _top_lines(trace, space) if with_lines else None
     return Finding(Severity.REMARK, headline, [", ".join(facts)], table)
+
+
+def _peak_line_id(trace: Trace, space: Any) -> int:
+    """The line of the last sizeable block in the peak; a scalar often adds the very last bytes."""
+    if space.peak_seq < 0:
+        return NO_LINE
+    book = ledger(trace)
+    recent = slice(max(0, space.peak_seq - PEAK_LOOKBACK), space.peak_seq + 1)
+    in_space = usage(trace).group_of_pool[book.pool_of_lane[book.lane_id[recent]]] == space.Index
+    stays = (book.partner[recent] < 0) | (book.partner[recent] > space.peak_seq)
+    sizeable = book.delta_bytes[recent] >= MIN_SHARE * (space.peak_bytes - space.start_bytes)
+    candidates = book.line_id[recent][in_space & stays & sizeable]
+    return int(candidates[-1] if len(candidates) else book.line_id[space.peak_seq])
 
 
 def _top_lines(trace: Trace, space: Any) -> pd.DataFrame | None:

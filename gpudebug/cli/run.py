@@ -13,10 +13,10 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 from gpudebug.api import check_destination
+from gpudebug.capture.api import rewrite
 from gpudebug.capture.options import NAMES, Options, add_flags, given_flags
 from gpudebug.capture.session import Session
 from gpudebug.errors import NotFoundError, UsageError
-from gpudebug.plugins import resolve
 from gpudebug.store import archive
 from gpudebug.views.text import report_text
 
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     session = Session(Options(**flags))
     try:
         tree = ast.parse(script.read_bytes(), str(script))
-        tree = resolve("capture.api:rewrite")(tree) if session.options.api else tree
+        tree = rewrite(tree) if session.options.api else tree
         code = compile(tree, str(script), "exec", dont_inherit=True)
     except SyntaxError as error:
         return _exit_status(error.with_traceback(None))

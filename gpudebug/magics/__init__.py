@@ -3,20 +3,16 @@
 from typing import Any
 
 from gpudebug.magics.cell import TraceMagics
-from gpudebug.plugins import resolve_all
+from gpudebug.magics.memory import MemoryMagics
+from gpudebug.magics.replay import ReplayMagics
+from gpudebug.magics.vitals import VitalsMagics, stop_panel
 from gpudebug.store import cache
-
-LINE_MAGICS = [
-    "magics.memory:MemoryMagics",
-    "magics.replay:ReplayMagics",
-    "magics.vitals:VitalsMagics",
-]
 
 
 def load_ipython_extension(shell: Any) -> None:
     unload_ipython_extension(shell)
     magics = TraceMagics(shell)
-    shell.register_magics(magics, *resolve_all(LINE_MAGICS))
+    shell.register_magics(magics, MemoryMagics, ReplayMagics, VitalsMagics)
     magics.install()
     if (left := next(cache.unfinished(), None)) and left.mention():
         print("A traced cell did not finish, because its process died. %gpu_recover opens it.")
@@ -32,5 +28,4 @@ def unload_ipython_extension(shell: Any) -> None:
                     manager.magics[kind].pop(magic, None)
             if isinstance(magics, TraceMagics):
                 magics.uninstall()
-                for stop_panel in resolve_all(["magics.vitals:stop_panel"]):
-                    stop_panel()
+    stop_panel()

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from gpudebug.plugins import resolve
 from gpudebug.store.trace import Trace
 from gpudebug.views.text import report_text
 
@@ -28,5 +27,8 @@ def is_notebook(shell: Any) -> bool:
 
 
 def cell_view(shell: Any) -> ViewMaker:
-    maker: ViewMaker = resolve("widgets.app:CellView") if is_notebook(shell) else TextView
-    return maker
+    if not is_notebook(shell):
+        return TextView
+    from gpudebug.widgets.app import CellView
+
+    return CellView

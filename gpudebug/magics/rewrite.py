@@ -17,7 +17,6 @@ from gpudebug.capture import session
 from gpudebug.capture.options import Options
 from gpudebug.errors import GpudebugError
 from gpudebug.magics.header import header_length, read_request
-from gpudebug.plugins import resolve
 
 _BEGIN = "get_ipython().magics_manager.registry['TraceMagics'].begin"
 
@@ -40,8 +39,10 @@ class CallTaps(ast.NodeTransformer):
         typed = _typed_cell(node.body[0])
         if not (any(s.options.api for s in session.active) or (typed and _asks_for_calls(typed))):
             return node
+        from gpudebug.capture.api import rewrite
+
         header = [node.body.pop(0)] if typed else []
-        tapped = resolve("capture.api:rewrite")(node)
+        tapped = rewrite(node)
         tapped.body[:0] = header
         return tapped
 

@@ -17,7 +17,7 @@ from gpudebug.errors import GpudebugError
 from gpudebug.log import get_logger
 from gpudebug.magics import frontend
 from gpudebug.magics.header import header_length, read_request
-from gpudebug.plugins import resolve
+from gpudebug.magics.vitals import VitalsCellView
 from gpudebug.recording import Recording
 
 # The file names under which IPython's own magics compile a body.
@@ -73,10 +73,8 @@ class TracedCell:
         """Before the recording starts, so that it does not begin with our imports."""
         if not self._request.quiet:
             with _faults_printed("load its widget"):
-                if self.session.options.allocations:
-                    return frontend.cell_view(self._shell)
-                live_vitals: frontend.ViewMaker = resolve("magics.vitals:VitalsCellView")
-                return live_vitals
+                tracing = self.session.options.allocations
+                return frontend.cell_view(self._shell) if tracing else VitalsCellView
         return None
 
     def _typed_sources(self, filename: str) -> dict[str, tuple[str, str]]:

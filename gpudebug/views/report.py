@@ -22,7 +22,8 @@ def report_html(trace: Trace, *, folded: bool = False) -> str:
     blocks += [
         _space(f, is_open=not (i or parts.alerts or folded)) for i, f in enumerate(parts.memory)
     ]
-    blocks += [f"<div>{escape(f.headline)}{_body(f)}</div>" for f in parts.remarks]
+    remarks = "".join(f"<div>{escape(f.headline)}{_body(f)}</div>" for f in parts.remarks)
+    blocks += [f"<div>{remarks}</div>"] if remarks else []
     blocks.append(f'<div class="gr-footer">{escape(" ".join(parts.footer))}</div>')
     # The two class names keep MathJax from reading dollar signs in the user's text.
     classes = "gpudebug-report tex2jax_ignore mathjax_ignore"
@@ -45,7 +46,10 @@ def _space(finding: Finding, is_open: bool) -> str:
 
 
 def _body(finding: Finding) -> str:
-    html = "".join(f'<div class="gr-detail">{escape(detail)}</div>' for detail in finding.details)
+    html = "".join(
+        f'<div class="gr-detail{" gr-code" * detail.startswith("    ")}">{escape(detail)}</div>'
+        for detail in finding.details
+    )
     if finding.table is not None and len(finding.table):
         html += _table(finding.table)
     if finding.next_step:

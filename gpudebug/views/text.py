@@ -17,7 +17,8 @@ _CONTROLS = dict.fromkeys(
 
 def report_text(trace: Trace) -> str:
     parts = report(trace)
-    paragraphs = [finding_text(f) for f in [*parts.alerts, *parts.memory, *parts.remarks]]
+    paragraphs = [finding_text(finding) for finding in [*parts.alerts, *parts.memory]]
+    paragraphs.append("\n".join(map(finding_text, parts.remarks)))
     return "\n\n".join(filter(None, [*paragraphs, "\n".join(parts.footer).translate(_CONTROLS)]))
 
 

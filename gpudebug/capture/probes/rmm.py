@@ -3,9 +3,11 @@
 import sys
 from typing import Any
 
+from gpudebug.analysis.usage import usage
 from gpudebug.capture import rmm_taps
 from gpudebug.capture._recorder import RmmTap
 from gpudebug.capture.probe import Probe
+from gpudebug.store.trace import Trace
 
 # The resource at the bottom of a stack -> its kind of memory, where that is not "device".
 MEMORY_KINDS = {
@@ -33,13 +35,18 @@ class RmmProbe(Probe):
             return
         for tap in self._taps:
             tap.listeners[:] = [entry for entry in tap.listeners if entry[2] is not self.session]
-        self.session.note("unseen", "RMM buffers from before the recording are not counted.")
         for device in rmm_taps.unwatch(self._listen):
             self.session.note(
                 "unseen",
                 f"RMM on cuda:{device} was not traced after its resource was replaced; "
                 "to be followed, call the setter as rmm.mr.set_current_device_resource.",
             )
+
+    def finish(self, trace: Trace) -> None:
+        # Dask imports RMM wherever it is installed, so an import alone does not mean it is in use.
+        in_use = "cudf" in sys.modules or "rmm" in set(usage(trace).groups["allocator"])
+        if self._watching and in_use:
+            self.session.note("unseen", "RMM buffers from before the recording are not counted.")
 
     def _listen(self, device: int, tap: RmmTap) -> None:
         if tap in self._taps:

@@ -1,0 +1,34 @@
+"""Runs the notebooks and saves their output, with pictures in place of widgets."""
+
+import re
+import sys
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+FOLDER = Path(__file__).parent
+WIDGET = "application/vnd.jupyter.widget-view+json"
+# The folders that warnings and tracebacks name say nothing to a reader.
+LOCAL_FOLDERS = re.compile(r"/[\w./-]*/(site-packages|ipykernel_\d+|tmp\w{8})/")
+
+
+def execute(path: Path) -> nbformat.NotebookNode:
+    notebook = nbformat.read(path, as_version=4)
+    resources = {"metadata": {"path": path.parent}}
+    options = {"timeout": 300, "record_timing": False, "store_widget_state": False}
+    NotebookClient(notebook, resources=resources, **options).execute()
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.outputs = [output for output in cell.outputs if _outlasts_the_kernel(output)]
+    return notebook
+
+
+def _outlasts_the_kernel(output: nbformat.NotebookNode) -> bool:
+    return "data" not in output or (any(output.data.values()) and WIDGET not in output.data)
+
+
+if __name__ == "__main__":
+    for path in list(map(Path, sys.argv[1:])) or sorted(FOLDER.glob("*.ipynb")):
+        path.write_text(LOCAL_FOLDERS.sub(".../", nbformat.writes(execute(path))) + "\n")
+        print(f"Saved {path.name}")

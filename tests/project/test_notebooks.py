@@ -1,0 +1,29 @@
+import os
+import runpy
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+
+FOLDER = Path(__file__).parents[2] / "notebooks"
+NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
+
+
+def outputs(notebook):
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])]
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_it_runs_and_was_saved_with_its_pictures(path, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    saved, fresh = nbformat.read(path, 4), runpy.run_path(FOLDER / "execute.py")["execute"](path)
+    for notebook in (saved, fresh):
+        assert any("image/png" in output.get("data", {}) for output in outputs(notebook))
+        assert outputs(notebook)[0].text.startswith(("Using CuPy", "Using NumPy"))
+        assert "fault in gpudebug" not in str(notebook) and "could not" not in str(notebook)
+        for cell in notebook.cells:
+            failed = any(output.output_type == "error" for output in cell.get("outputs", []))
+            assert failed == ("raises-exception" in cell.metadata.get("tags", []))
