@@ -34,11 +34,13 @@ class Sampler:
             self.sample()
 
     def sample(self, hurried: bool = False) -> None:
-        """`hurried` leaves out throttling, for which NVML waits about 10 ms on each GPU."""
+        """A `hurried` one is extra, and leaves out throttling: NVML takes 10 ms a GPU over it."""
         began, cpu_began = time.monotonic(), time.thread_time()
         for gauge in (_gpus, _pools, self._memory, self._cpu, *([] if hurried else [_throttling])):
             _publish(gauge)
         vitals.notice_cuda(ask_driver=False)
+        if hurried:
+            return
         # The lesser of two, so that one slow sample, such as the first, changes nothing.
         previous_cost_s, self._cost_s = self._cost_s, time.thread_time() - cpu_began
         affordable_s = min(previous_cost_s, self._cost_s) / CPU_SHARE
@@ -53,7 +55,7 @@ class Sampler:
     def _cpu(self) -> Iterator[Reading]:
         now = _cpu_clocks()
         wall, own, idle, total = (new - old for new, old in zip(now, self._cpu_before, strict=True))
-        yield "process", "cpu_percent", round(100 * own / wall, 1) if wall else None
+        yield "process", "cpu_percent", round(100 * own / wall, 1) if wall > 0.005 else None
         if wall >= SHORTEST_CPU_WINDOW_S:
             self._cpu_before = now
             busy = round(max(0.0, 100 * (1 - idle / total)), 1) if total > 0 else None

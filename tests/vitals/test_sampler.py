@@ -62,7 +62,6 @@ def test_an_unsupported_field_hides_only_itself(field):
 
 def test_with_no_gpu_the_process_and_the_host_are_sampled_and_the_report_says_nothing_of_it():
     with fake_nvml.installed(), gpudebug.record() as rec:
-        rec.flush()
         before = last_samples(rec, "process")["rss_bytes"]
         ballast = np.ones(64 << 20, np.uint8)
         deadline = time.monotonic() + 0.1

@@ -18,9 +18,10 @@ class VitalsProbe(Probe):
         self._latest: dict[tuple[str, str], Vital] = {}
         self._write_due_ns = 0
         self._sampler = Sampler()
-        self._ask_driver()
+        vitals.notice_cuda(ask_driver=True)
         self._write(vitals.cuda_used())
         vitals.subscribe(self._hear)
+        self.flush(hurried=True)
 
     def poll(self) -> None:
         self._sampler.sample_if_due()
@@ -30,7 +31,8 @@ class VitalsProbe(Probe):
             self._write_samples()
 
     def flush(self, hurried: bool = False) -> None:
-        self._ask_driver()
+        nvml.identify()
+        vitals.notice_cuda(ask_driver=True)
         self._sampler.sample(hurried)
         self._write_samples()
 
@@ -39,10 +41,6 @@ class VitalsProbe(Probe):
             self.flush(hurried=True)
         finally:
             vitals.unsubscribe(self._hear)
-
-    def _ask_driver(self) -> None:
-        nvml.identify()
-        vitals.notice_cuda(ask_driver=True)
 
     def _hear(self, vital: Vital) -> None:
         if vital.worker:  # it is in that worker's own recording
