@@ -23,7 +23,7 @@ def sample(dtype, spoiled):
         values = values + 1j * random.normal(0, 1, values.shape)
     specials = [0.0]
     if dtype.kind in "biu" or "int" in dtype.name:
-        values = np.abs(values) if dtype.kind == "u" else values
+        values = np.abs(values) if dtype.kind == "u" else values.clip(-8, 7)
     elif spoiled:
         specials += [np.nan, np.inf, -np.inf]
     for special in specials:

@@ -99,7 +99,11 @@ def test_other_dtypes_are_refused(dtype):
 
 
 def test_the_portable_loops_pass_the_same_tests():
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "every or extreme or finite"]
-    environment = os.environ | {"GPUDEBUG_TEST_PORTABLE": "1"}
+    command = [sys.executable, "-m", "pytest", "-q", "--noconftest", __file__]
+    command += ["-k", "every or extreme or finite"]
+    environment = os.environ | {
+        "GPUDEBUG_TEST_PORTABLE": "1",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    }
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
