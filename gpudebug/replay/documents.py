@@ -1,5 +1,6 @@
 """A program as a script or a notebook."""
 
+import ast
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -113,13 +114,17 @@ def _notebook(header: list[str], blocks: list[list[Line]]) -> tuple[str, list[Ce
     return v4.writes(notebook) + "\n", [Cell(lines, n) for n, lines in enumerate(blocks)]
 
 
+def _is_expression(code: str) -> bool:
+    return isinstance(ast.parse(code).body[0], ast.Expr)
+
+
 def _cell_source(lines: list[Line]) -> str:
     """A call that ends a cell gets a semicolon, or Jupyter would keep the array that it returns."""
     last = next((line for line in reversed(lines) if line.code[:1] not in ("#", "")), None)
     texts = []
     for line in lines:
-        shown = line is last and line.call and not line.depth and line.results == ()
+        shown = line is last and line.call and not line.depth
         if shown and line.call and next(refs(line.call.result), None) is not None:
-            line = replace(line, code=line.code + ";" * line.code.endswith(")"))
+            line = replace(line, code=line.code + ";" * _is_expression(line.code))
         texts.append(line.text)
     return "\n".join(texts)

@@ -76,7 +76,7 @@ class Effects:
         for step in self._log.steps:
             if type(step) is not Call:
                 continue
-            if _leaves_unset(step):
+            if _leaves_unset(step) or _may_leave_unset(step):
                 origins.update((self.state(i), step) for i in defined_by(step, self._log))
             elif origins:
                 source = next((origins[s] for s in self.read(step) if s in origins), None)
@@ -114,6 +114,13 @@ def _leaves_unset(call: Call) -> bool:
     if call.target.name not in _UNINITIALISED or call.target.form is not Form.FUNCTION:
         return False
     return call.target.name != "ndarray" or not used_by(call)  # it may wrap a buffer
+
+
+def _may_leave_unset(call: Call) -> bool:
+    """`nditer` can allocate its outputs, and so does a ufunc that is told to skip some items."""
+    keywords = dict(call.kwargs)
+    masked = "where" in keywords and keywords.get("out") is None and len(call.args) <= 2
+    return call.target.name == "nditer" or (masked and call.target.form is Form.FUNCTION)
 
 
 def _covers(step: Step) -> bool:

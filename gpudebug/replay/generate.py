@@ -62,7 +62,9 @@ class _Generator:
         for position, step in enumerate(all_steps):
             if type(step) is Release:
                 self._release(step.object)
-            elif type(step) is not Bind:
+            elif type(step) is Bind:
+                self._site = None  # the statement is over, so a loop quotes it again
+            else:
                 self._flush_dead()
                 if position > next_call and not (after_skipped and _snapshot_reason(step)):
                     next_call = self._start_statement(position)
@@ -171,6 +173,8 @@ class _Generator:
         line = self._add(first, call, remark, deeper=bool(contexts))
         for code in rest:
             line = self._add(code, call, deeper=bool(contexts))
+        if call.outputs:
+            new += [i for i, _ in call.outputs if i not in new and i in self._names]
         line.results = tuple((i, self._names[i]) for i in new)
 
     def _synchronize(self, call: Call) -> None:
@@ -192,7 +196,7 @@ class _Generator:
         return bindings
 
     def _finish(self, bindings: list[str]) -> Program:
-        checks, checked, notes = [], {}, []
+        checks, checked, notes = [], [], []
         unwritten, seen = never_written(self._log), set()
         for final in self._log.finals:
             if final.layout is None or final.object in seen or final.object not in self._names:
@@ -205,7 +209,7 @@ class _Generator:
                 notes.append(f"# {label} is not checked: its contents were not recorded")
             else:
                 checks.append(self._comparison(label, final))
-                checked[label] = final.object
+                checked.append(final.object)
         if arrays := self._scenario.nonfinite:
             label = self._names[arrays[0]]
             checks.append(self._code.helper("expect_nonfinite", label, *map(Ref, arrays)))

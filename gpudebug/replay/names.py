@@ -40,6 +40,9 @@ class Names:
         for name, holder in self._final_holder.items():
             if self._final_holder.get(self._wanted.get(holder, "")) != holder:
                 self._wanted[holder] = name
+        for final in log.finals:
+            if final.object not in self._wanted and (name := _name_from_path(final.name)):
+                self._wanted[final.object] = name
         self.of_user = {*self._wanted.values(), *self._final_holder}
 
     def __getitem__(self, object_id: int) -> str:

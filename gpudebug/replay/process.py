@@ -5,6 +5,7 @@ import pickle
 import struct
 import subprocess
 import sys
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ class Outcome:
     error: dict[str, Any] | None = None  # `type`, `message` and `call_id`
     ending_error: dict[str, Any] | None = None
     first_different: int | None = None
+    first_different_kernel: int | None = None  # it may merely leave some memory unwritten
     checked_calls: int = 0
     differences: list[str] = field(default_factory=list)  # per final check; "" where it passed
 
@@ -48,6 +50,7 @@ def run(
         "watched": [_watched_lines(cell) for cell in document.cells],
         "objects": objects,
         "values": values,
+        "outputs": _kernel_outputs(scenario, document.cells),
         "failure": scenario.failure and scenario.failure.id,
         "digests": digests.__file__,
         "save": save,
@@ -97,7 +100,7 @@ def _expectations(scenario: Scenario, cells: list[Cell]) -> tuple[dict[int, Any]
         call = line.call
         if call is None or line.results is None or call.raised or call.id < 0:
             continue
-        made = [(name, log.objects[i]) for i, name in line.results]
+        made = [(name, log.objects[i]) for i, name in line.results if i not in call.writes]
         expected = [
             (name, item.layout.shape, *_contents(item, item.id not in unreliable))
             for name, item in made
@@ -108,6 +111,22 @@ def _expectations(scenario: Scenario, cells: list[Cell]) -> tuple[dict[int, Any]
         elif _repeats(call, log) and unreliable.keys().isdisjoint(used_by(call)):
             values[call.id] = call.result
     return objects, values
+
+
+def _kernel_outputs(scenario: Scenario, cells: list[Cell]) -> dict[int, list[tuple[str, int]]]:
+    """By call: checksums of the device arrays that were saved after it."""
+    found: dict[int, list[tuple[str, int]]] = {}
+    if scenario.failure:
+        return found  # reading them would wait for the device, and so move a delayed error
+    for line in (line for cell in cells for line in cell.lines):
+        if line.call and line.call.outputs and line.results:
+            names, read = dict(line.results), scenario.log.read
+            found[line.call.id] = [
+                (names[i], zlib.crc32(read(data).data))
+                for i, data in line.call.outputs
+                if i in names
+            ]
+    return found
 
 
 def _contents(item: Object, reliable: bool) -> tuple[int | None, bytes | None]:

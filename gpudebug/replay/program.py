@@ -15,7 +15,8 @@ class Line:
     depth: int = 0
     call: Call | None = None  # the call that it makes, stands for or waits for
     remark: str = ""  # a comment at its end
-    # On the line after which a call is complete: each new object, with the variable that holds it.
+    # On the line after which a call is complete: each object that it made, or whose contents
+    # after it were saved, with the variable that holds it.
     results: tuple[tuple[int, str], ...] | None = None
 
     @property
@@ -31,5 +32,5 @@ class Program:
     ending: list[Line]  # checks the results
     data: DataFile
     snapshots: Counter[str]  # reason -> how many values
-    checked: dict[str, int]  # label -> object, for each array that the ending checks
+    checked: list[int]  # the arrays that the ending compares, in its order
     variables: dict[int, str]  # object -> name, for those alive at the end

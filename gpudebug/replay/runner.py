@@ -13,6 +13,7 @@ import runpy
 import struct
 import sys
 import traceback
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -58,6 +59,16 @@ class Watcher:
     def made(self, call_id: int) -> None:
         expected = self.plan["objects"][call_id]
         self._judge(call_id, all(self._matches(self.namespace[n], *rest) for n, *rest in expected))
+
+    def launched(self, call_id: int) -> None:
+        if "first_different_kernel" not in self.outcome:
+            for name, checksum in self.plan["outputs"][call_id]:
+                array = self.namespace[name]
+                if (
+                    zlib.crc32((array.get() if hasattr(array, "get") else array).tobytes())
+                    != checksum
+                ):
+                    self.outcome["first_different_kernel"] = call_id
 
     def _matches(self, array: Any, shape: Any, digest: int | None, scalar: bytes | None) -> bool:
         if getattr(array, "shape", None) != shape:
@@ -108,6 +119,8 @@ class Watcher:
                 statements.append(ast.Expr(_hook(statement, "made", call_id), **_at(statement)))
             elif completes and call_id in self.plan["values"] and isinstance(statement, ast.Expr):
                 statement.value = _hook(statement, "returned", call_id, statement.value)
+            if completes and call_id in self.plan["outputs"]:
+                statements.append(ast.Expr(_hook(statement, "launched", call_id), **_at(statement)))
         return statements
 
     def _end(self, ending: tuple[str, int, dict[int, Any]]) -> None:

@@ -62,8 +62,10 @@ class Judge:
         if same_failure := self._same_failure():
             return same_failure
         if outcome.first_different is not None:
-            text = f"The first call that differs is {self._describe(outcome.first_different)}."
-            return Verdict(DIFFERS, " ".join([text, *self._differences()]), outcome.first_different)
+            kernel, first = outcome.first_different_kernel, outcome.first_different
+            first = first if kernel is None else min(first, kernel)
+            text = f"The first call that differs is {self._describe(first)}."
+            return Verdict(DIFFERS, " ".join([text, *self._differences()]), first)
         if outcome.status is None:
             text = f"The replay was stopped after {timeout:g} s{self._during(outcome.last_call)}."
             return Verdict(
@@ -127,7 +129,7 @@ class Judge:
     def _compare_results(self) -> Verdict:
         outcome = self._outcome
         if differences := self._differences():
-            pairs = zip(self._program.checked.values(), outcome.differences, strict=False)
+            pairs = zip(self._program.checked, outcome.differences, strict=False)
             return self._blame([object_id for object_id, text in pairs if text], differences)
         arrays, calls = len(self._program.checked), outcome.checked_calls
         counts = [format_count(arrays, "final array")] * bool(arrays)
@@ -138,7 +140,7 @@ class Judge:
                 UNDECIDED, "The replay runs, but the recording has no results to compare."
             )
         how = "" if self._scenario.exact else ", by samples and within rounding"
-        return Verdict(SAME_RESULTS, f"The same results: compared {' and '.join(counts)}{how}.")
+        return Verdict(SAME_RESULTS, f"The same results: compared {', '.join(counts)}{how}.")
 
     def _blame(self, objects: list[int], differences: list[str]) -> Verdict:
         """Device arrays have no digest per call: name the earliest of their last writers."""
@@ -149,7 +151,10 @@ class Judge:
                 if i in call.writes or effects.state(i) not in last_writers:
                     last_writers[effects.state(i)] = call.id
         call_id = min((last_writers.get(effects.state(i), -1) for i in objects), default=-1)
-        if call_id >= 0:
+        if self._outcome.first_different_kernel is not None:
+            call_id = self._outcome.first_different_kernel
+            differences.append(f"The first kernel that differs is {self._describe(call_id)}.")
+        elif call_id >= 0:
             differences.append(
                 f"The earliest of these was last written by {self._describe(call_id)}."
             )

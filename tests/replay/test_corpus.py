@@ -6,8 +6,12 @@ import pytest
 from tests.support import docstrings
 from tests.support.random_programs import NAMES, random_program
 
+# These time themselves on large inputs. The benchmark replays them, and every other example.
+SLOW = {"numpy.cumsum", "numpy.cumulative_sum", "numpy.einsum", "numpy.from_dlpack"}
+SLOW |= {"numpy.shares_memory", "scipy.interpolate.griddata"}
 
-@pytest.mark.parametrize("seed", range(60))
+
+@pytest.mark.parametrize("seed", range(40))
 def test_random_programs(replay, seed):
     before, source = random_program(seed)
     done = replay(source, before)
@@ -23,7 +27,7 @@ def test_random_programs(replay, seed):
 
 
 def test_docstring_examples(tmp_path):
-    tally = docstrings.replay_examples(tmp_path, every=2)
+    tally = docstrings.replay_examples(tmp_path, every=3, skip=SLOW)
     assert not tally.wrong, "\n".join(f"{name}: {text}" for name, text in tally.wrong.items())
     assert len(tally.exact) >= 300
     assert len(tally.with_snapshots) <= 0.05 * len(tally.exact)

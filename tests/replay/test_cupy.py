@@ -5,11 +5,12 @@ import pytest
 
 from gpudebug.errors import UsageError
 from gpudebug.formats import registry
-from gpudebug.store.calls import read_calls
+from gpudebug.store.calls import Form, Target, read_calls
 from tests.support import cuda_on_host
 from tests.support.random_programs import random_program
 from tests.support.replays import FAULTY_KERNELS
 from tests.support.subprocesses import start_python
+from tests.support.tracing import traced
 
 BEFORE = """
 import cupy as cp
@@ -47,6 +48,21 @@ def test_streams_kernels_and_copies(cp, replay):
     assert "\n    x[threadIdx.x * stride] *= factor;\n" in done.code
     assert "device=0" in done.code and 'compare("back"' in done.code
     assert "Device: cuda:0 (" in done.text
+
+
+def test_a_kernel_that_differs_is_named(cp, export):
+    source = """
+        copy = base.copy()
+        cp.RawKernel(SOURCE, "scale")((1,), (12,), (copy, np.float32(1), np.int64(1)))
+        result = copy.copy()
+        del copy
+        """
+    run = traced(source, BEFORE)
+    first, _, launch, _ = run.log.calls
+    first.target = Target(Form.FUNCTION, "zeros_like", "cupy")
+    verdict = export(run.trace).verdict
+    assert (verdict.status, verdict.call_id) == ("differs", launch.id)
+    assert "result[1] is 0.0, not 1.0" in verdict.text
 
 
 def test_on_numpy_needs_no_cupy(cp, replay):

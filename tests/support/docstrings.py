@@ -85,7 +85,7 @@ class Tally:
     unusable: list = field(default_factory=list)  # they fail untraced, or make no call to compare
 
 
-def replay_examples(folder, every=1, names=None):
+def replay_examples(folder, every=1, skip=()):
     """Traces each example, exports it, and verifies it in a process without gpudebug."""
     from gpudebug.replay import process
     from tests.support.replays import ForkServer, calls_only
@@ -102,7 +102,7 @@ def replay_examples(folder, every=1, names=None):
         mock.patch.object(process, "launch", server.launch),
     ):
         for name, source in list(examples())[::every]:
-            if names is None or name in names:
+            if name not in skip:
                 _replay_example(name, source, folder, tally)
     return tally
 

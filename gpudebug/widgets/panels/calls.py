@@ -76,6 +76,7 @@ class CallsPanel(Panel):
         with self._lock:
             self.table.set_frame(rows)
             self.code.set_listing(listing(trace))
+        self.exporter.show_what_applies()
         self._next_refresh = started + (time.monotonic() - started) / LIVE_SHARE
 
     def close(self) -> None:
@@ -98,7 +99,7 @@ class CallsPanel(Panel):
             self._select(change.new)
             call = self.table.frame.loc[change.new]
             with self.focus.hold_trait_notifications():
-                self.focus.time_ns = int(call["time_ns"] + call["duration_ns"])
+                self.focus.time_ns = int(call["end_ns"])
                 self.focus.line = (call["filename"], int(call["lineno"]))
                 self.focus.call_id = change.new
 
@@ -145,6 +146,12 @@ class ExportRow:
         controls = [self.path, self.scope, *self.switches.values(), self.button]
         row = ipywidgets.HBox(controls, layout={"flex_flow": "row wrap", "grid_gap": "2px 8px"})
         self.widget = ipywidgets.VBox([row, self.status], layout={"margin": "8px 0 0"})
+        self.show_what_applies()
+
+    def show_what_applies(self) -> None:
+        uses_cupy = "cupy" in read_calls(self._panel.trace).environment
+        for name in ("on_numpy", "synchronize"):
+            self.switches[name].layout.display = None if uses_cupy else "none"
 
     def _export(self, button: Any) -> None:
         target = self._panel.table.selected if self.scope.value == "selected" else self.scope.value
@@ -176,15 +183,15 @@ class ExportRow:
 
 def _rows(trace: Trace) -> pd.DataFrame:
     calls = calls_table(trace)
-    calls = calls.set_axis(calls["call_id"].to_numpy())
     prefixes = {
         name: "" if name == trace.meta.get("filename") else name.rpartition("/")[2] + ":"
         for name in calls["filename"].unique()
     }
     place = calls["filename"].map(prefixes).astype(str) + calls["lineno"].astype(str)
-    raised, snapshot = (calls[name].fillna("").astype(bool) for name in ("exception", "snapshot"))
-    tone = np.select([raised, snapshot], ["error", "warning"], "")
-    return calls.assign(place=place, result=_results(trace), tone=tone)
+    failed = (calls["exception"].fillna("") != "") | calls["duration_ns"].isna()
+    tone = np.select([failed.to_numpy(bool), calls["snapshot"] != ""], ["error", "warning"], "")
+    end_ns = calls["time_ns"] + calls["duration_ns"].fillna(0)
+    return calls.assign(place=place, result=_results(trace), tone=tone, end_ns=end_ns)
 
 
 def _results(trace: Trace) -> list[str]:
