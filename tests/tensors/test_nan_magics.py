@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import gpudebug
+from tests.support.kernel import Kernel
 
 QUIET = "import warnings; warnings.simplefilter('ignore', RuntimeWarning)\n"
 
@@ -17,6 +18,15 @@ def xp_kernel(request):
     kernel = request.getfixturevalue(request.param)
     kernel.ok(QUIET + ("xp = np" if request.param == "kernel" else "xp = cp"))
     return kernel
+
+
+@pytest.fixture(scope="module")
+def torch_kernel():
+    """Not the shared one, whose reports would mention PyTorch from then on."""
+    pytest.importorskip("torch")
+    own = Kernel()
+    yield own
+    own.close()
 
 
 def test_the_log_of_a_negative_number(xp_kernel):
@@ -46,7 +56,7 @@ def test_an_intended_mask_is_passed_over_and_the_overflow_is_named(xp_kernel):
 
 
 def debugger_opens_at(kernel):
-    """Asks IPython's own debugger, by typing `p` commands into it."""
+    """The function and line at which IPython's debugger, which `%debug` uses, starts."""
     kernel.ok(
         "import io, sys, IPython.core.debugger as d\n"
         "debugger = d.Pdb(stdout=io.StringIO()); debugger.reset()\n"
@@ -56,8 +66,8 @@ def debugger_opens_at(kernel):
 
 
 @pytest.mark.parametrize("library", ["numpy", "torch"])
-def test_stop_on_nan_lands_on_the_users_line(kernel, library):
-    pytest.importorskip(library)
+def test_stop_on_nan_lands_on_the_users_line(request, library):
+    kernel = request.getfixturevalue("kernel" if library == "numpy" else "torch_kernel")
     kernel.ok(f"{QUIET}import {library} as xp")
     kernel.ok("def step(x):\n    shifted = x - 2\n    return xp.sqrt(shifted)")
     reply = kernel.run("%%trace_tensors --stop-on-nan -o rec\ny = step(xp.ones(3))\nafter = 1")
@@ -68,7 +78,7 @@ def test_stop_on_nan_lands_on_the_users_line(kernel, library):
 
 
 def test_the_next_step_exports_a_replay_of_the_nan(kernel, tmp_path):
-    kernel.ok(f"{QUIET}")
+    kernel.ok(QUIET)
     kernel.ok("%%trace_tensors\nother = np.ones(9).cumsum()\nx = np.arange(3.0) - 1\ny = np.log(x)")
     kernel.ok(f"%export_replay {tmp_path}/nan.py --reduce nan")
     code = (tmp_path / "nan.py").read_text()
@@ -124,8 +134,8 @@ def test_the_command_line(tmp_path):
 
 
 @pytest.mark.parametrize("magic", ["trace_alloc", "trace_api", "trace_tensors", "gpudebug"])
-def test_torch_compile_keeps_working(kernel, magic):
-    pytest.importorskip("torch")
+def test_torch_compile_keeps_working(torch_kernel, magic):
+    kernel = torch_kernel
     kernel.ok(
         "import torch\n"
         "torch.compiler.reset()\n"
