@@ -210,6 +210,9 @@ def _live_data(trace: Trace, failure: Failure, live: int, missing: str) -> Cause
 
 def _unexplained(trace: Trace, failure: Failure) -> Cause:
     pool, asked = failure.pool, failure.requested_bytes or 0
+    if failure.allocator == "torch" and failure.seq is not None and failure.free_bytes is not None:
+        text = f"{failure.device} had room, so a limit on PyTorch's pool stopped the request."
+        return Cause(text, _RAISE_LIMIT["torch"])
     if pool is not None and pool.counted and pool.reserved_bytes - pool.used_bytes >= asked:
         return _fragmentation(trace, failure, int(pool.reserved_bytes - pool.used_bytes))
     if failure.fatal and _RMM_LIMIT.search(error_text(trace.meta.get("error"))):

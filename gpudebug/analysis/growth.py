@@ -26,7 +26,7 @@ from gpudebug.analysis.holders import (
 )
 from gpudebug.analysis.ledger import ledger
 from gpudebug.analysis.lines import OLDER, lines, source_texts, stack
-from gpudebug.store.tables.diagnosis import HOLDERS
+from gpudebug.store.tables.diagnosis import HOLDERS, OUTER_LINES
 from gpudebug.store.tables.memory import POOLS
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_count
@@ -114,31 +114,33 @@ def _steady_rise(changes: NDArray[np.int64], cut_short: bool) -> int:
 
 def _in_a_loop(trace: Trace, stack_id: int) -> bool:
     """In a `for` or `while` of the user's. A comprehension or a constructor collects on purpose."""
-    frames = stack(trace, stack_id)
-    texts = trace.derived(source_texts)
-    return any(
-        frame.lineno in _loop_lines("\n".join(texts.get(frame.filename, [])))
-        for frame in records(frames[frames["user"] & (frames["function"] != "__init__")])
-    )
+    frames, outer = stack(trace, stack_id), trace.table(OUTER_LINES)
+    for frame in records(frames[frames["user"] & (frames["function"] != "__init__")]):
+        source = "\n".join(trace.derived(source_texts).get(frame.filename, []))
+        loop = _innermost_loops(source).get(frame.lineno)
+        # A loop around the whole recording made a single pass in it.
+        if loop and not outer["lineno"][outer["filename"] == frame.filename].isin(loop).any():
+            return True
+    return False
 
 
 @functools.lru_cache(maxsize=16)
-def _loop_lines(source: str) -> frozenset[int]:
-    """The lines in the bodies of loops, less those of functions defined there."""
+def _innermost_loops(source: str) -> dict[int, range | None]:
+    """By line, the lines of the loop body that it is in. A function defined there is in none."""
+    plain = _MAGIC.sub(lambda line: line[1] and f"{line[1]}pass", source)
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(
-                textwrap.dedent(_MAGIC.sub(lambda line: line[1] and f"{line[1]}pass", source))
-            )
+            tree = ast.parse(textwrap.dedent(plain))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return frozenset()
-    inside: set[int] = set()
+        return {}
+    loops: dict[int, range | None] = {}
     for node in ast.walk(tree):  # outer nodes come first
         if isinstance(node, ast.For | ast.AsyncFor | ast.While):
-            inside.update(range(node.body[0].lineno, (node.body[-1].end_lineno or 0) + 1))
+            body = range(node.body[0].lineno, (node.body[-1].end_lineno or 0) + 1)
+            loops |= dict.fromkeys(body, body)
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            inside.difference_update(range(node.lineno, (node.end_lineno or 0) + 1))
-    return frozenset(inside)
+            loops |= dict.fromkeys(range(node.lineno, (node.end_lineno or 0) + 1))
+    return loops
 
 
 def _loop_finding(trace: Trace, growth: Growth) -> Finding:

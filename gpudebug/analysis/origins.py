@@ -23,7 +23,7 @@ def origins(
 ) -> pd.DataFrame:
     """A row per buffer: filename, lineno, source and call.
 
-    `sources` are this process's, newest first. The newest that saw an address decides.
+    `sources` are this process's, newest first. The first that saw an address decides.
     """
     columns = {name: np.full(len(addresses), "", object) for name in _TEXTS}
     columns["lineno"] = np.zeros(len(addresses), np.int64)

@@ -24,12 +24,15 @@ _runs: Counter[str] = Counter()
 _blocks: pd.DataFrame | None = None
 
 
-def sources(newest: Trace | None = None) -> Iterator[origins.Source]:
-    """All that knows where buffers were made, newest first. Each is opened when it is reached."""
-    yield from [newest] if newest else (running.snapshot() for running in session.active[::-1])
-    yield from history.recent()
-    if _blocks is not None:
-        yield _blocks
+def sources() -> Iterator[origins.Source]:
+    """All that knows where buffers were made, the most reliable first; each is opened when due."""
+    yield from (running.snapshot() for running in session.active[::-1])
+    yield from remembered()
+    yield from history.recent()  # for what recordings left that was too little to remember
+
+
+def remembered() -> list[pd.DataFrame]:
+    return [] if _blocks is None else [_blocks]
 
 
 def next_run(cell_key: str) -> int:
@@ -40,9 +43,6 @@ def next_run(cell_key: str) -> int:
 def update(trace: Trace, run: int) -> bool:
     """Notes what this run left. True if the same lines' earlier blocks seem to be there too."""
     global _blocks
-    _forget_touched(trace)
-    if trace.events.read("nbytes").sum() < MIN_BYTES:
-        return False
     left = origins.survivors(trace, MAX_BLOCKS)
     if left["nbytes"].sum() < MIN_BYTES:
         return False
@@ -80,7 +80,7 @@ def runs_of(buffers: pd.DataFrame, cell_key: str, run: int) -> NDArray[np.int64]
     return runs
 
 
-def _forget_touched(trace: Trace) -> None:
+def forget_touched(trace: Trace) -> None:
     """A block whose address comes up again, freed or reused, is gone."""
     global _blocks
     for start in range(0, len(trace.events), _STRETCH):

@@ -35,13 +35,23 @@ class Notebook:
 _DISOWN_OLD_BLOCKS = """
 host_cuda.blocks.update({at: (old[0], 0, *old[2:]) for at, old in host_cuda.blocks.items()})
 """
+# Compiled as a library's, so that its arrays belong to the line that calls it.
+_GPU = """eval(compile("lambda n: cp.empty(n << 20, 'u1')", "<helper>", "eval"))"""
 _HELPERS = """
 import functools, gc
 M = 1 << 20
 host = functools.partial(np.zeros, dtype='V1048576')
 gc.enable()
-gc.collect()
+gc.collect();
 """
+
+
+@pytest.fixture
+def device(cp, host_cuda):
+    """Makes arrays of n MiB, in this process, on an empty device of 1 GiB."""
+    exec(_DISOWN_OLD_BLOCKS, {"host_cuda": host_cuda})
+    yield eval(_GPU, {"cp": cp})
+    exec(_DISOWN_OLD_BLOCKS, {"host_cuda": host_cuda})
 
 
 @pytest.fixture
@@ -52,9 +62,7 @@ def notebook(kernel):
 
 @pytest.fixture
 def gpu_notebook(cupy_kernel):
-    # Compiled as a library's, so that its arrays belong to the line that calls it.
-    helper = "gpu = eval(compile('lambda n: cp.empty(n << 20, \"u1\")', '<helper>', 'eval'))"
-    cupy_kernel.ok(_HELPERS + helper, store_history=False)
+    cupy_kernel.ok(f"gpu = {_GPU}{_HELPERS}", store_history=False)
     return Notebook(cupy_kernel)
 
 
@@ -64,4 +72,5 @@ def small_gpu(gpu_notebook):
     if gpu_notebook.eval("host_cuda is None"):
         pytest.skip("needs the pretend machine")
     gpu_notebook.ok(_DISOWN_OLD_BLOCKS, store_history=False)
-    return gpu_notebook
+    yield gpu_notebook
+    gpu_notebook.ok(_DISOWN_OLD_BLOCKS, store_history=False)

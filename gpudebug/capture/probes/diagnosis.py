@@ -1,6 +1,8 @@
 """Looks at the live process when memory runs out or seems to pile up. Healthy code is spared."""
 
+import sys
 import threading
+import traceback
 from typing import Any
 
 import pandas as pd
@@ -12,8 +14,9 @@ from gpudebug.capture import survivors
 from gpudebug.capture.probe import Probe
 from gpudebug.heap import free_lists, pools, search, states
 from gpudebug.store.events import Action
+from gpudebug.store.filenames import is_user_file
 from gpudebug.store.schema import Schema
-from gpudebug.store.tables.diagnosis import CHECKS, DEVICE_STATES, HOLDERS, POOL_STATES
+from gpudebug.store.tables.diagnosis import CHECKS, DEVICE_STATES, HOLDERS, OUTER_LINES, POOL_STATES
 from gpudebug.store.trace import Trace
 
 # Code that spills and retries fails all the time. After the first few failures, looking at them
@@ -38,6 +41,10 @@ class DiagnosisProbe(Probe):
             self._run = survivors.next_run(self.session.meta.get("cell_key", ""))
             self.session.pool_listeners.append(self._spaces.__setitem__)
             self.session.failure_listeners.append(self._allocation_failed)
+            for frame, lineno in traceback.walk_stack(sys._getframe(1)):
+                if is_user_file(frame.f_code.co_filename):
+                    filename = self.session.sources.display_name(frame.f_code.co_filename)
+                    self.session.append(OUTER_LINES, filename=filename, lineno=lineno)
 
     def stop(self, error: BaseException | None) -> None:
         self._out_of_memory = is_out_of_memory(self.session.meta.get("error")) or (
@@ -51,9 +58,11 @@ class DiagnosisProbe(Probe):
         if not self.session.options.allocations:
             return
         self._note_bare_contexts()
-        rerun = survivors.update(trace, self._run)
+        survivors.forget_touched(trace)
+        sizable = trace.events.read("nbytes").sum(dtype=float) >= MIN_BYTES
+        rerun = sizable and survivors.update(trace, self._run)
         has_failures = bool((trace.events.read("action") == Action.FAILURE).any())
-        grows = len(trace.events) and any(not line.worker for line in growing_lines(trace))
+        grows = sizable and any(not line.worker for line in growing_lines(trace))
         if self._survey or rerun or grows or has_failures:
             survey = self._survey or self._search(trace)
             runs = survivors.runs_of(survey.buffers, trace.meta.get("cell_key", ""), self._run)
@@ -88,7 +97,9 @@ class DiagnosisProbe(Probe):
     def _search(
         self, trace: Trace, error: BaseException | None = None, failed: Any = None
     ) -> search.Survey:
-        return search.survey(survivors.sources(trace), self.session.namespace, error, failed)
+        return search.survey(
+            [trace, *survivors.remembered()], self.session.namespace, error, failed
+        )
 
     def _store(self, survey: search.Survey, runs: Any, **check: Any) -> None:
         check_id = self._open_check(searched=True, ends_debug=survey.ends_debug, **check)

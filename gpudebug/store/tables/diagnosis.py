@@ -79,3 +79,6 @@ HOLDERS = Schema(
     call="str",  # the library function that the line called
     run="int64",  # which run of the traced cell made them, from 1; 0 if none did
 )
+
+# The user's lines that were running when the recording began, such as `with record():`.
+OUTER_LINES = Schema("outer_lines", filename="str", lineno="int64")
