@@ -121,7 +121,9 @@ static bool step(Check *check) {
 static PyObject *first_problem(PyObject *module, PyObject *args) {
     Py_buffer data;
     Check check = {0};
-    if (!PyArg_ParseTuple(args, "y*nn", &data, &check.max_containers, &check.max_depth)) return NULL;
+    if (!PyArg_ParseTuple(args, "y*nn", &data, &check.max_containers, &check.max_depth)) {
+        return NULL;
+    }
     check.max_depth = Py_MIN(check.max_depth, MARK - 4);
     const uint8_t *start = check.at = data.buf, *opcode;
     check.end = start + data.len;

@@ -1,4 +1,4 @@
-"""A recording as a Chrome JSON trace, which ui.perfetto.dev and chrome://tracing open."""
+"""A recording as a Chrome JSON trace, which ui.perfetto.dev opens."""
 
 import itertools
 import json

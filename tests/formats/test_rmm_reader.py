@@ -98,6 +98,7 @@ SAME_AS_CLEAN = {
     "dated": resaved(with_column(1, lambda time: "2024-05-01 " + time)),
     "minutes only": resaved(with_column(1, lambda time: time[3:-4])),
     "logger prefix": "".join(f"2024-05-01 10:00:00,123 INFO {row}\n" for row in [HEADER, *ROWS]),
+    "container prefix": "".join(f"10:00:0{n}Z stdout F {row}\n" for n, row in enumerate(ROWS)),
     "gzip": gzip.compress(CLEAN.encode()),
 }  # fmt: skip
 

@@ -31,14 +31,14 @@ RMM_ROW = (
 )
 
 
-def assert_same_events(loaded, original):
+def assert_same_events(loaded, original, same_clock=True):
+    """With auto_flush, a row is stamped as it is written: a moment after its event."""
     ours, theirs = (r.events.astype({"device": str}) for r in (loaded, original))
     for device in set(theirs["device"]) | set(ours["device"]):
         a, b = (events[events["device"] == device] for events in (ours, theirs))
         assert a[KEPT].values.tolist() == b[KEPT].values.tolist()
-        assert (
-            np.abs(a["time_ns"].values - (b["time_ns"].values - theirs["time_ns"][0])).max() < 1e6
-        )
+        late_ns = a["time_ns"].values - (b["time_ns"].values - theirs["time_ns"][0])
+        assert np.abs(late_ns).max() < (1000 if same_clock else 10**10)
     assert original._trace.table(NOTES).query("kind == 'fault'").empty
 
 
@@ -106,7 +106,7 @@ def test_every_kind_of_target_gets_every_event(tmp_path, monkeypatch, auto_flush
     (tmp_path / "binary.csv").write_bytes(binary.getvalue())
 
     for name in ["log.csv", "log.host.csv", "stream.csv", "zipped.gz", "text.csv", "binary.csv"]:
-        assert_same_events(gpudebug.load(tmp_path / name), recording)
+        assert_same_events(gpudebug.load(tmp_path / name), recording, not auto_flush)
 
 
 def test_rows_arrive_on_flush_and_by_themselves(tmp_path):
@@ -146,7 +146,7 @@ def test_a_file_per_gpu(tmp_path, cp, auto_flush):
     for device in devices:
         assert f",{1024 * (device + 1)},0x" in (tmp_path / f"log.dev{device}.csv").read_text()
     assert f",allocate failure,0x0,{1 << 45},0," in (tmp_path / "log.dev0.csv").read_text()
-    assert_same_events(gpudebug.load(tmp_path / "log.csv"), recording)
+    assert_same_events(gpudebug.load(tmp_path / "log.csv"), recording, not auto_flush)
 
 
 def test_bad_targets_stop_the_recording_before_it_starts(tmp_path):

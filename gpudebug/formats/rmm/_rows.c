@@ -28,6 +28,8 @@ typedef struct {
     int64_t lane_id;
 } KnownLane;
 
+static bool is_digit(char c) { return (unsigned)(c - '0') <= 9; }
+
 /* These take a value from the start of the text, and move past it. A line is always followed by a
  * byte that no value has in it: its ending, or the NUL after the data. */
 
@@ -41,7 +43,7 @@ static bool take_word(Text *text, const char *word) {
 static bool take_decimal(Text *text, int least, int most, int64_t *value) {
     const char *start = text->at, *at = start;
     uint64_t sum = 0;
-    for (; (unsigned)(*at - '0') <= 9; at++) sum = sum * 10 + (unsigned)(*at - '0');
+    for (; is_digit(*at); at++) sum = sum * 10 + (unsigned)(*at - '0');
     *value = (int64_t)sum;
     text->at = at;
     return at - start >= least && at - start <= most;
@@ -73,7 +75,8 @@ static bool take_clock(Text *text, char separator, int64_t *time_ns) {
         minutes = seconds;
         if (!take_decimal(text, 2, 2, &seconds)) return false;
     }
-    if (take_word(text, ".") || take_word(text, ":") || (separator != ',' && take_word(text, ","))) {
+    if (take_word(text, ".") || take_word(text, ":") ||
+        (separator != ',' && take_word(text, ","))) {
         const char *start = text->at;
         if (!take_decimal(text, 1, 9, &fraction)) return false;
         for (ptrdiff_t digits = text->at - start; digits < 9; digits++) fraction *= 10;
@@ -101,15 +104,26 @@ static bool take_field(Text *text, char terminator, uint64_t *hash) {
     return true;
 }
 
-/* `roles` has a letter per column: time, action, pointer, size, lane, or '-' to pass over. */
+/* A logger's prefix, such as "INFO ", ends up in the first field, and may differ on every line. */
+static bool take_thread(Text *text, char terminator, uint64_t *hash) {
+    const char *at = text->at;
+    for (; at < text->end && *at != terminator; at++) {
+        if (!is_digit(*at) && at[1] == ' ' && is_digit(at[2])) text->at = at;
+    }
+    return take_field(text, terminator, hash);
+}
+
+/* `roles` has a letter per column: thread (h), time, action, pointer, size, any other column of
+ * the lane (l), or '-' to pass over. */
 static bool read_row(Text line, const char *roles, char separator, Row *row) {
     uint64_t unused = 0;
     row->time_ns = -1;
     row->lane_key = 0;
     for (;; line.at++) {
         char role = *roles++, terminator = take_word(&line, "\"") ? '"' : separator;
-        uint64_t *hash = role == 'l' ? &row->lane_key : &unused;
+        uint64_t *hash = role == '-' ? &unused : &row->lane_key;
         bool taken = role == 't'   ? take_clock(&line, terminator, &row->time_ns)
+                     : role == 'h' ? take_thread(&line, terminator, hash)
                      : role == 'a' ? (row->action = take_action(&line))
                      : role == 'p' ? take_pointer(&line, &row->address)
                      : role == 's' ? take_decimal(&line, 1, 15, &row->nbytes)
@@ -138,7 +152,7 @@ static bool has_telling_word(Text field) {
 static bool may_matter(Text line) {
     bool digits = false;
     for (const char *start = line.at, *at = start; at <= line.end; at++) {
-        digits |= (unsigned)(*at - '0') <= 9;
+        digits |= is_digit(*at);
         if (at < line.end && *at != ',' && *at != ';' && *at != '\t' && *at != '|') continue;
         if (!digits && has_telling_word((Text){start, at})) return true;
         start = at + 1;
@@ -202,7 +216,9 @@ static PyObject *parse(PyObject *module, PyObject *args) {
 static char *put_digits(char *out, uint64_t value, unsigned base, int least) {
     char digits[20];
     int count = 0;
-    for (; value || count < least; value /= base) digits[count++] = "0123456789abcdef"[value % base];
+    for (; value || count < least; value /= base) {
+        digits[count++] = "0123456789abcdef"[value % base];
+    }
     while (count) *out++ = digits[--count];
     return out;
 }

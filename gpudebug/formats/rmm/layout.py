@@ -65,7 +65,7 @@ class Layout:
     def roles(self) -> bytes:
         """The columns as `_rows.parse` takes them; empty where it cannot help."""
         letters = {"time": "t", "action": "a", "pointer": "p", "size": "s"}
-        letters |= dict.fromkeys(_LANE_COLUMNS, "l")
+        letters |= dict.fromkeys(_LANE_COLUMNS, "l") | {"thread": "h"}
         roles = "".join(letters.get(column, "-") for column in self.columns)
         return b"" if "seconds" in self.columns else roles.encode()
 
