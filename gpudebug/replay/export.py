@@ -131,7 +131,7 @@ class _Exporter:
             return scenario, goal
         assert verdict.call_id is not None
         culprit = targets.find_call(scenario.log, verdict.call_id)
-        noticed = describe_call(scenario.failure, self._sources)
+        noticed = describe_call(scenario.failure, self._log, self._sources)
         failure = replace(culprit, raised=scenario.failure.raised)
         log = ending_at(scenario.log, culprit)
         log.steps[-1] = failure
@@ -203,7 +203,8 @@ class _Exporter:
             how = (
                 f"raised {error_name(failure.raised)}" if failure.raised else "the process died in"
             )
-            remarks.append(f"It ends with {describe_call(failure, self._sources)}, which {how}.")
+            last = describe_call(failure, log, self._sources)
+            remarks.append(f"It ends with {last}, which {how}.")
         elif error and log is self._log:
             remarks.append(
                 f"The original ended with {error.get('type')}, which no replayed call raised."

@@ -127,7 +127,8 @@ class _Generator:
 
     def _call(self, call: Call, position: int) -> None:
         if call.skipped:
-            self._add(f"# not run: {one_line(str(call.target))} ({one_line(call.skipped)})", call)
+            name = steps.callee(call, self._log)
+            self._add(f"# not run: {name} ({one_line(call.skipped)})", call)
         elif self._open_blocks and self._open_blocks[-1][0] == position:
             self._close_block()
             if self._line_per_call:
@@ -180,7 +181,7 @@ class _Generator:
     def _synchronize(self, call: Call) -> None:
         if steps.is_method(call, "begin_capture", "end_capture"):
             self._capturing_graph = call.target.name == "begin_capture"
-        if not self._capturing_graph and steps.involves_cupy(call, self._log):
+        if not self._capturing_graph and steps.may_launch(call, self._log):
             self._add(f"{self._code.path('cupy.cuda', 'Device')}().synchronize()", call)
 
     def _bindings(self, reserved: bool) -> list[str]:

@@ -48,9 +48,8 @@ class _NoCounterpart(Exception):
 
 def on_numpy(scenario: Scenario, sources: Sources) -> Scenario:
     log = scenario.log
-    if not any(type(step) is Call and involves_cupy(step, log) for step in log.steps) and not any(
-        map(on_device, log.objects.values())
-    ):
+    calls_cupy = any(type(step) is Call and involves_cupy(step, log) for step in log.steps)
+    if not (calls_cupy or any(map(on_device, log.objects.values()))):
         return scenario
     converter = _Converter(log, sources)
     failure = None
@@ -190,8 +189,9 @@ class _Converter:
             return
         outputs = dict(call.outputs or ())
         if not outputs.keys() >= set(arrays):
+            described = describe_call(call, self._log, self._sources)
             raise UsageError(
-                f"NumPy has no counterpart of {describe_call(call, self._sources)}, and its "
+                f"NumPy has no counterpart of {described}, and its "
                 "results were not saved. Export for CuPy, or reduce to a part without that call."
             )
         self.steps.append(replace(call, skipped="needs a GPU"))

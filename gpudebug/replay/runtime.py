@@ -152,8 +152,9 @@ def compare(
             return f"{name} differs in its last digits, as rounding would"
         same |= close
     if same.all():
-        has_padding = sample.dtype.char in "gGV"
-        return "" if has_padding and sample.size == array.size else f"{name} has other contents"
+        # Equal values have other bytes in another dtype, or in the padding of a record.
+        equal = array.dtype != dtype or (sample.dtype.char in "gGV" and sample.size == array.size)
+        return "" if equal else f"{name} has other contents"
     first = same.argmin()
     index = ", ".join(map(str, np.unravel_index(first * step, shape)))
     return f"{name}[{index or '()'}] is {values[first]!s}, not {sample[first]!s}"

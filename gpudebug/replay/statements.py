@@ -3,7 +3,7 @@
 import math
 
 from gpudebug.errors import FormatError
-from gpudebug.replay.literals import Code, Literals
+from gpudebug.replay.literals import Code, Literals, numeric_dtype
 from gpudebug.replay.names import Names
 from gpudebug.replay.text import is_name
 from gpudebug.store.calls import (
@@ -25,6 +25,7 @@ from gpudebug.store.calls import (
     refs,
 )
 
+POOL_ROUNDING = 512
 ARITHMETIC = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**",
     "matmul": "@", "lshift": "<<", "rshift": ">>", "and": "&", "or": "|", "xor": "^",
@@ -41,6 +42,7 @@ class Statements:
 
     def __init__(self, log: CallLog, names: Names, literals: Literals) -> None:
         self._objects, self._names, self._code = log.objects, names, literals
+        self._shared = {log.objects[step.of].storage for step in log.steps if type(step) is View}
 
     def call(self, call: Call, new: list[int]) -> list[str]:
         """The statement that makes the call, then any that take its result apart."""
@@ -169,10 +171,12 @@ class Statements:
     def _load(self, step: Load) -> list[str]:
         layout, whole = self._layout(step.object), step.data.nbytes == step.buffer_nbytes
         device = None if layout.device == "host" else int(layout.device.rpartition(":")[2])
-        order = _order(layout, step.buffer_nbytes) if whole and not step.offset else None
-        if order:
+        nbytes = self._without_padding(step, layout)
+        if order := whole and not step.offset and _order(layout, nbytes):
             options = {"order": None if order == "C" else order, "device": device}
-            array = self.load_array(step.data, layout.shape, layout.dtype, **options)
+            array = self.load_array(
+                Saved(step.data.offset, nbytes), layout.shape, layout.dtype, **options
+            )
             return self._define_array(step.object, array)
         if whole:
             buffer = self.load_array(step.data, step.buffer_nbytes, "uint8", device=device)
@@ -180,6 +184,18 @@ class Statements:
         buffer = Code(self._code.helper("new_buffer", step.buffer_nbytes, device=device))
         statements = self._define_view(step.object, buffer, step.offset)
         return [*statements, self._load_into(Ref(step.object), step.start - step.offset, step.data)]
+
+    def _without_padding(self, step: Load, layout: Layout) -> int:
+        """The buffer's size, less what CuPy's pool added, unless another array looks into it."""
+        dtype, size = numeric_dtype(layout.dtype), step.buffer_nbytes
+        if (
+            dtype is None
+            or size % POOL_ROUNDING
+            or self._objects[step.object].storage in self._shared
+        ):
+            return size
+        nbytes = math.prod(layout.shape) * dtype.itemsize
+        return nbytes if 0 <= size - nbytes < POOL_ROUNDING else size
 
     def _load_into(self, array: Ref, delta: int, data: Saved) -> str:
         return self._code.helper("load_into", array, delta, self._code.offset(data), data.nbytes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gpudebug.replay.text import one_line
 from gpudebug.store.calls import (
     Build,
     Call,
@@ -67,6 +68,21 @@ def involves_cupy(call: Call, log: CallLog) -> bool:
     if is_cupy(call.target.module) or (type(named) is Named and is_cupy(named.module)):
         return True
     return any(on_device(log.objects[i]) for i in refs((call.args, call.kwargs, call.result)))
+
+
+def may_launch(call: Call, log: CallLog) -> bool:
+    """Whether it may give the GPU work to do."""
+    items = (log.objects[i] for i in refs((call.args, call.kwargs, call.result)))
+    if any(item.layout is not None and on_device(item) for item in items):
+        return True
+    return is_method(call, "__call__", "launch") and involves_cupy(call, log)
+
+
+def callee(call: Call, log: CallLog) -> str:
+    """What was called, in a word: `numpy.sin`, `sum` or `RawKernel`."""
+    if is_method(call, "__call__") and type(call.args[0]) is Ref:
+        return one_line(log.objects[call.args[0].id].type.name, 60)
+    return one_line(str(call.target), 60)
 
 
 def blocks(steps: Sequence[Step]) -> dict[int, int]:

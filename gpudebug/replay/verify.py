@@ -12,9 +12,9 @@ from gpudebug.replay.effects import Effects
 from gpudebug.replay.program import Program
 from gpudebug.replay.scenario import Scenario, delayed_cause, error_name
 from gpudebug.replay.sources import Sources
-from gpudebug.replay.steps import defined_by, written_by
+from gpudebug.replay.steps import callee, defined_by, written_by
 from gpudebug.replay.text import one_line
-from gpudebug.store.calls import Call
+from gpudebug.store.calls import Call, CallLog
 from gpudebug.units import format_count
 
 SAME_RESULTS, SAME_FAILURE, DIFFERS, UNDECIDED = (
@@ -170,7 +170,7 @@ class Judge:
         return found if len(found) <= 4 else [*found[:3], f"So do {len(found) - 3} more arrays."]
 
     def _describe(self, call_id: int) -> str:
-        return describe_call(self._calls[call_id], self._sources)
+        return describe_call(self._calls[call_id], self._scenario.log, self._sources)
 
     def _during(self, call_id: int) -> str:
         return f", in {self._describe(call_id)}" if call_id >= 0 else ""
@@ -186,8 +186,8 @@ class Judge:
         return call_id if call_id >= 0 else None
 
 
-def describe_call(call: Call, sources: Sources) -> str:
-    return f"call {call.id} ({one_line(str(call.target), 60)}, {sources.place(call.site)})"
+def describe_call(call: Call, log: CallLog, sources: Sources) -> str:
+    return f"call {call.id} ({callee(call, log)}, {sources.place(call.site)})"
 
 
 def _said(error: dict[str, str]) -> str:

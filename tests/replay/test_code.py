@@ -171,6 +171,7 @@ def test_blocks_and_caught_errors(replay):
     ]
 
 
+@np.errstate()  # restores what the blocks leave behind
 def test_blocks_left_out_of_order_stay_calls(replay):
     done = replay("""
         def steps():

@@ -5,7 +5,7 @@ import pytest
 
 from gpudebug.errors import UsageError
 from gpudebug.formats import registry
-from gpudebug.store.calls import Form, Target, read_calls
+from gpudebug.store.calls import read_calls
 from tests.support import cuda_on_host
 from tests.support.random_programs import random_program
 from tests.support.replays import FAULTY_KERNELS
@@ -52,17 +52,21 @@ def test_streams_kernels_and_copies(cp, replay):
 
 def test_a_kernel_that_differs_is_named(cp, export):
     source = """
-        copy = base.copy()
-        cp.RawKernel(SOURCE, "scale")((1,), (12,), (copy, np.float32(1), np.int64(1)))
-        result = copy.copy()
-        del copy
+        x = cp.asarray([1.0, 2.0], "float32")
+        cp.RawKernel(SOURCE, "scale")((1,), (2,), (x, np.float32(1), np.int64(1)))
+        result = x.get()
         """
     run = traced(source, BEFORE)
-    first, _, launch, _ = run.log.calls
-    first.target = Target(Form.FUNCTION, "zeros_like", "cupy")
+    first, *_, launch, _ = run.log.calls
+    first.args = ([1.0, 5.0], "float32")
     verdict = export(run.trace).verdict
     assert (verdict.status, verdict.call_id) == ("differs", launch.id)
-    assert "result[1] is 0.0, not 1.0" in verdict.text
+    assert "(RawKernel, line 2)" in verdict.text and "x[1] is 5.0, not 2.0" in verdict.text
+
+
+def test_an_input_is_loaded_without_the_pools_padding(cp, replay):
+    done = replay("host = alone.get()", "import cupy as cp\nalone = cp.asarray([1, 2, 3])")
+    assert done.statements[0] == 'alone = load_array(0, (3,), "int64", device=0)'
 
 
 def test_on_numpy_needs_no_cupy(cp, replay):

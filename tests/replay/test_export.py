@@ -57,7 +57,7 @@ def test_a_notebook_is_valid_and_runs_after_a_move(trace, tmp_path):
     header, set_up, *body, ending = notebook.cells
     assert f"numpy {np.__version__}" in header.source and "Device: host" in header.source
     assert "import gpudebug" not in set_up.source
-    assert [cell.source.split(":")[0] for cell in body] == ["# line 1", "# line 2", "# line 4"]
+    assert [cell.source.split(":")[0] for cell in body] == [f"# line {n}" for n in (1, 2, 4, 4, 4)]
 
     NotebookClient(notebook, resources={"metadata": {"path": moved}}).execute()
     assert not any(cell.outputs for cell in body)

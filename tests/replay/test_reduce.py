@@ -97,7 +97,7 @@ def test_starting_from_intermediate_values(replay):
     found = done.variables()
     assert np.shares_memory(found["edge"], found["state"])
     np.testing.assert_array_equal(found["result"], done.run.namespace["result"])
-    assert replay(source, start_at=start).written.calls == 6
+    assert replay(source, start_at=start).written.calls == 7
 
 
 def test_running_out_of_memory_keeps_what_was_alive(replay):
