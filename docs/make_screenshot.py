@@ -32,7 +32,7 @@ def main() -> None:
         lab.run("%%gpudebug -q\nnp.fft.fft2(np.ones((2, 2)));")  # so that imports are not timed
         output = lab.run(CELL)
         chart = ChartDriver(lab.page, output)
-        chart.hover(0.45, y=120)
+        chart.hover(0.25, y=50)
         lab.page.add_style_tag(content=".jp-Cell, .jp-Cell * { outline: none !important }")
         app, report = (output.locator(c).bounding_box() for c in (".gd-app", ".gpudebug-report"))
         top, margin = report["y"], 4

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from pygments.lexers.python import PythonLexer
-from pygments.token import Token
+from pygments.token import Token, is_token_subtype
 
 from gpudebug.analysis.lines import OLDER, lines, source_texts
 from gpudebug.analysis.timeline.chart import Chart
@@ -59,7 +59,9 @@ def _highlight(source: str) -> list[list[list[str]]]:
     source = "\n".join(line[:MAX_LINE_CHARACTERS] for line in source.split("\n"))
     result: list[list[list[str]]] = [[]]
     for _, kind, text in PythonLexer().get_tokens_unprocessed(source):
-        style = next((name for parent, name in _STYLES.items() if kind in parent), "")
+        style = next(
+            (name for parent, name in _STYLES.items() if is_token_subtype(kind, parent)), ""
+        )
         for index, piece in enumerate(text.split("\n")):
             if index:
                 result.append([])

@@ -210,7 +210,7 @@ class Timeline(anywidget.AnyWidget):  # type: ignore[misc]
     def _selected_origin(self) -> dict[str, Any]:
         if self._inspector is None or self._inspector.selected is None:
             return {"line": None, "call_id": None}
-        block = self._inspector.table.loc[self._inspector.selected]
+        [block] = self._inspector.table.loc[[self._inspector.selected]].to_dict("records")
         line = (str(block["filename"]), int(block["lineno"])) if block["filename"] else None
         return {
             "line": line,

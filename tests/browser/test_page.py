@@ -2,9 +2,11 @@
 
 import re
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+import gpudebug
 from gpudebug.recording import Recording
 from gpudebug.store.tables.logs import LOGS
 from gpudebug.store.trace import Trace
@@ -83,6 +85,20 @@ def test_a_large_baseline_is_squeezed_until_its_legend_entry_is_clicked(open_pag
     chart.root.get_by_role("button", name="before the recording").click()
     chart.expect_label("at most")
     assert chart.coloured_height("line 2") < 20  # its bar
+
+
+def test_vitals_calls_and_tensors_have_their_tabs(open_page):
+    def work():
+        gpudebug.set_vital("train", "loss", 0.25)
+        return np.full(1000, np.inf) * np.arange(1000.0)
+
+    with np.errstate(invalid="ignore"), gpudebug.record(api=True, tensors=True) as rec:
+        work()
+    root = open_page(rec._trace).root
+    for title, text in (("Vitals", "0.25"), ("Calls", "arange"), ("Tensors", "float64")):
+        root.get_by_role("tab", name=title).click()
+        expect(root.locator("main > div:visible").last).to_contain_text(text)
+    expect(root.locator("tr[data-tone=error]")).to_have_count(1)
 
 
 def test_a_recording_without_allocations_has_only_its_tables(open_page):

@@ -109,6 +109,18 @@ def test_it_follows_the_theme_and_fits_a_narrow_window(lab, chart):
     lab.screenshot("timeline-dark-narrow", chart.root)
 
 
+def test_a_spike_leads_to_its_call_and_its_tensor(lab):
+    output = lab.run("%%gpudebug\na = np.ones(1000)\nnp.outer(a, a).sum()\nb = a + 1")
+    chart = ChartDriver(lab.page, output)
+    chart.click(0.01)
+    lab.page.keyboard.press("p")
+    expect(chart.heading).to_contain_text("7.6 MiB alive")
+    for title in ("Calls", "Tensors"):
+        lab.open_tab(output, title)
+        expect(output.locator(".gd-grid tr[aria-selected=true]:visible")).to_contain_text("outer")
+        lab.screenshot(f"timeline-{title}", output)
+
+
 def test_a_lane_picks_its_worker(lab):
     code = "from tests.support.large_traces import random_trace\n"
     code += "rec = gpudebug.Recording(random_trace(2000, workers=4))\nrec.show()"

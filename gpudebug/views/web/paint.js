@@ -120,7 +120,8 @@ function paintBands(context, { scene, cells, left, right, bottom, floor, py }, {
   context.paint(theme.bg, highlighted < 0 ? 0.2 : 0, () =>
     cells.forEach((cell, p) => {
       const top = Math.min(busyTop(p), Math.max(busyTop(p - 1), busyTop(p + 1)));
-      if (top > cell?.low) context.box(left + p, py(top), left + p + 1, py(Math.max(cell.low, floor)));
+      const crowded = [-4, -2, 2, 4].every((step) => busyTop(p + step));
+      if (crowded && top > cell.low) context.box(left + p, py(top), left + p + 1, py(Math.max(cell.low, floor)));
     }));
   context.paint(theme.fg, 0.5, () =>
     cells.forEach((cell, p) => {
