@@ -1,6 +1,5 @@
 """Checks for tests. A failure shows the lines that are to blame."""
 
-import numpy as np
 import pandas as pd
 
 from gpudebug.analysis.blocks import allocation_seqs
@@ -87,10 +86,7 @@ def _chosen_pools(trace: Trace, space: dict[str, str]) -> pd.DataFrame:
 
 
 def _matches(table: pd.DataFrame, space: dict[str, str]) -> "pd.Series[bool]":
-    matches = pd.Series(np.ones(len(table), np.bool_), table.index)
-    for name, value in space.items():
-        matches &= table[name] == value
-    return matches
+    return (table[list(space)] == list(space.values())).all(axis=1)
 
 
 def _exactly(nbytes: int) -> str:

@@ -41,7 +41,7 @@ def _rows(trace: Trace, worker: str, moment: str) -> list[Any]:
 def _load(trace: Trace, row: Any) -> Check:
     def own(schema: Schema) -> pd.DataFrame:
         table = trace.table(schema)
-        return table[(table["worker"] == row.worker) & (table["check_id"] == row.check_id)]
+        return table.loc[table["worker"].eq(row.worker) & table["check_id"].eq(row.check_id)]
 
     pools = own(POOL_STATES)
     sheets = {sheet.device: sheet for sheet in balance.sheets(own(DEVICE_STATES), pools)}

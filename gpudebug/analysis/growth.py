@@ -115,7 +115,7 @@ def _steady_rise(changes: NDArray[np.int64], cut_short: bool) -> int:
 def _in_a_loop(trace: Trace, stack_id: int) -> bool:
     """In a `for` or `while` of the user's. A comprehension or a constructor collects on purpose."""
     frames, outer = stack(trace, stack_id), trace.table(OUTER_LINES)
-    for frame in records(frames[frames["user"] & (frames["function"] != "__init__")]):
+    for frame in records(frames[frames["user"] & ~frames["function"].str.endswith("__init__")]):
         source = "\n".join(trace.derived(source_texts).get(frame.filename, []))
         loop = _innermost_loops(source).get(frame.lineno)
         # A loop around the whole recording made a single pass in it.
@@ -151,7 +151,10 @@ def _loop_finding(trace: Trace, growth: Growth) -> Finding:
         f"Memory grows with every pass of a loop: {where} has added {format_bytes(growth.nbytes)} "
         f"in {format_count(growth.blocks, 'array')} on {device}."
     )
-    details, step = [line["source"]], "if you do not need them all, keep only what you use of each"
+    details, step = (
+        [f"    {line['source']}"],
+        "if you do not need them all, keep only what you use of each",
+    )
     if check := final_check(trace, growth.worker):
         rows = check.holders[check.holders["device"] == growth.device]
         rows = rows[(rows["filename"] == line["filename"]) & (rows["lineno"] == line["lineno"])]

@@ -1,7 +1,9 @@
 """From a row per buffer to the few rows that a person reads."""
 
+import re
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from gpudebug.store.trace import Trace
@@ -14,29 +16,34 @@ STALE_KINDS = {
     "cache": "cached FFT plans",
 }
 SAVED_FOR_BACKWARD = ".grad_fn.<saved for backward>"
-_SUBSCRIPT = r"(?<!^Out)(?<! In)\[[^\[\]]*\]|(?<=<lru_cache) of \([^<>]*\)"
+_SUBSCRIPT = re.compile(r"((?<!^Out)(?<! In)\[[^\[\]]*\]|(?<=<lru_cache) of \([^<>]*\))")
 _SAME = ["device", "allocator", "memory", "kind", "releasable", "filename", "lineno", "call", "run"]
 
 
 def grouped(buffers: pd.DataFrame) -> pd.DataFrame:
     """Buffers that differ only in an index or a key become one row, like `batches[*]`."""
-    pattern = buffers["path"].str.replace(
-        _SUBSCRIPT, lambda match: "[*]" if match[0][0] == "[" else "", regex=True
-    )
+    codes, paths = pd.factorize(buffers["path"])
+    patterns = np.array([_SUBSCRIPT.sub("[]", path) for path in paths], object)
     rows = buffers.assign(
-        pattern=pattern, run=buffers.get("run", 0), buffers=buffers.get("buffers", 1)
+        pattern=patterns[codes], run=buffers.get("run", 0), buffers=buffers.get("buffers", 1)
     )
     rows = rows.groupby([*_SAME, "pattern"], sort=False, as_index=False).agg(
-        path=("path", "first"),
-        paths=("path", "nunique"),
+        path=("path", _common_path),
         also_held_by=("also_held_by", "first"),
         buffers=("buffers", "sum"),
         nbytes=("nbytes", "sum"),
         view_bytes=("view_bytes", "sum"),
     )
-    rows["path"] = rows["path"].where(rows["paths"] == 1, rows["pattern"])
-    rows = rows.drop(columns=["pattern", "paths"])
+    rows = rows.drop(columns="pattern")
     return rows.sort_values("nbytes", ascending=False, kind="stable", ignore_index=True)
+
+
+def _common_path(paths: "pd.Series[str]") -> str:
+    pieces = zip(*map(_SUBSCRIPT.split, set(paths.tolist())), strict=False)
+    return "".join(
+        same[0] if len(set(same)) == 1 else "[*]" if same[0].startswith("[") else ""
+        for same in pieces
+    )
 
 
 def place(filename: str, lineno: int, cell: str = "") -> str:
@@ -48,6 +55,7 @@ def printable(
     rows: pd.DataFrame, cell: str = "", limit: int = 8, kinds: bool = False
 ) -> pd.DataFrame:
     """Size, Made at and Held by, for the largest of `grouped` rows and then for the rest."""
+    limit = min(limit, max(int((rows["nbytes"] >= trifling_bytes(rows)).sum()), 1))
     shown = [
         {
             "Size": format_bytes(row.nbytes),
@@ -64,7 +72,7 @@ def printable(
         shown.append({"Size": format_bytes(rest["nbytes"].sum()), "Held by": more})
     table = pd.DataFrame(shown, columns=["Size", "Device", "Kind", "Made at", "Held by"]).fillna("")
     unneeded = ["Made at"] * (not any(table["Made at"]))
-    unneeded += ["Device"] * (len(rows[["device", "memory"]].drop_duplicates()) < 2)
+    unneeded += ["Device"] * (len(rows.head(limit)[["device", "memory"]].drop_duplicates()) < 2)
     return table.drop(columns=unneeded + ["Kind"] * (not kinds))
 
 
@@ -80,10 +88,17 @@ def held_by(row: Any) -> str:
     return f"{names} ({'; '.join(notes)})" if notes else names
 
 
-def stale_sentences(stale: pd.DataFrame, verb: str = "is") -> list[str]:
+def trifling_bytes(buffers: pd.DataFrame) -> float:
+    """Beside these buffers, less than this is not worth a line."""
+    return min(float(buffers["nbytes"].sum()) / 1000, 1 << 20)
+
+
+def stale_sentences(stale: pd.DataFrame, verb: str = "is", trifle: float = 0) -> list[str]:
     lines = []
     for kind, holder in (STALE_KINDS | {"traceback": "an error"}).items():
-        if len(rows := grouped(stale[stale["kind"] == kind])):
+        own = stale[stale["kind"] == kind]
+        if own["nbytes"].sum() > max(trifle, trifling_bytes(stale)):
+            rows = grouped(own)
             major = rows[rows["nbytes"] >= rows["nbytes"].max() / 100]
             names = [
                 name for row in records(major) for name in (row.path, row.also_held_by) if name

@@ -1,7 +1,8 @@
 /* The process's objects as a graph of integers. No call here runs Python code of the user's. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
-#define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#define NPY_NO_DEPRECATED_API NPY_1_22_API_VERSION
+#define NPY_TARGET_VERSION NPY_1_22_API_VERSION
 #include <numpy/arrayobject.h>
 #if PY_VERSION_HEX < 0x030C0000
 #include <internal/pycore_frame.h>
@@ -35,7 +36,9 @@ static PyObject *as_bytes(Vector vector) {
 }
 
 typedef struct {
-    int64_t node, address, nbytes, shown_bytes, base; /* base: a foreign owner's node, or -1 */
+    int64_t node, address, nbytes, shown_bytes;
+    int64_t base;    /* the node of a foreign owner, or -1 */
+    int64_t is_ours; /* made by gpudebug while it was muted */
 } ArrayRow;
 
 typedef struct {
@@ -118,6 +121,13 @@ static int add_items(Walk *walk, PyArrayObject *array, char *data, int axis) {
     return 0;
 }
 
+static int is_ours(PyArrayObject *array) {
+    PyObject *capsule = PyArray_HANDLER(array);
+    if (!capsule || !PyCapsule_IsValid(capsule, "mem_handler")) return 0;
+    PyDataMem_Handler *handler = PyCapsule_GetPointer(capsule, "mem_handler");
+    return !strcmp(handler->name, "gpudebug");
+}
+
 /* NumPy tells the collector nothing about an array's base or items. */
 static int add_array(Walk *walk, PyArrayObject *array) {
     if (!PyArray_DATA(array)) return 0; /* still being made */
@@ -132,7 +142,7 @@ static int add_array(Walk *walk, PyArrayObject *array) {
         whole = (PyArrayObject *)base;
     if (!PyArray_SIZE(whole)) return 0;
     ArrayRow row = {walk->current, (intptr_t)PyArray_DATA(whole), PyArray_ITEMSIZE(whole),
-                    PyArray_NBYTES(array), NOT_A_NODE};
+                    PyArray_NBYTES(array), NOT_A_NODE, is_ours(whole)};
     for (int axis = 0; axis < PyArray_NDIM(whole); axis++) {
         npy_intp reach = (PyArray_DIM(whole, axis) - 1) * PyArray_STRIDE(whole, axis);
         row.address += reach < 0 ? reach : 0;

@@ -12,7 +12,7 @@ _Ids = NDArray[np.int32]
 def snapshot(
     get_objects: Callable[[], list[Any]], known: list[Any], leaf_types: tuple[type, ...], /
 ) -> tuple[list[Any], list[type], tuple[bytes, bytes, bytes, bytes, bytes], bytes]:
-    """Objects; their types; int32 columns; and five int64 per NumPy array.
+    """Objects; their types; int32 columns; and six int64 per NumPy array.
 
     The columns: the node of each of `known`; by node, its type's id and whether something that is
     no object refers to it; by edge, its source and target. Objects that the collector does not

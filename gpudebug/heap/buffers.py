@@ -21,12 +21,13 @@ from gpudebug.heap.roots import Tier
 from gpudebug.heap.tensors import torch_handles
 
 _NUMPY = ("host", "numpy", "host")
+_OURS = 1  # the place of the second of two NumPy spaces: that of arrays which gpudebug made
 _CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
 
 
 @dataclass(frozen=True)
 class Buffers:
-    # By buffer, largest first: address, nbytes, device, allocator, memory, on_gpu, pooled,
+    # By buffer, largest first: address, nbytes, device, allocator, memory, on_gpu, is_ours, pooled,
     # shown_bytes (by the arrays that are held for their own sake), and of its nearest holder:
     # node, tier, step.
     table: pd.DataFrame
@@ -74,6 +75,7 @@ def find_buffers(graph: Graph) -> Buffers:
         "allocator": pd.Series(names[:, 1][space], dtype=object, copy=False),
         "memory": pd.Series(names[:, 2][space], dtype=object, copy=False),
         "on_gpu": (names[:, 0] != "host")[space],
+        "is_ours": space == _OURS,
         "pooled": handles["pooled"][owner] > 0,
         "shown_bytes": np.bincount(buffer, shown, len(sizes)).astype(np.int64),
         "node": node[holder],
@@ -107,7 +109,8 @@ def _all_handles(
     mapped = [row for row in lent if _is_mapping(graph.objects[arrays[row, 4]])]
     arrays = np.delete(arrays, mapped, axis=0) if mapped else arrays
 
-    spaces, steps = {_NUMPY: 0}, {"": 0}
+    spaces: dict[Any, int] = {_NUMPY: 0, None: _OURS}
+    steps = {"": 0}
     rows = [
         handle._replace(
             space=spaces.setdefault(handle.space, len(spaces)),  # type: ignore[arg-type]
@@ -118,9 +121,14 @@ def _all_handles(
     ]
     table = np.zeros((len(Handle._fields), len(arrays) + len(rows)), np.int64)
     table[:4, : len(arrays)] = arrays[:, :4].T
+    table[Handle._fields.index("space"), : len(arrays)] = arrays[:, 5] * _OURS
     table[Handle._fields.index("owns"), : len(arrays)] = arrays[:, 4] < 0
     table[:, len(arrays) :] = np.array(rows, np.int64).reshape(-1, len(Handle._fields)).T
-    return dict(zip(Handle._fields, table, strict=True)), list(spaces), list(steps)
+    return (
+        dict(zip(Handle._fields, table, strict=True)),
+        [key or _NUMPY for key in spaces],
+        list(steps),
+    )
 
 
 def _is_mapping(base: Any) -> bool:

@@ -29,8 +29,9 @@ class Graph:
         held, self._type_id, outside, sources, targets = (
             np.frombuffer(column, np.int32) for column in columns
         )
-        # By NumPy array: node, the address and size of its memory, its own size, foreign base.
-        self.numpy_arrays = np.frombuffer(arrays, np.int64).reshape(-1, 5)
+        # By NumPy array: node, the address and size of its memory, its own size, the node of a
+        # foreign owner, and whether gpudebug made it.
+        self.numpy_arrays = np.frombuffer(arrays, np.int64).reshape(-1, 6)
         placed = [
             (root, node) for root, node in zip(roots, held.tolist(), strict=True) if node >= 0
         ]

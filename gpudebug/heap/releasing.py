@@ -17,7 +17,7 @@ from gpudebug.analysis.holders import grouped, listed, stale_sentences
 from gpudebug.analysis.origins import Source
 from gpudebug.heap import inert, pools, roots, states
 from gpudebug.heap.roots import Root, Tier
-from gpudebug.heap.search import RELEASABLE, Search, Survey, searching
+from gpudebug.heap.search import RELEASABLE, Search, Survey, searching, survey
 from gpudebug.units import format_bytes
 
 
@@ -40,18 +40,17 @@ def release(traces: Iterable[Source] = (), *, dry_run: bool = False) -> Release:
         if dry_run:
             return _forecast(before)
         watched = _watch_numpy_arrays(search)
-        plan_caches = _let_go(search)
+        plan_caches, cupy_pools = _let_go(search), search.cupy_pools()
+    del search
     for cache in plan_caches:
         cache.clear()
     del plan_caches
     gc.collect()
     gc.collect()  # finalizers that the first one ran can make more garbage
 
-    with searching() as search:
-        cupy_pools = search.cupy_pools()
     _return_idle_blocks(cupy_pools)
-    with searching() as search:
-        after = search.survey()
+    del cupy_pools
+    after = survey()
     return _outcome(before, after, [address for address, array in watched if array() is not None])
 
 

@@ -149,7 +149,7 @@ def _last_error(shell: Any, error: BaseException | None) -> Iterator[Root]:
     seen: set[int] = set()
     label = "last traceback"
     for start in starts:
-        pending = [start]
+        pending: list[Any] = [start]
         while pending:
             value = pending.pop()
             if id(value) in seen:

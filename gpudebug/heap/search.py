@@ -128,6 +128,7 @@ class Search:
         libraries = [at for at in np.unique(origin) if self._is_library(at)]
         foreign = np.isin(origin, libraries) | (table["tier"] == Tier.OUTSIDE)
         trivial = foreign & (table["nbytes"] < LIBRARY_ARRAY_BYTES)
+        trivial |= table["is_ours"] & ~table["tier"].isin([Tier.VARIABLE, Tier.HISTORY])
         crumbs = (table["tier"] == Tier.GARBAGE) & (table["nbytes"] < CRUMB_BYTES)
         if table.loc[crumbs, "nbytes"].sum() < LIBRARY_ARRAY_BYTES:
             trivial |= crumbs
@@ -148,7 +149,7 @@ class Search:
         path[SPELLED_PATHS:] = np.array(labels, object)[start_of]
 
         kind = np.array([_KINDS[member] for member in Tier], object)[tier]
-        for row in np.flatnonzero(tier[:SPELLED_PATHS] == Tier.MODULE):
+        for row in np.flatnonzero(tier[:SPELLED_PATHS] == Tier.MODULE).tolist():
             if self._is_library(graph.origin[nodes[row]]):
                 if ".__traceback__" in path[row]:
                     kind[row] = "traceback"

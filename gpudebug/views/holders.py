@@ -4,7 +4,13 @@ from collections.abc import Iterable
 
 from gpudebug.analysis import balance
 from gpudebug.analysis.findings import Finding, Severity
-from gpudebug.analysis.holders import grouped, printable, release_advice, stale_sentences
+from gpudebug.analysis.holders import (
+    grouped,
+    printable,
+    release_advice,
+    stale_sentences,
+    trifling_bytes,
+)
 from gpudebug.analysis.origins import Source
 from gpudebug.heap import search, states
 from gpudebug.store.tables.diagnosis import DEVICE_STATES, POOL_STATES
@@ -35,7 +41,9 @@ def _listing(survey: search.Survey, has_idle_blocks: bool, limit: int) -> Findin
     buffers = survey.buffers
     stale = buffers[buffers["releasable"]]
     step = release_advice(True, int(stale["nbytes"].sum()), survey.ends_debug)
-    step = step if len(stale) else f"{step} (returns idle pool blocks)" * has_idle_blocks
+    trifle = trifling_bytes(buffers)
+    if stale["nbytes"].sum() <= trifle:
+        step = "%gpu_release (returns idle pool blocks)" * has_idle_blocks
     if buffers.empty:
         return Finding(Severity.REMARK, "No arrays are alive.", next_step=step)
     totals = buffers.groupby("device")["nbytes"].sum()
@@ -43,4 +51,4 @@ def _listing(survey: search.Survey, has_idle_blocks: bool, limit: int) -> Findin
     headline = f"{format_count(len(buffers), 'live buffer')}: {where}."
     rows = grouped(buffers)
     table = printable(rows, limit=limit, kinds=True)
-    return Finding(Severity.REMARK, headline, stale_sentences(stale), table, step)
+    return Finding(Severity.REMARK, headline, stale_sentences(stale, trifle=trifle), table, step)

@@ -42,7 +42,7 @@ import functools, gc
 M = 1 << 20
 host = functools.partial(np.zeros, dtype='V1048576')
 gc.enable()
-gc.collect();
+collected = gc.collect()
 """
 
 

@@ -129,3 +129,12 @@ def test_the_list_can_be_shortened(notebook):
         ["3.0", "MiB", "variable", "a"],
         ["3.0", "MiB", "(2", "smaller", "buffers)"],
     )
+
+
+def test_trifles_and_our_own_arrays_are_not_listed(notebook):
+    notebook.ok("a = host(100)\nnp.ones(10)")
+    assert [line.split() for line in notebook.ok("%gpu_holders").stdout.splitlines()[2:]] == [
+        ["100.0", "MiB", "variable", "a"],
+        ["80", "B", "(1", "smaller", "buffer)"],
+    ]
+    assert notebook.ok("%gpu_release").stdout.endswith("held by a.\n")

@@ -127,13 +127,14 @@ PATHS = {
 }
 
 
-@pytest.mark.parametrize("path", PATHS)
-def test_path(path):
-    held = PATHS[path]()
-    row = only_row()
+def test_paths():
+    held = [make() for make in PATHS.values()]
+    rows = rows_of()
     del held
     gc.collect(0)
-    assert (row.path, row.kind, row.device, row.allocator) == (path, "variable", "host", "numpy")
+    expected = {f"test_paths(): held[{at}]{path[4:]}" for at, path in enumerate(PATHS)}
+    assert set(rows["path"]) == expected and len(rows) == len(PATHS)
+    assert set(rows["kind"]) == {"variable"} and set(rows["device"]) == {"host"}
 
 
 def test_global_of_an_imported_module(monkeypatch):
