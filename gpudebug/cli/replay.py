@@ -1,9 +1,12 @@
 """`gpudebug replay`."""
 
 import argparse
+from pathlib import Path
 
 from gpudebug import api
+from gpudebug.errors import UsageError
 from gpudebug.replay import flags
+from gpudebug.replay.documents import SUFFIXES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if not arguments.recording and Path(arguments.path).suffix.lower() not in SUFFIXES:
+        raise UsageError("Also name the file to write: gpudebug replay RECORDING replay.ipynb")
     recording = api.load(arguments.recording) if arguments.recording else api.recover()
     written = recording.export_replay(arguments.path, **flags.given_flags(arguments))
     print(written)

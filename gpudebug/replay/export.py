@@ -205,6 +205,8 @@ class _Exporter:
             )
             last = describe_call(failure, log, self._sources)
             remarks.append(f"It ends with {last}, which {how}.")
+        elif self._trace.meta.get("status") == "unfinished" and log is self._log:
+            remarks.append("The original's process died, but not in a replayed call.")
         elif error and log is self._log:
             remarks.append(
                 f"The original ended with {error.get('type')}, which no replayed call raised."

@@ -126,9 +126,9 @@ class _Generator:
         self._add_all(rest)
 
     def _call(self, call: Call, position: int) -> None:
-        if call.skipped:
+        if reason := call.skipped or self._accident(call):
             name = steps.callee(call, self._log)
-            self._add(f"# not run: {name} ({one_line(call.skipped)})", call)
+            self._add(f"# not run: {name} ({one_line(reason)})", call)
         elif self._open_blocks and self._open_blocks[-1][0] == position:
             self._close_block()
             if self._line_per_call:
@@ -139,6 +139,15 @@ class _Generator:
             self._run(call)
             if self._scenario.synchronize:
                 self._synchronize(call)
+
+    def _accident(self, call: Call) -> str:
+        """Why it failed, if the cell carried on and the cause was not in its arguments."""
+        if call.raised is None or call is self._scenario.failure:
+            return ""
+        name = error_name(call.raised)
+        if name == "KeyboardInterrupt":
+            return "it was interrupted"
+        return "it ran out of memory" if name.endswith("MemoryError") else ""
 
     def _open_block(self, call: Call, end: int) -> None:
         header = f"with {self._code.value(call.args[0])}"
@@ -160,6 +169,8 @@ class _Generator:
             if call is not self._scenario.failure:
                 known = call.raised.type.module
                 contexts.append(self._code.helper("caught", known and error_name(call.raised)))
+            if error_name(call.raised).endswith("Warning"):
+                contexts.append(f'{self._code.path("warnings", "catch_warnings")}(action="error")')
         elif call is self._scenario.failure:
             remark = "the process died in this call"
         elif call.result is not None and is_plain(call.result):

@@ -196,7 +196,7 @@ def _complex(number: complex) -> str:
     return f"complex({_float(number.real)}, {_float(number.imag)})"
 
 
-def numeric_dtype(dtype: Value) -> np.dtype[Any] | None:
+def _numeric_dtype(dtype: Value) -> np.dtype[Any] | None:
     """The dtype, if it is one that a name such as "float32" gives on every platform."""
     try:
         parsed = np.dtype(dtype) if type(dtype) is str and len(dtype) < 12 else None
@@ -208,13 +208,13 @@ def numeric_dtype(dtype: Value) -> np.dtype[Any] | None:
 
 
 def _readable_dtype(dtype: Value) -> Value:
-    parsed = numeric_dtype(dtype)
+    parsed = _numeric_dtype(dtype)
     return dtype if parsed is None else parsed.name
 
 
 def _number(scalar: Scalar) -> str | None:
     """`np.float32(0.1)`, where that is exact."""
-    dtype = numeric_dtype(scalar.dtype)
+    dtype = _numeric_dtype(scalar.dtype)
     if dtype is None or dtype.itemsize != len(scalar.data):
         return None
     number = np.frombuffer(scalar.data, dtype)[0]

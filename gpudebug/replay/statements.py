@@ -2,8 +2,10 @@
 
 import math
 
+import numpy as np
+
 from gpudebug.errors import FormatError
-from gpudebug.replay.literals import Code, Literals, numeric_dtype
+from gpudebug.replay.literals import Code, Literals
 from gpudebug.replay.names import Names
 from gpudebug.replay.text import is_name
 from gpudebug.store.calls import (
@@ -187,14 +189,14 @@ class Statements:
 
     def _without_padding(self, step: Load, layout: Layout) -> int:
         """The buffer's size, less what CuPy's pool added, unless another array looks into it."""
-        dtype, size = numeric_dtype(layout.dtype), step.buffer_nbytes
+        itemsize, size = _itemsize(layout), step.buffer_nbytes
         if (
-            dtype is None
+            itemsize is None
             or size % POOL_ROUNDING
             or self._objects[step.object].storage in self._shared
         ):
             return size
-        nbytes = math.prod(layout.shape) * dtype.itemsize
+        nbytes = math.prod(layout.shape) * itemsize
         return nbytes if 0 <= size - nbytes < POOL_ROUNDING else size
 
     def _load_into(self, array: Ref, delta: int, data: Saved) -> str:
@@ -236,17 +238,27 @@ def _unpacks(result: Value, new: set[int]) -> bool:
     return is_pattern(result) and sorted(refs(result)) == sorted(new)
 
 
+def _itemsize(layout: Layout) -> int | None:
+    try:
+        return np.dtype(layout.dtype).itemsize if type(layout.dtype) is str else None
+    except (TypeError, ValueError, SyntaxError):
+        raise FormatError(f"The recording is damaged: {layout.dtype!r:.80} is no dtype.") from None
+
+
 def _order(layout: Layout, nbytes: int) -> str | None:
-    """ "C" or "F", if a new array of that order has this layout and fills `nbytes`."""
+    """The order of a new array that has this layout and fills `nbytes`, if there is one."""
     size = math.prod(layout.shape)
-    if size == 0 or not layout.strides:
+    if size == 0 or (layout.shape and not layout.strides):
         return "C"
+    itemsize = _itemsize(layout)
+    if itemsize is None or size * itemsize != nbytes:
+        return None
     for order, direction in (("C", -1), ("F", 1)):
-        stride = nbytes // size
+        stride = itemsize
         for length, actual in list(zip(layout.shape, layout.strides, strict=True))[::direction]:
             if actual != stride and length > 1:
                 break
             stride *= length
         else:
-            return order if stride == nbytes else None
+            return order
     return None

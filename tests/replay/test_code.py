@@ -102,6 +102,31 @@ def test_inputs_are_saved_once_with_their_strides_and_sharing(replay):
     assert done.written.data_path.stat().st_size < 1.5 * original["whole"].nbytes
 
 
+@pytest.mark.parametrize(
+    "array",
+    [
+        "(np.arange(6.0) + 1j).reshape(2, 3).real",
+        "np.arange(8.0)[::2]",
+        "np.arange(64.0)[:60]",
+        "np.arange(24).reshape(2, 3, 4).transpose(1, 0, 2)",
+        "np.array([(1, 2.5), (3, 4.5)], 'i2,f8')",
+        "np.array([(1, 2.5), (3, 4.5)], 'i2,f8')['f1']",
+        "np.frombuffer(bytes(range(33)), 'u4', offset=1)",
+        "np.array(['a', 'bé'])",
+        "np.array(['2020-01-01'], 'M8[D]')",
+        "np.arange(3.0)[1, ...]",
+        "np.zeros((0, 3))",
+        "np.ma.array([1.0, 2.0], mask=[0, 1])",
+    ],
+)
+def test_inputs_of_every_layout(replay, array):
+    done = replay("copy = given.copy()", f"given = {array}")
+    loaded, given = done.variables()["given"], done.run.namespace["given"]
+    assert (type(loaded), loaded.dtype) == (type(given), given.dtype)
+    assert loaded.tobytes() == given.tobytes()
+    assert loaded.strides == given.strides or not given.size
+
+
 def test_it_needs_no_more_memory_than_the_original(replay):
     source = """
         x = np.ones(1 << 18)

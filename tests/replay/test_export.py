@@ -11,9 +11,11 @@ import numpy as np
 import pytest
 from nbclient import NotebookClient
 
+from gpudebug.cli import main
 from gpudebug.errors import FormatError, StorageError, UsageError
 from gpudebug.replay import runtime
 from gpudebug.replay.export import export_replay
+from gpudebug.store import archive
 from gpudebug.store.calls import Bind, Load, Named, Raised, read_calls
 from gpudebug.store.tables.context import SOURCES
 from gpudebug.store.trace import Trace
@@ -169,6 +171,16 @@ def test_the_magic(kernel, tmp_path):
     assert (tmp_path / "a $b.ipynb").exists()
     assert "--verfy" in kernel.run("%export_replay a.py --verfy").stderr
     assert "There is no call 9" in kernel.run(f"%export_replay {tmp_path}/a.py --reduce 9").stderr
+
+
+def test_the_command(trace, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    archive.save(trace, tmp_path / "run.gpudebug")
+    assert main(["replay", "run.gpudebug", "a.py"]) == 0
+    assert "Wrote a.py (6 calls)" in capsys.readouterr().out
+    assert main(["replay", "run.gpudebug", "a.py", "--verify", "--timeout", "0.01"]) == 1
+    assert main(["replay", "run.gpudebug"]) == 2
+    assert "name the file to write" in capsys.readouterr().err
 
 
 def test_a_segfault_is_recovered_reduced_and_reproduced(tmp_path):

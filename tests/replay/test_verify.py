@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from gpudebug.store.calls import read_calls
+from gpudebug.store.calls import Named, Raised, read_calls
 from tests.support.tracing import traced
 
 CHAIN = "import numpy as np\na = np.arange(5000.0)\nb = a + 1\nc = b * 2\n"
@@ -70,6 +70,23 @@ def test_a_failure_that_goes_away_or_changes(export):
     assert gone.status == "differs" and "does not fail" in gone.text
     other = export(tampered(source, 3, args=lambda args: (args[0], 9))).verdict
     assert other.status == "differs" and "The original raised ValueError" in other.text
+
+
+def test_a_warning_that_was_made_an_error(replay):
+    source = """
+        with warnings.catch_warnings(action="error"):
+            np.ones(1) / 0
+        """
+    replay(source, before="import warnings", expect="same failure")
+
+
+def test_accidents_are_not_repeated(replay, export):
+    done = replay("try:\n    np.ones(1 << 58)\nexcept MemoryError:\n    small = np.ones(2)")
+    assert "# not run: numpy.ones (it ran out of memory)" in done.code
+
+    interrupt = Raised(Named("builtins", "KeyboardInterrupt"), "")
+    written = export(tampered(CHAIN + "c[0] = 2", 3, raised=lambda _: interrupt))
+    assert written.verdict.reproduced and "it was interrupted" in written.path.read_text()
 
 
 def test_an_error_of_the_users_own_is_not_the_replays(replay):

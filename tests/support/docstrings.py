@@ -37,6 +37,9 @@ _OUT_OF_BOUNDS = re.compile(
     r"|\.test\(|DataSource|urllib|^%"
 )
 
+# SciPy leaves the end of these results unset, so two untraced runs differ as well.
+RETURN_UNSET_MEMORY = {"scipy.interpolate.insert"}
+
 
 def examples(modules=MODULES):
     """Yields `(name, source)`, in a fixed order. Each shown value is bound, so it gets checked."""
@@ -130,7 +133,7 @@ def _replay_example(name, source, folder, tally):
             tally.with_snapshots[name] = written.summary.splitlines()[1]
     elif "no results to compare" in written.verdict.text:
         tally.unusable.append(name)
-    elif "uninitialised" in written.verdict.text:
+    elif "uninitialised" in written.verdict.text or name in RETURN_UNSET_MEMORY:
         tally.uninitialised.append(name)
     else:
         tally.wrong[name] = written.verdict.text
