@@ -44,9 +44,10 @@ class record:
             check_destination(self._save)
         caller = sys._getframe(1)
         started = Session(self._options, cell_key=f"{caller.f_code.co_filename}:{caller.f_lineno}")
+        recording = Recording(started)
         self._running.append(started)
         started.start(caller.f_globals, caller.f_code.co_filename)
-        return Recording(started)
+        return recording
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None

@@ -201,4 +201,5 @@ class Recording:
             return self._call(build)
         if build not in self._tables:
             self._tables[build] = self._call(build)
-        return self._tables[build].copy(deep=False)
+        with muted():
+            return self._tables[build].copy(deep=False)

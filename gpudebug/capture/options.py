@@ -11,6 +11,10 @@ from gpudebug.units import parse_bytes
 
 LogTarget = str | os.PathLike[str] | IO[str]
 
+# Each of these turns on the recording of tensors, and so of calls.
+TENSOR_OPTIONS = ("tensors", "stop_on_nan", "keep", "keep_line", "keep_every", "keep_all")
+CALL_OPTIONS = ("api", *TENSOR_OPTIONS)
+
 
 def _option(default: Any, help: str, **flag: Any) -> Any:
     if default is False:
@@ -62,8 +66,7 @@ class Options:
                 raise UsageError(f"{_spellings(name)} must be 0 or more, not {value!r}.")
         self.keep = [self.keep] if isinstance(self.keep, str) else self.keep
         self.keep_line = [self.keep_line] if isinstance(self.keep_line, int) else self.keep_line
-        kept = self.keep or self.keep_line or self.keep_every or self.keep_all
-        self.tensors = bool(self.tensors or self.stop_on_nan or kept)
+        self.tensors = any(getattr(self, name) for name in TENSOR_OPTIONS)
         self.api = self.api or self.tensors
         if self.log_file is True:
             self.log_file = os.environ.get("GPUDEBUG_LOG_FILE")

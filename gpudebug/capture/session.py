@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import wrapt
 
 from gpudebug.analysis.usage import MEMORY_ANALYSES
-from gpudebug.capture import _recorder, history
+from gpudebug.capture import _recorder, history, interrupts
 from gpudebug.capture._recorder import muted as muted
 from gpudebug.capture.options import Options
 from gpudebug.capture.probe import PROBES, Probe
@@ -47,6 +47,7 @@ class Session:
         self.pool_listeners: list[Callable[[int, dict[str, Any]], None]] = []
         # (pool id, requested bytes, the allocator), in the thread whose allocation just failed.
         self.failure_listeners: list[Callable[[int, int, Any], None]] = []
+        self._cancelled = False
         self._finished: Trace | None = None
         self._probes: list[Probe] = []
         self._waiting: list[Probe] = []
@@ -133,16 +134,18 @@ class Session:
         """
         self.namespace = namespace
         probes = [kind(self) for kind in resolve_all(PROBES)]
-        self._open_folder(filename, boundary, typed or {})
-        active.append(self)
         try:
-            for probe in probes:
-                self._start_when_ready(probe)
-            self._poller.start()
+            with interrupts.held_back():
+                self._open_folder(filename, boundary, typed or {})
+                active.append(self)
+                for probe in probes:
+                    self._start_when_ready(probe)
+                self._poller.start()
         except BaseException:
-            self.stop()
-            history.forget(self.entry)
-            self.entry.remove()
+            if self.running:
+                self._cancelled = True
+                self.stop()
+                self.entry.remove()
             raise
 
     def flush(self) -> None:
@@ -153,15 +156,18 @@ class Session:
         """Safe to call twice, and in a forked child, where it does nothing."""
         if not self.running:
             return
-        self._stopping.set()
-        self.meta.update(duration_ns=self.now_ns(), **self._outcome(error))
-        try:
-            with self._lock:
-                self._call_each(self._probes[::-1], "stop", error)
-        finally:
-            self.recorder.close()
-            active.remove(self)
-            self._finish()
+        with interrupts.held_back():
+            try:
+                self.meta["duration_ns"] = self.now_ns()
+                self._stopping.set()
+                with self.guard("Describing the error"):
+                    self.meta.update(self._outcome(error))
+                with self._lock:
+                    self._call_each(self._probes[::-1], "stop", error)
+            finally:
+                self.recorder.close()
+                active.remove(self)
+                self._finish()
 
     def _open_folder(
         self, filename: str, boundary: CodeType | None, typed: Mapping[str, tuple[str, str]]
@@ -255,7 +261,8 @@ class Session:
             self._finished = self.snapshot()
             if captured:
                 self._finished.adopt(captured, MEMORY_ANALYSES)
-        history.add(self.entry, self._finished)
+        if not self._cancelled:
+            history.add(self.entry, self._finished)
 
     def _report_losses(self) -> None:
         self.meta["dropped_events"] = self.recorder.dropped

@@ -30,7 +30,9 @@ class Sources:
     def display_name(self, filename: str) -> str:
         """The name to store for a code object's file. The user's source is saved with it."""
         if filename not in self._names:
-            self.add(filename, cell_names().get(filename, filename))
+            name = cell_names().get(filename, filename)
+            # A cell that another runs, as %%capture does, gets no number of its own.
+            self.add(filename, f"{name} (nested)" if name in self._names.values() else name)
         return self._names[filename]
 
     def add(self, filename: str, name: str, text: str | None = None) -> None:

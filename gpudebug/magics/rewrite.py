@@ -14,7 +14,7 @@ from IPython.core.error import UsageError
 from IPython.core.inputtransformer2 import cell_magic, leading_indent
 
 from gpudebug.capture import session
-from gpudebug.capture.options import Options
+from gpudebug.capture.options import CALL_OPTIONS, Options
 from gpudebug.errors import GpudebugError
 from gpudebug.magics.header import header_length, read_request
 
@@ -37,7 +37,8 @@ class CallTaps(ast.NodeTransformer):
         if not isinstance(node, ast.Module) or not node.body:
             return node
         typed = _typed_cell(node.body[0])
-        if not (any(s.options.api for s in session.active) or (typed and _asks_for_calls(typed))):
+        traced = any(s.options.api for s in session.active) or (typed and _asks_for_calls(typed))
+        if not (traced or any(map(_starts_tracing_calls, ast.walk(node)))):
             return node
         from gpudebug.capture.api import rewrite
 
@@ -45,6 +46,14 @@ class CallTaps(ast.NodeTransformer):
         tapped = rewrite(node)
         tapped.body[:0] = header
         return tapped
+
+
+def _starts_tracing_calls(node: ast.AST) -> bool:
+    """`record(api=True)` cannot tap the code that is already running, so it is tapped beforehand."""
+    match node:
+        case ast.Call(ast.Name("record") | ast.Attribute(attr="record"), keywords=keywords):
+            return any(keyword.arg in CALL_OPTIONS for keyword in keywords)
+    return False
 
 
 def _typed_cell(statement: ast.stmt) -> str:

@@ -29,7 +29,9 @@ class Schema:
         """The stored form of these rows. Columns that they lack are null."""
         if isinstance(rows, pd.DataFrame):
             known = [name for name in self.columns if name in rows]
-            return pa.Table.from_pandas(rows[known], self._arrow(known), preserve_index=False)
+            return pa.Table.from_pandas(
+                rows[known], self._arrow(known), preserve_index=False, nthreads=1
+            )
         return pa.Table.from_pylist(list(rows), self._arrow(list(self.columns)))
 
     def frame(self, stored: pa.Table | None) -> pd.DataFrame:

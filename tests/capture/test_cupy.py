@@ -328,7 +328,7 @@ def test_matmul_fft_and_sort_agree_with_the_pool_and_with_numpy(cp, pool):
 
 
 @pytest.mark.gpu
-def test_filling_the_device(cp, pool):
+def test_filling_the_whole_device(cp, pool):
     kept = []
     with pytest.raises(cp.cuda.memory.OutOfMemoryError), gpudebug.record() as rec:
         while True:

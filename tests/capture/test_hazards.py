@@ -52,9 +52,10 @@ def test_kill_9_leaves_every_event_and_its_source():
 
 def test_interrupts_at_random_moments_lose_nothing_and_leave_nothing_hooked():
     printed = run_python("""
-        import random, signal, threading, gpudebug, numpy as np
+        import os, random, signal, gpudebug, numpy as np
         from gpudebug.capture import session
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), signal.SIGINT))
         with gpudebug.record():
             pass
         choices = random.Random(0)
@@ -69,9 +70,10 @@ def test_interrupts_at_random_moments_lose_nothing_and_leave_nothing_hooked():
                 pass
         with gpudebug.record() as rec:
             np.empty(10)
-        print(len(session.active), len(rec.events), "fault" in rec.report())
+        usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        print(len(session.active), len(rec.events), "fault" in rec.report(), usual)
     """)
-    assert printed == "0 2 False"
+    assert printed == "0 2 False True"
 
 
 def test_a_full_disk_stops_the_log_and_not_the_code():
