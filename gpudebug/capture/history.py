@@ -19,6 +19,12 @@ def add(entry: Entry, trace: Trace) -> None:
     _latest[:] = [trace]
 
 
+def forget(entry: Entry) -> None:
+    if _entries and _entries[0] is entry:
+        _entries.popleft()
+        _latest.clear()
+
+
 def recent() -> Iterator[Trace]:
     """Newest first. Each is opened only when the loop reaches it."""
     latest, entries = list(_latest), list(_entries)

@@ -47,7 +47,6 @@ class Session:
         self.pool_listeners: list[Callable[[int, dict[str, Any]], None]] = []
         # (pool id, requested bytes, the allocator), in the thread whose allocation just failed.
         self.failure_listeners: list[Callable[[int, int, Any], None]] = []
-        self._cancelled = False
         self._finished: Trace | None = None
         self._probes: list[Probe] = []
         self._waiting: list[Probe] = []
@@ -143,8 +142,8 @@ class Session:
                 self._poller.start()
         except BaseException:
             if self.running:
-                self._cancelled = True
                 self.stop()
+                history.forget(self.entry)
                 self.entry.remove()
             raise
 
@@ -261,8 +260,7 @@ class Session:
             self._finished = self.snapshot()
             if captured:
                 self._finished.adopt(captured, MEMORY_ANALYSES)
-        if not self._cancelled:
-            history.add(self.entry, self._finished)
+        history.add(self.entry, self._finished)
 
     def _report_losses(self) -> None:
         self.meta["dropped_events"] = self.recorder.dropped
