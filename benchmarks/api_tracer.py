@@ -14,6 +14,7 @@ from gpudebug.capture.api import rewrite
 from gpudebug.capture.options import Options
 from gpudebug.capture.session import Session
 from gpudebug.store.calls import read_calls
+from tests.support import cuda_on_host
 
 ROUNDS = 7
 LOOP = "for _ in range({}):\n    {}"
@@ -84,6 +85,10 @@ def main():
     for megabytes in (1, 8):
         loop = LOOP.format(1600 // megabytes, "b = a + a")
         compare(f"a + a of {megabytes} MB", loop, 1.25, np.ones(megabytes * 125_000))
+    if cuda_on_host.on_real_device():
+        import cupy
+
+        compare("tiny a + a on the GPU", LOOP.format(20_000, "b = a + a"), 6, cupy.ones(8))
     for name, source in PYTHON.items():
         compare(f"no arrays: {name}", source, 5)
     few, many = (seconds_per_call(count) * 1e6 for count in (100_000, 1_000_000))

@@ -6,9 +6,10 @@ from types import FunctionType
 
 import pytest
 
+import gpudebug
 from gpudebug.capture.api import _taps
 from gpudebug.capture.api.syntax import PREFIX
-from tests.support.tracing import traced
+from tests.support.tracing import compile_cell, traced
 
 EARLIER = """
     import numpy as np
@@ -132,3 +133,15 @@ def test_cells_in_a_kernel(kernel):
     assert kernel.ok("%%trace_api -q\nx, y = a").result is None
     kernel.ok("%%trace_api -q -o rec\n%%time\ndef timed(x): return x * 2\ntimed(a)")
     assert kernel.eval("list(rec.calls.op)") == ["mul"]
+
+
+def test_a_with_block_says_that_its_own_statements_are_not_traced():
+    namespace = {"gpudebug": gpudebug}
+    block = (
+        "    with gpudebug.record(api=True) as rec:\n        b = double(a + 1); b += 1; double(b)"
+    )
+    exec(compile_cell(EARLIER + block), namespace)
+    assert list(namespace["rec"].calls["op"]) == ["numpy.multiply"] * 2
+    report = " ".join(namespace["rec"].report().split())
+    assert "directly in the `with` block" in report
+    assert "made by untraced code (1), written by untraced code (1)" in report

@@ -182,3 +182,11 @@ def test_an_older_generator_is_saved_with_its_state():
     assert (
         Unpickler(io.BytesIO(run.log.read(build.value.data))).load().random() == run.namespace["x"]
     )
+
+
+def test_a_draw_that_only_uses_up_a_spare_normal_deviate_is_noticed():
+    source = "np.random.seed(1); np.random.normal(); eval('np.random.normal()'); np.random.normal()"
+    assert [step.target.name for step in steps(traced(source), Call)][-2:] == [
+        "set_state",
+        "normal",
+    ]

@@ -135,7 +135,7 @@ def test_results(name, wrap):
     "source",
     [
         "a = np.ones(2)\nb = 1 + (a +\n  np.ones(3))",
-        "def f(a):\n    return a[7]\nf(np.ones(2))",
+        "def f(a):\n    a + 1\n    a[7]\n    return a\nf(np.ones(2))",
         "(np.ones(4)\n  .cumsum()\n  .reshape(3))",
         "np.linalg.inv(np.zeros((2, 2)))",
         "np.linalg.inv(*[np.zeros((2, 2))])",
@@ -154,7 +154,8 @@ def test_tracebacks(source):
         places = [(f.name, f.lineno, f.end_lineno, f.colno, f.end_colno) for f in frames]
         if source.startswith(("if", "for")):  # 3.11 underlines the whole block, we its header
             places = [place[:2] for place in places]
-        return repr(error), error.__context__, places
+        stopped_at = [frame.f_lineno for frame, _ in traceback.walk_tb(error.__traceback__)]
+        return repr(error), error.__context__, places, stopped_at[1:]
 
     assert described(traced(source).error) == described(untraced(source)[1])
 

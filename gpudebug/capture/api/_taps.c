@@ -14,31 +14,58 @@ State state = {.log.fd = -1};
 Site *sites;
 static int32_t site_capacity, site_count;
 
-static inline int32_t site_of(PyObject *number) { return (int32_t)PyLong_AsSsize_t(number); }
+/* Sites and keys are small enough for one digit, which saves a call into Python. */
+enum { MOST_SITES = (1 << PyLong_SHIFT) / MOST_KEPT };
+
+static inline int32_t site_of(PyObject *number) {
+#if PY_VERSION_HEX >= 0x030C0000
+    return (int32_t)PyUnstable_Long_CompactValue((PyLongObject *)number);
+#else
+    return (int32_t)(Py_SIZE(number) * ((PyLongObject *)number)->ob_digit[0]);
+#endif
+}
 
 /* Operands wait here from their evaluation to their operation, while the interpreter's stack owns
  * them. One that an exception strands is replaced before it could be read. */
-static PyObject **kept;
-static int32_t kept_capacity, kept_used, kept_free = -1;
+typedef struct {
+    uint64_t frame;
+    int64_t key;
+    PyObject *operand;
+} Kept;
+
+/* The latest few are in `recent`. One that is pushed out of there moves to `older`. */
+enum { RECENT_OPERANDS = 61 };
+static Kept recent[RECENT_OPERANDS];
+static PyObject **older;
+static int32_t older_capacity, older_used, older_free = -1;
+
+static void keep_longer(Kept kept) {
+    int32_t slot = int_map_get(&state.kept, kept.frame, kept.key);
+    if (slot < 0) {
+        if ((slot = older_free) >= 0) older_free = (int32_t)(intptr_t)older[slot];
+        else if (reserve_slot(&older, &older_capacity, older_used, sizeof *older) < 0) return;
+        else slot = older_used++;
+        int_map_put(&state.kept, kept.frame, kept.key, slot);
+    }
+    older[slot] = kept.operand;
+}
 
 void keep_operand(int64_t key, PyObject *operand) {
-    uint64_t frame = running_frame();
-    int32_t slot = int_map_get(&state.kept, frame, key);
-    if (slot < 0) {
-        if ((slot = kept_free) >= 0) kept_free = (int32_t)(intptr_t)kept[slot];
-        else if (reserve_slot(&kept, &kept_capacity, kept_used, sizeof *kept) < 0) return;
-        else slot = kept_used++;
-        int_map_put(&state.kept, frame, key, slot);
-    }
-    kept[slot] = operand;
+    Kept *kept = &recent[(uint64_t)key % RECENT_OPERANDS];
+    if (kept->operand) keep_longer(*kept);
+    *kept = (Kept){running_frame(), key, operand};
 }
 
 static PyObject *take_operand(int64_t key) {
-    int32_t slot = int_map_pop(&state.kept, running_frame(), key);
+    uint64_t frame = running_frame();
+    Kept *kept = &recent[(uint64_t)key % RECENT_OPERANDS];
+    PyObject *operand = kept->operand;
+    if (operand && kept->frame == frame && kept->key == key) return kept->operand = NULL, operand;
+    int32_t slot = int_map_pop(&state.kept, frame, key);
     if (slot < 0) return NULL;
-    PyObject *operand = kept[slot];
-    kept[slot] = (PyObject *)(intptr_t)kept_free;
-    kept_free = slot;
+    operand = older[slot];
+    older[slot] = (PyObject *)(intptr_t)older_free;
+    older_free = slot;
     return operand;
 }
 
@@ -64,13 +91,16 @@ TAP(quiet) {
 }
 
 TAP(keep) {
-    if (state.active) keep_operand(PyLong_AsSsize_t(args[0]), args[1]);
+    if (state.active) keep_operand(site_of(args[0]), args[1]);
     return Py_NewRef(args[1]);
 }
 
-static int begin_site(int32_t site, PyObject *const *operands, Py_ssize_t count) {
-    if (sites[site].form != SITE_CALL) return begin_operator(site, operands, count);
-    return begin_call(site, operands[0], operands + 1, count - 1, sites[site].keywords);
+static inline int begin_site(int32_t site, PyObject *const *operands, Py_ssize_t count) {
+    if (sites[site].form == SITE_CALL) {
+        return begin_call(site, operands[0], operands + 1, count - 1, sites[site].keywords);
+    }
+    if (is_inert(operands[0]) && is_inert(operands[count - 1])) return 0;
+    return begin_operator(site, operands, count);
 }
 
 TAP(begin) {
@@ -170,12 +200,8 @@ static PyObject *tap_adopt(PyObject *module, PyObject *function) {
     return answer_or(ask("adopt_function", "(O)", function), function);
 }
 
-TAP(settle) {
-    if (state.open_calls) {
-        PyObject *error = PyErr_GetHandledException();
-        settle(error);
-        Py_XDECREF(error);
-    }
+TAP(settling) {
+    if (state.open_calls) settle(args[1] == Py_None ? NULL : args[1]);
     Py_RETURN_NONE;
 }
 
@@ -195,11 +221,14 @@ static int caller_is_tapped(void) {
 
 /* A function returns or yields, perhaps to untraced code. */
 TAP(leave) {
-    if (state.open_calls) Py_DECREF(tap_settle(module, NULL, 0));
-    if (state.used_since_untraced && !is_paused() && !caller_is_tapped() && untraced_code_runs() < 0) {
-        return NULL;
-    }
+    int is_unseen = state.used_since_untraced && !is_paused() && !caller_is_tapped();
+    if (is_unseen && untraced_code_runs() < 0) return NULL;
     return Py_NewRef(count ? args[0] : Py_None);
+}
+
+TAP(leaving) {
+    if (state.open_calls) Py_DECREF(tap_settling(module, args, count));
+    return tap_leave(module, NULL, 0);
 }
 
 /* The rest is for the tracer, and described in _taps.pyi. */
@@ -210,6 +239,7 @@ static PyObject *py_add_site(PyObject *module, PyObject *arguments) {
                           &site.info)) {
         return NULL;
     }
+    if (site_count == MOST_SITES) return PyErr_Format(PyExc_ValueError, "too much code to tap");
     if (reserve_slot(&sites, &site_capacity, site_count, sizeof site) < 0) return PyErr_NoMemory();
     site.keywords = PyTuple_GET_SIZE(site.keywords) ? Py_NewRef(site.keywords) : NULL;
     Py_INCREF(site.info);
@@ -260,8 +290,10 @@ static PyObject *py_stop(PyObject *module, PyObject *unused) {
     int_map_clear(&state.callees);
     int_map_clear(&state.constants);
     int_map_clear(&state.kept);
-    kept_used = 0;
-    kept_free = -1;
+    memset(state.recent_kinds, 0, sizeof state.recent_kinds);
+    memset(recent, 0, sizeof recent);
+    older_used = 0;
+    older_free = -1;
     Py_CLEAR(state.tracer);
     Py_CLEAR(state.pins);
     Py_RETURN_NONE;
@@ -283,6 +315,11 @@ static PyObject *py_remember_constant(PyObject *module, PyObject *arguments) {
     if (!state.pins) Py_RETURN_NONE;
     if (PyList_Append(state.pins, value) < 0) return NULL;
     int_map_put(&state.constants, address(value), 0, index);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_set_device_array_type(PyObject *module, PyObject *type) {
+    Py_XSETREF(state.device_array_type, (PyTypeObject *)Py_NewRef(type));
     Py_RETURN_NONE;
 }
 
@@ -320,8 +357,8 @@ static void leave_parent_alone(void) {
 static PyMethodDef taps[] = {
     FAST_TAP(plain), FAST_TAP(quiet), FAST_TAP(keep), FAST_TAP(begin), FAST_TAP(begin_swapped),
     FAST_TAP(bind), FAST_TAP(load), FAST_TAP(store), FAST_TAP(update), FAST_TAP(truth),
-    FAST_TAP(iterate), FAST_TAP(spread), FAST_TAP(context), FAST_TAP(settle), FAST_TAP(leave),
-    {"end", tap_end, METH_O}, {"adopt", tap_adopt, METH_O}, {NULL},
+    FAST_TAP(iterate), FAST_TAP(spread), FAST_TAP(context), FAST_TAP(settling), FAST_TAP(leave),
+    FAST_TAP(leaving), {"end", tap_end, METH_O}, {"adopt", tap_adopt, METH_O}, {NULL},
 };
 
 static PyMethodDef functions[] = {
@@ -332,6 +369,7 @@ static PyMethodDef functions[] = {
     {"stop", py_stop, METH_NOARGS},
     {"write", py_write, METH_VARARGS},
     {"remember_constant", py_remember_constant, METH_VARARGS},
+    {"set_device_array_type", py_set_device_array_type, METH_O},
     {"call_count", py_call_count, METH_NOARGS},
     {"current_call", py_current_call, METH_NOARGS},
     {"close_open_call", py_close_open_call, METH_O},

@@ -44,7 +44,8 @@ class Attention:
         self._cuda = cuda
         self._output_bytes_left = min(MOST_OUTPUT_BYTES, writer.bytes_left // 4)
         self._has_met_cupy = False
-        self._captured: list[int] = []  # objects that captured calls make or write
+        self._captured: set[int] = set()  # arrays that captured calls make or write
+        self._versions_before_capture: dict[int, int] = {}
         self.randomness = Randomness(writer, lambda state: objects.argument(state, "", ""))
 
     def before(self, call: OpenCall, args: list[Any], kwargs: dict[str, Any]) -> None:
@@ -90,13 +91,17 @@ class Attention:
             effects.is_kernel(receiver) and target.name == "__call__"
         )
         if type(receiver).__name__ == "Graph" and target.name == "launch":
-            self._writer.amend(call.id, "writes", tuple(self._captured))
+            self._note_writes(
+                call,
+                [a for a in _taps.all_tracked() if (_taps.find(a) or [-1])[0] in self._captured],
+            )
 
     def meet_cupy(self, call_id: int | None = None) -> None:
         """The first time, logs the device and the stream that earlier cells made current."""
-        if self._has_met_cupy:
+        if self._has_met_cupy or self._cuda.broken:
             return
         self._has_met_cupy = True
+        _taps.set_device_array_type(sys.modules["cupy"].ndarray)
         cuda = sys.modules["cupy"].cuda
         try:
             device, stream = cuda.runtime.getDevice(), cuda.get_current_stream()
@@ -133,19 +138,17 @@ class Attention:
         if not call.on_device:
             return
         if call.target.name == "begin_capture":
-            self._cuda.capture_call = call.id
+            self._cuda.capture_call, self._versions_before_capture = call.id, _device_versions()
         elif call.target.name == "end_capture":
             self.end_capture()
-        outputs = [
-            value for value in [*effects.leaves(result), *call.written] if is_device_array(value)
-        ]
-        if self._cuda.capture_call is not None:
-            self._captured += [entry[0] for entry in map(_taps.find, outputs) if entry]
-        elif call.saves_outputs and not call.skipped:
-            self._save_outputs(call.id, outputs)
+        elif call.saves_outputs and not call.skipped and self._cuda.capture_call is None:
+            outputs = [*effects.leaves(result), *call.written]
+            self._save_outputs(call.id, list(filter(is_device_array, outputs)))
 
     def end_capture(self) -> None:
         self._cuda.capture_call = None
+        changed = _device_versions().items() - self._versions_before_capture.items()
+        self._captured |= {object_id for object_id, _ in changed}
         while self._cuda.after_capture:
             with suppress(Unreadable):
                 self._cuda.after_capture.pop()()
@@ -162,6 +165,11 @@ class Attention:
                 for key, array in by_id.items()
             ]
             self._writer.amend(call_id, "outputs", tuple(saved))
+
+
+def _device_versions() -> dict[int, int]:
+    entries = map(_taps.find, filter(is_device_array, _taps.all_tracked()))
+    return {entry[0]: entry[2] for entry in entries if entry}
 
 
 def _may_be_written(call: OpenCall, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+import random
 import sys
 from contextlib import suppress
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -57,7 +58,7 @@ def kind_of_type(kind: type) -> Kind:
     if _is_traced(kind):
         is_plain = kind.__name__ in _CONSTANT_TYPES or is_named_tuple(kind)
         return Kind.PLAIN if is_plain else Kind.LIBRARY
-    if any(base.__name__ == "ndarray" and _is_traced(base) for base in kind.__mro__):
+    if any(base.__name__ == "ndarray" and _is_traced(base) for base in kind.__mro__ or ()):
         return Kind.LIBRARY
     if package_of(kind) in _QUIET_PACKAGES and kind not in _WRITABLE_BUILTINS:
         return Kind.PLAIN
@@ -77,12 +78,15 @@ def is_named_tuple(kind: type) -> bool:
 
 def users_function(callee: Any) -> FunctionType | None:
     function = callee.__func__ if type(callee) is MethodType else callee
-    is_theirs = type(function) is FunctionType and is_user_file(function.__code__.co_filename)
-    return function if is_theirs and not _is_traced(function) else None
+    if type(function) is not FunctionType or _is_traced(function):
+        return None
+    return function if is_user_file(function.__code__.co_filename) else None
 
 
 def classify(callee: Any) -> Callee:
     """For anything but a function of the user's."""
+    if kind_of_type(type(callee)) is Kind.USER:  # even asking for its name would run their code
+        return Callee(Scope.SHARED, Action.FOREIGN)
     receiver = callee.__self__ if isinstance(callee, MethodType | BuiltinFunctionType) else None
     if receiver is not None and not isinstance(receiver, ModuleType):
         return _method(callee, receiver)
@@ -133,7 +137,8 @@ def _method(callee: Any, receiver: Any) -> Callee:
         # An answer shared by all of these would be taken for `numpy.random.rand` as well.
         scope = Scope.NONE if isinstance(receiver, np.random.RandomState) else Scope.SHARED
         return _traced(scope, Target(Form.METHOD, name), callee, receiver)
-    return Callee(Scope.SHARED, Action.QUIET if kind is Kind.PLAIN else Action.FOREIGN)
+    is_quiet = kind is Kind.PLAIN or (owner is random.Random and name != "shuffle")
+    return Callee(Scope.SHARED, Action.QUIET if is_quiet else Action.FOREIGN)
 
 
 def _method_name(callee: Any, owner: type) -> str:
@@ -150,7 +155,8 @@ def _traced(scope: Scope, target: Target, callee: Any, receiver: Any = None) -> 
     if takes_self and _changes_receiver(target.name, receiver):
         positions.append(0)
     written = sum(1 << position for position in set(positions) if position < 32)
-    special = effects.needs_attention(target, receiver)
+    is_host_ufunc = isinstance(callee, np.ufunc)
+    special = not is_host_ufunc and effects.needs_attention(target, receiver)
     return Callee(scope, Action.TRACED, target, written, special, takes_self)
 
 

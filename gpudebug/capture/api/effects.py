@@ -42,6 +42,8 @@ _FILE_WRITERS = frozenset(
 _FILE_MODULES = ("scipy.io", "scipy.datasets")
 _CLOCK_WORDS = ("now", "today")
 _MAY_READ_CLOCK = ("datetime64", "get_elapsed_time", "memGetInfo")
+_PLAIN_CUPY_MODULES = ("cupy", "cupy.fft", "cupy.linalg")
+_SPECIAL_CASES = ("ids", "RawModule")
 _KERNEL_TYPES = ("RawKernel", "ElementwiseKernel", "ReductionKernel")
 _LOWEST_DEVICE_ADDRESS = 1 << 32
 
@@ -61,7 +63,9 @@ def needs_attention(target: Target, receiver: Any) -> bool:
     name = short_name(target)
     listed = name in _SOMETIMES_WRITING or name in _FILE_READERS or name in _FILE_WRITERS
     is_random = target.module in ("numpy.random", "numpy.matlib")
-    return listed or is_random or name in _MAY_READ_CLOCK or package(target, receiver) != "numpy"
+    is_plain_cupy = is_device_array(receiver) or target.module in _PLAIN_CUPY_MODULES
+    is_plain = is_plain_cupy or package(target, receiver) == "numpy"
+    return listed or is_random or name in _MAY_READ_CLOCK or name in _SPECIAL_CASES or not is_plain
 
 
 def skip_reason(target: Target, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
@@ -72,6 +76,8 @@ def skip_reason(target: Target, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         return "reads a file"
     if name == "RawModule" and kwargs.get("path"):
         return "reads a file"
+    if name == "ids":  # a masked array's addresses
+        return RAW_POINTER
     if name == "datetime64":
         is_now = any(isinstance(value, str) and value.lower() in _CLOCK_WORDS for value in args)
         return "reads the clock" if is_now else ""

@@ -39,7 +39,7 @@ class ExpressionTapper(ast.NodeTransformer):
 
     def __init__(self) -> None:
         self.lines = (0, 0)  # of the statement being visited
-        self.guarded = False
+        self.guarded = self.in_class = False
 
     def site(
         self,
@@ -192,7 +192,8 @@ class ExpressionTapper(ast.NodeTransformer):
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
         is_load = isinstance(node.ctx, ast.Load)
         is_untraced = node.attr in UNTRACED_ATTRIBUTES or hasattr(node, "is_callee")
-        if (is_load and is_untraced) or isinstance(node.value, DISPLAYS):
+        is_own = self.in_class and isinstance(node.value, ast.Name) and node.value.id == "self"
+        if (is_load and is_untraced) or is_own or isinstance(node.value, DISPLAYS):
             node.value = self.visit(node.value)
         else:
             node.value = self.place(node, "load" if is_load else "store")

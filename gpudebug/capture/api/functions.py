@@ -63,7 +63,7 @@ class Functions:
         self.swapping = False
 
     def start(self) -> None:
-        SourceFileLoader.get_code = _get_tapped_code  # type: ignore[method-assign]
+        SourceFileLoader.get_code = _get_tapped_code  # type: ignore[method-assign, assignment]
         _taps.start_swapping(self._tapped, self._originals)
         self.swapping = True
         by_file = _taps.functions_by_file(gc.get_objects())
@@ -99,7 +99,7 @@ class Functions:
     def adopt(self, function: FunctionType) -> bool:
         """Returns whether the function now has taps."""
         code = _taps.running_code(function)
-        if not self.swapping or function.__builtins__ is not vars(builtins):  # type: ignore[attr-defined]
+        if not self.swapping or function.__builtins__ is not vars(builtins):
             return False
         if id(code) not in self._seen:
             self._seen[id(code)] = code

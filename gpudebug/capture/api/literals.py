@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import fractions
+import zoneinfo
 from typing import Any
 
 import numpy as np
@@ -84,6 +85,10 @@ def literal(value: Any) -> Value:
         return _made(kind, *value.timetuple()[:3])
     if kind is datetime.datetime and value.tzinfo is None:
         return _made(kind, *value.timetuple()[:6], value.microsecond)
+    if kind is datetime.timezone:
+        return _made(kind, literal(value.utcoffset(None)))
+    if kind is zoneinfo.ZoneInfo and value.key:
+        return _made(kind, value.key)
     if name := public_name(value):
         return name
     raise NotCode(describe(value))
@@ -92,8 +97,10 @@ def literal(value: Any) -> Value:
 def describe(value: Any) -> str:
     """Without running any of the value's own code, as `repr` would."""
     kind = type(value)
-    if kind.__name__ in ("function", "method", "partial", "generator") or kind is type:
+    if kind.__name__ in ("function", "method", "partial") or kind is type:
         return "a callback"
+    if hasattr(kind, "__next__") and not hasattr(kind, "read"):
+        return "an iterator"
     if hasattr(kind, "read") or hasattr(kind, "write") or hasattr(kind, "__fspath__"):
         return "a file"
     if "Pointer" in kind.__name__ or "Memory" in kind.__name__ or "ctypes" in kind.__module__:

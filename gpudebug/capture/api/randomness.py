@@ -18,17 +18,34 @@ GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator
 UNKNOWN_DEVICE_STATE = "CuPy's random state, which cannot be saved"
 _SET_STATE = Target(Form.FUNCTION, "set_state", "numpy.random")
 _SEED_DEVICE = Target(Form.FUNCTION, "seed", "cupy.random")
+_MT19937_BYTES = 624 * 4 + 4
 _REPLACES_STATE = ("seed", "set_state", "set_bit_generator")
 
 
 def global_generator() -> Any:
-    return np.random.mtrand._rand  # type: ignore[attr-defined]
+    return np.random.mtrand._rand
 
 
 def state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
     return getattr(generator, "bit_generator", generator).state
+
+
+def _global_fingerprint() -> bytes:
+    """`get_state` takes as long as a hundred draws, so the usual generator's memory is read."""
+    generator = global_generator()
+    source = generator._bit_generator
+    if type(source) is not np.random.MT19937:
+        return pickle.dumps(state_of(generator))
+    words, fields = source.ctypes.state_address, id(generator)
+    # The object's own fields hold the second of a pair of normal deviates.
+    return b"".join(
+        [
+            _taps.memory(words, words + _MT19937_BYTES),
+            _taps.memory(fields + object.__basicsize__, fields + type(generator).__basicsize__),
+        ]
+    )
 
 
 def restoring_call(generator: Any, reference: Value, state: Value) -> Call:
@@ -45,7 +62,8 @@ class Randomness:
     def __init__(self, writer: Writer, describe: Callable[[Any], Value]) -> None:
         self._writer = writer
         self._describe = describe
-        self._replays_state = b""  # of NumPy's global generator, at this point of a replay
+        self._replays_fingerprint = b""  # of NumPy's global generator, at this point of a replay
+        self._read: tuple[bytes, Any] = b"", None  # a fingerprint, and the state that it is of
         self._seeded_devices: set[int] = set()
         self._randbits = bit_generator.randbits  # type: ignore[attr-defined]
 
@@ -62,31 +80,31 @@ class Randomness:
             self._writer.amend(call_id, "entropy", (bits,))
         return bits
 
-    def before_host_call(self, call_id: int, target: Target, draws: bool) -> Any:
-        """SciPy may use NumPy's global generator, which shows only afterwards."""
-        state = state_of(global_generator())
+    def before_host_call(self, call_id: int, target: Target, draws: bool) -> object:
+        """Returns what `after_host_call` needs. SciPy shows only then whether it has drawn."""
+        fingerprint = _global_fingerprint()
+        if fingerprint != self._replays_fingerprint and fingerprint != self._read[0]:
+            self._read = fingerprint, state_of(global_generator())
         if not draws:
-            return state
+            return fingerprint
         self._writer.amend(call_id, "uses_global_random", True)
         if target.name not in _REPLACES_STATE:
-            self._catch_up(call_id, state)
+            self._catch_up(call_id, fingerprint)
         return True
 
-    def after_host_call(self, call_id: int, before: Any) -> None:
-        after = pickle.dumps(state_of(global_generator()))
+    def after_host_call(self, call_id: int, before: object) -> None:
+        if (after := _global_fingerprint()) == before:
+            return
         if before is not True:
-            if pickle.dumps(before) == after:
-                return
             self._writer.amend(call_id, "uses_global_random", True)
             self._catch_up(call_id, before)
-        self._replays_state = after
+        self._replays_fingerprint = after
 
-    def _catch_up(self, call_id: int, state: Any) -> None:
-        if pickle.dumps(state) != self._replays_state:
+    def _catch_up(self, call_id: int, fingerprint: object) -> None:
+        if fingerprint != self._replays_fingerprint:
             with self._writer.ahead_of(call_id):
-                self._writer.step(
-                    Call(-1, _SET_STATE, (self._describe(state),), uses_global_random=True)
-                )
+                state = self._describe(self._read[1])
+                self._writer.step(Call(-1, _SET_STATE, (state,), uses_global_random=True))
 
     def before_device_call(
         self, call_id: int, target: Target, args: Sequence[Any], kwargs: dict[str, Any]

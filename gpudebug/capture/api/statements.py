@@ -4,10 +4,10 @@
     x += y               x += begin_swapped(y, x); bind(end(x))
     a[i] += y            update(a)[i] += begin(y)
     for row in a: ...    for row in iterate(a): bind(row); ...
-    with stream: ...     with context(stream): try: ... finally: settle()
-    def f(): ...         def f(): try: ... finally: leave()
+    with stream: ...     with context(stream): with settling: ...
+    def f(): ...         def f(): with leaving: ...
 
-An operation that raises never reaches its `end`; `settle` and `leave` log its exception.
+An operation that raises never reaches its `end`; `settling` and `leaving` log its exception.
 """
 
 import ast
@@ -54,8 +54,9 @@ class Tapper(ExpressionTapper):
         return [s for item in visited for s in (item if isinstance(item, list) else [item])]
 
     def _closed_by(self, name: str, statements: list[ast.stmt]) -> list[ast.stmt]:
-        first, last = statements[0], statements[-1]
-        return [at(first, ast.Try(statements, [], [], [at(last, ast.Expr(tap(last, name)))]))]
+        """Unlike `finally`, `with` leaves a failed frame on the line that failed."""
+        first = statements[0]
+        return [at(first, ast.With([ast.withitem(tap(first, name).func)], statements))]
 
     @contextmanager
     def _new_scope(self) -> Iterator[None]:
@@ -165,14 +166,14 @@ class Tapper(ExpressionTapper):
                 site = self.site(manager, SiteForm.CALL, operands=(manager,))
                 item.context_expr = tap(manager, "context", site, item.context_expr)
         bindings = self._bindings(*(item.optional_vars for item in node.items))
-        node.body = bindings + self._closed_by("settle", self._block(node.body))
+        node.body = bindings + self._closed_by("settling", self._block(node.body))
         return node
 
     visit_AsyncWith = visit_With
 
     def visit_Try(self, node: ast.Try | ast.TryStar) -> ast.stmt:
         self.generic_visit(node)
-        node.body = self._closed_by("settle", node.body)
+        node.body = self._closed_by("settling", node.body)
         return node
 
     visit_TryStar = visit_Try
@@ -191,8 +192,10 @@ class Tapper(ExpressionTapper):
         return node
 
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.stmt:
+        was_in_class, self.in_class = self.in_class, True
         with self._new_scope():
             node.body = self._block(node.body)
+        self.in_class = was_in_class
         return node
 
     def _defaults(self, arguments: ast.arguments) -> None:
@@ -211,7 +214,7 @@ class Tapper(ExpressionTapper):
         start = 0 if ast.get_docstring(node, clean=False) is None else 1
         if self._in_functions and node.body[start:]:
             with self._new_scope():
-                node.body[start:] = self._closed_by("leave", self._block(node.body[start:]))
+                node.body[start:] = self._closed_by("leaving", self._block(node.body[start:]))
         return node
 
     visit_AsyncFunctionDef = visit_FunctionDef

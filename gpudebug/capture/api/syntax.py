@@ -11,7 +11,10 @@ N = TypeVar("N", bound=ast.AST)
 # Taps are builtins under names that no program can spell, so no namespace of the user's gains a
 # name. They stay for good, because a suspended generator may outlive the recording.
 PREFIX = "@gpudebug."
-vars(builtins).update({PREFIX + name: function for name, function in _taps.TAPS.items()})
+_TAPS: dict[str, object] = dict(_taps.TAPS)
+for _name in ("settling", "leaving"):  # these two are the exits of context managers
+    _TAPS[_name] = type(_name, (), {"__enter__": _TAPS["plain"], "__exit__": _TAPS[_name]})()
+vars(builtins).update({PREFIX + name: function for name, function in _TAPS.items()})
 
 # Each operator's name in the `operator` module.
 OPERATORS: dict[type[ast.AST], str] = {

@@ -213,6 +213,8 @@ class Tracer:
             )
             return Scope.SHARED, Action.FOREIGN, -1, 0, False, False
         scope, action, target, written, special, takes_self = callees.classify(callee)
+        if target and target.module.startswith(DEVICE_LIBRARIES):
+            self._attention.meet_cupy()
         return scope, action, self._target(target) if target else -1, written, special, takes_self
 
     @_saving
@@ -232,7 +234,7 @@ class Tracer:
     @_saving
     def argument(self, value: Any, info: SiteInfo, position: int) -> bytes | tuple[bytes, str]:
         name = info.operands[position] if 0 <= position < len(info.operands) else ""
-        if package_of(type(value)) in DEVICE_LIBRARIES and not self._cuda.broken:
+        if package_of(type(value)) in DEVICE_LIBRARIES:
             self._attention.meet_cupy()
         snapshot = WRITTEN_UNSEEN if self._watch.changed_on_loan(value) else None
         try:

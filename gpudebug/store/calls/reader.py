@@ -45,7 +45,7 @@ _INT64 = struct.Struct("<q").unpack_from
 _DOUBLE = struct.Struct("<d").unpack_from
 _SINGLETONS = {ord("N"): None, ord("T"): True, ord("F"): False, ord("."): ...}
 _REF, _END, _INT, _FLOAT, _NEW_ARRAY, _NEW_SCALAR, _CONSTANT, _RECORD = b"r)idankR"
-_NDARRAY = Named("numpy", "ndarray")
+_HOST_ARRAY, _DEVICE_ARRAY = Named("numpy", "ndarray"), Named("cupy", "ndarray")
 _LOG_FIELDS = ("complete", "stopped", "environment", "containers")
 
 
@@ -272,18 +272,17 @@ class _Reader:
 
     def new_array(self, at: int) -> tuple[Ref, int]:
         object_id, storage, digest = _ARRAY(self.data, at)
-        ndim = self.data[at + 21]
-        end = at + 22 + 16 * ndim
+        end = at + 24 + 16 * self.data[at + 23]
         key = self.data[at + 16 : end]
-        if (layout := self.layouts.get(key)) is None:
-            dtype, writeable, _, *sizes = struct.unpack(f"<i?B{2 * ndim}q", key)
-            shape, strides = tuple(sizes[:ndim]), tuple(sizes[ndim:])
-            layout = self.layouts[key] = Layout(
-                *self.constants[dtype], shape, strides, "host", writeable
-            )
-        return self.new(
-            Object(object_id, _NDARRAY, layout, storage, self.call_id, None, digest)
-        ), end
+        layout = self.layouts.get(key) or self.layouts.setdefault(key, self.layout(key))
+        kind, digest = (_HOST_ARRAY, digest) if layout.device == "host" else (_DEVICE_ARRAY, None)
+        return self.new(Object(object_id, kind, layout, storage, self.call_id, None, digest)), end
+
+    def layout(self, data: bytes) -> Layout:
+        constant, device, writeable, ndim, *sizes = struct.unpack(f"<ih?B{2 * data[7]}q", data)
+        dtype, dtype_name = self.constants[constant]
+        place = "host" if device < 0 else f"cuda:{device}"
+        return Layout(dtype, dtype_name, tuple(sizes[:ndim]), tuple(sizes[ndim:]), place, writeable)
 
     def new(self, made: Object) -> Ref:
         self.log.objects[made.id] = made

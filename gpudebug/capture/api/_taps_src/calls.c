@@ -96,7 +96,7 @@ static int32_t take_number(PyObject *answer) {
 }
 
 int slow_kind(PyTypeObject *type) {
-    if (thread.busy) return KIND_PLAIN;
+    if (thread.busy || !state.active) return KIND_PLAIN;
     int kind = take_number(ask("kind_of_type", "(O)", type));
     postpone_interrupt();
     if (kind < 0 || !state.pins) return KIND_PLAIN;

@@ -168,7 +168,54 @@ static uint64_t quick_digest(PyArrayObject *array) {
 
 static int has_padding(int type) { return type == NPY_LONGDOUBLE || type == NPY_CLONGDOUBLE; }
 
-/* Returns 1 if it has dealt with the array, 0 if Python must. */
+typedef struct __attribute__((packed)) {
+    int32_t id, storage;
+    uint64_t digest;
+    int32_t dtype;
+    int16_t device; /* -1 for the host */
+    uint8_t writeable, ndim;
+} ArrayHead;
+
+static void put_numbers(Buffer *buffer, PyObject *tuple) {
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tuple); i++) {
+        int64_t number = PyLong_AsLongLong(PyTuple_GET_ITEM(tuple, i));
+        buffer_put(buffer, &number, 8);
+    }
+}
+
+/* These three return 1 if they have dealt with the value, 0 if Python must. */
+
+static int put_new_device_array(Buffer *buffer, PyObject *array) {
+    enum { DATA, DTYPE, SHAPE, STRIDES, MEMORY, DEVICE, COUNT };
+    static const char *spellings[COUNT] = {"data", "dtype", "shape", "strides", "mem", "device_id"};
+    static PyObject *names[COUNT];
+    PyObject *got[COUNT] = {0};
+    int count = 0, done = 0;
+    for (; count < COUNT; count++) {
+        if (!names[count] && !(names[count] = PyUnicode_InternFromString(spellings[count]))) break;
+        if (!(got[count] = PyObject_GetAttr(count < MEMORY ? array : got[DATA], names[count]))) break;
+    }
+    Storage *known = count == COUNT ? find_storage(address(got[MEMORY])) : NULL;
+    if (count < COUNT) PyErr_Clear();
+    else if (!(known && known->partial) && PyArray_DescrCheck(got[DTYPE]) &&
+             PyTypeNum_ISNUMBER(((PyArray_Descr *)got[DTYPE])->type_num)) {
+        int32_t dtype = layout_constant(got[DTYPE], 1);
+        Tracked *entry = dtype < 0 ? NULL : track(array, address(got[MEMORY]), 0);
+        done = 1;
+        if (entry) {
+            ArrayHead head = {entry->id, storages[entry->storage].id, 0, dtype,
+                              PyLong_AsLong(got[DEVICE]), 1, PyTuple_GET_SIZE(got[SHAPE])};
+            put_tagged(buffer, 'a', &head, sizeof head);
+            put_numbers(buffer, got[SHAPE]);
+            put_numbers(buffer, got[STRIDES]);
+        } else {
+            buffer->failed = -1;
+        }
+    }
+    while (count) Py_DECREF(got[--count]);
+    return done;
+}
+
 static int put_new_array(Buffer *buffer, PyArrayObject *array) {
     int type = PyArray_TYPE(array);
     if (!PyTypeNum_ISNUMBER(type) || has_padding(type)) return 0;
@@ -182,13 +229,8 @@ static int put_new_array(Buffer *buffer, PyArrayObject *array) {
     int32_t dtype = layout_constant((PyObject *)PyArray_DESCR(array), PyArray_ISNOTSWAPPED(array));
     Tracked *entry = dtype < 0 ? NULL : track((PyObject *)array, address(root), 1);
     if (!entry) return buffer->failed = -1, 1;
-    struct __attribute__((packed)) {
-        int32_t id, storage;
-        uint64_t digest;
-        int32_t dtype;
-        uint8_t writeable, ndim;
-    } head = {entry->id, storages[entry->storage].id, quick_digest(array), dtype,
-              PyArray_ISWRITEABLE(array), PyArray_NDIM(array)};
+    ArrayHead head = {entry->id, storages[entry->storage].id, quick_digest(array), dtype, -1,
+                      PyArray_ISWRITEABLE(array), PyArray_NDIM(array)};
     put_tagged(buffer, 'a', &head, sizeof head);
     if (head.ndim) {
         buffer_put(buffer, PyArray_DIMS(array), 8 * head.ndim);
@@ -219,10 +261,10 @@ int encode_result(Buffer *buffer, PyObject *value, int32_t call_id, int depth) {
     if (buffer->failed || (!is_long_text && put_simple(buffer, value))) return 0;
     Tracked *entry = find_tracked(value);
     if (entry) return put_tagged(buffer, 'r', &entry->id, 4), 0;
-    if (PyArray_CheckExact(value) ? put_new_array(buffer, (PyArrayObject *)value)
-                                  : put_new_scalar(buffer, value)) {
-        return PyErr_Occurred() ? -1 : 0;
-    }
+    int done = PyArray_CheckExact(value)                    ? put_new_array(buffer, (PyArrayObject *)value)
+               : Py_IS_TYPE(value, state.device_array_type) ? put_new_device_array(buffer, value)
+                                                            : put_new_scalar(buffer, value);
+    if (done) return PyErr_Occurred() ? -1 : 0;
     if (PyTuple_CheckExact(value) && PyTuple_GET_SIZE(value) <= LONGEST_PLAIN_RESULT && depth < 3) {
         put_tagged(buffer, '(', NULL, 0);
         for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(value); i++) {

@@ -10,8 +10,11 @@ typedef struct {
     Py_ssize_t position, length;
 } Proxy;
 
+static PyObject *spare; /* most proxies die before the next is made */
+
 static PyObject *new_proxy(PyTypeObject *type, int32_t site, PyObject *object) {
-    Proxy *self = PyObject_GC_New(Proxy, type);
+    Proxy *self = spare ? (Proxy *)PyObject_Init(spare, type) : PyObject_GC_New(Proxy, type);
+    spare = NULL;
     if (!self) return NULL;
     self->object = Py_NewRef(object);
     self->iterator = NULL;
@@ -32,7 +35,8 @@ static void proxy_dealloc(Proxy *self) {
     PyObject_GC_UnTrack(self);
     Py_XDECREF(self->iterator);
     Py_XDECREF(self->object);
-    PyObject_GC_Del(self);
+    if (spare) PyObject_GC_Del(self);
+    else spare = (PyObject *)self;
 }
 
 #define PROXY_TYPE(name) \
@@ -77,15 +81,17 @@ static int place_setitem(Proxy *self, PyObject *key, PyObject *value) {
 }
 
 static PyObject *place_getattr(Proxy *self, PyObject *name) {
-    PyObject *member = _PyType_Lookup(Py_TYPE(self->object), name);
+    int is_traced = kind_of(self->object) >= KIND_SCALAR;
+    PyObject *member = is_traced ? _PyType_Lookup(Py_TYPE(self->object), name) : NULL;
     int is_method = member && PyType_HasFeature(Py_TYPE(member), Py_TPFLAGS_METHOD_DESCRIPTOR);
-    int began = is_method ? 0 : begin_access(self->site, "getattr", name, &self->object, 1);
+    int began = is_method || !is_traced ? 0 : begin_access(self->site, "getattr", name, &self->object, 1);
     return began < 0 ? NULL : loaded(self, conclude(began, PyObject_GetAttr(self->object, name)));
 }
 
 static int place_setattr(Proxy *self, PyObject *name, PyObject *value) {
     if (self->augmented && state.open_calls && end_if_open(value) < 0) return -1;
     PyObject *operands[] = {self->object, value};
+    if (kind_of(self->object) < KIND_FOREIGN) return PyObject_SetAttr(self->object, name, value);
     int began = value ? begin_access(self->site, "setattr", name, operands, 2) : 0;
     return began < 0 ? -1 : stored(began, PyObject_SetAttr(self->object, name, value));
 }

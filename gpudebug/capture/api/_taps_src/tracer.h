@@ -72,6 +72,12 @@ typedef struct {
     char small[512];
 } Buffer;
 
+enum { RECENT_KINDS = 256 };
+typedef struct {
+    PyTypeObject *type;
+    int kind;
+} RecentKind;
+
 typedef struct {
     int active, observed;
     uint64_t session, epoch;
@@ -80,8 +86,10 @@ typedef struct {
     int32_t call_count, max_calls;
     int64_t origin_ns;
     PyObject *tracer, *pins;
+    PyTypeObject *device_array_type;
     MappedLog log;
     IntMap kinds, callees, constants, kept;
+    RecentKind recent_kinds[RECENT_KINDS];
     RecorderApi *recorder;
 } State;
 
@@ -130,10 +138,12 @@ void clear_calls(void);
 
 static inline int kind_of(PyObject *object) {
     PyTypeObject *type = Py_TYPE(object);
-    if (type == &PyLong_Type || type == &PyFloat_Type || type == &PyList_Type) return KIND_PLAIN;
-    if (type == &PyArray_Type) return KIND_LIBRARY;
+    RecentKind *recent = &state.recent_kinds[(address(type) >> 5) % RECENT_KINDS];
+    if (recent->type == type) return recent->kind;
     int kind = int_map_get(&state.kinds, address(type), 0);
-    return kind >= 0 ? kind : slow_kind(type);
+    if (kind < 0) return slow_kind(type);
+    *recent = (RecentKind){type, kind};
+    return kind;
 }
 
 /* objects.c */
