@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.pandas_compat  # now: its lazy import fails if a recording ends as Python exits
 
 # Column type -> how it is stored. "Int64" is an integer that may be missing.
 ARROW_TYPES = {
@@ -29,9 +30,8 @@ class Schema:
         """The stored form of these rows. Columns that they lack are null."""
         if isinstance(rows, pd.DataFrame):
             known = [name for name in self.columns if name in rows]
-            return pa.Table.from_pandas(
-                rows[known], self._arrow(known), preserve_index=False, nthreads=1
-            )
+            columns = [pa.array(rows[name], ARROW_TYPES[self.columns[name]]) for name in known]
+            return pa.Table.from_arrays(columns, schema=self._arrow(known))
         return pa.Table.from_pylist(list(rows), self._arrow(list(self.columns)))
 
     def frame(self, stored: pa.Table | None) -> pd.DataFrame:
