@@ -143,18 +143,24 @@ class CellView:
             self._view = View(trace, self._owner)
         return self._view
 
+    def _show_live(self, trace: Trace) -> bool:
+        """False once the recording has ended, whether or not `finish` is to follow."""
+        if trace.meta.get("status") != "running":
+            return False
+        view = self._update(trace)
+        view._rest()
+        if self._live_output is None and view._tabs.titles:
+            self._live_output = display(view._widget_bundle(), raw=True, display_id=True)
+        return True
+
     def _grow(self, snapshot: Callable[[], Trace]) -> None:
         pause_s, cost_s = LIVE_AFTER_S, 0.0
         while not self._ended.wait(pause_s):
             started_s = time.thread_time()
             try:
                 with muted():
-                    view = self._update(snapshot())
-                    view._rest()
-                    if self._live_output is None and view._tabs.titles:
-                        self._live_output = display(
-                            view._widget_bundle(), raw=True, display_id=True
-                        )
+                    if not self._show_live(snapshot()):
+                        return
             except Exception:
                 get_logger("WIDGET").debug("a live update failed", exc_info=True)
             # The lesser of two costs, since an update that imports or builds a tab is no guide.

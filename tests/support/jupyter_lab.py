@@ -76,7 +76,10 @@ def start(browser, folder, scale=1):
             yield lab
     finally:
         server.terminate()
-        server.wait(TIMEOUT_S)
+        try:
+            server.wait(TIMEOUT_S / 3)
+        finally:
+            server.kill()
 
 
 def _wait_for_url(server, folder):
