@@ -11,7 +11,7 @@ from gpudebug.errors import GpudebugError
 from gpudebug.replay import documents, process
 from gpudebug.replay.generate import generate
 from gpudebug.replay.reduce import GLOBAL_RANDOM, Goal, Slicer
-from gpudebug.replay.scenario import Scenario, keeping
+from gpudebug.replay.scenario import Scenario
 from gpudebug.replay.sources import Sources
 from gpudebug.replay.verify import Judge
 from gpudebug.store.calls import (
@@ -48,7 +48,7 @@ def start_from(log: CallLog, goal: Goal, cut: int, sources: Sources, timeout: fl
     found = slicer.slice(goal, cut)
     if not found.saved:
         return slicer.reduced(found)
-    early = replace(keeping(log, log.steps[:cut], ()), finals=[], containers={})
+    early = replace(log, steps=log.steps[:cut], finals=[], containers={})
     if GLOBAL_RANDOM not in found.saved:
         early_slicer = Slicer(early)
         early = early_slicer.reduced(early_slicer.slice(Goal(contents=found.saved)))

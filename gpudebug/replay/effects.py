@@ -106,7 +106,9 @@ def never_written(log: CallLog) -> set[int]:
         if type(step) is Call and _leaves_unset(step):
             storages.update(objects[i].storage for i in defined_by(step, log))
         elif storages:
-            storages.difference_update(objects[i].storage for i in written_by(step))
+            lent = any(objects[i].layout is None for i in defined_by(step, log))  # as by `flat`
+            touched = used_by(step) if lent else written_by(step)
+            storages.difference_update(objects[i].storage for i in touched)
     return {final.object for final in log.finals if objects[final.object].storage in storages}
 
 

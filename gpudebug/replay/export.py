@@ -13,7 +13,14 @@ from gpudebug.replay.generate import generate
 from gpudebug.replay.on_numpy import on_numpy as convert_to_numpy
 from gpudebug.replay.program import Program
 from gpudebug.replay.reduce import Goal, Slicer
-from gpudebug.replay.scenario import Scenario, as_recorded, delayed_cause, ending_at, error_name
+from gpudebug.replay.scenario import (
+    Scenario,
+    as_recorded,
+    delayed_cause,
+    ending_at,
+    error_name,
+    position_of,
+)
 from gpudebug.replay.sources import Sources
 from gpudebug.replay.text import one_line
 from gpudebug.replay.verify import DIFFERS, Verdict, describe_call
@@ -168,8 +175,7 @@ class _Exporter:
         if start_at is None:
             slicer = Slicer(log)
             return replace(scenario, log=slicer.reduced(slicer.slice(goal)))
-        start = targets.find_call(log, start_at)
-        cut = next(position for position, step in enumerate(log.steps) if step is start)
+        cut = position_of(log, targets.find_call(log, start_at))
         return replace(scenario, log=start_from(log, goal, cut, self._sources, self._timeout))
 
     def _origin(self, count: str) -> list[str]:

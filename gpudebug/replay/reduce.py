@@ -64,23 +64,23 @@ class Slicer:
 
     def reduced(self, found: Slice, restored: Sequence[Step] = ()) -> CallLog:
         """The kept steps, with their objects' names and releases. `restored` go at the cut."""
-        log, alive = self._log, set(found.saved)
+        log, effects, alive = self._log, self._effects, set(found.saved)
         kept: list[Step] = []
-        dropped: list[Step] = []
+        stale: set[int] = set()  # states that miss a write
         for position, step in enumerate(log.steps):
             if position == found.cut:
                 kept += restored
+                stale -= found.saved_states
             if position in found.kept:
                 alive.update(defined_by(step, log))
                 kept.append(step)
+                stale.discard(effects.replaced(step))
             elif isinstance(step, Bind | Release):
                 kept += [step] * (step.object in alive)
-            elif position >= found.cut or not self._superseded(step, found):
-                dropped.append(step)
-        return keeping(log, kept, dropped)
-
-    def _superseded(self, step: Step, found: Slice) -> bool:
-        return self._effects.changed(step) <= found.saved_states
+            else:
+                stale |= effects.changed(step)
+        wrong = {final.object for final in log.finals if effects.state(final.object) in stale}
+        return keeping(log, kept, wrong)
 
     def _walk_back(self, goal: Goal, cut: int, stuck: set[int]) -> Slice:
         log, effects, found = self._log, self._effects, Slice(cut)

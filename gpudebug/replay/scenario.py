@@ -1,11 +1,11 @@
 """What one export replays, and how it is meant to end."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpudebug.replay.steps import defined_by, written_by
+from gpudebug.replay.effects import Effects
+from gpudebug.replay.steps import defined_by, used_by
 from gpudebug.store.calls import (
     Call,
     CallLog,
@@ -87,18 +87,27 @@ def delayed_cause(message: str) -> str | None:
     return found and found[0]
 
 
+def position_of(log: CallLog, wanted: Step) -> int:
+    return next(position for position, step in enumerate(log.steps) if step is wanted)
+
+
 def ending_at(log: CallLog, last: Step) -> CallLog:
-    position = next(i for i in range(len(log.steps))[::-1] if log.steps[i] is last)
-    return keeping(log, log.steps[: position + 1], log.steps[position + 1 :])
+    return cut_short(log, position_of(log, last) + 1)
 
 
-def keeping(log: CallLog, kept: list[Step], dropped: Iterable[Step]) -> CallLog:
-    """The log of these steps alone, less the final values that the dropped steps bear on."""
-    objects = log.objects
-    changed = {objects[i].storage for step in dropped for i in written_by(step)} - {-1}
-    made = {i for step in kept for i in defined_by(step, log)}
-    finals = [
-        f for f in log.finals if f.object in made and objects[f.object].storage not in changed
-    ]
+def cut_short(log: CallLog, length: int) -> CallLog:
+    """The first steps, with the final values that the others leave alone."""
+    stale: set[int] = set()
+    if later := [step for step in log.steps[length:] if used_by(step)]:
+        effects = Effects(log)
+        changed = set().union(*map(effects.changed, later))
+        stale = {final.object for final in log.finals if effects.state(final.object) in changed}
+    return keeping(log, log.steps[:length], stale)
+
+
+def keeping(log: CallLog, kept: list[Step], stale: set[int]) -> CallLog:
+    """The log of these steps alone, with the final values that they make, less `stale` objects."""
+    made = {i for step in kept for i in defined_by(step, log)} - stale
+    finals = [final for final in log.finals if final.object in made]
     containers = {name: v for name, v in log.containers.items() if made.issuperset(refs(v))}
     return replace(log, steps=kept, finals=finals, containers=containers)

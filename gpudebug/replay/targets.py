@@ -6,7 +6,7 @@ from dataclasses import replace
 from gpudebug.errors import UsageError
 from gpudebug.plugins import resolve
 from gpudebug.replay.reduce import Goal
-from gpudebug.replay.scenario import Scenario, ending_at, error_name, keeping
+from gpudebug.replay.scenario import Scenario, cut_short, ending_at, error_name, position_of
 from gpudebug.replay.steps import defined_by, used_by
 from gpudebug.store.calls import Bind, Call, CallLog, Release, refs
 from gpudebug.store.trace import Trace
@@ -54,10 +54,10 @@ def _at_call(whole: Scenario, call: Call) -> tuple[Scenario, Goal]:
     if call.raised or call is whole.failure:
         return at_failure(replace(whole, failure=call))
     steps = whole.log.steps
-    end = next(position for position, step in enumerate(steps) if step is call) + 1
+    end = position_of(whole.log, call) + 1
     while end < len(steps) and type(steps[end]) is Bind:
         end += 1
-    log = keeping(whole.log, steps[:end], steps[end:])
+    log = cut_short(whole.log, end)
     return replace(whole, log=log, failure=None), Goal(calls={call.id})
 
 
@@ -93,5 +93,5 @@ def _at_variable(whole: Scenario, name: str) -> tuple[Scenario, Goal]:
             hint = f" Did you mean {close[0]!r}?" if close else ""
             raise UsageError(f"The traced code bound no array to {name!r}.{hint}")
         end = next((i for i, step in enumerate(log.steps) if step == Release(wanted[0])), end)
-    log = keeping(log, log.steps[:end], log.steps[end:])
+    log = cut_short(log, end)
     return replace(whole, log=log, failure=None), Goal(contents=wanted)

@@ -37,7 +37,13 @@ def test_a_buffer_that_is_filled_anew_forgets_its_past(replay):
             np.multiply(np.arange(3), i, out=buffer)
             buffer += 1
         """
-    assert replay(source, reduce="buffer").written.calls == 4
+    done = replay(source, reduce="buffer")
+    assert done.written.calls == 4 and 'compare("buffer"' in done.code
+
+
+def test_an_array_that_misses_a_later_write_is_not_checked(replay):
+    done = replay("a = np.zeros(2)\nb = a + 1\na.flat[0] = 5", reduce="b")
+    assert 'compare("b"' in done.code and 'compare("a"' not in done.code
 
 
 def test_random_draws_depend_on_earlier_draws(replay):
