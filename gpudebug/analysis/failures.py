@@ -21,6 +21,7 @@ from gpudebug.store.trace import Trace
 from gpudebug.units import parse_bytes
 
 MAX_FAILURES = 3
+_STRETCH = 1 << 16  # events at a time, so that a long recording needs no more memory
 _OUT_OF_MEMORY = re.compile(
     r"^\w*MemoryError:|out.of.memory|_ALLOC_FAILED|bad_alloc|ErrorMemoryAllocation"
     r"|can't allocate memory",
@@ -137,9 +138,8 @@ def _examine(trace: Trace, seqs: Any, seq: int, fatal: bool) -> Failure:
     pool_id, pools = int(lane["pool_id"]), trace.table(POOLS)
     space, line = pools.iloc[pool_id], lines(trace).table.iloc[book.line_id[seq]]
     requested = int(trace.events.take("nbytes", [seq])[0])
-    own = np.flatnonzero((book.pool_of_lane == pool_id)[book.lane_id])
-    changes, at = book.delta_bytes[own], int(np.searchsorted(own, seq))
-    levels = book.start_bytes[pool_id] + np.cumsum(changes)
+    own_lanes = book.pool_of_lane == pool_id
+    live, peak, largest_since = _levels(trace, own_lanes, int(book.start_bytes[pool_id]), seq)
 
     workers = pools["worker"].to_numpy()[book.pool_of_lane[book.lane_id[seqs]]]
     later = seqs[(seqs > seq) & (workers == space["worker"])]
@@ -158,10 +158,10 @@ def _examine(trace: Trace, seqs: Any, seq: int, fatal: bool) -> Failure:
         filename=line["filename"],
         lineno=int(line["lineno"]),
         fatal=fatal,
-        count=int((book.action[own] == Action.FAILURE).sum()),
-        retried=bool((changes[at:] >= max(requested, 1)).any()),
-        live_bytes=int(levels[at]),
-        peak_bytes=int(max(levels.max(), book.start_bytes[pool_id])),
+        count=int(own_lanes[book.lane_id[seqs]].sum()),
+        retried=largest_since >= max(requested, 1),
+        live_bytes=live,
+        peak_bytes=peak,
         check=check,
     )
     pool = _failed_pool(check, failure.device, failure.allocator)
@@ -175,6 +175,22 @@ def _examine(trace: Trace, seqs: Any, seq: int, fatal: bool) -> Failure:
     if len(noted):
         free_bytes = int(noted["free_bytes"].iloc[0])
     return replace(failure, pool=pool, free_bytes=free_bytes)
+
+
+def _levels(trace: Trace, own_lanes: Any, start_bytes: int, seq: int) -> tuple[int, int, int]:
+    """A pool's live bytes at `seq`, its peak, and its largest allocation after `seq`."""
+    book = ledger(trace)
+    live = level = peak = start_bytes
+    largest_since = 0
+    for first in range(0, len(book.action), _STRETCH):
+        part = slice(first, first + _STRETCH)
+        changes = np.where(own_lanes[book.lane_id[part]], book.delta_bytes[part], 0)
+        levels = level + np.cumsum(changes)
+        if first <= seq < part.stop:
+            live = int(levels[seq - first])
+        largest_since = int(changes[max(seq - first, 0) :].max(initial=largest_since))
+        level, peak = int(levels[-1]), max(peak, int(levels.max()))
+    return live, peak, largest_since
 
 
 def _failed_pool(check: Check | None, device: str, allocator: str) -> Any:

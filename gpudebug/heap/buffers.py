@@ -143,12 +143,13 @@ def _cupy_handles(graph: Graph) -> Iterator[Handle]:
         return
     memory = sys.modules["cupy.cuda.memory"]
     held = [(node, graph.objects[node]) for node in graph.nodes_of((memory.BaseMemory,))]
-    # A pooled block of managed memory has methods that are bound to its whole segment.
+    # A pool's segments are not buffers. A block of managed memory has methods bound to its own.
     segments = {
         id(method.__self__)
         for _, block in held
         if type(block) is memory.PooledMemory and (method := getattr(block, "prefetch", None))
     }
+    segments |= {id(chunk.mem) for chunk in graph.instances((memory._Chunk,))}  # CuPy 13
     for node, block in held:
         if id(block) not in segments:
             yield _cupy_block(node, block, None)
