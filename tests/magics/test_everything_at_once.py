@@ -18,7 +18,7 @@ for shift in range(5):
     kept.append(x[:2])
 del kept[1:3]
 """
-ALLOCATIONS = "[list(map(str, row)) for row in rec.events.query('allocator == {!r}')[{}].values]"
+ALLOCATIONS = "[list(map(str, row)) for row in rec.events[rec.events.allocator == {!r}][{}].values]"
 
 
 @pytest.mark.parametrize("library", ["numpy", "cupy"])
