@@ -53,15 +53,18 @@ def listing(chart: Chart) -> list[dict[str, Any]]:
     ]
 
 
+def token_style(kind: Any) -> str:
+    """The CSS class of a kind of Pygments token, without its prefix; empty for plain text."""
+    return next((name for parent, name in _STYLES.items() if is_token_subtype(kind, parent)), "")
+
+
 @lru_cache(maxsize=2 * MAX_OTHER_LINES)  # a live view asks again and again
 def _highlight(source: str) -> list[list[list[str]]]:
     """For each line, pairs of a style and a piece of text."""
     source = "\n".join(line[:MAX_LINE_CHARACTERS] for line in source.split("\n"))
     result: list[list[list[str]]] = [[]]
     for _, kind, text in PythonLexer().get_tokens_unprocessed(source):
-        style = next(
-            (name for parent, name in _STYLES.items() if is_token_subtype(kind, parent)), ""
-        )
+        style = token_style(kind)
         for index, piece in enumerate(text.split("\n")):
             if index:
                 result.append([])

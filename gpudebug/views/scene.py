@@ -1,6 +1,5 @@
 """What the timeline's script draws: a scene for the whole recording, and a frame for a range."""
 
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -121,6 +120,9 @@ class Scene:
         first, stop = self.axis.edges(x0, x1, 1).tolist()
         if stop - first > MAX_EVENTS_FOR_BARS:
             return None
+        allocations = first + np.flatnonzero(self.chart.book.delta_bytes[first:stop] > 0)
+        if (self.chart.band_of(allocations) >= 0).sum() > MAX_BARS:
+            return None
         blocks = in_view(self.chart, first, stop, BACKDROP_BARS)
         return self.bars(blocks) if len(blocks) <= MAX_BARS else None
 
@@ -163,4 +165,4 @@ def without_bytes(value: Any, buffers: list[bytes]) -> Any:
 def _mark(mark: Mark) -> dict[str, Any]:
     encoded = mark.text.encode()
     text = encoded[:MAX_MARK_BYTES].decode(errors="ignore") + "…" * (len(encoded) > MAX_MARK_BYTES)
-    return {name: v for name, v in (asdict(mark) | {"text": text}).items() if v is not None}
+    return {name: v for name, v in (vars(mark) | {"text": text}).items() if v is not None}

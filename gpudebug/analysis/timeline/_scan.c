@@ -22,7 +22,8 @@ enum { EVENT_ARRAYS = 7 };
 
 /* The index: per chunk of events, a Summary, the bands' bytes before it and their most within. */
 typedef struct {
-    int64_t high, high_seq, low, last_free_seq, largest;
+    int64_t high, high_seq, low, last_free_seq;
+    int64_t largest; /* of the blocks that outlive the next chunk */
 } Summary;
 
 typedef struct {
@@ -145,9 +146,9 @@ static PyObject *build(PyObject *module, PyObject *args) {
             total += delta;
             if (total > s.high) s.high = total, s.high_seq = seq;
             s.low = smaller(s.low, total);
-            s.largest = larger(s.largest, delta);
             int64_t free_seq = e.partner[seq] < 0 ? NEVER : e.partner[seq];
             s.last_free_seq = larger(s.last_free_seq, delta > 0 ? free_seq : -1);
+            s.largest = larger(s.largest, free_seq >= end + e.chunk ? delta : 0);
         }
         index.summaries[chunk] = s;
     }
@@ -229,7 +230,8 @@ static PyObject *largest(PyObject *module, PyObject *args) {
     int64_t *found = v[1].buf, last = int64_count(&v[1]) - 1;
     for (int64_t chunk = (before - 1) / e.chunk; chunk >= 0; chunk--) {
         const Summary *s = &index.summaries[chunk];
-        if (s->last_free_seq < stop || s->largest <= to_beat) continue;
+        int distant = (chunk + 2) * e.chunk <= stop;
+        if (s->last_free_seq < stop || (distant && s->largest <= to_beat)) continue;
         for (int64_t seq = smaller((chunk + 1) * e.chunk, before); seq-- > chunk * e.chunk;) {
             int64_t size = e.delta[seq], at = last;
             int freed = e.partner[seq] >= 0 && e.partner[seq] < stop;

@@ -28,7 +28,7 @@ class Mark:
 
 class Marks:
     def __init__(self, chart: Chart, axis: Axis) -> None:
-        self._book, self._labels = chart.book, lines(chart.trace).table["label"]
+        self._book, self._labels = chart.book, lines(chart.trace).table["label"].tolist()
         seq, nbytes = chart.trace.derived(_failures)
         kept = chart.banding.band(chart.book.lane_id[seq], chart.book.line_id[seq], nbytes) >= 0
         self._seq, self._nbytes = seq[kept], nbytes[kept]
@@ -37,37 +37,29 @@ class Marks:
         logs = chart.trace.table(LOGS)
         if worker := chart.scope.space.get("worker"):
             logs = logs[logs["worker"].isin(["", worker])]
-        self._logs = logs.sort_values("time_ns", kind="stable")
-        self._log_x = axis.of_times(self._logs["time_ns"].to_numpy())
-        self._severity = self._logs["level"].map(SEVERITY).fillna(0).to_numpy(np.int64)
+        logs = logs.sort_values("time_ns", kind="stable")
+        self._log_time_ns = logs["time_ns"].to_numpy()
+        self._log_x = axis.of_times(self._log_time_ns)
+        self._log_texts = [logs[name].array for name in ("level", "submodule", "message")]
+        self._severity = logs["level"].map(SEVERITY).fillna(0).to_numpy(np.int64)
 
     def failures(self, x0: float, x1: float, most: int) -> list[Mark]:
         marks = []
         for row, count in _gravest(self._failure_x, self._nbytes, x0, x1, most):
             seq = int(self._seq[row])
-            line = self._labels.iloc[self._book.line_id[seq]]
+            line = self._labels[self._book.line_id[seq]]
             text = f"{format_bytes(self._nbytes[row])} refused, {line}"
             marks.append(Mark(float(self._failure_x[row]), count, text, seq=seq))
         return marks
 
     def logs(self, x0: float, x1: float, most: int) -> list[Mark]:
-        found = _gravest(self._log_x, self._severity, x0, x1, most)
-        if not found:
-            return []
-        records = self._logs.iloc[[row for row, _ in found]]
-        fields = records[["level", "submodule", "message", "time_ns"]].itertuples(index=False)
-        return [
-            Mark(
-                float(self._log_x[row]),
-                count,
-                f"{level} {submodule}: {message.partition(chr(10))[0]}",
-                int(self._severity[row]),
-                time_ns=int(time_ns),
-            )
-            for (row, count), (level, submodule, message, time_ns) in zip(
-                found, fields, strict=True
-            )
-        ]
+        marks = []
+        for row, count in _gravest(self._log_x, self._severity, x0, x1, most):
+            level, submodule, message = (texts[row] for texts in self._log_texts)
+            text = f"{level} {submodule}: {message}".partition("\n")[0]
+            severity, time_ns = int(self._severity[row]), int(self._log_time_ns[row])
+            marks.append(Mark(float(self._log_x[row]), count, text, severity, time_ns=time_ns))
+        return marks
 
 
 def _failures(trace: Trace) -> tuple[NDArray[np.intp], NDArray[np.int64]]:

@@ -43,19 +43,24 @@ function layOut(scene, frames, range, width, floor) {
 
 function contextOf(canvas, width, height) {
   const ratio = window.devicePixelRatio || 1;
-  canvas.width = Math.round(width * ratio);
-  canvas.height = Math.round(height * ratio);
+  const size = { width: Math.round(width * ratio), height: Math.round(height * ratio) };
+  if (canvas.width !== size.width || canvas.height !== size.height) Object.assign(canvas, size);
   canvas.style.height = `${height}px`;
   const context = canvas.getContext("2d");
-  context.scale(ratio, ratio);
+  context.setTransform(ratio, 0, 0, ratio, 0, 0);
+  context.clearRect(0, 0, width + 1, height + 1);
   // Whole device pixels, so that neighbours meet without a seam.
   const snap = (value) => Math.round(value * ratio) / ratio;
-  context.box = (x0, y0, x1, y1) => context.rect(snap(x0), snap(y0), snap(x1) - snap(x0), snap(y1) - snap(y0));
+  // Filled one by one: a single path of thousands of boxes is far slower.
+  context.box = (x0, y0, x1, y1) => {
+    const height = snap(y1) - snap(y0);
+    if (height) context.fillRect(snap(x0), snap(y0), snap(x1) - snap(x0), height);
+  };
   context.paint = (colour, alpha, trace) => {
     context.beginPath();
-    trace();
     context.fillStyle = colour;
     context.globalAlpha = alpha;
+    trace();
     context.fill();
     context.globalAlpha = 1;
   };
