@@ -16,7 +16,7 @@ from gpudebug.units import format_bytes, format_count, parse_bytes
 LISTED = 10
 
 
-def assert_peak_below(trace: Trace, limit: int | str, **space: str) -> None:
+def assert_peak_below(trace: Trace, /, limit: int | str, **space: str) -> None:
     """Each device's peak, over its allocators together unless `allocator` names one."""
     __tracebackhide__ = True
     limit_bytes = _size("limit", limit)
@@ -38,7 +38,7 @@ def assert_peak_below(trace: Trace, limit: int | str, **space: str) -> None:
         raise AssertionError("\n\n".join(problems))
 
 
-def assert_no_leaks(trace: Trace, tolerance: int | str = 0, **space: str) -> None:
+def assert_no_leaks(trace: Trace, /, tolerance: int | str = 0, **space: str) -> None:
     """A leak is a block that the recording saw allocated and not freed."""
     __tracebackhide__ = True
     tolerated = _size("tolerance", tolerance)

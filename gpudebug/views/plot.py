@@ -42,6 +42,7 @@ class _Figure(Figure):
 
 def plot(
     trace: Trace,
+    /,
     *,
     x: str | None = None,
     by: str | None = None,
