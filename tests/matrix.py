@@ -1,4 +1,4 @@
-"""Installs gpudebug into clean environments, and tests it there: `python -m tests.matrix [NAME...]`.
+"""Tests gpudebug as installed into clean environments: `python -m tests.matrix [NAME...]`.
 
 It downloads packages, and needs each Python on the PATH.
 """

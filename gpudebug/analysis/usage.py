@@ -101,7 +101,7 @@ def _add_up(trace: Trace, key: list[str]) -> Usage:
     live = per_line[:, :, 2:4]  # peak_bytes and end_bytes begin as what was live at the start
     live[:, OLDER] = start_bytes[:, None]
     placed = book.older[book.older["line_id"] != OLDER]
-    for line_id, sign in ((placed["line_id"].to_numpy(), 1), (OLDER, -1)):
+    for line_id, sign in ((placed["line_id"].to_numpy(), 1), (np.array(OLDER), -1)):
         nbytes = sign * placed["nbytes"].to_numpy()[:, None]
         np.add.at(live, (group_of_pool[placed["pool_id"]], line_id), nbytes)
     arrays = (*events, book.time_ns, book.partner, book.line_id, totals, per_line)
@@ -134,7 +134,8 @@ def _pools_in_use(trace: Trace) -> pd.DataFrame:
     in_use |= pools.index.isin(reserved["pool_id"][reserved["reserved_bytes"] > 0])
     in_use |= pools.index.isin(book.older["pool_id"])
     order = ["on_host", "worker", "digits", "device", "not_on_device"]
-    return pools[in_use].sort_values(order, kind="stable")
+    used: pd.DataFrame = pools[in_use]
+    return used.sort_values(order, kind="stable")
 
 
 def _reserved(trace: Trace, group_of_pool: NDArray[np.int32]) -> pd.DataFrame:

@@ -1,5 +1,6 @@
 """Which reader or writer serves a path."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
@@ -45,8 +46,8 @@ def load(path: Path) -> Trace:
         if path.is_file():
             with path.open("rb") as file:
                 head = file.read(HEAD_BYTES)
-        reader: Reader
-        for reader in resolve_all(READERS):
+        readers: Iterator[Reader] = resolve_all(READERS)
+        for reader in readers:
             if reader.claims(path, head):
                 return reader.read(path)
     except (NotFoundError, StorageError):

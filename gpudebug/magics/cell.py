@@ -27,7 +27,8 @@ def _cell_magic(name: str) -> Any:
         return self.run_body(f"%%{name} {line}\n{cell}")
 
     run.__name__, run.__doc__ = name, parser_for(name).format_help()
-    return no_var_expand(cell_magic(name)(run))
+    register: Any = cell_magic(name)
+    return no_var_expand(register(run))
 
 
 @magics_class

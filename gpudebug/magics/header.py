@@ -46,7 +46,8 @@ def header_length(lines: list[str]) -> int:
 
 
 def read_request(lines: list[str]) -> Request:
-    request, given = Request(), {}
+    request = Request()
+    given: dict[str, Any] = {}
     for match in filter(None, map(_MAGIC_LINE.fullmatch, lines[: header_length(lines)])):
         arguments = parse(parser_for(match[1]), match[2] or "")
         request.magics.add(match[1])

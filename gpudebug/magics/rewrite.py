@@ -49,7 +49,7 @@ class CallTaps(ast.NodeTransformer):
 
 
 def _starts_tracing_calls(node: ast.AST) -> bool:
-    """`record(api=True)` cannot tap the code that is already running, so it is tapped beforehand."""
+    """`record(api=True)` cannot tap code that is already running, so tap it beforehand."""
     match node:
         case ast.Call(ast.Name("record") | ast.Attribute(attr="record"), keywords=keywords):
             return any(keyword.arg in CALL_OPTIONS for keyword in keywords)

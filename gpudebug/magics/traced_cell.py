@@ -13,7 +13,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from gpudebug.api import check_destination
 from gpudebug.capture.options import Options
 from gpudebug.capture.session import Session, muted
-from gpudebug.errors import GpudebugError
+from gpudebug.errors import GpudebugError, StorageError
 from gpudebug.log import get_logger
 from gpudebug.magics import frontend
 from gpudebug.magics.header import header_length, read_request
@@ -32,7 +32,7 @@ class TracedCell:
         self._title = f"In[{count}]"
         self._key = cell_id or hashlib.sha256(typed.encode(errors="replace")).hexdigest()[:16]
         self._view: frontend.View | None = None
-        options = dict(self._request.options, allocations=self._request.magics != {"vitals"})
+        options = {**self._request.options, "allocations": self._request.magics != {"vitals"}}
         if "dask" in options:
             if options["dask"] not in shell.user_ns:
                 raise UsageError(f"--dask: there is no variable named {options['dask']!r}.")
@@ -48,7 +48,13 @@ class TracedCell:
         # First, so that an earlier recording under these names is freed outside this one.
         for name in self._request.names:
             self._shell.user_ns.pop(name, None)
-        self.session.start(self._shell.user_ns, filename, boundary, self._typed_sources(filename))
+        typed = self._typed_sources(filename)
+        try:
+            self.session.start(self._shell.user_ns, filename, boundary, typed)
+        except StorageError as error:
+            print(f"gpudebug: this cell runs untraced. {error}", file=sys.stderr)
+            self._request.quiet = True
+            return
         self._shell.user_ns.update(dict.fromkeys(self._request.names, recording))
         if make_view:
             with self.session.guard("Starting the live view"):

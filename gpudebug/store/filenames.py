@@ -14,7 +14,7 @@ _TYPED = ("<ipython-input", "<stdin", "<python-input", "<timed", "<magic-timeit"
 @functools.lru_cache(maxsize=4096)
 def is_user_file(filename: str) -> bool:
     if filename.startswith("<"):
-        # "<string>" is the user's under `python -c`; elsewhere, generated code such as a dataclass's.
+        # "<string>" is the user's under `python -c`; else it is generated, as by dataclasses.
         return filename.startswith(_TYPED) or (filename == "<string>" and sys.argv[:1] == ["-c"])
     installed = "/site-packages/" in filename or "/dist-packages/" in filename
     ours_or_pythons = filename.startswith((OWN_FOLDER, _STANDARD_LIBRARY))

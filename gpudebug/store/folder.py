@@ -86,7 +86,7 @@ def _read(entry: Entry, meta: dict[str, Any] | None) -> Trace:
         pools.setdefault(update["pool_id"], dict(_UNKNOWN_POOL)).update(update)
     for pool_id in {*lanes["pool_id"], *reserved["pool_id"]}:
         pools.setdefault(pool_id, _UNKNOWN_POOL)
-    row_of_pool = pd.Index(list(pools), dtype=np.int64).get_indexer
+    row_of_pool = {pool_id: row for row, pool_id in enumerate(pools)}
 
     files = {row["path"]: row for row in take_rows(FILES)}
     sources = take_rows(SOURCES)
@@ -99,9 +99,9 @@ def _read(entry: Entry, meta: dict[str, Any] | None) -> Trace:
         for file, size in sizes.items()
     }
     tables[POOLS.name] = POOLS.build(list(pools.values()))
-    tables[LANES.name] = LANES.build(lanes.assign(pool_id=row_of_pool(lanes["pool_id"])))
+    tables[LANES.name] = LANES.build(lanes.assign(pool_id=lanes["pool_id"].map(row_of_pool)))
     tables[RESERVED.name] = RESERVED.build(
-        reserved.assign(pool_id=row_of_pool(reserved["pool_id"]))
+        reserved.assign(pool_id=reserved["pool_id"].map(row_of_pool))
     )
     tables[STACKS.name] = STACKS.build(_stacks(frames, codes, files))
     tables[SOURCES.name] = SOURCES.build(sources)
@@ -145,5 +145,5 @@ def _stacks(frames: Any, codes: list[tuple[str, str]], files: dict[str, Any]) ->
     named = [files.get(path) or {"filename": path, "user": is_user_file(path)} for path, _ in codes]
     code_table = pd.DataFrame(named, columns=["filename", "user"])
     code_table["function"] = [function for _, function in codes]
-    rows = code_table.iloc[frames["code_id"]]
+    rows: pd.DataFrame = code_table.iloc[frames["code_id"]]
     return rows.assign(caller_id=frames["caller_id"], lineno=np.maximum(frames["lineno"], 0))

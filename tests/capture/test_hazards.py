@@ -11,7 +11,8 @@ from tests.support.subprocesses import run_python, start_python
 def test_importing_loads_nothing_heavy():
     printed = run_python("""
         import sys, gpudebug
-        print(sorted({"cupy", "rmm", "torch", "pynvml", "pandas", "numpy", "IPython"} & set(sys.modules)))
+        heavy = {"cupy", "rmm", "torch", "pynvml", "pandas", "numpy", "IPython"}
+        print(sorted(heavy & set(sys.modules)))
     """)
     assert printed == "[]"
 
@@ -26,7 +27,7 @@ def test_a_forked_child_leaves_the_parents_recording_alone_and_can_make_its_own(
                 [np.empty(7, "u1") for _ in range(5000)]
                 with gpudebug.record() as own:
                     np.empty(9, "u1")
-                print(own.events.nbytes.tolist(), set(own.events.thread) == {os.getpid()}, flush=True)
+                print(own.events.nbytes.tolist(), set(own.events.thread) == {os.getpid()})
             else:
                 os.waitpid(child, 0)
                 after = np.empty(200, "u1")

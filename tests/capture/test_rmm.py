@@ -186,6 +186,7 @@ def test_reinitialize_with_a_pool_under_cupy_and_torch():
             t = torch.ones(1 << 22, dtype=torch.uint8, device="cuda")
         (row,) = rec.summary().query("device == 'cuda:0'").itertuples()
         assert stream.ptr in set(rec.events["stream"]) and "fault" not in rec.report(), rec.report()
-        print(row.allocator, row.end_bytes >> 20, row.reserved_bytes >> 20, int(a.sum() + t.sum().item()) >> 20)
+        ones = int(a.sum()) + t.sum().item()
+        print(row.allocator, row.end_bytes >> 20, row.reserved_bytes >> 20, ones >> 20)
     """)
     assert printed == "rmm 7 64 5"

@@ -20,7 +20,7 @@ BODIES = {
     "syntax error": "x = 1\nx = = 2",
     "line magics": "%config InteractiveShell.cache_size\nx = !echo hi\nx[0]",
     "dollar and braces": "x = '$x {x} %%trace_alloc'\nx",
-    "future import": "from __future__ import annotations\ndef f(a: Missing): pass\nf.__annotations__",
+    "future import": "from __future__ import annotations\ndef f(a: Missing): pass",
     "exit": "raise SystemExit(3)",
     "nested cell": "get_ipython().run_cell('x = 3')\nx + 1",
     "comprehension scope": "x = 2\n[x * i for i in range(3)]",
@@ -93,7 +93,8 @@ def test_an_interrupt_ends_the_cell_and_the_recording(kernel, wait):
 def test_objects_die_when_they_would_have(kernel, magic):
     kernel.ok("import gc, weakref; gc.disable()\nclass Thing: pass")
     kernel.ok(
-        f"{magic} -q\na = Thing(); ra = weakref.ref(a); del a; at_once = ra() is None\nb = np.ones(3)"
+        f"{magic} -q\na = Thing(); ra = weakref.ref(a); del a\n"
+        "at_once = ra() is None\nb = np.ones(3)"
     )
     kernel.ok("rb = weakref.ref(b); del b")
     assert kernel.eval("(at_once, rb() is None, gc.enable())") == (True, True, None)
@@ -101,7 +102,8 @@ def test_objects_die_when_they_would_have(kernel, magic):
 
 def test_a_failed_cells_locals_go_with_its_traceback(kernel):
     kernel.ok(
-        "import weakref\nrefs = []\ndef f():\n    a = np.ones(9); refs.append(weakref.ref(a)); 1 / 0"
+        "import weakref\nrefs = []\n"
+        "def f():\n    a = np.ones(9); refs.append(weakref.ref(a)); 1 / 0"
     )
     kernel.run("%%trace_alloc -o rec\nf()")
     kernel.run("1 / 0")

@@ -111,6 +111,16 @@ def test_a_failed_save_keeps_the_cells_status_and_the_recording(kernel, tmp_path
     assert "could not save the recording, which gpudebug.last() still has" in reply.stderr
 
 
+def test_with_nowhere_to_write_the_cell_runs_untraced(kernel):
+    setting = "__import__('os').environ['GPUDEBUG_CACHE_DIR']"
+    usual = kernel.eval(setting)
+    kernel.ok(f"{setting} = '/proc/read-only'")
+    reply = kernel.run("%%gpudebug\nint(np.ones(3).sum())")
+    kernel.ok(f"{setting} = {usual!r}")
+    assert (reply.status, reply.result, reply.displays) == ("ok", "3", [])
+    assert "runs untraced" in reply.stderr and "set GPUDEBUG_CACHE_DIR" in reply.stderr
+
+
 def test_reloading_and_unloading(kernel):
     hooks = "[len(h) for s in [get_ipython()] for h in (s.input_transformers_cleanup, s.ast_transformers, *s.events.callbacks.values())]"  # noqa: E501
     before = kernel.eval(hooks)
@@ -127,7 +137,8 @@ def test_reloading_and_unloading(kernel):
 def test_a_killed_kernel_is_recovered_and_mentioned_once(new_kernel):
     doomed, fresh = new_kernel(), new_kernel(load=False)
     doomed.ok("import numpy as np, time\ndef grow():\n    return np.empty(1 << 20, 'u1')")
-    cell = "%%trace_alloc -q\nkept = [grow() for _ in range(5)]\nprint('go', flush=True); time.sleep(99)"
+    cell = "%%trace_alloc -q\nkept = [grow() for _ in range(5)]\n"
+        "print('go', flush=True); time.sleep(99)"
     doomed.collect(doomed.send(cell), until="go")
     assert fresh.ok("%load_ext gpudebug").stdout == ""  # still running, in the other kernel
     assert "no unfinished recording" in fresh.run("%gpu_recover").error

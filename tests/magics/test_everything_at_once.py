@@ -52,7 +52,8 @@ def test_interrupts_at_random_moments(kernel):
     choices = random.Random(0)
     for _ in range(6):
         running = kernel.send(
-            "%%gpudebug -q -o rec\nprint('go', flush=True)\nwhile True:\n    step(np.ones((9, 9)), 1)"
+            "%%gpudebug -q -o rec\nprint('go', flush=True)\n"
+            "while True:\n    step(np.ones((9, 9)), 1)"
         )
         kernel.collect(running, until="go")
         time.sleep(choices.uniform(0, 0.2))

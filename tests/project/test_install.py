@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+NOT_SHIPPED = (".c", ".h", ".pyc", ".so")
 # Optimising the C takes most of a build's time, and proves nothing here.
 QUICK = {**os.environ, "GPUDEBUG_OPTIMIZE": "0"}
 
@@ -30,7 +31,7 @@ def wheel(tmp_path_factory):
 def test_the_wheel_has_every_file_but_the_c_sources(wheel):
     shipped = set(zipfile.ZipFile(wheel).namelist())
     files = [path for path in (ROOT / "gpudebug").rglob("*") if path.is_file()]
-    needed = {str(p.relative_to(ROOT)) for p in files if p.suffix not in (".c", ".h", ".pyc", ".so")}
+    needed = {str(p.relative_to(ROOT)) for p in files if p.suffix not in NOT_SHIPPED}
     assert needed <= shipped
     assert sum(name.endswith(".so") for name in shipped) == len(list(ROOT.glob("gpudebug/**/_*.c")))
 
