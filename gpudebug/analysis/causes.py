@@ -271,11 +271,10 @@ def live_lines(trace: Trace, failure: Failure) -> pd.DataFrame:
 def _idle_pools(failure: Failure) -> dict[str, int]:
     """By library: the idle bytes of the device's pools other than the one that failed."""
     idle = dict(failure.sheet.cached) if failure.sheet else {}
-    if failure.allocator in idle:
-        pool = failure.pool
-        own = idle[failure.allocator] if pool is None else pool.reserved_bytes - pool.used_bytes
-        # Only CuPy can have a second pool on a device.
-        idle[failure.allocator] -= own if failure.allocator == "cupy" else idle[failure.allocator]
+    if failure.allocator != "cupy":
+        idle.pop(failure.allocator, None)
+    elif "cupy" in idle and (pool := failure.pool) is not None:  # CuPy may have several, or none
+        idle["cupy"] -= pool.reserved_bytes - pool.used_bytes
     return {name: int(nbytes) for name, nbytes in idle.items() if nbytes > 0}
 
 

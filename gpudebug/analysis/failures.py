@@ -197,7 +197,7 @@ def _failed_pool(check: Check | None, device: str, allocator: str) -> Any:
     if check is None:
         return None
     pools = check.pools[(check.pools["device"] == device) & (check.pools["allocator"] == allocator)]
-    pools = pools[pools["failed"] | (len(pools) == 1)]
+    pools = pools[pools["failed"]] if allocator == "cupy" else pools  # it may have several
     room = (pools["limit_bytes"] - pools["limited_bytes"]).fillna(np.iinfo(np.int64).max)
     return records(pools.loc[[room.idxmin()]])[0] if len(pools) else None
 

@@ -109,6 +109,13 @@ def test_a_second_pool_of_cupys_that_sits_idle(cp, device):
     assert gpudebug.release().returned_bytes == 800 * MIB
 
 
+def test_an_allocation_past_the_pool_fails_while_the_pool_is_idle(cp, device):
+    device(800)
+    with failing(cp.cuda.runtime.CUDARuntimeError) as rec:
+        cp.cuda.Memory(400 * MIB)
+    assert "It should fit: CuPy's pool holds 800.0 MiB idle" in told(rec)
+
+
 def test_a_crumb_of_cache_is_no_cause(device):
     device(4)
     kept = [device(1), device(1019)]

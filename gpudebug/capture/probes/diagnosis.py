@@ -66,7 +66,9 @@ class DiagnosisProbe(Probe):
         if self._survey or rerun or grows or has_failures:
             survey = self._survey or self._search(trace)
             runs = survivors.runs_of(survey.buffers, trace.meta.get("cell_key", ""), self._run)
-            self._store(survey, runs, moment="end", out_of_memory=self._out_of_memory)
+            check_id = self._store(survey, runs, moment="end", out_of_memory=self._out_of_memory)
+            if self._out_of_memory or has_failures:
+                self._store_devices(check_id, survey)
         elif scattered := _scattered_pools():
             self._append(POOL_STATES, self._open_check(moment="end"), scattered)
 
@@ -80,8 +82,9 @@ class DiagnosisProbe(Probe):
         try:
             self._examined.add(pool_id)
             seq, space = self.session.recorder.event_count, self._spaces.get(pool_id, {})
-            self._store(
-                self._search(self.session.snapshot(), failed=allocator),
+            survey = self._search(self.session.snapshot(), failed=allocator)
+            check_id = self._store(
+                survey,
                 runs=0,
                 moment="failure",
                 seq=seq,
@@ -90,6 +93,7 @@ class DiagnosisProbe(Probe):
                 allocator=space.get("allocator", ""),
                 requested_bytes=requested_bytes,
             )
+            self._store_devices(check_id, survey, space.get("device", "host"))
         finally:
             self._spent_ns += self.session.now_ns() - began_ns
             self._lock.release()
@@ -101,15 +105,19 @@ class DiagnosisProbe(Probe):
             [trace, *survivors.remembered()], self.session.namespace, error, failed
         )
 
-    def _store(self, survey: search.Survey, runs: Any, **check: Any) -> None:
+    def _store(self, survey: search.Survey, runs: Any, **check: Any) -> int:
         check_id = self._open_check(searched=True, ends_debug=survey.ends_debug, **check)
-        host, host_limits = states.host_states()
-        used = {pool["device"] for pool in survey.pools} | {check.get("device") or "host"}
-        self._append(DEVICE_STATES, check_id, [*states.device_states(used), host])
         pool_rows = [pool | _pinner(pool, survey.buffers) for pool in survey.pools]
-        self._append(POOL_STATES, check_id, pool_rows + host_limits)
+        self._append(POOL_STATES, check_id, pool_rows)
         holders = _shortened(grouped(survey.buffers.assign(run=runs)))
         self._append(HOLDERS, check_id, holders.to_dict("records"))
+        return check_id
+
+    def _store_devices(self, check_id: int, survey: search.Survey, failing: str = "host") -> None:
+        host, host_limits = states.host_states()
+        used = {pool["device"] for pool in survey.pools} | {failing}
+        self._append(DEVICE_STATES, check_id, [*states.device_states(used), host])
+        self._append(POOL_STATES, check_id, host_limits)
 
     def _open_check(self, **row: Any) -> int:
         now = {"seq": self.session.recorder.event_count, "time_ns": self.session.now_ns()}
