@@ -278,3 +278,20 @@ def test_cupy_against_numpy(cp, keep):
     computed = table[(table["op"] != "asarray") & (table["io"] == "output")]
     assert set(computed["verdict"]) <= {"same", "rounding"}, computed.to_string()
     assert "First divergence: output 0 of mul" in str(gpudebug.diff(host, record(cp, 0.501)))
+
+
+def test_the_calls_of_cupy_and_numpy_pair_up(cp):
+    def program(xp):
+        x = xp.asarray(X)
+        for _ in range(2):
+            x = xp.exp(-x.T * x.T)
+            x -= x.sum()
+
+    runs = []
+    for xp in (np, cp):
+        with gpudebug.record(tensors=True) as rec:
+            program(xp)
+        runs.append(rec)
+    table = gpudebug.diff(*runs).tensors.query("op != 'asarray'")
+    assert len(table) > 20
+    assert table[["label_before", "label_after"]].notna().all(axis=None), table.to_string()
