@@ -1,5 +1,6 @@
 """Caps, crashes, forks and damaged logs."""
 
+import errno
 import os
 import random
 import signal
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 import gpudebug
+from gpudebug.analysis.blocks import blocks_table
 from gpudebug.analysis.calls import calls_table, findings
 from gpudebug.capture.api.tracer import Tracer
 from gpudebug.errors import FormatError
@@ -128,3 +130,28 @@ def test_a_damaged_log_is_read_or_refused():
         except FormatError as error:
             refused += "call log" in str(error)
     assert refused > 50
+
+
+def test_a_call_that_outlasts_its_recording_tags_no_later_allocations():
+    first = traced(
+        """
+        def work():
+            np.apply_along_axis(lambda v: inside.set() or go.wait(), 0, np.ones(1))
+            np.ones(1000)
+        thread = threading.Thread(target=work); thread.start(); inside.wait()
+        """,
+        "import threading; inside, go = threading.Event(), threading.Event()",
+    )
+    assert not first.log.calls[-1].finished
+    second = traced("go.set(); thread.join()", namespace=first.namespace, api=False)
+    assert blocks_table(second.trace).query("nbytes == 8000")["call_id"].isna().tolist() == [True]
+
+
+def test_a_full_disk_stops_tracing_and_not_the_cell(monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "pwrite", full)
+    run = traced("b = old + 1", "old = np.ones(1)")
+    assert run.namespace["b"] == 2
+    assert "No space left" in findings(run.trace)[0].headline

@@ -186,3 +186,8 @@ def test_context_managers_made_by_contextlib():
     run = traced("with np.printoptions(precision=2): pass")
     assert [call.target.name for call in run.log.calls] == ["printoptions", "__enter__", "__exit__"]
     assert not any(call.skipped for call in run.log.calls)
+
+
+def test_a_result_with_numpy_scalars_for_keys():
+    run = traced("v = scipy.ndimage.value_indices(np.eye(2, dtype=int))", "import scipy.ndimage")
+    assert list(run.log.calls[-1].result) == [Scalar("<i8", np.int64(n).tobytes()) for n in (0, 1)]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from gpudebug.analysis.calls import findings
-from gpudebug.capture.api import watch
+from gpudebug.capture.api import memory, watch
 from gpudebug.store.calls import Build, Call, Fill, Load, Overwrite, View
 from tests.support.tracing import traced
 
@@ -190,3 +190,11 @@ def test_a_draw_that_only_uses_up_a_spare_normal_deviate_is_noticed():
         "set_state",
         "normal",
     ]
+
+
+def test_a_final_array_is_checked_a_chunk_at_a_time(monkeypatch):
+    monkeypatch.setattr(memory, "CHUNK_BYTES", 1000)
+    run = traced("b = np.arange(6000.0).reshape(60, 100).T")
+    (final,), flat = run.log.finals, run.namespace["b"].ravel()
+    assert final.crc32 == zlib.crc32(flat)
+    assert list(run.log.read(final.sample).view(float)) == list(flat[:5120:5])

@@ -1,4 +1,4 @@
-/* The taps that rewritten code calls. rewrite.py shows where each of them goes.
+/* The taps that rewritten code calls. expressions.py and statements.py show where each goes.
  *
  * A tap hands back the value that it was given, so the operation itself still runs in the user's
  * frame. While nothing is being traced that is all that it does. */
@@ -122,7 +122,8 @@ TAP(begin) {
 
 /* For `name += value`, where the value has to be handed back but is the second operand. */
 TAP(begin_swapped) {
-    int failed = state.active && begin_operator(site_of(args[0]), (PyObject *[]){args[2], args[1]}, 2) < 0;
+    int failed =
+        state.active && begin_operator(site_of(args[0]), (PyObject *[]){args[2], args[1]}, 2) < 0;
     return failed ? NULL : Py_NewRef(args[1]);
 }
 
@@ -150,9 +151,7 @@ TAP(store) {
     return new_place(site_of(args[0]), args[1], 0);
 }
 
-TAP(update) {
-    return state.active ? new_place(site_of(args[0]), args[1], 1) : Py_NewRef(args[1]);
-}
+TAP(update) { return state.active ? new_place(site_of(args[0]), args[1], 1) : Py_NewRef(args[1]); }
 
 TAP(truth) {
     PyObject *value = args[1];
@@ -170,8 +169,10 @@ TAP(iterate) {
     PyObject *value = args[1];
     int kind = state.active ? kind_of(value) : KIND_PLAIN;
     int is_iterable = Py_TYPE(value)->tp_iter || PySequence_Check(value);
-    int is_wanted = count < 3 || args[2] == (PyObject *)&PyZip_Type || args[2] == (PyObject *)&PyEnum_Type;
-    if ((kind != KIND_LIBRARY && kind != KIND_FOREIGN) || !is_iterable || !is_wanted || is_paused()) {
+    int is_wanted =
+        count < 3 || args[2] == (PyObject *)&PyZip_Type || args[2] == (PyObject *)&PyEnum_Type;
+    if ((kind != KIND_LIBRARY && kind != KIND_FOREIGN) || !is_iterable || !is_wanted ||
+        is_paused()) {
         return Py_NewRef(value);
     }
     return new_iterator(site_of(args[0]), value);
@@ -355,10 +356,25 @@ static void leave_parent_alone(void) {
 #define FAST_TAP(name) {#name, (PyCFunction)(void (*)(void))tap_##name, METH_FASTCALL}
 
 static PyMethodDef taps[] = {
-    FAST_TAP(plain), FAST_TAP(quiet), FAST_TAP(keep), FAST_TAP(begin), FAST_TAP(begin_swapped),
-    FAST_TAP(bind), FAST_TAP(load), FAST_TAP(store), FAST_TAP(update), FAST_TAP(truth),
-    FAST_TAP(iterate), FAST_TAP(spread), FAST_TAP(context), FAST_TAP(settling), FAST_TAP(leave),
-    FAST_TAP(leaving), {"end", tap_end, METH_O}, {"adopt", tap_adopt, METH_O}, {NULL},
+    FAST_TAP(plain),
+    FAST_TAP(quiet),
+    FAST_TAP(keep),
+    FAST_TAP(begin),
+    FAST_TAP(begin_swapped),
+    FAST_TAP(bind),
+    FAST_TAP(load),
+    FAST_TAP(store),
+    FAST_TAP(update),
+    FAST_TAP(truth),
+    FAST_TAP(iterate),
+    FAST_TAP(spread),
+    FAST_TAP(context),
+    FAST_TAP(settling),
+    FAST_TAP(leave),
+    FAST_TAP(leaving),
+    {"end", tap_end, METH_O},
+    {"adopt", tap_adopt, METH_O},
+    {NULL},
 };
 
 static PyMethodDef functions[] = {
@@ -384,7 +400,8 @@ static PyObject *taps_by_name(void) {
     PyObject *by_name = PyDict_New();
     for (PyMethodDef *tap = taps; by_name && tap->ml_name; tap++) {
         PyObject *function = PyCFunction_New(tap, NULL);
-        if (!function || PyDict_SetItemString(by_name, tap->ml_name, function) < 0) Py_CLEAR(by_name);
+        if (!function || PyDict_SetItemString(by_name, tap->ml_name, function) < 0)
+            Py_CLEAR(by_name);
         Py_XDECREF(function);
     }
     return by_name;

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from gpudebug.capture.api import _taps
 from gpudebug.capture.api.device import Cuda, Unreadable
 from gpudebug.capture.api.literals import NotCode, dtype_spec, scalar_bytes
 from gpudebug.capture.api.memory import (
+    CHUNK_BYTES,
     Extent,
     Place,
     holds_only_bytes,
@@ -42,6 +44,8 @@ class Arrays:
         self._cuda = cuda
         self._references: dict[object, Value] = {}
         self._birth_watched: set[type] = set()
+
+    def watch_births(self) -> None:
         for array_type in (np.ndarray, getattr(sys.modules.get("cupy"), "ndarray", None)):
             if array_type:
                 _taps.watch_births(array_type)
@@ -163,17 +167,18 @@ class Arrays:
         except Unreadable as error:
             raise NotCode(f"an array that could not be read {error}") from None
 
-    def contents(self, array: Any, any_stream: bool = True) -> Saved:
+    def contents(self, array: Any) -> Saved:
         """In C order. May raise Unreadable."""
-        saved = self._writer.reserve(array.nbytes)
-        if self._writer.closed:
-            return saved
-        if isinstance(array, np.ndarray):
-            return self._writer.fill(saved, host_bytes(array))
-        if array.flags.c_contiguous:
-            span = place_of(array).span
-            return self._writer.fill(saved, self._cuda.read(array.data.device_id, span, any_stream))
-        return self._writer.fill(saved, host_bytes(self._cuda.to_host(array, any_stream)))
+        return self._writer.save(array.nbytes, self.bytes_of(array))
+
+    def bytes_of(self, array: Any) -> Iterator[memoryview]:
+        """In C order, in chunks of whole items."""
+        if isinstance(array, np.ndarray | np.generic):
+            yield from host_bytes(np.asarray(array))
+        elif array.flags.c_contiguous and CHUNK_BYTES % array.itemsize == 0:
+            yield from self._cuda.read(array.data.device_id, place_of(array).span)
+        else:
+            yield from host_bytes(self._cuda.to_host(array))
 
     def overwrite(self, array: Any, snapshot: str) -> None:
         if entry := _taps.find(array):

@@ -11,11 +11,11 @@ from gpudebug.capture.api import _taps, effects
 from gpudebug.capture.api.arrays import Arrays
 from gpudebug.capture.api.device import Cuda, Unreadable
 from gpudebug.capture.api.literals import NotCode
-from gpudebug.capture.api.memory import holds_only_bytes, is_array, is_device_array, place_of
+from gpudebug.capture.api.memory import holds_only_bytes, is_array, is_device_array
 from gpudebug.capture.api.names import DEVICE_LIBRARIES, module_of, package_of
 from gpudebug.capture.api.objects import Objects
 from gpudebug.capture.api.observer import ObservedCall
-from gpudebug.capture.api.randomness import Randomness
+from gpudebug.capture.api.randomness import UNKNOWN_DEVICE_STATE, Randomness
 from gpudebug.capture.api.writer import Writer
 from gpudebug.store.calls import Call, Form, Made, Named, Target
 
@@ -87,6 +87,10 @@ class Attention:
             target.module,
             module_of(type(receiver))[: len("cupy.random")],
         )
+        seeds = [value for value in (*args[1:], *kwargs.values()) if value is not None]
+        if is_random and receiver is not None and target.name == "seed" and not seeds:
+            call.skipped = UNKNOWN_DEVICE_STATE
+            _taps.forget(receiver)
         call.saves_outputs = is_random or (
             effects.is_kernel(receiver) and target.name == "__call__"
         )
@@ -160,10 +164,7 @@ class Attention:
             return
         self._output_bytes_left -= nbytes
         with suppress(Unreadable, NotCode):
-            saved = [
-                (key, self._arrays.contents(array, any_stream=False))
-                for key, array in by_id.items()
-            ]
+            saved = [(key, self._arrays.contents(array)) for key, array in by_id.items()]
             self._writer.amend(call_id, "outputs", tuple(saved))
 
 
@@ -177,7 +178,5 @@ def _may_be_written(call: OpenCall, args: list[Any], kwargs: dict[str, Any]) -> 
     given = (
         [] if call.written else [a for a in effects.leaves([args, kwargs]) if is_device_array(a)]
     )
-    if not (addresses := effects.addresses(call.target, args, kwargs)):
-        return given
-    buffers = ((a, place_of(a).buffer) for a in _taps.all_tracked() if is_device_array(a))
-    return given + [a for a, (low, high) in buffers if any(low <= n < high for n in addresses)]
+    addresses = effects.addresses(call.target, args, kwargs)
+    return given + [array for address in addresses for array in effects.arrays_at(address)]

@@ -25,6 +25,7 @@ _QUIET_PACKAGES = frozenset(
 )
 _QUIET_FUNCTIONS = frozenset(("time", name) for name in ("time", "perf_counter", "monotonic"))
 _WRITABLE_BUILTINS = (memoryview, bytearray, type(object().__str__))
+_HEAP_TYPE = 1 << 9
 _RUNS_OTHER_CODE = ("exec", "eval", "__import__")
 _BUILTINS_ON_ARRAYS = frozenset(
     {"abs", "bool", "int", "float", "complex", "round", "pow", "divmod", "sum", "min", "max"}
@@ -55,11 +56,13 @@ def kind_of_type(kind: type) -> Kind:
         return Kind.SCALAR
     if issubclass(kind, np.dtype | type | ModuleType | BaseException | enum.Enum):
         return Kind.PLAIN
-    if _is_traced(kind):
+    if _is_traced(kind) or kind.__name__ == "SuperLU":  # which does not say that it is SciPy's
         is_plain = kind.__name__ in _CONSTANT_TYPES or is_named_tuple(kind)
         return Kind.PLAIN if is_plain else Kind.LIBRARY
     if any(base.__name__ == "ndarray" and _is_traced(base) for base in kind.__mro__ or ()):
         return Kind.LIBRARY
+    if package_of(kind) == "builtins" and kind.__flags__ & _HEAP_TYPE:  # an extension's, unlabelled
+        return Kind.FOREIGN
     if package_of(kind) in _QUIET_PACKAGES and kind not in _WRITABLE_BUILTINS:
         return Kind.PLAIN
     return Kind.USER if _is_users_class(kind) else Kind.FOREIGN

@@ -40,8 +40,8 @@ class Cuda:
             self.note_error(error)
             return False
 
-    def read(self, device: int, extent: Extent, any_stream: bool = True) -> Iterator[memoryview]:
-        """Waits for the whole device, or else only for the current stream."""
+    def read(self, device: int, extent: Extent) -> Iterator[memoryview]:
+        """Waits for the whole device first, since any stream may be writing there."""
         if not extent.nbytes:
             return
         if not self.can_read():
@@ -50,10 +50,7 @@ class Cuda:
         chunk = np.empty(min(extent.nbytes, CHUNK_BYTES), np.uint8)
         try:
             with _selected(cuda.runtime, device):
-                if any_stream:
-                    cuda.runtime.deviceSynchronize()
-                else:
-                    cuda.get_current_stream().synchronize()
+                cuda.runtime.deviceSynchronize()
             for start in range(extent.low, extent.high, len(chunk)):
                 size = min(len(chunk), extent.high - start)
                 with _selected(cuda.runtime, device):
@@ -63,10 +60,10 @@ class Cuda:
             self.note_error(error)
             raise Unreadable("after a CUDA error") from None
 
-    def to_host(self, array: Any, any_stream: bool = True) -> NDArray[Any]:
+    def to_host(self, array: Any) -> NDArray[Any]:
         place = place_of(array)
         data, filled = np.empty(place.span.nbytes, np.uint8), 0
-        for chunk in self.read(array.data.device_id, place.span, any_stream):
+        for chunk in self.read(array.data.device_id, place.span):
             data[filled : filled + len(chunk)] = chunk
             filled += len(chunk)
         strides = array.strides if array.size else None

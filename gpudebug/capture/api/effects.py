@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gpudebug.capture.api.memory import is_array, is_device_array
+from gpudebug.capture.api import _taps
+from gpudebug.capture.api.memory import is_array, is_device_array, place_of
 from gpudebug.capture.api.names import package_of
 from gpudebug.store.calls import Form, Target
 
@@ -95,8 +96,15 @@ def addresses(target: Target, args: Sequence[Any], kwargs: dict[str, Any]) -> li
     return [n for n in numbers if _LOWEST_DEVICE_ADDRESS <= n < 1 << 57 and _is_address(n)]
 
 
+def arrays_at(address: int) -> list[Any]:
+    buffers = ((a, place_of(a).buffer) for a in _taps.all_tracked() if is_device_array(a))
+    return [array for array, (low, high) in buffers if low <= address < high]
+
+
 def _is_address(number: int) -> bool:
-    """Whether it lies in memory that the process has mapped, as all device memory is."""
+    """Whether it lies in a traced array, or in any memory that the process has mapped."""
+    if arrays_at(number):
+        return True
     ranges = (
         line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines()
     )

@@ -12,9 +12,9 @@ from gpudebug.capture.api import _taps
 from gpudebug.capture.api.arrays import WRITTEN_UNSEEN, Arrays
 from gpudebug.capture.api.callees import is_named_tuple
 from gpudebug.capture.api.codes import Kind
-from gpudebug.capture.api.device import Cuda, Unreadable
+from gpudebug.capture.api.device import Unreadable
 from gpudebug.capture.api.literals import NotCode
-from gpudebug.capture.api.memory import holds_only_bytes, host_bytes, is_array, place_of
+from gpudebug.capture.api.memory import holds_only_bytes, is_array, place_of
 from gpudebug.capture.api.objects import Objects
 from gpudebug.capture.api.watch import Watch
 from gpudebug.capture.api.writer import OverBudget, Writer
@@ -32,14 +32,12 @@ class Finals:
         arrays: Arrays,
         objects: Objects,
         watch: Watch,
-        cuda: Cuda,
         namespace: dict[str, Any],
     ) -> None:
         self._writer = writer
         self._arrays = arrays
         self._objects = objects
         self._watch = watch
-        self._cuda = cuda
         self._namespace = namespace
         self._ids_at_start = {name: id(value) for name, value in list(namespace.items())}
         self._bytes_left = MOST_CHECKED_BYTES
@@ -103,20 +101,20 @@ class Finals:
         if not holds_only_bytes(value.dtype) or value.nbytes > self._bytes_left:
             return None, None
         self._bytes_left -= value.nbytes
+        crc, sample, start = 0, b"", 0
+        offsets = sample_indices(value.size, FINAL_SAMPLE) * value.itemsize
         try:
-            array = (
-                np.asarray(value)
-                if isinstance(value, np.ndarray | np.generic)
-                else self._cuda.to_host(value)
-            )
+            for chunk in self._arrays.bytes_of(value):
+                crc = zlib.crc32(chunk, crc)
+                here = offsets[(offsets >= start) & (offsets < start + len(chunk))] - start
+                sample += np.frombuffer(chunk, np.uint8)[
+                    here[:, None] + np.arange(value.itemsize)
+                ].tobytes()
+                start += len(chunk)
         except Unreadable:
             return None, None
-        crc = 0
-        for chunk in host_bytes(array):
-            crc = zlib.crc32(chunk, crc)
-        sample = array.flat[sample_indices(array.size, FINAL_SAMPLE)].tobytes()
         self._writer.bytes_left += len(sample)  # the cap is on inputs
-        return None if _has_padding(array.dtype) else crc, self._writer.save(len(sample), [sample])
+        return None if _has_padding(value.dtype) else crc, self._writer.save(len(sample), [sample])
 
     def _held(self, path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
         items: Any = ()

@@ -97,8 +97,10 @@ def literal(value: Any) -> Value:
 def describe(value: Any) -> str:
     """Without running any of the value's own code, as `repr` would."""
     kind = type(value)
-    if kind.__name__ in ("function", "method", "partial") or kind is type:
+    if kind.__name__ in ("function", "method", "partial"):
         return "a callback"
+    if isinstance(value, type):
+        return f"the class {value.__qualname__}"
     if hasattr(kind, "__next__") and not hasattr(kind, "read"):
         return "an iterator"
     if hasattr(kind, "read") or hasattr(kind, "write") or hasattr(kind, "__fspath__"):

@@ -65,7 +65,10 @@ class Objects:
         if self.kind(value) is Kind.LIBRARY:
             return self._library_object(value, name, snapshot)
         if isinstance(value, dict) and kind.__getitem__ is dict.__getitem__:
-            return {inner(key): inner(item) for key, item in list(value.items())}
+            pairs = [(inner(key), inner(item)) for key, item in list(value.items())]
+            if any(isinstance(key, Made) for key, _ in pairs):  # which may not be hashable
+                return Made(Named("builtins", "dict"), (pairs,))
+            return dict(pairs)
         if kind is list:
             return [inner(item) for item in value]
         if kind is tuple or is_named_tuple(type(value)):
@@ -136,13 +139,14 @@ class Objects:
         if entry := _taps.find(value):
             return Ref(entry[0])
         if _is_container(value):
-            if depth > 3 or not self._may_hold_objects(value):
+            keys = value if type(value) is dict else ()
+            has_plain_keys = all(type(k) in SIMPLE_TYPES or isinstance(k, np.number) for k in keys)
+            if depth > 3 or not has_plain_keys or not self._may_hold_objects(value):
                 return Opaque(f"<{type(value).__name__}>")
             items = [self.result(item, made_by, depth + 1) for item in _items(value)]
-            if type(value) is not dict:
-                return items if type(value) is list else tuple(items)
-            if all(type(key) in SIMPLE_TYPES for key in value):
-                return dict(zip(value, items, strict=True))
+            if type(value) is dict:
+                return dict(zip(map(literal, value), items, strict=True))
+            return items if type(value) is list else tuple(items)
         try:
             kind = self.kind(value)
             if kind is Kind.LIBRARY and not is_array(value) and (public := public_name(value)):
@@ -204,6 +208,8 @@ class _Pickler(pickle.Pickler):
             return _rebuilding_masked(value.data, mask, state["_fill_value"], value.hardmask)
         if module_of(type(value)).startswith("cupy.random"):
             raise NotCode(UNKNOWN_DEVICE_STATE)
+        if module_of(type(value)).startswith(("cupy.cuda", "cupy_backends")):
+            raise NotCode(describe(value))  # it holds handles that mean nothing elsewhere
         is_code = callable(value) and hasattr(value, "__qualname__")
         if not is_importable_in_replay(value if is_code and module_of(value) else type(value)):
             raise NotCode(describe(value))

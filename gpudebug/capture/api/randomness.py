@@ -129,7 +129,7 @@ class Randomness:
     def _seed_first_use(self, call_id: int, cupy: Any, device: int) -> None:
         """The call is about to make the generator from such a seed, which would then be lost."""
         try:
-            seed = int(os.environ.get("CUPY_SEED") or secrets.randbits(64))
+            seed = int(os.environ.get("CUPY_SEED") or secrets.randbits(63))
             cupy.random.seed(seed)
         except Exception:  # the user's call will raise it
             return

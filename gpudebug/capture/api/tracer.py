@@ -65,7 +65,6 @@ class Tracer:
         self.observer = observer
         self._session = session
         self._options = options = session.options
-        self._log_path = os.fsencode(session.blob_path(LOG_BLOB))
         self._writer = Writer(session.blob_path(DATA_BLOB), options.max_saved_bytes)
         self._functions = Functions(functools.partial(session.note, "unseen"))
         self._cuda = Cuda()
@@ -74,16 +73,21 @@ class Tracer:
         self._skipped_calls: set[int] = set()
         cap = format_bytes(options.max_saved_bytes)
         self.over_budget = f"their saved inputs would pass {cap} (--max-saved-bytes)"
-        origin_ns, max_calls = session.recorder.origin_ns, min(options.max_calls, 2**31 - 1)
-        _taps.start(self, self._log_path, origin_ns, max_calls, observer is not None)
         self._arrays = Arrays(self._writer, self._cuda)
         self._objects = Objects(self._writer, self._arrays, session.namespace)
         parts = self._writer, self._arrays, self._objects
         self._watch = Watch(*parts, self._note_unchecked)
         self._attention = Attention(*parts, self._cuda)
-        self._finals = Finals(*parts, self._watch, self._cuda, session.namespace)
+        self._finals = Finals(*parts, self._watch, session.namespace)
 
     def start(self) -> None:
+        path = os.fsencode(self._session.blob_path(LOG_BLOB))
+        origin_ns, max_calls = (
+            self._session.recorder.origin_ns,
+            min(self._options.max_calls, 2**31 - 1),
+        )
+        _taps.start(self, path, origin_ns, max_calls, self.observer is not None)
+        self._arrays.watch_births()
         self._writer.amend(-1, "version", FORMAT_VERSION)
         self._write_environment()
         if (handling := np.geterr()) != _DEFAULT_ERROR_HANDLING:
@@ -166,7 +170,13 @@ class Tracer:
 
     def full(self) -> None:
         _taps.halt()
-        self.close_log(f"their number reached {self._options.max_calls:,} (--max-calls)")
+        limit = self._options.max_calls
+        is_capped = _taps.call_count() >= limit
+        self.close_log(
+            f"their number reached {limit:,} (--max-calls)"
+            if is_capped
+            else "the log could not be written"
+        )
 
     @_saving
     def count_saved(self, nbytes: int) -> None:

@@ -117,8 +117,6 @@ int32_t site_constant(int32_t site) {
     return sites[site].constant;
 }
 
-static int has_open_call(void) { return thread.call.session == state.session && state.tracer; }
-
 static OpenCall close_call(void) {
     OpenCall call = thread.call;
     thread.call.session = 0;
@@ -126,10 +124,16 @@ static OpenCall close_call(void) {
     state.open_calls--;
     state.recorder->set_call(call.outer_tag);
     /* Again, since another thread may have taken fingerprints while the call was writing. */
-    for (int i = 0; i < call.written_count && state.epoch; i++) {
-        mark_written(find_tracked(call.written[i]));
-    }
+    for (int i = 0; i < call.written_count; i++) mark_written(find_tracked(call.written[i]));
     return call;
+}
+
+/* A call that outlasted its recording is dropped here, by its own thread. */
+static int has_open_call(void) {
+    if (!thread.call.session) return 0;
+    if (thread.call.session == state.session && state.tracer) return 1;
+    Py_XDECREF(close_call().token);
+    return 0;
 }
 
 static void abort_call(PyObject *error) {
@@ -266,11 +270,11 @@ static int begin(const Operation *operation) {
     write_record(RECORD_CALL, buffer.data, buffer.length);
 
     if (operation->callee.special || buffer.reason || state.observed) {
-        call.token = ask("prepare", "(iiiONOONN)", call.id, site, head.target,
-                         or_none(operation->function),
-                         list_of(operation->operands, operation->count),
-                         or_none(operation->keywords), or_none(buffer.reason),
-                         list_of(call.written, call.written_count), list_of(call.reusable, 2));
+        call.token =
+            ask("prepare", "(iiiONOONN)", call.id, site, head.target, or_none(operation->function),
+                list_of(operation->operands, operation->count), or_none(operation->keywords),
+                or_none(buffer.reason), list_of(call.written, call.written_count),
+                list_of(call.reusable, 2));
         if (call.token == Py_None) Py_CLEAR(call.token);
         call.start_ns = now_ns();
     }
@@ -291,7 +295,8 @@ static int begin(const Operation *operation) {
 static int finish(PyObject *result) {
     int64_t end_ns = now_ns();
     OpenCall call = close_call();
-    if (result == call.reusable[0] || result == call.reusable[1]) mark_written(find_tracked(result));
+    if (result == call.reusable[0] || result == call.reusable[1])
+        mark_written(find_tracked(result));
     struct __attribute__((packed)) {
         int32_t id;
         int64_t duration_ns;
@@ -317,12 +322,12 @@ int end_if_open(PyObject *result) {
 
 /* For operations that a proxy runs itself. It passes on `result`, which is NULL for an error. */
 PyObject *conclude(int began, PyObject *result) {
-    if (began <= 0 || !has_open_call()) return result;
+    if (began <= 0) return result;
     if (!result) {
         PyObject *error = take_exception();
-        abort_call(error);
+        if (has_open_call()) abort_call(error);
         raise_again(error);
-    } else if (finish(result) < 0) {
+    } else if (has_open_call() && finish(result) < 0) {
         Py_CLEAR(result);
     }
     return result;
@@ -388,7 +393,8 @@ int begin_call(int32_t site, PyObject *function, PyObject *const *operands, Py_s
         for (Py_ssize_t i = 0; i < count; i++) {
             given_arrays |= PyArray_Check(operands[i]) && !find_tracked(operands[i]);
         }
-        if (given_arrays && !is_paused() && tell(ask("lend", "(N)", list_of(operands, count))) < 0) {
+        if (given_arrays && !is_paused() &&
+            tell(ask("lend", "(N)", list_of(operands, count))) < 0) {
             return -1;
         }
         return before_foreign_code();
@@ -453,5 +459,5 @@ int begin_access(int32_t site, const char *form, PyObject *name, PyObject *const
 
 void clear_calls(void) {
     if (has_open_call()) Py_XDECREF(close_call().token);
-    callee_count = state.open_calls = 0;
+    callee_count = 0;
 }

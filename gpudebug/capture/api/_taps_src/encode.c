@@ -86,7 +86,8 @@ static int put_answer(Buffer *buffer, PyObject *answer) {
         return PyErr_Occurred() ? -1 : 0;
     }
     PyObject *encoded = PyTuple_Check(answer) ? PyTuple_GET_ITEM(answer, 0) : answer;
-    if (encoded != answer && !buffer->reason) buffer->reason = Py_NewRef(PyTuple_GET_ITEM(answer, 1));
+    if (encoded != answer && !buffer->reason)
+        buffer->reason = Py_NewRef(PyTuple_GET_ITEM(answer, 1));
     buffer_put(buffer, PyBytes_AS_STRING(encoded), PyBytes_GET_SIZE(encoded));
     Py_DECREF(answer);
     return 0;
@@ -193,7 +194,8 @@ static int put_new_device_array(Buffer *buffer, PyObject *array) {
     int count = 0, done = 0;
     for (; count < COUNT; count++) {
         if (!names[count] && !(names[count] = PyUnicode_InternFromString(spellings[count]))) break;
-        if (!(got[count] = PyObject_GetAttr(count < MEMORY ? array : got[DATA], names[count]))) break;
+        if (!(got[count] = PyObject_GetAttr(count < MEMORY ? array : got[DATA], names[count])))
+            break;
     }
     Storage *known = count == COUNT ? find_storage(address(got[MEMORY])) : NULL;
     if (count < COUNT) PyErr_Clear();
@@ -203,8 +205,9 @@ static int put_new_device_array(Buffer *buffer, PyObject *array) {
         Tracked *entry = dtype < 0 ? NULL : track(array, address(got[MEMORY]), 0);
         done = 1;
         if (entry) {
-            ArrayHead head = {entry->id, storages[entry->storage].id, 0, dtype,
-                              PyLong_AsLong(got[DEVICE]), 1, PyTuple_GET_SIZE(got[SHAPE])};
+            ArrayHead head = {
+                entry->id, storages[entry->storage].id, 0, dtype, PyLong_AsLong(got[DEVICE]),
+                1,         PyTuple_GET_SIZE(got[SHAPE])};
             put_tagged(buffer, 'a', &head, sizeof head);
             put_numbers(buffer, got[SHAPE]);
             put_numbers(buffer, got[STRIDES]);
@@ -229,8 +232,8 @@ static int put_new_array(Buffer *buffer, PyArrayObject *array) {
     int32_t dtype = layout_constant((PyObject *)PyArray_DESCR(array), PyArray_ISNOTSWAPPED(array));
     Tracked *entry = dtype < 0 ? NULL : track((PyObject *)array, address(root), 1);
     if (!entry) return buffer->failed = -1, 1;
-    ArrayHead head = {entry->id, storages[entry->storage].id, quick_digest(array), dtype, -1,
-                      PyArray_ISWRITEABLE(array), PyArray_NDIM(array)};
+    ArrayHead head = {entry->id, storages[entry->storage].id, quick_digest(array), dtype,
+                      -1,        PyArray_ISWRITEABLE(array),  PyArray_NDIM(array)};
     put_tagged(buffer, 'a', &head, sizeof head);
     if (head.ndim) {
         buffer_put(buffer, PyArray_DIMS(array), 8 * head.ndim);
@@ -261,14 +264,15 @@ int encode_result(Buffer *buffer, PyObject *value, int32_t call_id, int depth) {
     if (buffer->failed || (!is_long_text && put_simple(buffer, value))) return 0;
     Tracked *entry = find_tracked(value);
     if (entry) return put_tagged(buffer, 'r', &entry->id, 4), 0;
-    int done = PyArray_CheckExact(value)                    ? put_new_array(buffer, (PyArrayObject *)value)
+    int done = PyArray_CheckExact(value) ? put_new_array(buffer, (PyArrayObject *)value)
                : Py_IS_TYPE(value, state.device_array_type) ? put_new_device_array(buffer, value)
                                                             : put_new_scalar(buffer, value);
     if (done) return PyErr_Occurred() ? -1 : 0;
     if (PyTuple_CheckExact(value) && PyTuple_GET_SIZE(value) <= LONGEST_PLAIN_RESULT && depth < 3) {
         put_tagged(buffer, '(', NULL, 0);
         for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(value); i++) {
-            if (encode_result(buffer, PyTuple_GET_ITEM(value, i), call_id, depth + 1) < 0) return -1;
+            if (encode_result(buffer, PyTuple_GET_ITEM(value, i), call_id, depth + 1) < 0)
+                return -1;
         }
         return put_tagged(buffer, ')', NULL, 0), 0;
     }

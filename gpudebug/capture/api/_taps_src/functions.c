@@ -46,7 +46,8 @@ static int replace_code(PyObject *function, PyObject *by_address) {
 static int drop_dead_references(void) {
     PyObject *living = PyList_New(0);
     for (Py_ssize_t i = 0; living && i < PyList_GET_SIZE(swapped); i++) {
-        PyObject *reference = PyList_GET_ITEM(swapped, i), *function = PyObject_CallNoArgs(reference);
+        PyObject *reference = PyList_GET_ITEM(swapped, i),
+                 *function = PyObject_CallNoArgs(reference);
         if (function != Py_None && PyList_Append(living, reference) < 0) Py_CLEAR(living);
         Py_XDECREF(function);
     }
@@ -63,7 +64,8 @@ int swap_code(PyObject *function) {
     PyObject *reference = PyWeakref_NewRef(function, NULL);
     if (!reference || (swapped && PyList_Append(swapped, reference) < 0)) status = -1;
     Py_XDECREF(reference);
-    return swapped && PyList_GET_SIZE(swapped) > next_sweep && drop_dead_references() < 0 ? -1 : status;
+    return swapped && PyList_GET_SIZE(swapped) > next_sweep && drop_dead_references() < 0 ? -1
+                                                                                          : status;
 }
 
 static PyObject *py_swap_code(PyObject *module, PyObject *function) {

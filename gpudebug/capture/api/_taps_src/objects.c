@@ -43,7 +43,8 @@ void forget(PyObject *object) {
     Py_CLEAR(storage->state);
 }
 
-/* Hooks. A type made while tracing may inherit one, so each stays bound to its original for good. */
+/* Hooks. A type made while tracing may inherit one, so each stays bound to its original for good.
+ */
 
 enum { HOOK_COUNT = 128 };
 static destructor originals[HOOK_COUNT];
@@ -55,12 +56,15 @@ static void died(PyObject *object, int hook) {
 }
 
 #define EIGHT(X, n) X(n##0) X(n##1) X(n##2) X(n##3) X(n##4) X(n##5) X(n##6) X(n##7)
-#define SIXTY_FOUR(X, n) \
-    EIGHT(X, n##0) EIGHT(X, n##1) EIGHT(X, n##2) EIGHT(X, n##3) \
-    EIGHT(X, n##4) EIGHT(X, n##5) EIGHT(X, n##6) EIGHT(X, n##7)
-#define DEFINE_HOOK(octal) static void hook_##octal(PyObject *object) { died(object, octal); }
+#define SIXTY_FOUR(X, n)                                                                      \
+    EIGHT(X, n##0)                                                                            \
+    EIGHT(X, n##1) EIGHT(X, n##2) EIGHT(X, n##3) EIGHT(X, n##4) EIGHT(X, n##5) EIGHT(X, n##6) \
+        EIGHT(X, n##7)
+#define DEFINE_HOOK(octal) \
+    static void hook_##octal(PyObject *object) { died(object, octal); }
 #define LIST_HOOK(octal) hook_##octal,
-SIXTY_FOUR(DEFINE_HOOK, 00) SIXTY_FOUR(DEFINE_HOOK, 01)
+SIXTY_FOUR(DEFINE_HOOK, 00)
+SIXTY_FOUR(DEFINE_HOOK, 01)
 static const destructor hooks[HOOK_COUNT] = {SIXTY_FOUR(LIST_HOOK, 00) SIXTY_FOUR(LIST_HOOK, 01)};
 
 typedef struct {
@@ -131,7 +135,7 @@ static PyObject *py_watch_births(PyObject *module, PyObject *argument) {
     PyTypeObject *type = (PyTypeObject *)argument;
     int on_device = type != &PyArray_Type;
     allocfunc hook = on_device ? device_born : host_born;
-    if (watch_deaths(type) < 0) return PyErr_NoMemory();
+    if (!state.tracer || watch_deaths(type) < 0) return PyErr_NoMemory();
     if (type->tp_alloc == hook) Py_RETURN_NONE;
     allocators[on_device] = type->tp_alloc;
     if (patch(&type->tp_alloc, hook) < 0) return PyErr_NoMemory();
@@ -191,7 +195,8 @@ static int32_t storage_slot(uint64_t key, int watched) {
         free_storage = storages[slot].first;
         listed = storages[slot].listed;
     } else {
-        if (reserve_slot(&storages, &storage_capacity, storage_used, sizeof(Storage)) < 0) return -1;
+        if (reserve_slot(&storages, &storage_capacity, storage_used, sizeof(Storage)) < 0)
+            return -1;
         slot = storage_used++;
     }
     storages[slot] = (Storage){
@@ -207,7 +212,8 @@ Tracked *track(PyObject *object, uint64_t key, int watched) {
     int32_t slot = free_tracked, storage = key ? storage_slot(key, watched) : -1;
     if (key && storage < 0) return NULL;
     if (slot >= 0) free_tracked = tracked[slot].next;
-    else if (reserve_slot(&tracked, &tracked_capacity, tracked_used, sizeof(Tracked)) < 0) return NULL;
+    else if (reserve_slot(&tracked, &tracked_capacity, tracked_used, sizeof(Tracked)) < 0)
+        return NULL;
     else slot = tracked_used++;
     tracked[slot] = (Tracked){object, next_object_id++, storage, -1, -1};
     if (storage >= 0) {
@@ -297,7 +303,8 @@ static PyObject *py_all_tracked(PyObject *module, PyObject *unused) {
     PyObject *objects = PyList_New(0);
     for (int32_t slot = 0; objects && slot < tracked_used; slot++) {
         PyObject *object = tracked[slot].object;
-        if (object && Py_REFCNT(object) > 0 && PyList_Append(objects, object) < 0) Py_CLEAR(objects);
+        if (object && Py_REFCNT(object) > 0 && PyList_Append(objects, object) < 0)
+            Py_CLEAR(objects);
     }
     return objects;
 }
@@ -336,7 +343,8 @@ static PyObject *py_span(PyObject *module, PyObject *argument) {
 static PyObject *py_memory(PyObject *module, PyObject *arguments) {
     Py_ssize_t low, high;
     if (!PyArg_ParseTuple(arguments, "nn", &low, &high)) return NULL;
-    return PyMemoryView_FromMemory(high > low ? (char *)low : "", high > low ? high - low : 0, PyBUF_READ);
+    return PyMemoryView_FromMemory(high > low ? (char *)low : "", high > low ? high - low : 0,
+                                   PyBUF_READ);
 }
 
 PyMethodDef object_functions[] = {

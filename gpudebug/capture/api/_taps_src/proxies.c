@@ -39,10 +39,11 @@ static void proxy_dealloc(Proxy *self) {
     else spare = (PyObject *)self;
 }
 
-#define PROXY_TYPE(name) \
+#define PROXY_TYPE(name)                                                                      \
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "gpudebug." name, .tp_basicsize = sizeof(Proxy), \
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, .tp_dealloc = (destructor)proxy_dealloc, \
-    .tp_traverse = (traverseproc)proxy_traverse
+                                .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,          \
+                                .tp_dealloc = (destructor)proxy_dealloc,                      \
+                                .tp_traverse = (traverseproc)proxy_traverse
 
 /* A place is the `x` of `x[i]` or `x.name`. In `x[i] += y` it also hands the item to the
  * operator, whose site is the next one, and sees the operator's result. */
@@ -74,7 +75,8 @@ static PyObject *place_getitem(Proxy *self, PyObject *key) {
 static int place_setitem(Proxy *self, PyObject *key, PyObject *value) {
     if (self->augmented && state.open_calls && end_if_open(value) < 0) return -1;
     PyObject *operands[] = {self->object, key, value};
-    int began = begin_access(self->site, value ? "setitem" : "delitem", NULL, operands, 2 + !!value);
+    int began =
+        begin_access(self->site, value ? "setitem" : "delitem", NULL, operands, 2 + !!value);
     if (began < 0) return -1;
     return stored(began, value ? PyObject_SetItem(self->object, key, value)
                                : PyObject_DelItem(self->object, key));
@@ -84,7 +86,8 @@ static PyObject *place_getattr(Proxy *self, PyObject *name) {
     int is_traced = kind_of(self->object) >= KIND_SCALAR;
     PyObject *member = is_traced ? _PyType_Lookup(Py_TYPE(self->object), name) : NULL;
     int is_method = member && PyType_HasFeature(Py_TYPE(member), Py_TPFLAGS_METHOD_DESCRIPTOR);
-    int began = is_method || !is_traced ? 0 : begin_access(self->site, "getattr", name, &self->object, 1);
+    int began =
+        is_method || !is_traced ? 0 : begin_access(self->site, "getattr", name, &self->object, 1);
     return began < 0 ? NULL : loaded(self, conclude(began, PyObject_GetAttr(self->object, name)));
 }
 
@@ -100,8 +103,8 @@ PyTypeObject PlaceType = {
     PROXY_TYPE("Place"),
     .tp_getattro = (getattrofunc)place_getattr,
     .tp_setattro = (setattrofunc)place_setattr,
-    .tp_as_mapping = &(PyMappingMethods){NULL, (binaryfunc)place_getitem,
-                                         (objobjargproc)place_setitem},
+    .tp_as_mapping =
+        &(PyMappingMethods){NULL, (binaryfunc)place_getitem, (objobjargproc)place_setitem},
 };
 
 /* An iterator logs each step over an array as indexing, and over other objects as `next`. */
@@ -117,7 +120,8 @@ PyObject *new_iterator(int32_t site, PyObject *iterable) {
         PyObject *answer = ask("indexed_length", "(O)", iterable);
         if (answer) length = PyLong_AsSsize_t(answer);
         Py_XDECREF(answer);
-        if (!PyErr_Occurred() && length < 0) began = begin_call(site, builtin("iter"), &iterable, 1, NULL);
+        if (!PyErr_Occurred() && length < 0)
+            began = begin_call(site, builtin("iter"), &iterable, 1, NULL);
         if (PyErr_Occurred()) return NULL;
     }
     PyObject *iterator = conclude(began, PyObject_GetIter(iterable));
@@ -132,7 +136,8 @@ PyObject *new_iterator(int32_t site, PyObject *iterable) {
 static PyObject *iterator_next(Proxy *self) {
     int began = 0;
     if (state.active && self->length < 0) {
-        began = begin_call(self->site, builtin("next"), (PyObject *[]){self->iterator, Py_None}, 2, NULL);
+        began = begin_call(self->site, builtin("next"), (PyObject *[]){self->iterator, Py_None}, 2,
+                           NULL);
     } else if (state.active && self->position < self->length) {
         PyObject *index = PyLong_FromSsize_t(self->position++);
         if (!index) return NULL;
@@ -189,8 +194,11 @@ static PyObject *callable_getattr(Proxy *self, PyObject *name) {
     return PyObject_GetAttr(self->object, name);
 }
 
+static PyObject *callable_str(Proxy *self) { return PyObject_Str(self->object); }
+
 PyTypeObject CallableType = {
     PROXY_TYPE("Callable"),
+    .tp_str = (reprfunc)callable_str,
     .tp_call = (ternaryfunc)callable_call,
     .tp_getattro = (getattrofunc)callable_getattr,
 };

@@ -25,10 +25,10 @@ enum { RECORD_CALL = 1, RECORD_RETURN, RECORD_RELEASE, RECORD_BIND };
 /* A place in tapped code. Sites last as long as the process, as that code may. */
 typedef struct {
     int form;
-    int kept;          /* operands that `keep` has set aside by the time of `begin` */
+    int kept;           /* operands that `keep` has set aside by the time of `begin` */
     PyObject *keywords; /* a tuple, or NULL */
     PyObject *info;
-    uint64_t session;  /* in which the next two were written to the log */
+    uint64_t session; /* in which the next two were written to the log */
     int32_t constant, target;
 } Site;
 
