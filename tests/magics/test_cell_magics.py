@@ -137,8 +137,10 @@ def test_reloading_and_unloading(kernel):
 def test_a_killed_kernel_is_recovered_and_mentioned_once(new_kernel):
     doomed, fresh = new_kernel(), new_kernel(load=False)
     doomed.ok("import numpy as np, time\ndef grow():\n    return np.empty(1 << 20, 'u1')")
-    cell = "%%trace_alloc -q\nkept = [grow() for _ in range(5)]\n"
+    cell = (
+        "%%trace_alloc -q\nkept = [grow() for _ in range(5)]\n"
         "print('go', flush=True); time.sleep(99)"
+    )
     doomed.collect(doomed.send(cell), until="go")
     assert fresh.ok("%load_ext gpudebug").stdout == ""  # still running, in the other kernel
     assert "no unfinished recording" in fresh.run("%gpu_recover").error
