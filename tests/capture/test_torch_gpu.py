@@ -61,7 +61,9 @@ def test_training_agrees_with_pytorchs_counters(torch):
     assert ours["end_bytes"] == stats["requested_bytes.all.current"]
     assert ours["allocations"] == stats["active.all.allocated"] - before["active.all.allocated"]
     assert ours["peak_reserved_bytes"] == torch.cuda.max_memory_reserved()
-    assert recording.segments["used_bytes"].sum() == torch.cuda.memory_allocated()
+    # A large block's padding shows as free once the block after it has been freed.
+    padding = torch.cuda.memory_allocated() - recording.segments["used_bytes"].sum()
+    assert 0 <= padding <= MIB * stats["active.large_pool.current"]
     lines = recording.by_line().query("allocator == 'torch'").set_index("source")
     assert lines.loc["loss.backward()", "total_bytes"] > 20 * 777 * 1333 * 4
     assert "" not in lines.index
