@@ -289,6 +289,7 @@ static PyObject *py_stop(PyObject *module, PyObject *unused) {
     clear_objects();
     int_map_clear(&state.kinds);
     int_map_clear(&state.callees);
+    state.callee_count = 0;
     int_map_clear(&state.constants);
     int_map_clear(&state.kept);
     memset(state.recent_kinds, 0, sizeof state.recent_kinds);

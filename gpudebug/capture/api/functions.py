@@ -99,7 +99,8 @@ class Functions:
     def adopt(self, function: FunctionType) -> bool:
         """Returns whether the function now has taps."""
         code = _taps.running_code(function)
-        if not self.swapping or function.__builtins__ is not vars(builtins):
+        can_see_taps = getattr(function, "__builtins__", None) is vars(builtins)
+        if not self.swapping or not can_see_taps:
             return False
         if id(code) not in self._seen:
             self._seen[id(code)] = code

@@ -1,4 +1,4 @@
-/* The life of one traced call: deciding to trace it, logging it before it runs, and its end. */
+/* The life of one traced call: logging it before it runs, and its end. */
 #include "tracer.h"
 
 #include <sys/syscall.h>
@@ -23,9 +23,6 @@ static __thread struct {
     int busy; /* our own Python code is running */
     uint32_t id;
 } thread;
-
-static Callee *callees;
-static int32_t callee_capacity, callee_count;
 
 static int64_t now_ns(void) {
     struct timespec now;
@@ -77,7 +74,7 @@ PyObject *ask(const char *method, const char *format, ...) {
     return answer;
 }
 
-static int tell(PyObject *answer) {
+int tell(PyObject *answer) {
     Py_XDECREF(answer);
     return PyErr_Occurred() ? -1 : 0;
 }
@@ -89,7 +86,7 @@ static void postpone_interrupt(void) {
     PyErr_SetInterrupt();
 }
 
-static int32_t take_number(PyObject *answer) {
+int32_t take_number(PyObject *answer) {
     int32_t number = answer ? (int32_t)PyLong_AsLong(answer) : -1;
     Py_XDECREF(answer);
     return number;
@@ -182,10 +179,6 @@ int untraced_code_runs(void) {
     return tell(ask("before_untraced", "(N)", keys));
 }
 
-static int before_foreign_code(void) {
-    return state.used_since_untraced && !is_paused() ? untraced_code_runs() : 0;
-}
-
 static void note_write(Buffer *buffer, OpenCall *call, PyObject *object) {
     if (PyTuple_CheckExact(object)) {
         for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(object); i++) {
@@ -229,7 +222,7 @@ static int encode_operands(Buffer *buffer, const Operation *operation, OpenCall 
     return 0;
 }
 
-static PyObject *list_of(PyObject *const *items, Py_ssize_t count) {
+PyObject *list_of(PyObject *const *items, Py_ssize_t count) {
     PyObject *list = PyList_New(count);
     for (Py_ssize_t i = 0; list && i < count; i++) {
         PyList_SET_ITEM(list, i, Py_NewRef(items[i] ? items[i] : Py_None));
@@ -237,10 +230,10 @@ static PyObject *list_of(PyObject *const *items, Py_ssize_t count) {
     return list;
 }
 
-static PyObject *or_none(PyObject *object) { return object ? object : Py_None; }
+PyObject *or_none(PyObject *object) { return object ? object : Py_None; }
 
 /* Returns 1 once the call is open, 0 if it is not traced. */
-static int begin(const Operation *operation) {
+int begin(const Operation *operation) {
     if (state.call_count >= state.max_calls || state.log.error) return tell(ask("full", "()"));
     int32_t site = site_constant(operation->site);
     if (site < 0) return tell(NULL);
@@ -333,131 +326,6 @@ PyObject *conclude(int began, PyObject *result) {
     return result;
 }
 
-static PyObject *receiver_of(PyObject *function) {
-    if (PyMethod_Check(function)) return PyMethod_GET_SELF(function);
-    PyObject *self = PyCFunction_Check(function) ? ((PyCFunctionObject *)function)->m_self : NULL;
-    return self && !PyModule_Check(self) ? self : NULL;
-}
-
-int resolve_callee(PyObject *function, Callee *callee) {
-    /* What it has in common with callables that are treated alike: its code, or its type. */
-    PyObject *self = receiver_of(function), *shared = (PyObject *)Py_TYPE(function);
-    PyObject *plain = PyMethod_Check(function) ? PyMethod_GET_FUNCTION(function) : function;
-    if (PyFunction_Check(plain)) shared = PyFunction_GET_CODE(plain);
-    else if (plain != function) shared = plain;
-    uint64_t first = address(shared), second = 1;
-    if (self) {
-        if (PyCFunction_Check(function)) first = address(((PyCFunctionObject *)function)->m_ml);
-        second = address(PyType_Check(self) ? self : (PyObject *)Py_TYPE(self));
-    }
-    int32_t index = int_map_get(&state.callees, first, second);
-    if (index < 0) index = int_map_get(&state.callees, address(function), 0);
-    if (index >= 0) return *callee = callees[index], 0;
-
-    *callee = (Callee){CALLEE_QUIET};
-    PyObject *answer = is_paused() ? NULL : ask("callee", "(O)", function);
-    if (!answer) return tell(NULL);
-    int scope, parsed = PyArg_ParseTuple(answer, "iiiIpp", &scope, &callee->action, &callee->target,
-                                         &callee->written, &callee->special, &callee->takes_self);
-    Py_DECREF(answer);
-    if (!parsed) return -1;
-    if (scope == SCOPE_NONE || !state.pins) return 0;
-    if (scope == SCOPE_OBJECT) first = address(shared = function), second = 0;
-    if (PyList_Append(state.pins, shared) < 0) return -1;
-    if (second > 1 && PyList_Append(state.pins, (PyObject *)(uintptr_t)second) < 0) return -1;
-    if (reserve_slot(&callees, &callee_capacity, callee_count, sizeof(Callee)) < 0) return 0;
-    callees[callee_count] = *callee;
-    int_map_put(&state.callees, first, second, callee_count++);
-    return 0;
-}
-
-static int holds_library_object(PyObject *value) {
-    if (!PyList_CheckExact(value) && !PyTuple_CheckExact(value)) {
-        return kind_of(value) >= KIND_SCALAR;
-    }
-    /* The ends stand for the whole, so that `max(long_list)` is not scanned twice. */
-    Py_ssize_t last = PySequence_Fast_GET_SIZE(value) - 1;
-    return last >= 0 && (kind_of(PySequence_Fast_GET_ITEM(value, last)) >= KIND_SCALAR ||
-                         (PySequence_Fast_GET_SIZE(value) &&
-                          kind_of(PySequence_Fast_GET_ITEM(value, 0)) >= KIND_SCALAR));
-}
-
-int begin_call(int32_t site, PyObject *function, PyObject *const *operands, Py_ssize_t count,
-               PyObject *keywords) {
-    Operation operation = {site, {0}, function, operands, count, keywords};
-    if (resolve_callee(function, &operation.callee) < 0) return -1;
-    int action = operation.callee.action;
-    if (action == CALLEE_QUIET) return 0;
-    if (action == CALLEE_FOREIGN) {
-        int given_arrays = 0;
-        for (Py_ssize_t i = 0; i < count; i++) {
-            given_arrays |= PyArray_Check(operands[i]) && !find_tracked(operands[i]);
-        }
-        if (given_arrays && !is_paused() &&
-            tell(ask("lend", "(N)", list_of(operands, count))) < 0) {
-            return -1;
-        }
-        return before_foreign_code();
-    }
-    if (action == CALLEE_IF_GIVEN_ARRAYS) {
-        int given = 0, foreign = 0;
-        for (Py_ssize_t i = 0; i < count; i++) {
-            PyObject *operand = operands[i];
-            given |= holds_library_object(operand);
-            foreign |= kind_of(operand) == KIND_FOREIGN;
-            /* The user's own code is better traced than taken for a callback. */
-            if (PyFunction_Check(operand) || kind_of(operand) == KIND_USER) return 0;
-        }
-        if (foreign) return before_foreign_code();
-        if (!given) return 0;
-    }
-    if (is_paused()) return 0;
-    if (!operation.callee.takes_self) return begin(&operation);
-    PyObject *small[16], *self = receiver_of(function);
-    PyObject **all = count < 16 ? small : PyMem_New(PyObject *, count + 1);
-    if (!all) return PyErr_NoMemory(), -1;
-    all[0] = self ? self : function;
-    if (count) memcpy(all + 1, operands, count * sizeof *all);
-    operation.operands = all;
-    operation.count++;
-    int status = begin(&operation);
-    if (all != small) PyMem_Free(all);
-    return status;
-}
-
-int begin_operator(int32_t site, PyObject *const *operands, Py_ssize_t count) {
-    int left = kind_of(operands[0]), right = count > 1 ? kind_of(operands[1]) : left;
-    if (left == KIND_USER || right == KIND_USER) return 0; /* its own methods are traced */
-    int in_place = sites[site].form == SITE_IN_PLACE;
-    if (left == KIND_FOREIGN && in_place) return before_foreign_code();
-    if (left < KIND_SCALAR && right < KIND_SCALAR) return 0;
-    /* Formatting, repeating, extending and searching are Python's work, whatever the items. */
-    if (PyUnicode_CheckExact(operands[0]) && right == KIND_SCALAR) return 0;
-    if (left == KIND_PLAIN && in_place && PyList_Check(operands[0])) return 0;
-    if (is_paused() || site_constant(site) < 0) return tell(NULL);
-    Callee callee = {CALLEE_TRACED, sites[site].target, in_place};
-    return begin(&(Operation){site, callee, NULL, operands, count, NULL});
-}
-
-/* `form` is a value of `Form`, or "truth"; `name` is the attribute, if it is one. */
-int begin_access(int32_t site, const char *form, PyObject *name, PyObject *const *operands,
-                 Py_ssize_t count) {
-    int writes = form[0] == 's' || form[0] == 'd', kind = kind_of(operands[0]);
-    if (kind == KIND_FOREIGN && writes) return before_foreign_code();
-    if (kind < KIND_SCALAR || is_paused()) return 0;
-    int32_t target = int_map_get(&state.constants, address(form), address(name) + 2);
-    if (target < 0) {
-        target = take_number(ask("access_target", "(sO)", form, or_none(name)));
-        if (target < 0 || !state.pins || PyList_Append(state.pins, or_none(name)) < 0) {
-            return tell(NULL);
-        }
-        int_map_put(&state.constants, address(form), address(name) + 2, target);
-    }
-    Callee callee = {CALLEE_TRACED, target, writes};
-    return begin(&(Operation){site, callee, NULL, operands, count, NULL});
-}
-
 void clear_calls(void) {
     if (has_open_call()) Py_XDECREF(close_call().token);
-    callee_count = 0;
 }

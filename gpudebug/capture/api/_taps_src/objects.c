@@ -56,10 +56,9 @@ static void died(PyObject *object, int hook) {
 }
 
 #define EIGHT(X, n) X(n##0) X(n##1) X(n##2) X(n##3) X(n##4) X(n##5) X(n##6) X(n##7)
-#define SIXTY_FOUR(X, n)                                                                      \
-    EIGHT(X, n##0)                                                                            \
-    EIGHT(X, n##1) EIGHT(X, n##2) EIGHT(X, n##3) EIGHT(X, n##4) EIGHT(X, n##5) EIGHT(X, n##6) \
-        EIGHT(X, n##7)
+#define SIXTY_FOUR(X, n) \
+    EIGHT(X, n##0) EIGHT(X, n##1) EIGHT(X, n##2) EIGHT(X, n##3) \
+    EIGHT(X, n##4) EIGHT(X, n##5) EIGHT(X, n##6) EIGHT(X, n##7)
 #define DEFINE_HOOK(octal) \
     static void hook_##octal(PyObject *object) { died(object, octal); }
 #define LIST_HOOK(octal) hook_##octal,

@@ -83,7 +83,7 @@ typedef struct {
     uint64_t session, epoch;
     int used_since_untraced; /* some storage was made, written or checked in this epoch */
     int open_calls;
-    int32_t call_count, max_calls;
+    int32_t call_count, max_calls, callee_count;
     int64_t origin_ns;
     PyObject *tracer, *pins;
     PyTypeObject *device_array_type;
@@ -123,12 +123,11 @@ PyObject *ask(const char *method, const char *format, ...);
 int is_paused(void);
 int slow_kind(PyTypeObject *type);
 int32_t site_constant(int32_t site);
-int begin_call(int32_t site, PyObject *function, PyObject *const *operands, Py_ssize_t count,
-               PyObject *keywords);
-int begin_operator(int32_t site, PyObject *const *operands, Py_ssize_t count);
-int begin_access(int32_t site, const char *form, PyObject *name, PyObject *const *operands,
-                 Py_ssize_t count);
-int resolve_callee(PyObject *function, Callee *callee);
+int tell(PyObject *answer);
+int32_t take_number(PyObject *answer);
+PyObject *list_of(PyObject *const *items, Py_ssize_t count);
+PyObject *or_none(PyObject *object);
+int begin(const Operation *operation);
 int end_if_open(PyObject *result);
 PyObject *conclude(int began, PyObject *result);
 void settle(PyObject *error);
@@ -145,6 +144,14 @@ static inline int kind_of(PyObject *object) {
     *recent = (RecentKind){type, kind};
     return kind;
 }
+
+/* choose.c. Like `begin`, these return 1 once a call is open and 0 if it is not traced. */
+int begin_call(int32_t site, PyObject *function, PyObject *const *operands, Py_ssize_t count,
+               PyObject *keywords);
+int begin_operator(int32_t site, PyObject *const *operands, Py_ssize_t count);
+int begin_access(int32_t site, const char *form, PyObject *name, PyObject *const *operands,
+                 Py_ssize_t count);
+int resolve_callee(PyObject *function, Callee *callee);
 
 /* objects.c */
 extern Tracked *tracked;
