@@ -108,7 +108,8 @@ def test_the_current_stream_of_earlier_cells_is_logged(run, cp):
     with cp.cuda.Stream(non_blocking=True):
         done = run("cp.zeros(2)")
     build, use, first = done.log.steps[:3]
-    assert dict(build.value.kwargs) == {"non_blocking": True}
+    can_tell = hasattr(cp.cuda.Stream, "is_non_blocking")  # CuPy 13 cannot
+    assert dict(build.value.kwargs) == {"non_blocking": can_tell}
     assert (use.id, use.target.name, first.id) == (-1, "use", 0)
 
 
