@@ -74,7 +74,7 @@ def _publish(gauge: Callable[[], Iterator[Reading]]) -> None:
             if value is not None:
                 text, kind = vitals.describe(value, attr)
                 vitals.publish(vitals.Vital(name, attr, text, kind, sampled=True))
-    except (psutil.Error, OSError) as error:  # a sandbox may hide /proc
+    except (psutil.Error, OSError, RuntimeError) as error:  # no /proc; an allocator with no counts
         get_logger("VITALS").debug("A reading is not available: %s", error)
 
 
