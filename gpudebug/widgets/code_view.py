@@ -6,24 +6,16 @@ from typing import Any
 import anywidget
 import traitlets
 from pygments.lexers.python import PythonLexer
-from pygments.token import Token
 
 from gpudebug.capture.session import muted
 from gpudebug.replay.program import Line
 from gpudebug.replay.table import Listing
 from gpudebug.views.assets import bundle
+from gpudebug.views.listing import token_style
 
 WEB = Path(__file__).parent / "web"
 WINDOW_LINES = 120
 MAX_LINE_CHARACTERS = 4000
-
-_STYLES = {
-    Token.Comment: "comment",
-    Token.Keyword: "keyword",
-    Token.Operator.Word: "keyword",
-    Token.String: "string",
-    Token.Number: "number",
-}
 
 
 class CodeView(anywidget.AnyWidget):  # type: ignore[misc]
@@ -69,8 +61,5 @@ class CodeView(anywidget.AnyWidget):  # type: ignore[misc]
         text = line.text
         if len(text) > MAX_LINE_CHARACTERS:
             text = text[:MAX_LINE_CHARACTERS] + " …"
-        tokens = [
-            (next((style for kind, style in _STYLES.items() if token in kind), ""), part)
-            for token, part in self._lexer.get_tokens(text)
-        ]
+        tokens = [(token_style(kind), part) for kind, part in self._lexer.get_tokens(text)]
         return {"call": line.call.id if line.call and line.call.id >= 0 else None, "tokens": tokens}

@@ -6,9 +6,11 @@ import pytest
 from tests.support import docstrings
 from tests.support.random_programs import NAMES, random_program
 
-# These time themselves on large inputs. The benchmark replays them, and every other example.
-SLOW = {"numpy.cumsum", "numpy.cumulative_sum", "numpy.einsum", "numpy.from_dlpack"}
-SLOW |= {"numpy.shares_memory", "scipy.interpolate.griddata"}
+# Each takes seconds. The benchmark replays them, and every other example.
+SLOW = {f"numpy.{name}" for name in ("cumsum", "cumulative_sum", "einsum", "shares_memory")}
+SLOW |= {"numpy.from_dlpack", "scipy.integrate.nquad", "scipy.integrate.tplquad"}
+SLOW |= {"scipy.interpolate.griddata", "scipy.linalg.clarkson_woodruff_transform"}
+SLOW |= {"scipy.linalg.get_lapack_funcs", "scipy.linalg.matmul_toeplitz"}
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -26,6 +28,7 @@ def test_random_programs(replay, seed):
             assert np.shares_memory(found[name], found[other]) == shared
 
 
+@pytest.mark.timeout(900)
 def test_docstring_examples(tmp_path):
     tally = docstrings.replay_examples(tmp_path, every=3, skip=SLOW)
     assert not tally.wrong, "\n".join(f"{name}: {text}" for name, text in tally.wrong.items())

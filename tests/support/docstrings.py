@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import doctest
+import gc
 import importlib
 import io
 import os
@@ -104,9 +105,13 @@ def replay_examples(folder, every=1, skip=()):
         warnings.catch_warnings(action="ignore"),
         mock.patch.object(process, "launch", server.launch),
     ):
-        for name, source in list(examples())[::every]:
-            if name not in skip:
+        chosen = [example for example in examples() if example[0] not in skip][::every]
+        gc.freeze()  # each recording looks through the collector's objects for functions to trace
+        try:
+            for name, source in chosen:
                 _replay_example(name, source, folder, tally)
+        finally:
+            gc.unfreeze()
     return tally
 
 

@@ -3,6 +3,7 @@
 Each fork is as fresh as a new interpreter, at a hundredth of the cost.
 """
 
+import gc
 import json
 import os
 import runpy
@@ -57,6 +58,7 @@ def _serve(runner_path, set_up):
     sys.modules["gpudebug"] = None
     exec(set_up, {})
     main = runpy.run_path(runner_path)["main"]
+    gc.freeze()  # or each fork's collector would copy every page
     for line in sys.stdin:
         folder, working_folder, timeout, environment = json.loads(line)
         if (child := os.fork()) == 0:
