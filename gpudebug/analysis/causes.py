@@ -19,7 +19,7 @@ from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes
 
 # The driver hands out whole pages and keeps a few for itself, so it refuses its very last bytes.
-DRIVER_SLACK_BYTES = 16 << 20
+DRIVER_SLACK_BYTES = 64 << 20
 # Against this share of the memory in use, spare bytes that happen to cover a request are no cause.
 MIN_SHARE = 0.01
 
@@ -157,7 +157,8 @@ def _largest_share(trace: Trace, failure: Failure, short: int) -> Cause:
     """The device is full of memory that somebody wants. Who has the most?"""
     sheet = failure.sheet
     live = max(failure.live_bytes, int(failure.holders["nbytes"].sum()))
-    missing = f"It is {format_bytes(short)} short"
+    nearly_fits = (failure.free_bytes or 0) >= (failure.requested_bytes or 0)
+    missing = "The device is full" if nearly_fits else f"It is {format_bytes(short)} short"
     if sheet is None or sheet.total_bytes is None or failure.device == "host":
         if live >= short:
             return _live_data(trace, failure, live, missing)

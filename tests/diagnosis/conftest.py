@@ -2,6 +2,8 @@ import textwrap
 
 import pytest
 
+from tests.support.cuda_on_host import on_real_device
+
 
 class Notebook:
     """A kernel in which `gpu(n)` and `host(n)` are arrays of n MiB."""
@@ -63,6 +65,8 @@ def notebook(kernel):
 @pytest.fixture
 def gpu_notebook(cupy_kernel):
     cupy_kernel.ok(f"gpu = {_GPU}{_HELPERS}", store_history=False)
+    if on_real_device():  # earlier tests may have left FFT plans and PyTorch's cache
+        cupy_kernel.ok("%gpu_release", store_history=False)
     return Notebook(cupy_kernel)
 
 

@@ -33,10 +33,12 @@ def torch_nb(nb):
 
 
 def test_history_fills_the_whole_device(nb):
-    shown = nb.ok("gpu(free * 6 // 10)").count
+    # In an object, so that showing it copies nothing to the host.
+    nb.ok("class Box:\n    def __init__(self, data): self.data = data")
+    shown = nb.ok("Box(gpu(free * 6 // 10))").count
     text = nb.trace("x = gpu(free * 6 // 10)", status="error")
     assert re.match(r"Out of memory on line 2: asked for \S+ GiB, \S+ GiB free.\n  It should", text)
-    assert f"Out[{shown}], _" in text and "Next: %gpu_release (frees" in text
+    assert f"Out[{shown}].data, _" in text and "Next: %gpu_release (frees" in text
     nb.ok("%gpu_release\nx = gpu(free * 6 // 10)")
 
 

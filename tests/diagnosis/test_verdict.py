@@ -125,6 +125,17 @@ def test_a_crumb_of_cache_is_no_cause(device):
     del kept
 
 
+def test_the_driver_keeps_its_last_pages(cp, device):
+    def refuse(nbytes):
+        raise cp.cuda.runtime.CUDARuntimeError(2)
+
+    kept = device(1022)
+    with failing() as rec, cp.cuda.using_allocator(cp.cuda.MemoryPool(refuse).malloc):
+        device(1)
+    assert "The device is full: 1022.0 MiB is live data" in told(rec)
+    del kept
+
+
 def test_without_nvml_it_does_not_guess_whose_memory_it_is(cp, device):
     foreign = cp.cuda.runtime.malloc(900 * MIB)
     with failing() as rec:

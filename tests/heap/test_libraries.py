@@ -82,7 +82,7 @@ def test_what_a_pool_counts_but_no_object_explains_is_unknown(cp, pool):
     del block
     table = gpudebug.holders()
     ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(address))
-    assert table.query("kind == 'unknown' and device == 'cuda:0'")["nbytes"].tolist() == [5 * MIB]
+    assert table.query("kind == 'unknown' and allocator == 'cupy'")["nbytes"].tolist() == [5 * MIB]
 
 
 def test_rmm_buffers_and_cupy_arrays_in_them(cp, rmm):
@@ -114,7 +114,7 @@ def test_objects_that_are_still_being_made(cp, rmm):
         rmm.DeviceBuffer(size=MIB)
     with pytest.raises(MemoryError), cp.cuda.using_allocator(lambda n: allocate(n, None)):
         cp.empty(MIB)
-    assert [(table["device"] == "cuda:0").sum() for table in seen] == [0, 0]
+    assert [table["path"].str.contains("bare").sum() for table in seen] == [0, 0]
     del bare
 
 
