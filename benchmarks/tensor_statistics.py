@@ -14,8 +14,8 @@ from gpudebug.capture.tensors.workspace import DeviceValues, Workspace
 DTYPES = ["f8", "f4", "f2", ml_dtypes.bfloat16, "c8", "c16", "i8", "i4", "i2", "u1"]
 
 
-def compare(what: str, ours, peer) -> None:
-    our_seconds, peer_seconds = best_seconds(ours, peer, rounds=9)
+def compare(what: str, ours, peer, rounds: int = 9) -> None:
+    our_seconds, peer_seconds = best_seconds(ours, peer, rounds=rounds)
     print_row(what, our_seconds * 1e3, "max()", peer_seconds * 1e3, "ms", at_most=3)
 
 
@@ -34,7 +34,8 @@ def arrays(nbytes: int):
 def host() -> None:
     for nbytes in (2**20, 2**26):
         for name, array in arrays(nbytes):
-            compare(f"host, {nbytes >> 20} MiB {name}", partial(host_statistics, array), array.max)
+            what, rounds = f"host, {nbytes >> 20} MiB {name}", max(9, 2**27 // nbytes)
+            compare(what, partial(host_statistics, array), array.max, rounds)
 
 
 def device(sizes=(2**20, 2**28)) -> None:

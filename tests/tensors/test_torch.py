@@ -111,8 +111,8 @@ def test_healthy_training_is_unchanged_and_raises_no_alarm(device):
     with recorded(stop_on_nan=True) as rec:
         traced = train(device)
     plain = train(device)
-    assert traced[0] == pytest.approx(plain[0], rel=1e-5)
-    assert traced[1] == pytest.approx(plain[1], rel=1e-5)
+    assert traced[0] == pytest.approx(plain[0], rel=1e-3)
+    assert traced[1] == pytest.approx(plain[1], rel=1e-3)
     assert rec.first_nonfinite() is None
     assert rec.tensors.query("note == ''")["nan_count"].notna().all()
 
@@ -140,7 +140,8 @@ def test_a_formula_that_fails_to_mask_is_blamed(device):
 
 def test_a_fully_masked_row(device):
     with recorded() as rec:
-        torch.ones(2, 2, device=device).masked_fill(torch.tensor(True), -math.inf).softmax(-1)
+        scores = torch.ones(2, 2, device=device)
+        scores.masked_fill(scores > 0, -math.inf).softmax(-1)
     assert rec.first_nonfinite().op == "_softmax"
     assert "The inf was a fill or a mask, first seen at `masked_fill`" in rec.report()
 

@@ -73,6 +73,7 @@ static void add_value(Totals *t, long double x) {
         Mask zeros = {0}, finites = {0}, posinfs = {0}, neginfs = {0};                        \
         for (int i = 0; i < count / STEP(type); i++)                                          \
             for (int half = 0; half < 2; half++) {                                            \
+                __builtin_prefetch((const char *)v + 2048);                                   \
                 Vector a = *v++;                                                              \
                 Mask above = (Mask)(a > most), below = (Mask)(a < -most);                     \
                 Mask finite = (Mask)(a == a) & ~(above | below);                              \
@@ -181,6 +182,14 @@ INTEGER_LOOP(add_uint8, uint8_t, int32_t, int32_t)
 INTEGER_LOOP(add_int16, int16_t, int32_t, int64_t)
 INTEGER_LOOP(add_uint16, uint16_t, uint32_t, uint64_t)
 
+#define INT32_LOOP(name, type)                                                \
+    static void name(Totals *t, const type *data, int count) {                \
+        int taken = ADD_NARROW_VECTORS(t, data, count, (type)-1 < 0);         \
+        ADD_AS_DOUBLES(t, data + taken, count - taken)                        \
+    }
+INT32_LOOP(add_int32, int32_t)
+INT32_LOOP(add_uint32, uint32_t)
+
 static void add_bools(Totals *t, const uint8_t *data, int count) {
     uint16_t zeros = 0;
     for (int i = 0; i < count; i++) zeros += !data[i];
@@ -268,8 +277,8 @@ void ADD_BLOCK(Totals *t, Kind kind, const void *data, int count, const float *t
     case UINT8: add_uint8(t, data, count); break;
     case INT16: add_int16(t, data, count); break;
     case UINT16: add_uint16(t, data, count); break;
-    case INT32: ADD_AS_DOUBLES(t, (const int32_t *)data, count) break;
-    case UINT32: ADD_AS_DOUBLES(t, (const uint32_t *)data, count) break;
+    case INT32: add_int32(t, data, count); break;
+    case UINT32: add_uint32(t, data, count); break;
     case INT64:
         if (!add_small_int64(t, data, count, 1ull << 50))
             ADD_AS_DOUBLES(t, (const int64_t *)data, count)
