@@ -51,6 +51,8 @@ def test_an_intended_mask_is_passed_over_and_the_overflow_is_named(xp_kernel):
     cell = f"In[{reply.count}]"
     assert f"First NaN: `sub` on {cell} line 6, from inf - inf." in reply.text
     assert f"The inf came from `exp` on {cell} line 4" in reply.text
+    assert reply.text.count("an overflow") == 1 and "input 1 was inf" not in reply.text
+    assert "weights = xp.exp(scores)" in reply.text and "input 0 was 200.0" in reply.text
     assert f"It was passed on by `sum` on {cell} line 5." in reply.text
     assert xp_kernel.eval("rec.first_nonfinite().lineno") == 4
 

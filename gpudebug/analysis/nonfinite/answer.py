@@ -9,7 +9,15 @@ from gpudebug.analysis.findings import Finding, Severity
 from gpudebug.analysis.lines import source_line
 from gpudebug.analysis.nonfinite.calls import NAN
 from gpudebug.analysis.nonfinite.dumps import DumpSearch
-from gpudebug.analysis.nonfinite.origins import Cause, Origin, details, from_rows, headline
+from gpudebug.analysis.nonfinite.origins import (
+    Cause,
+    Origin,
+    facts,
+    from_rows,
+    headline,
+    route,
+    source,
+)
 from gpudebug.analysis.tensors import public_rows
 from gpudebug.store.tables.nonfinite import ORIGINS
 from gpudebug.store.tables.tensors import TENSORS, measured_rows, tensor_listing
@@ -102,20 +110,27 @@ def _came_in(origins: list[Origin]) -> list[Origin]:
 
 def _tell(trace: Trace, story: list[Origin]) -> list[str]:
     """A NaN leads, since it is what the user saw; the inf before it follows."""
-    lines = []
-    for origin in reversed(story):
-        lines.append(headline(origin))
-        if text := source_line(trace, origin.filename, origin.lineno):
-            lines.append(f"    {text}")
-        if (label := _label(trace, origin)) is not None:
-            row = tensor_listing(trace).iloc[label]
-            if not _captured(trace):
-                where = f"Step {row['step']}, rank {row['rank']}: " if row["module"] else "In "
-                lines.append(f"{where}{row['file']}")
-            elif row["step"]:
-                before = format_count(int(row["step"]), "time")
-                lines.append(f"That line had called `{origin.op}` {before} before.")
-        lines += details(origin)
+    *earlier, last = story
+    lines = [headline(last), *_evidence(trace, last), source(last)]
+    if earlier and last.parent is earlier[0]:  # `source` has just named it
+        lines += _evidence(trace, earlier.pop())
+    lines.append(route(last))
+    for origin in earlier:
+        lines += [headline(origin), *_evidence(trace, origin)]
+    return [line for line in lines if line]
+
+
+def _evidence(trace: Trace, origin: Origin) -> list[str]:
+    text = source_line(trace, origin.filename, origin.lineno)
+    lines = [f"    {text}" if text else "", facts(origin)]
+    if (label := _label(trace, origin)) is not None:
+        row = tensor_listing(trace).iloc[label]
+        if not _captured(trace):
+            where = f"Step {row['step']}, rank {row['rank']}: " if row["module"] else "In "
+            lines.insert(1, f"{where}{row['file']}")
+        elif row["step"]:
+            ran = f"That line had called `{origin.op}` {format_count(int(row['step']), 'time')}"
+            lines[1] = f"{lines[1]} {ran} before.".lstrip()
     return lines
 
 

@@ -117,22 +117,33 @@ def headline(origin: Origin) -> str:
     return f"{origin.kind} came in with an input: {carrier} of {origin.place}."
 
 
-def details(origin: Origin) -> list[str]:
-    lines = [] if origin.cause is Cause.UNINITIALISED else [_extent(origin), origin.inputs]
+def facts(origin: Origin) -> str:
+    """Where in the tensor it is, and what the inputs were."""
+    if origin.cause is Cause.UNINITIALISED:
+        return ""
+    # "from inf / inf" in the headline says this already.
+    repeated = origin.reason.count("inf") == 2 and origin.input_values == ("inf", "inf")
+    return " ".join(filter(None, [_extent(origin), "" if repeated else origin.inputs]))
+
+
+def source(origin: Origin) -> str:
+    """Where an input came from, or the inf behind a NaN."""
     if origin.cause is Cause.INPUT:
-        lines.append("No traced call produced it: it was there before, or untraced code wrote it.")
-        if origin.route:
-            lines.append(f"It first spread through {origin.route[0]}.")
-    if origin.parent and origin.kind == NAN:
-        lines.append(_source_of_inf(origin.parent))
-        if origin.route:
-            more = ", and others" if len(origin.route) > _ROUTE_SHOWN else ""
-            lines.append(f"It was passed on by {', '.join(origin.route[:_ROUTE_SHOWN])}{more}.")
-    return [line for line in lines if line]
+        return "No traced call produced it: it was there before, or untraced code wrote it."
+    return _source_of_inf(origin.parent) if origin.parent and origin.kind == NAN else ""
+
+
+def route(origin: Origin) -> str:
+    if not (origin.route and source(origin)):
+        return ""
+    if origin.cause is Cause.INPUT:
+        return f"It first spread through {origin.route[0]}."
+    more = ", and others" if len(origin.route) > _ROUTE_SHOWN else ""
+    return f"It was passed on by {', '.join(origin.route[:_ROUTE_SHOWN])}{more}."
 
 
 def explanation(origin: Origin) -> str:
-    return "\n".join([headline(origin), *details(origin)])
+    return "\n".join(filter(None, (part(origin) for part in (headline, facts, source, route))))
 
 
 def _extent(origin: Origin) -> str:
