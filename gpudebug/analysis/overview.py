@@ -10,6 +10,7 @@ from gpudebug.analysis.ledger import ledger
 from gpudebug.analysis.lines import NO_LINE, OLDER, lines, source_line
 from gpudebug.analysis.usage import churn, usage
 from gpudebug.store.events import Action
+from gpudebug.store.tables.cluster import WORKERS
 from gpudebug.store.tables.context import NOTES
 from gpudebug.store.tables.memory import POOLS
 from gpudebug.store.trace import Trace
@@ -33,7 +34,8 @@ def space_name(space: Any) -> str:
 
 def memory_findings(trace: Trace) -> list[Finding]:
     spaces = usage(trace).groups
-    spaces = spaces[spaces["worker"] == ""]  # analysis.cluster tells of the workers
+    if WORKERS.name in trace.tables:  # analysis.cluster tells of those
+        spaces = spaces[spaces["worker"] == ""]
     shown = spaces.loc[sorted(spaces["peak_bytes"].nlargest(MAX_SPACES).index)]
     found = [
         _describe_space(trace, space, position == 0 or space.peak_bytes >= MIN_SHARE * largest)

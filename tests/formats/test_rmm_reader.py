@@ -8,7 +8,7 @@ import pytest
 
 import gpudebug
 from gpudebug.errors import FormatError, NotFoundError
-from gpudebug.formats import large_file
+from gpudebug.formats import large_file, progress
 from gpudebug.formats.rmm import scan
 from gpudebug.store.tables.context import NOTES
 
@@ -277,6 +277,8 @@ def test_sets_of_several_processes_stay_apart(tmp_path):
         (tmp_path / name).write_text(CLEAN)
     totals = gpudebug.load(tmp_path).summary()[["worker", "peak_bytes"]].values.tolist()
     assert totals == [["rmm_w0", 1050624], ["rmm_w1", 1050624]]
+    report = gpudebug.load(tmp_path).report()
+    assert all(f"rmm_w{n} cuda:0 (RMM): peak 1.0 MiB" in report for n in (0, 1))
     with pytest.raises(NotFoundError):
         gpudebug.load(tmp_path / "rmm_w0.dev1.txt")
 
@@ -299,7 +301,7 @@ def test_a_gzip_bomb_is_refused(load, monkeypatch):
 def test_only_long_loads_show_progress(load, monkeypatch, capsys):
     load(CLEAN)
     assert capsys.readouterr().err == ""
-    monkeypatch.setattr(large_file, "PROGRESS_DELAY_S", 0)
+    monkeypatch.setattr(progress, "DELAY_S", 0)
     load(CLEAN)
     assert "Reading log.csv" in capsys.readouterr().err
 
