@@ -1,13 +1,14 @@
 """One recording in progress: its folder, its clock and its probes."""
 
 import atexit
+import importlib
 import os
 import sys
 import threading
 import time
 from asyncio import CancelledError
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import CodeType
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ from gpudebug.capture.options import Options
 from gpudebug.capture.probe import PROBES, Probe
 from gpudebug.capture.sources import Sources
 from gpudebug.errors import StorageError, UsageError
+from gpudebug.heap import nvml
 from gpudebug.log import get_logger
 from gpudebug.plugins import resolve_all
 from gpudebug.store import cache, folder
@@ -133,6 +135,7 @@ class Session:
         """
         self.namespace = namespace
         probes = [kind(self) for kind in resolve_all(PROBES)]
+        _load_ahead(self.options)
         try:
             with interrupts.held_back():
                 self._open_folder(filename, boundary, typed or {})
@@ -267,6 +270,20 @@ class Session:
         if code := self.recorder.error or self._journal.error:
             # In the metadata, because a note would have to go to the same full disk.
             self.meta["write_error"] = os.strerror(code)
+
+
+def _load_ahead(options: Options) -> None:
+    """What probes load on first use, so that a timeline does not open with a wait for it."""
+    needed = {
+        "api.tracer": options.api,
+        "tensors.arrays": options.tensors,
+        "tensors.log": options.tensors,
+        "tensors.torch_mode": options.tensors and "torch" in sys.modules,
+    }
+    with muted(), suppress(Exception):  # the probe meets the same failure, and notes it
+        for module in filter(needed.get, needed):
+            importlib.import_module(f"{__package__}.{module}")
+        nvml.gpus()
 
 
 def _library_imported(module: Any) -> None:
