@@ -4,16 +4,13 @@ import gzip
 import zlib
 from collections.abc import Generator
 from pathlib import Path
-from typing import Any
-
-from tqdm import tqdm
 
 from gpudebug.errors import FormatError
+from gpudebug.formats.progress import Progress
 from gpudebug.units import format_bytes
 
 GZIP_MAGIC = b"\x1f\x8b"
 PIECE_BYTES = 1 << 22
-PROGRESS_DELAY_S = 1.0
 # Real logs and snapshots shrink 5 to 60 times. Small files may do as they like.
 MAX_EXPANSION = 200
 FREE_EXPANSION_BYTES = 1 << 27
@@ -21,16 +18,6 @@ FREE_EXPANSION_BYTES = 1 << 27
 
 class CutShortError(FormatError):
     """A gzipped file ends early; everything before the cut has been handed over."""
-
-
-class Progress(tqdm):  # type: ignore[type-arg]
-    """Shows on stderr once the work has taken a while, and goes away when it is done."""
-
-    monitor_interval = 0  # tqdm would leave a thread behind
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        options.update(delay=PROGRESS_DELAY_S, leave=False, unit_scale=True)
-        super().__init__(*arguments, **options)
 
 
 def unzipped_head(head: bytes) -> bytes:

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from gpudebug.errors import FormatError
 from gpudebug.formats import large_file, plain_pickle
+from gpudebug.formats.progress import Progress
 from gpudebug.formats.torch_history.history import History, segments_by_device
 from gpudebug.formats.torch_history.state import State
 from gpudebug.store.imported import events_of
@@ -100,7 +101,7 @@ def _trace(segments: Any, traces: Any, title: str) -> Trace:
             counts["counted_end_bytes"] = sum(b.nbytes for b in State.after(own).blocks.values())
         history.begin(device, State.before(own, entries.get(device, [])), **counts)
     in_order = history.in_order(entries)
-    for device, entry in large_file.Progress(in_order, desc=f"Reading {title}", total=count):
+    for device, entry in Progress(in_order, desc=f"Reading {title}", total=count):
         history.add(device, entry)
     records, rows = history.take()
 

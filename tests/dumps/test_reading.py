@@ -12,7 +12,8 @@ from numpy.testing import assert_array_equal
 
 import gpudebug
 from gpudebug.errors import FormatError, UsageError
-from gpudebug.formats.dumps import measuring, progress
+from gpudebug.formats import progress
+from gpudebug.formats.dumps import measuring
 from tests.support.dumps import STAMP, container, header, pack, tensor, write_iteration
 
 X = np.array([[1, 0, -3], [4, 5, 6]], np.float32)

@@ -8,7 +8,7 @@ import pandas as pd
 
 from gpudebug.analysis.statistics import Statistics, host_statistics, is_numeric
 from gpudebug.errors import GpudebugError
-from gpudebug.formats.dumps.progress import progress
+from gpudebug.formats.progress import Progress
 from gpudebug.store.tables.tensors import MEASURES, records
 from gpudebug.store.tensors import layouts
 from gpudebug.store.tensors.arrays import Blobs, row_array
@@ -27,7 +27,7 @@ class Measurer:
         measurable = ((rows["blob"] != "") & (rows["layout"] != layouts.BYTES)).to_numpy()
         wanted = rows.index[measurable]
         new = self._listing.loc[[label for label in wanted.unique() if label not in self._known]]
-        for row in progress(records(new), "Measuring", "tensors"):
+        for row in Progress(records(new), "Measuring", unit=" tensors"):
             self._known[row["label"]] = self._measure(row)
         for column in [*Statistics._fields, "note"] if len(wanted) else []:
             values = [self._known[label].get(column) for label in wanted]

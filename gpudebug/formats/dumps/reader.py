@@ -8,6 +8,7 @@ from gpudebug.errors import FormatError
 from gpudebug.formats.dumps import files, names
 from gpudebug.formats.dumps.found import Found
 from gpudebug.formats.dumps.ordering import Execution, executions
+from gpudebug.formats.progress import Progress
 from gpudebug.log import get_logger
 from gpudebug.plugins import resolve
 from gpudebug.store.tables.context import NOTES
@@ -67,8 +68,7 @@ def _list_folder(root: Path) -> Found:
     def skip(path: Path, error: OSError) -> None:
         found.problems.append((path, error.strerror or str(error)))
 
-    progress = resolve("formats.dumps.progress:progress")
-    for file in progress(list(files.dump_files(root, skip)), "Listing", "files"):
+    for file in Progress(list(files.dump_files(root, skip)), "Listing", unit=" files"):
         try:
             _list(file, found)
         except OSError as error:

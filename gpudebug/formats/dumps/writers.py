@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from gpudebug.errors import StorageError, UsageError
 from gpudebug.formats.dumps.container import TensorType, encode_header
-from gpudebug.formats.dumps.progress import progress
+from gpudebug.formats.progress import Progress
 from gpudebug.store.files import atomic_write
 from gpudebug.store.tables.tensors import parse_shape, records, tensor_listing
 from gpudebug.store.tensors.arrays import HOW_TO_KEEP, row_array
@@ -30,7 +30,7 @@ _NOT_KEPT: TensorType = ("float32", (0,))
 def write_npz(trace: Trace, path: Path) -> list[Path]:
     named = _named(_kept_rows(trace))
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, row in progress(named.items(), "Exporting", "tensors"):
+        for name, row in Progress(named.items(), "Exporting", unit=" tensors"):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 _write_array(trace, row, member)
     return [path]
@@ -96,7 +96,7 @@ def _write_files(path: Path, writers: dict[str, Callable[[IO[bytes]], None]]) ->
     else:
         targets = {path / name: write for name, write in writers.items()}
         _make_folders(path, set(targets))
-    for target, write in progress(targets.items(), "Exporting", "files"):
+    for target, write in Progress(targets.items(), "Exporting", unit=" files"):
         with atomic_write(target, durable=False) as file:
             write(file)
     return list(targets)

@@ -11,7 +11,7 @@ from gpudebug.formats.dumps.compare import errors, reference, tolerance
 from gpudebug.formats.dumps.compare.alignment import Call, Row, align, calls_of
 from gpudebug.formats.dumps.compare.errors import DIFFERENT, ROUNDING, SAME, Errors
 from gpudebug.formats.dumps.compare.tolerance import Tolerance, precision
-from gpudebug.formats.dumps.progress import progress
+from gpudebug.formats.progress import Progress
 from gpudebug.store.tables.tensors import MEASURES, TENSORS, UNINITIALISED, parse_shape
 from gpudebug.store.tensors.arrays import row_array
 from gpudebug.store.trace import Trace
@@ -48,7 +48,9 @@ def compare_tensors(
             raise UsageError(f"{name} must be a number, 0 or more, not {value!r}.")
     pairs = align(calls_of(before.table(TENSORS)), calls_of(after.table(TENSORS)))
     comparer = _Comparer(before, after, rtol, atol)
-    rows = [row for pair in progress(pairs, "Comparing", "calls") for row in comparer.rows(*pair)]
+    rows = [
+        row for pair in Progress(pairs, "Comparing", unit=" calls") for row in comparer.rows(*pair)
+    ]
     return pd.DataFrame(
         {name: pd.Series([row[name] for row in rows], dtype=kind) for name, kind in COLUMNS.items()}
     )
