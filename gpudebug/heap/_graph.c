@@ -54,6 +54,8 @@ typedef struct {
 enum { NOT_A_NODE = -1, FAILED = -2 };
 
 static int is_node(Walk *walk, PyObject *object) {
+    /* Python 3.12.3's _asyncio shows its free list (gh-122695). Holding one would free it twice. */
+    if (!Py_REFCNT(object)) return 0;
     PyTypeObject *type = Py_TYPE(object);
     if (PyType_IS_GC(type)) return PyObject_IS_GC(object);
     if (type == &PyUnicode_Type || type == &PyLong_Type || type == walk->last_ignored) return 0;

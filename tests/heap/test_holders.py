@@ -1,6 +1,7 @@
 """The search, in this process. A test's own locals are roots, as `test_name(): local`."""
 
 import collections
+import ctypes
 import functools
 import gc
 import mmap
@@ -14,7 +15,7 @@ import pandas as pd
 import pytest
 
 import gpudebug
-from gpudebug.heap import search
+from gpudebug.heap import _graph, search
 
 SIZE = 123_456  # no other array has it
 
@@ -302,6 +303,18 @@ def test_the_collector_is_left_as_it_was(enabled):
     gc.enable() if enabled else gc.disable()
     search.holders()
     assert gc.isenabled() == enabled
+
+
+def test_an_object_on_a_free_list_is_left_alone():
+    """Python 3.12.3's _asyncio shows the collector dead iterators. Here a list does."""
+    holder = [dead := array(8)]
+    count = ctypes.c_ssize_t.from_address(id(dead))
+    alive, count.value = count.value, 0
+    try:
+        objects, *_ = _graph.snapshot(list, [holder], (np.ndarray,))
+    finally:
+        count.value = alive
+    assert [id(each) for each in objects] == [id(holder)]
 
 
 def test_the_line_that_made_it_outlasts_the_recording():
