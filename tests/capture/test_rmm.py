@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import random
 import threading
@@ -7,6 +8,7 @@ import pandas as pd
 import pytest
 
 import gpudebug
+from tests.support import cuda_on_host
 from tests.support.rmm_on_host import base_resource
 from tests.support.subprocesses import run_python
 
@@ -155,6 +157,24 @@ def test_cupy_through_rmm_counts_each_block_once(cp, base, pooled):
         cp.empty(1024, "u1")
     (device,) = rec.summary("device").query("device == 'cuda:0'").itertuples()
     assert (device.allocations, device.peak_bytes, device.end_bytes) == (1, 1024, 0)
+
+
+def test_a_free_while_an_exception_unwinds_keeps_the_exception(base):
+    """As when C++ drops a column or a tensor, since it does not set Python's error aside."""
+    unwinding = cuda_on_host.compile_library("""
+        #include <Python.h>
+        void call_during(PyObject *error, PyObject *function, PyObject *args) {
+            PyErr_SetNone(error);
+            Py_XDECREF(PyObject_Call(function, args, NULL));
+        }
+    """)
+    with gpudebug.record() as rec:
+        tapped = rmm.pylibrmm.memory_resource.get_current_device_resource()
+        block = (tapped.allocate(256), 256, rmm.pylibrmm.stream.DEFAULT_STREAM)
+        with pytest.raises(ZeroDivisionError):
+            arguments = (ZeroDivisionError, tapped.tap.deallocate, block)
+            unwinding.call_during(*map(ctypes.py_object, arguments))
+    assert (rmm_row(rec).frees, rmm_row(rec).end_bytes) == (1, 0)
 
 
 def test_importing_rmm_inside_the_recording():

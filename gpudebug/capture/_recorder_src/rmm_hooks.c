@@ -83,11 +83,17 @@ static PyObject *tap_allocate(RmmTap *tap, PyObject *args) {
 static PyObject *tap_deallocate(RmmTap *tap, PyObject *args) {
     PyObject *address, *size, *stream;
     if (!PyArg_ParseTuple(args, "OOO", &address, &size, &stream)) return NULL;
+    /* C++ destructors run while an exception unwinds. RMM leaves the callback's error set. */
+    PyObject *type, *pending, *traceback;
+    PyErr_Fetch(&type, &pending, &traceback);
     announce(tap, ACTION_FREE, address, size, stream);
     PyObject *result = PyObject_CallMethod(tap->upstream, "deallocate", "OOO", address, size, stream);
     tap->live_blocks -= tap->live_blocks > 0;
     if (result) let_go_if_done(tap);
-    return result;
+    if (!type) return result;
+    Py_XDECREF(result);
+    PyErr_Restore(type, pending, traceback);
+    return NULL;
 }
 
 static PyObject *tap_retire(RmmTap *tap, PyObject *unused) {
