@@ -59,6 +59,15 @@ static void tell(Recorder *recorder, const char *method, PyObject *args) {
     call_observer(PyObject_GetAttrString(recorder->cupy_observer, method), args);
 }
 
+/* The block may be dying, so Python never gets it: a profiler or a traceback could keep it. */
+static PyObject *identity_of(PyObject *memory) {
+    if (memory == Py_None) Py_RETURN_NONE;
+    PyObject *identity = PyObject_GetAttrString(memory, "identity");
+    if (identity) return identity;
+    PyErr_Clear();
+    return PyUnicode_FromString("");
+}
+
 /* `counter` has used_bytes(), or is None. It already includes `unrecorded_bytes`. */
 static int32_t pool_id_of(Recorder *recorder, const Block *block, PyObject *counter,
                           int64_t unrecorded_bytes) {
@@ -70,8 +79,8 @@ static int32_t pool_id_of(Recorder *recorder, const Block *block, PyObject *coun
     long long used = to_integer(PyObject_CallMethod(counter, "used_bytes", NULL));
     if (recorder->cupy_observer) {
         tell(recorder, "pool_found",
-             Py_BuildValue("(iOLOOL)", id, block->key, (long long)block->device, counter,
-                           block->memory, used < 0 ? -1 : used - unrecorded_bytes));
+             Py_BuildValue("(iOLONL)", id, block->key, (long long)block->device, counter,
+                           identity_of(block->memory), used < 0 ? -1 : used - unrecorded_bytes));
     }
     return id;
 }
@@ -185,7 +194,7 @@ static PyObject *on_chunk_dealloc(const Call *call) {
 }
 
 static PyObject *deallocate(const Call *call, PyObject *unpooled_key) {
-    Py_SET_REFCNT(call->self, 1); /* the observer may be handed the dying object */
+    Py_SET_REFCNT(call->self, 1); /* reading its attributes may take a reference for a moment */
     KEEPING_EXCEPTION(freeing(call->self, unpooled_key, 1));
     Py_SET_REFCNT(call->self, 0);
     return on_chunk_dealloc(call);

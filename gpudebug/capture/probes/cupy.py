@@ -64,8 +64,9 @@ class CupyProbe(Probe):
     # Called by the hooks.
 
     def pool_found(
-        self, pool_id: int, key: Any, device: int, counter: Any, block: Any, start_bytes: int
+        self, pool_id: int, key: Any, device: int, counter: Any, kind: str | None, start_bytes: int
     ) -> None:
+        """`kind` is CuPy's `identity` of the block that led to the pool, or None if none did."""
         with self.session.guard("Naming a CuPy pool"):
             self._pools[pool_id] = _Pool(key, device)
             row: dict[str, Any] = {"allocator": "cupy", "device": f"cuda:{device}"}
@@ -75,14 +76,17 @@ class CupyProbe(Probe):
                 row["pool"], row["memory"] = UNPOOLED[key.__name__]
                 self._pools[pool_id] = _Pool(key, device, async_counter=counter)
             else:
-                row |= {"pool": self._label(key, counter), "memory": self._kind(counter, block)}
+                row |= {
+                    "pool": self._label(key, counter),
+                    "memory": self._memory_kind(counter, kind),
+                }
                 if counter is not None:
                     gone = lambda _: self.session.recorder.record_reserved(pool_id, 0)  # noqa: E731
                     self._pools[pool_id] = _Pool(key, device, weakref.ref(counter, gone))
             if start_bytes >= 0:
                 row |= {"start_bytes": start_bytes, **_limit(counter)}
             self.session.add_pool(pool_id, **row)
-            if start_bytes >= 0 and block is None:
+            if start_bytes >= 0 and kind is None:
                 self.session.recorder.record_reserved(pool_id, counter.total_bytes())
 
     def allocation_failed(self, allocator: Any, size: int, error: BaseException) -> None:
@@ -173,9 +177,9 @@ class CupyProbe(Probe):
         self._custom_pools += 1
         return f"custom {self._custom_pools}"
 
-    def _kind(self, pool: Any, block: Any) -> str:
+    def _memory_kind(self, pool: Any, block_kind: str | None) -> str:
         managed = [self._memory.malloc_managed, getattr(self._memory, "malloc_system", ...)]
-        by_block = getattr(block, "identity", "") in ("ManagedMemory", "SystemMemory")
+        by_block = block_kind in ("ManagedMemory", "SystemMemory")
         by_upstream = any(
             part is upstream for part in gc.get_referents(pool) for upstream in managed
         )
