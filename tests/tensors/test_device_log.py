@@ -152,6 +152,18 @@ def test_nothing_goes_into_a_graph(calls, cp, host_cuda):
     assert not notes(rec, "fault", "dropped")
 
 
+def test_nothing_is_freed_while_a_capture_outlasts_the_recording(calls, cp, host_cuda):
+    x, y = calls.new(floats(1)), calls.new(floats(2))
+    with cp.cuda.Stream(non_blocking=True) as stream:
+        with gpudebug.record(tensors=True) as rec:
+            calls.run("neg", [x], y)
+            rec.flush()
+            stream.begin_capture()
+            held = host_cuda.used()
+        assert host_cuda.used() == held
+        stream.end_capture()
+
+
 def test_no_call_follows_a_sticky_error_and_fetched_statistics_stay(calls, host_cuda):
     x, y = calls.new(floats(1)), calls.new(floats(2))
     with gpudebug.record(tensors=True) as rec:

@@ -97,11 +97,12 @@ class Meter:
             self._note("dropped", f"Tensor statistics on the GPU ended at an error: {cause}")
 
     def close(self) -> None:
-        """After a failure our memory stays allocated: the context is of no more use anyway."""
+        """Our memory stays allocated after a failure, and in a capture, which freeing can spoil."""
         for space in self._workspaces.values():
             if space.is_open and not space.busy and not self.failed:
                 with space.driver.selected():
-                    space.close()
+                    if not space.driver.is_capturing(space.driver.current_stream()):
+                        space.close()
 
     def _is_unread(self, tensor: Tensor, indexing: bool) -> bool:
         if tensor.values is None:
