@@ -30,6 +30,11 @@ def transform_lines(lines: list[str]) -> list[str]:
     return [f"{_BEGIN}({''.join(lines)!r})\n", *["\n"] * (length - 1), *body]
 
 
+# Despite its name, this only keeps IPython from applying it when it asks whether a typed cell is
+# complete. A terminal must see the `%%` there, or it runs the first line alone.
+transform_lines.has_side_effects = True  # type: ignore[attr-defined]
+
+
 class CallTaps(ast.NodeTransformer):
     """Adds the API tracer's taps to a cell that asks for them, or that runs inside such a cell."""
 

@@ -155,7 +155,8 @@ def test_a_killed_kernel_is_recovered_and_mentioned_once(new_kernel):
     assert fresh.eval("rec.stack(0).source.tolist()")[0] == "kept = [grow() for _ in range(5)]"
 
 
-def test_a_terminal_gets_text(tmp_path):
+@pytest.mark.parametrize("keys", ["{}", "\x1b[200~{}\x1b[201~\r\r"], ids=["typed", "pasted"])
+def test_a_terminal_gets_text(tmp_path, keys):
     terminal = pexpect.spawn(
         sys.executable,
         ["-m", "IPython", "--no-banner", "--ext", "gpudebug"],
@@ -170,8 +171,8 @@ def test_a_terminal_gets_text(tmp_path):
     )
     try:
         terminal.expect_exact("In [")
-        pasted = "%%trace_alloc\nimport numpy; x = numpy.empty(1 << 20, 'u1')\n\n"
-        terminal.send(f"\x1b[200~{pasted}\x1b[201~\r\r")
+        cell = "%%trace_alloc\rimport numpy; x = numpy.empty(1 << 20, 'u1')\r\r\r"
+        terminal.send(keys.format(cell))
         terminal.expect_exact("host (NumPy): peak 1.0 MiB at In[1] line 2")
     finally:
         terminal.close(force=True)
