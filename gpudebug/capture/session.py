@@ -34,6 +34,7 @@ from gpudebug.store.trace import Trace
 from gpudebug.version import VERSION
 
 POLL_INTERVAL_S = 0.25
+LOCK_RETRY_S = 0.05
 P = TypeVar("P", bound=Probe)
 
 active: list["Session"] = []  # outermost first
@@ -206,14 +207,23 @@ class Session:
             wrapt.register_post_import_hook(_library_imported, probe.library)
 
     def _start_probe(self, probe: Probe) -> None:
+        # This may be any thread that imports a library, even one that `stop` is waiting for.
+        while not self._lock.acquire(timeout=LOCK_RETRY_S):
+            if self._stopping.is_set():
+                return
         refusal = None
-        with self._lock, self.guard(f"Starting {type(probe).__name__}"):
-            self._probes.append(probe)
-            try:
-                probe.start()
-            except UsageError as error:
-                self._probes.remove(probe)
-                refusal = error
+        try:
+            if self._stopping.is_set():  # nothing would stop this probe
+                return
+            with self.guard(f"Starting {type(probe).__name__}"):
+                self._probes.append(probe)
+                try:
+                    probe.start()
+                except UsageError as error:
+                    self._probes.remove(probe)
+                    refusal = error
+        finally:
+            self._lock.release()
         if refusal:
             raise refusal
 
@@ -290,7 +300,8 @@ def _library_imported(module: Any) -> None:
     _awaited_libraries.discard(module.__name__)
     for session in list(active):
         for probe in [p for p in session._waiting if p.library == module.__name__]:
-            session._waiting.remove(probe)
+            with suppress(ValueError):  # the session has just finished
+                session._waiting.remove(probe)
             session._start_probe(probe)
 
 

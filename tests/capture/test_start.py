@@ -1,5 +1,10 @@
 import subprocess
 import sys
+import threading
+
+from gpudebug.capture import session as sessions
+from gpudebug.capture.options import Options
+from gpudebug.capture.probe import Probe
 
 SCRIPT = """
 import sys
@@ -20,3 +25,29 @@ print(late)
 def test_probes_import_nothing_of_ours_once_the_clock_runs():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert done.stdout == "[]\n", done.stderr
+
+
+def test_an_import_that_stop_waits_for_starts_no_probe(monkeypatch, tmp_path):
+    (tmp_path / "late_library.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    importer, seen = threading.Thread(target=__import__, args=["late_library"]), []
+
+    class Late(Probe):
+        library = "late_library"
+
+        def start(self):
+            seen.append("started")
+
+    class Waiting(Probe):
+        def stop(self, error):
+            importer.start()
+            importer.join(10)
+            seen.append("stuck" if importer.is_alive() else "imported")
+
+    monkeypatch.setattr(sessions, "resolve_all", lambda names: [Late, Waiting])
+    session = sessions.Session(Options())
+    session.start({})
+    session.stop()
+    importer.join()
+    del sys.modules["late_library"]
+    assert seen == ["imported"]
