@@ -1,5 +1,6 @@
 """The report as a fragment of HTML. Everything that comes from a recording is escaped."""
 
+import re
 from html import escape
 from importlib.resources import files
 
@@ -12,6 +13,7 @@ from gpudebug.views.text import is_numeric
 
 _STYLE = files(__package__).joinpath("report.css").read_text()
 _CODE_COLUMNS = {"Source", "Held by"}
+_QUOTED_NAME = re.compile(r"`([\w.]+)`")
 
 
 def report_html(trace: Trace, *, folded: bool = False) -> str:
@@ -22,17 +24,22 @@ def report_html(trace: Trace, *, folded: bool = False) -> str:
     blocks += [
         _space(f, is_open=not (i or parts.alerts or folded)) for i, f in enumerate(parts.memory)
     ]
-    remarks = "".join(f"<div>{escape(f.headline)}{_body(f)}</div>" for f in parts.remarks)
+    remarks = "".join(f"<div>{_prose(f.headline)}{_body(f)}</div>" for f in parts.remarks)
     blocks += [f"<div>{remarks}</div>"] if remarks else []
-    blocks.append(f'<div class="gr-footer">{escape(" ".join(parts.footer))}</div>')
+    footer = "".join(f"<div>{_prose(sentence)}</div>" for sentence in parts.footer)
+    blocks.append(f'<div class="gr-footer">{footer}</div>')
     # The two class names keep MathJax from reading dollar signs in the user's text.
     classes = "gpudebug-report tex2jax_ignore mathjax_ignore"
     return f'<style>{_STYLE}</style><div class="{classes}">{"".join(blocks)}</div>'
 
 
+def _prose(text: str) -> str:
+    return _QUOTED_NAME.sub(r'<span class="gr-code">\1</span>', escape(text))
+
+
 def _alert(finding: Finding) -> str:
     kind = f"gr-alert gr-{finding.severity.name.lower()}"
-    return f'<div class="{kind}"><b>{escape(finding.headline)}</b>{_body(finding)}</div>'
+    return f'<div class="{kind}"><b>{_prose(finding.headline)}</b>{_body(finding)}</div>'
 
 
 def _space(finding: Finding, is_open: bool) -> str:
@@ -47,7 +54,9 @@ def _space(finding: Finding, is_open: bool) -> str:
 
 def _body(finding: Finding) -> str:
     html = "".join(
-        f'<div class="gr-detail{" gr-code" * detail.startswith("    ")}">{escape(detail)}</div>'
+        f'<div class="gr-detail gr-code">{escape(detail)}</div>'
+        if detail.startswith("    ")
+        else f'<div class="gr-detail">{_prose(detail)}</div>'
         for detail in finding.details
     )
     if finding.table is not None and len(finding.table):
@@ -64,8 +73,10 @@ def _table(table: pd.DataFrame) -> str:
     ]
 
     def row(tag: str, cells: tuple[object, ...]) -> str:
-        pairs = zip(kinds, map(str, cells), strict=True)
-        return "".join(f'<{tag} class="{kind}">{escape(cell)}</{tag}>' for kind, cell in pairs)
+        return "".join(
+            f'<{tag} class="{kind}">{escape(cell) if kind else _prose(cell)}</{tag}>'
+            for kind, cell in zip(kinds, map(str, cells), strict=True)
+        )
 
     head = f"<thead><tr>{row('th', tuple(table.columns))}</tr></thead>"
     body = "".join(f"<tr>{row('td', cells)}</tr>" for cells in table.itertuples(index=False))

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from gpudebug import Recording
 from gpudebug.analysis.blocks import live_block_ids
+from gpudebug.store.tables.context import NOTES
 from gpudebug.store.tables.memory import OLDER_BLOCKS, RESERVED
 from gpudebug.units import format_bytes, parse_bytes
 from gpudebug.views.report import report_html
@@ -122,3 +123,11 @@ def test_sizes():
         "1.0 MiB",
         "-1.5 KiB",
     ]
+
+
+def test_html_sets_quoted_names_as_code_and_parts_the_footer():
+    error = {"type": "MemoryError", "filename": "In[1]", "lineno": 1}
+    notes = {NOTES.name: NOTES.build([{"kind": "info", "text": "`exp` is `<b>`"}])}
+    html = report_html(make_trace([("+", 1, 10, 1)], source="a = b", tables=notes, error=error))
+    assert '<span class="gr-code">exp</span> is `&lt;b&gt;`' in html
+    assert "a = b</div><div>Traced:" in html

@@ -151,7 +151,7 @@ def test_data_that_is_no_array_is_not_blamed_on_the_call(run, data):
 def test_a_loop_that_blows_up(run):
     rec = run("u = xp.ones(2, 'f4')\nfor _ in range(200):\n    u = u * 4\n    change = u - u")
     assert rec.first_nonfinite().step == 63
-    assert "That line had called `mul` 63 times before." in rec.report()
+    assert "That was call 64 of `mul` on that line." in rec.report()
     assert "Also" not in rec.report()
 
 

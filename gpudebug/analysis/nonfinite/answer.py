@@ -22,7 +22,6 @@ from gpudebug.analysis.tensors import public_rows
 from gpudebug.store.tables.nonfinite import ORIGINS
 from gpudebug.store.tables.tensors import TENSORS, measured_rows, tensor_listing
 from gpudebug.store.trace import Trace
-from gpudebug.units import format_count
 
 # How much of a folder of dumps a report reads unasked.
 REPORT_BYTES = 2**30
@@ -111,7 +110,7 @@ def _came_in(origins: list[Origin]) -> list[Origin]:
 def _tell(trace: Trace, story: list[Origin]) -> list[str]:
     """A NaN leads, since it is what the user saw; the inf before it follows."""
     *earlier, last = story
-    lines = [headline(last), *_evidence(trace, last), source(last)]
+    lines = [headline(last), *_evidence(trace, last, not earlier), source(last)]
     if earlier and last.parent is earlier[0]:  # `source` has just named it
         lines += _evidence(trace, earlier.pop())
     lines.append(route(last))
@@ -120,7 +119,7 @@ def _tell(trace: Trace, story: list[Origin]) -> list[str]:
     return [line for line in lines if line]
 
 
-def _evidence(trace: Trace, origin: Origin) -> list[str]:
+def _evidence(trace: Trace, origin: Origin, with_step: bool = True) -> list[str]:
     text = source_line(trace, origin.filename, origin.lineno)
     lines = [f"    {text}" if text else "", facts(origin)]
     if (label := _label(trace, origin)) is not None:
@@ -128,9 +127,9 @@ def _evidence(trace: Trace, origin: Origin) -> list[str]:
         if not _captured(trace):
             where = f"Step {row['step']}, rank {row['rank']}: " if row["module"] else "In "
             lines.insert(1, f"{where}{row['file']}")
-        elif row["step"]:
-            ran = f"That line had called `{origin.op}` {format_count(int(row['step']), 'time')}"
-            lines[1] = f"{lines[1]} {ran} before.".lstrip()
+        elif with_step and row["step"]:
+            turn = f"That was call {row['step'] + 1:,} of `{origin.op}` on that line."
+            lines[1] = f"{lines[1]} {turn}".lstrip()
     return lines
 
 
