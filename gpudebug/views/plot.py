@@ -21,6 +21,7 @@ from gpudebug.store.tables.memory import SPACE
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, parse_bytes
 from gpudebug.views.palette import band_colour
+from gpudebug.views.titles import scope_titles
 
 COLUMNS = 600
 MAX_FAILURES = 60
@@ -128,7 +129,8 @@ def draw(ax: Axes, chart: Chart, axis: Axis, span: tuple[float, float] | None = 
         ax.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     ax.set_xlabel("event" if axis.name == "event" else f"time ({time_unit})", fontsize=9)
     ax.set_ylabel(f"live ({byte_unit})", fontsize=9)
-    ax.set_title(chart.scope.label, loc="left", fontsize=10, parse_math=False)
+    title = scope_titles(chart.trace)[chart.scope.label]
+    ax.set_title(title, loc="left", fontsize=10, parse_math=False)
     _finish(ax, legend)
 
 

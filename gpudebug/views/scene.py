@@ -8,11 +8,11 @@ from numpy.typing import ArrayLike
 from gpudebug.analysis.timeline.bands import stackings, stream_name
 from gpudebug.analysis.timeline.chart import Axis, Chart
 from gpudebug.analysis.timeline.marks import Mark, Marks
-from gpudebug.analysis.timeline.scopes import scopes
 from gpudebug.analysis.timeline.selection import NEVER, Blocks, in_view
 from gpudebug.store.tables.memory import LANES
 from gpudebug.views.listing import listing
 from gpudebug.views.palette import band_colour
+from gpudebug.views.titles import scope_titles, worker_name
 
 # Together these keep a frame under 100 kB.
 MAX_COLUMNS = 800
@@ -51,7 +51,7 @@ class Scene:
             "extent": list(self.axis.extent),
             # Choices are pairs of a value and its label. Values are text: streams have 64 bits.
             "choices": {
-                "scope": [[scope.label] * 2 for scope in scopes(trace)],
+                "scope": list(map(list, scope_titles(trace).items())),
                 "by": [[by, f"by {by}"] for by in stackings(trace, chart.scope)],
                 "stream": [[str(stream), f"stream {stream_name(stream)}"] for stream in streams],
                 "thread": [[str(thread), f"thread {thread}"] for thread in threads],
@@ -130,7 +130,7 @@ class Scene:
         return [
             {
                 "scope": worker.label,
-                "name": worker.space["worker"],
+                "name": worker_name(worker.space["worker"]),
                 "peak_bytes": worker.peak_bytes,
                 "failed": worker.failed,
             }

@@ -11,12 +11,13 @@ from gpudebug.analysis.ledger import ledger
 from gpudebug.analysis.usage import usage
 from gpudebug.store.events import COLUMNS, Events
 from gpudebug.store.trace import Trace
+from gpudebug.views.titles import scope_titles
 from gpudebug.widgets import tabs as tabs_module
 from gpudebug.widgets.panel import Focus, Panel
 from gpudebug.widgets.tabs import Tabs
 from gpudebug.widgets.timeline import Timeline
 from tests.support.large_traces import STREAMS, random_trace
-from tests.support.traces import make_trace
+from tests.support.traces import GPU, make_trace
 
 SOURCE = "a = big()\nb = huge()  # <b>\nflag = tiny()\nc = too_much()"
 EVENTS = [("+", 1, 4096, 1), ("+", 2, 65536, 2), ("+", 3, 8, 3), ("-", 2, 0, 2), ("!", 0, 9, 4)]
@@ -191,3 +192,11 @@ def test_a_broken_panel_says_so_and_leaves_the_timeline(open_tabs):
     tabs = open_tabs(make_trace(EVENTS, note=None, status="running"))
     assert "This tab failed: AttributeError" in tabs._pages["Notes"].children[0].value
     assert tabs.timeline.scene["running"]
+
+
+def test_numbered_workers_and_their_client_have_names():
+    pools = [GPU, {**GPU, "worker": "0"}, {**GPU, "worker": "gpu-7"}]
+    trace = make_trace([("+", 1, 8, 1, pool) for pool in range(3)], pools)
+    owners = {title.partition(" · cu")[0] for title in scope_titles(trace).values()}
+    assert owners == {"client", "worker 0", "gpu-7", "all workers"}
+    assert list(scope_titles(make_trace(EVENTS)).values()) == ["cuda:0 · cupy"]

@@ -62,7 +62,7 @@ function createListing({ onPick }) {
       h("tbody", {},
         h("tr", {},
           LISTING_COLUMNS.map(([name, title]) => h("th.gd-amount", { title }, index === 0 && name)),
-          h("th", { colspan: 2, title: filename }, filename)),
+          h("th", { colspan: 2, title: filename }, filename.replace(/^.*\/(site|dist)-packages\//, ""))),
         rows.map(line(filename)));
     element.hidden = !scene.listing.length;
     fill(element, h("table", {}, scene.listing.map(section)));

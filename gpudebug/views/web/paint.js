@@ -198,7 +198,7 @@ function paintWorkers(context, { scene, workers, workerHeight, left, right }, { 
     context.paint(colour, current ? 0.95 : 0.55, () =>
       workers[w].forEach((height, p) => context.box(left + p, base - Math.ceil((height / 255) * (base - top)), left + p + 1, base)));
     if (workerHeight < 12) return;
-    const name = worker.name.length > 8 ? `…${worker.name.slice(-6)}` : worker.name;
+    const name = worker.name.length > 9 ? `…${worker.name.slice(-6)}` : worker.name;
     label(context, theme, name, left - 7, (top + base) / 2, "right", current ? theme.fg : theme.muted);
   });
   if (workerHeight < 12) label(context, theme, "workers", left - 7, CHART_HEIGHT + 7, "right", theme.muted);

@@ -53,9 +53,9 @@ class CallsPanel(Panel):
             page_size=12,
             tone="tone",
             empty_text="No NumPy or CuPy calls.",
-            layout={"flex": "3 1 520px", "min_width": "0"},
+            layout={"flex": "3 1 640px", "min_width": "0"},
         )
-        self.code = CodeView(listing(trace), layout={"flex": "2 1 300px", "min_width": "0"})
+        self.code = CodeView(listing(trace), layout={"flex": "4 1 260px", "min_width": "0"})
         self.exporter = ExportRow(self)
         body = ipywidgets.HBox(
             [self.table, self.code], layout={"flex_flow": "row wrap", "grid_gap": "8px"}

@@ -1,0 +1,21 @@
+"""How the timeline and its picture name workers and their memory."""
+
+from gpudebug.analysis.timeline.scopes import scopes
+from gpudebug.store.trace import Trace
+
+
+def worker_name(name: str) -> str:
+    """A local cluster numbers its workers, and the process that made the recording has no name."""
+    return f"worker {name}" if name.isdigit() else name or "client"
+
+
+def scope_titles(trace: Trace) -> dict[str, str]:
+    """By label, which is the title outside a cluster."""
+    known = scopes(trace)
+    titles = {scope.label: scope.label for scope in known}
+    if any(scope.space.get("worker") for scope in known):
+        for scope in known:
+            if (worker := scope.space.get("worker")) is not None:
+                memory = scope.label.removeprefix(f"{worker} · ")
+                titles[scope.label] = f"{worker_name(worker)} · {memory}"
+    return titles
