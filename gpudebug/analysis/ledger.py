@@ -14,6 +14,8 @@ from gpudebug.store.events import Action
 from gpudebug.store.tables.memory import LANES, OLDER_BLOCKS, POOLS, STACKS
 from gpudebug.store.trace import Trace
 
+MAX_BLOCK_BYTES = 2**56  # no address space is larger, and sums of larger ones overflow
+
 
 @dataclass(frozen=True)
 class Ledger:
@@ -38,9 +40,8 @@ def ledger(trace: Trace) -> Ledger:
 
 def build_ledger(trace: Trace) -> Ledger:
     events, pools, stacks = trace.events, trace.table(POOLS), trace.table(STACKS)
-    pool_of_lane = _checked(trace.table(LANES)["pool_id"].to_numpy(np.int32), 0, len(pools), "pool")
-    if (stacks["caller_id"] >= stacks.index).any():
-        raise FormatError("The recording is damaged: a stack is its own caller.")
+    pool_ids = _checked(trace.table(LANES)["pool_id"].to_numpy(), 0, len(pools), "pool")
+    pool_of_lane = pool_ids.astype(np.int32)
     action = _checked(events.read("action"), min(Action), max(Action) + 1, "action")
     lane_id = _checked(events.read("lane_id"), 0, len(pool_of_lane), "lane")
     partner = np.empty(len(events), np.int32)
@@ -53,6 +54,10 @@ def build_ledger(trace: Trace) -> Ledger:
     freed = older[older["free_seq"] >= 0]
     line_id[freed["free_seq"]] = freed["line_id"]
     _ledger.settle(action, partner, delta_bytes, line_id)
+
+    for sizes in (delta_bytes, older["nbytes"].to_numpy()):
+        if len(sizes) and not -MAX_BLOCK_BYTES < sizes.min() <= sizes.max() < MAX_BLOCK_BYTES:
+            raise FormatError("The recording is damaged: it has a block of 64 PiB or more.")
 
     explained = np.zeros(len(pools), np.int64)
     np.add.at(explained, older["pool_id"], older["nbytes"])

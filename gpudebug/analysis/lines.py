@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from gpudebug.errors import FormatError
 from gpudebug.store.tables.context import SOURCES
 from gpudebug.store.tables.memory import STACKS
 from gpudebug.store.trace import Trace
@@ -59,6 +60,8 @@ def _with_source(trace: Trace, frames: pd.DataFrame) -> pd.DataFrame:
 
 def attribute_lines(trace: Trace) -> Lines:
     stacks = trace.table(STACKS)
+    if (stacks["caller_id"] >= stacks.index).any():
+        raise FormatError("The recording is damaged: a stack is its own caller.")
     user_frame: list[int] = []
     for stack_id, (caller, user) in enumerate(
         zip(stacks["caller_id"].tolist(), stacks["user"].tolist(), strict=True)

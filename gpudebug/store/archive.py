@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from gpudebug.errors import FormatError
 from gpudebug.store.events import COLUMNS, MAX_EVENTS, Events
 from gpudebug.store.files import atomic_write
+from gpudebug.store.meta import checked_meta
 from gpudebug.store.trace import Bytes, Trace
 
 DESCRIPTION = "its own recordings"
@@ -34,11 +35,6 @@ _EVENT_SCHEMA = pa.schema(
 )
 _DELTA_CODED = ["time_ns", "call_id"]
 _EVENTS_PER_GROUP = 1 << 19
-_META_TYPES = {
-    **dict.fromkeys(["origin", "title", "filename", "status"], str),
-    **dict.fromkeys(["started_ns", "duration_ns", "dropped_events"], int),
-    **dict.fromkeys(["error", "versions"], dict),
-}
 _COPY_BYTES = 16 << 20
 _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 
@@ -140,11 +136,7 @@ def _read_manifest(archive: zipfile.ZipFile, name: object) -> dict[str, Any]:
             f"{name} has format version {manifest['version']}, and this gpudebug reads up to "
             f"{FORMAT_VERSION}. Upgrade gpudebug to open it."
         )
-    meta = dict(manifest["meta"])
-    for key, kind in _META_TYPES.items():
-        if key in meta and not isinstance(meta[key], kind):
-            raise ValueError(f"its {key} is not of type {kind.__name__}")
-    return {**manifest, "meta": meta}
+    return {**manifest, "meta": checked_meta(manifest["meta"])}
 
 
 def _read_member(archive: zipfile.ZipFile, content: Bytes, name: object, member: str) -> Bytes:
@@ -188,9 +180,10 @@ def _open_events(parquet: pq.ParquetFile, file_name: object) -> Events:
                 low, high = max(start, first), min(stop, bounds[group + 1])
                 if low < high:
                     values = parquet.read_row_group(group, [name], use_threads=False)[name]
-                    column[low - start : high - start] = values.to_numpy()[
-                        low - first : high - first
-                    ]
+                    if values.null_count:
+                        raise ValueError(f"some events have no {name}")
+                    numbers = values.cast(_EVENT_SCHEMA.field(name).type).to_numpy()
+                    column[low - start : high - start] = numbers[low - first : high - first]
         return column
 
     return Events(bounds[-1], read_column)

@@ -2,11 +2,14 @@
 
 import functools
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from gpudebug.errors import FormatError
 from gpudebug.plugins import resolve
@@ -14,6 +17,7 @@ from gpudebug.store import journal, logs
 from gpudebug.store.cache import META, Entry
 from gpudebug.store.filenames import is_user_file
 from gpudebug.store.files import atomic_write
+from gpudebug.store.meta import checked_meta
 from gpudebug.store.schema import Schema
 from gpudebug.store.tables.context import SOURCES
 from gpudebug.store.tables.memory import LANES, POOLS, RESERVED, STACKS
@@ -56,14 +60,27 @@ def finish(folder: Path, meta: dict[str, Any]) -> None:
 
 def read(entry: Entry, meta: dict[str, Any] | None = None, *, merged: bool = True) -> Trace:
     """`meta` is the running session's; without it, the folder's own is used."""
-    try:
+    with _damage_reported(entry.path):
         trace = _read(entry, meta)
-    except (OSError, ValueError, IndexError) as error:
-        raise FormatError(f"The recording in {entry.path} cannot be read: {error}.") from error
     for table, merge in MERGES.items():
         if merged and table in trace.tables:
             trace = resolve(merge)(trace)
     return trace
+
+
+@contextmanager
+def _damage_reported(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FormatError:
+        raise
+    except OSError as error:
+        raise FormatError(f"The recording in {path} cannot be read: {error}.") from error
+    except (
+        *(ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError),
+        pa.ArrowException,
+    ) as error:
+        raise FormatError(f"The recording in {path} is damaged ({error}).") from error
 
 
 def _read(entry: Entry, meta: dict[str, Any] | None) -> Trace:
@@ -79,7 +96,8 @@ def _read(entry: Entry, meta: dict[str, Any] | None) -> Trace:
 
     def take_rows(schema: Schema) -> list[dict[str, Any]]:
         file = path / f"{schema.name}{journal.SUFFIX}"
-        return journal.read_rows(file, sizes.pop(file))[1] if file in sizes else []
+        with _damage_reported(file):
+            return journal.read_rows(file, sizes.pop(file))[1] if file in sizes else []
 
     pools: dict[int, dict[str, Any]] = {}
     for update in take_rows(POOL_UPDATES):
@@ -114,15 +132,17 @@ def _read(entry: Entry, meta: dict[str, Any] | None) -> Trace:
 
 
 def _read_journal(keeps_folder: Entry, file: Path, size: int) -> Any:
-    return journal.read_table(file, size)
+    with _damage_reported(file):
+        return journal.read_table(file, size)
 
 
 def _read_blob(keeps_folder: Entry, file: Path) -> Any:
-    return map_file(file)
+    with _damage_reported(file):
+        return map_file(file)
 
 
 def _stored_meta(entry: Entry, last_event_ns: int) -> dict[str, Any]:
-    meta: dict[str, Any] = json.loads((entry.path / META).read_bytes())
+    meta = checked_meta(json.loads((entry.path / META).read_bytes()))
     if meta.pop("layout", None) != LAYOUT:
         raise ValueError("a newer gpudebug wrote it; upgrade to open it")
     if meta.get("status") == "running" and not entry.is_running():

@@ -7,6 +7,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.pandas_compat  # now: its lazy import fails if a recording ends as Python exits
 
+from gpudebug.errors import FormatError
+
 # Column type -> how it is stored. "Int64" is an integer that may be missing.
 ARROW_TYPES = {
     "bool": pa.bool_(),
@@ -40,7 +42,7 @@ class Schema:
         columns = {}
         for name, kind in self.columns.items():
             if stored is not None and name in stored.column_names:
-                column = stored[name].cast(ARROW_TYPES[kind])
+                column = self._typed(stored, name)
             else:
                 column = pa.nulls(length, ARROW_TYPES[kind])
             if kind in _WHEN_MISSING:
@@ -48,6 +50,16 @@ class Schema:
             nullable = {pa.int64(): pd.Int64Dtype()}.get if kind == "Int64" else None
             columns[name] = column.to_pandas(types_mapper=nullable)
         return pd.DataFrame(columns)
+
+    def _typed(self, stored: pa.Table, name: str) -> pa.ChunkedArray:
+        try:
+            column = stored[name].cast(ARROW_TYPES[self.columns[name]])
+            column.validate(full=True)  # Parquet's reader lets text through that is not UTF-8
+        except (pa.ArrowException, KeyError) as error:
+            raise FormatError(
+                f"The recording is damaged: in the column {name} of its {self.name} table, {error}."
+            ) from error
+        return column
 
     def _arrow(self, names: list[str]) -> pa.Schema:
         return pa.schema([(name, ARROW_TYPES[self.columns[name]]) for name in names])

@@ -152,9 +152,11 @@ def test_cupy_through_rmm_counts_each_block_once(cp, base, pooled):
         buffer = rmm.DeviceBuffer(size=nbytes)
         return cp.cuda.MemoryPointer(cp.cuda.UnownedMemory(buffer.ptr, nbytes, buffer, 0), 0)
 
-    cp.cuda.set_allocator(cp.cuda.MemoryPool(from_rmm).malloc if pooled else from_rmm)
+    on_top = cp.cuda.MemoryPool(from_rmm)
+    cp.cuda.set_allocator(on_top.malloc if pooled else from_rmm)
     with gpudebug.record() as rec:
         cp.empty(1024, "u1")
+    on_top.free_all_blocks()
     (device,) = rec.summary("device").query("device == 'cuda:0'").itertuples()
     assert (device.allocations, device.peak_bytes, device.end_bytes) == (1, 1024, 0)
 

@@ -76,7 +76,7 @@ def test_an_error_stops_run_all(kernel):
 
 
 @pytest.mark.parametrize(
-    "wait", ["while True: np.empty(100)", "import asyncio; await asyncio.sleep(60)"]
+    "wait", ["while True: np.empty(100)", "while True: await __import__('asyncio').sleep(0.01)"]
 )
 def test_an_interrupt_ends_the_cell_and_the_recording(kernel, wait):
     running = kernel.send(

@@ -1,5 +1,8 @@
 """Programs that were not written with the tracer in mind must replay bit for bit."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -30,7 +33,9 @@ def test_random_programs(replay, seed):
 
 @pytest.mark.timeout(900)
 def test_docstring_examples(tmp_path):
-    tally = docstrings.replay_examples(tmp_path, every=3, skip=SLOW)
+    # In a process of its own: the examples change NumPy's global settings.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        tally = fresh.submit(docstrings.replay_examples, tmp_path, every=3, skip=SLOW).result()
     assert not tally.wrong, "\n".join(f"{name}: {text}" for name, text in tally.wrong.items())
     assert len(tally.exact) >= 300
     assert len(tally.with_snapshots) <= 0.05 * len(tally.exact)
