@@ -25,7 +25,7 @@ _FUNCTION = re.compile(r"(.*?)\](?: |$)")
 
 
 def claims(path: Path, head: bytes) -> bool:
-    return bool(_HEADER.search(vitals_text.COLOUR.sub("", head.decode("utf-8", "replace"))))
+    return bool(_HEADER.search(vitals_text.plain(head.decode("utf-8", "replace"))))
 
 
 def read(path: Path) -> Trace:
@@ -34,7 +34,7 @@ def read(path: Path) -> Trace:
     vitals = []
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         for number, raw in enumerate(file, 1):
-            line = vitals_text.COLOUR.sub("", raw.rstrip("\n"))
+            line = vitals_text.plain(raw.rstrip("\n"))
             if header := _HEADER.search(line):
                 record, text = _record(header, f"{path} line {number}")
                 records.append(record)

@@ -1,5 +1,6 @@
 """Reads the `[TORCH_VITAL]` lines in a captured stdout."""
 
+import csv
 import mmap
 import re
 from pathlib import Path
@@ -12,11 +13,13 @@ from gpudebug.store.trace import Trace
 
 DESCRIPTION = "output with [TORCH_VITAL] lines"
 MARK = "[TORCH_VITAL]"
-COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 # As written, two tabs and a space precede the value. A terminal makes spaces of the tabs, and an
 # editor strips them from a line whose value is empty.
 _LINE = re.compile(r"([^\t]*?)\t+ ?(.*)|(.*?) {2,}(.*)|(\S+) ?(.*)")
+# A spreadsheet makes three cells of the line, the middle one empty, and may save them as CSV.
+_CELLS = re.compile(r'(?:(?!  )[^\t])*?(?:"?([,;])(?:"")?\1|\t(?:"")?\t")')
 
 
 def claims(path: Path, head: bytes) -> bool:
@@ -54,8 +57,8 @@ def read(path: Path) -> Trace:
 
 def parse_line(line: str) -> dict[str, Any] | None:
     """A row of the vitals table. Both names may hold dots; the split is at the first."""
-    text = COLOUR.sub("", line.partition(MARK)[2]).replace("\xa0", " ")  # as copied from a web page
-    match = _LINE.fullmatch(text.lstrip().rstrip("\r\n"))
+    text = plain(line.partition(MARK)[2]).lstrip().rstrip("\r\n")
+    match = _LINE.fullmatch(_from_cells(text))
     if not match:
         return None
     key, value = (group for group in match.groups() if group is not None)
@@ -63,3 +66,16 @@ def parse_line(line: str) -> dict[str, Any] | None:
     if not dot or "\\t" in key:  # a string literal that holds such a line, as in a notebook file
         return None
     return {"name": name, "attr": attr, "value": value, "type": "str"}
+
+
+def plain(text: str) -> str:
+    """Without a terminal's colours, or the no-break spaces of a copy from a web page."""
+    return _COLOUR.sub("", text).replace("\xa0", " ")
+
+
+def _from_cells(text: str) -> str:
+    """The line as it was before a spreadsheet saved it, if one did."""
+    if not (cells := _CELLS.match(text)) or len(text) > csv.field_size_limit():
+        return text
+    key, _, *values = next(csv.reader([text], delimiter=cells[1] or "\t"))
+    return key.removesuffix('"') + "\t\t" + "\t".join(values).rstrip("\t")

@@ -1,5 +1,6 @@
 import csv
 import io
+import re
 
 import numpy as np
 import pandas as pd
@@ -41,6 +42,12 @@ def test_nan_and_inf_show_without_counts(tmp_path):
     assert "from inf - inf" in rec.report()
     with pytest.raises(UsageError, match="only its statistics"):
         rec.tensor(0)
+
+
+def test_time_stamps_that_a_spreadsheet_rounded_are_not_believed(tmp_path):
+    rec = load(tmp_path, re.sub(r"\d{16}", "1.7E+15", NEWER))
+    assert rec.tensors["op"].tolist() == ["Exp", "Exp", "Sub", "Sub"]
+    assert "rounded the time stamps in statistic.csv" in rec.report()
 
 
 def test_the_older_columns(tmp_path):

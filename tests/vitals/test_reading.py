@@ -1,3 +1,6 @@
+import csv
+import io
+
 import pytest
 
 import gpudebug
@@ -34,6 +37,17 @@ def test_vitals_are_read_out_of_other_output(tmp_path, text):
     rec = load(tmp_path, text)
     assert rec.vitals[["name", "attr", "value"]].to_numpy().tolist() == EXPECTED
     assert "0.1 (warm up)" in rec.report()
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_output_that_a_spreadsheet_saved_again(tmp_path, delimiter, quoting):
+    value = 'a,, "b";; c'
+    rows = [line.split("\t") for line in f"{OUTPUT}[TORCH_VITAL] x.y\t\t {value}".splitlines()]
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, quoting=quoting).writerows(rows)
+    table = load(tmp_path, text.getvalue()).vitals
+    assert table[["name", "attr", "value"]].to_numpy().tolist() == [*EXPECTED, ["x", "y", value]]
 
 
 def test_lines_that_are_no_vitals_are_named(tmp_path):

@@ -30,6 +30,10 @@ _BOOLEANS = {"true": 1.0, "false": 0.0}
 _GROUPED = re.compile(
     r"[1-9]\d{0,2}(([,\s']\d{3})+|(\.\d{3}){2,})"
 )  # a count with thousands marked
+_ROUNDED = re.compile(r"\d[.,]\d{1,11}[eE]\+15")
+_ROUNDED_STAMPS = (
+    "A spreadsheet has rounded the time stamps in {}, so its rows are in the file's order, untimed."
+)
 _SHAPE = re.compile(r"[(\[]?[\d\s,;x×]*[)\]]?")
 
 
@@ -52,7 +56,11 @@ def list_statistics(path: Path, name: str, found: Found) -> None:
                 if not "".join(cells).strip() or _columns(cells) == columns:
                     continue
                 try:
-                    found.tensors.append(_tensor(path, _fields(columns, cells), own, delimiter))
+                    fields = _fields(columns, cells)
+                    if _ROUNDED.fullmatch(fields.get("stamp_us", "")):
+                        del fields["stamp_us"]
+                        found.remarks.append(_ROUNDED_STAMPS.format(name))
+                    found.tensors.append(_tensor(path, fields, own, delimiter))
                 except ValueError as error:
                     found.problems.append((path, f"line {header_line + rows.line_num}: {error}"))
         except csv.Error as error:
