@@ -3,13 +3,13 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import xxhash
 
 from gpudebug.errors import FormatError
 from gpudebug.store.calls import CallLog, Saved
-from gpudebug.store.files import atomic_write
 
 _CHUNK_BYTES = 1 << 24
 
@@ -28,15 +28,15 @@ class DataFile:
             self.nbytes += len(data) if isinstance(data, bytes) else data.nbytes
         return self._offsets[data]
 
-    def write(self, path: Path) -> str:
+    def write(self, file: BinaryIO) -> str:
         """Returns the mark that ends the file, by which a replay knows it for its own."""
         digest = xxhash.xxh3_64()
-        with atomic_write(path) as file:
-            for chunk in self._chunks():
-                digest.update(chunk)
-                file.write(chunk)
-            mark = digest.hexdigest()
-            file.write(mark.encode())
+        for chunk in self._chunks():
+            digest.update(chunk)
+            file.write(chunk)
+        mark = digest.hexdigest()
+        file.write(mark.encode())
+        file.flush()
         return mark
 
     def _chunks(self) -> Iterator[memoryview]:

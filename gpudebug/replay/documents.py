@@ -50,7 +50,18 @@ def check_destination(path: Path) -> None:
 
 def write(program: Program, header: list[str], path: Path, data: Path) -> Document:
     """`header` is lines of plain text."""
-    places = [data_name(path), program.data.write(data)]
+    # Nested, so that an earlier replay keeps its own data if the new one does not fit the disk.
+    with atomic_write(data) as data_file:
+        text, cells = _text(program, header, path, data, mark=program.data.write(data_file))
+        with atomic_write(path) as file:
+            file.write(text.encode())
+    return Document(path, data, cells)
+
+
+def _text(
+    program: Program, header: list[str], path: Path, data: Path, mark: str
+) -> tuple[str, list[Cell]]:
+    places = [data_name(path), mark]
     if data.resolve().parent != path.resolve().parent or data.name != data_name(path):
         places.append(str(data.resolve()))
     set_up = (
@@ -58,14 +69,10 @@ def write(program: Program, header: list[str], path: Path, data: Path) -> Docume
     )
     header = [one_line(line, 400) for line in header]
     if path.suffix.lower() == ".py":
-        text, cells = _script(header, [[Line(set_up)], *_pack(program.groups), program.ending])
-    else:
-        many = len(program.groups) > MAX_SINGLE_STATEMENT_CELLS
-        body = _pack(program.groups) if many else program.groups
-        text, cells = _notebook(header, [[Line(set_up)], *body, program.ending])
-    with atomic_write(path) as file:
-        file.write(text.encode())
-    return Document(path, data, cells)
+        return _script(header, [[Line(set_up)], *_pack(program.groups), program.ending])
+    many = len(program.groups) > MAX_SINGLE_STATEMENT_CELLS
+    body = _pack(program.groups) if many else program.groups
+    return _notebook(header, [[Line(set_up)], *body, program.ending])
 
 
 def _pack(groups: list[list[Line]]) -> Iterator[list[Line]]:
