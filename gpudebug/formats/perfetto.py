@@ -144,6 +144,9 @@ class _Exporter:
         if not has_calls(self._trace):
             return
         calls = resolve("analysis.calls:calls_table")(self._trace)
+        # A call that never returned, as when the process died in it, lasts to the end.
+        to_end_ns = (self._end_ns - calls["time_ns"]).clip(lower=0)
+        calls = calls.assign(duration_ns=calls["duration_ns"].fillna(to_end_ns).astype(np.int64))
         kept, markers = self._largest(calls["duration_ns"].to_numpy(), "longest calls")
         yield from markers
         for call in calls.iloc[kept].itertuples():

@@ -115,11 +115,19 @@ def _parse_header(text: str, offset: int, named_dtype: str) -> Payload:
 
 def _member_bytes(member: zipfile.ZipInfo, path: Path) -> Bytes:
     if member.compress_type == zipfile.ZIP_STORED:
-        local = file_bytes(path, member.header_offset, _LOCAL_HEADER.size)
-        start = member.header_offset + len(local) + sum(_LOCAL_HEADER.unpack(local.data))
-        return file_bytes(path, start, member.file_size)
+        return file_bytes(path, _checked_start(member, path), member.file_size)
     try:
         with zipfile.ZipFile(path) as archive:
             return np.frombuffer(archive.read(member), np.uint8)
     except _ZIP_ERRORS as error:
         raise ValueError(f"{member.filename} is damaged ({error})") from None
+
+
+@lru_cache(maxsize=256)
+def _checked_start(member: zipfile.ZipInfo, path: Path) -> int:
+    """Where an uncompressed member starts. Mapping it bypasses zipfile, and so its checksum."""
+    local = file_bytes(path, member.header_offset, _LOCAL_HEADER.size)
+    start: int = member.header_offset + len(local) + sum(_LOCAL_HEADER.unpack(local.data))
+    if zlib.crc32(file_bytes(path, start, member.file_size).data) != member.CRC:
+        raise ValueError(f"{member.filename} is damaged (it fails its checksum)")
+    return start

@@ -6,23 +6,25 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
-from gpudebug.errors import StorageError, UsageError
+from gpudebug.errors import FormatError, StorageError, UsageError
 from gpudebug.formats.dumps.container import TensorType, encode_header
 from gpudebug.formats.progress import Progress
 from gpudebug.store.files import atomic_write
 from gpudebug.store.tables.tensors import parse_shape, records, tensor_listing
-from gpudebug.store.tensors.arrays import HOW_TO_KEEP, row_array
+from gpudebug.store.tensors.arrays import HOW_TO_KEEP, row_array, tensor_title
 from gpudebug.store.tensors.dtypes import parse_dtype
 from gpudebug.store.tensors.pieces import pieces
 from gpudebug.store.trace import Trace
 
 Row = dict[Any, Any]
+MAX_SLOTS = 100_000  # each earlier slot takes an entry in a DumpData header
 _NAME_CHARACTERS = 80  # two of these fit a file name with room to spare
 _NOT_KEPT: TensorType = ("float32", (0,))
 
@@ -122,7 +124,8 @@ def _make_folders(root: Path, targets: set[Path]) -> None:
 def _write_array(trace: Trace, row: Row, file: IO[bytes]) -> None:
     array = row_array(trace.blobs, row)
     if array.dtype.type.__module__ != "ml_dtypes":
-        npy_format.write_array(file, array, allow_pickle=False)
+        # Given a real file, NumPy writes to it from C, and then does not say why a write failed.
+        npy_format.write_array(SimpleNamespace(write=file.write), array, allow_pickle=False)
         return
     # .npy cannot name bfloat16 or float8. float32 holds each of their values exactly.
     header = {"descr": "<f4", "fortran_order": False, "shape": array.shape}
@@ -141,12 +144,17 @@ def _write_dump(trace: Trace, call: list[Row], name: str, stamp_us: int, file: I
 
 def _types(rows: dict[tuple[str, int], Row], io: str) -> list[TensorType]:
     """A slot is a position in the header, so an empty tensor stands in for one not kept."""
-    types: dict[int, TensorType] = {
-        slot: (parse_dtype(row["dtype"]), parse_shape(row["shape"]))
-        for (side, slot), row in rows.items()
-        if side == io
-    }
+    types = {slot: _type(row) for (side, slot), row in rows.items() if side == io}
     return [types.get(slot, _NOT_KEPT) for slot in range(max(types, default=-1) + 1)]
+
+
+def _type(row: Row) -> TensorType:
+    try:
+        if not 0 <= row["slot"] < MAX_SLOTS:
+            raise ValueError(f"the slots go from 0 to {MAX_SLOTS - 1:,}")
+        return parse_dtype(row["dtype"]), parse_shape(row["shape"])
+    except ValueError as error:
+        raise FormatError(f"Cannot export {tensor_title(row)}: {str(error).rstrip('.')}.") from None
 
 
 def _raw_pieces(array: NDArray[Any]) -> Iterator[NDArray[np.uint8]]:

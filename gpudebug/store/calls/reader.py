@@ -1,6 +1,7 @@
 """Decodes a stored call log. It builds only the classes of this package, and executes nothing."""
 
 import gc
+import re
 import struct
 from dataclasses import fields
 from types import UnionType
@@ -46,7 +47,8 @@ _DOUBLE = struct.Struct("<d").unpack_from
 _SINGLETONS = {ord("N"): None, ord("T"): True, ord("F"): False, ord("."): ...}
 _REF, _END, _INT, _FLOAT, _NEW_ARRAY, _NEW_SCALAR, _CONSTANT, _RECORD = b"r)idankR"
 _HOST_ARRAY, _DEVICE_ARRAY = Named("numpy", "ndarray"), Named("cupy", "ndarray")
-_LOG_FIELDS = ("complete", "stopped", "environment", "containers")
+_DEVICE = re.compile(r"host|cuda:-?\d{1,9}")
+_LOG_FIELDS = {"complete": bool, "stopped": str, "environment": dict, "containers": dict}
 
 
 def _checkable(annotation: Any) -> Any:
@@ -56,6 +58,7 @@ def _checkable(annotation: Any) -> Any:
 
 
 _FIELD_TYPES = {kind: {f.name: _checkable(f.type) for f in fields(kind)} for kind in CLASSES}
+_OBJECT_FIELDS = {kind: {"object", "of"} & set(FIELDS[kind]) for kind in CLASSES}
 
 
 def has_calls(trace: Trace) -> bool:
@@ -105,6 +108,7 @@ class _Reader:
         self.refs: dict[int, Ref] = {}  # of live objects
         self.calls: dict[int, Call] = {}
         self.hoisted: dict[int, list[Step]] = {}
+        self.mentions: dict[int, int] = {}  # an object's id -> where a record names it
         self.call_id = -1  # whose result is being decoded
 
     def read(self) -> None:
@@ -130,6 +134,9 @@ class _Reader:
                 steps.append(Bind(object_id, *constants[name]))
             elif kind == value:
                 self.take(self.value(start)[0])
+        if self.log.complete and (unknown := self.mentions.keys() - self.log.objects.keys()):
+            self.record_start = self.mentions[min(unknown)]
+            raise ValueError("an unknown object")
         if self.hoisted:
             self.log.steps = [
                 step
@@ -188,6 +195,8 @@ class _Reader:
             if field == "version" and value > FORMAT_VERSION:
                 raise FormatError("This call log was written by a newer gpudebug. Upgrade it.")
             if field in _LOG_FIELDS:
+                if not isinstance(value, _LOG_FIELDS[field]):
+                    raise ValueError(f"not a log's {field}")
                 setattr(self.log, field, value)
         elif field == "before":
             self.hoisted.setdefault(call_id, []).append(value)
@@ -225,7 +234,7 @@ class _Reader:
         if tag == _NEW_SCALAR:
             object_id, constant, size = _THREE_INT32(data, at)
             kind, layout = self.constants[constant]
-            if type(layout) is not Layout:
+            if type(kind) is not Named or type(layout) is not Layout:
                 raise ValueError("not a scalar")
             scalar = data[at + 12 : at + 12 + size]
             return self.new(
@@ -268,7 +277,12 @@ class _Reader:
             items[0] = Form(items[0])
         if not all(map(isinstance, items, _FIELD_TYPES[kind].values())):
             raise ValueError(f"not a {kind.__name__}")
-        return kind(*items[: len(FIELDS[kind])]), at
+        record = kind(*items[: len(FIELDS[kind])])
+        if kind is Layout and not _DEVICE.fullmatch(record.device):
+            raise ValueError("not a device")
+        for name in _OBJECT_FIELDS[kind]:
+            self.mentions[getattr(record, name)] = self.record_start
+        return record, at
 
     def new_array(self, at: int) -> tuple[Ref, int]:
         object_id, storage, digest = _ARRAY(self.data, at)
@@ -281,6 +295,8 @@ class _Reader:
     def layout(self, data: bytes) -> Layout:
         constant, device, writeable, ndim, *sizes = struct.unpack(f"<ih?B{2 * data[7]}q", data)
         dtype, dtype_name = self.constants[constant]
+        if type(dtype_name) is not str:
+            raise ValueError("not a dtype")
         place = "host" if device < 0 else f"cuda:{device}"
         return Layout(dtype, dtype_name, tuple(sizes[:ndim]), tuple(sizes[ndim:]), place, writeable)
 

@@ -31,8 +31,8 @@ def summarize_calls(trace: Trace) -> CallSummary | None:
     if not has_calls(trace):
         return None
     if stored := trace.meta.get(META_KEY):
-        snapshots, skipped = Counter(stored["snapshots"]), Counter(stored["skipped"])
-        return CallSummary(stored["calls"], stored["stopped"], snapshots, skipped)
+        snapshots, skipped = Counter(stored.get("snapshots")), Counter(stored.get("skipped"))
+        return CallSummary(stored.get("calls", 0), stored.get("stopped", ""), snapshots, skipped)
     log = read_calls(trace)
     summary = CallSummary(stopped=log.stopped)
     for step in log.steps:

@@ -1,6 +1,8 @@
 """Tensors, whether captured from running code or read from another tool's dumps."""
 
 import json
+import operator
+import reprlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,6 +11,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
+from gpudebug.errors import FormatError
 from gpudebug.store.schema import Schema
 from gpudebug.store.trace import Trace
 
@@ -119,4 +122,10 @@ def shape_text(shape: Iterable[int]) -> str:
 
 @lru_cache(maxsize=4096)
 def parse_shape(text: str) -> tuple[int, ...]:
-    return tuple(map(int, json.loads(text or "[]")))
+    try:
+        shape = tuple(map(operator.index, json.loads(text or "[]")))
+        if all(0 <= length < 2**63 for length in shape):
+            return shape
+    except (RecursionError, TypeError, ValueError):
+        pass
+    raise FormatError(f"The recording is damaged: {reprlib.repr(text)} is not a tensor's shape.")

@@ -1,0 +1,42 @@
+"""Checks metadata that comes from a file, so that no reader of `Trace.meta` has to."""
+
+from typing import Any
+
+_Rule = type | range | dict[Any, Any]  # in a dictionary, the key `...` stands for any other key
+
+_INT64 = range(-(2**63), 2**63)
+_RULES: _Rule = {
+    **dict.fromkeys(["origin", "title", "filename", "status", "write_error", "cell_key"], str),
+    **dict.fromkeys(["started_ns", "duration_ns", "clock_start_ns", "dropped_events"], _INT64),
+    "ready_ns": _INT64,
+    "timed": bool,
+    "error": {"type": str, "message": str, "filename": str, "lineno": _INT64},
+    "versions": {...: str},
+    "calls": {
+        "calls": _INT64,
+        "stopped": str,
+        "snapshots": {...: _INT64},
+        "skipped": {...: _INT64},
+    },
+}
+
+
+def checked_meta(meta: Any) -> dict[str, Any]:
+    """Any key may be absent or unknown. Raises ValueError for one with an impossible value."""
+    return dict(_checked(meta, _RULES, "meta"))
+
+
+def _checked(value: Any, rule: _Rule, name: str) -> Any:
+    if isinstance(rule, range):
+        if not (isinstance(value, int) and value in rule):
+            raise ValueError(f"its {name} is not a 64-bit integer")
+    elif isinstance(rule, type):
+        if not isinstance(value, rule):
+            raise ValueError(f"its {name} is not of type {rule.__name__}")
+    else:
+        return {
+            key: _checked(item, rule.get(key, rule.get(..., object)), f"{name}.{key}")
+            for key, item in _checked(value, dict, name).items()
+            if item is not None
+        }
+    return value
