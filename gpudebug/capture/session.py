@@ -143,6 +143,7 @@ class Session:
                 active.append(self)
                 for probe in probes:
                     self._start_when_ready(probe)
+                self.meta["ready_ns"] = self.now_ns()
                 self._poller.start()
         except BaseException:
             if self.running:

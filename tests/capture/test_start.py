@@ -1,7 +1,11 @@
 import subprocess
 import sys
 import threading
+import time
 
+import numpy as np
+
+from gpudebug.analysis.timeline.chart import Axis
 from gpudebug.capture import session as sessions
 from gpudebug.capture.options import Options
 from gpudebug.capture.probe import Probe
@@ -51,3 +55,18 @@ def test_an_import_that_stop_waits_for_starts_no_probe(monkeypatch, tmp_path):
     importer.join()
     del sys.modules["late_library"]
     assert seen == ["imported"]
+
+
+def test_the_timeline_begins_once_the_probes_have_started(monkeypatch):
+    class Slow(Probe):
+        def start(self):
+            time.sleep(0.05)
+
+    probes = [*sessions.resolve_all(sessions.PROBES), Slow]
+    monkeypatch.setattr(sessions, "resolve_all", lambda names: probes)
+    session = sessions.Session(Options())
+    session.start({})
+    np.empty(1000)
+    session.stop()
+    axis = Axis(session.snapshot())
+    assert 40e6 < axis.extent[0] < axis.time_ns[0]

@@ -49,9 +49,10 @@ class Axis:
         else:
             first, last = (int(times[0]), int(times[-1])) if len(times) else (0, 0)
             # Some room on both sides, or the first and the last state would have no width.
-            margin = max(last - min(first, 0), 100) / 100
+            ready = trace.meta.get("ready_ns", 0)
+            margin = max(last - min(first, ready), 100) / 100
             end = max(trace.meta.get("duration_ns") or 0, last + margin)
-            self.extent = (min(0.0, first - margin), float(end))
+            self.extent = (min(float(ready), first - margin), float(end))
 
     def of_events(self, seq: NDArray[Any]) -> Floats:
         x = np.full(len(seq), self.extent[0])
