@@ -29,6 +29,9 @@ MAX_LABEL_CHARACTERS = 28
 RESERVED_IN_SCALE = 4  # a pool larger than this many peaks would flatten the picture
 PICTURE_INCHES = (9.0, 2.7)
 PICTURE_DPI = 140
+# A notebook holds the picture twice. A noisy one gets wider columns, which still keep every spike.
+MAX_PICTURE_BYTES = 22_000
+PICTURE_COLUMNS = (COLUMNS, 150, 60)
 _FAILURE_COLOUR = "#e5383f"
 _TIME_UNITS = (("h", 3.6e12), ("min", 6e10), ("s", 1e9), ("ms", 1e6), ("µs", 1e3), ("ns", 1))
 
@@ -67,10 +70,17 @@ def plot(
 
 def picture(chart: Chart) -> bytes:
     """A small PNG, the same under any matplotlib style, for a notebook to keep."""
+    for columns in PICTURE_COLUMNS:
+        if len(png := _png(chart, columns)) <= MAX_PICTURE_BYTES:
+            break
+    return png
+
+
+def _png(chart: Chart, columns: int) -> bytes:
     with matplotlib.style.context("default"), warnings.catch_warnings(action="ignore"):
         figure = Figure(PICTURE_INCHES, PICTURE_DPI)
         # Fixed margins: a layout engine would draw everything twice.
-        draw(figure.add_axes((0.08, 0.16, 0.71, 0.73)), chart, Axis(chart.trace))
+        draw(figure.add_axes((0.08, 0.16, 0.71, 0.73)), chart, Axis(chart.trace), columns=columns)
         canvas = FigureCanvasAgg(figure)
         canvas.draw()  # type: ignore[no-untyped-call]
     pixels = np.asarray(canvas.buffer_rgba())  # type: ignore[no-untyped-call]
@@ -82,12 +92,18 @@ def picture(chart: Chart) -> bytes:
     return buffer.getvalue()
 
 
-def draw(ax: Axes, chart: Chart, axis: Axis, span: tuple[float, float] | None = None) -> None:
+def draw(
+    ax: Axes,
+    chart: Chart,
+    axis: Axis,
+    span: tuple[float, float] | None = None,
+    columns: int = COLUMNS,
+) -> None:
     x0, x1 = span or axis.extent
     time_unit, x_scale = next((u for u in _TIME_UNITS if x1 >= 2 * u[1]), _TIME_UNITS[-1])
     if axis.name == "event":
         x_scale = 1
-    reserved_x, reserved = chart.reserved(axis, x0, x1, COLUMNS)
+    reserved_x, reserved = chart.reserved(axis, x0, x1, columns)
     most_reserved = int(reserved.max(initial=0))
     floor = chart.baseline_bytes * chart.mostly_baseline
     in_scale = most_reserved - floor <= RESERVED_IN_SCALE * (chart.peak_bytes - floor)
@@ -98,7 +114,7 @@ def draw(ax: Axes, chart: Chart, axis: Axis, span: tuple[float, float] | None = 
     def stepped(x: Any, heights: Any) -> tuple[Any, Any]:
         return np.append(x, x1) / x_scale, np.append(heights, heights[-1]) / y_scale
 
-    steps = chart.steps(axis, x0, x1, COLUMNS)
+    steps = chart.steps(axis, x0, x1, columns)
     tops = np.cumsum(np.maximum(steps.band_bytes, 0), axis=1)
     legend: list[tuple[Any, str]] = []
     for place, band in reversed(list(enumerate(chart.bands))):
