@@ -112,7 +112,7 @@ def _tell(trace: Trace, story: list[Origin]) -> list[str]:
     *earlier, last = story
     lines = [headline(last), *_evidence(trace, last, not earlier), source(last)]
     if earlier and last.parent is earlier[0]:  # `source` has just named it
-        lines += _evidence(trace, earlier.pop())
+        lines += [line for line in _evidence(trace, earlier.pop()) if line not in lines]
     lines.append(route(last))
     for origin in earlier:
         lines += [headline(origin), *_evidence(trace, origin)]
