@@ -35,7 +35,7 @@ def _checked(value: Any, rule: _Rule, name: str) -> Any:
             raise ValueError(f"its {name} is not of type {rule.__name__}")
     else:
         return {
-            key: _checked(item, rule.get(key, rule.get(..., object)), f"{name}.{key}")
+            key: _checked(item, rule.get(key if key in rule else ..., object), f"{name}.{key}")
             for key, item in _checked(value, dict, name).items()
             if item is not None
         }
