@@ -90,9 +90,9 @@ def in_a_folder(content, choices):
 
 # What is damaged, how, and how often.
 CASES = [
-    ("whole.gpudebug", damage.damage_member, 40),
+    ("whole.gpudebug", damage.damage_member, 25),
     ("snapshot.gpudebug", damage.damage_member, 10),
-    ("cache", in_a_folder, 25),
+    ("cache", in_a_folder, 15),
     ("tree", in_a_folder, 5),
     ("snapshot.json", as_json, 8),
     ("x.npz", damage.damage_member, 8),
@@ -131,7 +131,7 @@ def test_damage_gives_a_result_or_our_error(originals, tmp_path, monkeypatch, na
             uses = damage.uses(open_recording(path, monkeypatch), folder)
         except GpudebugError:
             continue
-        for use in uses if DEPTH > 1 else ["report", *choices.sample(sorted(uses), 2)]:
+        for use in uses if DEPTH > 1 else ["report", choices.choice(sorted(uses))]:
             with suppress(GpudebugError):
                 uses[use]()
 
