@@ -7,6 +7,7 @@ import pytest
 
 import gpudebug
 from gpudebug.capture import session, torch_switch
+from gpudebug.capture.options import Options
 from gpudebug.capture.probes import torch as torch_probe
 from gpudebug.formats.torch_history import overlap
 from gpudebug.store import folder, imported
@@ -40,6 +41,22 @@ def test_a_cpu_build_is_reported():
     with gpudebug.record() as recording:
         torch.ones(3)
     assert "PyTorch's memory is not traced: this is a CPU-only build." in recording.report()
+
+
+def test_what_a_snapshot_imports_is_imported_before_polling_starts(cuda, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch._inductor", None)  # makes the import fail
+    with gpudebug.record() as recording:
+        pass
+    assert "import of torch._inductor halted" in recording.report()
+
+
+def test_vitals_alone_leave_the_history_off(cuda):
+    cuda.allocate(100)
+    vitals_only = session.Session(Options(allocations=False))
+    vitals_only.start({})
+    enabled = cuda.enabled
+    vitals_only.stop()
+    assert not enabled
 
 
 def test_events_share_the_clock_and_the_lines(cuda, tmp_path):

@@ -76,13 +76,17 @@ def test_second_gpu_alone_is_touched(cp, host_cuda):
 def test_what_a_pool_counts_but_no_object_explains_is_unknown(cp, pool):
     import ctypes
 
+    def unknown():
+        return gpudebug.holders().query("kind == 'unknown' and allocator == 'cupy'")["nbytes"].sum()
+
+    before = unknown()  # on a GPU, what earlier tests left inside libraries
     block = cp.cuda.alloc(5 * MIB).mem  # the collector knows nothing of these
     address = id(block)
     ctypes.pythonapi.Py_IncRef(ctypes.c_void_p(address))
     del block
-    table = gpudebug.holders()
+    added = unknown() - before
     ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(address))
-    assert table.query("kind == 'unknown' and allocator == 'cupy'")["nbytes"].tolist() == [5 * MIB]
+    assert added == 5 * MIB
 
 
 def test_rmm_buffers_and_cupy_arrays_in_them(cp, rmm):

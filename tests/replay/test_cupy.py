@@ -138,7 +138,7 @@ def test_a_delayed_error_is_pinned_on_its_kernel(cp, export, tmp_path):
     launch = next(call for call in read_calls(trace).calls if call.target.name == "__call__")
 
     pinned = export(trace, synchronize=True, reduce=True)
-    assert (pinned.verdict.status, pinned.verdict.call_id) == ("same failure", launch.id)
+    assert (pinned.verdict.status, pinned.verdict.call_id) == ("same failure", launch.id), pinned
     assert "noticed the error only in" in pinned.summary
     assert "unrelated" not in pinned.path.read_text()
 

@@ -19,7 +19,7 @@ from tests.support import cuda_on_host
 def launch(self, function, blocks, *others):
     self.launches += 1
     if blocks == 13:
-        self.sticky_error = cuda_on_host.ILLEGAL_ADDRESS
+        self.delayed_error = cuda_on_host.ILLEGAL_ADDRESS
 cuda_on_host.HostCuda.launchKernel = launch
 cuda_on_host.install_unless_real()
 """

@@ -1,6 +1,7 @@
 """PyTorch's CUDA caching allocator, by draining its history as the traced code runs."""
 
 import gc
+import importlib
 import sys
 import time
 from collections import Counter
@@ -61,9 +62,15 @@ class TorchProbe(Probe):
     def start(self) -> None:
         global _callback_queued
         torch = sys.modules["torch"]
+        if not self.session.options.allocations:
+            return
         if not torch.backends.cuda.is_built():
             self.session.note("unseen", "PyTorch's memory is not traced: this is a CPU-only build.")
-        elif torch.cuda.is_initialized():
+            return
+        # A snapshot imports it. In the polling thread, that would race the user's own import of
+        # torch._dynamo, which an optimizer makes, and fail it with a circular ImportError.
+        importlib.import_module("torch._inductor")
+        if torch.cuda.is_initialized():
             self.attach()
         else:  # turning the history on would initialise CUDA, which the traced code may never do
             _awaiting_cuda.append(self)
