@@ -82,8 +82,9 @@ def losses(trace: Trace) -> list[Finding]:
     notes = trace.table(NOTES)
     found = [Finding(Severity.WARNING, text) for text in notes["text"][notes["kind"] == "dropped"]]
     if cause := trace.meta.get("write_error"):
-        dropped = format_count(trace.meta.get("dropped_events", 0), "later event")
-        headline = f"The recording stops early ({cause}): {dropped} could not be written."
+        count = trace.meta.get("dropped_events")
+        lost = format_count(count, "later event") if count else "later vitals, records or tensors"
+        headline = f"The recording stops early ({cause}): {lost} could not be written."
         fix = "make room on the disk, or set GPUDEBUG_CACHE_DIR to another one"
         found.insert(0, Finding(Severity.WARNING, headline, next_step=fix))
     return found

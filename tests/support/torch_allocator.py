@@ -11,6 +11,7 @@ import time
 from collections import Counter, deque
 
 import torch
+import torch._inductor  # the probe imports it, which fails once we pose as a CUDA build
 
 SEGMENT_BYTES = 2 << 20
 
