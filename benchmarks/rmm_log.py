@@ -9,7 +9,7 @@ import pandas as pd
 
 import gpudebug
 from benchmarks.harness import best_seconds, print_row
-from gpudebug.formats import large_file
+from gpudebug.formats import progress
 from gpudebug.formats.rmm import _rows
 from gpudebug.store.events import Action
 
@@ -55,7 +55,7 @@ def with_pandas(path: Path) -> None:
 
 def main() -> None:
     rows = int(float(sys.argv[1])) if len(sys.argv) > 1 else 10_000_000
-    large_file.PROGRESS_DELAY_S = float("inf")
+    progress.DELAY_S = float("inf")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "log.csv"
         write_log(path, rows)

@@ -42,13 +42,17 @@ def build_ledger(trace: Trace) -> Ledger:
     events, pools, stacks = trace.events, trace.table(POOLS), trace.table(STACKS)
     pool_ids = _checked(trace.table(LANES)["pool_id"].to_numpy(), 0, len(pools), "pool")
     pool_of_lane = pool_ids.astype(np.int32)
-    action = _checked(events.read("action"), min(Action), max(Action) + 1, "action")
-    lane_id = _checked(events.read("lane_id"), 0, len(pool_of_lane), "lane")
+    time_ns, action, lane_id, address, delta_bytes, stack_id = events.read_whole(
+        "time_ns", "action", "lane_id", "address", "nbytes", "stack_id"
+    )
+    action = _checked(action, min(Action), max(Action) + 1, "action")
+    lane_id = _checked(lane_id, 0, len(pool_of_lane), "lane")
     partner = np.empty(len(events), np.int32)
-    _ledger.pair(action, lane_id, pool_of_lane, events.read("address"), partner)
+    _ledger.pair(action, lane_id, pool_of_lane, address, partner)
+    del address
 
-    line_id = lines(trace).of_stack[_checked(events.read("stack_id"), -1, len(stacks), "stack")]
-    delta_bytes = events.read("nbytes")
+    line_id = lines(trace).of_stack[_checked(stack_id, -1, len(stacks), "stack")]
+    del stack_id
     unpaired = np.flatnonzero((partner < 0) & (action == Action.FREE))
     older = _older_blocks(trace, unpaired, lane_id[unpaired], delta_bytes[unpaired], pool_of_lane)
     freed = older[older["free_seq"] >= 0]
@@ -63,7 +67,6 @@ def build_ledger(trace: Trace) -> Ledger:
     np.add.at(explained, older["pool_id"], older["nbytes"])
     counted = pools["start_bytes"]
     start_bytes = np.where(counted.isna(), explained, counted.fillna(0).to_numpy(np.int64))
-    time_ns = events.read("time_ns")
     return Ledger(
         time_ns, action, lane_id, delta_bytes, partner, line_id, pool_of_lane, start_bytes, older
     )

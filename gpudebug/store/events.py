@@ -1,6 +1,6 @@
 """Allocation events as columns, each read only when it is asked for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -34,9 +34,15 @@ MAX_EVENTS = 2**31 - 1
 class Events:
     """`read(name, start, stop)` makes a new array, so callers decide what stays in memory."""
 
-    def __init__(self, length: int, read: Callable[[str, int, int], NDArray[Any]]) -> None:
+    def __init__(
+        self,
+        length: int,
+        read: Callable[[str, int, int], NDArray[Any]],
+        read_together: Callable[[Sequence[str], int, int], list[NDArray[Any]]] | None = None,
+    ) -> None:
         self._length = length
         self._read = read
+        self._read_together = read_together
 
     def __len__(self) -> int:
         return self._length
@@ -46,6 +52,12 @@ class Events:
         if stop <= start:
             return np.empty(0, COLUMNS[name])
         return self._read(name, start, stop)
+
+    def read_whole(self, *names: str) -> list[NDArray[Any]]:
+        """Several columns; from a source that is stored by row, in one pass."""
+        if self._read_together:
+            return self._read_together(names, 0, self._length)
+        return [self.read(name) for name in names]
 
     def take(self, name: str, seqs: ArrayLike) -> NDArray[Any]:
         """A column's values at these events, reading only the stretches that hold them."""

@@ -2,6 +2,7 @@
 
 import bisect
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -59,22 +60,26 @@ def read_codes(path: Path) -> list[tuple[str, str]]:
 def read_events(path: Path, length: int, owner: object) -> Events:
     """`owner` keeps the file from being evicted for as long as the events are in use."""
 
-    def read(name: str, start: int, stop: int, _owner: object = owner) -> NDArray[Any]:
+    def read(
+        names: Sequence[str], start: int, stop: int, _owner: object = owner
+    ) -> list[NDArray[Any]]:
         # Read, not mapped: mapped pages would count towards the process's memory.
-        column = np.empty(stop - start, COLUMNS[name])
-        records = np.empty(min(len(column), _RECORDS_PER_READ), EVENT)
+        count = stop - start
+        columns = [np.empty(count, COLUMNS[name]) for name in names]
+        records = np.empty(min(count, _RECORDS_PER_READ), EVENT)
         try:
             with path.open("rb", buffering=0) as file:
                 file.seek(start * EVENT.itemsize)
-                for offset in range(0, len(column), _RECORDS_PER_READ):
-                    part = records[: len(column) - offset]
+                for offset in range(0, count, _RECORDS_PER_READ):
+                    part = records[: count - offset]
                     if file.readinto(part.view(np.uint8).data) != part.nbytes:
                         raise OSError("it was cut short")
-                    column[offset : offset + len(part)] = part[name]
+                    for name, column in zip(names, columns, strict=True):
+                        column[offset : offset + len(part)] = part[name]
         except OSError as error:
             raise StorageError(
                 f"This unsaved recording's log {path} is lost: {error.strerror or error}."
             ) from error
-        return column
+        return columns
 
-    return Events(length, read)
+    return Events(length, lambda name, start, stop: read([name], start, stop)[0], read)

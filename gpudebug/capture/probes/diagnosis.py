@@ -10,6 +10,7 @@ import pandas as pd
 from gpudebug.analysis.failures import is_out_of_memory
 from gpudebug.analysis.growth import MIN_BYTES, growing_lines
 from gpudebug.analysis.holders import grouped, records
+from gpudebug.analysis.ledger import ledger
 from gpudebug.capture import survivors
 from gpudebug.capture.probe import Probe
 from gpudebug.heap import free_lists, pools, search, states
@@ -59,9 +60,12 @@ class DiagnosisProbe(Probe):
             return
         self._note_bare_contexts()
         survivors.forget_touched(trace)
-        sizable = trace.events.read("nbytes").sum(dtype=float) >= MIN_BYTES
+        events = trace.events
+        # A small, quiet cell is spared the analysis. In a long log, finding out would cost as much.
+        sizable = len(events) > MIN_BYTES or events.read("nbytes").sum(dtype=float) >= MIN_BYTES
         rerun = sizable and survivors.update(trace, self._run)
-        has_failures = bool((trace.events.read("action") == Action.FAILURE).any())
+        actions = ledger(trace).action if sizable else events.read("action")
+        has_failures = bool((actions == Action.FAILURE).any())
         grows = sizable and any(not line.worker for line in growing_lines(trace))
         if self._survey or rerun or grows or has_failures:
             survey = self._survey or self._search(trace)
