@@ -29,7 +29,6 @@ def main() -> None:
     ):
         lab.reset()
         lab.execute(SETUP)
-        lab.run("%%gpudebug -q\nnp.fft.fft2(np.ones((2, 2)));")  # so that imports are not timed
         output = lab.run(CELL)
         chart = ChartDriver(lab.page, output)
         chart.hover(0.25, y=50)
