@@ -32,7 +32,7 @@ def reader():
     kernel.close()
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(reader, page, tmp_path):
     reader.reset()
     reader.ok(f"import os; os.chdir({str(tmp_path)!r}); del os", store_history=False)

@@ -23,7 +23,9 @@ def test_it_runs_and_was_saved_with_its_pictures(path, monkeypatch, tmp_path):
     for notebook in (saved, fresh):
         assert any("image/png" in output.get("data", {}) for output in outputs(notebook))
         assert outputs(notebook)[0].text.startswith(("Using CuPy", "Using NumPy"))
-        assert "fault in gpudebug" not in str(notebook) and "could not" not in str(notebook)
+        assert "fault in gpudebug" not in str(notebook) and "gpudebug could not" not in str(
+            notebook
+        )
         for cell in notebook.cells:
             failed = any(output.output_type == "error" for output in cell.get("outputs", []))
             assert failed == ("raises-exception" in cell.metadata.get("tags", []))

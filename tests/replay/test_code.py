@@ -153,7 +153,7 @@ def test_it_needs_no_more_memory_than_the_original(replay):
     [
         ("", "x = np.random.default_rng().normal(size=3)"),
         ("", "x = np.random.Generator(np.random.SFC64()).random(3)"),
-        ("", "np.random.seed()\nx = np.random.rand(3)"),
+        ("np.random.rand(7)", "np.random.seed()\nx = np.random.rand(3)"),
         ("np.random.rand(2)", "x = np.random.randn(3)"),
         ("rng = np.random.default_rng()\nrng.random()", "x = rng.random(2) + rng.random(2)"),
     ],

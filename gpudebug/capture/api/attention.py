@@ -64,7 +64,8 @@ class Attention:
             _taps.untraced_code_runs()
         elif package == "scipy" or target.module in ("numpy.random", "numpy.matlib"):
             draws = target.module == "numpy.random" and hasattr(np.random.RandomState, target.name)
-            call.random_state = self.randomness.before_host_call(call.id, target, draws)
+            given = [*args, *kwargs.values()]
+            call.random_state = self.randomness.before_host_call(call.id, target, draws, given)
 
     def _note_writes(self, call: OpenCall, written: list[Any]) -> None:
         if ids := tuple(entry[0] for entry in map(_taps.find, written) if entry):

@@ -80,7 +80,9 @@ class Randomness:
             self._writer.amend(call_id, "entropy", (bits,))
         return bits
 
-    def before_host_call(self, call_id: int, target: Target, draws: bool) -> object:
+    def before_host_call(
+        self, call_id: int, target: Target, draws: bool, given: Sequence[Any]
+    ) -> object:
         """Returns what `after_host_call` needs. SciPy shows only then whether it has drawn."""
         fingerprint = _global_fingerprint()
         if fingerprint != self._replays_fingerprint and fingerprint != self._read[0]:
@@ -88,7 +90,8 @@ class Randomness:
         if not draws:
             return fingerprint
         self._writer.amend(call_id, "uses_global_random", True)
-        if target.name not in _REPLACES_STATE:
+        # Without a seed, `seed()` refills the generator but keeps its position in it.
+        if target.name not in _REPLACES_STATE or all(value is None for value in given):
             self._catch_up(call_id, fingerprint)
         return True
 

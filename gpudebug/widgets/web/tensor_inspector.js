@@ -58,7 +58,10 @@ function heatMap(heat, onCell) {
   const marked = [...cells.keys()].filter((at) => !Number.isFinite(cells[at]));
   const ring = (at) => {
     const element = h("i.gd-ring", { style: `color: ${rgb(colourOf(cells[at]))}` });
-    return place(element, Math.floor(at / columns), at % columns);
+    const cell = [Math.floor(at / columns), at % columns];
+    // The cell inside a ring can be smaller than the pointer can hit.
+    element.addEventListener("click", () => onCell(cell));
+    return place(element, ...cell);
   };
   const side = (count, most) => clamp(count * MAP.largestCell, MAP.thinnest, most);
   const [width, height] = [side(columns, MAP.width), side(rows, MAP.height)];
