@@ -38,8 +38,7 @@ def test_a_blow_up_from_the_plot_to_the_value(lab):
 
     heat_map.click(position={"x": 0, "y": 0})
     expect(picked).not_to_have_text("inf")
-    ring = inspector.locator(".gd-ring").bounding_box()
-    lab.page.mouse.click(ring["x"] + ring["width"] / 2, ring["y"] + ring["height"] / 2)
+    inspector.locator(".gd-ring").click()
     expect(picked).to_have_text("inf")
 
     inspector.get_by_label("Index on axis 0").fill("0")
@@ -50,6 +49,7 @@ def test_a_blow_up_from_the_plot_to_the_value(lab):
     expect(inspector.locator(".gd-values tbody tr")).to_have_count(2)
     expect(inspector.locator(".gd-values .gd-alarm")).to_have_text("inf")
 
+    plot.scroll_into_view_if_needed()
     box = plot.bounding_box()
     lab.page.mouse.move(box["x"] + 60, box["y"] + 50)
     lab.page.mouse.down()
