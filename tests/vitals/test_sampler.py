@@ -1,3 +1,5 @@
+import gc
+import mmap
 import threading
 import time
 
@@ -61,9 +63,12 @@ def test_an_unsupported_field_hides_only_itself(field):
 
 
 def test_with_no_gpu_the_process_and_the_host_are_sampled_and_the_report_says_nothing_of_it():
+    gc.collect()
     with fake_nvml.installed(), gpudebug.record() as rec:
         before = last_samples(rec, "process")["rss_bytes"]
-        ballast = np.ones(64 << 20, np.uint8)
+        # Fresh pages: malloc could hand out memory that is resident already.
+        ballast = np.frombuffer(mmap.mmap(-1, 64 << 20), np.uint8)
+        ballast[:] = 1
         deadline = time.monotonic() + 0.1
         while time.monotonic() < deadline:
             pass
