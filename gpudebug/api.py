@@ -46,17 +46,27 @@ class record:
         started = Session(self._options, cell_key=f"{caller.f_code.co_filename}:{caller.f_lineno}")
         recording = Recording(started)
         self._running.append(started)
-        started.start(caller.f_globals, caller.f_code.co_filename)
-        return recording
+        try:
+            started.start(caller.f_globals, caller.f_code.co_filename)
+            return recording
+        except BaseException:  # an interrupt just after it started: no __exit__ will follow
+            self._running.pop().stop()
+            raise
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        started = self._running.pop()
-        if started.running:
+        started = self._running[-1]
+        try:
+            was_running = started.running
             started.stop(error)
-            if self._save:
-                Recording(started).save(self._save)
+        except KeyboardInterrupt:  # it may have come before `stop` could hold it back
+            started.stop(error)
+            raise
+        finally:
+            self._running.pop()
+        if was_running and self._save:
+            Recording(started).save(self._save)
 
 
 def check_destination(path: Path) -> None:
