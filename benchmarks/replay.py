@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.harness import print_row
 from gpudebug.replay.export import export_replay
 from tests.support import docstrings
-from tests.support.tracing import traced
+from tests.support.traced_calls import traced
 
 LOOP = """
 import numpy as np

@@ -9,7 +9,7 @@ import pandas as pd
 
 import gpudebug
 from benchmarks.harness import best_seconds, print_row
-from gpudebug.formats import progress
+from gpudebug import progress
 from gpudebug.formats.rmm import _rows
 from gpudebug.store.events import Action
 

@@ -6,10 +6,10 @@ import ml_dtypes
 import numpy as np
 
 from benchmarks.harness import best_seconds, print_row
-from gpudebug.analysis.statistics import host_statistics
-from gpudebug.capture.tensors.drivers import CupyDriver
+from gpudebug.analysis.tensors.statistics import host_statistics
 from gpudebug.capture.tensors.kernels import DeviceArray
 from gpudebug.capture.tensors.workspace import DeviceValues, Workspace
+from gpudebug.libraries.cupy.driver import CupyDriver
 
 DTYPES = ["f8", "f4", "f2", ml_dtypes.bfloat16, "c8", "c16", "i8", "i4", "i2", "u1"]
 

@@ -6,7 +6,7 @@ import timeit
 
 import gpudebug
 from benchmarks.harness import best_seconds, print_row
-from gpudebug.capture.monitor import Monitor
+from gpudebug.capture.vitals.monitor import Monitor
 from gpudebug.heap import nvml
 from gpudebug.views.vitals import vitals_html
 

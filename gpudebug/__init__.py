@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gpudebug.capture import vitals as _vitals  # noqa: F401  (prints the vitals at exit)
+from gpudebug.capture.vitals import registry as _vitals  # noqa: F401  (prints them at exit)
 from gpudebug.version import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from gpudebug.api import record as record
     from gpudebug.api import recover as recover
     from gpudebug.api import release as release
-    from gpudebug.capture.vitals import read_vitals as read_vitals
-    from gpudebug.capture.vitals import set_vital as set_vital
-    from gpudebug.capture.vitals import vitals_enabled as vitals_enabled
+    from gpudebug.capture.vitals.registry import read_vitals as read_vitals
+    from gpudebug.capture.vitals.registry import set_vital as set_vital
+    from gpudebug.capture.vitals.registry import vitals_enabled as vitals_enabled
     from gpudebug.errors import ErrorKind as ErrorKind
     from gpudebug.errors import GpudebugError as GpudebugError
     from gpudebug.errors import NonFiniteError as NonFiniteError
@@ -40,14 +40,14 @@ _HOMES = {
     "last": "gpudebug.api",
     "load": "gpudebug.api",
     "load_ipython_extension": "gpudebug.magics",
-    "read_vitals": "gpudebug.capture.vitals",
+    "read_vitals": "gpudebug.capture.vitals.registry",
     "record": "gpudebug.api",
     "recover": "gpudebug.api",
     "release": "gpudebug.api",
     "set_log_level": "gpudebug.log",
-    "set_vital": "gpudebug.capture.vitals",
+    "set_vital": "gpudebug.capture.vitals.registry",
     "unload_ipython_extension": "gpudebug.magics",
-    "vitals_enabled": "gpudebug.capture.vitals",
+    "vitals_enabled": "gpudebug.capture.vitals.registry",
 }
 __all__ = ["__version__"]
 __all__ += _HOMES

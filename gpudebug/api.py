@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from gpudebug.capture import history, session, survivors
+from gpudebug.capture.muting import muted
 from gpudebug.capture.options import Options
-from gpudebug.capture.session import Session, muted
+from gpudebug.capture.session import Session
 from gpudebug.errors import NotFoundError, UsageError
 from gpudebug.formats import registry
 from gpudebug.heap import releasing, search

@@ -8,8 +8,12 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpudebug.analysis import assertions, blocks, logs, nonfinite, segments, tensors, usage, vitals
-from gpudebug.capture.session import Session, muted
+from gpudebug.analysis import logs, vitals
+from gpudebug.analysis.memory import assertions, blocks, segments, usage
+from gpudebug.analysis.tensors import nonfinite
+from gpudebug.analysis.tensors.table import overflows_table, tensors_table
+from gpudebug.capture.muting import muted
+from gpudebug.capture.session import Session
 from gpudebug.formats import registry
 from gpudebug.store import archive
 from gpudebug.store.tensors.arrays import tensor_array
@@ -105,7 +109,7 @@ class Recording:
     @property
     def tensors(self) -> pd.DataFrame:
         """A row per input or output of a call, with its statistics."""
-        return self._table(tensors.tensors_table)
+        return self._table(tensors_table)
 
     def tensor(self, label: int) -> NDArray[Any]:
         """The values of the row of `tensors` with this index label, in their logical layout."""
@@ -118,7 +122,7 @@ class Recording:
     @property
     def overflows(self) -> pd.DataFrame:
         """A row per overflow that an Ascend dump's Opdebug files report."""
-        return self._table(tensors.overflows_table)
+        return self._table(overflows_table)
 
     # Views.
 

@@ -18,7 +18,13 @@ ENVIRONMENTS = {
     "oldest": ("python3.11", [*OLDEST, "ipykernel==6.*", "cupy-cuda13x==13.6.*"]),
     "newest": ("python3.13", ["cupy-cuda13x"]),
 }
-TESTS = ["tests/capture", "tests/magics", "tests/store", "tests/project/test_docs.py"]
+TESTS = [
+    "tests/capture",
+    "tests/libraries",
+    "tests/magics",
+    "tests/store",
+    "tests/project/test_docs.py",
+]
 
 
 def new_environment(python, folder):

@@ -10,13 +10,13 @@ from gpudebug.store.trace import Trace
 
 # Each is a function from a Trace to a list of Findings.
 FINDERS = [
-    "analysis.verdict:findings",
-    "analysis.nonfinite:findings",
-    "analysis.growth:findings",
-    "analysis.cluster:findings",
-    "analysis.segments:findings",
+    "analysis.diagnosis.verdict:findings",
+    "analysis.tensors.nonfinite:findings",
+    "analysis.diagnosis.growth:findings",
+    "analysis.memory.cluster:findings",
+    "analysis.memory.segments:findings",
     "analysis.calls:findings",
-    "analysis.tensors:findings",
+    "analysis.tensors.table:findings",
     "analysis.vitals:findings",
     "analysis.logs:findings",
 ]

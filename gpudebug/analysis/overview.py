@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from gpudebug.analysis.findings import Finding, Severity
-from gpudebug.analysis.ledger import ledger
-from gpudebug.analysis.lines import NO_LINE, OLDER, lines, source_line
-from gpudebug.analysis.usage import churn, usage
+from gpudebug.analysis.memory.ledger import ledger
+from gpudebug.analysis.memory.lines import NO_LINE, OLDER, lines, source_line
+from gpudebug.analysis.memory.usage import churn, usage
 from gpudebug.store.events import Action
 from gpudebug.store.tables.cluster import WORKERS
 from gpudebug.store.tables.context import NOTES

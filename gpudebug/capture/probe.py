@@ -15,13 +15,13 @@ PROBES = [
     "capture.probes.dask:DaskProbe",
     "capture.probes.diagnosis:DiagnosisProbe",
     "capture.probes.unseen:UnseenProbe",
-    "capture.probes.numpy:NumpyProbe",
-    "capture.probes.cupy:CupyProbe",
-    "capture.probes.rmm:RmmProbe",
-    "capture.probes.torch:TorchProbe",
+    "libraries.numpy.probe:NumpyProbe",
+    "libraries.cupy.probe:CupyProbe",
+    "libraries.rmm.probe:RmmProbe",
+    "libraries.torch.probe:TorchProbe",
     "capture.probes.tensors:TensorProbe",
-    "capture.probes.torch_tensors:TorchTensorProbe",
-    "capture.probes.api:ApiProbe",
+    "libraries.torch.tensor_probe:TorchTensorProbe",
+    "capture.probes.calls:CallsProbe",
 ]
 
 

@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 
 import wrapt
 
-from gpudebug.analysis.usage import MEMORY_ANALYSES
+from gpudebug.analysis.memory.usage import MEMORY_ANALYSES
 from gpudebug.capture import _recorder, history, interrupts
-from gpudebug.capture._recorder import muted as muted
+from gpudebug.capture.muting import muted
 from gpudebug.capture.options import Options
 from gpudebug.capture.probe import PROBES, Probe
 from gpudebug.capture.sources import Sources
@@ -286,10 +286,9 @@ class Session:
 def _load_ahead(options: Options) -> None:
     """What probes load on first use, so that a timeline does not open with a wait for it."""
     needed = {
-        "api.tracer": options.api,
+        "calls.tracer": options.api,
         "tensors.arrays": options.tensors,
         "tensors.log": options.tensors,
-        "tensors.torch_mode": options.tensors and "torch" in sys.modules,
     }
     with muted(), suppress(Exception):  # the probe meets the same failure, and notes it
         for module in filter(needed.get, needed):

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpudebug.analysis import origins
-from gpudebug.analysis.growth import MIN_BYTES
+from gpudebug.analysis.diagnosis.growth import MIN_BYTES
+from gpudebug.analysis.memory import origins
 from gpudebug.capture import history, session
 from gpudebug.store.trace import Trace
 

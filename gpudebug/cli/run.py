@@ -13,7 +13,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 from gpudebug.api import check_destination
-from gpudebug.capture.api import rewrite
+from gpudebug.capture.calls import rewrite
 from gpudebug.capture.options import NAMES, Options, add_flags, given_flags
 from gpudebug.capture.session import Session
 from gpudebug.errors import NotFoundError, UsageError

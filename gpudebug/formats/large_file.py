@@ -6,7 +6,7 @@ from collections.abc import Generator
 from pathlib import Path
 
 from gpudebug.errors import FormatError
-from gpudebug.formats.progress import Progress
+from gpudebug.progress import Progress
 from gpudebug.units import format_bytes
 
 GZIP_MAGIC = b"\x1f\x8b"

@@ -10,11 +10,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpudebug.analysis import blocks, vitals
-from gpudebug.analysis.ledger import ledger
-from gpudebug.analysis.lines import lines
+from gpudebug.analysis import vitals
+from gpudebug.analysis.memory import blocks
+from gpudebug.analysis.memory.ledger import ledger
+from gpudebug.analysis.memory.lines import lines
+from gpudebug.analysis.memory.usage import reserved_levels, usage
 from gpudebug.analysis.overview import space_name
-from gpudebug.analysis.usage import reserved_levels, usage
 from gpudebug.plugins import resolve
 from gpudebug.store.calls import has_calls
 from gpudebug.store.events import Action

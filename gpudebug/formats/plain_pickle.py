@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from gpudebug.errors import FormatError
 from gpudebug.formats import _plain_pickle
-from gpudebug.formats.progress import Progress
+from gpudebug.progress import Progress
 
 MAX_CONTAINERS = 50_000_000
 MAX_DEPTH = 64

@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from gpudebug.errors import FormatError
 from gpudebug.formats import large_file, plain_pickle
-from gpudebug.formats.progress import Progress
 from gpudebug.formats.torch_history.history import History, segments_by_device
 from gpudebug.formats.torch_history.state import State
+from gpudebug.progress import Progress
 from gpudebug.store.imported import events_of
 from gpudebug.store.tables.context import NOTES
 from gpudebug.store.trace import Trace

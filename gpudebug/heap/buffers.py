@@ -14,11 +14,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpudebug.heap import inert, rmm_resources
+from gpudebug.heap import inert
 from gpudebug.heap.graph import Graph
 from gpudebug.heap.handle import Handle
 from gpudebug.heap.roots import Tier
-from gpudebug.heap.tensors import torch_handles
+from gpudebug.libraries.rmm import resources as rmm_resources
+from gpudebug.libraries.torch.handles import torch_handles
 
 _NUMPY = ("host", "numpy", "host")
 _OURS = 1  # the place of the second of two NumPy spaces: that of arrays which gpudebug made

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpudebug.analysis.holders import grouped, listed, stale_sentences
-from gpudebug.analysis.origins import Source
-from gpudebug.heap import inert, pools, roots, states
+from gpudebug.analysis.diagnosis.holders import grouped, listed, stale_sentences
+from gpudebug.analysis.memory.origins import Source
+from gpudebug.heap import inert, roots, states
 from gpudebug.heap.roots import Root, Tier
 from gpudebug.heap.search import RELEASABLE, Search, Survey, searching, survey
+from gpudebug.libraries.cupy import pools
 from gpudebug.units import format_bytes
 
 

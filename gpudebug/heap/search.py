@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpudebug.analysis.holders import listed
-from gpudebug.analysis.origins import Source, origins
+from gpudebug.analysis.diagnosis.holders import listed
+from gpudebug.analysis.memory.origins import Source, origins
 from gpudebug.heap import inert, paths, roots, states
 from gpudebug.heap.buffers import Buffers, find_buffers
 from gpudebug.heap.graph import Graph

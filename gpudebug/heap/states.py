@@ -10,7 +10,9 @@ from typing import Any
 import pandas as pd
 import psutil
 
-from gpudebug.heap import cuda_driver, free_lists, inert, nvml, pools, rmm_resources
+from gpudebug.heap import cuda_driver, inert, nvml
+from gpudebug.libraries.cupy import free_lists, pools
+from gpudebug.libraries.rmm import resources as rmm_resources
 
 Row = dict[str, Any]
 _PER_THREAD_STREAM = 2

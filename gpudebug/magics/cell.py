@@ -13,7 +13,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from gpudebug import api
-from gpudebug.capture.session import muted
+from gpudebug.capture.muting import muted
 from gpudebug.magics import frontend, rewrite
 from gpudebug.magics.arguments import parse, usage_errors
 from gpudebug.magics.header import parser_for

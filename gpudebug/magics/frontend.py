@@ -7,11 +7,11 @@ from gpudebug.store.trace import Trace
 from gpudebug.views.text import report_text
 
 
-class View(Protocol):
+class CellDisplay(Protocol):
     def finish(self, trace: Trace) -> None: ...
 
 
-ViewMaker = Callable[[Callable[[], Trace], str | None], View]
+DisplayMaker = Callable[[Callable[[], Trace], str | None], CellDisplay]
 
 
 class TextView:
@@ -26,7 +26,7 @@ def is_notebook(shell: Any) -> bool:
     return getattr(shell, "kernel", None) is not None
 
 
-def cell_view(shell: Any) -> ViewMaker:
+def cell_view(shell: Any) -> DisplayMaker:
     if not is_notebook(shell):
         return TextView
     from gpudebug.widgets.app import CellView

@@ -34,7 +34,7 @@ class MemoryMagics(Magics):
     @line_magic
     def gpu_holders(self, line: str) -> None:
         from gpudebug.capture import survivors
-        from gpudebug.capture.session import muted
+        from gpudebug.capture.muting import muted
         from gpudebug.views.holders import holders_text
 
         limit = parse(HOLDERS, line).n

@@ -45,7 +45,7 @@ class CallTaps(ast.NodeTransformer):
         traced = any(s.options.api for s in session.active) or (typed and _asks_for_calls(typed))
         if not (traced or any(map(_starts_tracing_calls, ast.walk(node)))):
             return node
-        from gpudebug.capture.api import rewrite
+        from gpudebug.capture.calls import rewrite
 
         header = [node.body.pop(0)] if typed else []
         tapped = rewrite(node)

@@ -11,8 +11,9 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 from gpudebug.api import check_destination
+from gpudebug.capture.muting import muted
 from gpudebug.capture.options import Options
-from gpudebug.capture.session import Session, muted
+from gpudebug.capture.session import Session
 from gpudebug.errors import GpudebugError, StorageError
 from gpudebug.log import get_logger
 from gpudebug.magics import frontend
@@ -31,7 +32,7 @@ class TracedCell:
         self._request = read_request(self._lines)
         self._title = f"In[{count}]"
         self._key = cell_id or hashlib.sha256(typed.encode(errors="replace")).hexdigest()[:16]
-        self._view: frontend.View | None = None
+        self._view: frontend.CellDisplay | None = None
         options = {**self._request.options, "allocations": self._request.magics != {"vitals"}}
         if "dask" in options:
             if options["dask"] not in shell.user_ns:
@@ -75,7 +76,7 @@ class TracedCell:
                 view = self._view or frontend.TextView(self.session.snapshot, self._key)
                 view.finish(self.session.snapshot())
 
-    def _import_view(self) -> frontend.ViewMaker | None:
+    def _import_view(self) -> frontend.DisplayMaker | None:
         """Before the recording starts, so that it does not begin with our imports."""
         if not self._request.quiet:
             with _faults_printed("load its widget"):

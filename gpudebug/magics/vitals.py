@@ -33,8 +33,8 @@ class VitalsMagics(Magics):
     @line_magic
     def vitals(self, line: str) -> None:
         global _panel
-        from gpudebug.capture.monitor import Monitor
-        from gpudebug.capture.session import muted
+        from gpudebug.capture.muting import muted
+        from gpudebug.capture.vitals.monitor import Monitor
         from gpudebug.views.vitals import vitals_text
 
         arguments = parse(PARSER, line)
@@ -70,7 +70,7 @@ class VitalsCellView:
     """It follows the registry and never reads the recording, so its cost does not grow."""
 
     def __init__(self, snapshot: Callable[[], "Trace"], key: object) -> None:
-        from gpudebug.capture.monitor import Monitor
+        from gpudebug.capture.vitals.monitor import Monitor
 
         self._monitor = Monitor(sample=False)
         self._live = None

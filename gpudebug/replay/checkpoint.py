@@ -15,6 +15,7 @@ from gpudebug.replay.scenario import Scenario
 from gpudebug.replay.sources import Sources
 from gpudebug.replay.verify import Judge
 from gpudebug.store.calls import (
+    ArrayView,
     Build,
     Call,
     CallLog,
@@ -24,7 +25,6 @@ from gpudebug.store.calls import (
     Saved,
     Step,
     Target,
-    View,
 )
 from gpudebug.store.trace import Bytes, map_file
 
@@ -78,7 +78,7 @@ def start_from(log: CallLog, goal: Goal, cut: int, sources: Sources, timeout: fl
                 data, first = Saved(base + buffer["offset"], size), (i, offset)
                 restored.append(Load(i, data, size, offset=offset, snapshot=REASON))
             else:
-                restored.append(View(i, first[0], offset - first[1]))
+                restored.append(ArrayView(i, first[0], offset - first[1]))
     for i, (offset, nbytes) in pickled.items():
         value = Pickled(Saved(base + offset, nbytes))
         if i == GLOBAL_RANDOM:

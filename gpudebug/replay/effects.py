@@ -1,7 +1,7 @@
 """Which objects share state, and which calls change it."""
 
 from gpudebug.replay.steps import defined_by, is_cupy, is_method, used_by, written_by
-from gpudebug.store.calls import Build, Call, CallLog, Form, Object, Ref, Step, View
+from gpudebug.store.calls import ArrayView, Build, Call, CallLog, Form, Object, Ref, Step
 
 _UNINITIALISED = {"empty", "empty_like", "ndarray", "empty_pinned", "empty_like_pinned"}
 _UNINITIALISED |= {"masked_all", "masked_all_like", "recarray", "chararray"}
@@ -30,7 +30,7 @@ class Effects:
             new = defined_by(step, log)
             for i in new:
                 self._owners.setdefault(log.objects[i].storage, i if _covers(step) else -1)
-            if type(step) is View:
+            if type(step) is ArrayView:
                 self._join([step.object, step.of])
             elif type(step) is Call or type(step) is Build:
                 self._join_holders([log.objects[i] for i in (*used_by(step), *new)])

@@ -15,6 +15,7 @@ from gpudebug.replay.sources import Sources
 from gpudebug.replay.statements import Statements
 from gpudebug.replay.text import is_name, one_line
 from gpudebug.store.calls import (
+    ArrayView,
     Bind,
     Build,
     Call,
@@ -27,7 +28,6 @@ from gpudebug.store.calls import (
     Release,
     Site,
     Step,
-    View,
     refs,
 )
 from gpudebug.store.calls.digests import FINAL_SAMPLE
@@ -117,7 +117,7 @@ class _Generator:
                 return ahead
         return len(all_steps)
 
-    def _bring_in(self, step: Load | View | Fill | Build | Overwrite) -> None:
+    def _bring_in(self, step: Load | ArrayView | Fill | Build | Overwrite) -> None:
         first, *rest = self._statements.data(step)
         reason = one_line(_snapshot_reason(step))
         if reason:

@@ -9,7 +9,7 @@ from gpudebug.errors import FormatError
 from gpudebug.replay import prelude
 from gpudebug.replay.steps import defined_by
 from gpudebug.replay.text import is_name
-from gpudebug.store.calls import Bind, Build, CallLog, Load, Object, Release, View
+from gpudebug.store.calls import ArrayView, Bind, Build, CallLog, Load, Object, Release
 
 # A variable of the user's with one of these names gets it only at the very end of the replay.
 RESERVED = frozenset(
@@ -109,7 +109,9 @@ class Names:
                 position += 1
                 for object_id in defined_by(step, log):
                     self._born[object_id] = position
-                if isinstance(step, Load | View | Build) and (name := _name_from_path(step.name)):
+                if isinstance(step, Load | ArrayView | Build) and (
+                    name := _name_from_path(step.name)
+                ):
                     self._wanted[step.object] = name
         self._wanted = local_names | self._wanted
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from gpudebug.replay.effects import Effects, changes_form, is_generator, may_hold_arrays
 from gpudebug.replay.scenario import keeping
 from gpudebug.replay.steps import blocks, defined_by, is_cupy, is_method, used_by
-from gpudebug.store.calls import Bind, Call, CallLog, Fill, Object, Release, Step, View
+from gpudebug.store.calls import ArrayView, Bind, Call, CallLog, Fill, Object, Release, Step
 
 GLOBAL_RANDOM = -1 << 62  # stands for the state of the libraries' global generators
 
@@ -49,7 +49,7 @@ class Slicer:
         ):
             stuck.add(GLOBAL_RANDOM)  # CuPy's generator has no state to save
         # These reach into a buffer beyond the arrays that are alive at the cut.
-        stuck |= {state(x.of) for x in steps[cut:] if cut and isinstance(x, View | Fill)}
+        stuck |= {state(x.of) for x in steps[cut:] if cut and isinstance(x, ArrayView | Fill)}
         while True:
             found = self._walk_back(goal, cut, stuck)
             # What the steps before the cut still make must not be restored as well.

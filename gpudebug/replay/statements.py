@@ -9,6 +9,7 @@ from gpudebug.replay.literals import Code, Literals
 from gpudebug.replay.names import Names
 from gpudebug.replay.text import is_name
 from gpudebug.store.calls import (
+    ArrayView,
     Build,
     Call,
     CallLog,
@@ -23,7 +24,6 @@ from gpudebug.store.calls import (
     Saved,
     Target,
     Value,
-    View,
     refs,
 )
 
@@ -44,7 +44,9 @@ class Statements:
 
     def __init__(self, log: CallLog, names: Names, literals: Literals) -> None:
         self._objects, self._names, self._code = log.objects, names, literals
-        self._shared = {log.objects[step.of].storage for step in log.steps if type(step) is View}
+        self._shared = {
+            log.objects[step.of].storage for step in log.steps if type(step) is ArrayView
+        }
 
     def call(self, call: Call, new: list[int]) -> list[str]:
         """The statement that makes the call, then any that take its result apart."""
@@ -83,12 +85,12 @@ class Statements:
             return f"{item} = {code.value(args[2])}"
         return f"del {item}" if call.target.form is Form.DELITEM else item
 
-    def data(self, step: Load | View | Fill | Build | Overwrite) -> list[str]:
+    def data(self, step: Load | ArrayView | Fill | Build | Overwrite) -> list[str]:
         code = self._code
         match step:
             case Load():
                 return self._load(step)
-            case View():
+            case ArrayView():
                 return self._define_view(step.object, Ref(step.of), step.delta)
             case Fill():
                 return [self._load_into(Ref(step.of), step.delta, step.data)]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gpudebug.replay.text import one_line
 from gpudebug.store.calls import (
+    ArrayView,
     Build,
     Call,
     CallLog,
@@ -16,7 +17,6 @@ from gpudebug.store.calls import (
     Overwrite,
     Ref,
     Step,
-    View,
     refs,
 )
 
@@ -31,13 +31,13 @@ def defined_by(step: Step, log: CallLog) -> Sequence[int]:
         found = (step.result.id,) if type(step.result) is Ref else dict.fromkeys(refs(step.result))
         new = [i for i in found if log.objects[i].made_by == step.id]
         return new if step.id >= 0 else [i for i in new if i not in used_by(step)]
-    return (step.object,) if isinstance(step, Load | View | Build) else ()
+    return (step.object,) if isinstance(step, Load | ArrayView | Build) else ()
 
 
 def used_by(step: Step) -> Sequence[int]:
     if type(step) is Call:
         return () if step.skipped else list(refs((step.args, step.kwargs)))
-    if isinstance(step, View | Fill):
+    if isinstance(step, ArrayView | Fill):
         return (step.of,)
     if type(step) is Build:
         return list(refs(step.value))

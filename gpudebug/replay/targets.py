@@ -62,7 +62,7 @@ def _at_call(whole: Scenario, call: Call) -> tuple[Scenario, Goal]:
 
 
 def _at_first_nonfinite(whole: Scenario, trace: Trace) -> tuple[Scenario, Goal]:
-    row = resolve("analysis.nonfinite:first_nonfinite")(trace)
+    row = resolve("analysis.tensors.nonfinite:first_nonfinite")(trace)
     if row is None:
         raise UsageError(
             "The recording shows no NaN or inf. They are looked for by %%trace_tensors, "

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from gpudebug.errors import FormatError
 from gpudebug.plugins import resolve
-from gpudebug.store import journal, logs
+from gpudebug.store import journal, recorder_files
 from gpudebug.store.cache import META, Entry
 from gpudebug.store.filenames import is_user_file
 from gpudebug.store.files import atomic_write
@@ -86,12 +86,14 @@ def _damage_reported(path: Path) -> Iterator[None]:
 def _read(entry: Entry, meta: dict[str, Any] | None) -> Trace:
     path = entry.path
     # Whatever a record refers to was written before it, so read in the opposite order.
-    event_count = logs.count_records(path / "events.bin", logs.EVENT)
-    events = logs.read_events(path / "events.bin", event_count, entry)
-    reserved = pd.DataFrame(logs.read_records(path / "reserved.bin", logs.RESERVED))
-    lanes = pd.DataFrame(logs.read_records(path / "lanes.bin", logs.LANE))
-    frames = logs.read_records(path / "stacks.bin", logs.STACK)
-    codes = logs.read_codes(path / "codes.bin")
+    event_count = recorder_files.count_records(path / "events.bin", recorder_files.EVENT)
+    events = recorder_files.read_events(path / "events.bin", event_count, entry)
+    reserved = pd.DataFrame(
+        recorder_files.read_records(path / "reserved.bin", recorder_files.RESERVED)
+    )
+    lanes = pd.DataFrame(recorder_files.read_records(path / "lanes.bin", recorder_files.LANE))
+    frames = recorder_files.read_records(path / "stacks.bin", recorder_files.STACK)
+    codes = recorder_files.read_codes(path / "codes.bin")
     sizes = {file: file.stat().st_size for file in path.glob(f"*{journal.SUFFIX}")}
 
     def take_rows(schema: Schema) -> list[dict[str, Any]]:

@@ -5,10 +5,10 @@ from typing import Any
 
 import pandas as pd
 
-from gpudebug.analysis.diff import diff_lines, diff_spaces
 from gpudebug.analysis.findings import Finding, Severity
+from gpudebug.analysis.memory.diff import diff_lines, diff_spaces
 from gpudebug.analysis.overview import space_name
-from gpudebug.formats.dumps.compare import compare_tensors, describe
+from gpudebug.analysis.tensors.compare import compare_tensors, describe
 from gpudebug.store.tables.memory import SPACE
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_count, format_line

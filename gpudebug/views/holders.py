@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable
 
-from gpudebug.analysis import balance
-from gpudebug.analysis.findings import Finding, Severity
-from gpudebug.analysis.holders import (
+from gpudebug.analysis.diagnosis import balance
+from gpudebug.analysis.diagnosis.holders import (
     grouped,
     printable,
     release_advice,
     stale_sentences,
     trifling_bytes,
 )
-from gpudebug.analysis.origins import Source
+from gpudebug.analysis.findings import Finding, Severity
+from gpudebug.analysis.memory.origins import Source
 from gpudebug.heap import search, states
 from gpudebug.store.tables.diagnosis import DEVICE_STATES, POOL_STATES
 from gpudebug.units import format_bytes, format_count

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpudebug.analysis.lines import stack
+from gpudebug.analysis.memory.lines import stack
 from gpudebug.analysis.timeline.chart import Chart
 from gpudebug.analysis.timeline.selection import Moment, Stretch, selection_table
 from gpudebug.store.trace import Trace

@@ -7,7 +7,7 @@ import numpy as np
 from pygments.lexers.python import PythonLexer
 from pygments.token import Token, is_token_subtype
 
-from gpudebug.analysis.lines import OLDER, lines, source_texts
+from gpudebug.analysis.memory.lines import OLDER, lines, source_texts
 from gpudebug.analysis.timeline.chart import Chart
 
 MAX_WHOLE_LINES = 150  # of a longer cell or script, only the lines with memory are listed

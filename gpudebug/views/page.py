@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from gpudebug.analysis.blocks import allocation_seqs
-from gpudebug.analysis.lines import lines, source_line
-from gpudebug.analysis.sparklines import board_of
+from gpudebug.analysis.memory.blocks import allocation_seqs
+from gpudebug.analysis.memory.lines import lines, source_line
 from gpudebug.analysis.timeline.chart import AXES, Axis, Chart
 from gpudebug.analysis.timeline.scopes import find_scope, scopes
 from gpudebug.analysis.timeline.selection import matching
+from gpudebug.analysis.timeline.sparklines import board_of
 from gpudebug.store.files import atomic_write
 from gpudebug.store.tables.memory import STACKS
 from gpudebug.store.trace import Trace

@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 from gpudebug.analysis.logs import severities
-from gpudebug.analysis.tensors import public_rows
+from gpudebug.analysis.tensors.table import public_rows
 from gpudebug.replay.table import calls_table
 from gpudebug.store.calls import has_calls
 from gpudebug.store.tables.logs import LOGS

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpudebug.analysis.segments import SegmentMap
+from gpudebug.analysis.memory.segments import SegmentMap
 from gpudebug.analysis.timeline.bands import Band
 from gpudebug.units import format_bytes, format_count, format_line
 from gpudebug.views.palette import band_colour

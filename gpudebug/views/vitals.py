@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from html import escape
 
-from gpudebug.analysis.sparklines import MAX_SERIES, Board, Series
+from gpudebug.analysis.timeline.sparklines import MAX_SERIES, Board, Series
 from gpudebug.analysis.vitals import as_number, format_number, format_value
 from gpudebug.units import format_duration
 

@@ -13,8 +13,8 @@ import pandas as pd
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 
-from gpudebug.analysis.blocks import blocks_table
-from gpudebug.capture.session import muted
+from gpudebug.analysis.memory.blocks import blocks_table
+from gpudebug.capture.muting import muted
 from gpudebug.log import get_logger
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes

@@ -7,7 +7,7 @@ import anywidget
 import traitlets
 from pygments.lexers.python import PythonLexer
 
-from gpudebug.capture.session import muted
+from gpudebug.capture.muting import muted
 from gpudebug.replay.program import Line
 from gpudebug.replay.table import Listing
 from gpudebug.views.assets import bundle

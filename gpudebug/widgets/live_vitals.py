@@ -5,8 +5,8 @@ from typing import Any
 
 from IPython.display import display
 
-from gpudebug.analysis.sparklines import Board
-from gpudebug.capture.monitor import Monitor
+from gpudebug.analysis.timeline.sparklines import Board
+from gpudebug.capture.vitals.monitor import Monitor
 from gpudebug.units import format_duration
 from gpudebug.views.vitals import vitals_html, vitals_text
 from gpudebug.widgets.panel import close_tree

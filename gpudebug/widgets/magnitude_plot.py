@@ -7,8 +7,8 @@ import anywidget
 import pandas as pd
 import traitlets
 
-from gpudebug.analysis.tensor_pictures import magnitudes
-from gpudebug.capture.session import muted
+from gpudebug.analysis.tensors.pictures import magnitudes
+from gpudebug.capture.muting import muted
 from gpudebug.store.tensors.dtypes import float_limits
 from gpudebug.views.assets import bundle
 from gpudebug.widgets.tensor_inspector import WEB

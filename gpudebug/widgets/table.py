@@ -9,7 +9,7 @@ import anywidget
 import pandas as pd
 import traitlets
 
-from gpudebug.capture.session import muted
+from gpudebug.capture.muting import muted
 from gpudebug.views.assets import bundle
 from gpudebug.views.paging import Column, Pager
 

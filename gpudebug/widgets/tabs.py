@@ -10,7 +10,7 @@ import anywidget
 import ipywidgets
 
 from gpudebug.analysis.timeline.scopes import scopes
-from gpudebug.capture.session import muted
+from gpudebug.capture.muting import muted
 from gpudebug.log import get_logger
 from gpudebug.plugins import resolve_all
 from gpudebug.store.trace import Trace

@@ -11,11 +11,11 @@ import pandas as pd
 import traitlets
 from numpy.typing import NDArray
 
-from gpudebug.analysis import tensor_pictures as pictures
-from gpudebug.analysis.lines import source_line
-from gpudebug.analysis.statistics import is_numeric
-from gpudebug.analysis.tensor_pictures import Plane
-from gpudebug.capture.session import muted
+from gpudebug.analysis.memory.lines import source_line
+from gpudebug.analysis.tensors import pictures
+from gpudebug.analysis.tensors.pictures import Plane
+from gpudebug.analysis.tensors.statistics import is_numeric
+from gpudebug.capture.muting import muted
 from gpudebug.errors import GpudebugError
 from gpudebug.store.tables.tensors import TENSORS, parse_shape, records
 from gpudebug.store.tensors.arrays import HOW_TO_KEEP, kept_array, tensor_title

@@ -11,13 +11,13 @@ import anywidget
 import pandas as pd
 import traitlets
 
-from gpudebug.analysis.blocks import blocks_table
-from gpudebug.analysis.lines import lines
+from gpudebug.analysis.memory.blocks import blocks_table
+from gpudebug.analysis.memory.lines import lines
 from gpudebug.analysis.timeline.bands import Band, Filters
 from gpudebug.analysis.timeline.chart import Axis, Chart
 from gpudebug.analysis.timeline.scopes import find_scope
 from gpudebug.analysis.timeline.selection import Moment, Stretch, selection_table
-from gpudebug.capture.session import muted
+from gpudebug.capture.muting import muted
 from gpudebug.log import get_logger
 from gpudebug.store.trace import Trace
 from gpudebug.units import parse_bytes

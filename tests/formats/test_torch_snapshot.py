@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import gpudebug
-from gpudebug.analysis.segments import findings, segments_table
+from gpudebug.analysis.memory.segments import findings, segments_table
 from gpudebug.errors import FormatError
 from gpudebug.formats import plain_pickle, torch_snapshot
 from gpudebug.store.tables.segments import DEVICE_FREE

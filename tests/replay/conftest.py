@@ -46,7 +46,7 @@ def export(request, tmp_path, monkeypatch):
 @pytest.fixture
 def replay(export, tmp_path, monkeypatch):
     """Traces code, and exports it. The result also has the replay's `code`, less its set-up."""
-    from tests.support.tracing import traced
+    from tests.support.traced_calls import traced
 
     monkeypatch.chdir(tmp_path)
 

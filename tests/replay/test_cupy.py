@@ -10,7 +10,7 @@ from tests.support import cuda_on_host
 from tests.support.random_programs import random_program
 from tests.support.replays import FAULTY_KERNELS
 from tests.support.subprocesses import start_python
-from tests.support.tracing import traced
+from tests.support.traced_calls import traced
 
 BEFORE = """
 import cupy as cp

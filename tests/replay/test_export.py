@@ -20,7 +20,7 @@ from gpudebug.store.calls import Bind, Load, Named, Raised, read_calls
 from gpudebug.store.tables.context import SOURCES
 from gpudebug.store.trace import Trace
 from tests.support.subprocesses import run_cli
-from tests.support.tracing import traced
+from tests.support.traced_calls import traced
 
 BEFORE = "import numpy as np\nw = np.arange(4.0)"
 SOURCE = "x = np.sin(w) + 1\nnp.add(x, w, out=x)\nfor i in range(3):\n    x *= 2\n"

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from gpudebug.store.calls import Named, Raised, read_calls
-from tests.support.tracing import traced
+from tests.support.traced_calls import traced
 
 CHAIN = "import numpy as np\na = np.arange(5000.0)\nb = a + 1\nc = b * 2\n"
 

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from gpudebug.analysis import blocks, usage
+from gpudebug.analysis.memory import blocks, usage
 from gpudebug.store.events import Action, Events
 from gpudebug.store.merge import merge_traces
 from gpudebug.store.schema import Schema

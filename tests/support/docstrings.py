@@ -117,7 +117,7 @@ def replay_examples(folder, every=1, skip=()):
 
 def _replay_example(name, source, folder, tally):
     from gpudebug.replay.export import export_replay
-    from tests.support.tracing import traced
+    from tests.support.traced_calls import traced
 
     run = traced(source)
     if run.error is not None:

@@ -60,7 +60,7 @@ def _library(dtype):
 
 def install(monkeypatch):
     """The real launch still goes to cuda_on_host, which keeps its rules and counts."""
-    from gpudebug.capture.tensors.drivers import CupyDriver
+    from gpudebug.libraries.cupy.driver import CupyDriver
 
     real = CupyDriver.launch
 

@@ -29,7 +29,7 @@ def calls_only():
     """Leaves out the probes that a replay has no use for, which cost most of a tiny recording."""
     from gpudebug.capture import session
 
-    wanted = [name for name in session.PROBES if name.endswith((":ApiProbe", ":TensorProbe"))]
+    wanted = [name for name in session.PROBES if name.endswith((":CallsProbe", ":TensorProbe"))]
     return mock.patch.object(session, "PROBES", wanted)
 
 

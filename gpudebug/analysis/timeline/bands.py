@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpudebug.analysis.ledger import ledger
-from gpudebug.analysis.lines import OLDER, lines
+from gpudebug.analysis.memory.ledger import ledger
+from gpudebug.analysis.memory.lines import OLDER, lines
 from gpudebug.analysis.timeline.curve import SIZE_CLASSES, Banding, Totals
 from gpudebug.analysis.timeline.scopes import Scope
 from gpudebug.errors import UsageError

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpudebug.analysis.ledger import ledger
+from gpudebug.analysis.memory.ledger import ledger
+from gpudebug.analysis.memory.usage import reserved_levels
 from gpudebug.analysis.timeline import bands, curve
 from gpudebug.analysis.timeline.bands import Band, Filters
 from gpudebug.analysis.timeline.curve import Banding, Curve, Ints
 from gpudebug.analysis.timeline.scopes import Scope, worker_scopes
-from gpudebug.analysis.usage import reserved_levels
 from gpudebug.errors import UsageError
 from gpudebug.store.trace import Trace
 

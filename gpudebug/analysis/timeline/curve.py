@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gpudebug.analysis.ledger import Ledger
+from gpudebug.analysis.memory.ledger import Ledger
 from gpudebug.analysis.timeline import _scan
 
 SIZE_CLASSES = 64  # a size's class is the position of its highest bit

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpudebug.analysis.ledger import ledger
-from gpudebug.analysis.lines import lines
+from gpudebug.analysis.memory.ledger import ledger
+from gpudebug.analysis.memory.lines import lines
 from gpudebug.analysis.timeline.chart import Axis, Chart, Floats
 from gpudebug.store.events import Action
 from gpudebug.store.tables.logs import LOGS, SEVERITY

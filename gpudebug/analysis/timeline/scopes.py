@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpudebug.analysis.usage import usage
+from gpudebug.analysis.memory.usage import usage
 from gpudebug.errors import UsageError
 from gpudebug.store.tables.memory import SPACE
 from gpudebug.store.trace import Trace

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpudebug.analysis.blocks import allocation_seqs, blocks_table
+from gpudebug.analysis.memory.blocks import allocation_seqs, blocks_table
 from gpudebug.analysis.timeline.bands import older_bands
 from gpudebug.analysis.timeline.chart import Axis, Chart
 from gpudebug.analysis.timeline.curve import Ints

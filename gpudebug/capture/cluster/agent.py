@@ -11,10 +11,12 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from gpudebug.capture import history, vitals
+from gpudebug.capture import history
 from gpudebug.capture.cluster.tasks import TaskTagger
+from gpudebug.capture.muting import muted
 from gpudebug.capture.options import Options
-from gpudebug.capture.session import Session, muted
+from gpudebug.capture.session import Session
+from gpudebug.capture.vitals import registry as vitals
 from gpudebug.store import archive, cache, folder
 from gpudebug.store.cluster import with_tasks
 

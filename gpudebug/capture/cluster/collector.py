@@ -8,12 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from gpudebug.capture import vitals
 from gpudebug.capture.cluster import agent, plugins
 from gpudebug.capture.cluster.agent import Message
 from gpudebug.capture.cluster.link import Link, NoAnswer
 from gpudebug.capture.probes.vitals import SPACING
 from gpudebug.capture.session import Session
+from gpudebug.capture.vitals import registry as vitals
 from gpudebug.errors import UsageError
 from gpudebug.store.cluster import BLOB_FOLDER, WORKER_UPDATES, WORKER_VITALS
 from gpudebug.version import VERSION

@@ -7,13 +7,14 @@ from typing import Any
 
 import pandas as pd
 
-from gpudebug.analysis.failures import is_out_of_memory
-from gpudebug.analysis.growth import MIN_BYTES, growing_lines
-from gpudebug.analysis.holders import grouped, records
-from gpudebug.analysis.ledger import ledger
+from gpudebug.analysis.diagnosis.failures import is_out_of_memory
+from gpudebug.analysis.diagnosis.growth import MIN_BYTES, growing_lines
+from gpudebug.analysis.diagnosis.holders import grouped, records
+from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.capture import survivors
 from gpudebug.capture.probe import Probe
-from gpudebug.heap import free_lists, pools, search, states
+from gpudebug.heap import search, states
+from gpudebug.libraries.cupy import free_lists, pools
 from gpudebug.store.events import Action
 from gpudebug.store.filenames import is_user_file
 from gpudebug.store.schema import Schema

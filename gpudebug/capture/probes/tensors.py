@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from gpudebug.capture.probe import Probe
 
 if TYPE_CHECKING:
-    from gpudebug.capture.api.observer import Observer
+    from gpudebug.capture.calls.observer import Observer
     from gpudebug.capture.tensors.log import TensorLog
 
 

@@ -1,9 +1,9 @@
 """Turns vitals on, samples, and writes the history."""
 
-from gpudebug.capture import vitals
-from gpudebug.capture.gauges import Sampler
 from gpudebug.capture.probe import Probe
-from gpudebug.capture.vitals import Vital
+from gpudebug.capture.vitals import registry as vitals
+from gpudebug.capture.vitals.gauges import Sampler
+from gpudebug.capture.vitals.registry import Vital
 from gpudebug.heap import nvml
 from gpudebug.store.tables.vitals import VITALS
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from gpudebug.analysis.nonfinite.calls import Call, HostValues, Role, Tensor, Values
-from gpudebug.analysis.nonfinite.operations import role_of
-from gpudebug.analysis.statistics import host_statistics, is_numeric
-from gpudebug.capture.api.observer import ObservedCall, Operand
-from gpudebug.capture.tensors.drivers import CupyDriver
+from gpudebug.analysis.tensors.nonfinite.calls import HostValues, MeasuredCall, Role, Tensor, Values
+from gpudebug.analysis.tensors.nonfinite.operations import role_of
+from gpudebug.analysis.tensors.statistics import host_statistics, is_numeric
+from gpudebug.capture.calls.observer import ObservedCall, Operand
 from gpudebug.capture.tensors.kernels import DeviceArray
 from gpudebug.capture.tensors.log import TensorLog
-from gpudebug.capture.tensors.places import line_spells_nonfinite
+from gpudebug.capture.tensors.user_frames import line_spells_nonfinite
+from gpudebug.libraries.cupy.driver import CupyDriver
 from gpudebug.store.calls import Form
 
 MAX_ITEMS_SCANNED = 1000  # in the lists among a call's arguments
@@ -47,7 +47,7 @@ class ArrayObserver:
         target, site = observed.target, observed.site
         op, role = _identify(observed)
         region = _region(observed)
-        call = Call(observed.call_id, op, role, site.filename, site.lineno, [])
+        call = MeasuredCall(observed.call_id, op, role, site.filename, site.lineno, [])
         for operand in _read_operands(observed, role, region is not None):
             if tensor := self._tensor(operand, operand.array, operand.written or operand.reusable):
                 call.inputs.append(tensor)
@@ -160,7 +160,7 @@ def _read_operands(observed: ObservedCall, role: Role, has_region: bool) -> list
     return inputs
 
 
-def _scan_arguments(observed: ObservedCall, call: Call) -> None:
+def _scan_arguments(observed: ObservedCall, call: MeasuredCall) -> None:
     """Finds the Python numbers, and whether there is data that is not among the inputs."""
     arrays = {id(operand.array) for operand in observed.inputs}
     indexing = observed.target.form in (Form.GETITEM, Form.SETITEM)

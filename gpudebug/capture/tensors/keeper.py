@@ -1,7 +1,7 @@
 """Chooses the calls whose tensors are kept, and writes them to the recording within its budget."""
 
-from gpudebug.analysis.nonfinite.calls import Call, Tensor
-from gpudebug.analysis.nonfinite.operations import spellings
+from gpudebug.analysis.tensors.nonfinite.calls import MeasuredCall, Tensor
+from gpudebug.analysis.tensors.nonfinite.operations import spellings
 from gpudebug.capture.session import Session
 from gpudebug.errors import StorageError
 from gpudebug.formats import dumps
@@ -24,7 +24,7 @@ class Keeper:
     def may_select(self) -> bool:
         return not self._exhausted
 
-    def selects(self, call: Call, ordinal: int) -> bool:
+    def selects(self, call: MeasuredCall, ordinal: int) -> bool:
         if self._exhausted:
             return False
         options = self._options

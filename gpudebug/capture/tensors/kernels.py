@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpudebug.analysis.statistics import Statistics, byte_values
+from gpudebug.analysis.tensors.statistics import Statistics, byte_values
 
 MEASURE, GATHER = "gpudebug_measure", "gpudebug_gather"
 THREADS = 256

@@ -5,11 +5,18 @@ import threading
 from collections import Counter, deque
 from collections.abc import Hashable
 
-from gpudebug.analysis.nonfinite.calls import INF, NAN, Call, HostValues, Role, Tensor
-from gpudebug.analysis.nonfinite.lineage import Lineage
-from gpudebug.analysis.nonfinite.origins import Cause, Origin, explanation
+from gpudebug.analysis.tensors.nonfinite.calls import (
+    INF,
+    NAN,
+    HostValues,
+    MeasuredCall,
+    Role,
+    Tensor,
+)
+from gpudebug.analysis.tensors.nonfinite.lineage import Lineage
+from gpudebug.analysis.tensors.nonfinite.origins import Cause, Origin, explanation
 from gpudebug.capture.session import Session
-from gpudebug.capture.tensors.drivers import is_sticky
+from gpudebug.capture.tensors.driver import is_sticky
 from gpudebug.capture.tensors.keeper import Keeper
 from gpudebug.capture.tensors.meter import Meter
 from gpudebug.capture.tensors.workspace import DeviceValues
@@ -35,7 +42,7 @@ class TensorLog:
         self._keeper = Keeper(session)
         self._lineage = Lineage()
         self._lock = threading.RLock()
-        self._waiting: deque[Call] = deque()
+        self._waiting: deque[MeasuredCall] = deque()
         self._steps: Counter[Hashable] = Counter()
         self._begun = 0
         self._kept_for: set[Hashable] = set()
@@ -52,7 +59,7 @@ class TensorLog:
             self._steps[site] += 1
             self._begun += 1
 
-    def before(self, call: Call, site: Hashable, indexing: bool = False) -> None:
+    def before(self, call: MeasuredCall, site: Hashable, indexing: bool = False) -> None:
         with self._lock:
             if self._closed:
                 return
@@ -69,7 +76,7 @@ class TensorLog:
             for tensor in lost:
                 tensor.values = None
 
-    def after(self, call: Call) -> None:
+    def after(self, call: MeasuredCall) -> None:
         """Raises NonFiniteError if the user asked to stop at this call."""
         with self._lock:
             if self._closed or not (call.inputs or call.outputs):
@@ -115,10 +122,10 @@ class TensorLog:
                 self._waiting.clear()
                 self.meter.close()
 
-    def _may_produce(self, call: Call) -> bool:
+    def _may_produce(self, call: MeasuredCall) -> bool:
         return not self._lineage.found_nan and any(t.dtype.kind not in "biu" for t in call.outputs)
 
-    def _is_due(self, call: Call, live: list[Tensor]) -> bool:
+    def _is_due(self, call: MeasuredCall, live: list[Tensor]) -> bool:
         """Whether to wait for the devices now, while this call's arrays are still there."""
         if not self.meter.busy or self._may_stop or self.meter.half_full:
             return True
@@ -142,7 +149,7 @@ class TensorLog:
         self.meter.next_batch()
         return first
 
-    def _judge(self, call: Call) -> list[Origin]:
+    def _judge(self, call: MeasuredCall) -> list[Origin]:
         if self.meter.failed:
             for tensor in (*call.inputs, *call.outputs):
                 if isinstance(tensor.values, DeviceValues):
@@ -168,7 +175,7 @@ class TensorLog:
         except GpudebugError as error:  # to the tracer it would mean "stop the user's code"
             self._session.note("dropped", f"Tensors were not kept. {error}")
 
-    def _write(self, call: Call, origins: list[Origin]) -> None:
+    def _write(self, call: MeasuredCall, origins: list[Origin]) -> None:
         if not (origins or call.listed or call.selected):
             return
         append = self._session.append

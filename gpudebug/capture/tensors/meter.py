@@ -7,9 +7,9 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from gpudebug.analysis.nonfinite.calls import HostValues, Reading, Tensor, Values
-from gpudebug.analysis.statistics import host_statistics
-from gpudebug.capture.tensors.drivers import Driver
+from gpudebug.analysis.tensors.nonfinite.calls import HostValues, Reading, Tensor, Values
+from gpudebug.analysis.tensors.statistics import host_statistics
+from gpudebug.capture.tensors.driver import Driver
 from gpudebug.capture.tensors.kernels import DeviceArray
 from gpudebug.capture.tensors.workspace import DeviceValues, Workspace
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpudebug.analysis.nonfinite.calls import CHUNK_ELEMENTS, Reading
-from gpudebug.analysis.statistics import Statistics
+from gpudebug.analysis.tensors.nonfinite.calls import CHUNK_ELEMENTS, Reading
+from gpudebug.analysis.tensors.statistics import Statistics
 from gpudebug.capture.tensors import kernels
-from gpudebug.capture.tensors.drivers import Driver
+from gpudebug.capture.tensors.driver import Driver
 from gpudebug.capture.tensors.kernels import RECORD, DeviceArray
 
 MAX_RECORDS = 4096

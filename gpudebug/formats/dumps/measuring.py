@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpudebug.analysis.statistics import Statistics, host_statistics, is_numeric
+from gpudebug.analysis.tensors.statistics import Statistics, host_statistics, is_numeric
 from gpudebug.errors import GpudebugError
-from gpudebug.formats.progress import Progress
+from gpudebug.progress import Progress
 from gpudebug.store.tables.tensors import MEASURES, records
 from gpudebug.store.tensors import layouts
 from gpudebug.store.tensors.arrays import Blobs, row_array

@@ -83,11 +83,6 @@ def rank_and_step(folder: Path) -> tuple[int, int]:
     return int([*ranks, "0"][0]), int([*steps, "0"][0])
 
 
-def comparable(name: str) -> str:
-    """An operator's name with what file names do to slashes, dots and spaces evened out."""
-    return re.sub(r"[\W_]+", "_", name)
-
-
 def natural_order(name: str) -> list[tuple[int, str]]:
     """`x2` before `x10`."""
     return [(len(part) * (index % 2), part) for index, part in enumerate(re.split(r"(\d+)", name))]

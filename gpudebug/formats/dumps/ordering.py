@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gpudebug.formats.dumps import names
 from gpudebug.formats.dumps.found import FoundTensor
+from gpudebug.store.tables.tensors import comparable_name
 
 
 @dataclass
@@ -38,7 +39,7 @@ def _without_repeats(tensors: list[FoundTensor]) -> list[FoundTensor]:
     """A tensor may be in a raw dump, a converted `.npy` and a statistics row: the first wins."""
 
     def key(tensor: FoundTensor) -> tuple[str, str, str, int]:
-        return tensor.operator.op, names.comparable(tensor.operator.name), tensor.io, tensor.slot
+        return tensor.operator.op, comparable_name(tensor.operator.name), tensor.io, tensor.slot
 
     def preference(tensor: FoundTensor) -> int:
         return 2 if tensor.data is None else int(tensor.path.suffix == ".npy")
@@ -81,13 +82,13 @@ def _order_file(folder: Path) -> Path | None:
 def _follow(grouped: list[Execution], order: list[str]) -> None:
     """Asynchronous dumps are stamped out of turn: the listed operators swap places to agree."""
     # Some releases name a file after the last part of the operator's name only.
-    positions = {names.comparable(name.rpartition("/")[2]): at for at, name in enumerate(order)}
-    positions |= {names.comparable(name): at for at, name in enumerate(order)}
+    positions = {comparable_name(name.rpartition("/")[2]): at for at, name in enumerate(order)}
+    positions |= {comparable_name(name): at for at, name in enumerate(order)}
     positions.pop("", None)
     seen: Counter[int] = Counter()
     listed = {}
     for index, run in enumerate(grouped):
-        if (at := positions.get(names.comparable(run.operator.name))) is not None:
+        if (at := positions.get(comparable_name(run.operator.name))) is not None:
             run.full_name = order[at]
             listed[index] = (seen[at], at)
             seen[at] += 1

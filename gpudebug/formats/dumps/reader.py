@@ -8,9 +8,9 @@ from gpudebug.errors import FormatError
 from gpudebug.formats.dumps import files, names
 from gpudebug.formats.dumps.found import Found
 from gpudebug.formats.dumps.ordering import Execution, executions
-from gpudebug.formats.progress import Progress
 from gpudebug.log import get_logger
 from gpudebug.plugins import resolve
+from gpudebug.progress import Progress
 from gpudebug.store.tables.context import NOTES
 from gpudebug.store.tables.tensors import OVERFLOWS, TENSORS, UnmeasuredTensors
 from gpudebug.store.trace import Bytes, Trace

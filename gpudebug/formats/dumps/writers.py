@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from gpudebug.errors import FormatError, StorageError, UsageError
 from gpudebug.formats.dumps.container import TensorType, encode_header
-from gpudebug.formats.progress import Progress
+from gpudebug.progress import Progress
 from gpudebug.store.files import atomic_write
 from gpudebug.store.tables.tensors import parse_shape, records, tensor_listing
 from gpudebug.store.tensors.arrays import HOW_TO_KEEP, row_array, tensor_title

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpudebug.analysis.ledger import ledger
+from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.errors import FormatError
 from gpudebug.formats import large_file
 from gpudebug.formats.rmm import clock, layout, names, values

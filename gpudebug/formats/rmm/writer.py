@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpudebug.analysis.ledger import ledger
+from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.formats.rmm import _rows, names
 from gpudebug.formats.rmm.layout import RMM_COLUMNS, SPACE_COLUMNS
 from gpudebug.formats.rmm.values import DAY_NS, SECOND_NS

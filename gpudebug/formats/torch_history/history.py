@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpudebug.analysis.ranges import HeldRanges, Range
+from gpudebug.analysis.memory.ranges import HeldRanges, Range
 from gpudebug.formats.torch_history.stacks import NO_STACK, DescribeFile, Stacks
 from gpudebug.formats.torch_history.state import (
     FREES,

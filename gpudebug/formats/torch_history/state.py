@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from operator import index
 from typing import Any, NamedTuple
 
-from gpudebug.analysis.ranges import HeldRanges, Range
+from gpudebug.analysis.memory.ranges import HeldRanges, Range
 
 # `free_requested` is left out: a block that another stream still uses is not free yet.
 FREES = ("free_completed", "free")

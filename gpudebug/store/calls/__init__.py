@@ -2,6 +2,7 @@
 
 from gpudebug.store.calls.reader import has_calls, read_calls
 from gpudebug.store.calls.records import (
+    ArrayView,
     Bind,
     Build,
     Call,
@@ -18,7 +19,6 @@ from gpudebug.store.calls.records import (
     Site,
     Step,
     Target,
-    View,
 )
 from gpudebug.store.calls.values import (
     Made,
@@ -33,6 +33,7 @@ from gpudebug.store.calls.values import (
 )
 
 __all__ = [
+    "ArrayView",
     "Bind",
     "Build",
     "Call",
@@ -57,7 +58,6 @@ __all__ = [
     "Step",
     "Target",
     "Value",
-    "View",
     "has_calls",
     "read_calls",
     "refs",

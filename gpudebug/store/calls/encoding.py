@@ -1,4 +1,4 @@
-"""The bytes of a call log. docs/api-tracing.md describes them; the taps write them too."""
+"""The bytes of a call log. docs/calls.md describes them; the taps write them too."""
 
 import struct
 from dataclasses import dataclass, fields
@@ -50,7 +50,14 @@ class Encoded:
 CLASSES: list[Any] = [
     *(Constant, Amendment, values.Named, values.Made, values.Scalar, values.Saved, values.Pickled),
     *(values.Opaque, records.Site, records.Target, records.Layout, records.Object, records.Raised),
-    *(records.Call, records.Load, records.View, records.Fill, records.Build, records.Overwrite),
+    *(
+        records.Call,
+        records.Load,
+        records.ArrayView,
+        records.Fill,
+        records.Build,
+        records.Overwrite,
+    ),
     records.Final,
 ]
 FIELDS = {kind: [field.name for field in fields(kind)] for kind in CLASSES}

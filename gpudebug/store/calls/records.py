@@ -65,7 +65,7 @@ class Object:
     # Objects with the same storage may share memory: a write to one is a write to all. Scalars
     # have -1. An array inside another object (a sparse matrix's `data`) has a storage of its own.
     storage: int = -1
-    made_by: int = -1  # the call that returned it; -1 if a Load, View or Build brought it in
+    made_by: int = -1  # the call that returned it; -1 if a Load, ArrayView or Build brought it in
     scalar: bytes | None = None  # a scalar's value
     digest: int | None = None  # `digests.quick_digest` of a host array as its call returned it
 
@@ -125,7 +125,7 @@ class Load:
 
 
 @dataclass(frozen=True, slots=True)
-class View:
+class ArrayView:
     """An array in the buffer of the live array `of`, `delta` bytes after that one's first item."""
 
     object: int
@@ -180,7 +180,7 @@ class Release:
     object: int
 
 
-Step = Call | Load | View | Fill | Build | Overwrite | Bind | Release
+Step = Call | Load | ArrayView | Fill | Build | Overwrite | Bind | Release
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 import json
 import operator
+import re
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -129,3 +130,8 @@ def parse_shape(text: str) -> tuple[int, ...]:
     except (RecursionError, TypeError, ValueError):
         pass
     raise FormatError(f"The recording is damaged: {reprlib.repr(text)} is not a tensor's shape.")
+
+
+def comparable_name(name: str) -> str:
+    """An operator's name with what file names do to slashes, dots and spaces evened out."""
+    return re.sub(r"[\W_]+", "_", name)

@@ -10,7 +10,7 @@ import ipywidgets
 import numpy as np
 import pandas as pd
 
-from gpudebug.capture.session import muted
+from gpudebug.capture.muting import muted
 from gpudebug.errors import GpudebugError
 from gpudebug.replay.export import export_replay
 from gpudebug.replay.scenario import error_name, find_failure

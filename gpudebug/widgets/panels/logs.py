@@ -8,7 +8,7 @@ import ipywidgets
 import pandas as pd
 
 from gpudebug.analysis.logs import filter_logs, severities
-from gpudebug.capture.session import muted
+from gpudebug.capture.muting import muted
 from gpudebug.store.tables.logs import LEVELS, LOGS
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_duration

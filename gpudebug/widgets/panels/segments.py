@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 import traitlets
 
-from gpudebug.analysis.ledger import ledger
-from gpudebug.analysis.segments import failure_seqs, segment_map
-from gpudebug.analysis.usage import usage
-from gpudebug.capture.session import muted
+from gpudebug.analysis.memory.ledger import ledger
+from gpudebug.analysis.memory.segments import failure_seqs, segment_map
+from gpudebug.analysis.memory.usage import usage
+from gpudebug.capture.muting import muted
 from gpudebug.store.tables.memory import POOLS
 from gpudebug.store.tables.segments import SEGMENT_CHANGES
 from gpudebug.store.trace import Trace

@@ -7,9 +7,9 @@ import ipywidgets
 import numpy as np
 import pandas as pd
 
-from gpudebug.analysis.nonfinite import first_nonfinite
-from gpudebug.analysis.tensor_pictures import is_nonfinite
-from gpudebug.capture.session import muted
+from gpudebug.analysis.tensors.nonfinite import first_nonfinite
+from gpudebug.analysis.tensors.pictures import is_nonfinite
+from gpudebug.capture.muting import muted
 from gpudebug.store.tables.tensors import TENSORS, parse_shape, tensor_count
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_line

@@ -6,8 +6,8 @@ from typing import Any
 import anywidget
 import traitlets
 
-from gpudebug.analysis.sparklines import board_of
-from gpudebug.capture.session import muted
+from gpudebug.analysis.timeline.sparklines import board_of
+from gpudebug.capture.muting import muted
 from gpudebug.store.tables.vitals import VITALS
 from gpudebug.store.trace import Trace
 from gpudebug.views.assets import bundle

@@ -1,0 +1,305 @@
+"""Why an allocation failed. A cause is named only where the evidence bears it out."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from gpudebug.analysis.diagnosis.balance import library_name, other_streams
+from gpudebug.analysis.diagnosis.checks import final_check
+from gpudebug.analysis.diagnosis.failures import Failure, error_text
+from gpudebug.analysis.diagnosis.holders import STALE_KINDS, in_words, place, records, release_step
+from gpudebug.analysis.memory.blocks import allocation_seqs
+from gpudebug.analysis.memory.ledger import ledger
+from gpudebug.analysis.memory.lines import OLDER, lines
+from gpudebug.store.tables.memory import POOLS
+from gpudebug.store.trace import Trace
+from gpudebug.units import format_bytes
+
+# The driver hands out whole pages and keeps a few for itself, so it refuses its very last bytes.
+DRIVER_SLACK_BYTES = 64 << 20
+# Against this share of the memory in use, spare bytes that happen to cover a request are no cause.
+MIN_SHARE = 0.01
+
+_SMALLER = "work in smaller pieces, or use a smaller dtype"
+_RMM_LIMIT = re.compile(r"current/max/try size|Exceeded memory limit")
+_RAISE_LIMIT = {
+    "cupy": "raise the limit (set_limit() on the pool, or CUPY_GPU_MEMORY_LIMIT)",
+    "torch": "raise the limit (torch.cuda.set_per_process_memory_fraction)",
+    "rmm": "raise the limit (maximum_pool_size, or that of LimitingResourceAdaptor)",
+    "numpy": "raise the limit (ulimit -v or -d)",
+}
+
+
+@dataclass(frozen=True)
+class Cause:
+    text: str
+    next_step: str = ""
+    about_holders: bool = True  # whether a list of the live data helps
+
+
+def limit_room(failure: Failure) -> int | None:
+    """The bytes left under the pool's limit, if it is that which the request runs into."""
+    pool = failure.pool
+    if pool is None or pd.isna(pool.limit_bytes) or failure.requested_bytes is None:
+        return None
+    room = max(int(pool.limit_bytes - pool.limited_bytes), 0)
+    return room if room < failure.requested_bytes else None
+
+
+def cause(trace: Trace, failure: Failure) -> Cause:
+    asked, free, sheet = failure.requested_bytes, failure.free_bytes, failure.sheet
+    if asked is None:
+        return _without_a_size(trace, failure)
+    total = sheet.total_bytes if sheet else None
+    if total is not None and asked > total and failure.memory != "managed":
+        whole = "the host's memory" if failure.device == "host" else "the device"
+        text = f"It can never fit: the request is larger than {whole} ({format_bytes(total)})."
+        return Cause(text, f"check the shape; if it is right, {_SMALLER}", about_holders=False)
+
+    device_short = None
+    if free is not None and failure.memory in ("device", "host"):
+        slack = min(DRIVER_SLACK_BYTES, (total or free) // 256) * (failure.memory == "device")
+        device_short = max(asked - free, 1) if asked > free - slack else None
+    room = limit_room(failure)
+    if room is not None and asked > failure.pool.limit_bytes:
+        return _limit(failure)
+    if room is None and device_short is None:
+        return _unexplained(trace, failure)
+
+    short = max(device_short or 0, 0 if room is None else asked - room)
+    in_use = max(failure.live_bytes, int(failure.holders["nbytes"].sum()))
+    for nbytes, found in _avoidable(trace, failure, limited=room is not None):
+        if nbytes >= max(short, MIN_SHARE * in_use):
+            return found
+    return _limit(failure) if device_short is None else _largest_share(trace, failure, short)
+
+
+def _avoidable(trace: Trace, failure: Failure, limited: bool) -> Iterator[tuple[int, Cause]]:
+    """Memory that nobody needs, with how much of it there is; the easiest to get back first."""
+    holders = failure.holders
+    if limited and failure.device != "host":
+        holders = holders[holders["allocator"] == failure.allocator]
+    stale = holders[holders["releasable"]]
+    stale_bytes, step = int(stale["nbytes"].sum()), _release(trace, failure)
+    yield stale_bytes, Cause(f"It should fit: {_stale(stale)}.", step)
+
+    if not limited:
+        idle = _idle_pools(failure)
+        returnable = {name: nbytes for name, nbytes in idle.items() if name != "rmm"}
+        for name, nbytes in idle.items():
+            text = f"It should fit: {_idle({name: nbytes})}, which no other pool can use."
+            shared = "let both libraries allocate from RMM (rmm.allocators), or shrink its pool"
+            yield nbytes, Cause(text, shared if name == "rmm" else step, about_holders=False)
+        both = Cause(f"It should fit: {_stale(stale)}, and {_idle(returnable)}.", step)
+        yield (stale_bytes + sum(returnable.values())) * bool(stale_bytes and returnable), both
+
+    if (pool := failure.pool) is not None and pool.counted:
+        cached = int(pool.reserved_bytes - pool.used_bytes)
+        if 2 * pool.other_stream_bytes > cached:
+            text = f"It should fit: {other_streams(pool)}, and a stream reuses only its own blocks."
+            step = "reuse a few streams, and allocate what outlives a stream's work outside it"
+            yield int(pool.other_stream_bytes), Cause(text, step)
+        yield cached, _fragmentation(trace, failure, cached)
+    elif pool is not None:
+        spare = int(pool.reserved_bytes - pool.used_bytes)
+        text = (
+            f"{library_name(pool.allocator)}'s pool has {format_bytes(spare)} that no known array "
+            "uses. The evidence cannot tell whether C++ code uses it or it is fragmented."
+        )
+        yield spare, Cause(text, "call rmm.statistics.enable_statistics() first, and run it again")
+
+    views = holders[holders["kind"] == "view"]
+    kept, shown = int(views["nbytes"].sum()), int(views["view_bytes"].sum())
+    text = f"It should fit: views that show {format_bytes(shown)} keep {format_bytes(kept)} alive."
+    path = views["path"].iloc[0] if len(views) else ""
+    yield kept - shown, Cause(text, f"keep a .copy() of the view in {path}")
+
+
+def _fragmentation(trace: Trace, failure: Failure, cached: int) -> Cause:
+    pool = failure.pool
+    text = f"The cause is fragmentation: {format_bytes(cached)} is cached, but in smaller pieces"
+    if not pool.segment_bytes:  # where segments are recorded, their own finding has the details
+        step = "allocate long-lived arrays before large temporary ones"
+        return Cause(f"{text}.", step * (failure.allocator != "torch"), about_holders=False)
+    empty = 100 * pool.segment_free_bytes // pool.segment_bytes
+    pinned = format_bytes(pool.segment_bytes - pool.segment_free_bytes)
+    where = place(pool.pinned_filename, pool.pinned_lineno, trace.meta.get("filename", ""))
+    text += (
+        f". A {format_bytes(pool.segment_bytes)} segment is {empty}% empty, pinned by {pinned}"
+        + f" from {where}" * bool(pool.pinned_filename)
+        + f" ({pool.pinned_by})" * bool(pool.pinned_by)
+    )
+    step = (
+        f"allocate {pool.pinned_by or 'what stays'} before the large temporary arrays, "
+        "or call free_all_blocks() on the pool just before making it"
+    )
+    return Cause(f"{text}.", step)
+
+
+def _limit(failure: Failure) -> Cause:
+    pool = failure.pool
+    whose = "the process's memory limit" if failure.device == "host" else "the pool limit"
+    text = f"The cause is {whose} of {format_bytes(pool.limit_bytes)}"
+    if failure.requested_bytes > pool.limit_bytes:
+        text += ": the request alone is larger"
+    else:
+        text += f", of which {format_bytes(pool.limited_bytes)} is taken"
+    if failure.free_bytes is not None:
+        text += f"; {failure.device} has {format_bytes(failure.free_bytes)} free"
+    step = _RAISE_LIMIT.get(pool.allocator, "raise the limit")
+    return Cause(f"{text}.", step, about_holders=failure.requested_bytes <= pool.limit_bytes)
+
+
+def _largest_share(trace: Trace, failure: Failure, short: int) -> Cause:
+    """The device is full of memory that somebody wants. Who has the most?"""
+    sheet = failure.sheet
+    live = max(failure.live_bytes, int(failure.holders["nbytes"].sum()))
+    nearly_fits = (failure.free_bytes or 0) >= (failure.requested_bytes or 0)
+    missing = "The device is full" if nearly_fits else f"It is {format_bytes(short)} short"
+    if sheet is None or sheet.total_bytes is None or failure.device == "host":
+        if live >= short:
+            return _live_data(trace, failure, live, missing)
+        text = (
+            f"{missing}, more than the {format_bytes(live)} of live data. "
+            "The evidence cannot tell what has the rest."
+        )
+        return Cause(text, _SMALLER)
+    live = max(live, sum(sheet.in_use.values()))
+    most = max(live, sheet.other_process_bytes, sheet.outside_bytes, sheet.unsplit_bytes)
+    size = format_bytes(most)
+    if most == live:
+        return _live_data(trace, failure, live, missing)
+    if most == sheet.other_process_bytes:
+        pids = f" (process id {sheet.other_pids})" * bool(sheet.other_pids)
+        text = f"{missing}: another process holds {size} of {failure.device}{pids}."
+        step = "end that process (nvidia-smi lists it; often another kernel), or use another GPU"
+        return Cause(text, step, about_holders=False)
+    if most == sheet.outside_bytes:
+        text = f"{missing}: this process holds {size} outside the pools of CuPy, PyTorch and RMM."
+        step = f"if another library reserves memory (JAX, TensorFlow), limit it; else {_SMALLER}"
+        return Cause(text, step, about_holders=False)
+    text = (
+        f"{missing}: {size} is outside any pool. "
+        "The evidence cannot tell whether this process or another has it."
+    )
+    return Cause(text, "run nvidia-smi, outside any container, to see who has it", False)
+
+
+def _live_data(trace: Trace, failure: Failure, live: int, missing: str) -> Cause:
+    cell, holders = trace.meta.get("filename", ""), failure.holders
+    wanted = holders[~holders["releasable"]]
+    live -= int(holders["nbytes"].sum() - wanted["nbytes"].sum())
+    if len(wanted):
+        known = wanted[wanted["filename"] != ""]
+        by_line = known.groupby(["filename", "lineno"], as_index=False)[["nbytes"]].sum()
+    else:
+        by_line = live_lines(trace, failure)
+        by_line = by_line[by_line["filename"] != ""]
+    top = [
+        f"{format_bytes(row.nbytes)} from {place(row.filename, row.lineno, cell)}"
+        for row in records(by_line.nlargest(3, "nbytes"))
+        if row.nbytes >= 0.05 * live
+    ]
+    text = f"{missing}: {format_bytes(live)} is live data" + f", {in_words(top)}" * bool(top)
+    named = wanted[wanted["kind"].isin(["variable", "view"])]
+    what = named["path"].iloc[0] if len(named) else "the largest arrays"
+    return Cause(f"{text}.", f"let go of {what} before this line, or {_SMALLER}")
+
+
+def _unexplained(trace: Trace, failure: Failure) -> Cause:
+    pool, asked = failure.pool, failure.requested_bytes or 0
+    if failure.allocator == "torch" and failure.seq is not None and failure.free_bytes is not None:
+        text = f"{failure.device} had room, so a limit on PyTorch's pool stopped the request."
+        return Cause(text, _RAISE_LIMIT["torch"])
+    if pool is not None and pool.counted and pool.reserved_bytes - pool.used_bytes >= asked:
+        return _fragmentation(trace, failure, int(pool.reserved_bytes - pool.used_bytes))
+    if failure.fatal and _RMM_LIMIT.search(error_text(trace.meta.get("error"))):
+        text = "The cause is a pool limit: RMM says that its resource may not grow any more."
+        return Cause(text, _RAISE_LIMIT["rmm"])
+    if failure.memory in ("managed", "pinned"):
+        text = f"The evidence cannot tell why: the host sets the bounds of {failure.memory} memory."
+        return Cause(text, "check the host's free memory")
+    if failure.free_bytes is not None:
+        text = f"The evidence cannot tell why: {failure.device} seemed to have room."
+        return Cause(text, "look for a limit on the allocator, or a process that came and went")
+    live = f"{format_bytes(failure.live_bytes)} was live"
+    if failure.peak_bytes >= failure.live_bytes + asked:
+        text = (
+            f"Live data alone does not explain it: {live}, and {format_bytes(failure.peak_bytes)} "
+            "fitted at another time. The evidence cannot tell fragmentation from memory that "
+            "something else had taken."
+        )
+    else:
+        text = f"The evidence cannot tell why: {live}, but how much was free is not recorded."
+    capture = trace.meta.get("origin") == "capture"
+    step = _SMALLER if capture else "run the code under gpudebug, which reads the device too"
+    return Cause(text, step)
+
+
+def _without_a_size(trace: Trace, failure: Failure) -> Cause:
+    stale, idle = failure.holders[failure.holders["releasable"]], _idle_pools(failure)
+    spare = [_stale(stale)] * bool(len(stale)) + [_idle(idle)] * bool(idle)
+    text = "The error does not say how much was asked for, so the evidence cannot tell the cause."
+    if not spare:
+        return Cause(text, _SMALLER)
+    return Cause(f"{text} Meanwhile {', and '.join(spare)}.", _release(trace, failure))
+
+
+def live_lines(trace: Trace, failure: Failure) -> pd.DataFrame:
+    """filename, lineno, label, source and nbytes of what the failure's device held then."""
+    book, pools, table = ledger(trace), trace.table(POOLS), lines(trace).table
+    here = (
+        (pools[["worker", "device", "memory"]] == [failure.worker, failure.device, failure.memory])
+        .all(axis=1)
+        .to_numpy()
+    )
+    end = len(book.action) if failure.seq is None else failure.seq
+    seqs = allocation_seqs(trace)
+    seqs = seqs[(seqs < end) & here[book.pool_of_lane[book.lane_id[seqs]]]]
+    seqs = seqs[(book.partner[seqs] < 0) | (book.partner[seqs] > end)]
+    nbytes = np.bincount(book.line_id[seqs], book.delta_bytes[seqs], len(table)).astype(np.int64)
+    older = book.older[here[book.older["pool_id"]]]
+    stays = older[~older["free_seq"].between(0, end)]
+    np.add.at(nbytes, stays["line_id"].to_numpy(), stays["nbytes"].to_numpy())
+    nbytes[OLDER] += max(book.start_bytes[here].sum() - older["nbytes"].sum(), 0)
+    table = table.assign(nbytes=nbytes)
+    return table[table["nbytes"] > 0].sort_values("nbytes", ascending=False, kind="stable")
+
+
+def _idle_pools(failure: Failure) -> dict[str, int]:
+    """By library: the idle bytes of the device's pools other than the one that failed."""
+    idle = dict(failure.sheet.cached) if failure.sheet else {}
+    if failure.allocator != "cupy":
+        idle.pop(failure.allocator, None)
+    elif "cupy" in idle and (pool := failure.pool) is not None:  # CuPy may have several, or none
+        idle["cupy"] -= pool.reserved_bytes - pool.used_bytes
+    return {name: int(nbytes) for name, nbytes in idle.items() if nbytes > 0}
+
+
+def _idle(idle: dict[str, int]) -> str:
+    pools = idle.items()
+    return in_words(
+        [f"{library_name(name)}'s pool holds {format_bytes(n)} idle" for name, n in pools]
+    )
+
+
+def _stale(stale: pd.DataFrame) -> str:
+    kinds = [words for kind, words in STALE_KINDS.items() if (stale["kind"] == kind).any()]
+    return f"{format_bytes(stale['nbytes'].sum())} is held only by {in_words(kinds)}"
+
+
+def _release(trace: Trace, failure: Failure) -> str:
+    """What a release would do now, which the failure's own traceback has changed."""
+    if failure.worker:
+        return "client.run(gpudebug.release)"
+    end = final_check(trace)
+    if end is None or not end.row.searched:
+        return release_step(trace)
+    holders = end.holders[end.holders["device"] == failure.device]
+    stale_bytes = int(holders.loc[holders["releasable"], "nbytes"].sum())
+    if not stale_bytes and not _idle_pools(failure):
+        return "run it again: what held that memory has gone since"
+    return release_step(trace, stale_bytes, end.row.ends_debug)

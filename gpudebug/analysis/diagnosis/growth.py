@@ -1,0 +1,205 @@
+"""Memory that piles up: with every pass of a loop, or with every run of a cell."""
+
+import ast
+import functools
+import re
+import textwrap
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpudebug.analysis.diagnosis.checks import final_check
+from gpudebug.analysis.diagnosis.holders import (
+    SAVED_FOR_BACKWARD,
+    grouped,
+    held_by,
+    in_words,
+    listed,
+    place,
+    printable,
+    records,
+    release_step,
+)
+from gpudebug.analysis.findings import Finding, Severity
+from gpudebug.analysis.memory.blocks import allocation_seqs
+from gpudebug.analysis.memory.ledger import ledger
+from gpudebug.analysis.memory.lines import OLDER, lines, source_texts, stack
+from gpudebug.store.tables.diagnosis import HOLDERS, OUTER_LINES
+from gpudebug.store.tables.memory import POOLS
+from gpudebug.store.trace import Trace
+from gpudebug.units import format_bytes, format_count
+
+MIN_BYTES = 1 << 20
+MIN_PASSES = 6
+# Below ALWAYS_BYTES, a line must also have this share of what the recording leaves alive.
+MIN_SHARE = 0.02
+ALWAYS_BYTES = 16 << 20
+MAX_LINES = 3
+_CANDIDATES = 16
+_MAGIC = re.compile(r"^([ \t]*)(?:[\w, ]+= *)?(?:%%?|!!?)[A-Za-z./].*", re.MULTILINE)
+_SELF_UPDATE = re.compile(r"(?:.*: )?([\w.]+) *= *(?:.*\W)?\1\b|.*\.resize\(")
+_ORDINALS = {2: "second", 3: "third", 4: "fourth", 5: "fifth"}
+
+
+@dataclass(frozen=True)
+class Growth:
+    worker: str
+    device: str
+    line_id: int
+    nbytes: int
+    blocks: int
+
+
+def findings(trace: Trace) -> list[Finding]:
+    loops = growing_lines(trace)
+    if not loops and HOLDERS.name not in trace.tables:
+        return []
+    return [_loop_finding(trace, growth) for growth in loops] + _rerun_findings(trace)
+
+
+def growing_lines(trace: Trace) -> list[Growth]:
+    """Lines in a loop whose live memory rose from its first pass to its last, and stayed."""
+    book, seqs = ledger(trace), allocation_seqs(trace)
+    left = seqs[book.partner[seqs] < 0]
+    left_bytes = book.delta_bytes[left]
+    if len(seqs) < MIN_PASSES or left_bytes.sum() < MIN_BYTES:
+        return []
+    line_count = len(lines(trace).table)
+    keys = book.pool_of_lane[book.lane_id[left]].astype(np.int64) * line_count + book.line_id[left]
+    keys, key_of, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    totals = np.bincount(key_of, left_bytes)
+    enough = max(MIN_BYTES, min(ALWAYS_BYTES, MIN_SHARE * totals.sum()))
+    found = []
+    for at in np.argsort(-totals)[:_CANDIDATES]:
+        pool_id, line_id = divmod(int(keys[at]), line_count)
+        if totals[at] < enough or line_id <= OLDER:
+            continue
+        # One ever larger block is growth if it is built from the last, and else a sweep of sizes.
+        if counts[at] < MIN_PASSES and not _SELF_UPDATE.match(
+            lines(trace).table["source"][line_id]
+        ):
+            continue
+        own = np.flatnonzero(book.line_id == line_id)
+        own = own[book.pool_of_lane[book.lane_id[own]] == pool_id]
+        nbytes = _steady_rise(book.delta_bytes[own], trace.meta.get("status") != "ok")
+        last_stack = int(trace.events.take("stack_id", left[key_of == at][-1:])[0])
+        if nbytes >= enough and _in_a_loop(trace, last_stack):
+            pool = trace.table(POOLS).iloc[pool_id]
+            where = (pool["worker"], pool["device"], line_id)
+            found.append(Growth(*where, nbytes, int(counts[at])))
+    return found[:MAX_LINES]
+
+
+def _steady_rise(changes: NDArray[np.int64], cut_short: bool) -> int:
+    """How far a line's floor rose; 0 unless it did so often, and from its first pass to its last.
+
+    The floor is the least that is live from then on. Temporaries do not raise it, and a cache
+    that fills up, a window that slides or a list that is emptied each epoch stops raising it.
+    """
+    floor = np.minimum.accumulate(np.cumsum(changes)[::-1])[::-1]
+    made = np.flatnonzero(changes > 0)
+    floors = floor[np.append(made[1:] - 1, len(changes) - 1)]  # just before the next allocation
+    rises = np.flatnonzero(np.diff(floors, prepend=min(floor[0], 0)) > 0)
+    if len(rises) < MIN_PASSES:
+        return 0
+    gaps = np.diff(rises)
+    usual = np.quantile(gaps, 0.9)  # allocations in a pass
+    to_the_end = len(made) - 1 - rises[-1] < usual * (2 if cut_short else 1)
+    throughout = max(rises[0], gaps.max()) <= 3 * usual
+    keeps_pace = floors[-1] - floors[(len(floors) - 1) // 2] >= floors[-1] / 4
+    return int(floors[-1]) if to_the_end and throughout and keeps_pace else 0
+
+
+def _in_a_loop(trace: Trace, stack_id: int) -> bool:
+    """In a `for` or `while` of the user's. A comprehension or a constructor collects on purpose."""
+    frames, outer = stack(trace, stack_id), trace.table(OUTER_LINES)
+    for frame in records(frames[frames["user"] & ~frames["function"].str.endswith("__init__")]):
+        source = "\n".join(trace.derived(source_texts).get(frame.filename, []))
+        loop = _innermost_loops(source).get(frame.lineno)
+        # A loop around the whole recording made a single pass in it.
+        if loop and not outer["lineno"][outer["filename"] == frame.filename].isin(loop).any():
+            return True
+    return False
+
+
+@functools.lru_cache(maxsize=16)
+def _innermost_loops(source: str) -> dict[int, range | None]:
+    """By line, the lines of the loop body that it is in. A function defined there is in none."""
+    plain = _MAGIC.sub(lambda line: line[1] and f"{line[1]}pass", source)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(textwrap.dedent(plain))
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return {}
+    loops: dict[int, range | None] = {}
+    for node in ast.walk(tree):  # outer nodes come first
+        if isinstance(node, ast.For | ast.AsyncFor | ast.While):
+            body = range(node.body[0].lineno, (node.body[-1].end_lineno or 0) + 1)
+            loops |= dict.fromkeys(body, body)
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            loops |= dict.fromkeys(range(node.lineno, (node.end_lineno or 0) + 1))
+    return loops
+
+
+def _loop_finding(trace: Trace, growth: Growth) -> Finding:
+    line = lines(trace).table.iloc[growth.line_id]
+    where = place(line["filename"], line["lineno"], trace.meta.get("filename", ""))
+    device = f"{growth.worker} {growth.device}".strip()
+    headline = (
+        f"Memory grows with every pass of a loop: {where} has added {format_bytes(growth.nbytes)} "
+        f"in {format_count(growth.blocks, 'array')} on {device}."
+    )
+    details, step = (
+        [f"    {line['source']}"],
+        "if you do not need them all, keep only what you use of each",
+    )
+    if check := final_check(trace, growth.worker):
+        rows = check.holders[check.holders["device"] == growth.device]
+        rows = rows[(rows["filename"] == line["filename"]) & (rows["lineno"] == line["lineno"])]
+        for row in records(rows.head(1)):
+            details.append(f"Held by {held_by(row)}.")
+            if row.kind == "view":
+                shown, kept = format_bytes(row.view_bytes), format_bytes(row.nbytes)
+                step = f"keep a .copy() of each view: they show {shown} and keep {kept} alive"
+            elif row.kind == "cycle":
+                step = "break the cycle, or call gc.collect() in the loop"
+            elif row.path.endswith(SAVED_FOR_BACKWARD):
+                step = "keep .item() or .detach() of each result: it holds its whole autograd graph"
+    return Finding(Severity.WARNING, headline, details, next_step=step)
+
+
+def _rerun_findings(trace: Trace) -> list[Finding]:
+    check = final_check(trace)
+    if check is None:
+        return []
+    run, cell = check.row.run, trace.meta.get("filename", "")
+    left = check.holders[check.holders["run"].between(1, run - 1)]
+    if left["nbytes"].sum() < MIN_BYTES:
+        return []
+    runs = [str(number) for number in sorted(set(left["run"]))]
+    which = f"run{'s' * (len(runs) > 1)} {in_words(runs)}"
+    which = f"{len(runs)} earlier runs" if len(runs) > 4 else which
+    left = grouped(left.assign(run=0))
+    what = "cell" if "execution_count" in trace.meta else "code"
+    headline = (
+        f"This is {f'the {_ORDINALS[run]} run' if run in _ORDINALS else f'run {run}'} of this "
+        f"{what}, and {format_bytes(left['nbytes'].sum())} that {which} made is still held by "
+        f"{listed(list(left['path']))}."
+    )
+    details = []
+    new = check.holders[check.holders["run"] == run]
+    for row in records(new.head(1)):
+        added = f"+{format_bytes(row.nbytes)} in {format_count(row.buffers, 'array')}"
+        details.append(
+            f"Since the last run: {added} "
+            f"from {place(row.filename, row.lineno, cell)}, held by {row.path}."
+        )
+    kept = left[~left["releasable"]]
+    if 2 * kept["nbytes"].sum() > left["nbytes"].sum():
+        step = f"clear {kept['path'].iloc[0]} before running it again"
+    else:
+        stale = check.holders[check.holders["releasable"]]
+        step = release_step(trace, int(stale["nbytes"].sum()), check.row.ends_debug)
+    return [Finding(Severity.WARNING, headline, details, printable(left, cell), step)]

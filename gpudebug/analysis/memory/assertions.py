@@ -1,0 +1,106 @@
+"""Checks for tests. A failure shows the lines that are to blame."""
+
+import pandas as pd
+
+from gpudebug.analysis.diagnosis.holders import records
+from gpudebug.analysis.memory.blocks import allocation_seqs
+from gpudebug.analysis.memory.ledger import ledger
+from gpudebug.analysis.memory.lines import lines
+from gpudebug.analysis.memory.usage import usage
+from gpudebug.analysis.overview import space_name
+from gpudebug.errors import UsageError
+from gpudebug.store.tables.memory import POOLS, SPACE
+from gpudebug.store.trace import Trace
+from gpudebug.units import format_bytes, format_count, parse_bytes
+
+LISTED = 10
+
+
+def assert_peak_below(trace: Trace, /, limit: int | str, **space: str) -> None:
+    """Each device's peak, over its allocators together unless `allocator` names one."""
+    __tracebackhide__ = True
+    limit_bytes = _size("limit", limit)
+    _chosen_pools(trace, space)
+    used = usage(trace, "space" if "allocator" in space else "device")
+    problems = []
+    for group_id, group in used.groups[_matches(used.groups, space)].iterrows():
+        if (peak := int(group["peak_bytes"])) >= limit_bytes:
+            name = " ".join(
+                filter(None, [group["worker"], group["device"], group.get("allocator")])
+            )
+            name += f" ({group['memory']})" * (group["memory"] not in ("device", "host"))
+            rows = used.lines[used.lines["group_id"] == group_id]
+            problems.append(
+                f"The peak on {name} was {_exactly(peak)}, not below {_exactly(limit_bytes)}.\n"
+                + _by_line(trace, rows.rename(columns={"peak_bytes": "nbytes"}), "At peak")
+            )
+    if problems:
+        raise AssertionError("\n\n".join(problems))
+
+
+def assert_no_leaks(trace: Trace, /, tolerance: int | str = 0, **space: str) -> None:
+    """A leak is a block that the recording saw allocated and not freed."""
+    __tracebackhide__ = True
+    tolerated = _size("tolerance", tolerance)
+    book, seqs = ledger(trace), allocation_seqs(trace)
+    seqs = seqs[(book.partner[seqs] < 0) & (book.delta_bytes[seqs] > 0)]
+    pool_ids = book.pool_of_lane[book.lane_id[seqs]]
+    left = pd.DataFrame(
+        {"pool_id": pool_ids, "line_id": book.line_id[seqs], "nbytes": book.delta_bytes[seqs]}
+    ).join(_chosen_pools(trace, space)[SPACE], on="pool_id", how="inner")
+    if (total := int(left["nbytes"].sum())) <= tolerated:
+        return
+    allowed = f", more than the {_exactly(tolerated)} allowed" * bool(tolerated)
+    parts = [f"{_exactly(total)} in {format_count(len(left), 'block')} was never freed{allowed}."]
+    for _, blocks in left.groupby(SPACE):
+        rows = blocks.groupby("line_id", as_index=False)[["nbytes"]].sum()
+        parts += [f"{space_name(blocks.iloc[0])}:", _by_line(trace, rows, "Still live")]
+    raise AssertionError("\n".join(parts))
+
+
+def _size(name: str, size: int | str) -> int:
+    try:
+        nbytes = parse_bytes(size)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise UsageError(f"{name}: {error}.") from None
+    if nbytes < 0:
+        raise UsageError(f"{name} must be 0 or more, not {size!r}.")
+    return nbytes
+
+
+def _chosen_pools(trace: Trace, space: dict[str, str]) -> pd.DataFrame:
+    """Refuses what would make a check pass for want of anything to check."""
+    if unknown := sorted(space.keys() - set(SPACE)):
+        raise UsageError(f"Unknown keyword {unknown[0]!r}. The keywords: {', '.join(SPACE)}.")
+    if dropped := trace.meta.get("dropped_events"):
+        raise AssertionError(f"Nothing can be proved: the recording dropped {dropped:,} events.")
+    pools = trace.table(POOLS)
+    chosen = pools[_matches(pools, space)]
+    if chosen.empty:
+        wanted = ", ".join(f"{name}={value!r}" for name, value in space.items())
+        known = ", ".join(dict.fromkeys(map(space_name, records(pools)))) or "none"
+        raise UsageError(
+            f"No memory was recorded{f' with {wanted}' * bool(space)}. Spaces: {known}."
+        )
+    return chosen
+
+
+def _matches(table: pd.DataFrame, space: dict[str, str]) -> "pd.Series[bool]":
+    return (table[list(space)] == list(space.values())).all(axis=1)
+
+
+def _exactly(nbytes: int) -> str:
+    return format_bytes(nbytes) + f" ({nbytes:,} bytes)" * (nbytes >= 1024)
+
+
+def _by_line(trace: Trace, rows: pd.DataFrame, heading: str) -> str:
+    rows = rows[rows["nbytes"] > 0].join(lines(trace).table, on="line_id")
+    shown = records(rows.nlargest(LISTED, "nbytes"))
+    width = max((len(row.label) for row in shown), default=0)
+    table = [
+        (heading, "Line", "Source"),
+        *((format_bytes(r.nbytes), r.label, r.source) for r in shown),
+    ]
+    text = [f"  {size:>10}  {label:{width}}  {source}".rstrip() for size, label, source in table]
+    more = [f"  and {format_count(len(rows) - LISTED, 'more line')}"] * (len(rows) > LISTED)
+    return "\n".join(text + more)

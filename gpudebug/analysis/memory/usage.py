@@ -1,0 +1,154 @@
+"""Peaks and totals, per group of pools and per source line."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from gpudebug.analysis.memory import _ledger
+from gpudebug.analysis.memory.ledger import build_ledger, ledger
+from gpudebug.analysis.memory.lines import OLDER, attribute_lines, lines
+from gpudebug.errors import UsageError
+from gpudebug.store.tables.memory import POOLS, RESERVED, SPACE
+from gpudebug.store.trace import Trace
+
+SHORT_LIFE_NS = 10_000_000
+KEYS = {"space": SPACE, "pool": [*SPACE, "pool"], "device": ["worker", "device", "memory"]}
+
+# The structs of _ledger.c.
+_GROUP_TOTALS = ["live_bytes", "peak_bytes", "peak_seq", "allocations", "frees", "failures"]
+_LINE_TOTALS = [
+    *["allocations", "total_bytes", "peak_bytes", "end_bytes"],
+    *["frees", "short_lived", "short_lived_bytes", "lifetime_ns"],
+]
+
+
+@dataclass(frozen=True)
+class Usage:
+    group_of_pool: NDArray[np.int32]  # -1 for a pool that was empty and unused
+    # By group id, GPUs first: the key columns, start_bytes, peak_bytes, end_bytes, allocations,
+    # frees, failures, peak_seq (-1: at the start), reserved_bytes (at the end),
+    # peak_reserved_bytes, unattributed_bytes.
+    groups: pd.DataFrame
+    # group_id, line_id and _LINE_TOTALS. With the OLDER line, bytes add up to the group's.
+    lines: pd.DataFrame
+
+
+def usage(trace: Trace, by: str = "space") -> Usage:
+    if by not in KEYS:
+        raise UsageError(f"by={by!r} is not one of {', '.join(map(repr, KEYS))}.")
+    known = trace.derived(_computed)
+    if by not in known:
+        known[by] = _add_up(trace, KEYS[by])
+    return known[by]
+
+
+def summary(trace: Trace, by: str = "space") -> pd.DataFrame:
+    return usage(trace, by).groups.copy()
+
+
+def by_line(trace: Trace) -> pd.DataFrame:
+    table = _line_table(trace).sort_values(
+        ["group_id", "peak_bytes", "total_bytes"], ascending=[True, False, False]
+    )
+    place = ["filename", "lineno", "function", "source"]
+    totals = ["allocations", "total_bytes", "peak_bytes", "end_bytes"]
+    return table[[*SPACE, *place, *totals]].reset_index(drop=True)
+
+
+def churn(trace: Trace) -> pd.DataFrame:
+    """Lines by how many of their blocks were freed within SHORT_LIFE_NS."""
+    table = _line_table(trace)
+    table = table[(table["short_lived"] > 0) & bool(trace.meta.get("timed", True))]
+    table = table.assign(mean_lifetime_ns=table["lifetime_ns"] // table["short_lived"])
+    totals = ["allocations", "short_lived", "short_lived_bytes", "mean_lifetime_ns"]
+    table = table.sort_values(["short_lived", "short_lived_bytes"], ascending=False)
+    return table[[*SPACE, "filename", "lineno", "source", *totals]].reset_index(drop=True)
+
+
+def _computed(trace: Trace) -> dict[str, Usage]:
+    return {}
+
+
+# What depends on the events and their tables alone, and is costly to work out twice.
+MEMORY_ANALYSES = (attribute_lines, build_ledger, _computed)
+
+
+def _line_table(trace: Trace) -> pd.DataFrame:
+    used = usage(trace)
+    table = used.lines[used.lines["line_id"] != OLDER]
+    return table.join(used.groups[SPACE], on="group_id").join(lines(trace).table, on="line_id")
+
+
+def _add_up(trace: Trace, key: list[str]) -> Usage:
+    book = ledger(trace)
+    pools = _pools_in_use(trace)
+    pools["group_id"] = pools.groupby(key, sort=False).ngroup()
+    group_of_pool = np.full(len(book.start_bytes), -1, np.int32)
+    group_of_pool[pools.index] = pools["group_id"]
+    grouped = pools.groupby("group_id")
+    start_bytes = grouped["start_bytes"].sum().to_numpy(np.int64)
+
+    totals = np.zeros((len(start_bytes), len(_GROUP_TOTALS)), np.int64)
+    totals[:, 0], totals[:, 1], totals[:, 2] = start_bytes, start_bytes, -1
+    events = (book.action, book.lane_id, group_of_pool[book.pool_of_lane], book.delta_bytes)
+    _ledger.total_groups(*events, totals)
+    counts = pd.DataFrame(totals, columns=_GROUP_TOTALS).rename(columns={"live_bytes": "end_bytes"})
+
+    line_count = len(lines(trace).table)
+    per_line = np.zeros((len(start_bytes), line_count, len(_LINE_TOTALS)), np.int64)
+    live = per_line[:, :, 2:4]  # peak_bytes and end_bytes begin as what was live at the start
+    live[:, OLDER] = start_bytes[:, None]
+    placed = book.older[book.older["line_id"] != OLDER]
+    for line_id, sign in ((placed["line_id"].to_numpy(), 1), (np.array(OLDER), -1)):
+        nbytes = sign * placed["nbytes"].to_numpy()[:, None]
+        np.add.at(live, (group_of_pool[placed["pool_id"]], line_id), nbytes)
+    arrays = (*events, book.time_ns, book.partner, book.line_id, totals, per_line)
+    _ledger.total_lines(arrays, line_count, SHORT_LIFE_NS)
+    group_ids, line_ids = np.nonzero(per_line.any(axis=2))
+    line_rows = pd.DataFrame(per_line[group_ids, line_ids], columns=_LINE_TOTALS)
+
+    groups = grouped[key].first().reset_index(drop=True).assign(start_bytes=start_bytes)
+    groups = groups.join(counts[["peak_bytes", "end_bytes", *_GROUP_TOTALS[3:], "peak_seq"]])
+    groups = groups.join(_reserved(trace, group_of_pool))
+    groups["unattributed_bytes"] = grouped["unattributed_bytes"].sum(min_count=1)
+    return Usage(group_of_pool, groups, line_rows.assign(group_id=group_ids, line_id=line_ids))
+
+
+def _pools_in_use(trace: Trace) -> pd.DataFrame:
+    """Pools with events or bytes, GPUs first, each with how far its own counter is from ours."""
+    book, pools = ledger(trace), trace.table(POOLS)
+    totals = np.zeros((len(pools), len(_GROUP_TOTALS)), np.int64)
+    _ledger.total_groups(book.action, book.lane_id, book.pool_of_lane, book.delta_bytes, totals)
+    pools = pools.assign(
+        start_bytes=book.start_bytes,
+        unattributed_bytes=pools["counted_end_bytes"] - book.start_bytes - totals[:, 0],
+        on_host=pools["device"] == "host",
+        not_on_device=pools["memory"] != "device",
+        digits=pools["device"].str.len(),
+    )
+    reserved = trace.table(RESERVED)
+    in_use = totals[:, 3:].any(axis=1) | (book.start_bytes != 0)
+    in_use |= pools["unattributed_bytes"].fillna(0).to_numpy(np.int64) != 0
+    in_use |= pools.index.isin(reserved["pool_id"][reserved["reserved_bytes"] > 0])
+    in_use |= pools.index.isin(book.older["pool_id"])
+    order = ["on_host", "worker", "digits", "device", "not_on_device"]
+    used: pd.DataFrame = pools[in_use]
+    return used.sort_values(order, kind="stable")
+
+
+def _reserved(trace: Trace, group_of_pool: NDArray[np.int32]) -> pd.DataFrame:
+    levels = reserved_levels(trace, group_of_pool).groupby("group_id")["reserved_bytes"]
+    table = pd.DataFrame({"reserved_bytes": levels.last(), "peak_reserved_bytes": levels.max()})
+    return table.astype("Int64")
+
+
+def reserved_levels(trace: Trace, group_of_pool: NDArray[np.int32]) -> pd.DataFrame:
+    """Steps of each group's reserved bytes: seq, time_ns, group_id, reserved_bytes."""
+    rows = trace.table(RESERVED).sort_values("seq", kind="stable")
+    rows = rows[rows["pool_id"].between(0, len(group_of_pool) - 1)]
+    change = rows["reserved_bytes"] - rows.groupby("pool_id")["reserved_bytes"].shift(fill_value=0)
+    rows = rows.assign(group_id=group_of_pool[rows["pool_id"]], change=change)
+    rows["reserved_bytes"] = rows.groupby("group_id")["change"].cumsum()
+    return rows.loc[rows["group_id"] >= 0, ["seq", "time_ns", "group_id", "reserved_bytes"]]

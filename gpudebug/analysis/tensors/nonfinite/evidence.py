@@ -1,0 +1,145 @@
+"""Why a call produced NaN or inf: the first index, the input values there, and the arithmetic."""
+
+import cmath
+import re
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from gpudebug.analysis.tensors.nonfinite.calls import (
+    CHUNK_ELEMENTS,
+    INF,
+    NAN,
+    MeasuredCall,
+    Role,
+    Tensor,
+)
+from gpudebug.analysis.tensors.nonfinite.operations import family
+from gpudebug.analysis.tensors.nonfinite.origins import Origin
+
+_INPUTS_SHOWN = 6
+_NAN_FROM_INF = {
+    "add": "inf - inf",
+    "subtract": "inf - inf",
+    "multiply": "0 * inf",
+    "divide": "inf / inf",
+    "sum": "inf - inf",
+    "mean": "inf - inf",
+    "cumsum": "inf - inf",
+    "softmax": "inf - inf",
+    "logsoftmax": "inf - inf",
+}
+_NAN_FROM_FINITE = {
+    "log": "a negative input",
+    "sqrt": "a negative input",
+    "rsqrt": "a negative input",
+    "log1p": "an input below -1",
+    "arcsin": "an input outside [-1, 1]",
+    "arccosh": "an input below 1",
+    "acosh": "an input below 1",
+    "divide": "0 / 0",
+    "remainder": "a division by zero",
+    "power": "a negative base with a fractional exponent",
+}
+_POLES = {"log": "log(0)", "log1p": "log(0)", "arcsin": "an input of ±1"}
+_ACCUMULATING = re.compile("sum|mean|prod|reduce|norm$|dot|mm$|matmul|conv")
+_DIVIDING = ("divide", "reciprocal", "rsqrt", "power")
+
+
+def gather(origin: Origin, call: MeasuredCall) -> None:
+    """Fills in `origin`, as far as the call's values are still there."""
+    output = call.outputs[origin.slot]
+    values: list[Any] = [None] * len(call.inputs)
+    if call.role is Role.ELEMENTWISE and origin.index >= 0:
+        origin.index = _first_new(call, output, origin.kind, origin.index)
+        values = [_value_at(tensor, origin.first_index or (), output) for tensor in call.inputs]
+        origin.input_values = tuple(None if value is None else str(value) for value in values)
+    origin.reason = _reason(origin, call, values)
+    origin.inputs = _describe_inputs(origin, call, values)
+
+
+def _first_new(call: MeasuredCall, output: Tensor, kind: str, first: int) -> int:
+    """Passes over the elements that were non-finite in an input too."""
+    carriers = [t.values for t in call.inputs if t.count(kind) and t.shape == output.shape]
+    if not (carriers and all(carriers) and output.values):
+        return first
+    test = np.isnan if kind == NAN else np.isinf
+    others = [values.chunks() for values in carriers if values]
+    for number, chunk in enumerate(output.values.chunks()):
+        new = test(chunk)
+        for other in others:
+            new &= ~test(next(other))
+        if new.any():
+            return number * CHUNK_ELEMENTS + int(new.argmax())
+    return first
+
+
+def _value_at(tensor: Tensor, position: tuple[int, ...], output: Tensor) -> Any:
+    """The element of `tensor` that broadcasting brings to this position of the output."""
+    if tensor.values is None or len(tensor.shape) > len(position):
+        return None
+    index, skipped = 0, len(position) - len(tensor.shape)
+    for length, full, at in zip(
+        tensor.shape, output.shape[skipped:], position[skipped:], strict=True
+    ):
+        if length not in (1, full):
+            return None
+        index = index * length + at % length
+    return tensor.values.at(index)
+
+
+def _reason(origin: Origin, call: MeasuredCall, values: list[Any]) -> str:
+    name = family(call.op)
+    known = [complex(value) for value in values if value is not None]
+    known += [value for value in call.constants if not isinstance(value, int) or not value]
+    complete = all(value is not None for value in values)
+    if origin.kind == NAN:
+        if complete and not any(map(cmath.isinf, known)):
+            origin.parent, origin.route = (None, ()) if call.inputs else (origin.parent, ())
+        if origin.parent or any(map(cmath.isinf, known)):
+            return _NAN_FROM_INF.get(name, "an infinite input") if call.inputs_known else ""
+        if any(not tensor.size for tensor in call.inputs):
+            return "an empty input"
+        return _NAN_FROM_FINITE.get(name, "")
+    if name in _POLES:
+        return _POLES[name]
+    if name in _DIVIDING and not (complete and call.inputs_known and 0 not in known):
+        unseen = [t for t, value in zip(call.inputs, values, strict=True) if value is None]
+        if 0 in known:
+            return "a division by zero"
+        if not call.inputs_known or any(_may_hold_zero(tensor) for tensor in unseen):
+            return "a division by zero or an overflow"
+    if call.role is not Role.ELEMENTWISE and not _ACCUMULATING.search(name):
+        return ""
+    dtype = call.outputs[origin.slot].dtype
+    largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+    return f"an overflow ({dtype.name} ends at {largest:.5g})"
+
+
+def _may_hold_zero(tensor: Tensor) -> bool:
+    return tensor.reading.statistics is None or tensor.reading.statistics.zero_count > 0
+
+
+def _describe_inputs(origin: Origin, call: MeasuredCall, values: list[Any]) -> str:
+    if not call.inputs_known:
+        return "Its inputs were not dumped, so it may only have passed the value on."
+    there, ranges = [], []
+    for slot, (tensor, value) in enumerate(zip(call.inputs[:_INPUTS_SHOWN], values, strict=False)):
+        found = tensor.reading.statistics
+        if value is not None:
+            there.append(f"input {slot} was {value!s}")
+        elif found and tensor.size:
+            infs = f" and held {found.inf_count:,} inf" if found.inf_count else ""
+            span = f"ran from {found.min:.6g} to {found.max:.6g}{infs}"
+            ranges.append(f"input {slot} {span if found.min <= found.max else 'was not finite'}")
+    sentences = []
+    if call.inputs and not any(t.count(NAN) or t.count(INF) for t in call.inputs):
+        negative = origin.reason == "a negative input" and origin.count
+        verb = "was" if origin.count == 1 else "were"
+        sentences.append(
+            f"The inputs were finite{f'; {origin.count:,} {verb} negative' if negative else ''}"
+        )
+    sentences += [f"There, {', '.join(there)}"] if there else []
+    sentences += [f"I{', '.join(ranges)[1:]}"] if ranges else []
+    return " ".join(f"{sentence}." for sentence in sentences)

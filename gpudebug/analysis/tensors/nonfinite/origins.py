@@ -1,0 +1,165 @@
+"""An origin of NaN or inf, its row in the table, and how it is put into words."""
+
+import json
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from gpudebug.analysis.tensors.nonfinite.calls import NAN
+from gpudebug.errors import FormatError
+from gpudebug.store.tables.nonfinite import ORIGINS
+from gpudebug.store.tables.tensors import parse_shape
+from gpudebug.units import format_line
+
+_ROUTE_SHOWN = 4
+
+
+class Cause(StrEnum):
+    PRODUCED = "produced"
+    INPUT = "input"
+    ASKED = "asked"
+    UNINITIALISED = "uninitialised"
+    INTERNAL = "internal"
+
+
+@dataclass(slots=True, eq=False)
+class Origin:
+    """The fields are explained at ORIGINS."""
+
+    origin_id: int
+    kind: str
+    cause: Cause
+    call_id: int
+    io: str
+    slot: int
+    op: str
+    module: str
+    filename: str
+    lineno: int
+    dtype: str
+    shape: str
+    count: int
+    index: int
+    spread: bool = False
+    reason: str = ""
+    inputs: str = ""
+    input_values: tuple[str | None, ...] = ()
+    parent: "Origin | None" = None
+    route: tuple[str, ...] = ()
+    formula: Hashable = None
+
+    @property
+    def site(self) -> Hashable:
+        return self.kind, self.cause, self.op, self.module, self.filename, self.lineno
+
+    @property
+    def place(self) -> str:
+        return describe_place(self.op, self.filename, self.lineno, self.module)
+
+    @property
+    def alarming(self) -> bool:
+        return self.cause is Cause.PRODUCED or (self.cause is Cause.INPUT and self.spread)
+
+    @property
+    def first_index(self) -> tuple[int, ...] | None:
+        if self.index < 0:
+            return None
+        rest, position = self.index, []
+        for length in reversed(parse_shape(self.shape)):
+            rest, at = divmod(rest, length or 1)
+            position.append(at)
+        return tuple(reversed(position))
+
+    def to_row(self) -> dict[str, Any]:
+        return {name: getattr(self, name, None) for name in ORIGINS.columns} | {
+            "cause": self.cause.value,
+            "input_values": json.dumps(self.input_values),
+            "parent_id": self.parent.origin_id if self.parent else -1,
+            "route": json.dumps(self.route),
+        }
+
+
+def from_rows(rows: list[Mapping[Any, Any]]) -> list[Origin]:
+    """In order of time. Rows with a cause that a later version added are skipped."""
+    latest = {row["origin_id"]: dict(row) for row in rows if row["cause"] in set(Cause)}
+    origins: dict[int, Origin] = {}
+    for origin_id, row in sorted(latest.items()):
+        try:
+            row.update({name: tuple(json.loads(row[name])) for name in ("input_values", "route")})
+        except (ValueError, TypeError):
+            raise FormatError("The recording's `nonfinite` table is damaged.") from None
+        row.update(cause=Cause(row["cause"]), parent=origins.get(row.pop("parent_id")))
+        origins[origin_id] = Origin(**row)
+    return list(origins.values())
+
+
+def describe_place(op: str, filename: str, lineno: int, module: str) -> str:
+    """`log` on In[3] line 9; `div` in the backward pass of Net.norm (SqrtBackward0) on ..."""
+    node, _, name = op.rpartition(".")
+    if "Backward" in node or node == "AccumulateGrad":
+        text = f"`{name}` in the backward pass{f' of {module}' if module else ''} ({node})"
+    else:
+        text = f"`{op}`{f' in {module}' if module else ''}"
+    return f"{text} on {format_line(filename, lineno)}" if filename else text
+
+
+def headline(origin: Origin) -> str:
+    if origin.cause is Cause.PRODUCED:
+        reason = f", from {origin.reason}" if origin.reason else ""
+        return f"First {origin.kind}: {origin.place}{reason}."
+    if origin.cause is Cause.UNINITIALISED:
+        return (
+            f"{origin.route[0] if origin.route else 'A call'} read {origin.kind} from the memory "
+            f"of {origin.place}, which no traced call had filled."
+        )
+    carrier = origin.reason or (f"input {origin.slot}" if origin.io == "input" else "the data")
+    return f"{origin.kind} came in with an input: {carrier} of {origin.place}."
+
+
+def facts(origin: Origin) -> str:
+    """Where in the tensor it is, and what the inputs were."""
+    if origin.cause is Cause.UNINITIALISED:
+        return ""
+    # "from inf / inf" in the headline says this already.
+    repeated = origin.reason.count("inf") == 2 and origin.input_values == ("inf", "inf")
+    return " ".join(filter(None, [_extent(origin), "" if repeated else origin.inputs]))
+
+
+def source(origin: Origin) -> str:
+    """Where an input came from, or the inf behind a NaN."""
+    if origin.cause is Cause.INPUT:
+        return "No traced call produced it: it was there before, or untraced code wrote it."
+    return _source_of_inf(origin.parent) if origin.parent and origin.kind == NAN else ""
+
+
+def route(origin: Origin) -> str:
+    if not (origin.route and source(origin)):
+        return ""
+    if origin.cause is Cause.INPUT:
+        return f"It first spread through {origin.route[0]}."
+    more = ", and others" if len(origin.route) > _ROUTE_SHOWN else ""
+    return f"It was passed on by {', '.join(origin.route[:_ROUTE_SHOWN])}{more}."
+
+
+def explanation(origin: Origin) -> str:
+    return "\n".join(filter(None, (part(origin) for part in (headline, facts, source, route))))
+
+
+def _extent(origin: Origin) -> str:
+    if not origin.count:
+        return ""
+    title = f"{origin.io.capitalize()} {origin.slot} ({origin.dtype} {origin.shape})"
+    if not origin.first_index:
+        return f"{title} is {origin.kind}."
+    return f"{title} has {origin.count:,} {origin.kind}, first at {list(origin.first_index)}."
+
+
+def _source_of_inf(parent: Origin) -> str:
+    if parent.cause is Cause.ASKED:
+        return f"The inf was a fill or a mask, first seen at {parent.place}."
+    if parent.cause is Cause.UNINITIALISED:
+        return f"The inf was in the uninitialised memory of {parent.place}."
+    if parent.cause is Cause.INPUT:
+        return f"The inf came in with an input of {parent.place}."
+    return f"The inf came from {parent.place}{f': {parent.reason}' if parent.reason else ''}."

@@ -1,5 +1,0 @@
-"""The API tracer: taps in the user's code, and the log that they write."""
-
-from gpudebug.capture.api.functions import rewrite
-
-__all__ = ["rewrite"]

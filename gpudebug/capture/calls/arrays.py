@@ -1,0 +1,199 @@
+"""Follows arrays, and saves the bytes of those that no traced call made."""
+
+import functools
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpudebug.capture.calls import _taps
+from gpudebug.capture.calls.device import Cuda, Unreadable
+from gpudebug.capture.calls.literals import NotCode, dtype_spec, scalar_bytes
+from gpudebug.capture.calls.memory import (
+    CHUNK_BYTES,
+    Extent,
+    Place,
+    holds_only_bytes,
+    host_bytes,
+    is_array,
+    place_of,
+)
+from gpudebug.capture.calls.names import package_of, type_name
+from gpudebug.capture.calls.writer import Writer
+from gpudebug.store.calls import ArrayView, Fill, Layout, Load, Object, Overwrite, Saved, Value
+
+MADE_UNSEEN = "made by untraced code"
+WRITTEN_UNSEEN = "written by untraced code"
+SMALL_BUFFER_BYTES = 64 << 10
+LARGEST_MAPPED_FILE_BYTES = 64 << 20
+
+
+@dataclass(slots=True)
+class StorageState:
+    saved: Extent | None = None  # the part that a replay has, if it has only a part
+    fingerprint: object = None
+    has_stale_parts: bool = False  # untraced code wrote to bytes that no traced array showed
+    loaded_version: int = -1
+
+
+class Arrays:
+    def __init__(self, writer: Writer, cuda: Cuda) -> None:
+        self._writer = writer
+        self._cuda = cuda
+        self._references: dict[object, Value] = {}
+        self._birth_watched: set[type] = set()
+
+    def watch_births(self) -> None:
+        for array_type in (np.ndarray, getattr(sys.modules.get("cupy"), "ndarray", None)):
+            if array_type:
+                _taps.watch_births(array_type)
+                self._birth_watched.add(array_type)
+
+    def layout(self, array: Any) -> Layout:
+        described = dtype_spec(array.dtype), array.dtype.name, array.shape, array.strides
+        if isinstance(array, np.ndarray | np.generic):
+            return Layout(*described, "host", bool(array.flags.writeable))
+        self._cuda.devices.add(array.data.device_id)
+        return Layout(*described, f"cuda:{array.data.device_id}")
+
+    def follow(self, thing: Any, made_by: int = -1, watched: bool = False) -> int:
+        """Gives an array, scalar or other object its id."""
+        kind = np.ndarray if type(thing) is np.memmap else type(thing)
+        if kind not in self._references:
+            self._references[kind] = self._writer.reference(type_name(kind))
+        key, layout, scalar, place = id(thing), None, None, None
+        if is_array(thing):
+            layout, place = self._layout_reference(thing), place_of(thing)
+            key, watched = (
+                place.key,
+                isinstance(thing, np.ndarray) and holds_only_bytes(thing.dtype),
+            )
+        elif isinstance(thing, np.void):
+            key = id(thing) if thing.base is None else place_of(thing.base).key
+        elif isinstance(thing, np.generic):
+            key, layout, scalar = 0, self._layout_reference(thing), scalar_bytes(thing)
+        if place and (state := _taps.get_state(key)) and state.saved:
+            self._extend(place, state)
+        object_id, storage, _, _ = _taps.track(thing, key, watched)
+        self._writer.write(
+            Object(object_id, self._references[kind], layout, storage, made_by, scalar)
+        )
+        return object_id
+
+    def _layout_reference(self, array: Any) -> Value:
+        where = (
+            array.flags.writeable
+            if isinstance(array, np.ndarray | np.generic)
+            else (array.data.device_id,)
+        )
+        key = array.dtype, array.dtype.type, array.shape, array.strides, where
+        if key not in self._references:
+            self._references[key] = self._writer.reference(self.layout(array))
+        return self._references[key]
+
+    def is_new(self, array: Any) -> bool:
+        """Whether its memory was allocated during the cell."""
+        owner = place_of(array).owner
+        is_watched = isinstance(owner, tuple(self._birth_watched))
+        return _taps.was_born(owner) or not is_watched
+
+    def bring_in(self, array: Any, name: str, snapshot: str | None) -> int:
+        """`snapshot` is None if nothing is known of where the array came from."""
+        if type(array) is np.memmap and array.nbytes > LARGEST_MAPPED_FILE_BYTES:
+            raise NotCode("a mapped file")
+        dtype_spec(array.dtype)
+        place = place_of(array)
+        if (anchor := self._anchor(place.key)) is not None:
+            return self._view(array, place, anchor, name)
+        if snapshot is None:
+            snapshot = MADE_UNSEEN if self.is_new(array) else ""
+        buffer = place.buffer
+        is_mostly_used = buffer.nbytes <= max(SMALL_BUFFER_BYTES, 2 * place.span.nbytes)
+        part = buffer if is_mostly_used else place.span
+        data = self._save(array, part)
+        object_id = self.follow(array)
+        start, offset = part.low - buffer.low, place.first - buffer.low
+        with self._writer.ahead_of(
+            None if isinstance(array, np.ndarray) else self._cuda.capture_call
+        ):
+            self._writer.step(Load(object_id, data, buffer.nbytes, start, offset, name, snapshot))
+        version = (_taps.find(array) or (0, 0, 0))[2]
+        state = StorageState(None if is_mostly_used else part, loaded_version=version)
+        _taps.set_state(place.key, state, not is_mostly_used)
+        return object_id
+
+    def _anchor(self, key: int) -> Any:
+        """A traced array in this buffer. Any will do, and there may be millions."""
+        return next(filter(is_array, _taps.members(key, 8)), None)
+
+    def _view(self, array: Any, place: Place, anchor: Any, name: str) -> int:
+        entry = _taps.refresh(anchor)
+        assert entry
+        object_id = self.follow(array)
+        self._writer.step(
+            ArrayView(object_id, entry[0], place.first - place_of(anchor).first, name)
+        )
+        if (state := _taps.get_state(place.key)) and state.has_stale_parts:
+            self.overwrite(array, WRITTEN_UNSEEN)
+        return object_id
+
+    def _extend(self, place: Place, state: StorageState) -> None:
+        """Saves what a new view shows of a buffer that was saved only in part."""
+        saved, anchor = state.saved, self._anchor(place.key)
+        entry = _taps.find(anchor)
+        if not saved or not entry or not place.span.nbytes or saved.holds(place.span):
+            return
+        _taps.refresh(anchor)
+        for gap in (Extent(place.span.low, saved.low), Extent(saved.high, place.span.high)):
+            if gap.nbytes > 0:
+                delta = gap.low - place_of(anchor).first
+                self._writer.step(Fill(entry[0], delta, self._save(anchor, gap)))
+        state.saved = Extent(min(saved.low, place.span.low), max(saved.high, place.span.high))
+        was_unchanged = entry[2] == state.loaded_version
+        _taps.mark_written(anchor)  # so that its fingerprint is taken again
+        if was_unchanged:
+            state.loaded_version = (_taps.find(anchor) or entry)[2]
+
+    def _save(self, array: Any, part: Extent) -> Saved:
+        if isinstance(array, np.ndarray):
+            return self._writer.save(part.nbytes, [_taps.memory(*part)])
+        chunks = self._cuda.read(array.data.device_id, part)
+        if self._cuda.capture_call is not None:  # nothing runs until the graph is launched
+            saved = self._writer.reserve(part.nbytes)
+            self._cuda.after_capture.append(functools.partial(self._writer.fill, saved, chunks))
+            return saved
+        try:
+            return self._writer.save(part.nbytes, chunks)
+        except Unreadable as error:
+            raise NotCode(f"an array that could not be read {error}") from None
+
+    def contents(self, array: Any) -> Saved:
+        """In C order. May raise Unreadable."""
+        return self._writer.save(array.nbytes, self.bytes_of(array))
+
+    def bytes_of(self, array: Any) -> Iterator[memoryview]:
+        """In C order, in chunks of whole items."""
+        if isinstance(array, np.ndarray | np.generic):
+            yield from host_bytes(np.asarray(array))
+        elif array.flags.c_contiguous and CHUNK_BYTES % array.itemsize == 0:
+            yield from self._cuda.read(array.data.device_id, place_of(array).span)
+        else:
+            yield from host_bytes(self._cuda.to_host(array))
+
+    def overwrite(self, array: Any, snapshot: str) -> None:
+        if entry := _taps.find(array):
+            data, dtype = self.contents(array), dtype_spec(array.dtype)
+            self._writer.step(Overwrite(entry[0], data, dtype, array.shape, snapshot))
+            _taps.mark_written(array)
+
+
+def is_plain_array(value: Any) -> bool:
+    """Whether its type, layout and bytes are all that there is to it."""
+    if not is_array(value) or not holds_only_bytes(value.dtype):
+        return False
+    return package_of(type(value)) in ("numpy", "cupy") and type(value).__name__ in _PLAIN_TYPES
+
+
+_PLAIN_TYPES = ("ndarray", "matrix", "recarray", "chararray", "memmap")

@@ -1,0 +1,247 @@
+"""Puts taps in expressions. Sites are left out of these examples:
+
+    a + b            end(begin(a, b) + b)
+    f(g(x), y)       end(keep(f)(begin(<g(x)>, y), y))
+    f(*args)         spread(f)(*args)
+    a[i], a.T        load(a)[i], load(a).T
+    i * i % n        i * i % n if plain(i, n) else <tapped>
+
+The operation stays in the user's frame, so tracebacks, warnings, `super()` and NumPy's reuse of
+temporaries are as they were. Only variables and constants are evaluated twice.
+"""
+
+import ast
+from typing import Any
+
+from gpudebug.capture.calls import _taps
+from gpudebug.capture.calls.codes import SiteForm
+from gpudebug.capture.calls.syntax import (
+    DISPLAYS,
+    OPERATORS,
+    SiteInfo,
+    arithmetic_names,
+    at,
+    can_be_read_twice,
+    reading,
+    spoken_name,
+    tap,
+)
+
+# Attributes that describe an array, or give out its address. A replay has no use for either.
+UNTRACED_ATTRIBUTES = frozenset(
+    {"shape", "ndim", "size", "dtype", "itemsize", "nbytes", "strides", "base", "ctypes", "ptr"}
+    | {"filename", "__class__", "__dict__", "__array_interface__", "__cuda_array_interface__"}
+)
+
+
+class ExpressionTapper(ast.NodeTransformer):
+    """Arithmetic and calls are rebuilt, not changed in place: a guard needs the original too."""
+
+    def __init__(self) -> None:
+        self.lines = (0, 0)  # of the statement being visited
+        self.guarded = self.in_class = False
+
+    def site(
+        self,
+        place: ast.AST,
+        form: SiteForm = SiteForm.ACCESS,
+        name: str = "",
+        operands: tuple[ast.expr, ...] = (),
+        kept: int = 0,
+        keywords: tuple[str, ...] = (),
+        scope: str = "",
+    ) -> int:
+        names = tuple(map(spoken_name, operands))
+        lineno = getattr(place, "lineno", self.lines[0])
+        return _taps.add_site(
+            form, kept, keywords, SiteInfo(lineno, *self.lines, name, scope, names)
+        )
+
+    def guard(
+        self, place: ast.AST, names: list[ast.Name], callee: ast.Name | None = None
+    ) -> ast.expr:
+        """One quick tap: whether these variables hold only Python's numbers and strings."""
+        unique = {name.id: name for name in reversed(names)}
+        values = [reading(name, name.id) for name in reversed(unique.values())]
+        if callee:
+            return tap(place, "quiet", reading(callee, callee.id), *values)
+        return tap(place, "plain", *values)
+
+    def unguarded(self, visit: Any, node: ast.AST) -> Any:
+        was, self.guarded = self.guarded, True
+        try:
+            return visit(node)
+        finally:
+            self.guarded = was
+
+    def _arithmetic(self, node: ast.expr, visit: Any) -> ast.expr:
+        names = None if self.guarded else arithmetic_names(node)
+        if names is None:
+            return visit(node)  # type: ignore[no-any-return]
+        if not names:
+            return node
+        return at(node, ast.IfExp(self.guard(node, names), node, self.unguarded(visit, node)))
+
+    def _operands(
+        self,
+        node: ast.expr,
+        form: SiteForm,
+        name: str,
+        operands: list[ast.expr],
+        keywords: tuple[str, ...] = (),
+    ) -> list[ast.expr]:
+        """`begin` goes on the last operand that needs working out; earlier ones are kept for it."""
+        last = max((i for i, o in enumerate(operands) if not can_be_read_twice(o)), default=0)
+        site = self.site(node, form, name, tuple(operands), last, keywords)
+        first_key = site * _taps.MOST_KEPT
+        return [
+            *(
+                tap(node, "keep", first_key + i, self.visit(o))
+                for i, o in enumerate(operands[:last])
+            ),
+            tap(node, "begin", site, self.visit(operands[last]), *operands[last + 1 :]),
+            *operands[last + 1 :],
+        ]
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        return self._arithmetic(node, self._binary)
+
+    def _binary(self, node: ast.BinOp) -> ast.expr:
+        name = OPERATORS[type(node.op)]
+        left, right = self._operands(node, SiteForm.OPERATOR, name, [node.left, node.right])
+        return tap(node, "end", at(node, ast.BinOp(left, node.op, right)))
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+        return node if can_be_read_twice(node) else self._arithmetic(node, self._unary)
+
+    def _unary(self, node: ast.UnaryOp) -> ast.expr:
+        if isinstance(node.op, ast.Not):
+            return at(node, ast.UnaryOp(node.op, self.test(node.operand)))
+        (operand,) = self._operands(
+            node, SiteForm.OPERATOR, OPERATORS[type(node.op)], [node.operand]
+        )
+        return tap(node, "end", at(node, ast.UnaryOp(node.op, operand)))
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        return self._arithmetic(node, self._comparison)
+
+    def _comparison(self, node: ast.Compare) -> ast.expr:
+        operator, right = node.ops[0], node.comparators[0]
+        if len(node.ops) == 1 and type(operator) in OPERATORS:
+            name = OPERATORS[type(operator)]
+            left, right = self._operands(node, SiteForm.OPERATOR, name, [node.left, right])
+            return tap(node, "end", at(node, ast.Compare(left, node.ops, [right])))
+        self.generic_visit(node)
+        return node
+
+    def test(self, node: ast.expr) -> ast.expr:
+        """An expression whose truth is wanted. For an array that is a call, which can fail."""
+        if isinstance(node, ast.BoolOp):
+            return at(node, ast.BoolOp(node.op, [self.test(value) for value in node.values]))
+        is_negation = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)
+        is_identity = isinstance(node, ast.Compare) and type(node.ops[-1]) not in OPERATORS
+        if is_negation or is_identity or isinstance(node, DISPLAYS):
+            return self.visit(node)  # type: ignore[no-any-return]
+
+        def tapped(node: ast.expr) -> ast.expr:
+            return tap(node, "truth", self.site(node, operands=(node,)), self.visit(node))
+
+        return tapped(node) if isinstance(node, ast.Name) else self._arithmetic(node, tapped)
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
+        return at(
+            node, ast.IfExp(self.test(node.test), self.visit(node.body), self.visit(node.orelse))
+        )
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        values = [*node.args, *(keyword.value for keyword in node.keywords)]
+        names = [arithmetic_names(value) for value in values]
+        is_spread = any(keyword.arg is None for keyword in node.keywords)
+        if self.guarded or is_spread or None in names or not isinstance(node.func, ast.Name):
+            return self._call(node)
+        guard = self.guard(node, [name for found in names for name in found or ()], node.func)
+        return at(node, ast.IfExp(guard, node, self.unguarded(self._call, node)))
+
+    def _call(self, node: ast.Call) -> ast.expr:
+        function, place = node.func, node
+        operands = [function, *node.args, *(keyword.value for keyword in node.keywords)]
+        names = [keyword.arg for keyword in node.keywords]
+        if None in names or len(operands) >= _taps.MOST_KEPT or ast.Starred in map(type, node.args):
+            callee = tap(node, "spread", self.site(node, SiteForm.CALL), self.visit(function))
+            keywords = [self.visit(keyword) for keyword in node.keywords]
+            return at(node, ast.Call(callee, [self.visit(a) for a in node.args], keywords))
+        if isinstance(function, ast.Attribute):
+            function.is_callee = True  # type: ignore[attr-defined]
+            if function.end_lineno != node.lineno:  # Python reports a method call on its own line
+                place = at(node, ast.Call(function, [], []))
+                place.lineno = function.end_lineno or node.lineno
+                place.col_offset = max((function.end_col_offset or 0) - len(function.attr), 0)
+        tapped = self._operands(place, SiteForm.CALL, "", operands, tuple(map(str, names)))
+        split = 1 + len(node.args)
+        keywords = [
+            at(keyword, ast.keyword(keyword.arg, value))
+            for keyword, value in zip(node.keywords, tapped[split:], strict=True)
+        ]
+        return tap(place, "end", at(place, ast.Call(tapped[0], tapped[1:split], keywords)))
+
+    def place(self, node: ast.Attribute | ast.Subscript, name: str) -> ast.expr:
+        owner = node.value
+        operands = (owner, node.slice) if isinstance(node, ast.Subscript) else (owner,)
+        return tap(node, name, self.site(node, operands=operands), self.visit(owner))
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        is_load = isinstance(node.ctx, ast.Load)
+        is_untraced = node.attr in UNTRACED_ATTRIBUTES or hasattr(node, "is_callee")
+        is_own = self.in_class and isinstance(node.value, ast.Name) and node.value.id == "self"
+        if (is_load and is_untraced) or is_own or isinstance(node.value, DISPLAYS):
+            node.value = self.visit(node.value)
+        else:
+            node.value = self.place(node, "load" if is_load else "store")
+        return node
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
+        if isinstance(node.value, DISPLAYS) or spoken_name(node.value) == "shape":
+            node.value = self.visit(node.value)
+        else:
+            node.value = self.place(node, "load" if isinstance(node.ctx, ast.Load) else "store")
+        node.slice = self.visit(node.slice)
+        return node
+
+    def iterable(self, node: ast.expr) -> ast.expr:
+        """An expression that is iterated over or unpacked."""
+        callee = (
+            node.func.id if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else ""
+        )
+        if isinstance(node, DISPLAYS) or callee == "range":
+            return self.visit(node)  # type: ignore[no-any-return]
+        if isinstance(node, ast.Call) and callee in ("zip", "enumerate"):
+            node.args = [
+                argument
+                if isinstance(argument, ast.Starred)
+                else self._iterate(argument, reading(node, callee))
+                for argument in node.args
+            ]
+            node.keywords = [self.visit(keyword) for keyword in node.keywords]
+            return node
+        return self._iterate(node)
+
+    def _iterate(self, node: ast.expr, *consumer: ast.expr) -> ast.expr:
+        return tap(node, "iterate", self.site(node, operands=(node,)), self.visit(node), *consumer)
+
+    def visit_Starred(self, node: ast.Starred) -> ast.expr:
+        is_load = isinstance(node.ctx, ast.Load)
+        node.value = self.iterable(node.value) if is_load else self.visit(node.value)
+        return node
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.comprehension:
+        node.target = self.visit(node.target)
+        node.iter = self.visit(node.iter) if node.is_async else self.iterable(node.iter)
+        node.ifs = [self.test(condition) for condition in node.ifs]
+        return node
+
+    def visit_Yield(self, node: ast.Yield) -> ast.expr:
+        node.value = tap(node, "leave", *([self.visit(node.value)] if node.value else []))
+        return node
+
+    def visit_Constant(self, node: ast.Constant) -> ast.expr:
+        return node

@@ -1,0 +1,196 @@
+"""Swaps tapped code into the user's functions while tracing lasts, and back afterwards."""
+
+import __future__
+
+import ast
+import builtins
+import gc
+import inspect
+import linecache
+import pickle
+import re
+import sys
+import warnings
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from importlib.machinery import SourceFileLoader
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+from gpudebug.capture.calls import _taps
+from gpudebug.capture.calls.statements import Tapper
+from gpudebug.capture.sources import is_user_file
+
+_FUTURE_FLAGS = __future__.annotations.compiler_flag
+_DYNAMO_FILE = "torch/_dynamo/eval_frame.py"
+_COMPILES = (
+    "compile",
+    "Module.compile",
+    "_TorchDynamoContext.__call__.<locals>.compile_wrapper",
+    "_TorchDynamoContext.__call__.<locals>._fn",
+)
+_INLINE = ("comp>", "<genexpr>")
+_UNCOMPILABLE = (SyntaxError, ValueError, RecursionError)
+
+# Trees that were given to `rewrite`, pickled. Under `%%time` or `exec` they are the only source.
+_recent_trees: deque[bytes] = deque(maxlen=64)
+
+
+def rewrite(tree: ast.Module) -> ast.Module:
+    """A cell or script with taps, which do nothing unless calls are being traced.
+
+    `tree` is left as it is, and returned if Python could not compile it with taps.
+    """
+    try:
+        kept = pickle.dumps(tree)
+        tapped: ast.Module = Tapper(in_functions=False).visit(pickle.loads(kept))
+        _compile(tapped, "", 0)
+    except _UNCOMPILABLE:
+        return tree
+    if b"FunctionDef" in kept or b"Lambda" in kept:
+        _recent_trees.appendleft(kept)
+    return tapped
+
+
+class Functions:
+    def __init__(self, note: Callable[[str], None]) -> None:
+        self._note = note
+        self._tapped: dict[int, CodeType] = {}  # by the id of the original
+        self._originals: dict[int, CodeType] = {}  # by the id of the tapped code
+        self._seen: dict[int, CodeType] = {}  # which also keeps those ids true
+        self.swapping = False
+
+    def start(self) -> None:
+        SourceFileLoader.get_code = _get_tapped_code  # type: ignore[method-assign, assignment]
+        _taps.start_swapping(self._tapped, self._originals)
+        self.swapping = True
+        by_file = _taps.functions_by_file(gc.get_objects())
+        for filename, functions in by_file.items():
+            for function in functions if filename.endswith(_DYNAMO_FILE) else ():
+                self.make_way_for_torch(function)
+        for filename, functions in by_file.items():
+            for function in functions if is_user_file(filename) else ():
+                self.adopt(function)
+
+    def stop(self) -> None:
+        self.swapping = False
+        _taps.stop_swapping()
+        if vars(SourceFileLoader).get("get_code") is _get_tapped_code:
+            del SourceFileLoader.get_code
+
+    def make_way_for_torch(self, callee: Any) -> None:
+        """`torch.compile` compiles the code that a frame really runs, in any function."""
+        function = getattr(callee, "__func__", None) if type(callee) is MethodType else callee
+        if not self.swapping or type(function) is not FunctionType:
+            return
+        code = function.__code__
+        if code.co_qualname.startswith(_COMPILES) and "/torch/" in code.co_filename:
+            self.stop()
+            self._note(
+                "torch.compile is in use, so calls inside your functions were not traced. What "
+                "they did to arrays is saved as snapshots."
+            )
+
+    def is_tapped(self, function: FunctionType) -> bool:
+        return id(_taps.running_code(function)) in self._originals
+
+    def adopt(self, function: FunctionType) -> bool:
+        """Returns whether the function now has taps."""
+        code = _taps.running_code(function)
+        can_see_taps = getattr(function, "__builtins__", None) is vars(builtins)
+        if not self.swapping or not can_see_taps:
+            return False
+        if id(code) not in self._seen:
+            self._seen[id(code)] = code
+            sources = _sources(code.co_filename, function.__globals__)
+            versions = (
+                _tapped_versions(s, code.co_filename, code.co_flags & _FUTURE_FLAGS)
+                for s in sources
+            )
+            if tapped := next((pairs[code] for pairs in versions if code in pairs), None):
+                self._tapped[id(code)], self._originals[id(tapped)] = tapped, code
+        return _taps.swap_code(function) or self.is_tapped(function)
+
+
+def _sources(filename: str, module_globals: dict[str, Any]) -> Iterator[str | bytes]:
+    if filename == "<string>" and "-c" in sys.orig_argv:
+        yield sys.orig_argv[-len(sys.argv)]
+    elif lines := linecache.getlines(filename, module_globals):
+        yield _without_cell_magics("".join(lines))
+        linecache.checkcache(filename)  # the module may have been edited and reloaded
+        yield "".join(linecache.getlines(filename, module_globals))
+    if filename.startswith("<"):
+        yield from list(_recent_trees)
+
+
+def _without_cell_magics(source: str) -> str:
+    return re.sub(r"\A(\s*%%.*\n)+", lambda header: "\n" * header[0].count("\n"), source)
+
+
+@lru_cache(maxsize=4096)
+def _tapped_versions(source: str | bytes, filename: str, flags: int) -> dict[CodeType, CodeType]:
+    """Original code -> tapped code. Code objects compare by content, so a function is found here
+    only if this really is its source."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source) if isinstance(source, str) else pickle.loads(source)
+        whole = _compile(tree, filename, flags)
+        # IPython compiles one statement at a time, which changes how imported names are called.
+        apart = [_compile(ast.Module([statement], []), filename, flags) for statement in tree.body]
+        tapped = _by_place([_compile(Tapper(in_functions=True).visit(tree), filename, flags)])
+    except _UNCOMPILABLE:
+        return {}
+    pairs: dict[CodeType, CodeType] = {}
+    for originals in (_by_place([whole]), _by_place(apart)):
+        for place, codes in originals.items():
+            if len(codes) == len(tapped[place]):
+                pairs.update(zip(codes, tapped[place], strict=True))
+    originals_by_id = {id(tapped): original for original, tapped in pairs.items()}
+    return {
+        original: _defining_originals(code, originals_by_id) for original, code in pairs.items()
+    }
+
+
+def _defining_originals(code: CodeType, originals_by_id: dict[int, CodeType]) -> CodeType:
+    """Inner functions start out untapped like any other, so that none is left with taps."""
+
+    def replaced(value: Any) -> Any:
+        if not isinstance(value, CodeType):
+            return value
+        is_function = value.co_flags & inspect.CO_OPTIMIZED and not value.co_name.endswith(_INLINE)
+        original = originals_by_id.get(id(value)) if is_function else None
+        return original or _defining_originals(value, originals_by_id)
+
+    return code.replace(co_consts=tuple(map(replaced, code.co_consts)))
+
+
+def _compile(tree: ast.Module, filename: str, flags: int) -> CodeType:
+    flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    with warnings.catch_warnings(action="ignore"):  # the user has had them once already
+        code: CodeType = compile(tree, filename, "exec", flags, dont_inherit=True)
+    return code
+
+
+def _nested(codes: Iterable[CodeType]) -> Iterator[CodeType]:
+    for code in codes:
+        yield code
+        yield from _nested(value for value in code.co_consts if isinstance(value, CodeType))
+
+
+def _by_place(modules: list[CodeType]) -> dict[object, list[CodeType]]:
+    by_place: dict[object, list[CodeType]] = defaultdict(list)
+    for code in _nested(modules):
+        by_place[code.co_qualname, code.co_firstlineno, code.co_freevars].append(code)
+    return by_place
+
+
+def _get_tapped_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
+    """For modules of the user's that are first imported while tracing. Nothing tapped is cached."""
+    code = super(SourceFileLoader, loader).get_code(fullname)
+    if code and is_user_file(code.co_filename):
+        with suppress(ImportError, *_UNCOMPILABLE), warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(loader.get_source(fullname) or "")
+            return _compile(Tapper(in_functions=False).visit(tree), code.co_filename, 0)
+    return code

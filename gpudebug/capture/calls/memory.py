@@ -1,0 +1,96 @@
+"""Where an array's bytes lie, on the host or on a device."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpudebug.capture.calls import _taps
+
+CHUNK_BYTES = 16 << 20
+
+
+class Extent(NamedTuple):
+    """Addresses from `low` up to `high`."""
+
+    low: int
+    high: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.high - self.low
+
+    def holds(self, other: "Extent") -> bool:
+        return self.low <= other.low and other.high <= self.high
+
+
+class Place(NamedTuple):
+    key: int  # the same for all arrays in one buffer
+    buffer: Extent
+    first: int  # the address of the first item
+    span: Extent
+    owner: Any  # the array that all others in the buffer are views of
+
+
+def is_device_array(value: Any) -> bool:
+    array_type = getattr(sys.modules.get("cupy"), "ndarray", None)
+    return array_type is not None and isinstance(value, array_type)
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or is_device_array(value)
+
+
+def holds_only_bytes(dtype: np.dtype[Any]) -> bool:
+    return not dtype.hasobject and dtype.kind != "T"
+
+
+def place_of(array: Any) -> Place:
+    return _host_place(array) if isinstance(array, np.ndarray) else _device_place(array)
+
+
+def _host_place(array: NDArray[Any]) -> Place:
+    owner, exporter, link = array, None, array.base
+    while link is not None:
+        if isinstance(link, np.ndarray):
+            owner, exporter, link = link, None, link.base
+        elif isinstance(link, memoryview):
+            link = link.obj
+        elif type(link).__name__ == "DummyArray":  # from `as_strided`
+            link = link.base
+        else:
+            exporter, link = link, None
+    first, low, high = _taps.span(array)
+    key, buffer = id(owner), Extent(*_taps.span(owner)[1:])
+    if exporter is not None:
+        with suppress(TypeError, ValueError, BufferError):  # a tensor, say, has no buffer
+            key, buffer = id(exporter), Extent(*_taps.span(np.frombuffer(exporter, np.uint8))[1:])
+    low = min(max(low, buffer.low), buffer.high)
+    return Place(key, buffer, first, Extent(low, max(low, min(high, buffer.high))), owner)
+
+
+def _device_place(array: Any) -> Place:
+    memory, first = array.data.mem, array.data.ptr
+    reaches = [
+        (length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)
+    ]
+    low = first + sum(reach for reach in reaches if reach < 0)
+    high = first + sum(reach for reach in reaches if reach > 0) + array.itemsize
+    span = Extent(low, high) if array.size else Extent(first, first)
+    # Memory that another library owns may come without a size.
+    buffer = Extent(min(memory.ptr, span.low), max(memory.ptr + memory.size, span.high))
+    return Place(id(memory), buffer, first, span, array if array.base is None else array.base)
+
+
+def host_bytes(array: NDArray[Any]) -> Iterator[memoryview]:
+    """Its bytes in C order, copied a little at a time if they must be copied."""
+    array = np.asarray(array)
+    if array.flags.c_contiguous:
+        yield _taps.memory(*_taps.span(array)[1:])
+        return
+    count = max(CHUNK_BYTES // array.itemsize, 1)
+    for start in range(0, array.size, count):
+        yield memoryview(array.flat[start : start + count].tobytes())

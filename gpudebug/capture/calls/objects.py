@@ -1,0 +1,221 @@
+"""Turns arguments and results into the values of the log."""
+
+import io
+import pickle
+import pkgutil
+from typing import Any
+
+import numpy as np
+
+from gpudebug.capture.calls import _taps, device
+from gpudebug.capture.calls.arrays import Arrays, is_plain_array
+from gpudebug.capture.calls.callees import is_foreign_context, is_named_tuple, kind_of_type
+from gpudebug.capture.calls.codes import Kind
+from gpudebug.capture.calls.literals import SIMPLE_TYPES, NotCode, describe, literal
+from gpudebug.capture.calls.memory import is_array
+from gpudebug.capture.calls.names import (
+    DEVICE_LIBRARIES,
+    is_importable_in_replay,
+    module_of,
+    package_of,
+    public_name,
+)
+from gpudebug.capture.calls.randomness import GENERATORS, UNKNOWN_DEVICE_STATE, global_generator
+from gpudebug.capture.calls.writer import OverBudget, Writer
+from gpudebug.store.calls import Build, Made, Named, Opaque, Pickled, Ref, Value
+
+MAX_DEPTH = 40
+LONGEST_PLAIN_RESULT = 64
+
+
+class Objects:
+    def __init__(self, writer: Writer, arrays: Arrays, namespace: dict[str, Any]) -> None:
+        self._writer = writer
+        self._arrays = arrays
+        self._namespace = namespace
+        self._kinds: dict[type, Kind] = {}
+        self._pickling: set[int] = set()
+        # Why objects that a replay has not got, or has in an earlier state, must be saved.
+        self.snapshot_reasons: dict[int, str] = {}
+
+    def kind(self, value: Any) -> Kind:
+        if type(value) not in self._kinds:
+            self._kinds[type(value)] = kind_of_type(type(value))
+        return self._kinds[type(value)]
+
+    def argument(
+        self, value: Any, name: str = "", snapshot: str | None = None, depth: int = 0
+    ) -> Value:
+        """Brings in whatever it holds that a replay has not got. May raise NotCode."""
+        kind = type(value)
+        if kind in SIMPLE_TYPES:
+            return value
+        if entry := _taps.refresh(value):
+            return Ref(entry[0])
+        if depth > MAX_DEPTH:
+            raise NotCode("a container that holds itself")
+
+        def inner(item: Any) -> Value:
+            return self.argument(item, "", snapshot, depth + 1)
+
+        if kind is slice:
+            return slice(inner(value.start), inner(value.stop), inner(value.step))
+        if kind in (set, frozenset):
+            return Made(Named("builtins", kind.__name__), ([inner(item) for item in value],))
+        if self.kind(value) is Kind.LIBRARY:
+            return self._library_object(value, name, snapshot)
+        if isinstance(value, dict) and kind.__getitem__ is dict.__getitem__:
+            pairs = [(inner(key), inner(item)) for key, item in list(value.items())]
+            if any(isinstance(key, Made) for key, _ in pairs):  # which may not be hashable
+                return Made(Named("builtins", "dict"), (pairs,))
+            return dict(pairs)
+        if kind is list:
+            return [inner(item) for item in value]
+        if kind is tuple or is_named_tuple(type(value)):
+            return tuple(map(inner, value))
+        return literal(value)
+
+    def _library_object(self, value: Any, name: str, snapshot: str | None) -> Value:
+        name = next(
+            (
+                key
+                for key, item in list(self._namespace.items())
+                if item is value and key[:1] != "_"
+            ),
+            name,
+        )
+        snapshot = self.snapshot_reasons.pop(id(value), snapshot)
+        if is_plain_array(value):
+            return Ref(self._arrays.bring_in(value, name, snapshot))
+        if public := public_name(value):
+            return public
+        built: Value = None
+        parts: list[Any] = []  # which may be temporary, and must outlive the step that uses them
+        if package_of(type(value)) in DEVICE_LIBRARIES:
+            built = device.recipe(value)
+            if isinstance(built, Named):
+                return built
+        built = built or self._pickled(value, parts, snapshot or "")
+        object_id = self.follow(value)
+        self._writer.step(Build(object_id, built, name, snapshot or ""))
+        return Ref(object_id)
+
+    def follow(self, value: Any, made_by: int = -1) -> int:
+        return self._arrays.follow(value, made_by, watched=isinstance(value, GENERATORS))
+
+    def _pickled(self, value: Any, parts: list[Any], snapshot: str) -> Pickled:
+        if id(value) in self._pickling:
+            raise NotCode(describe(value))
+        file = io.BytesIO()
+        self._pickling.add(id(value))
+        try:
+            # Nothing is saved until it is known that all of it can be.
+            _Pickler(file, value, parts).dump(value)
+            references = tuple(self.argument(part, "", snapshot) for part in parts)
+        except (NotCode, OverBudget):
+            raise
+        except (pickle.PickleError, TypeError, ValueError, AttributeError, RuntimeError):
+            raise NotCode(describe(value)) from None
+        finally:
+            self._pickling.discard(id(value))
+        return Pickled(self._writer.save(file.tell(), [file.getbuffer()]), references)
+
+    def snapshot(self, result: Any, reason: str, depth: int = 0) -> None:
+        """Saves what a call returned that a replay will not make."""
+        kind = self.kind(result)
+        if _is_container(result) and depth < 3:
+            for item in _items(result) if self._may_hold_objects(result) else ():
+                self.snapshot(item, reason, depth + 1)
+        elif kind is Kind.LIBRARY:
+            try:
+                self.argument(result, "", reason)
+            except NotCode:
+                return
+        elif kind is Kind.SCALAR and not isinstance(result, np.bool_) and not _taps.find(result):
+            self._writer.step(Build(self.follow(result), literal(result), "", reason))
+
+    def result(self, value: Any, made_by: int | None, depth: int = 0) -> Value:
+        """With `made_by` None, objects that are not followed already stay so."""
+        if entry := _taps.find(value):
+            return Ref(entry[0])
+        if _is_container(value):
+            keys = value if type(value) is dict else ()
+            has_plain_keys = all(type(k) in SIMPLE_TYPES or isinstance(k, np.number) for k in keys)
+            if depth > 3 or not has_plain_keys or not self._may_hold_objects(value):
+                return Opaque(f"<{type(value).__name__}>")
+            items = [self.result(item, made_by, depth + 1) for item in _items(value)]
+            if type(value) is dict:
+                return dict(zip(map(literal, value), items, strict=True))
+            return items if type(value) is list else tuple(items)
+        try:
+            kind = self.kind(value)
+            if kind is Kind.LIBRARY and not is_array(value) and (public := public_name(value)):
+                return public
+            if value is np.ma.masked:
+                return Named("numpy.ma", "masked")
+            is_object = kind >= Kind.SCALAR and not isinstance(value, np.bool_)
+            is_object = is_object and is_importable_in_replay(type(value))
+            if made_by is not None and (is_object or is_foreign_context(type(value))):
+                return Ref(self.follow(value, made_by))
+            if not isinstance(value, str | bytes | bytearray) or len(value) <= LONGEST_PLAIN_RESULT:
+                return literal(value)
+        except NotCode:
+            pass
+        return Opaque(f"<{type(value).__name__}>")
+
+    def _may_hold_objects(self, container: Any) -> bool:
+        """A long list of numbers, from `tolist`, is not worth a look at each."""
+        if len(container) <= LONGEST_PLAIN_RESULT:
+            return True
+        return self.kind(next(iter(_items(container)))) >= Kind.SCALAR
+
+
+def _is_container(value: Any) -> bool:
+    return type(value) in (tuple, list, dict) or is_named_tuple(type(value))
+
+
+def _items(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container
+
+
+class _Pickler(pickle.Pickler):
+    """Leaves arrays and generators out, so that they stay shared, and refuses the user's code."""
+
+    def __init__(self, file: io.BytesIO, root: Any, parts: list[Any]) -> None:
+        super().__init__(file, protocol=4)
+        self._root = root
+        self._parts = parts
+        self._positions: dict[int, int] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        if value is self._root or value is global_generator():
+            return None
+        is_followed = not isinstance(value, np.generic) and _taps.find(value)
+        is_shared = isinstance(value, np.random.Generator | np.random.RandomState)
+        if not (is_plain_array(value) or is_shared or is_followed):
+            return None
+        if id(value) not in self._positions:
+            self._positions[id(value)] = len(self._parts)
+            self._parts.append(value)
+        return self._positions[id(value)]
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is global_generator():
+            return pkgutil.resolve_name, ("numpy.random.mtrand:_rand",)
+        if type(value) is np.ma.MaskedArray and not value.dtype.hasobject:
+            state = vars(value)
+            mask = np.ma.getmask(value)
+            return _rebuilding_masked(value.data, mask, state["_fill_value"], value.hardmask)
+        if module_of(type(value)).startswith("cupy.random"):
+            raise NotCode(UNKNOWN_DEVICE_STATE)
+        if module_of(type(value)).startswith(("cupy.cuda", "cupy_backends")):
+            raise NotCode(describe(value))  # it holds handles that mean nothing elsewhere
+        is_code = callable(value) and hasattr(value, "__qualname__")
+        if not is_importable_in_replay(value if is_code and module_of(value) else type(value)):
+            raise NotCode(describe(value))
+        return NotImplemented
+
+
+def _rebuilding_masked(data: Any, mask: Any, fill_value: Any, is_hard: bool) -> Any:
+    """NumPy's own way copies the data. The arguments between are the defaults."""
+    return np.ma.MaskedArray, (data, mask, None, False, True, 0, fill_value, True, is_hard)

@@ -1,0 +1,183 @@
+"""Calls that need more than a line in the log: snapshots, random state, kernels, observers."""
+
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gpudebug.capture.calls import _taps, effects
+from gpudebug.capture.calls.arrays import Arrays
+from gpudebug.capture.calls.device import Cuda, Unreadable
+from gpudebug.capture.calls.literals import NotCode
+from gpudebug.capture.calls.memory import holds_only_bytes, is_array, is_device_array
+from gpudebug.capture.calls.names import DEVICE_LIBRARIES, module_of, package_of
+from gpudebug.capture.calls.objects import Objects
+from gpudebug.capture.calls.observer import ObservedCall
+from gpudebug.capture.calls.randomness import UNKNOWN_DEVICE_STATE, Randomness
+from gpudebug.capture.calls.writer import Writer
+from gpudebug.store.calls import Call, Form, Made, Named, Target
+
+# Outputs of kernels let a replay run on NumPy. They are a luxury, so they get a share of the cap.
+MOST_OUTPUT_BYTES = 256 << 20
+
+
+@dataclass(slots=True)
+class OpenCall:
+    id: int
+    target: Target
+    written: list[Any]
+    skipped: str = ""
+    random_state: Any = None
+    saves_outputs: bool = False
+    observed: ObservedCall | None = None
+    on_device: bool = False
+    device_inputs: list[Any] = field(default_factory=list)
+
+
+class SpecialCalls:
+    def __init__(self, writer: Writer, arrays: Arrays, objects: Objects, cuda: Cuda) -> None:
+        self._writer = writer
+        self._arrays = arrays
+        self._objects = objects
+        self._cuda = cuda
+        self._output_bytes_left = min(MOST_OUTPUT_BYTES, writer.bytes_left // 4)
+        self._has_met_cupy = False
+        self._captured: set[int] = set()  # arrays that captured calls make or write
+        self._versions_before_capture: dict[int, int] = {}
+        self.randomness = Randomness(writer, lambda state: objects.argument(state, "", ""))
+
+    def before(self, call: OpenCall, args: list[Any], kwargs: dict[str, Any]) -> None:
+        target, receiver = call.target, args[0] if args else None
+        package = effects.package(target, receiver)
+        call.on_device = package in DEVICE_LIBRARIES
+        if target.form in (Form.FUNCTION, Form.METHOD):
+            call.skipped = effects.skip_reason(target, args, kwargs) or call.skipped
+            self._note_writes(call, effects.further_writes(target, args, kwargs))
+        if call.on_device:
+            self._before_device_call(call, args, kwargs)
+        if call.skipped:
+            self._writer.amend(call.id, "skipped", call.skipped)
+            if not call.skipped.endswith(" a file"):
+                call.device_inputs = _may_be_written(call, args, kwargs)
+            _taps.untraced_code_runs()
+        elif package == "scipy" or target.module in ("numpy.random", "numpy.matlib"):
+            draws = target.module == "numpy.random" and hasattr(np.random.RandomState, target.name)
+            given = [*args, *kwargs.values()]
+            call.random_state = self.randomness.before_host_call(call.id, target, draws, given)
+
+    def _note_writes(self, call: OpenCall, written: list[Any]) -> None:
+        if ids := tuple(entry[0] for entry in map(_taps.find, written) if entry):
+            self._writer.amend(call.id, "writes", ids)
+            call.written += written
+
+    def _before_device_call(self, call: OpenCall, args: list[Any], kwargs: dict[str, Any]) -> None:
+        target, receiver = (
+            call.target,
+            args[0] if args and call.target.form is Form.METHOD else None,
+        )
+        if self._cuda.broken:
+            return
+        self.meet_cupy(call.id)
+        if target.module == "cupy.random":
+            call.skipped = call.skipped or self.randomness.before_device_call(
+                call.id, target, args, kwargs
+            )
+        is_random = "cupy.random" in (
+            target.module,
+            module_of(type(receiver))[: len("cupy.random")],
+        )
+        seeds = [value for value in (*args[1:], *kwargs.values()) if value is not None]
+        if is_random and receiver is not None and target.name == "seed" and not seeds:
+            call.skipped = UNKNOWN_DEVICE_STATE
+            _taps.forget(receiver)
+        call.saves_outputs = is_random or (
+            effects.is_kernel(receiver) and target.name == "__call__"
+        )
+        if type(receiver).__name__ == "Graph" and target.name == "launch":
+            self._note_writes(
+                call,
+                [a for a in _taps.all_tracked() if (_taps.find(a) or [-1])[0] in self._captured],
+            )
+
+    def meet_cupy(self, call_id: int | None = None) -> None:
+        """The first time, logs the device and the stream that earlier cells made current."""
+        if self._has_met_cupy or self._cuda.broken:
+            return
+        self._has_met_cupy = True
+        _taps.set_device_array_type(sys.modules["cupy"].ndarray)
+        cuda = sys.modules["cupy"].cuda
+        try:
+            device, stream = cuda.runtime.getDevice(), cuda.get_current_stream()
+        except RuntimeError as error:  # no driver, say: the user's call will raise it
+            return self._cuda.note_error(error)
+        use = Target(Form.METHOD, "use")
+        with self._writer.ahead_of(call_id):
+            if device:
+                self._writer.step(Call(-1, use, (Made(Named("cupy.cuda", "Device"), (device,)),)))
+            if stream.ptr:
+                self._writer.step(Call(-1, use, (self._objects.argument(stream),)))
+
+    def returned(self, call: OpenCall, result: Any) -> None:
+        """Before the result is logged."""
+        for written in call.written:
+            _taps.mark_written(written)
+        if call.random_state is not None:
+            self.randomness.after_host_call(call.id, call.random_state)
+        if call.skipped:
+            self._snapshot_changes(call)
+            self._objects.snapshot(result, call.skipped)
+
+    def _snapshot_changes(self, call: OpenCall) -> None:
+        for changed in {id(value): value for value in call.written + call.device_inputs}.values():
+            if is_array(changed) and holds_only_bytes(changed.dtype):
+                with suppress(Unreadable):
+                    self._arrays.overwrite(changed, call.skipped)
+            elif package_of(type(changed)) not in DEVICE_LIBRARIES and _taps.find(changed):
+                _taps.forget(changed)
+                self._objects.snapshot_reasons[id(changed)] = call.skipped
+
+    def concluded(self, call: OpenCall, result: Any) -> None:
+        """After the result is logged."""
+        if not call.on_device:
+            return
+        if call.target.name == "begin_capture":
+            self._cuda.capture_call, self._versions_before_capture = call.id, _device_versions()
+        elif call.target.name == "end_capture":
+            self.end_capture()
+        elif call.saves_outputs and not call.skipped and self._cuda.capture_call is None:
+            outputs = [*effects.leaves(result), *call.written]
+            self._save_outputs(call.id, list(filter(is_device_array, outputs)))
+
+    def end_capture(self) -> None:
+        self._cuda.capture_call = None
+        changed = _device_versions().items() - self._versions_before_capture.items()
+        self._captured |= {object_id for object_id, _ in changed}
+        while self._cuda.after_capture:
+            with suppress(Unreadable):
+                self._cuda.after_capture.pop()()
+
+    def _save_outputs(self, call_id: int, outputs: list[Any]) -> None:
+        by_id = {entry[0]: array for array in outputs if (entry := _taps.find(array))}
+        nbytes = sum(array.nbytes for array in by_id.values())
+        if nbytes > min(self._output_bytes_left, self._writer.bytes_left):
+            return
+        self._output_bytes_left -= nbytes
+        with suppress(Unreadable, NotCode):
+            saved = [(key, self._arrays.contents(array)) for key, array in by_id.items()]
+            self._writer.amend(call_id, "outputs", tuple(saved))
+
+
+def _device_versions() -> dict[int, int]:
+    entries = map(_taps.find, filter(is_device_array, _taps.all_tracked()))
+    return {entry[0]: entry[2] for entry in entries if entry}
+
+
+def _may_be_written(call: OpenCall, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Device memory is not watched, so whatever a skipped call could reach is saved after it."""
+    given = (
+        [] if call.written else [a for a in effects.leaves([args, kwargs]) if is_device_array(a)]
+    )
+    addresses = effects.addresses(call.target, args, kwargs)
+    return given + [array for address in addresses for array in effects.arrays_at(address)]

@@ -1,0 +1,389 @@
+"""What the taps call for everything that they do not handle themselves."""
+
+import errno
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType, FunctionType
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+
+from gpudebug.capture.calls import _taps, callees
+from gpudebug.capture.calls.arrays import WRITTEN_UNSEEN, Arrays
+from gpudebug.capture.calls.codes import Action, Scope
+from gpudebug.capture.calls.device import Cuda
+from gpudebug.capture.calls.finals import Finals
+from gpudebug.capture.calls.functions import Functions
+from gpudebug.capture.calls.literals import NotCode, dtype_spec
+from gpudebug.capture.calls.memory import is_array, is_device_array
+from gpudebug.capture.calls.names import DEVICE_LIBRARIES, LIBRARIES, package_of, type_name
+from gpudebug.capture.calls.objects import Objects
+from gpudebug.capture.calls.observer import ObservedCall, Observer, operands
+from gpudebug.capture.calls.special_calls import OpenCall, SpecialCalls
+from gpudebug.capture.calls.syntax import SiteInfo
+from gpudebug.capture.calls.watch import Watch
+from gpudebug.capture.calls.writer import OverBudget, Writer
+from gpudebug.errors import GpudebugError
+from gpudebug.log import get_logger
+from gpudebug.store.calls import Call, Form, Layout, Named, Opaque, Raised, Site, Target
+from gpudebug.store.calls.encoding import DATA_BLOB, FORMAT_VERSION, LOG_BLOB, encode
+from gpudebug.store.calls.summary import META_KEY
+from gpudebug.units import format_bytes
+
+if TYPE_CHECKING:
+    from gpudebug.capture.session import Session
+
+P = ParamSpec("P")
+R = TypeVar("R")
+MAX_MESSAGE_CHARACTERS = 2_000
+_DEFAULT_ERROR_HANDLING = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
+
+
+def _saving(method: Callable[Concatenate["Tracer", P], R]) -> Callable[Concatenate["Tracer", P], R]:
+    """For methods that write to the log: one thread at a time."""
+
+    @functools.wraps(method)
+    def locked(self: "Tracer", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        with self.lock:
+            try:
+                return method(self, *args, **kwargs)
+            except OverBudget:
+                if not self.observer:
+                    raise
+                self.close_log(self.over_budget)  # the observer needs no saved inputs
+                return method(self, *args, **kwargs)
+
+    return locked
+
+
+class Tracer:
+    def __init__(self, session: "Session", observer: Observer | None) -> None:
+        self.lock = threading.RLock()
+        self.observer = observer
+        self._session = session
+        self._options = options = session.options
+        self._writer = Writer(session.blob_path(DATA_BLOB), options.max_saved_bytes)
+        self._functions = Functions(functools.partial(session.note, "unseen"))
+        self._cuda = Cuda()
+        self._sites: dict[int, Site] = {}
+        self._targets: dict[int, Target] = {}
+        self._skipped_calls: set[int] = set()
+        cap = format_bytes(options.max_saved_bytes)
+        self.over_budget = f"their saved inputs would pass {cap} (--max-saved-bytes)"
+        self._arrays = Arrays(self._writer, self._cuda)
+        self._objects = Objects(self._writer, self._arrays, session.namespace)
+        parts = self._writer, self._arrays, self._objects
+        self._watch = Watch(*parts, self._note_unchecked)
+        self._special = SpecialCalls(*parts, self._cuda)
+        self._finals = Finals(*parts, self._watch, session.namespace)
+
+    def start(self) -> None:
+        path = os.fsencode(self._session.blob_path(LOG_BLOB))
+        origin_ns, max_calls = (
+            self._session.recorder.origin_ns,
+            min(self._options.max_calls, 2**31 - 1),
+        )
+        _taps.start(self, path, origin_ns, max_calls, self.observer is not None)
+        self._arrays.watch_births()
+        self._writer.amend(-1, "version", FORMAT_VERSION)
+        self._write_environment()
+        if (handling := np.geterr()) != _DEFAULT_ERROR_HANDLING:
+            settings = tuple((k, v) for k, v in handling.items() if v not in ("call", "log"))
+            self._writer.step(Call(-1, Target(Form.FUNCTION, "seterr", "numpy"), (), settings))
+        self._special.randomness.start()
+        self._functions.start()
+
+    def stop(self, error: BaseException | None) -> None:
+        try:
+            _taps.close_open_call(error)
+            _taps.halt()
+            self._cuda.note_error(error)
+            with self.lock:
+                if not self._writer.closed:
+                    self._finish_log()
+        finally:
+            _taps.stop()
+            self._writer.close()
+            self._special.randomness.stop()
+            self._functions.stop()
+            self._session.meta[META_KEY] = vars(self._writer.summary)
+
+    def _finish_log(self) -> None:
+        try:
+            _taps.untraced_code_runs()  # the cell may have ended in code that we never saw
+            self._finals.write()
+        except OverBudget:
+            return self.close_log(self.over_budget)
+        if names := ", ".join(self._finals.unsaved):
+            self._session.note(
+                "dropped",
+                f"A replay will lack {names}: untraced code made it, and it could not be saved.",
+            )
+        self._write_environment(self._cuda.names())
+        self._writer.amend(-1, "complete", True)
+        if code := _taps.close_log():
+            self._session.note("dropped", f"The call log is cut short: {os.strerror(code)}.")
+
+    def _write_environment(self, devices: dict[str, str] | None = None) -> None:
+        loaded = {name: getattr(sys.modules.get(name), "__version__", "") for name in LIBRARIES}
+        versions = {"python": sys.version.split()[0]} | {k: v for k, v in loaded.items() if v}
+        self._writer.amend(-1, "environment", versions | (devices or {}))
+
+    def close_log(self, reason: str) -> None:
+        if not self._writer.closed:
+            self._writer.amend(-1, "stopped", reason)
+            self._writer.summary.stopped = reason
+            self._writer.close()
+            if code := _taps.close_log():
+                self._session.note("dropped", f"The call log is cut short: {os.strerror(code)}.")
+
+    def _note_unchecked(self) -> None:
+        self._session.note(
+            "unseen",
+            "Large arrays were not checked for writes after every untraced call, which would have "
+            "taken too long. Verify the replay.",
+        )
+
+    # From here on: what the taps call.
+
+    def failed(self, error: BaseException) -> bool:
+        """One of these methods raised. Returns whether the user is to see it."""
+        if isinstance(error, GpudebugError) or not isinstance(error, Exception):
+            return True
+        _taps.halt()
+        if isinstance(error, OverBudget):
+            self.close_log(self.over_budget)
+        elif isinstance(error, OSError) and error.errno in (
+            errno.ENOSPC,
+            errno.EDQUOT,
+            errno.EFBIG,
+        ):
+            self.close_log(f"their inputs could not be saved ({error.strerror})")
+        elif not self._writer.closed:
+            get_logger("CAPTURE").debug("Tracing calls failed", exc_info=error)
+            self._session.note("fault", f"Tracing calls failed: {type(error).__name__}: {error}")
+            self.close_log("the tracer failed")
+        return False
+
+    def full(self) -> None:
+        _taps.halt()
+        limit = self._options.max_calls
+        is_capped = _taps.call_count() >= limit
+        self.close_log(
+            f"their number reached {limit:,} (--max-calls)"
+            if is_capped
+            else "the log could not be written"
+        )
+
+    @_saving
+    def count_saved(self, nbytes: int) -> None:
+        self._writer.spend(nbytes if nbytes >= 0 else self._writer.bytes_left + 1)
+
+    def kind_of_type(self, kind: type) -> int:
+        return callees.kind_of_type(kind)
+
+    @_saving
+    def site(self, info: SiteInfo, frame: FrameType) -> tuple[int, int]:
+        if info.scope:
+            return self._writer.constant((info.name, info.scope == "global")), -1
+        filename = self._session.sources.display_name(frame.f_code.co_filename)
+        site = Site(
+            filename, info.lineno, info.first_line, info.last_line, frame.f_code.co_qualname
+        )
+        self._sites[index := self._writer.constant(site)] = site
+        return index, self._target(Target(Form.OPERATOR, info.name)) if info.name else -1
+
+    def _target(self, target: Target) -> int:
+        self._targets[index := self._writer.constant(target)] = target
+        return index
+
+    @_saving
+    def access_target(self, form: str, name: str | None) -> int:
+        if form == "truth":
+            return self._target(Target(Form.FUNCTION, "bool", "builtins"))
+        return self._target(Target(Form(form), name or form))
+
+    @_saving
+    def callee(self, callee: Any) -> tuple[int, int, int, int, bool, bool]:
+        self._functions.make_way_for_torch(callee)
+        if function := callees.users_function(callee):
+            if not self._functions.swapping:
+                return Scope.SHARED, Action.FOREIGN, -1, 0, False, False
+            if self._functions.is_tapped(function):
+                return Scope.SHARED, Action.QUIET, -1, 0, False, False
+            if self._functions.adopt(function):  # which changes what the answer would be kept under
+                return Scope.NONE, Action.QUIET, -1, 0, False, False
+            self._session.note(
+                "unseen",
+                f"Calls inside {function.__qualname__} were not traced: its source is missing or "
+                "has changed. What it did to arrays is saved as snapshots.",
+            )
+            return Scope.SHARED, Action.FOREIGN, -1, 0, False, False
+        scope, action, target, written, special, takes_self = callees.classify(callee)
+        if target and target.module.startswith(DEVICE_LIBRARIES):
+            self._special.meet_cupy()
+        return scope, action, self._target(target) if target else -1, written, special, takes_self
+
+    @_saving
+    def adopt_function(self, function: FunctionType) -> FunctionType:
+        self._functions.adopt(function)
+        return function
+
+    @_saving
+    def layout_constant(self, described: Any) -> int:
+        dtype = np.dtype(described)
+        if isinstance(described, type):
+            return self._writer.constant(
+                (type_name(described), Layout(dtype_spec(dtype), dtype.name))
+            )
+        return self._writer.constant((dtype_spec(dtype), dtype.name))
+
+    @_saving
+    def argument(self, value: Any, info: SiteInfo, position: int) -> bytes | tuple[bytes, str]:
+        name = info.operands[position] if 0 <= position < len(info.operands) else ""
+        if package_of(type(value)) in DEVICE_LIBRARIES:
+            self._special.meet_cupy()
+        snapshot = WRITTEN_UNSEEN if self._watch.changed_on_loan(value) else None
+        try:
+            described = self._objects.argument(value, name, snapshot)
+        except NotCode as error:
+            label = value.__qualname__ if type(value) is FunctionType else type(value).__qualname__
+            return encode(Opaque(label if label.startswith("<") else f"<{label}>")), str(error)
+        if isinstance(described, Named) or (isinstance(value, np.dtype) and value.isbuiltin):
+            _taps.remember_constant(value, self._writer.constant(described))
+        return encode(described)
+
+    @_saving
+    def result(self, value: Any, call_id: int) -> bytes:
+        made_by = None if call_id in self._skipped_calls else call_id
+        return encode(self._objects.result(value, made_by))
+
+    @_saving
+    def before_untraced(self, keys: list[int]) -> None:
+        if not self._writer.closed or self.observer:
+            self._watch.take_fingerprints(keys)
+
+    @_saving
+    def check(self, key: int) -> None:
+        self._watch.check(key)
+
+    @_saving
+    def lend(self, arguments: list[Any]) -> None:
+        self._watch.lend(arguments)
+
+    def indexed_length(self, iterable: Any) -> int:
+        """How many items iterating gives, if they are those that indexing gives; else -1."""
+        if is_array(iterable):
+            return int(iterable.shape[0]) if iterable.ndim else -1
+        return len(iterable) if isinstance(iterable, tuple) else -1
+
+    def context(self, site: int, manager: Any) -> Any:
+        is_manager = hasattr(type(manager), "__enter__") and hasattr(type(manager), "__exit__")
+        return _Context(site, manager) if is_manager else manager
+
+    def prepare(
+        self,
+        call_id: int,
+        site: int,
+        target_index: int,
+        function: Any,
+        values: list[Any],
+        keywords: tuple[str, ...] | None,
+        reason: str | None,
+        written: list[Any],
+        reusable: list[Any],
+    ) -> OpenCall | None:
+        target, split = self._targets[target_index], len(values) - len(keywords or ())
+        args, kwargs = values[:split], dict(zip(keywords or (), values[split:], strict=True))
+        call = OpenCall(call_id, target, written, reason or "")
+        self._before(call, args, kwargs)
+        if target.name == "resize":  # it refuses an array that we hold
+            call.written = []
+        elif self.observer:
+            inputs = operands(values, call.written, reusable)
+            on_device = call.on_device or any(is_device_array(operand.array) for operand in inputs)
+            call.observed = ObservedCall(
+                call_id, target, self._sites[site], inputs, function, args, kwargs, on_device
+            )
+            self._observe(self.observer.before, call.observed)
+            for operand in inputs:
+                if operand.reusable:
+                    args[:] = [None if value is operand.array else value for value in args]
+                    operand.array = None
+        return call
+
+    @_saving
+    def _before(self, call: OpenCall, args: list[Any], kwargs: dict[str, Any]) -> None:
+        self._special.before(call, args, kwargs)
+        if call.skipped:
+            self._skipped_calls.add(call.id)
+            self._writer.summary.skipped[call.skipped] += not self._writer.closed
+
+    @_saving
+    def returned(self, call: OpenCall, result: Any) -> None:
+        self._special.returned(call, result)
+
+    def conclude(self, call: OpenCall, result: Any) -> None:
+        self._skipped_calls.discard(call.id)
+        with self.lock:
+            self._special.concluded(call, result)
+        if self.observer and call.observed:
+            results = operands([result])
+            returned = {id(operand.array) for operand in results}
+            changed = [array for array in call.written if id(array) not in returned]
+            call.observed.outputs = results + operands(changed)
+            try:
+                self._observe(self.observer.after, call.observed)
+            finally:  # Operands must die first to last, and a list lets go of its last item first.
+                operands_in_order = [*call.observed.args, *call.observed.kwargs.values()]
+                call.observed, call.written = None, operands_in_order[::-1]
+
+    def _observe(self, method: Callable[[ObservedCall], None], call: ObservedCall) -> None:
+        try:
+            method(call)
+        except GpudebugError:
+            raise
+        except Exception as error:
+            get_logger("CAPTURE").debug("Observing a call failed", exc_info=True)
+            self._session.note(
+                "fault", f"Observing {call.target} failed: {type(error).__name__}: {error}"
+            )
+            self.observer = None
+
+    @_saving
+    def raised(
+        self, call_id: int, duration_ns: int, error: BaseException | None, call: OpenCall | None
+    ) -> None:
+        self._cuda.note_error(error)
+        self._writer.amend(call_id, "raised", _describe(error))
+        self._writer.amend(call_id, "finished", True)
+        self._writer.amend(call_id, "duration_ns", duration_ns)
+        if call and call.target.name == "end_capture":
+            self._special.end_capture()
+
+
+class _Context:
+    """Stands in for a context manager. Its methods come from properties, to add no frames."""
+
+    def __init__(self, site: int, manager: Any) -> None:
+        self._enter = _taps.traced_callable(site, manager.__enter__, False)
+        self._exit = _taps.traced_callable(site, manager.__exit__, True)
+
+    __enter__ = property(lambda self: self._enter)
+    __exit__ = property(lambda self: self._exit)
+
+
+def _describe(error: BaseException | None) -> Raised:
+    if error is None:
+        return Raised(Named("", "Exception"), "")
+    try:
+        message = str(error)[:MAX_MESSAGE_CHARACTERS]
+    except Exception:
+        message = ""
+    return Raised(
+        Named(type_name(type(error)).module, type(error).__name__),
+        message.encode(errors="backslashreplace").decode(),
+    )

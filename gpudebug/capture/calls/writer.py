@@ -1,0 +1,97 @@
+"""Python's side of the call log, and the file of saved bytes."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from gpudebug.capture.calls import _taps
+from gpudebug.store.calls import Saved, Step, Value
+from gpudebug.store.calls.encoding import (
+    Amendment,
+    Constant,
+    Encoded,
+    RecordKind,
+    constant_reference,
+    encode,
+)
+from gpudebug.store.calls.summary import CallSummary
+
+ALIGNMENT = 64
+
+
+class OverBudget(Exception):
+    """Saving this would pass `max_saved_bytes`."""
+
+
+class Writer:
+    def __init__(self, data_path: Path, max_saved_bytes: int) -> None:
+        self.bytes_left = max_saved_bytes
+        self.closed = False
+        self.summary = CallSummary()
+        self._file = data_path.open("xb", buffering=0)
+        self._length = 0
+        self._constants: dict[bytes, int] = {}
+        self._ahead_of: int | None = None
+
+    def write(self, record: Value) -> None:
+        _taps.write(RecordKind.VALUE, encode(record))
+
+    def step(self, step: Step) -> None:
+        if not self.closed:
+            self.summary.count(step)
+        self.write(step if self._ahead_of is None else Amendment(self._ahead_of, "before", step))
+
+    def amend(self, call_id: int, field: str, value: Value) -> None:
+        self.write(Amendment(call_id, field, value))
+
+    @contextmanager
+    def ahead_of(self, call_id: int | None) -> Iterator[None]:
+        """Steps written meanwhile go before a call that is already in the log."""
+        outer = self._ahead_of
+        self._ahead_of = outer if call_id is None else call_id
+        try:
+            yield
+        finally:
+            self._ahead_of = outer
+
+    def constant(self, value: Value) -> int:
+        data = encode(value)
+        if data not in self._constants:
+            self._constants[data] = index = len(self._constants)
+            self.write(Constant(index, Encoded(data)))
+        return self._constants[data]
+
+    def reference(self, value: Value) -> Encoded:
+        return constant_reference(self.constant(value))
+
+    def spend(self, nbytes: int) -> None:
+        if nbytes > self.bytes_left and not self.closed:
+            raise OverBudget
+        self.bytes_left -= nbytes
+
+    def reserve(self, nbytes: int) -> Saved:
+        self.spend(nbytes)
+        offset = self._length + -self._length % ALIGNMENT
+        self._length = offset + nbytes
+        return Saved(offset, nbytes)
+
+    def fill(self, saved: Saved, chunks: Iterable[Any]) -> Saved:
+        offset = saved.offset
+        for chunk in () if self.closed else chunks:
+            rest = memoryview(chunk)
+            while rest:
+                written = os.pwrite(self._file.fileno(), rest, offset)
+                rest, offset = rest[written:], offset + written
+        return saved
+
+    def save(self, nbytes: int, chunks: Iterable[Any]) -> Saved:
+        """`chunks` are buffers of bytes, and are not asked for if they would not be kept."""
+        return self.fill(self.reserve(nbytes), chunks)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.summary.calls = _taps.call_count()
+        self.closed = True
+        self._file.close()

@@ -1,6 +1,0 @@
-"""Compares the tensors of two runs, and tells rounding from a bug."""
-
-from gpudebug.formats.dumps.compare.summary import describe, differs
-from gpudebug.formats.dumps.compare.table import compare_tensors
-
-__all__ = ["compare_tensors", "describe", "differs"]

@@ -1,0 +1,223 @@
+"""PyTorch's CUDA caching allocator, by draining its history as the traced code runs."""
+
+import gc
+import importlib
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from gpudebug.capture.probe import Probe
+from gpudebug.formats.torch_history import overlap
+from gpudebug.formats.torch_history.history import History, segments_by_device
+from gpudebug.formats.torch_history.state import State
+from gpudebug.libraries.torch import history_switch
+from gpudebug.libraries.torch.history_switch import lock, switch
+from gpudebug.store import imported
+from gpudebug.store.filenames import is_user_file
+from gpudebug.units import format_count
+
+if TYPE_CHECKING:
+    from gpudebug.capture.session import Session
+
+# A drain copies the whole ring, holding the GIL. Unless the ring is filling up, the next one waits
+# this many times as long as the last one took.
+REST_FACTOR = 20
+
+_awaiting_cuda: list["TorchProbe"] = []
+_callback_queued = False
+
+
+class _Counts(NamedTuple):
+    """One device's running totals, which are cheap to read."""
+
+    allocations: int
+    entries: int  # about how many its history has been given
+
+
+class _Look(NamedTuple):
+    """A snapshot, by device. Other threads allocate meanwhile, so it lies between two counts."""
+
+    before: list[_Counts]
+    entries: list[list[Any]]
+    segments: dict[int, list[Any]]
+    after: list[_Counts]
+
+
+class TorchProbe(Probe):
+    library = "torch"
+
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
+        self._attached = False
+        # What is kept of the last look, by device.
+        self._tails: list[overlap.Tail] = []
+        self._before: list[_Counts] = []
+        self._after: list[_Counts] = []
+        self._ring_length = 0
+        self._rest_until = 0.0
+        self._staged: Counter[str] = Counter()  # the next row of BATCHES
+
+    def start(self) -> None:
+        global _callback_queued
+        torch = sys.modules["torch"]
+        if not self.session.options.allocations:
+            return
+        if not torch.backends.cuda.is_built():
+            self.session.note("unseen", "PyTorch's memory is not traced: this is a CPU-only build.")
+            return
+        # A snapshot imports it. In the polling thread, that would race the user's own import of
+        # torch._dynamo, which an optimizer makes, and fail it with a circular ImportError.
+        importlib.import_module("torch._inductor")
+        if torch.cuda.is_initialized():
+            self.attach()
+        else:  # turning the history on would initialise CUDA, which the traced code may never do
+            _awaiting_cuda.append(self)
+            if not _callback_queued:
+                _callback_queued = True
+                torch.cuda._lazy_call(_cuda_initialised)
+
+    def attach(self) -> None:
+        backend = sys.modules["torch"].cuda.get_allocator_backend()
+        if backend == "pluggable" and "rmm.allocators.torch" in sys.modules:
+            return  # its blocks are RMM's, and are counted there
+        if backend != "native":
+            self.session.note(
+                "unseen", f"PyTorch's memory is not traced: its {backend} allocator has no history."
+            )
+            return
+        self._history = History(self._describe_file, self.session.meta["started_ns"])
+        with lock:
+            switch.add(self)
+            self._attached = True
+            self._take_state(self._history.begin)
+
+    def poll(self) -> None:
+        with lock:
+            waiting = self._waiting_entries()
+            filling = 2 * waiting >= max(history_switch.RING_ENTRIES, self._ring_length)
+            if filling or (waiting and time.monotonic() >= self._rest_until):
+                self._drain()
+
+    def flush(self) -> None:
+        with lock:
+            if self._waiting_entries():
+                self._drain()
+
+    def stop(self, error: BaseException | None) -> None:
+        if self in _awaiting_cuda:
+            _awaiting_cuda.remove(self)
+        with lock:
+            if self._attached:
+                try:
+                    self.flush()
+                finally:
+                    self._attached = False
+                    switch.remove(self)
+        if lost := self._staged["dropped_events"]:
+            self.session.note(
+                "dropped",
+                f"{format_count(lost, 'PyTorch allocation')} went unseen. What "
+                "was live after each gap is right, but a peak inside one is missed.",
+            )
+
+    def before_switch(self) -> None:
+        with self.session.guard("Draining PyTorch's history"):
+            self.flush()
+
+    def after_switch(self) -> None:
+        with self.session.guard("Following PyTorch's history"):
+            self._take_state(self._history.jump_to)
+
+    def _describe_file(self, path: str) -> tuple[str, bool]:
+        return self.session.sources.display_name(path), is_user_file(path)
+
+    def _waiting_entries(self) -> int:
+        pairs = zip(_counts(len(self._before) * self._attached), self._before, strict=False)
+        return max((abs(now.entries - then.entries) for now, then in pairs), default=0)
+
+    def _take_state(self, use: Callable[[int, State], None]) -> None:
+        """Goes on from what is live now, passing over the entries that led to it."""
+        look = _look()
+        for device in range(len(look.entries)):
+            use(device, State.after(look.segments[device]))
+        self._stage(look)
+
+    def _drain(self) -> None:
+        started, look = time.monotonic(), _look()
+        new: dict[int, list[Any]] = {}
+        gaps: dict[int, State] = {}
+        for device, (tail, entries) in enumerate(zip(self._tails, look.entries, strict=True)):
+            first = overlap.first_new(tail, entries)
+            new[device] = entries[overlap.first_after(tail, entries) if first is None else first :]
+            expected = look.before[device].allocations - self._after[device].allocations
+            lost = expected - sum(entry["action"] == "alloc" for entry in new[device])
+            if first is None or lost > 0 or not tail:
+                gaps[device] = State.before(look.segments[device], new[device])
+            if lost > 0:
+                self._staged["dropped_events"] += lost
+                whose = "PyTorch's history" if switch.ours else "Your own PyTorch history"
+                self.session.note("dropped", f"{whose} overflowed before it could be read.")
+        for device, entry in self._history.in_order(new):
+            if device in gaps:
+                self._history.advance(entry)
+                self._history.jump_to(device, gaps.pop(device))
+            self._history.add(device, entry)
+        for device, state in gaps.items():
+            self._history.jump_to(device, state)
+        self._stage(look)
+        self._rest_until = time.monotonic() + REST_FACTOR * (time.monotonic() - started)
+
+    def _stage(self, look: _Look) -> None:
+        self._tails = [overlap.tail_of(entries) for entries in look.entries]
+        self._before, self._after = look.before, look.after
+        self._ring_length = max(map(len, look.entries), default=0)
+        events, rows = self._history.take()
+        if not len(events) and not any(rows.values()):
+            return
+        for table, added in rows.items():
+            for row in added:
+                self.session.append(imported.STAGED[table], **row)
+            self._staged[table.name] += len(added)
+        with self.session.blob_path(imported.EVENTS_BLOB).open("ab") as file:
+            file.write(events.tobytes())
+        self._staged["events"] += len(events)
+        self.session.append(imported.BATCHES, **self._staged)
+
+
+def _cuda_initialised() -> None:
+    global _callback_queued
+    _callback_queued = False
+    while _awaiting_cuda:
+        probe = _awaiting_cuda.pop(0)
+        with probe.session.guard("Starting TorchProbe"):
+            probe.attach()
+
+
+def _look() -> _Look:
+    torch = sys.modules["torch"]
+    devices = torch._C._cuda_getDeviceCount()  # cached since CUDA was initialised
+    before = _counts(devices)
+    # So many new dicts would set off full collections, and free the user's cycles early.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        snapshot = torch.cuda.memory._snapshot()
+    finally:
+        if collecting:
+            gc.enable()
+    after = _counts(devices)
+    return _Look(before, snapshot["device_traces"], segments_by_device(snapshot["segments"]), after)
+
+
+def _counts(devices: int) -> list[_Counts]:
+    counts = []
+    for device in range(devices):
+        # Not memory_stats(), which is empty until CUDA's initialisation has quite finished.
+        stats = sys.modules["torch"]._C._cuda_memoryStats(device)
+        active, reserved = stats["active"]["all"], stats["reserved_bytes"]["all"]
+        pages = (reserved["allocated"] + reserved["freed"]) >> 21
+        entries = active["allocated"] + active["freed"] + stats["num_ooms"] + pages
+        counts.append(_Counts(active["allocated"], entries))
+    return counts

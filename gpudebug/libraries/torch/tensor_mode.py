@@ -1,0 +1,224 @@
+"""Turns eager PyTorch operators, forward and backward, into calls for the tensor log."""
+
+import cmath
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gpudebug.analysis.tensors.nonfinite.calls import HostValues, MeasuredCall, Role, Tensor, Values
+from gpudebug.analysis.tensors.statistics import is_numeric
+from gpudebug.capture.muting import muted
+from gpudebug.capture.session import Session
+from gpudebug.capture.tensors.kernels import DeviceArray
+from gpudebug.capture.tensors.log import TensorLog
+from gpudebug.capture.tensors.user_frames import line_spells_nonfinite
+from gpudebug.errors import NonFiniteError
+from gpudebug.libraries.torch.driver import TorchDriver
+from gpudebug.libraries.torch.operator_sites import OperatorSites
+from gpudebug.libraries.torch.operators import MASKING_NODES, Operator, describe
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def _numpy_dtypes() -> dict[Any, np.dtype[Any]]:
+    names = {
+        each: str(each).removeprefix("torch.")
+        for each in vars(torch).values()
+        if isinstance(each, torch.dtype)
+    }
+    known = {each: np.dtype(name) for each, name in names.items() if name in np.sctypeDict}
+    return {each: dtype for each, dtype in known.items() if is_numeric(dtype)}
+
+
+_DTYPES = _numpy_dtypes()
+
+
+@dataclass(slots=True, eq=False)
+class _Storage:
+    """Stands for a storage, and counts the writes to it."""
+
+    writes: int = 0
+    counter: int | None = None  # PyTorch's own count, which tells of writes that we did not see
+
+
+class TensorMode(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __init__(self, session: Session, log: TensorLog, first_note: str) -> None:
+        super().__init__()
+        self._first_note = first_note
+        self._session = session
+        self._log: TensorLog | None = log
+        self._sites = OperatorSites(session.sources)
+        self._storages = WeakIdKeyDictionary()
+        self._call_ids = itertools.count(-2, -1)  # they have no place in the log of API calls
+        self.seen = 0
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise `torch.compile` would fall back to eager mode."""
+        return True
+
+    def retire(self) -> None:
+        self._log = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        __tracebackhide__ = True
+        kwargs = kwargs or {}
+        log, call = self._log, None
+        if log and self._session.running:
+            try:
+                with muted():
+                    if operator := describe(func):
+                        given = dict(zip(operator.arguments, args, strict=False)) | kwargs
+                        call, written = self._before(log, operator, given)
+            except Exception as error:
+                self._give_up(error)
+        result = func(*args, **kwargs)
+        if log and call:
+            try:
+                with muted():
+                    self._after(log, call, result, written)
+            except NonFiniteError as error:
+                raise error.with_traceback(None) from None
+            except Exception as error:
+                self._give_up(error)
+        return result
+
+    def _before(
+        self, log: TensorLog, operator: Operator, given: dict[str, Any]
+    ) -> tuple[MeasuredCall, list[Any]]:
+        inputs, written, constants = [], [], []
+        for name, argument in given.items():
+            is_written = name in operator.written
+            for item in _flattened(argument):
+                if isinstance(item, torch.Tensor):
+                    written += [item] if is_written else []
+                    if name not in operator.unread and (
+                        found := self._tensor(log, item, is_written)
+                    ):
+                        inputs.append(found)
+                elif isinstance(item, float | complex) or (type(item) is int and name == "other"):
+                    constants.append(item)
+        op, formula = operator.name, None
+        if node := torch._C._current_autograd_node():
+            place, node_name = self._sites.backward(node), node.name().rpartition("::")[2]
+            op = f"{node_name}.{op}"
+            if MASKING_NODES.fullmatch(node_name):
+                formula = (torch._C._current_graph_task_id(), node._sequence_nr())
+        else:
+            place = self._sites.forward()
+        call = MeasuredCall(
+            next(self._call_ids), op, operator.role, place.filename, place.lineno, inputs
+        )
+        call.constants, call.module, call.formula = constants, place.module, formula
+        call.private_from = operator.private_from
+        if operator.role is Role.LOAD or not all(map(cmath.isfinite, constants)):
+            call.spelled = line_spells_nonfinite()
+        self._count_call()
+        log.before(call, (place, op), operator.indexing)
+        return call, written
+
+    def _after(self, log: TensorLog, call: MeasuredCall, result: Any, written: list[Any]) -> None:
+        for tensor in filter(_is_plain, written):
+            storage = self._storage(tensor)
+            storage.writes, storage.counter = storage.writes + 1, None
+        results = [item for item in _flattened(result) if isinstance(item, torch.Tensor)]
+        overwritten = set(map(id, written))
+        for tensor in {id(each): each for each in (*results, *written)}.values():
+            if found := self._tensor(log, tensor, id(tensor) in overwritten, is_output=True):
+                call.outputs.append(found)
+        log.after(call)
+
+    def _tensor(
+        self, log: TensorLog, tensor: Any, written: bool, is_output: bool = False
+    ) -> Tensor | None:
+        dtype = _DTYPES.get(tensor.dtype)
+        if dtype is None or not _is_plain(tensor):
+            if tensor.device.type != "meta":
+                self._session.note(
+                    "unseen",
+                    "PyTorch tensors that are sparse, nested, quantised, of a subclass, or on "
+                    "neither CPU nor CUDA have no statistics.",
+                )
+            return None
+        storage = self._storage(tensor)
+        if not (is_output or tensor.is_inference()):  # an output's count is not yet final
+            storage.writes += storage.counter not in (None, tensor._version)
+            storage.counter = tensor._version
+        strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
+        array = DeviceArray(tensor.data_ptr(), dtype, tuple(tensor.shape), strides)
+        values, note = self._values(log, tensor, array)
+        device = f"cuda:{tensor.device.index}" if tensor.is_cuda else "host"
+        whole = array.nbytes >= tensor.untyped_storage().nbytes()
+        version = (storage, storage.writes, array)
+        return Tensor(dtype, array.shape, device, storage, version, values, whole, written, note)
+
+    def _values(self, log: TensorLog, tensor: Any, array: DeviceArray) -> tuple[Values | None, str]:
+        if array.size and not tensor.untyped_storage().nbytes():
+            return None, "not measured: its storage has been freed"
+        if not tensor.is_cuda:
+            return HostValues(_host_view(array)), ""
+        try:
+            return log.meter.on_device(TorchDriver, tensor.device.index, array)
+        except ImportError:
+            self._session.note(
+                "unseen", "PyTorch's CUDA tensors have no statistics: pip install cuda-bindings"
+            )
+            return None, "not measured: cuda-bindings is not installed"
+
+    def _storage(self, tensor: Any) -> _Storage:
+        key = tensor.untyped_storage()
+        storage: _Storage = self._storages.get(key) or self._storages.setdefault(key, _Storage())
+        return storage
+
+    def _count_call(self) -> None:
+        self.seen += 1
+        if self.seen == 1:
+            self._session.note("info", self._first_note)
+        if self.seen > self._session.options.max_calls:
+            self._session.note("dropped", "PyTorch calls past --max-calls were not looked at.")
+            self.retire()
+
+    def _give_up(self, error: Exception) -> None:
+        self.retire()
+        with self._session.guard("Looking at PyTorch's tensors"):
+            raise error
+
+
+def _flattened(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _flattened(item)
+    else:
+        yield value
+
+
+def _is_plain(tensor: Any) -> bool:
+    return (
+        type(tensor) in _PLAIN
+        and (tensor.is_cpu or tensor.is_cuda)
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
+    )
+
+
+def _host_view(array: DeviceArray) -> Any:
+    """Not `Tensor.numpy()`, which forbids resizing the storage from then on."""
+    if not array.size:
+        return np.empty(array.shape, array.dtype)
+    interface = {
+        "version": 3,
+        "data": (array.address, True),
+        "typestr": f"|V{array.dtype.itemsize}",
+        "shape": array.shape,
+        "strides": array.strides,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(array.dtype)

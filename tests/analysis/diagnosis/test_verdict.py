@@ -1,0 +1,296 @@
+"""Each cause of a failed allocation, told apart from the others."""
+
+import contextlib
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gpudebug
+from gpudebug.analysis.diagnosis import verdict
+from gpudebug.analysis.findings import Severity
+from gpudebug.heap import search
+from gpudebug.store.tables.diagnosis import CHECKS
+from gpudebug.store.tables.memory import LANES, RESERVED
+from gpudebug.store.tables.segments import DEVICE_FREE
+from gpudebug.views.text import finding_text
+from tests.support import rmm_on_host
+from tests.support.notes import notes
+from tests.support.traces import GPU, make_trace
+
+MIB = 1 << 20
+
+
+@contextlib.contextmanager
+def failing(error=MemoryError):
+    with pytest.raises(error), gpudebug.record() as rec:
+        yield rec
+
+
+def told(source):
+    if isinstance(source, gpudebug.Recording):
+        assert not notes(source, "fault")
+        source = source._trace
+    return "\n".join(map(finding_text, verdict.findings(source)))
+
+
+def line_of(rec, source):
+    return rec.by_line().set_index("source")["lineno"][source]
+
+
+def test_live_data_is_told_by_line_and_survives_saving(device, tmp_path):
+    def forward():
+        hidden = device(600)
+        attention = device(300)
+        return hidden, attention, device(200)
+
+    with failing() as rec:
+        forward()
+    text, first = told(rec), line_of(rec, "hidden = device(600)")
+    assert text.splitlines()[:2] == [
+        f"Out of memory on line {first + 2}: asked for 200.0 MiB, 124.0 MiB free.",
+        "  It is 76.0 MiB short: 900.0 MiB is live data, "
+        f"600.0 MiB from line {first} and 300.0 MiB from line {first + 1}.",
+    ]
+    assert "Next: let go of forward(): hidden" in text and "release" not in text
+    assert rec.report().startswith(text)
+    assert told(gpudebug.load(rec.save(tmp_path / "run.gpudebug"))) == text
+
+
+def test_a_request_larger_than_the_device(device):
+    with failing() as rec:
+        device(2048)
+    assert "It can never fit: the request is larger than the device (1.0 GiB)." in told(rec)
+
+
+def test_a_pool_limit(device, pool):
+    pool.set_limit(100 * MIB)
+    with failing() as rec:
+        print(device(60), device(60))
+    assert "asked for 60.0 MiB, 40.0 MiB free under a limit of 100.0 MiB" in told(rec)
+    assert "the pool limit of 100.0 MiB, of which 60.0 MiB is taken; cuda:0 has 964.0" in told(rec)
+
+
+def test_a_limit_is_not_blamed_when_the_device_is_full_too(device, pool):
+    pool.set_limit(1000 * MIB)
+    with failing() as rec:
+        print(device(700), device(700))
+    assert "is live data" in told(rec) and "pool limit" not in told(rec)
+
+
+def test_blocks_cached_for_other_streams(cp, device):
+    pins, streams = [], [cp.cuda.Stream() for _ in range(3)]
+    for stream in streams:
+        with stream:
+            device(300)
+            pins.append(device(1))
+    with failing() as rec:
+        device(200)
+    assert "It should fit: 897.0 MiB is cached for 3 other streams" in told(rec)
+
+
+def test_views_that_keep_their_bases(device):
+    rows = [device(400)[:1024] for _ in range(2)]
+    with failing() as rec:
+        device(400)
+    assert "It should fit: views that show 2.0 KiB keep 800.0 MiB alive." in told(rec)
+    del rows
+
+
+def test_a_second_pool_of_cupys_that_sits_idle(cp, device):
+    other = cp.cuda.MemoryPool()
+    other.malloc(800 * MIB)
+    with failing() as rec:
+        device(400)
+    assert "CuPy's pool holds 800.0 MiB idle" in told(rec)
+    assert "Next: gpudebug.release()" in told(rec)
+    assert gpudebug.release().returned_bytes == 800 * MIB
+
+
+def test_an_allocation_past_the_pool_fails_while_the_pool_is_idle(cp, device):
+    device(800)
+    with failing(cp.cuda.runtime.CUDARuntimeError) as rec:
+        cp.cuda.Memory(400 * MIB)
+    assert "It should fit: CuPy's pool holds 800.0 MiB idle" in told(rec)
+
+
+def test_a_crumb_of_cache_is_no_cause(device):
+    device(4)
+    kept = [device(1), device(1019)]
+    with failing() as rec:
+        device(4)
+    assert "is live data" in told(rec)
+    del kept
+
+
+def test_the_driver_keeps_its_last_pages(cp, device):
+    def refuse(nbytes):
+        raise cp.cuda.runtime.CUDARuntimeError(2)
+
+    kept = device(1022)
+    with failing() as rec, cp.cuda.using_allocator(cp.cuda.MemoryPool(refuse).malloc):
+        device(1)
+    assert "The device is full: 1022.0 MiB is live data" in told(rec)
+    del kept
+
+
+def test_without_nvml_it_does_not_guess_whose_memory_it_is(cp, device):
+    foreign = cp.cuda.runtime.malloc(900 * MIB)
+    with failing() as rec:
+        device(200)
+    cp.cuda.runtime.free(foreign)
+    assert "900.0 MiB is outside any pool. The evidence cannot tell whether this" in told(rec)
+
+
+def test_a_failure_with_room_to_spare_is_not_explained_away(cp, device):
+    def refuse(nbytes):
+        raise cp.cuda.runtime.CUDARuntimeError(2)
+
+    with failing() as rec, cp.cuda.using_allocator(cp.cuda.MemoryPool(refuse).malloc):
+        device(1)
+    assert "The evidence cannot tell why: cuda:0 seemed to have room." in told(rec)
+
+
+def test_a_failure_that_the_code_survived(device):
+    with gpudebug.record() as rec:
+        spillable = device(800)
+        try:
+            device(400)
+        except MemoryError:
+            del spillable
+            device(400)
+    (finding,) = verdict.findings(rec._trace)
+    assert finding.severity == Severity.WARNING
+    assert "which the code caught and survived: asked for 400.0 MiB, 224.0" in finding.headline
+    assert "800.0 MiB is live data" in finding.details[0]  # as it was then, not at the end
+    assert "A later request of this size succeeded." in finding.details
+
+
+@pytest.mark.parametrize(("error", "verdicts"), [(KeyError, 1), (MemoryError, 2)])
+def test_a_later_error_does_not_make_a_survived_failure_fatal(device, error, verdicts):
+    with failing(error) as rec:
+        with contextlib.suppress(MemoryError):
+            device(2048)
+        raise error
+    found = verdict.findings(rec._trace)
+    assert len(found) == verdicts and "caught and survived" in found[-1].headline
+
+
+def test_an_error_raised_from_the_failure_is_fatal(device):
+    with failing(RuntimeError) as rec:
+        try:
+            device(2048)
+        except MemoryError as error:
+            raise RuntimeError("the step failed") from error
+    assert [finding.severity for finding in verdict.findings(rec._trace)] == [Severity.ERROR]
+
+
+def test_many_failures_get_few_searches_and_the_last_is_judged(device):
+    rmm = pytest.importorskip("rmm")
+    limited = rmm.mr.LimitingResourceAdaptor(rmm_on_host.base_resource(), 10 * MIB)
+    rmm.mr.set_per_device_resource(0, limited)
+    try:
+        with failing() as rec:
+            column = rmm.DeviceBuffer(size=8 * MIB)
+            for _ in range(200):
+                with contextlib.suppress(MemoryError):
+                    rmm.DeviceBuffer(size=3 * MIB)
+            rmm.DeviceBuffer(size=4 * MIB)
+    finally:
+        rmm.mr.set_per_device_resource(0, rmm.mr.CudaMemoryResource())
+    assert len(rec._trace.table(CHECKS)) < 10
+    assert "asked for 4.0 MiB, 2.0 MiB free under a limit of 10.0 MiB" in told(rec)
+    assert "201 requests failed here; the code survived the earlier ones." in told(rec)
+    del column
+
+
+def test_an_error_from_an_allocator_that_is_not_traced(device):
+    device(900)
+    with failing(RuntimeError) as rec:
+        raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory trying to allocate 524288000 bytes.")
+    assert "asked for 500.0 MiB" in told(rec) and "CuPy's pool holds 900.0 MiB idle" in told(rec)
+    with failing(RuntimeError) as rec:
+        raise RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")
+    assert "cannot tell the cause. Meanwhile CuPy's pool holds 900.0 MiB idle." in told(rec)
+
+
+def test_more_than_the_host_has():
+    with failing() as rec:
+        np.empty(1 << 50, "u1")
+    assert told(rec).startswith("Out of host memory on line")
+    assert "larger than the host's memory" in told(rec)
+
+
+def test_a_limit_on_the_process():
+    script = """if True:
+        import resource, psutil, numpy as np, gpudebug
+        try:
+            with gpudebug.record() as rec:
+                limit = psutil.Process().memory_info().vms + (1500 << 20)
+                resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+                a = np.empty(800 << 20, "u1")
+                b = np.empty(800 << 20, "u1")
+        except MemoryError:
+            print(rec.report())
+    """
+    text = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert "The cause is the process's memory limit of" in text and "fault" not in text
+
+
+def test_a_healthy_cell_runs_no_search(cp, monkeypatch):
+    monkeypatch.setattr(search, "searching", None)
+    for _ in range(3):
+        with pytest.raises(KeyError), gpudebug.record() as rec:
+            for _ in range(20):
+                state = cp.empty(2 * MIB, "u1"), np.empty(2 * MIB, "u1")
+            raise KeyError(len(state))
+        assert told(rec) == "" and rec._trace.table(CHECKS).empty
+
+
+def log(events, **options):
+    return make_trace(events, [GPU | {"allocator": "rmm"}], origin="rmm", status=None, **options)
+
+
+def test_a_log_does_not_know_the_device():
+    text = told(log([("+", 1, 8 * MIB, 1), ("!", 0, MIB, 2)]))
+    assert text.startswith("Out of memory on line 2: asked for 1.0 MiB.")
+    assert "cannot tell why: 8.0 MiB was live, but how much was free is not recorded" in text
+
+
+def test_a_log_in_which_more_once_fitted():
+    text = told(log([("+", 1, 8 * MIB, 1), ("-", 1, 0, 1), ("!", 0, MIB, 2), ("+", 1, 9, 3)]))
+    assert "caught and survived" in text and "Live data alone does not explain it" in text
+
+
+@pytest.mark.parametrize(("reserved", "cause"), [(20, "fragmentation"), (9, "8.0 MiB is live")])
+def test_a_snapshot_knows_what_was_free_and_cached(reserved, cause):
+    tables = {
+        RESERVED.name: RESERVED.build([{"reserved_bytes": reserved * MIB}]),
+        DEVICE_FREE.name: DEVICE_FREE.build([{"seq": 1, "free_bytes": MIB}]),
+    }
+    pools = [GPU | {"allocator": "torch", "start_bytes": 0}]
+    text = told(make_trace([("+", 1, 8 * MIB, 1), ("!", 0, 4 * MIB, 2)], pools, tables=tables))
+    assert f"asked for 4.0 MiB, 1.0 MiB free, {reserved - 8}.0 MiB cached" in text and cause in text
+
+
+def test_a_failure_on_a_worker_names_it_and_its_task():
+    trace = make_trace(
+        [("+", 1, 8 * MIB, 1), ("!", 0, MIB, 2)],
+        [GPU | {"worker": "w3"}],
+        tables={LANES.name: LANES.build([{"task": "join"}])},
+        status="error",
+        error={"type": "OutOfMemoryError", "message": "", "filename": "In[1]", "lineno": 9},
+    )
+    assert told(trace).startswith("Out of memory on line 2 in task join on worker w3: asked for")
+
+
+def test_sample_log_with_failures(samples):
+    text = told(gpudebug.load(samples / "rmm" / "rmm_25.10_host.csv"))
+    assert "17 requests failed here" in text and "cannot tell" in text
+
+
+def test_a_real_snapshot_made_under_a_limit():
+    text = told(gpudebug.load(Path(__file__).parents[2] / "formats/data/torch_oom.pickle"))
+    assert "asked for 700.0 MiB" in text and "had room, so a limit on PyTorch's pool" in text

@@ -1,0 +1,49 @@
+import pytest
+
+from gpudebug.widgets.code_view import WINDOW_LINES
+from gpudebug.widgets.panel import Focus
+from gpudebug.widgets.panels.calls import CallsPanel
+from tests.support.traced_calls import traced
+
+SOURCE = "import numpy as np\nx = np.ones(2)\nfor _ in range(300):\n    x = x + 1\ny = -x\n"
+
+
+@pytest.fixture
+def panel():
+    made = CallsPanel(traced(SOURCE).trace, Focus())
+    yield made
+    made.close()
+
+
+def test_picking_a_call_moves_the_focus(panel):
+    panel.table.selected = 301
+    assert (panel.focus.call_id, panel.focus.line[1], panel.code.selected) == (301, 5, 301)
+    assert panel.focus.time_ns >= panel.table.frame["time_ns"].max()
+    shown = panel.code.window["lines"]
+    assert len(shown) == WINDOW_LINES and shown[-1]["call"] == 301
+
+
+def test_it_follows_the_focus_without_moving_it(panel):
+    calls, focus = panel.table.frame, panel.focus
+    focus.time_ns = time_ns = int(calls["time_ns"][200]) + 1
+    assert (panel.table.selected, panel.code.selected) == (200, 200)
+    assert (focus.time_ns, focus.call_id) == (time_ns, None)
+    focus.line = (calls["filename"][0], 4)
+    assert panel.table.selected == 200
+    focus.line = (calls["filename"][0], 2)
+    assert panel.table.selected == 0
+    focus.call_id = 7
+    assert panel.table.selected == 7
+
+
+def test_the_button_reports_problems(panel, tmp_path):
+    row = panel.exporter
+    row.path.value = str(tmp_path / "<b>.txt")
+    row.button.click()
+    assert "&lt;b&gt;.txt" in row.status.value and not row.button.disabled
+    row.path.value, row.scope.value = str(tmp_path / "a.py"), "selected"
+    row.button.click()
+    assert "Select a call" in row.status.value
+    row.scope.index = 0
+    row.button.click()
+    assert "302 calls" in row.status.value
