@@ -14,11 +14,11 @@ from gpudebug.analysis.tensors import nonfinite
 from gpudebug.analysis.tensors.table import overflows_table, tensors_table
 from gpudebug.capture.muting import muted
 from gpudebug.capture.session import Session
-from gpudebug.formats import registry
 from gpudebug.store import archive
 from gpudebug.store.tensors.arrays import tensor_array
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_count
+from gpudebug.views.export import export
 from gpudebug.views.report import report_html
 from gpudebug.views.text import report_text
 
@@ -101,7 +101,7 @@ class Recording:
 
     @property
     def calls(self) -> pd.DataFrame:
-        """A row per API call, by `call_id`, with its line of replay code."""
+        """A row per traced call, by `call_id`, with its line of replay code."""
         from gpudebug.replay.table import calls_table
 
         return self._table(calls_table)
@@ -157,7 +157,7 @@ class Recording:
 
     def export(self, path: PathLike, format: str | None = None) -> list[Path]:
         """Writes `rmm` (.csv), `perfetto` (.json), `html`, `npz`, `npy` or `dumpdata` (.dump)."""
-        return self._call(registry.export, Path(path).expanduser(), format)
+        return self._call(export, Path(path).expanduser(), format)
 
     def export_replay(self, path: PathLike, **options: Any) -> "ReplayExport":
         """Writes the calls as a `.ipynb` or `.py`, with a data file beside it.

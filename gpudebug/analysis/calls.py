@@ -13,6 +13,7 @@ from gpudebug.store.calls.summary import summarize_calls
 from gpudebug.store.events import Action
 from gpudebug.store.tables.context import SOURCES
 from gpudebug.store.trace import Trace
+from gpudebug.units import format_count
 
 
 def calls_table(trace: Trace) -> pd.DataFrame:
@@ -47,7 +48,7 @@ def findings(trace: Trace) -> list[Finding]:
     summary = summarize_calls(trace)
     if summary is None:
         return []
-    calls = _count(summary.calls, "call")
+    calls = format_count(summary.calls, "call")
     found = []
     if summary.stopped:
         headline = f"Tracing stopped after {calls}: {summary.stopped}."
@@ -56,7 +57,7 @@ def findings(trace: Trace) -> list[Finding]:
     if trace.meta.get("status") == "unfinished":
         found += [_died_in(trace, call) for call in read_calls(trace).calls if not call.finished]
     snapshots = summary.snapshots.total()
-    needs = _count(snapshots, "snapshot") if snapshots else "no snapshots"
+    needs = format_count(snapshots, "snapshot") if snapshots else "no snapshots"
     details = [f"Snapshots: {_tally(summary.snapshots)}."] if snapshots else []
     if summary.skipped:
         details.append(f"Not run again: {_tally(summary.skipped)}.")
@@ -73,10 +74,6 @@ def _died_in(trace: Trace, call: Call) -> Finding:
         [line for line in _source_lines(trace, [site]) if line],
         next_step='gpudebug.recover().export_replay("crash.py") writes a replay that ends with it',
     )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _tally(reasons: Counter[str]) -> str:
@@ -133,7 +130,7 @@ def _signatures(log: CallLog, calls: list[Call]) -> tuple[Any, Any]:
 
 
 def _arrow(sides: list[list[str]]) -> str:
-    inputs, outputs = (", ".join(side[:8] + ["..."] * (len(side) > 8)) for side in sides)
+    inputs, outputs = (", ".join([*side[:8], "..."] if len(side) > 8 else side) for side in sides)
     return f"{inputs} -> {outputs}".strip() if outputs else inputs
 
 

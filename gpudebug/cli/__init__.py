@@ -3,21 +3,30 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import Protocol
 
 from gpudebug.errors import GpudebugError, UsageError
-from gpudebug.plugins import resolve
 from gpudebug.version import VERSION
 
-# Command -> what it does. Its module has `add_arguments(parser)` and `run(arguments) -> status`.
+# Each command and what it does. `_command` imports its module.
 COMMANDS = {
     "run": "record a Python script",
     "report": "print the report of a recording, or of another tool's file",
     "export": "write a recording in another tool's format",
-    "replay": "turn recorded API calls into a script or notebook",
+    "replay": "turn recorded calls into a script or notebook",
     "diff": "compare two runs: the lines that grew and the tensors that differ",
     "demo": "trace a small workload, on the GPU if there is one",
     "doctor": "list the libraries and devices found, and what would be traced",
 }
+
+
+class Command(Protocol):
+    """The module of one command."""
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None: ...
+
+    def run(self, arguments: argparse.Namespace) -> int:
+        """Returns the exit status."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,11 +37,44 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, purpose in COMMANDS.items():
         command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         if words[:1] == [name]:
-            resolve(f"cli.{name}").add_arguments(command)
+            _command(name).add_arguments(command)
     arguments = parser.parse_args(words)
     try:
-        status: int = resolve(f"cli.{arguments.command}").run(arguments)
+        return _command(arguments.command).run(arguments)
     except GpudebugError as error:
         print(f"gpudebug: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
-    return status
+
+
+def _command(name: str) -> Command:
+    """Imports only the command that is asked for, so that `gpudebug --help` starts quickly."""
+    match name:
+        case "run":
+            from gpudebug.cli import run
+
+            return run
+        case "report":
+            from gpudebug.cli import report
+
+            return report
+        case "export":
+            from gpudebug.cli import export
+
+            return export
+        case "replay":
+            from gpudebug.cli import replay
+
+            return replay
+        case "diff":
+            from gpudebug.cli import diff
+
+            return diff
+        case "demo":
+            from gpudebug.cli import demo
+
+            return demo
+        case "doctor":
+            from gpudebug.cli import doctor
+
+            return doctor
+    raise KeyError(name)

@@ -3,7 +3,7 @@
 import argparse
 
 from gpudebug import api
-from gpudebug.formats.registry import WRITERS
+from gpudebug.views.export import WRITERS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -16,7 +16,6 @@ from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.lines import lines
 from gpudebug.analysis.memory.usage import reserved_levels, usage
 from gpudebug.analysis.overview import space_name
-from gpudebug.plugins import resolve
 from gpudebug.store.calls import has_calls
 from gpudebug.store.events import Action
 from gpudebug.store.files import atomic_write
@@ -144,12 +143,15 @@ class _Exporter:
     def _calls(self) -> Iterator[Event]:
         if not has_calls(self._trace):
             return
-        calls = resolve("analysis.calls:calls_table")(self._trace)
+        from gpudebug.analysis.calls import calls_table
+
+        calls = calls_table(self._trace)
         # A call that never returned, as when the process died in it, lasts to the end.
         to_end_ns = (self._end_ns - calls["time_ns"]).clip(lower=0)
         calls = calls.assign(duration_ns=calls["duration_ns"].fillna(to_end_ns).astype(np.int64))
         kept, markers = self._largest(calls["duration_ns"].to_numpy(), "longest calls")
         yield from markers
+        call: Any  # pandas cannot type the fields of a row
         for call in calls.iloc[kept].itertuples():
             details = {
                 "call_id": call.call_id,

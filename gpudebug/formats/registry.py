@@ -1,37 +1,19 @@
-"""Which reader or writer serves a path."""
+"""Finds the reader for a path. The writers are listed in `views/export.py`."""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
-from gpudebug.errors import FormatError, NotFoundError, StorageError, UsageError
-from gpudebug.plugins import resolve, resolve_all
+from gpudebug.errors import FormatError, NotFoundError, StorageError
+from gpudebug.store import archive
 from gpudebug.store.trace import Trace
-
-# Modules that are Readers, asked in this order.
-READERS = [
-    "store.archive",
-    "formats.torch_snapshot",
-    "formats.dumps.reader",
-    "formats.rmm.reader",
-    "formats.mindspore_log",
-    "formats.vitals_text",
-]
-
-# Format -> its usual suffix, and a function (trace, path) that returns the files it wrote.
-WRITERS = {
-    "rmm": (".csv", "formats.rmm.writer:write"),
-    "perfetto": (".json", "formats.perfetto:write"),
-    "html": (".html", "views.page:write"),
-    "npz": (".npz", "formats.dumps.writers:write_npz"),
-    "npy": (".npy", "formats.dumps.writers:write_npy"),
-    "dumpdata": (".dump", "formats.dumps.writers:write_dumpdata"),
-}
 
 HEAD_BYTES = 1 << 20
 
 
 class Reader(Protocol):
+    """A module that recognises one file format and reads it."""
+
     DESCRIPTION: str  # completes "gpudebug reads ...", such as "RMM logs"
 
     def claims(self, path: Path, head: bytes) -> bool:
@@ -40,14 +22,38 @@ class Reader(Protocol):
     def read(self, path: Path) -> Trace: ...
 
 
+def readers() -> Iterator[Reader]:
+    """The readers, in the order in which they are asked. Each is imported when its turn comes."""
+    yield archive
+
+    from gpudebug.formats import torch_snapshot
+
+    yield torch_snapshot
+
+    import gpudebug.formats.dumps.reader
+
+    yield gpudebug.formats.dumps.reader
+
+    import gpudebug.formats.rmm.reader
+
+    yield gpudebug.formats.rmm.reader
+
+    from gpudebug.formats import mindspore_log
+
+    yield mindspore_log
+
+    from gpudebug.formats import vitals_text
+
+    yield vitals_text
+
+
 def load(path: Path) -> Trace:
     try:
         head = b""
         if path.is_file():
             with path.open("rb") as file:
                 head = file.read(HEAD_BYTES)
-        readers: Iterator[Reader] = resolve_all(READERS)
-        for reader in readers:
+        for reader in readers():
             if reader.claims(path, head):
                 return reader.read(path)
     except (NotFoundError, StorageError):
@@ -58,16 +64,5 @@ def load(path: Path) -> Trace:
         raise NotFoundError(f"There is no file or folder {path}.")
     if path.is_file() and not head:
         raise FormatError(f"{path} is empty.")
-    known = ", ".join(reader.DESCRIPTION for reader in resolve_all(READERS))
+    known = ", ".join(reader.DESCRIPTION for reader in readers())
     raise FormatError(f"{path} is in no format that gpudebug reads. It reads {known}.")
-
-
-def export(trace: Trace, path: Path, format: str | None = None) -> list[Path]:
-    by_suffix = {suffix: name for name, (suffix, _) in WRITERS.items()}
-    name = format.lower() if format else by_suffix.get(path.suffix.lower())
-    if name not in WRITERS:
-        known = ", ".join(f"{name} ({suffix})" for suffix, name in by_suffix.items())
-        problem = f"Unknown format {format!r}" if format else f"No format goes by {path.name!r}"
-        raise UsageError(f"{problem}. Name one of: {known}.")
-    written: list[Path] = resolve(WRITERS[name][1])(trace, path)
-    return written

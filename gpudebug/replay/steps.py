@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gpudebug.replay.text import one_line
 from gpudebug.store.calls import (
+    CUPY_PACKAGES,
     ArrayView,
     Build,
     Call,
@@ -19,8 +20,6 @@ from gpudebug.store.calls import (
     Step,
     refs,
 )
-
-CUPY_PACKAGES = ("cupy", "cupyx", "cupy_backends")
 
 
 def defined_by(step: Step, log: CallLog) -> Sequence[int]:

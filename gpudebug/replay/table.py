@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from gpudebug.plugins import resolve
+from gpudebug.analysis import calls
 from gpudebug.replay.generate import generate
 from gpudebug.replay.program import Line
 from gpudebug.replay.scenario import Scenario, find_failure
@@ -26,7 +26,7 @@ def listing(trace: Trace) -> Listing:
 
 
 def calls_table(trace: Trace) -> pd.DataFrame:
-    table: pd.DataFrame = resolve("analysis.calls:calls_table")(trace).copy()
+    table = calls.calls_table(trace).copy()
     code = listing(trace)
     lines = [code.lines[code.line_of_call[call_id]].code for call_id in table["call_id"].tolist()]
     position = table.columns.tolist().index("op") + 1

@@ -4,7 +4,6 @@ import difflib
 from dataclasses import replace
 
 from gpudebug.errors import UsageError
-from gpudebug.plugins import resolve
 from gpudebug.replay.reduce import Goal
 from gpudebug.replay.scenario import Scenario, cut_short, ending_at, error_name, position_of
 from gpudebug.replay.steps import defined_by, used_by
@@ -62,7 +61,9 @@ def _at_call(whole: Scenario, call: Call) -> tuple[Scenario, Goal]:
 
 
 def _at_first_nonfinite(whole: Scenario, trace: Trace) -> tuple[Scenario, Goal]:
-    row = resolve("analysis.tensors.nonfinite:first_nonfinite")(trace)
+    from gpudebug.analysis.tensors.nonfinite import first_nonfinite
+
+    row = first_nonfinite(trace)
     if row is None:
         raise UsageError(
             "The recording shows no NaN or inf. They are looked for by %%trace_tensors, "

@@ -12,7 +12,6 @@ import pandas as pd
 import pyarrow as pa
 
 from gpudebug.errors import FormatError
-from gpudebug.plugins import resolve
 from gpudebug.store import journal, recorder_files
 from gpudebug.store.cache import META, Entry
 from gpudebug.store.filenames import is_user_file
@@ -28,9 +27,6 @@ LAYOUT = 1
 # Journals that reading turns into the proper tables. Pool ids here are the process's own.
 POOL_UPDATES = Schema("pool_updates", pool_id="int64", **POOLS.columns)
 FILES = Schema("files", path="str", filename="str", user="bool")
-
-# A staging table -> the function that folds it into the trace.
-MERGES = {"imported_pools": "store.imported:merge", "worker_updates": "store.cluster:merge"}
 
 _CELLS = "cells.json"
 _UNKNOWN_POOL = dict.fromkeys(("device", "allocator", "memory", "pool"), "unknown")
@@ -62,9 +58,14 @@ def read(entry: Entry, meta: dict[str, Any] | None = None, *, merged: bool = Tru
     """`meta` is the running session's; without it, the folder's own is used."""
     with _damage_reported(entry.path):
         trace = _read(entry, meta)
-    for table, merge in MERGES.items():
-        if merged and table in trace.tables:
-            trace = resolve(merge)(trace)
+    if merged and "imported_pools" in trace.tables:
+        from gpudebug.store import imported
+
+        trace = imported.merge(trace)
+    if merged and "worker_updates" in trace.tables:
+        from gpudebug.store import cluster
+
+        trace = cluster.merge(trace)
     return trace
 
 

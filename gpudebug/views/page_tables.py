@@ -4,28 +4,17 @@ from typing import Any
 
 import pandas as pd
 
-from gpudebug.analysis.logs import severities
 from gpudebug.analysis.tensors.table import public_rows
 from gpudebug.replay.table import calls_table
 from gpudebug.store.calls import has_calls
 from gpudebug.store.tables.logs import LOGS
 from gpudebug.store.tables.tensors import measured_rows, tensor_count
 from gpudebug.store.trace import Trace
-from gpudebug.units import format_duration
+from gpudebug.views.columns import PAGE_CALL_COLUMNS, PAGE_LOG_COLUMNS, log_tones
 from gpudebug.views.paging import Column, Pager
 
 MAX_ROWS = 5000
 
-_TIME = Column("time_ns", "Time", format_duration)
-_PLACE = [Column("filename", "File", style="muted"), Column("lineno", "Line", style="muted")]
-_LOG_COLUMNS = [
-    *[_TIME, Column("worker", "Worker"), Column("level", "Level")],
-    *[Column("submodule", "Submodule"), *_PLACE, Column("message", "Message", style="wide wrap")],
-]
-_CALL_COLUMNS = [
-    *[Column("call_id", "Call"), _TIME, Column("op", "Operation"), *_PLACE],
-    Column("code", "Replay code", style="code wide"),
-]
 _TENSOR_COLUMNS = [
     *[Column(name, name.title()) for name in ("step", "op", "io", "slot", "dtype", "shape")],
     *[Column(name, name.title()) for name in ("min", "max", "mean")],
@@ -37,11 +26,10 @@ _TENSOR_COLUMNS = [
 def tables(trace: Trace) -> list[dict[str, Any]]:
     """The first rows of each table that has any, as text, with the rank of every cell."""
     logs, tensors = trace.table(LOGS), tensor_count(trace)
-    tones = severities(logs).map({0: "muted", 1: "", 2: "warning"}).fillna("error")
-    found = [_table("Logs", logs.assign(tone=tones), len(logs), _LOG_COLUMNS)]
+    found = [_table("Logs", logs.assign(tone=log_tones(logs)), len(logs), PAGE_LOG_COLUMNS)]
     if has_calls(trace):
         calls = calls_table(trace)
-        found.append(_table("Calls", calls, len(calls), _CALL_COLUMNS))
+        found.append(_table("Calls", calls, len(calls), PAGE_CALL_COLUMNS))
     if tensors:
         rows = public_rows(trace, measured_rows(trace, range(min(tensors, MAX_ROWS))))
         tones = (rows["nan_count"].fillna(0) > 0).map({True: "error", False: ""})

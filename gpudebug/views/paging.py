@@ -31,7 +31,10 @@ class Column:
 
 
 class Pager:
-    """`tone` names a column holding "error", "warning", "muted" or "", which tints its row."""
+    """Keeps the search, the order and the page number of one table.
+
+    `tone` names a column holding "error", "warning", "muted" or "", which tints its row.
+    """
 
     def __init__(
         self,

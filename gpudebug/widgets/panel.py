@@ -7,15 +7,6 @@ from traitlets.utils.bunch import Bunch
 
 from gpudebug.store.trace import Trace
 
-# Tabs after the timeline, in this order.
-PANELS = [
-    "widgets.panels.segments:SegmentsPanel",
-    "widgets.panels.vitals:VitalsPanel",
-    "widgets.panels.logs:LogsPanel",
-    "widgets.panels.calls:CallsPanel",
-    "widgets.panels.tensors:TensorsPanel",
-]
-
 
 class Focus(traitlets.HasTraits):
     """What the user picked, in whichever panel. Panels set what they know and follow the rest."""

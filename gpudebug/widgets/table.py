@@ -13,14 +13,12 @@ from gpudebug.capture.muting import muted
 from gpudebug.views.assets import bundle
 from gpudebug.views.paging import Column, Pager
 
-__all__ = ["Column", "Table"]
-
 
 class Table(anywidget.AnyWidget):  # type: ignore[misc]
-    """Only the page in view is formatted and sent.
+    """Shows a `Pager` in the browser. Only the page in view is formatted and sent.
 
     `selected` is the index label of the picked row, or None. Observe it to hear of clicks; set it
-    to pick a row and turn to its page. `Pager` explains `tone`.
+    to pick a row and turn to its page.
     """
 
     _esm = bundle("dom.js", "table.js", Path(__file__).parent / "web" / "table_widget.js")
@@ -31,16 +29,8 @@ class Table(anywidget.AnyWidget):  # type: ignore[misc]
     searchable = traitlets.Bool(True).tag(sync=True)
     selected = traitlets.Any(None, allow_none=True)
 
-    def __init__(
-        self,
-        frame: pd.DataFrame,
-        columns: Sequence[Column | str] | None = None,
-        *,
-        page_size: int = 10,
-        tone: str | None = None,
-        **traits: Any,
-    ) -> None:
-        self._pager = Pager(frame, columns, page_size, tone)
+    def __init__(self, pager: Pager, **traits: Any) -> None:
+        self._pager = pager
         self._lock = threading.RLock()  # a live refresh and the browser use different threads
         super().__init__(page=self._pager.page(), **traits)
         self.on_msg(self._receive)

@@ -12,13 +12,23 @@ import ipywidgets
 from gpudebug.analysis.timeline.scopes import scopes
 from gpudebug.capture.muting import muted
 from gpudebug.log import get_logger
-from gpudebug.plugins import resolve_all
 from gpudebug.store.trace import Trace
 from gpudebug.views.assets import bundle
-from gpudebug.widgets.panel import PANELS, Focus, Panel, close_tree
+from gpudebug.widgets.panel import Focus, Panel, close_tree
 from gpudebug.widgets.timeline import Timeline
 
 TIMELINE = "Timeline"
+
+
+def panel_kinds() -> list[type[Panel]]:
+    """The tabs that follow the timeline, in order. They are imported when a widget is made."""
+    from gpudebug.widgets.panels.calls import CallsPanel
+    from gpudebug.widgets.panels.logs import LogsPanel
+    from gpudebug.widgets.panels.segments import SegmentsPanel
+    from gpudebug.widgets.panels.tensors import TensorsPanel
+    from gpudebug.widgets.panels.vitals import VitalsPanel
+
+    return [SegmentsPanel, VitalsPanel, LogsPanel, CallsPanel, TensorsPanel]
 
 
 class Styles(anywidget.AnyWidget):  # type: ignore[misc]
@@ -36,7 +46,7 @@ class Tabs:
         self.trace, self.focus = trace, Focus()
         self.timeline: Timeline | None = None
         self.panels: dict[str, Panel] = {}
-        self._kinds: dict[str, type[Panel]] = {kind.title: kind for kind in resolve_all(PANELS)}
+        self._kinds = {kind.title: kind for kind in panel_kinds()}
         self._pages: dict[str, Any] = {}
         self._lock = threading.RLock()
         self._tab = ipywidgets.Tab().add_class("gd-tabs")

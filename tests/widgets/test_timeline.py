@@ -165,7 +165,7 @@ class Notes(Panel):
 
 @pytest.fixture
 def open_tabs(monkeypatch):
-    monkeypatch.setattr(tabs_module, "resolve_all", lambda names: [Notes])
+    monkeypatch.setattr(tabs_module, "panel_kinds", lambda: [Notes])
     before, opened = set(ipywidgets.widget._instances), []
     yield lambda trace: opened.append(Tabs(trace)) or opened[-1]
     opened[0].close()

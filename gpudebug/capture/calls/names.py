@@ -5,10 +5,9 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from gpudebug.store.calls import Named
+from gpudebug.store.calls import CUPY_PACKAGES, Named
 
-LIBRARIES = ("numpy", "scipy", "cupy", "cupyx", "cupy_backends", "ml_dtypes")
-DEVICE_LIBRARIES = ("cupy", "cupyx", "cupy_backends")
+LIBRARIES = ("numpy", "scipy", *CUPY_PACKAGES, "ml_dtypes")
 _PUBLIC_MODULES = {"_operator": "operator", "cupy_backends.cuda.api.runtime": "cupy.cuda.runtime"}
 
 _names_by_id: dict[int, list[tuple[str, str]]] = {}

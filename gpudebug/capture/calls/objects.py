@@ -14,7 +14,6 @@ from gpudebug.capture.calls.codes import Kind
 from gpudebug.capture.calls.literals import SIMPLE_TYPES, NotCode, describe, literal
 from gpudebug.capture.calls.memory import is_array
 from gpudebug.capture.calls.names import (
-    DEVICE_LIBRARIES,
     is_importable_in_replay,
     module_of,
     package_of,
@@ -22,7 +21,7 @@ from gpudebug.capture.calls.names import (
 )
 from gpudebug.capture.calls.randomness import GENERATORS, UNKNOWN_DEVICE_STATE, global_generator
 from gpudebug.capture.calls.writer import OverBudget, Writer
-from gpudebug.store.calls import Build, Made, Named, Opaque, Pickled, Ref, Value
+from gpudebug.store.calls import CUPY_PACKAGES, Build, Made, Named, Opaque, Pickled, Ref, Value
 
 MAX_DEPTH = 40
 LONGEST_PLAIN_RESULT = 64
@@ -91,7 +90,7 @@ class Objects:
             return public
         built: Value = None
         parts: list[Any] = []  # which may be temporary, and must outlive the step that uses them
-        if package_of(type(value)) in DEVICE_LIBRARIES:
+        if package_of(type(value)) in CUPY_PACKAGES:
             built = device.recipe(value)
             if isinstance(built, Named):
                 return built

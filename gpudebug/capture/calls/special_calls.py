@@ -12,12 +12,12 @@ from gpudebug.capture.calls.arrays import Arrays
 from gpudebug.capture.calls.device import Cuda, Unreadable
 from gpudebug.capture.calls.literals import NotCode
 from gpudebug.capture.calls.memory import holds_only_bytes, is_array, is_device_array
-from gpudebug.capture.calls.names import DEVICE_LIBRARIES, module_of, package_of
+from gpudebug.capture.calls.names import module_of, package_of
 from gpudebug.capture.calls.objects import Objects
 from gpudebug.capture.calls.observer import ObservedCall
 from gpudebug.capture.calls.randomness import UNKNOWN_DEVICE_STATE, Randomness
 from gpudebug.capture.calls.writer import Writer
-from gpudebug.store.calls import Call, Form, Made, Named, Target
+from gpudebug.store.calls import CUPY_PACKAGES, Call, Form, Made, Named, Target
 
 # Outputs of kernels let a replay run on NumPy. They are a luxury, so they get a share of the cap.
 MOST_OUTPUT_BYTES = 256 << 20
@@ -51,7 +51,7 @@ class SpecialCalls:
     def before(self, call: OpenCall, args: list[Any], kwargs: dict[str, Any]) -> None:
         target, receiver = call.target, args[0] if args else None
         package = effects.package(target, receiver)
-        call.on_device = package in DEVICE_LIBRARIES
+        call.on_device = package in CUPY_PACKAGES
         if target.form in (Form.FUNCTION, Form.METHOD):
             call.skipped = effects.skip_reason(target, args, kwargs) or call.skipped
             self._note_writes(call, effects.further_writes(target, args, kwargs))
@@ -134,7 +134,7 @@ class SpecialCalls:
             if is_array(changed) and holds_only_bytes(changed.dtype):
                 with suppress(Unreadable):
                     self._arrays.overwrite(changed, call.skipped)
-            elif package_of(type(changed)) not in DEVICE_LIBRARIES and _taps.find(changed):
+            elif package_of(type(changed)) not in CUPY_PACKAGES and _taps.find(changed):
                 _taps.forget(changed)
                 self._objects.snapshot_reasons[id(changed)] = call.skipped
 

@@ -19,7 +19,7 @@ from gpudebug.capture.calls.finals import Finals
 from gpudebug.capture.calls.functions import Functions
 from gpudebug.capture.calls.literals import NotCode, dtype_spec
 from gpudebug.capture.calls.memory import is_array, is_device_array
-from gpudebug.capture.calls.names import DEVICE_LIBRARIES, LIBRARIES, package_of, type_name
+from gpudebug.capture.calls.names import LIBRARIES, package_of, type_name
 from gpudebug.capture.calls.objects import Objects
 from gpudebug.capture.calls.observer import ObservedCall, Observer, operands
 from gpudebug.capture.calls.special_calls import OpenCall, SpecialCalls
@@ -28,7 +28,17 @@ from gpudebug.capture.calls.watch import Watch
 from gpudebug.capture.calls.writer import OverBudget, Writer
 from gpudebug.errors import GpudebugError
 from gpudebug.log import get_logger
-from gpudebug.store.calls import Call, Form, Layout, Named, Opaque, Raised, Site, Target
+from gpudebug.store.calls import (
+    CUPY_PACKAGES,
+    Call,
+    Form,
+    Layout,
+    Named,
+    Opaque,
+    Raised,
+    Site,
+    Target,
+)
 from gpudebug.store.calls.encoding import DATA_BLOB, FORMAT_VERSION, LOG_BLOB, encode
 from gpudebug.store.calls.summary import META_KEY
 from gpudebug.units import format_bytes
@@ -223,7 +233,7 @@ class Tracer:
             )
             return Scope.SHARED, Action.FOREIGN, -1, 0, False, False
         scope, action, target, written, special, takes_self = callees.classify(callee)
-        if target and target.module.startswith(DEVICE_LIBRARIES):
+        if target and target.module.startswith(CUPY_PACKAGES):
             self._special.meet_cupy()
         return scope, action, self._target(target) if target else -1, written, special, takes_self
 
@@ -244,7 +254,7 @@ class Tracer:
     @_saving
     def argument(self, value: Any, info: SiteInfo, position: int) -> bytes | tuple[bytes, str]:
         name = info.operands[position] if 0 <= position < len(info.operands) else ""
-        if package_of(type(value)) in DEVICE_LIBRARIES:
+        if package_of(type(value)) in CUPY_PACKAGES:
             self._special.meet_cupy()
         snapshot = WRITTEN_UNSEEN if self._watch.changed_on_loan(value) else None
         try:

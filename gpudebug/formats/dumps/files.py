@@ -1,45 +1,51 @@
 """Finds the dump files below a folder, and tells what kind each is."""
 
 import csv
+import enum
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from gpudebug.formats.dumps import names
-from gpudebug.plugins import resolve
-
-# Functions (path, name, found). Each raises ValueError with a clause that says what is wrong.
-NPY = "formats.dumps.npy:list_npy"
-NPZ = "formats.dumps.npy:list_npz"
-CONTAINER = "formats.dumps.ascend:list_container"
-STATISTICS = "formats.dumps.statistic_csv:list_statistics"
 
 _HEAD_BYTES = 64 << 10
+
+
+class FileKind(enum.Enum):
+    NPY = enum.auto()
+    NPZ = enum.auto()
+    CONTAINER = enum.auto()  # DumpData
+    STATISTICS = enum.auto()  # a CSV file
 
 
 class DumpFile(NamedTuple):
     path: Path
     name: str  # as it would be called, had `mapping.csv` not shortened it
-    lister: str
+    kind: FileKind
 
 
-def by_name(name: str) -> str | None:
+def by_name(name: str) -> FileKind | None:
     lower = name.lower()
     if lower.endswith((".npy", ".npz")):
-        return NPY if lower.endswith(".npy") else NPZ
+        return FileKind.NPY if lower.endswith(".npy") else FileKind.NPZ
     if lower == "statistic.csv":
-        return STATISTICS
-    return CONTAINER if names.is_raw_dump_name(name) else None
+        return FileKind.STATISTICS
+    return FileKind.CONTAINER if names.is_raw_dump_name(name) else None
 
 
-def by_content(head: bytes) -> str | None:
+def by_content(head: bytes) -> FileKind | None:
     if head.startswith(b"\x93NUMPY"):
-        return NPY
+        return FileKind.NPY
     # The high bytes of a header length are zero; testing them first spares importing protobuf.
-    if head[4:8] == bytes(4) and resolve("formats.dumps.ascend:is_container")(head):
-        return CONTAINER
-    return STATISTICS if resolve("formats.dumps.statistic_csv:has_header")(head) else None
+    if head[4:8] == bytes(4):
+        from gpudebug.formats.dumps.ascend import is_container
+
+        if is_container(head):
+            return FileKind.CONTAINER
+    from gpudebug.formats.dumps.statistic_csv import has_header
+
+    return FileKind.STATISTICS if has_header(head) else None
 
 
 def dump_files(root: Path, on_error: Callable[[Path, OSError], None]) -> Iterator[DumpFile]:
@@ -62,8 +68,8 @@ def dump_files(root: Path, on_error: Callable[[Path, OSError], None]) -> Iterato
         for entry in entries:
             path, name = folder / entry.name, full_names.get(entry.name, entry.name)
             try:
-                if entry.is_file() and (lister := by_name(name) or by_content(_head(path))):
-                    yield DumpFile(path, name, lister)
+                if entry.is_file() and (kind := by_name(name) or by_content(_head(path))):
+                    yield DumpFile(path, name, kind)
                 elif entry.is_symlink() and by_name(name):
                     path.stat()  # reports a broken link
             except OSError as error:

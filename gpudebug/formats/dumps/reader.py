@@ -9,7 +9,6 @@ from gpudebug.formats.dumps import files, names
 from gpudebug.formats.dumps.found import Found
 from gpudebug.formats.dumps.ordering import Execution, executions
 from gpudebug.log import get_logger
-from gpudebug.plugins import resolve
 from gpudebug.progress import Progress
 from gpudebug.store.tables.context import NOTES
 from gpudebug.store.tables.tensors import OVERFLOWS, TENSORS, UnmeasuredTensors
@@ -26,6 +25,8 @@ def claims(path: Path, head: bytes) -> bool:
 
 
 def read(path: Path) -> Trace:
+    from gpudebug.formats.dumps.measuring import Measurer
+
     source = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
     found = _list_folder(source) if source.is_dir() else _list_file(source)
     root = source if source.is_dir() else source.parent
@@ -42,7 +43,7 @@ def read(path: Path) -> Trace:
     first_us, last_us = min(stamps, default=0), max(stamps, default=0)
     rows, blobs = _tensor_rows(runs, source, root, first_us)
     listing = TENSORS.frame(TENSORS.build(rows))
-    measure = resolve("formats.dumps.measuring:Measurer")(listing, blobs)
+    measure = Measurer(listing, blobs)
     meta = {"origin": "dumps", "title": _text(source.name), "status": "ok", "timed": bool(stamps)}
     if stamps:
         meta |= {"started_ns": first_us * 1000, "duration_ns": (last_us - first_us) * 1000}
@@ -56,9 +57,9 @@ def read(path: Path) -> Trace:
 
 def _list_file(path: Path) -> Found:
     with path.open("rb") as file:
-        lister = files.by_content(file.read(1 << 20)) or files.by_name(path.name)
+        kind = files.by_content(file.read(1 << 20)) or files.by_name(path.name)
     found = Found()
-    _list(files.DumpFile(path, path.name, lister or files.CONTAINER), found)
+    _list(files.DumpFile(path, path.name, kind or files.FileKind.CONTAINER), found)
     return found
 
 
@@ -78,9 +79,30 @@ def _list_folder(root: Path) -> Found:
 
 def _list(file: files.DumpFile, found: Found) -> None:
     try:
-        resolve(file.lister)(file.path, _text(file.name), found)
+        _lister(file.kind)(file.path, _text(file.name), found)
     except ValueError as error:
         found.problems.append((file.path, str(error)))
+
+
+def _lister(kind: files.FileKind) -> Callable[[Path, str, Found], None]:
+    """The function that lists such a file. It raises ValueError to say what is wrong with one."""
+    match kind:
+        case files.FileKind.NPY:
+            from gpudebug.formats.dumps.npy import list_npy
+
+            return list_npy
+        case files.FileKind.NPZ:
+            from gpudebug.formats.dumps.npy import list_npz
+
+            return list_npz
+        case files.FileKind.CONTAINER:
+            from gpudebug.formats.dumps.ascend import list_container
+
+            return list_container
+        case files.FileKind.STATISTICS:
+            from gpudebug.formats.dumps.statistic_csv import list_statistics
+
+            return list_statistics
 
 
 def _tensor_rows(

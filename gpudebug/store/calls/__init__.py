@@ -2,6 +2,7 @@
 
 from gpudebug.store.calls.reader import has_calls, read_calls
 from gpudebug.store.calls.records import (
+    CUPY_PACKAGES,
     ArrayView,
     Bind,
     Build,
@@ -33,6 +34,7 @@ from gpudebug.store.calls.values import (
 )
 
 __all__ = [
+    "CUPY_PACKAGES",
     "ArrayView",
     "Bind",
     "Build",

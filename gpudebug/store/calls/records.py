@@ -8,6 +8,9 @@ import numpy as np
 from gpudebug.store.calls.values import Named, Saved, Value
 from gpudebug.store.trace import Bytes
 
+# A call or a type belongs to CuPy if its module is in one of these packages.
+CUPY_PACKAGES = ("cupy", "cupyx", "cupy_backends")
+
 
 @dataclass(frozen=True, slots=True)
 class Site:

@@ -1,1 +1,1 @@
-"""One tab of the widget each; `gpudebug.widgets.panel` lists them."""
+"""A module for each tab of the widget. `tabs.panel_kinds` lists them."""

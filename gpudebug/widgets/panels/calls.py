@@ -17,22 +17,14 @@ from gpudebug.replay.scenario import error_name, find_failure
 from gpudebug.replay.table import calls_table, listing
 from gpudebug.store.calls import has_calls, read_calls, refs
 from gpudebug.store.trace import Trace
-from gpudebug.units import format_bytes, format_duration
+from gpudebug.views.columns import TAB_CALL_COLUMNS
+from gpudebug.views.paging import Pager
 from gpudebug.widgets.code_view import CodeView
 from gpudebug.widgets.panel import Focus, Panel
-from gpudebug.widgets.table import Column, Table
+from gpudebug.widgets.table import Table
 
 # While the cell runs, generating code may take this share of the time.
 LIVE_SHARE = 0.05
-
-COLUMNS = [
-    Column("call_id", "Call", style="muted"),
-    Column("place", "Line", style="muted"),
-    Column("code", "Code", style="wide code"),
-    Column("result", "Result"),
-    Column("duration_ns", "Time", format_duration),
-    Column("allocated_bytes", "Allocated", lambda nbytes: format_bytes(nbytes) if nbytes else ""),
-]
 
 
 class CallsPanel(Panel):
@@ -48,10 +40,7 @@ class CallsPanel(Panel):
         self._next_refresh = 0.0
         self._following = False
         self.table = Table(
-            _rows(trace),
-            COLUMNS,
-            page_size=12,
-            tone="tone",
+            Pager(_rows(trace), TAB_CALL_COLUMNS, page_size=12, tone="tone"),
             empty_text="No NumPy or CuPy calls.",
             layout={"flex": "3 1 640px", "min_width": "0"},
         )

@@ -7,32 +7,17 @@ from typing import Any
 import ipywidgets
 import pandas as pd
 
-from gpudebug.analysis.logs import filter_logs, severities
+from gpudebug.analysis.logs import filter_logs
 from gpudebug.capture.muting import muted
 from gpudebug.store.tables.logs import LEVELS, LOGS
 from gpudebug.store.trace import Trace
-from gpudebug.units import format_duration
+from gpudebug.views.columns import TAB_LOG_COLUMNS, log_tones
+from gpudebug.views.paging import Column, Pager
 from gpudebug.widgets.panel import Focus, Panel
-from gpudebug.widgets.table import Column, Table
+from gpudebug.widgets.table import Table
 
-TONES = dict(enumerate(["muted", "", "warning", "error", "error"]))  # by severity
 ALL_SUBMODULES = ("All submodules", None)
 LONGEST_SHOWN = 20_000
-
-
-def _first_line(message: str) -> str:
-    line, _, rest = message.partition("\n")
-    return line[:300] + (" …" if rest or len(line) > 300 else "")
-
-
-COLUMNS = [
-    Column("time_ns", "Time", format_duration),
-    Column("worker", "Worker"),
-    Column("level", "Level"),
-    Column("submodule", "Submodule"),
-    Column("place", "Place", style="muted"),
-    Column("message", "Message", _first_line, style="wide"),
-]
 
 
 class LogsPanel(Panel):
@@ -53,9 +38,7 @@ class LogsPanel(Panel):
         self.submodule.index = 0
         self.text = ipywidgets.Text(placeholder="Filter by text")
         self.table = Table(
-            self._records,
-            self._columns(),
-            tone="tone",
+            Pager(self._records, self._columns(), tone="tone"),
             searchable=False,
             empty_text="No record passes these filters.",
         )
@@ -90,7 +73,7 @@ class LogsPanel(Panel):
 
     def _columns(self) -> list[Column]:
         clustered = (self._records["worker"] != "").any()
-        return [column for column in COLUMNS if clustered or column.name != "worker"]
+        return [column for column in TAB_LOG_COLUMNS if clustered or column.name != "worker"]
 
     def _filter(self, change: Any = None) -> None:
         with self._lock, muted():
@@ -127,4 +110,4 @@ def _rows(trace: Trace) -> pd.DataFrame:
     records = trace.table(LOGS)
     files = {name: name.rpartition("/")[2] for name in records["filename"].unique()}
     place = records["filename"].map(files).astype(str) + ":" + records["lineno"].astype(str)
-    return records.assign(place=place, tone=severities(records).map(TONES))
+    return records.assign(place=place, tone=log_tones(records))

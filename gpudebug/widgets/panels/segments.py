@@ -19,9 +19,10 @@ from gpudebug.store.tables.segments import SEGMENT_CHANGES
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_line
 from gpudebug.views.assets import bundle
+from gpudebug.views.paging import Column, Pager
 from gpudebug.views.segment_map import picture
 from gpudebug.widgets.panel import Focus, Panel
-from gpudebug.widgets.table import Column, Table
+from gpudebug.widgets.table import Table
 
 WEB = Path(__file__).parents[1] / "web"
 END, PEAK, FAILURE, PICKED = "End", "Peak", "Last failure", "Picked time"
@@ -62,7 +63,7 @@ class SegmentsPanel(Panel):
         )
         self.map = SegmentPicture()
         empty = pd.DataFrame(columns=[column.name for column in COLUMNS])
-        self.table = Table(empty, COLUMNS, page_size=6, searchable=False)
+        self.table = Table(Pager(empty, COLUMNS, page_size=6), searchable=False)
         controls = ipywidgets.HBox([self.moment, self.device])
         self.widget = ipywidgets.VBox([controls, self.map, self.table]).add_class("gd")
         self._update()

@@ -13,9 +13,10 @@ from gpudebug.capture.muting import muted
 from gpudebug.store.tables.tensors import TENSORS, parse_shape, tensor_count
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_line
+from gpudebug.views.paging import Column, Pager
 from gpudebug.widgets.magnitude_plot import MagnitudePlot
 from gpudebug.widgets.panel import Focus, Panel
-from gpudebug.widgets.table import Column, Table
+from gpudebug.widgets.table import Table
 from gpudebug.widgets.tensor_inspector import TensorInspector, format_number
 
 
@@ -66,7 +67,7 @@ class TensorsPanel(Panel):
         self.plot = MagnitudePlot(self._rows)
         empty_text = "No tensor passes this filter."
         self.table = Table(
-            self._rows, self._columns(), page_size=8, tone="tone", empty_text=empty_text
+            Pager(self._rows, self._columns(), page_size=8, tone="tone"), empty_text=empty_text
         )
         self.inspector = TensorInspector()
         controls = ipywidgets.HBox([self.filter, self.first])

@@ -3,7 +3,8 @@ from playwright.sync_api import expect
 TABLE = """
 import numpy as np, pandas as pd
 from gpudebug.units import format_bytes
-from gpudebug.widgets.table import Column, Table
+from gpudebug.views.paging import Column, Pager
+from gpudebug.widgets.table import Table
 frame = pd.DataFrame({
     "nbytes": np.arange(1000) * 4096,
     "address": np.uint64(2**64 - 1) - np.arange(1000, dtype=np.uint64),
@@ -11,7 +12,7 @@ frame = pd.DataFrame({
     "tone": ["", "error", "warning", "muted", *[""] * 996],
 }).set_axis(range(5000, 6000))
 columns = [Column("nbytes", "Size", format_bytes), "address", Column("text", style="wide code")]
-table = Table(frame, columns, tone="tone")
+table = Table(Pager(frame, columns, tone="tone"))
 table
 """
 
