@@ -42,7 +42,7 @@ def dump_of(nbytes):
 def merging(folder, nbytes):
     data = dump_of(nbytes)
     for chunk_bytes, shuffled in ((256 << 10, False), (4 << 20, False), (4 << 20, True)):
-        chunks = f"{format_bytes(chunk_bytes)} chunks{', shuffled' * shuffled}"
+        chunks = f"{format_bytes(chunk_bytes)} chunks{', shuffled' if shuffled else ''}"
         for where, path, peer_name, peer in (
             ("in memory", None, "ndarray.copy", data.copy),
             (
@@ -111,7 +111,9 @@ def main():
         partial(listing, count=arguments.files),
         partial(inspecting, nbytes=arguments.size),
     ]
-    for part in parts + [beyond_4_gib] * arguments.beyond_4gib:
+    if arguments.beyond_4gib:
+        parts.append(beyond_4_gib)
+    for part in parts:
         with tempfile.TemporaryDirectory() as folder:
             part(Path(folder))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 def best_seconds(*candidates: Callable[[], object], rounds: int = 5) -> list[float]:
-    """Each candidate's least time. They take turns, so that a busy spell slows them all."""
+    """Each candidate's shortest time. They take turns, so that other load slows them all."""
     best = [float("inf")] * len(candidates)
     for _ in range(rounds):
         for index, candidate in enumerate(candidates):

@@ -61,7 +61,7 @@ def ranges(axis):
 
 
 class PngRedraw:
-    """The peer at its best: our index cuts the data down, and one figure is used again."""
+    """The fastest matplotlib peer: it draws data that our index reduced, and reuses one figure."""
 
     def __init__(self, trace):
         self.chart, self.axis = Chart(trace, find_scope(trace)), Axis(trace)

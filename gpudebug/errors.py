@@ -90,6 +90,8 @@ class ErrorKind(Enum):
 
 
 class Location(NamedTuple):
+    """The place in the code at which an error was raised."""
+
     filename: str
     lineno: int
     function: str

@@ -11,7 +11,7 @@ from gpudebug.units import format_bytes
 
 GZIP_MAGIC = b"\x1f\x8b"
 PIECE_BYTES = 1 << 22
-# Real logs and snapshots shrink 5 to 60 times. Small files may do as they like.
+# Real logs and snapshots compress 5 to 60 times. Small files may have any ratio.
 MAX_EXPANSION = 200
 FREE_EXPANSION_BYTES = 1 << 27
 

@@ -45,7 +45,11 @@ def write(trace: Trace, path: Path) -> list[Path]:
 
 
 class _Exporter:
-    """Each memory space is a process; so are the calls, and each worker's vitals and log."""
+    """Makes the trace events.
+
+    Perfetto shows each memory space as a process, and likewise the calls, and each worker's vitals
+    and log.
+    """
 
     def __init__(self, trace: Trace) -> None:
         self._trace, self._book, self._usage = trace, ledger(trace), usage(trace)

@@ -1,4 +1,4 @@
-"""Loading a pickle of dicts, lists, tuples and scalars from a stranger."""
+"""Safely loads an untrusted pickle that holds only dicts, lists, tuples and scalars."""
 
 import io
 import pickle
@@ -14,11 +14,15 @@ MAX_DEPTH = 64
 
 
 class _NoGlobals(pickle.Unpickler):
+    """An unpickler that refuses every class and function, and so can run no code."""
+
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"it refers to {module}.{name}")
 
 
 class _Watched(io.RawIOBase):
+    """Bytes as a file that advances a progress bar as it is read."""
+
     def __init__(self, data: bytes, bar: Progress) -> None:
         self._source, self._bar = io.BytesIO(data), bar
 
@@ -32,7 +36,10 @@ class _Watched(io.RawIOBase):
 
 
 def loads(data: bytes, path: Path) -> Any:
-    """The result may share objects, or hold itself: whoever walks it must bound the work."""
+    """Unpickles the data.
+
+    The result may share objects or contain itself, so code that walks it must limit its work.
+    """
     problem, offset = _plain_pickle.first_problem(data, MAX_CONTAINERS, MAX_DEPTH)
     if problem:
         cause = {

@@ -25,7 +25,7 @@ _PICKLE = re.compile(rb"\x80[\x02-\x05][^\0]")
 _JSON = re.compile(
     rb'\s*(\{\s*"(segments|device_traces|allocator_settings)"|\[\s*\{[^}]*"total_size")'
 )
-# The files may come from any machine, so its paths are all there is to go by.
+# A snapshot may come from another machine, so the user's files can be told only by their paths.
 _LIBRARY = re.compile(
     r"/(site-packages|dist-packages|lib(64)?/python\d[.\d]*t?|torchinductor_\w+)/"
     r"|/torch/(_\w+|amp|autograd|cuda|distributed|functional|fx|nn|optim|utils)(/|\.py)"

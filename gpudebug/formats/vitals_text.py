@@ -23,7 +23,7 @@ _CELLS = re.compile(r'(?:(?!  )[^\t])*?(?:"?([,;])(?:"")?\1|\t(?:"")?\t")')
 
 
 def claims(path: Path, head: bytes) -> bool:
-    """The lines are printed at exit, so they may be anywhere."""
+    """Searches the whole file, because the lines are printed when a process exits."""
     if not head:
         return False
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
@@ -69,7 +69,7 @@ def parse_line(line: str) -> dict[str, Any] | None:
 
 
 def plain(text: str) -> str:
-    """Without a terminal's colours, or the no-break spaces of a copy from a web page."""
+    """The text without terminal colours, or the no-break spaces of a copy from a web page."""
     return _COLOUR.sub("", text).replace("\xa0", " ")
 
 

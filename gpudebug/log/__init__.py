@@ -41,7 +41,7 @@ def apply_environment() -> None:
     for submodule, level in changes.items():
         _set_level(level, submodule)
     for complaint in complaints:
-        # Whatever the level: the setting that is wrong may be the one that would hide this.
+        # This ignores the level, since the wrong setting might otherwise hide its own warning.
         _logger("LOG")._log(logging.WARNING, "%s", (complaint,))
 
 

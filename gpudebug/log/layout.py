@@ -41,6 +41,8 @@ def _relative_to_package(filename: str) -> str:
 
 
 class LineFormatter(logging.Formatter):
+    """Formats a record as MindSpore's line."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         moment = datetime.fromtimestamp(record.created)
         milliseconds, microseconds = divmod(moment.microsecond, 1000)

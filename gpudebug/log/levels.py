@@ -27,7 +27,7 @@ _ENTRY = re.compile(rf"({SUBMODULE_PATTERN})\s*[:=](.*)")
 
 
 def parse(level: int | str) -> int:
-    """As `logging` numbers it."""
+    """The number that `logging` uses for this level."""
     try:
         return _SPELLINGS[str(level).strip().upper()]
     except KeyError:
@@ -35,12 +35,15 @@ def parse(level: int | str) -> int:
 
 
 def name_of(level: int) -> str:
-    """A level between two of ours goes by the lower one."""
+    """The level's name. A number between two of our levels gets the name of the lower one."""
     return next((name for name in reversed(LEVELS) if LEVELS[name] <= level), "DEBUG")
 
 
 class Environment:
-    """Follows the two variables. Levels go by submodule, and None stands for the common level."""
+    """Tracks the levels that GPUDEBUG_LOG and GPUDEBUG_SUBMODULE_LOG set.
+
+    Levels are keyed by submodule, and the key None is the common level.
+    """
 
     def __init__(self) -> None:
         self._texts = ("", "")

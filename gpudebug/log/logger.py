@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 
 class SubmoduleLogger(logging.Logger):
+    """The logger that `get_logger` returns: a standard one, with checks that log and raise."""
+
     def setLevel(self, level: int | str) -> None:
         """As in `logging`, where 0 means "inherit"; it also knows EXCEPTION, and 1 to 4."""
         ours = level in (1, 2, 3, 4) or (isinstance(level, str) and level != "NOTSET")
@@ -56,7 +58,7 @@ class SubmoduleLogger(logging.Logger):
     def _logged_error(
         self, kind: ErrorKind, message: object, args: tuple[object, ...]
     ) -> BaseException:
-        """The error, placed at whoever called the public method."""
+        """Logs and returns the error, located at the caller of the public method."""
         filename, lineno, function, _ = self.findCaller(stacklevel=3)
         record = self.makeRecord(
             self.name, EXCEPTION, filename, lineno, message, args, None, function

@@ -21,7 +21,10 @@ from gpudebug.magics.traced_cell import TracedCell
 
 
 def _cell_magic(name: str) -> Any:
-    """The registered magic serves `?` and `run_cell_magic`. A typed cell never gets here."""
+    """Makes the magic that `?` and `run_cell_magic` use.
+
+    A cell that is typed in is rewritten instead, and never calls it.
+    """
 
     def run(self: "TraceMagics", line: str, cell: str) -> Any:
         return self.run_body(f"%%{name} {line}\n{cell}")
@@ -33,6 +36,8 @@ def _cell_magic(name: str) -> Any:
 
 @magics_class
 class TraceMagics(Magics):
+    """Registers the cell magics, and starts and stops a `TracedCell` for each use of them."""
+
     shell: Any
 
     trace_alloc = _cell_magic("trace_alloc")
@@ -43,7 +48,7 @@ class TraceMagics(Magics):
 
     def __init__(self, shell: InteractiveShell) -> None:
         super().__init__(shell)
-        # Each with IPython's result for the cell that it ends with, and the thread that runs it.
+        # The running cells, each with the IPython result that marks its end, and its thread.
         self._cells: list[tuple[TracedCell, Any, int]] = []
         self._taps = rewrite.CallTaps()
 
@@ -83,7 +88,7 @@ class TraceMagics(Magics):
             self.shell.events.unregister(event, callback)
 
     def begin(self, typed: str) -> None:
-        """What the magics of a typed cell become."""
+        """Starts recording. `rewrite.py` turns a cell's magics into a call of this."""
         result = self.shell.displayhook.exec_result
         if any(owner is result for _, owner, _ in self._cells):  # %%timeit runs the line again
             return
@@ -137,7 +142,10 @@ class TraceMagics(Magics):
         }
 
     def _stop_ended(self) -> None:
-        """Also fired by nested cells and by widgets' messages, so look at which cell has ended."""
+        """Stops recording the cell that has ended.
+
+        Nested cells and widgets' messages fire the same event, so it checks which cell that is.
+        """
         ended = self.shell.last_execution_result
         for entry in self._cells[::-1]:
             cell, result, _ = entry
@@ -150,7 +158,7 @@ class TraceMagics(Magics):
         self._end(lambda result: result is ended or result is None)
 
     def _end_abandoned(self, info: Any) -> None:
-        """An interrupt inside IPython's own code can end a cell without either event."""
+        """Stops recording cells that ended without an event, as after an interrupt in IPython."""
         if self._cells:
             frames = traceback.walk_stack(None)
             if not any(f.f_code is InteractiveShell.run_code.__code__ for f, _ in frames):

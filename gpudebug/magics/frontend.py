@@ -8,6 +8,8 @@ from gpudebug.views.text import report_text
 
 
 class CellDisplay(Protocol):
+    """Shows the recording of a traced cell. `finish` is called when the cell has ended."""
+
     def finish(self, trace: Trace) -> None: ...
 
 
@@ -15,6 +17,8 @@ DisplayMaker = Callable[[Callable[[], Trace], str | None], CellDisplay]
 
 
 class TextView:
+    """Prints the report, for a front end that cannot show widgets."""
+
     def __init__(self, snapshot: Callable[[], Trace], key: str | None) -> None:
         pass
 

@@ -15,7 +15,7 @@ from gpudebug.magics.arguments import parse
 # Magic -> what it does, and the options that it implies.
 CELL_MAGICS: dict[str, tuple[str, dict[str, Any]]] = {
     "trace_alloc": ("Record the cell's allocations, vitals and log records.", {}),
-    "trace_api": ("Record the cell's allocations and API calls, for replay.", {"api": True}),
+    "trace_api": ("Record the cell's allocations and calls, for replay.", {"api": True}),
     "trace_tensors": ("Record the cell's calls and their tensors.", {"tensors": True}),
     "gpudebug": (
         "Record everything, with limits that are safe for a first try.",

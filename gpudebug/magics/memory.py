@@ -30,6 +30,8 @@ RELEASE.add_argument("--dry-run", action="store_true", help="only tell what woul
 
 @magics_class
 class MemoryMagics(Magics):
+    """The line magics that list who holds memory, and release it."""
+
     @no_var_expand
     @line_magic
     def gpu_holders(self, line: str) -> None:

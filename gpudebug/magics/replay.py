@@ -18,6 +18,8 @@ flags.add_flags(PARSER)
 
 @magics_class
 class ReplayMagics(Magics):
+    """The line magic that writes a recording's calls as a script or notebook."""
+
     @no_var_expand
     @line_magic
     def export_replay(self, line: str) -> None:

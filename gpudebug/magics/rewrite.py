@@ -22,7 +22,10 @@ _BEGIN = "get_ipython().magics_manager.registry['TraceMagics'].begin"
 
 
 def transform_lines(lines: list[str]) -> list[str]:
-    """Keeps no state: IPython also calls it on cells that it never runs."""
+    """Replaces the magics with a call.
+
+    It keeps no state, because IPython also calls it on cells that it never runs.
+    """
     length = header_length(lines)
     if not length or (len(lines) == 1 and lines[0].rstrip().endswith("?")):
         return lines
@@ -36,7 +39,7 @@ transform_lines.has_side_effects = True  # type: ignore[attr-defined]
 
 
 class CallTaps(ast.NodeTransformer):
-    """Adds the API tracer's taps to a cell that asks for them, or that runs inside such a cell."""
+    """Inserts taps into a cell whose calls are to be traced, or that runs inside such a cell."""
 
     def visit(self, node: Any) -> Any:
         if not isinstance(node, ast.Module) or not node.body:
@@ -54,7 +57,10 @@ class CallTaps(ast.NodeTransformer):
 
 
 def _starts_tracing_calls(node: ast.AST) -> bool:
-    """`record(api=True)` cannot tap code that is already running, so tap it beforehand."""
+    """Whether this node is a call such as `record(api=True)`.
+
+    Code that is already running cannot get taps, so a cell with such a call gets them beforehand.
+    """
     match node:
         case ast.Call(ast.Name("record") | ast.Attribute(attr="record"), keywords=keywords):
             return any(keyword.arg in CALL_OPTIONS for keyword in keywords)

@@ -26,6 +26,8 @@ _STACKED_FILENAMES = {"time": ["<timed exec>", "<timed eval>"], "timeit": ["<mag
 
 
 class TracedCell:
+    """Owns the session of one cell: starts it, stops it, and then saves and shows the result."""
+
     def __init__(self, shell: Any, typed: str, count: int, cell_id: str | None) -> None:
         self._shell = shell
         self._lines = typed.splitlines(keepends=True)
@@ -77,7 +79,7 @@ class TracedCell:
                 view.finish(self.session.snapshot())
 
     def _import_view(self) -> frontend.DisplayMaker | None:
-        """Before the recording starts, so that it does not begin with our imports."""
+        """Imports the view before recording starts, so that our imports are not recorded."""
         if not self._request.quiet:
             with _faults_printed("load its widget"):
                 tracing = self.session.options.allocations
@@ -95,7 +97,7 @@ class TracedCell:
 
 @contextmanager
 def _faults_printed(task: str) -> Iterator[None]:
-    """The cell has run; a failure of ours must not change how it ended."""
+    """Prints our own errors instead of raising them, so that the cell's outcome stands."""
     try:
         yield
     except Exception as error:

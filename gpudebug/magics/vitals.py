@@ -29,6 +29,8 @@ _panel: "LiveVitals | None" = None
 
 @magics_class
 class VitalsMagics(Magics):
+    """The line magic that shows and sets the vitals."""
+
     @no_var_expand
     @line_magic
     def vitals(self, line: str) -> None:
@@ -67,7 +69,10 @@ def stop_panel() -> None:
 
 
 class VitalsCellView:
-    """It follows the registry and never reads the recording, so its cost does not grow."""
+    """The live panel of a `%%vitals` cell.
+
+    It follows the registry and never reads the recording, so its cost does not grow with time.
+    """
 
     def __init__(self, snapshot: Callable[[], "Trace"], key: object) -> None:
         from gpudebug.capture.vitals.monitor import Monitor

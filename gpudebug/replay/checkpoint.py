@@ -1,4 +1,4 @@
-"""Intermediate values, got by running the start of a replay, from which the rest can begin."""
+"""Lets a replay start in the middle, by running its first part once and saving the values."""
 
 import pickle
 import tempfile
@@ -33,7 +33,7 @@ REASON = "an intermediate value"
 
 @dataclass(eq=False)
 class _ExtendedLog(CallLog):
-    """`more` follows `data`, without a copy of either."""
+    """A call log whose saved bytes are `data` followed by `more`, without copying either."""
 
     more: Bytes = field(default_factory=lambda: np.empty(0, np.uint8))
 
@@ -43,7 +43,7 @@ class _ExtendedLog(CallLog):
 
 
 def start_from(log: CallLog, goal: Goal, cut: int, sources: Sources, timeout: float) -> CallLog:
-    """The steps that the goal needs from position `cut` on, after loads of what they start from."""
+    """Loads the values that exist at position `cut`, then keeps the steps that the goal needs."""
     slicer = Slicer(log)
     found = slicer.slice(goal, cut)
     if not found.saved:

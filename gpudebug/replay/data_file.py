@@ -15,7 +15,11 @@ _CHUNK_BYTES = 1 << 24
 
 
 class DataFile:
-    """Hands out offsets at once, and reads the recording only when it is written."""
+    """The file of saved bytes beside a replay.
+
+    Offsets are handed out at once, but the bytes are read from the recording only when the file is
+    written.
+    """
 
     def __init__(self, log: CallLog) -> None:
         self._log = log
@@ -29,7 +33,7 @@ class DataFile:
         return self._offsets[data]
 
     def write(self, file: BinaryIO) -> str:
-        """Returns the mark that ends the file, by which a replay knows it for its own."""
+        """Writes the file, and returns the mark at its end by which the replay recognises it."""
         digest = xxhash.xxh3_64()
         for chunk in self._chunks():
             digest.update(chunk)

@@ -1,4 +1,4 @@
-"""A program as a script or a notebook."""
+"""Writes a program as a script or a notebook."""
 
 import ast
 from collections.abc import Iterator
@@ -20,12 +20,16 @@ CELL_LINES = 400
 
 @dataclass(frozen=True, eq=False)
 class Cell:
+    """Lines that run together: a notebook's code cell, or a section of a script."""
+
     lines: list[Line]
     position: int  # in a notebook, which code cell it is; in a script, its first line's number
 
 
 @dataclass(frozen=True, eq=False)
 class Document:
+    """A replay as it was written to disk."""
+
     path: Path
     data_path: Path
     cells: list[Cell]  # the set-up first and the ending last
@@ -49,7 +53,7 @@ def check_destination(path: Path) -> None:
 
 
 def write(program: Program, header: list[str], path: Path, data: Path) -> Document:
-    """`header` is lines of plain text."""
+    """Writes the replay and its data file. `header` is lines of plain text."""
     # Nested, so that an earlier replay keeps its own data if the new one does not fit the disk.
     with atomic_write(data) as data_file:
         text, cells = _text(program, header, path, data, mark=program.data.write(data_file))
@@ -131,7 +135,8 @@ def _cell_source(lines: list[Line]) -> str:
     texts = []
     for line in lines:
         shown = line is last and line.call and not line.depth
-        if shown and line.call and next(refs(line.call.result), None) is not None:
-            line = replace(line, code=line.code + ";" * _is_expression(line.code))
+        returns_object = shown and line.call and next(refs(line.call.result), None) is not None
+        if returns_object and _is_expression(line.code):
+            line = replace(line, code=f"{line.code};")
         texts.append(line.text)
     return "\n".join(texts)

@@ -20,7 +20,11 @@ def may_hold_arrays(item: Object) -> bool:
 
 
 class Effects:
-    """A *state* is a buffer with all its views, and whatever holds or is held by one of them."""
+    """Works out which states each step reads and changes.
+
+    A *state* is a group of objects that can change together: a buffer with all its views, and any
+    object that holds one of them or is held by one.
+    """
 
     def __init__(self, log: CallLog) -> None:
         self._log = log
@@ -44,7 +48,10 @@ class Effects:
         return key
 
     def changed(self, step: Step) -> set[int]:
-        """A call may change any object of its that is neither an array nor a plain kernel."""
+        """The states that the step may change.
+
+        A call may change any object that it uses, other than an array or a plain kernel.
+        """
         objects, states = self._log.objects, {self.state(i) for i in written_by(step)}
         for i in used_by(step):
             item = objects[i]
@@ -132,7 +139,10 @@ def _covers(step: Step) -> bool:
 
 
 def changes_form(step: Step) -> bool:
-    """A new shape or flag matters even to a later call that overwrites the contents."""
+    """Whether the step changes an array's shape or flags.
+
+    That matters even to a later call that overwrites the contents.
+    """
     sets = type(step) is Call and step.target.form is Form.SETATTR
     return sets or is_method(step, "resize", "setflags")
 

@@ -85,6 +85,8 @@ def _until_failure(whole: Scenario) -> Scenario:
 
 
 class _Exporter:
+    """Writes one export, and may write it again with more calls until it reproduces."""
+
     def __init__(self, trace: Trace, path: Path, on_numpy: bool, timeout: float) -> None:
         self._trace, self._path, self._on_numpy, self._timeout = trace, path, on_numpy, timeout
         self._sources = Sources(trace)
@@ -96,7 +98,9 @@ class _Exporter:
             scenario = convert_to_numpy(scenario, self._sources)
         program = generate(scenario, self._sources)
         calls = sum(not call.skipped for call in scenario.log.calls)
-        count = format_count(calls, "call") + f" of {recorded:,}" * (calls < recorded)
+        count = format_count(calls, "call")
+        if calls < recorded:
+            count += f" of {recorded:,}"
         remarks = self._remarks(scenario, program)
         header = [*self._origin(count), *remarks]
         document = documents.write(program, header, self._path, data_path(self._path))

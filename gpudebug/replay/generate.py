@@ -41,6 +41,8 @@ def generate(scenario: Scenario, sources: Sources, *, line_per_call: bool = Fals
 
 
 class _Generator:
+    """Goes through the steps once, and groups their code under the source lines that ran them."""
+
     def __init__(self, scenario: Scenario, sources: Sources, line_per_call: bool) -> None:
         self._line_per_call = line_per_call
         self._scenario, self._log, self._sources = scenario, scenario.log, sources
@@ -141,7 +143,7 @@ class _Generator:
                 self._synchronize(call)
 
     def _accident(self, call: Call) -> str:
-        """Why it failed, if the cell carried on and the cause was not in its arguments."""
+        """Why the call failed, if the cell carried on and its arguments were not the cause."""
         if call.raised is None or call is self._scenario.failure:
             return ""
         name = error_name(call.raised)
@@ -275,7 +277,7 @@ def _shown(result: object) -> str:
 
 
 def _with_seed(call: Call) -> Call:
-    """An unseeded generator, given as its seed what it drew from the system."""
+    """Gives an unseeded generator the seed that it drew from the system in the original run."""
     seedable = call.target.name in ("default_rng", "SeedSequence", "PCG64", "MT19937", "Philox")
     if len(call.entropy) != 1 or not seedable or call.target.form is not Form.FUNCTION:
         return call

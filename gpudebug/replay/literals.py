@@ -13,7 +13,7 @@ from gpudebug.errors import FormatError
 from gpudebug.replay import prelude
 from gpudebug.replay.data_file import DataFile
 from gpudebug.replay.names import Names
-from gpudebug.replay.text import dotted_name, is_name, string_literal
+from gpudebug.replay.text import dotted_name, is_name, string_literal, tuple_items
 from gpudebug.store.calls import Made, Named, Pickled, Ref, Saved, Scalar, Value
 
 MAX_INLINE_ITEMS = 200
@@ -26,7 +26,7 @@ _ATOMS = (type(None), bool, int, float, complex, str, bytes)
 
 
 class Literals:
-    """Also collects what the code needs: imports, helpers, and bytes in the data file."""
+    """Writes values as code, and collects the imports, helpers and data that the code needs."""
 
     def __init__(self, names: Names, data: DataFile) -> None:
         self._names, self._data = names, data
@@ -55,7 +55,7 @@ class Literals:
 
     def subscript(self, key: Value) -> str:
         if type(key) is tuple and key:
-            return ", ".join(map(self._index, key)) + "," * (len(key) == 1)
+            return tuple_items([self._index(item) for item in key])
         return self._index(key)
 
     def arguments(self, args: tuple[Value, ...], kwargs: tuple[tuple[str, Value], ...] = ()) -> str:
@@ -115,8 +115,8 @@ class Literals:
         if kind is dict:
             pairs = (f"{self.value(key)}: {self.value(item)}" for key, item in value.items())
             return f"{{{', '.join(pairs)}}}"
-        items = ", ".join(map(self.value, value))
-        return f"[{items}]" if kind is list else f"({items}{',' * (len(value) == 1)})"
+        items = [self.value(item) for item in value]
+        return f"[{', '.join(items)}]" if kind is list else f"({tuple_items(items)})"
 
     def _stored(self, value: Value) -> str:
         data = pickle.dumps(value, protocol=4)

@@ -20,10 +20,11 @@ _NEVER = 1 << 62
 
 
 class Names:
-    """An object keeps one name for life: the user's if it is free, else a numbered one.
+    """Chooses a variable for each object.
 
-    A name that the cell left bound is kept for the object that ends up with it, so binding the
-    final names never displaces an object that is still alive.
+    An object keeps one name for life: the user's if it is free, or else a numbered one. A name that
+    the cell left bound is reserved for the object that ends up with it, so binding the final names
+    never displaces an object that is still alive.
     """
 
     def __init__(self, log: CallLog) -> None:

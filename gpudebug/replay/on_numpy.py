@@ -43,6 +43,8 @@ _DEVICE_KEYWORDS = ("stream", "blocking", "plan")
 
 
 class _NoCounterpart(Exception):
+    """NumPy and SciPy have nothing that does what this CuPy call does."""
+
     pass
 
 
@@ -70,6 +72,8 @@ def on_numpy(scenario: Scenario, sources: Sources) -> Scenario:
 
 
 class _Converter:
+    """Rewrites the steps one by one. A call that NumPy lacks is replaced by its saved outputs."""
+
     def __init__(self, log: CallLog, sources: Sources) -> None:
         self._log, self._sources = log, sources
         self.objects = {i: _host_object(item) for i, item in log.objects.items()}

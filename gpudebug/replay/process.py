@@ -23,6 +23,8 @@ _PADDED_DTYPES = ("float128", "complex256", "longdouble", "clongdouble", "void",
 
 @dataclass
 class Outcome:
+    """What happened in one run of a replay."""
+
     status: int | None  # the exit status, negative for a signal; None: stopped at the timeout
     last_call: int  # the call that was running at the end, or -1
     output: str  # the end of its standard error
@@ -91,7 +93,7 @@ def _watched_lines(cell: Cell) -> dict[int, tuple[int, bool]]:
 
 
 def _expectations(scenario: Scenario, cells: list[Cell]) -> tuple[dict[int, Any], dict[int, Any]]:
-    """By call: the shapes and digests of its new arrays, or the plain value that it returned."""
+    """For each call, the shapes and digests of its new arrays, or the plain value it returned."""
     log, objects, values = scenario.log, {}, {}
     if not scenario.exact:
         return {}, {}

@@ -27,6 +27,8 @@ class Line:
 
 @dataclass(eq=False)
 class Program:
+    """The lines of a replay, in groups, with what is needed to verify it."""
+
     set_up: str
     groups: list[list[Line]]  # one for each source statement, or outermost `with` block, that ran
     ending: list[Line]  # checks the results

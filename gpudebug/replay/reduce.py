@@ -17,7 +17,7 @@ _GRAPHS = ("begin_capture", "end_capture", "launch", "upload")
 
 @dataclass(frozen=True)
 class Goal:
-    """What must come out as in the original, by the end of the log."""
+    """What a reduced replay must reproduce by the end of the log."""
 
     calls: Collection[int] = ()
     contents: Collection[int] = ()  # objects, with the right values
@@ -26,6 +26,8 @@ class Goal:
 
 @dataclass
 class Slice:
+    """The steps that a goal needs, and the objects that must be restored at position `cut`."""
+
     cut: int
     kept: set[int] = field(default_factory=set)  # positions of steps
     saved: set[int] = field(default_factory=set)  # objects, or GLOBAL_RANDOM, to restore at `cut`
@@ -33,6 +35,8 @@ class Slice:
 
 
 class Slicer:
+    """Walks back through a call log from a goal, to find the steps that the goal depends on."""
+
     def __init__(self, log: CallLog) -> None:
         self._log, self._effects = log, Effects(log)
         self._exits = blocks(log.steps)
@@ -63,7 +67,10 @@ class Slicer:
             stuck |= clashes
 
     def reduced(self, found: Slice, restored: Sequence[Step] = ()) -> CallLog:
-        """The kept steps, with their objects' names and releases. `restored` go at the cut."""
+        """A log of the kept steps, with their objects' names and releases.
+
+        The `restored` steps are inserted at the cut.
+        """
         log, effects, alive = self._log, self._effects, set(found.saved)
         kept: list[Step] = []
         stale: set[int] = set()  # states that miss a write
@@ -76,7 +83,8 @@ class Slicer:
                 kept.append(step)
                 stale.discard(effects.replaced(step))
             elif isinstance(step, Bind | Release):
-                kept += [step] * (step.object in alive)
+                if step.object in alive:
+                    kept.append(step)
             else:
                 stale |= effects.changed(step)
         wrong = {final.object for final in log.finals if effects.state(final.object) in stale}
@@ -126,7 +134,7 @@ class Slicer:
         return found
 
     def _bears(self, step: Step, states: set[int]) -> bool:
-        """Whether it changes one of these states, or a setting that any later call may feel."""
+        """Whether the step changes one of these states, or a setting that affects later calls."""
         if type(step) is Call and not step.skipped:
             if step.uses_global_random and GLOBAL_RANDOM in states:
                 return True

@@ -24,7 +24,10 @@ NO_CALL = -1
 
 
 class Watcher:
-    """`folder` holds the plan. `progress` and `outcome.json` there outlive a crash."""
+    """Follows the replay line by line, and checks each call against the plan in `folder`.
+
+    It writes `progress` and `outcome.json` there, so that they survive a crash.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -207,7 +210,7 @@ def _read(array: Any, address: int, low: int, high: int) -> Any:
 
 
 def main(folder: Path) -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash may be the very thing expected
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the replay may be meant to crash
     watcher = Watcher(folder)
     sys.path.insert(0, str(Path(watcher.plan["path"]).parent))
     watcher.run()

@@ -28,6 +28,8 @@ _KERNEL_FAULT = re.compile(
 
 @dataclass(frozen=True, eq=False)
 class Scenario:
+    """The call log to replay, and the ending that the replay should reproduce."""
+
     log: CallLog
     failure: Call | None = None  # the call that raised the cell's error, or that it died in
     nonfinite: tuple[int, ...] = ()  # objects of which one must end up with a NaN or inf
@@ -62,7 +64,10 @@ def as_recorded(trace: Trace) -> Scenario:
 
 
 def find_failure(log: CallLog, meta: dict[str, Any]) -> Call | None:
-    """None if the cell ended well, or through no traced call, as with an `assert`."""
+    """The call that ended the cell.
+
+    None if the cell succeeded, or failed outside a traced call, as in an `assert`.
+    """
     calls = (step for step in reversed(log.steps) if type(step) is Call and not step.skipped)
     if meta.get("status") == "unfinished" and not log.stopped:
         return next((call for call in calls if not call.finished), None)
@@ -96,7 +101,7 @@ def ending_at(log: CallLog, last: Step) -> CallLog:
 
 
 def cut_short(log: CallLog, length: int) -> CallLog:
-    """The first steps, with the final values that the others leave alone."""
+    """The log's first steps, with the final values that the later steps do not change."""
     stale: set[int] = set()
     if later := [step for step in log.steps[length:] if used_by(step)]:
         effects = Effects(log)
@@ -106,7 +111,7 @@ def cut_short(log: CallLog, length: int) -> CallLog:
 
 
 def keeping(log: CallLog, kept: list[Step], stale: set[int]) -> CallLog:
-    """The log of these steps alone, with the final values that they make, less `stale` objects."""
+    """A log of these steps alone, with the final values that they make, except `stale` ones."""
     made = {i for step in kept for i in defined_by(step, log)} - stale
     finals = [final for final in log.finals if final.object in made]
     containers = {name: v for name, v in log.containers.items() if made.issuperset(refs(v))}

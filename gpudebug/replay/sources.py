@@ -12,6 +12,8 @@ MAX_QUOTED_LINES = 6
 
 
 class Sources:
+    """Looks up the user's source lines in a recording."""
+
     def __init__(self, trace: Trace) -> None:
         table = trace.table(SOURCES)
         self._texts = dict(zip(table["filename"], table["text"], strict=True))

@@ -1,4 +1,4 @@
-"""One step of a call log as Python statements."""
+"""Writes one step of a call log as Python statements."""
 
 import math
 
@@ -7,7 +7,7 @@ import numpy as np
 from gpudebug.errors import FormatError
 from gpudebug.replay.literals import Code, Literals
 from gpudebug.replay.names import Names
-from gpudebug.replay.text import is_name
+from gpudebug.replay.text import is_name, tuple_items
 from gpudebug.store.calls import (
     ArrayView,
     Build,
@@ -40,7 +40,7 @@ _PLAIN_ARRAYS = (Named("numpy", "ndarray"), Named("cupy", "ndarray"))
 
 
 class Statements:
-    """Each method names the objects that its step makes."""
+    """Writes the code for each kind of step, and gives names to the objects that a step makes."""
 
     def __init__(self, log: CallLog, names: Names, literals: Literals) -> None:
         self._objects, self._names, self._code = log.objects, names, literals
@@ -157,7 +157,7 @@ class Statements:
             return self._names.define(result.id)
         if not any(True for _ in refs(result)):
             return "_"
-        return f"({', '.join(self.pattern(x, new) for x in result)}{',' * (len(result) == 1)})"
+        return f"({tuple_items([self.pattern(x, new) for x in result])})"
 
     def _parts(self, path: str, result: Value, waiting: set[int]) -> list[str]:
         if type(result) is Ref and result.id in waiting:
@@ -219,8 +219,10 @@ class Statements:
                 "[()]" if item.scalar is not None else f".view({self._code.value(item.type)})"
             )
         name = self._names.define(object_id)
-        read_only = not self._layout(object_id).writeable and item.scalar is None
-        return [f"{name} = {expression}", *[f"{name}.flags.writeable = False"] * read_only]
+        statements = [f"{name} = {expression}"]
+        if not self._layout(object_id).writeable and item.scalar is None:
+            statements.append(f"{name}.flags.writeable = False")
+        return statements
 
     def _layout(self, object_id: int) -> Layout:
         layout = self._objects[object_id].layout

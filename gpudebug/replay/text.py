@@ -1,4 +1,4 @@
-"""A recording's text as comments, names and string literals, none of which it can break out of."""
+"""Turns a recording's text into comments, names and strings, so that it can never run as code."""
 
 import functools
 import keyword
@@ -34,6 +34,11 @@ def dotted_name(text: str) -> str:
     if not all(map(is_name, text.split("."))):
         raise FormatError(f"The recording is damaged: {text[:80]!r} is not a Python name.")
     return text
+
+
+def tuple_items(items: list[str]) -> str:
+    """The code between a tuple's parentheses. A single item needs a comma after it."""
+    return f"{items[0]}," if len(items) == 1 else ", ".join(items)
 
 
 def string_literal(text: str) -> str:

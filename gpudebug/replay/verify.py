@@ -50,6 +50,8 @@ def verify(
 
 
 class Judge:
+    """Compares the outcome of a replay's run with the recording, and gives the `Verdict`."""
+
     def __init__(
         self, scenario: Scenario, program: Program, sources: Sources, outcome: process.Outcome
     ) -> None:
@@ -132,9 +134,11 @@ class Judge:
             pairs = zip(self._program.checked, outcome.differences, strict=False)
             return self._blame([object_id for object_id, text in pairs if text], differences)
         arrays, calls = len(self._program.checked), outcome.checked_calls
-        counts = [format_count(arrays, "final array")] * bool(arrays)
-        counts += [f"the results of {format_count(calls, 'call')}"] * bool(calls)
-        counts += ["the NaN or inf"] * bool(self._scenario.nonfinite)
+        counts = [format_count(arrays, "final array")] if arrays else []
+        if calls:
+            counts.append(f"the results of {format_count(calls, 'call')}")
+        if self._scenario.nonfinite:
+            counts.append("the NaN or inf")
         if not counts:
             return Verdict(
                 UNDECIDED, "The replay runs, but the recording has no results to compare."
@@ -143,7 +147,10 @@ class Judge:
         return Verdict(SAME_RESULTS, f"The same results: compared {', '.join(counts)}{how}.")
 
     def _blame(self, objects: list[int], differences: list[str]) -> Verdict:
-        """Device arrays have no digest per call: name the earliest of their last writers."""
+        """Names the earliest call that last wrote one of the differing arrays.
+
+        Device arrays have no digest for each call, so the exact call is not known.
+        """
         log = self._scenario.log
         effects, last_writers = Effects(log), {}
         for call in self._calls.values():
@@ -195,5 +202,5 @@ def _said(error: dict[str, str]) -> str:
 
 
 def _gist(message: str) -> str:
-    """A message less its addresses and byte counts, which change from run to run."""
+    """A message without its addresses and byte counts, which change from run to run."""
     return re.sub(r"0x[0-9a-fA-F]+|[\d,]+ bytes", "", message)

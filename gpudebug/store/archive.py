@@ -83,7 +83,7 @@ def claims(path: Path, head: bytes) -> bool:
 
 
 def read(path: Path) -> Trace:
-    """The mapping outlives the file's name, so saving over it or deleting it does no harm."""
+    """Maps the file. Saving over it or deleting it later does no harm to the mapping."""
     with path.open("rb") as file, _damage_reported(path):
         return unpack(
             np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8), path

@@ -52,7 +52,10 @@ class Entry:
         shutil.rmtree(self.path, ignore_errors=True)
 
     def mention(self) -> bool:
-        """True the first time that it is called on this folder, by any process."""
+        """Marks the folder as mentioned to the user.
+
+        Returns True only the first time, in any process.
+        """
         try:
             (self.path / "mentioned").touch(exist_ok=False)
         except OSError:
@@ -75,7 +78,11 @@ def create_entry() -> Entry:
 
 
 def unfinished(*, of_workers: bool = False) -> Iterator[Entry]:
-    """What dead processes left, newest first. A Dask worker's belongs to its client's recording."""
+    """The recordings that dead processes left, newest first.
+
+    Those of Dask workers belong to their client's recording, so they are listed apart, with
+    `of_workers`.
+    """
     for path in reversed(_folders()):
         meta = _read_meta(path)
         abandoned = meta.get("status") == "running" and not _is_held(path / _WRITING)
@@ -85,7 +92,10 @@ def unfinished(*, of_workers: bool = False) -> Iterator[Entry]:
 
 
 def evict() -> None:
-    """Removes the oldest past the caps: finished recordings first, never one that is in use."""
+    """Removes the oldest recordings while the cache is over its limits.
+
+    Finished ones go first, and one that is in use is never removed.
+    """
     try:
         max_bytes = parse_bytes(os.environ.get("GPUDEBUG_CACHE_MAX_BYTES") or DEFAULT_MAX_BYTES)
     except ValueError as error:
@@ -94,7 +104,7 @@ def evict() -> None:
     crashed = [path for path in sizes if _read_meta(path).get("status") == "running"]
     finished = [path for path in sizes if path not in crashed]
     total, surplus = sum(sizes.values()), len(finished) + 1 - MAX_FINISHED
-    # The latest crash stays whatever its size: it may be the very thing that the user came for.
+    # The latest crash is kept whatever its size, since the user may want to recover it.
     dead = [path for path in crashed if not _is_held(path / _WRITING)]
     for path in finished + dead[:-1]:
         if (total > max_bytes or (surplus > 0 and path in finished)) and _remove_if_idle(path):
@@ -157,7 +167,7 @@ def _is_held(path: Path) -> bool:
 
 
 def _let_go_in_child() -> None:
-    """A child that outlived a killed parent would make its recording look alive."""
+    """Drops the locks in a forked child, which would make a dead recording look alive."""
     for entry in list(_writers):
         entry.finish()
 

@@ -28,7 +28,7 @@ WORKER_VITALS = Schema("worker_vitals", **VITALS.columns)
 SHIPPED_LINES = Schema(
     "shipped_lines", path="str", function="str", lineno="int64", filename="str", user="bool"
 )
-# On a worker, which traces no API calls: its events' `call_id` holds one of these tags instead.
+# A worker traces no calls, so the `call_id` of its events holds one of these tags instead.
 TASK_TAGS = Schema("task_tags", tag="int64", task="str")
 
 BLOB_FOLDER = "workers/"
@@ -88,9 +88,9 @@ Origins = dict[tuple[str, str, int], tuple[str, bool]]
 
 
 def _origins(shipped: pd.DataFrame) -> Origins:
-    """A file, function and line as a worker has them -> the client's file, and if it is the user's.
+    """Maps a worker's file, function and line to the client's file, and whether it is the user's.
 
-    Two files may have a function of one name on one line; then neither is guessed.
+    If two files have a function of that name on that line, neither is chosen.
     """
     origins: Origins = {}
     for path, qualified, lineno, filename, user in shipped.to_numpy().tolist():
@@ -117,7 +117,10 @@ def _placed(part: Trace, schema: Schema, origins: Origins) -> pa.Table:
 
 
 def _named_notes(part: Trace, worker: str) -> pa.Table:
-    """What was not traced is the same on every worker; a fault or a loss is one worker's."""
+    """Adds the worker's name to notes of faults and losses.
+
+    Notes on what was not traced are the same for all workers.
+    """
     stored = part.stored_table(NOTES.name)
     notes = [] if stored is None else stored.to_pylist()
     if reason := part.meta.get("write_error"):

@@ -9,6 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 
 
 class Action(IntEnum):
+    """What an event did."""
+
     ALLOCATE = 1
     FREE = 2
     FAILURE = 3
@@ -32,7 +34,10 @@ MAX_EVENTS = 2**31 - 1
 
 
 class Events:
-    """`read(name, start, stop)` makes a new array, so callers decide what stays in memory."""
+    """The allocation events of a trace, as columns.
+
+    `read(name, start, stop)` makes a new array each time, so callers decide what stays in memory.
+    """
 
     def __init__(
         self,
@@ -72,7 +77,11 @@ class Events:
 
     @classmethod
     def from_arrays(cls, **columns: ArrayLike) -> "Events":
-        """Left out, `requested_bytes` is `nbytes`, stacks and calls are -1, and the rest is 0."""
+        """Events from whole columns.
+
+        If they are not given, `requested_bytes` is `nbytes`, stack and call ids are -1, and other
+        columns are 0.
+        """
         arrays = {name: np.asarray(values, COLUMNS[name]) for name, values in columns.items()}
         if "nbytes" in arrays:
             arrays.setdefault("requested_bytes", arrays["nbytes"])

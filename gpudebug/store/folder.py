@@ -55,7 +55,7 @@ def finish(folder: Path, meta: dict[str, Any]) -> None:
 
 
 def read(entry: Entry, meta: dict[str, Any] | None = None, *, merged: bool = True) -> Trace:
-    """`meta` is the running session's; without it, the folder's own is used."""
+    """Reads the folder. `meta` is that of a running session; without it, the stored one is used."""
     with _damage_reported(entry.path):
         trace = _read(entry, meta)
     if merged and "imported_pools" in trace.tables:

@@ -39,13 +39,13 @@ EVENT = np.dtype(
 
 
 def merge(trace: Trace) -> Trace:
-    """One ordinary trace, without the staging tables."""
+    """Merges the staged events into the trace, and drops the staging tables."""
     own, imported = split(trace)
     return merge_traces([own, imported], [0, 0]) if imported.tables else own
 
 
 def split(trace: Trace) -> tuple[Trace, Trace]:
-    """What the recorder wrote, and what was staged. Each only ever grows at its end."""
+    """Separates what the recorder wrote from what was staged. Each only grows at its end."""
     staging = {BATCHES.name, *(staged.name for staged in STAGED.values())}
     own = Trace(
         trace.meta,

@@ -15,6 +15,8 @@ SUFFIX = ".jsonl"
 
 
 class Journal:
+    """Appends rows to the tables of a running recording, one file for each table."""
+
     def __init__(self, folder: Path) -> None:
         self.error = 0  # the errno that stopped it, or 0
         self._folder = folder
@@ -45,14 +47,14 @@ class Journal:
             self.abandon()
 
     def abandon(self) -> None:
-        """Closes without the lock, which in a forked child may be held for good."""
+        """Closes without taking the lock, which in a forked child may never be released."""
         self._closed = True
         while self._files:
             os.close(self._files.popitem()[1])
 
 
 def read_rows(path: Path, size: int) -> tuple[Schema, list[dict[str, Any]]]:
-    """The rows in the first `size` bytes, less a last line that was cut."""
+    """The rows in the first `size` bytes, without a last line that was cut short."""
     with path.open("rb") as file:
         whole_lines = file.read(size).rpartition(b"\n")[0]
     columns, *rows = json.loads(b"[" + whole_lines.replace(b"\n", b",") + b"]") or [{}]

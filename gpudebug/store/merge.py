@@ -1,4 +1,4 @@
-"""Several traces as one, on one clock."""
+"""Merges several traces into one, on one clock."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -25,6 +25,8 @@ _UNIQUE_BY = {SOURCES.name: "filename", NOTES.name: "text"}
 
 @dataclass(frozen=True)
 class _Part:
+    """One of the traces being merged, and how its ids and times change."""
+
     trace: Trace
     offset_ns: int
     worker: str
@@ -41,7 +43,7 @@ def merge_traces(
     `seq`, `pool_id`, `lane_id`, `stack_id` and `caller_id` are renumbered. A worker that is not ""
     becomes the `worker` column of its part's tables. `meta` is the first part's, with the longest
     duration and all dropped events. Call ids and blobs stay as they are, so at most one part may
-    have API calls. The parts are read lazily, and must stay readable.
+    have calls. The parts are read lazily, and must stay readable.
     """
     if sum(len(part.events) for part in parts) > MAX_EVENTS:
         raise FormatError(f"Together these recordings have more than {MAX_EVENTS:,} events.")
@@ -112,7 +114,11 @@ def _moved(name: str, table: pa.Table, part: _Part, merged_time_ns: NDArray[np.i
 
 
 def _merged_seqs(seqs: Any, times: Any, part: _Part, merged_time_ns: NDArray[np.int64]) -> Any:
-    """A row stays between the same two events of its part; its time places it among the rest."""
+    """The new `seq` of each row.
+
+    A row stays between the same two events of its own part, and its time places it among the events
+    of the other parts.
+    """
     own = seqs.fill_null(-1).to_numpy()
     bounds = np.concatenate([[-1], part.positions, [len(merged_time_ns)]])
     index = np.clip(own, 0, len(part.positions))
@@ -129,7 +135,7 @@ def _joined(name: str, tables: list[pa.Table]) -> pa.Table:
     table = pa.concat_tables(tables, promote_options="permissive")
     if _UNIQUE_BY.get(name) in table.column_names:
         keys = table[_UNIQUE_BY[name]].to_pandas()
-        # Of one part's rows for a file the last counts, as it does when nothing is merged.
+        # If a part has several rows for a file, the last counts, as it does in a single trace.
         source = np.repeat(np.arange(len(tables)), [len(piece) for piece in tables])
         first_source = (
             keys.to_frame().assign(source=source).groupby(keys)["source"].transform("min")

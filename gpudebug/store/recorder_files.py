@@ -31,7 +31,10 @@ _RECORDS_PER_READ = 1 << 13  # fits the processor's cache
 
 
 def count_records(path: Path, record: np.dtype[Any]) -> int:
-    """A log that is running, or whose writer died, ends in zeros."""
+    """The number of complete records.
+
+    The file ends in zeros if it is still being written, or if its writer died.
+    """
     assert record.fields
     marker = max(offset for _, offset, *_ in record.fields.values())
     with path.open("rb") as file:

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
-import pyarrow.pandas_compat  # now: its lazy import fails if a recording ends as Python exits
+import pyarrow.pandas_compat  # imported now, because a lazy import fails while Python exits
 
 from gpudebug.errors import FormatError
 

@@ -1,4 +1,4 @@
-"""The plain data between capture or a file reader and everything else."""
+"""`Trace`: the plain data that capture and file readers make, and that all other code reads."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field

@@ -20,13 +20,15 @@ VISIBLE_SHARE = 0.02
 
 
 class Inspector:
+    """Lists the blocks at a picked moment or in a range, and tracks which one is selected."""
+
     def __init__(self, chart: Chart, picked: Moment | Stretch) -> None:
         self.chart, self.picked = chart, picked
         blocks = picked.blocks(chart)
         self.table = selection_table(chart, picked, blocks.largest(MAX_ROWS))
         self.pager = Pager(_labelled(self.table), self._columns(), PAGE_SIZE)
         self.selected = int(self.table.index[0]) if len(blocks) else None
-        notes = [f"the table has the {MAX_ROWS:,} largest"] * (len(blocks) > MAX_ROWS)
+        notes = [f"the table has the {MAX_ROWS:,} largest"] if len(blocks) > MAX_ROWS else []
         if isinstance(picked, Moment):
             total, listed = int(chart.curve.after([picked.seq]).sum()), int(blocks.nbytes.sum())
             self.title = f"{format_bytes(listed)} alive in {format_count(len(blocks), 'block')}"
@@ -37,7 +39,7 @@ class Inspector:
                 blocks.nbytes[picked.holds(s)] for s in (blocks.alloc_seq, blocks.free_seq)
             )
             net = int(made.sum() - freed.sum())
-            self.title = f"{'+' * (net > 0)}{format_bytes(net)} net"
+            self.title = f"{'+' if net > 0 else ''}{format_bytes(net)} net"
             notes[:0] = [
                 f"{format_bytes(sizes.sum())} {verb} in {format_count(len(sizes), 'block')}"
                 for sizes, verb in ((made, "allocated"), (freed, "freed"))
@@ -50,14 +52,14 @@ class Inspector:
             self.pager.turn_to(block_id)
 
     def select_cause(self) -> None:
-        """What made a spike: the newest block that is large enough to show beside the largest."""
+        """Selects the block that made a spike: the newest that is not tiny beside the largest."""
         new = self.table[self.table["alloc_seq"].notna()]
         if len(new):
             visible = new[new["nbytes"] >= new["nbytes"].max() * VISIBLE_SHARE]
             self.select(int(visible["block_id"].max()))
 
     def resume(self, pager: Pager, selected: int | None) -> None:
-        """Carries on where the reader was in an earlier list."""
+        """Carries over the reader's position from an earlier list."""
         self.pager.query(pager.search, pager.sort, pager.descending, pager.number)
         if selected in self.table.index:
             self.selected = selected
@@ -90,8 +92,8 @@ class Inspector:
         for name in ("worker", "task", "stream", "thread"):
             if self.table[name].nunique() > 1:
                 columns.append(Column(name, name.title(), style="muted"))
-        has_source = (self.table["source"] != "").any()
-        columns += [Column("source", "Source", style="code wide")] * int(has_source)
+        if (self.table["source"] != "").any():
+            columns.append(Column("source", "Source", style="code wide"))
         return [*columns, Column("address", "Address", hex, "code muted")]
 
 

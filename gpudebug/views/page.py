@@ -73,7 +73,7 @@ def _timelines(trace: Trace) -> dict[str, Any]:
 
 
 def _fixed(scene: dict[str, Any]) -> dict[str, Any]:
-    """Without the choices that take a pass over every event."""
+    """The scene without the choices that would need a pass over every event."""
     scene["choices"].update(by=[], stream=[], thread=[])
     return scene | {"running": False}
 

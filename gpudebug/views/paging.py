@@ -111,10 +111,11 @@ class Pager:
     def _heading(self, column: Column) -> dict[str, str]:
         numeric = self.frame[column.name].dtype.kind in "iuf"
         title = column.name if column.title is None else column.title
-        return {"name": column.name, "title": title, "style": column.style + " number" * numeric}
+        style = f"{column.style} number" if numeric else column.style
+        return {"name": column.name, "title": title, "style": style}
 
     def _matches(self, word: str, positions: NDArray[np.intp]) -> NDArray[np.bool_]:
-        """Text that contains the word, or an integer that equals it."""
+        """Which rows have text that contains the word, or an integer that equals it."""
         found = np.zeros(len(positions), bool)
         for column in self.columns:
             values = self.frame[column.name].iloc[positions]

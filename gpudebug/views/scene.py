@@ -28,10 +28,12 @@ MAX_CHOICES = 200
 
 
 class Scene:
+    """Turns a `Chart` into the data that the timeline's script draws."""
+
     def __init__(self, chart: Chart, axis: Axis) -> None:
         self.chart, self.axis = chart, axis
         self._marks = Marks(chart, axis)
-        # Frames with the same look can be drawn together.
+        # This identifies the chart's settings. Frames with the same value can be drawn together.
         self._look = str(
             hash((chart.scope.label, chart.filters, axis.name, *chart.bands, len(chart.workers)))
         )
@@ -43,6 +45,7 @@ class Scene:
             np.unique(lanes[c])[:MAX_CHOICES].tolist() for c in ("stream", "thread")
         )
         peak_seq = chart.totals.peak_seq
+        timed = trace.meta.get("timed", True)
         return {
             "look": self._look,
             "overview": self.frame(*self.axis.extent, overview_columns),
@@ -55,7 +58,7 @@ class Scene:
                 "by": [[by, f"by {by}"] for by in stackings(trace, chart.scope)],
                 "stream": [[str(stream), f"stream {stream_name(stream)}"] for stream in streams],
                 "thread": [[str(thread), f"thread {thread}"] for thread in threads],
-                "axis": [["time", "Time"], ["event", "Event"]] * trace.meta.get("timed", True),
+                "axis": [["time", "Time"], ["event", "Event"]] if timed else [],
             },
             "settings": {"scope": chart.scope.label, "by": chart.keys.by, "axis": self.axis.name},
             "bands": [
@@ -164,5 +167,7 @@ def without_bytes(value: Any, buffers: list[bytes]) -> Any:
 
 def _mark(mark: Mark) -> dict[str, Any]:
     encoded = mark.text.encode()
-    text = encoded[:MAX_MARK_BYTES].decode(errors="ignore") + "…" * (len(encoded) > MAX_MARK_BYTES)
+    text = encoded[:MAX_MARK_BYTES].decode(errors="ignore")
+    if len(encoded) > MAX_MARK_BYTES:
+        text += "…"
     return {name: v for name, v in (vars(mark) | {"text": text}).items() if v is not None}

@@ -79,7 +79,7 @@ def _legend(blocks: pd.DataFrame) -> tuple[list[dict[str, Any]], Any]:
 
 
 def _pieces(blocks: pd.DataFrame, cell_bytes: float) -> pd.DataFrame:
-    """A row per block, or per cell of small ones, which goes by its largest."""
+    """A row for each block. Small blocks in one cell share a row, named after the largest."""
     start, extent = blocks["offset_bytes"], blocks["extent_bytes"]
     cell = np.where(extent < cell_bytes, start // cell_bytes, -1 - np.arange(len(blocks)))
     grouped = (
@@ -100,6 +100,7 @@ def _pieces(blocks: pd.DataFrame, cell_bytes: float) -> pd.DataFrame:
 def _describe_piece(piece: Any) -> str:
     text = format_bytes(piece.nbytes) + (f" in {piece.blocks:,} blocks" if piece.blocks > 1 else "")
     if piece.filename:
-        text += ", the largest" * (piece.blocks > 1)
+        if piece.blocks > 1:
+            text += ", the largest"
         text += f" from {format_line(piece.filename, piece.lineno)}"
     return text + (f": {piece.source[:80]}" if piece.source else "")

@@ -5,12 +5,15 @@ from gpudebug.store.trace import Trace
 
 
 def worker_name(name: str) -> str:
-    """A local cluster numbers its workers, and the process that made the recording has no name."""
+    """A worker's name for display.
+
+    A local cluster only numbers its workers, and the process that made the recording has no name.
+    """
     return f"worker {name}" if name.isdigit() else name or "client"
 
 
 def scope_titles(trace: Trace) -> dict[str, str]:
-    """By label, which is the title outside a cluster."""
+    """The title of each scope, by its label. Outside a cluster the two are the same."""
     known = scopes(trace)
     titles = {scope.label: scope.label for scope in known}
     if any(scope.space.get("worker") for scope in known):

@@ -30,6 +30,8 @@ OVERFLOW = f"Only the first {MAX_SERIES} vitals are shown."
 
 @dataclass(frozen=True)
 class Card:
+    """One vital as it is shown: its label, its value and its sparkline."""
+
     series: Series
     label: str
     value: str
@@ -84,7 +86,9 @@ def vitals_text(board: Board, sparklines: bool = True) -> str:
             lines.append(
                 f"  {card.label:<22} {value:<22} {bars} {card.footnote(extremes)}".rstrip()
             )
-    return "\n".join(lines + [OVERFLOW] * board.overflowed)
+    if board.overflowed:
+        lines.append(OVERFLOW)
+    return "\n".join(lines)
 
 
 def _groups(board: Board) -> Iterator[tuple[str, list[Card]]]:
@@ -141,8 +145,9 @@ def _card_html(card: Card, board: Board, cursor_ns: int | None) -> str:
             footnote = _at_cursor(card, board, cursor_ns)
         picture = f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" preserveAspectRatio="none">{paths}</svg>'
     label, value = escape(card.label), escape(card.value)
+    classes = "gd-vital gd-vital-alarm" if card.alarming else "gd-vital"
     return (
-        f'<div class="gd-vital{" gd-vital-alarm" * card.alarming}" role="group" '
+        f'<div class="{classes}" role="group" '
         f'aria-label="{label}"><div class="gd-muted" title="{label}">{label}</div>'
         f'<b title="{value}">{value}</b>{picture}<small class="gd-muted">{footnote}</small></div>'
     )
@@ -167,7 +172,9 @@ def _path(card: Card, board: Board, bottom: float, top: float) -> str:
             steps.append(f"{move}{x} {_height(first, bottom, top)}h0")
             steps += [f"V{_height(n, bottom, top)}" for n in rest if not math.isnan(n)]
         drawing = not math.isnan(last)
-    return "".join(steps) + f"H{WIDTH}" * drawing
+    if drawing:
+        steps.append(f"H{WIDTH}")
+    return "".join(steps)
 
 
 def _height(number: float, bottom: float, top: float) -> int:

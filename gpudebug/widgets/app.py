@@ -80,9 +80,10 @@ class View:
         return {_WIDGET_TYPE: view, "text/plain": ""}
 
     def _picture_bundle(self) -> dict[str, Any]:
-        """An output of its own, since one that names a dead widget shows only an error.
+        """The static picture, as a separate output.
 
-        Its rules hide it while the widget is on the page, and hide that error when it is not.
+        An output whose widget is dead shows only an error. The picture's CSS hides the picture
+        while the widget is on the page, and hides that error when it is not.
         """
         from gpudebug.views.plot import picture  # matplotlib is slow to import
 
@@ -109,7 +110,10 @@ class View:
 
 
 class CellView:
-    """All rich output of one traced cell. `key` names the cell, whose earlier widget is closed."""
+    """Shows the live widget and the final report of one traced cell.
+
+    `key` names the cell, so that the widget of its earlier run can be closed.
+    """
 
     def __init__(self, snapshot: Callable[[], Trace], key: str | None) -> None:
         self._owner = key and ("traced", key)
@@ -144,7 +148,7 @@ class CellView:
         return self._view
 
     def _show_live(self, trace: Trace) -> bool:
-        """False once the recording has ended, whether or not `finish` is to follow."""
+        """Updates the live widget. Returns False once the recording has ended."""
         if trace.meta.get("status") != "running":
             return False
         view = self._update(trace)
@@ -163,7 +167,8 @@ class CellView:
                         return
             except Exception:
                 get_logger("WIDGET").debug("a live update failed", exc_info=True)
-            # The lesser of two costs, since an update that imports or builds a tab is no guide.
+            # Use the lesser of the last two costs: an update that imports or builds a tab is
+            # unusually slow.
             earlier_s, cost_s = cost_s, time.thread_time() - started_s
             pause_s = max(LEAST_LIVE_INTERVAL_S, min(cost_s, earlier_s) / LIVE_SHARE_OF_CPU)
 

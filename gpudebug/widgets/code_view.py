@@ -19,7 +19,10 @@ MAX_LINE_CHARACTERS = 4000
 
 
 class CodeView(anywidget.AnyWidget):  # type: ignore[misc]
-    """Only a window of lines is highlighted and sent. `selected` is a call id, or None."""
+    """Shows replay code.
+
+    Only a window of lines is highlighted and sent. `selected` is a call id, or None.
+    """
 
     _esm = bundle("dom.js", WEB / "code_view.js")
     _css = bundle("theme.css", WEB / "code_view.css")

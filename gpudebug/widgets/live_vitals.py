@@ -17,9 +17,10 @@ UNSEEN_GRACE_S = 3.0
 
 
 class LiveVitals:
-    """Displays itself. `stop` leaves plain HTML in its place, which a saved notebook keeps.
+    """A panel of vitals that displays and updates itself.
 
-    A `standalone` panel has a Stop button, and also stops when its output is cleared.
+    `stop` leaves plain HTML in its place, which a saved notebook keeps. A `standalone` panel has a
+    Stop button, and also stops when its output is cleared.
     """
 
     def __init__(self, monitor: Monitor, standalone: bool) -> None:

@@ -18,7 +18,10 @@ LIMITED_DTYPES = ["float8_e4m3fn", "float8_e5m2", "float16", "bfloat16", "float3
 
 
 class MagnitudePlot(anywidget.AnyWidget):  # type: ignore[misc]
-    """`selected` is a label of the rows: a click sets it, and setting it marks that tensor."""
+    """Plots the largest magnitude of each tensor.
+
+    `selected` is a row's label: a click sets it, and setting it marks that tensor.
+    """
 
     _esm = bundle("dom.js", WEB / "tensor_shared.js", WEB / "magnitude_plot.js")
     _css = bundle("theme.css", WEB / "tensors.css")

@@ -9,14 +9,17 @@ from gpudebug.store.trace import Trace
 
 
 class Focus(traitlets.HasTraits):
-    """What the user picked, in whichever panel. Panels set what they know and follow the rest."""
+    """What the user picked, shared by all panels.
+
+    Each panel sets the fields that it knows, and follows changes to the others.
+    """
 
     time_ns = traitlets.Int(None, allow_none=True)
     line = traitlets.Tuple(default_value=None, allow_none=True)  # (filename, lineno)
     call_id = traitlets.Int(None, allow_none=True)
 
     def announce(self) -> None:
-        """Tells observers what is picked now, for the sake of a panel that has just been made."""
+        """Repeats the current picks to all observers, so that a new panel learns of them."""
         for name in ("time_ns", "line", "call_id"):
             if (value := getattr(self, name)) is not None:
                 change = {"name": name, "old": value, "new": value, "owner": self, "type": "change"}

@@ -39,8 +39,11 @@ class Styles(anywidget.AnyWidget):  # type: ignore[misc]
 
 
 class Tabs:
-    """A panel is made when its tab is first opened, or at once while the cell runs: the kernel
-    may not hear of a click until the cell ends."""
+    """Holds the timeline and the other panels of one recording.
+
+    A panel is made when its tab is first opened. While the cell runs it is made at once, because
+    the kernel may not hear of a click until the cell ends.
+    """
 
     def __init__(self, trace: Trace) -> None:
         self.trace, self.focus = trace, Focus()
@@ -134,7 +137,7 @@ class Tabs:
             self._show_fault(title, error)
 
     def _show_fault(self, title: str, error: Exception) -> None:
-        """One panel's failure leaves the others working."""
+        """Shows a panel's error in its own tab, so that the other tabs keep working."""
         get_logger("WIDGET").debug("the %s tab failed", title, exc_info=True)
         page = self._pages.get(title) or self._add_page(title)
         if panel := self.panels.pop(title, None):

@@ -37,7 +37,7 @@ STATISTICS = {
 
 
 class TensorInspector(anywidget.AnyWidget):  # type: ignore[misc]
-    """The browser gets pictures of a fixed size, never the tensor."""
+    """Shows one tensor. The browser gets pictures of a fixed size, never the whole tensor."""
 
     _esm = bundle("dom.js", WEB / "tensor_shared.js", WEB / "tensor_inspector.js")
     _css = bundle("theme.css", WEB / "tensors.css")
@@ -126,7 +126,7 @@ def _values(trace: Trace, label: int, row: dict[Any, Any]) -> tuple[NDArray[Any]
     except GpudebugError as error:
         return None, str(error)
     if array is None:
-        return None, "The values were not kept. " + HOW_TO_KEEP * (not row["file"])
+        return None, "The values were not kept. " + ("" if row["file"] else HOW_TO_KEEP)
     if not array.size:
         return None, "The tensor is empty."
     if not is_numeric(array.dtype):

@@ -30,7 +30,10 @@ OVERVIEW_COLUMNS = 400  # the overview is widget state, which a notebook may sav
 
 
 class Timeline(anywidget.AnyWidget):  # type: ignore[misc]
-    """`scene` and `state` are all that the first drawing needs, so a busy kernel delays nothing."""
+    """The timeline widget. It answers the browser's requests to zoom, filter and select.
+
+    `scene` and `state` hold all that the first drawing needs, so a busy kernel does not delay it.
+    """
 
     _esm = bundle(*TIMELINE_SCRIPTS, Path(__file__).parent / "web" / "timeline_widget.js")
     _css = bundle(*TIMELINE_STYLES)

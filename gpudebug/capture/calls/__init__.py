@@ -1,4 +1,12 @@
-"""The API tracer: taps in the user's code, and the log that they write."""
+"""Traces the calls that the user's code makes to NumPy, SciPy and CuPy, into a call log.
+
+A *tap* is a hook that is inserted into the user's code: a call of a small C function, placed around
+an operation so that its arguments and its result can be logged. `rewrite` inserts taps into a
+syntax tree, `_taps.c` implements them, and `Tracer` does what they cannot do in C.
+
+*Untraced code* is code that has no taps, such as another library's. A *snapshot* is a saved copy of
+a value that a replay could not compute, because untraced code made it or wrote to it.
+"""
 
 from gpudebug.capture.calls.functions import rewrite
 

@@ -1,4 +1,4 @@
-"""Follows arrays, and saves the bytes of those that no traced call made."""
+"""Gives arrays their ids, and saves the bytes of those that no traced call made."""
 
 import functools
 import sys
@@ -32,13 +32,17 @@ LARGEST_MAPPED_FILE_BYTES = 64 << 20
 
 @dataclass(slots=True)
 class StorageState:
-    saved: Extent | None = None  # the part that a replay has, if it has only a part
+    """What is known about one buffer, which several arrays may share."""
+
+    saved: Extent | None = None  # the part that was saved, if not all of it was
     fingerprint: object = None
-    has_stale_parts: bool = False  # untraced code wrote to bytes that no traced array showed
+    has_stale_parts: bool = False  # untraced code wrote to bytes outside every traced array
     loaded_version: int = -1
 
 
 class Arrays:
+    """Enters arrays in the call log, with the bytes that a replay needs to rebuild them."""
+
     def __init__(self, writer: Writer, cuda: Cuda) -> None:
         self._writer = writer
         self._cuda = cuda
@@ -59,7 +63,7 @@ class Arrays:
         return Layout(*described, f"cuda:{array.data.device_id}")
 
     def follow(self, thing: Any, made_by: int = -1, watched: bool = False) -> int:
-        """Gives an array, scalar or other object its id."""
+        """Starts to track an array, scalar or other object, and returns its new id."""
         kind = np.ndarray if type(thing) is np.memmap else type(thing)
         if kind not in self._references:
             self._references[kind] = self._writer.reference(type_name(kind))
@@ -94,13 +98,17 @@ class Arrays:
         return self._references[key]
 
     def is_new(self, array: Any) -> bool:
-        """Whether its memory was allocated during the cell."""
+        """Whether the array's memory was allocated during the cell."""
         owner = place_of(array).owner
         is_watched = isinstance(owner, tuple(self._birth_watched))
         return _taps.was_born(owner) or not is_watched
 
     def bring_in(self, array: Any, name: str, snapshot: str | None) -> int:
-        """`snapshot` is None if nothing is known of where the array came from."""
+        """Logs an array that no traced call made, and returns its id.
+
+        `snapshot` says why its bytes must be saved, and is None if nothing is known about where it
+        came from.
+        """
         if type(array) is np.memmap and array.nbytes > LARGEST_MAPPED_FILE_BYTES:
             raise NotCode("a mapped file")
         dtype_spec(array.dtype)
@@ -125,7 +133,7 @@ class Arrays:
         return object_id
 
     def _anchor(self, key: int) -> Any:
-        """A traced array in this buffer. Any will do, and there may be millions."""
+        """Any one traced array in this buffer. Only a few are looked at: there may be millions."""
         return next(filter(is_array, _taps.members(key, 8)), None)
 
     def _view(self, array: Any, place: Place, anchor: Any, name: str) -> int:
@@ -170,11 +178,11 @@ class Arrays:
             raise NotCode(f"an array that could not be read {error}") from None
 
     def contents(self, array: Any) -> Saved:
-        """In C order. May raise Unreadable."""
+        """Saves the array's bytes in C order. May raise Unreadable."""
         return self._writer.save(array.nbytes, self.bytes_of(array))
 
     def bytes_of(self, array: Any) -> Iterator[memoryview]:
-        """In C order, in chunks of whole items."""
+        """The array's bytes in C order, in chunks of whole items."""
         if isinstance(array, np.ndarray | np.generic):
             yield from host_bytes(np.asarray(array))
         elif array.flags.c_contiguous and CHUNK_BYTES % array.itemsize == 0:
@@ -190,7 +198,7 @@ class Arrays:
 
 
 def is_plain_array(value: Any) -> bool:
-    """Whether its type, layout and bytes are all that there is to it."""
+    """Whether the array can be rebuilt from its type, layout and bytes alone."""
     if not is_array(value) or not holds_only_bytes(value.dtype):
         return False
     return package_of(type(value)) in ("numpy", "cupy") and type(value).__name__ in _PLAIN_TYPES

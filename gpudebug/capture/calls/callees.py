@@ -18,7 +18,7 @@ from gpudebug.capture.calls.randomness import global_generator
 from gpudebug.capture.sources import is_user_file
 from gpudebug.store.calls import Form, Target
 
-# Code from these never writes to an array that it is given.
+# Code from these modules never writes to an array that it is given.
 _QUIET_PACKAGES = frozenset(
     {"builtins", "math", "cmath", "itertools", "collections", "_collections", "fractions", "abc"}
     | {"decimal", "datetime", "re", "types", "typing", "dataclasses", "enum", "string", "_bisect"}
@@ -41,6 +41,8 @@ _CONSTANT_TYPES = ("ufunc", "_ArrayFunctionDispatcher", "finfo", "iinfo", "fortr
 
 
 class Callee(NamedTuple):
+    """How the taps should treat calls of one callable."""
+
     scope: Scope
     action: Action
     target: Target | None = None
@@ -69,12 +71,16 @@ def kind_of_type(kind: type) -> Kind:
 
 
 def is_foreign_context(kind: type) -> bool:
-    """The libraries return some context managers that are not of their own classes."""
+    """Whether this is a context manager of a class that the traced libraries borrow."""
     return package_of(kind) in ("contextlib", "uarray") and hasattr(kind, "__enter__")
 
 
 def is_named_tuple(kind: type) -> bool:
-    """SciPy's results that can have attributes beyond their items are objects like any other."""
+    """Whether this is a plain named tuple.
+
+    A SciPy result that can have attributes beyond its items is not one, and is traced like any
+    other object.
+    """
     has_fields = issubclass(kind, tuple) and hasattr(kind, "_fields")
     return has_fields and not (kind.__dictoffset__ and _is_traced(kind))
 
@@ -87,8 +93,9 @@ def users_function(callee: Any) -> FunctionType | None:
 
 
 def classify(callee: Any) -> Callee:
-    """For anything but a function of the user's."""
-    if kind_of_type(type(callee)) is Kind.USER:  # even asking for its name would run their code
+    """Decides how to treat a callable that is not a function of the user's."""
+    # Even asking for its name would run the user's code.
+    if kind_of_type(type(callee)) is Kind.USER:
         return Callee(Scope.SHARED, Action.FOREIGN)
     receiver = callee.__self__ if isinstance(callee, MethodType | BuiltinFunctionType) else None
     if receiver is not None and not isinstance(receiver, ModuleType):
@@ -137,7 +144,7 @@ def _method(callee: Any, receiver: Any) -> Callee:
         )
     kind = kind_of_type(owner)
     if kind >= Kind.SCALAR or (owner.__name__ == "ufunc" and _is_traced(owner)):
-        # An answer shared by all of these would be taken for `numpy.random.rand` as well.
+        # `numpy.random.rand` is a method of a RandomState too, so no answer can be shared.
         scope = Scope.NONE if isinstance(receiver, np.random.RandomState) else Scope.SHARED
         return _traced(scope, Target(Form.METHOD, name), callee, receiver)
     is_quiet = kind is Kind.PLAIN or (owner is random.Random and name != "shuffle")
@@ -170,7 +177,7 @@ def _changes_receiver(name: str, receiver: Any) -> bool:
 
 
 def _output_positions(callee: Any, target: Target, receiver: Any) -> list[int]:
-    """Which of the arguments that the user writes out are changed, if they are given."""
+    """Which positional arguments the call writes to, if they are given."""
     name = target.name.rpartition(".")[2]
     if type(callee).__name__ == "ufunc":
         return list(range(callee.nin, callee.nin + callee.nout))

@@ -23,7 +23,7 @@ class Action(IntEnum):
 
 
 class Scope(IntEnum):
-    """For which callables the taps may remember an answer."""
+    """Which callables a cached `Action` holds for."""
 
     NONE = 0
     OBJECT = 1
@@ -31,6 +31,8 @@ class Scope(IntEnum):
 
 
 class SiteForm(IntEnum):
+    """The kind of operation at a place in the code that has a tap."""
+
     CALL = 0
     OPERATOR = 1
     IN_PLACE = 2

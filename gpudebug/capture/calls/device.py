@@ -20,7 +20,11 @@ class Unreadable(Exception):
 
 
 class Cuda:
-    """Reads with plain copies to pageable memory: no kernel, and nothing from the user's pools."""
+    """Reads device arrays, and tracks graph captures and CUDA errors, which can forbid that.
+
+    It reads with plain copies to pageable memory, so it launches no kernel and takes nothing from
+    the user's pools.
+    """
 
     def __init__(self) -> None:
         self.broken = False
@@ -36,7 +40,8 @@ class Cuda:
             return False
         try:
             return not sys.modules["cupy"].cuda.get_current_stream().is_capturing()
-        except RuntimeError as error:  # also how the default stream says that another is capturing
+        # The default stream also fails while another stream is capturing.
+        except RuntimeError as error:
             self.note_error(error)
             return False
 

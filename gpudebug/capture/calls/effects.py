@@ -60,7 +60,7 @@ def package(target: Target, receiver: Any) -> str:
 
 
 def is_special(target: Target, receiver: Any) -> bool:
-    """Whether any of this module's questions, or a random state, can matter to such a call."""
+    """Whether such a call may have an effect that this module describes, or use random state."""
     name = short_name(target)
     listed = name in _SOMETIMES_WRITING or name in _FILE_READERS or name in _FILE_WRITERS
     is_random = target.module in ("numpy.random", "numpy.matlib")
@@ -102,7 +102,7 @@ def arrays_at(address: int) -> list[Any]:
 
 
 def _is_address(number: int) -> bool:
-    """Whether it lies in a traced array, or in any memory that the process has mapped."""
+    """Whether the number points into a traced array, or into any mapped memory."""
     if arrays_at(number):
         return True
     ranges = (
@@ -112,7 +112,7 @@ def _is_address(number: int) -> bool:
 
 
 def further_writes(target: Target, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """Those that depend on the call's arguments; the taps know the rest."""
+    """The writes that depend on the call's arguments. The taps already know the others."""
     receiver = args[0] if args and target.form is Form.METHOD else None
     if is_kernel(receiver) and target.name == "__call__":
         outputs = [args[1 + getattr(receiver, "nin", 0) :], kwargs]
@@ -138,7 +138,7 @@ def is_kernel(value: Any) -> bool:
 
 
 def leaves(value: Any, depth: int = 4) -> Iterator[Any]:
-    """What a value holds, if it is a container; else the value."""
+    """The items inside a container, or the value itself if it is not a container."""
     if isinstance(value, tuple | list | dict) and depth:
         for item in list(value.values() if isinstance(value, dict) else value):
             yield from leaves(item, depth - 1)

@@ -1,4 +1,4 @@
-"""Puts taps in expressions. Sites are left out of these examples:
+"""Inserts taps into expressions. These examples leave out the argument that names the site:
 
     a + b            end(begin(a, b) + b)
     f(g(x), y)       end(keep(f)(begin(<g(x)>, y), y))
@@ -27,7 +27,7 @@ from gpudebug.capture.calls.syntax import (
     tap,
 )
 
-# Attributes that describe an array, or give out its address. A replay has no use for either.
+# Attributes that describe an array or give its address. A replay does not need them.
 UNTRACED_ATTRIBUTES = frozenset(
     {"shape", "ndim", "size", "dtype", "itemsize", "nbytes", "strides", "base", "ctypes", "ptr"}
     | {"filename", "__class__", "__dict__", "__array_interface__", "__cuda_array_interface__"}
@@ -35,7 +35,11 @@ UNTRACED_ATTRIBUTES = frozenset(
 
 
 class ExpressionTapper(ast.NodeTransformer):
-    """Arithmetic and calls are rebuilt, not changed in place: a guard needs the original too."""
+    """Inserts taps into expressions.
+
+    Arithmetic and calls are rebuilt rather than changed in place, because `guard` needs the
+    original expression too.
+    """
 
     def __init__(self) -> None:
         self.lines = (0, 0)  # of the statement being visited
@@ -60,7 +64,7 @@ class ExpressionTapper(ast.NodeTransformer):
     def guard(
         self, place: ast.AST, names: list[ast.Name], callee: ast.Name | None = None
     ) -> ast.expr:
-        """One quick tap: whether these variables hold only Python's numbers and strings."""
+        """A quick tap that tests whether these variables hold only Python's numbers and strings."""
         unique = {name.id: name for name in reversed(names)}
         values = [reading(name, name.id) for name in reversed(unique.values())]
         if callee:
@@ -90,7 +94,7 @@ class ExpressionTapper(ast.NodeTransformer):
         operands: list[ast.expr],
         keywords: tuple[str, ...] = (),
     ) -> list[ast.expr]:
-        """`begin` goes on the last operand that needs working out; earlier ones are kept for it."""
+        """Puts `begin` on the last operand that cannot be read twice, and `keep` before it."""
         last = max((i for i, o in enumerate(operands) if not can_be_read_twice(o)), default=0)
         site = self.site(node, form, name, tuple(operands), last, keywords)
         first_key = site * _taps.MOST_KEPT
@@ -135,7 +139,7 @@ class ExpressionTapper(ast.NodeTransformer):
         return node
 
     def test(self, node: ast.expr) -> ast.expr:
-        """An expression whose truth is wanted. For an array that is a call, which can fail."""
+        """Taps an expression that is tested for truth. On an array, that test is a call."""
         if isinstance(node, ast.BoolOp):
             return at(node, ast.BoolOp(node.op, [self.test(value) for value in node.values]))
         is_negation = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)
@@ -208,7 +212,7 @@ class ExpressionTapper(ast.NodeTransformer):
         return node
 
     def iterable(self, node: ast.expr) -> ast.expr:
-        """An expression that is iterated over or unpacked."""
+        """Taps an expression that is iterated over or unpacked."""
         callee = (
             node.func.id if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else ""
         )

@@ -26,6 +26,8 @@ MOST_CHECKED_BYTES = 2 << 30
 
 
 class Finals:
+    """Logs the variables that the cell bound or changed, with checksums of their arrays."""
+
     def __init__(
         self,
         writer: Writer,
@@ -63,7 +65,7 @@ class Finals:
         )
 
     def _is_users(self, name: object) -> bool:
-        """IPython's own variables keep earlier results."""
+        """Whether the variable is the user's, and not one in which IPython keeps results."""
         if (
             not isinstance(name, str)
             or not name.isidentifier()
@@ -73,7 +75,7 @@ class Finals:
         return not (name[0] == "_" and (not name.strip("_") or name.lstrip("_i").isdigit()))
 
     def _bring_in(self, name: str, array: Any) -> None:
-        """An array that the cell bound or changed, though no traced call has used it."""
+        """Logs an array that the cell bound or changed, but that no traced call used."""
         key = place_of(array).key
         entry = next(map(_taps.refresh, _taps.members(key, 1)), None)
         state = _taps.get_state(key)
@@ -113,7 +115,7 @@ class Finals:
                 start += len(chunk)
         except Unreadable:
             return None, None
-        self._writer.bytes_left += len(sample)  # the cap is on inputs
+        self._writer.bytes_left += len(sample)  # --max-saved-bytes limits only inputs
         return None if _has_padding(value.dtype) else crc, self._writer.save(len(sample), [sample])
 
     def _held(self, path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:

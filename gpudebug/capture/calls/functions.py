@@ -55,11 +55,13 @@ def rewrite(tree: ast.Module) -> ast.Module:
 
 
 class Functions:
+    """Gives the user's functions code with taps, and restores their own code at `stop`."""
+
     def __init__(self, note: Callable[[str], None]) -> None:
         self._note = note
         self._tapped: dict[int, CodeType] = {}  # by the id of the original
         self._originals: dict[int, CodeType] = {}  # by the id of the tapped code
-        self._seen: dict[int, CodeType] = {}  # which also keeps those ids true
+        self._seen: dict[int, CodeType] = {}  # holding the code keeps its id from being reused
         self.swapping = False
 
     def start(self) -> None:
@@ -81,7 +83,10 @@ class Functions:
             del SourceFileLoader.get_code
 
     def make_way_for_torch(self, callee: Any) -> None:
-        """`torch.compile` compiles the code that a frame really runs, in any function."""
+        """Removes the taps from all functions if `callee` is part of `torch.compile`.
+
+        It compiles the code that a frame really runs, so it would compile the taps too.
+        """
         function = getattr(callee, "__func__", None) if type(callee) is MethodType else callee
         if not self.swapping or type(function) is not FunctionType:
             return
@@ -97,7 +102,7 @@ class Functions:
         return id(_taps.running_code(function)) in self._originals
 
     def adopt(self, function: FunctionType) -> bool:
-        """Returns whether the function now has taps."""
+        """Inserts taps into the function if it can, and returns whether it now has them."""
         code = _taps.running_code(function)
         can_see_taps = getattr(function, "__builtins__", None) is vars(builtins)
         if not self.swapping or not can_see_taps:
@@ -131,8 +136,10 @@ def _without_cell_magics(source: str) -> str:
 
 @lru_cache(maxsize=4096)
 def _tapped_versions(source: str | bytes, filename: str, flags: int) -> dict[CodeType, CodeType]:
-    """Original code -> tapped code. Code objects compare by content, so a function is found here
-    only if this really is its source."""
+    """Maps the original code of each function in this source to its code with taps.
+
+    Code objects compare by content, so a function is found only if this really is its source.
+    """
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source) if isinstance(source, str) else pickle.loads(source)
@@ -154,7 +161,7 @@ def _tapped_versions(source: str | bytes, filename: str, flags: int) -> dict[Cod
 
 
 def _defining_originals(code: CodeType, originals_by_id: dict[int, CodeType]) -> CodeType:
-    """Inner functions start out untapped like any other, so that none is left with taps."""
+    """Makes inner functions start without taps, so that none keeps them after tracing."""
 
     def replaced(value: Any) -> Any:
         if not isinstance(value, CodeType):
@@ -168,7 +175,7 @@ def _defining_originals(code: CodeType, originals_by_id: dict[int, CodeType]) ->
 
 def _compile(tree: ast.Module, filename: str, flags: int) -> CodeType:
     flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    with warnings.catch_warnings(action="ignore"):  # the user has had them once already
+    with warnings.catch_warnings(action="ignore"):  # the user has already seen these warnings
         code: CodeType = compile(tree, filename, "exec", flags, dont_inherit=True)
     return code
 
@@ -187,7 +194,10 @@ def _by_place(modules: list[CodeType]) -> dict[object, list[CodeType]]:
 
 
 def _get_tapped_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
-    """For modules of the user's that are first imported while tracing. Nothing tapped is cached."""
+    """Inserts taps into a module of the user's that is first imported while tracing.
+
+    The code with taps is never cached on disk.
+    """
     code = super(SourceFileLoader, loader).get_code(fullname)
     if code and is_user_file(code.co_filename):
         with suppress(ImportError, *_UNCOMPILABLE), warnings.catch_warnings(action="ignore"):

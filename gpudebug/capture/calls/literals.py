@@ -21,7 +21,7 @@ class NotCode(Exception):
 
 
 def dtype_spec(dtype: np.dtype[Any]) -> Value:
-    """What `numpy.dtype` turns into this dtype."""
+    """A value that `numpy.dtype` turns into this dtype."""
     if dtype.subdtype:
         return Made(_DTYPE, ((dtype_spec(dtype.subdtype[0]), dtype.subdtype[1]),))
     if dtype.names is not None:
@@ -60,7 +60,7 @@ def scalar_bytes(scalar: np.generic) -> bytes:
 
 
 def literal(value: Any) -> Value:
-    """For what holds no other objects. Raises NotCode if it is not one of those."""
+    """Describes a value that holds no other objects. Raises NotCode for any other value."""
     kind = type(value)
     if kind in SIMPLE_TYPES:
         return value
@@ -95,7 +95,7 @@ def literal(value: Any) -> Value:
 
 
 def describe(value: Any) -> str:
-    """Without running any of the value's own code, as `repr` would."""
+    """A short description that, unlike `repr`, runs none of the value's own code."""
     kind = type(value)
     if kind.__name__ in ("function", "method", "partial"):
         return "a callback"

@@ -28,6 +28,8 @@ class Extent(NamedTuple):
 
 
 class Place(NamedTuple):
+    """Where an array lies: its whole `buffer`, and the `span` of it that its items cover."""
+
     key: int  # the same for all arrays in one buffer
     buffer: Extent
     first: int  # the address of the first item
@@ -86,7 +88,7 @@ def _device_place(array: Any) -> Place:
 
 
 def host_bytes(array: NDArray[Any]) -> Iterator[memoryview]:
-    """Its bytes in C order, copied a little at a time if they must be copied."""
+    """The array's bytes in C order. If they must be copied, that is done in small chunks."""
     array = np.asarray(array)
     if array.flags.c_contiguous:
         yield _taps.memory(*_taps.span(array)[1:])

@@ -34,7 +34,7 @@ def type_name(kind: type) -> Named:
 
 
 def public_name(thing: Any) -> Named | None:
-    """Its shortest name in the traced libraries or the standard one."""
+    """The object's shortest name in the traced libraries or in the standard library."""
     if isinstance(thing, enum.Enum):
         owner = public_name(type(thing))
         is_member = type(thing).__members__.get(thing.name) is thing
@@ -63,7 +63,7 @@ def _name_near_home(thing: Any) -> Named | None:
 
 
 def _look_up(name: Named) -> Any:
-    """Without `getattr`, which imports submodules and warns of deprecated names."""
+    """Finds a name without `getattr`, which can import submodules and warn of deprecations."""
     found: Any = sys.modules.get(name.module)
     for part in name.name.split("."):
         found = getattr(found, "__dict__", {}).get(part)

@@ -28,13 +28,15 @@ LONGEST_PLAIN_RESULT = 64
 
 
 class Objects:
+    """Describes arguments and results as log values, and saves what a replay cannot make."""
+
     def __init__(self, writer: Writer, arrays: Arrays, namespace: dict[str, Any]) -> None:
         self._writer = writer
         self._arrays = arrays
         self._namespace = namespace
         self._kinds: dict[type, Kind] = {}
         self._pickling: set[int] = set()
-        # Why objects that a replay has not got, or has in an earlier state, must be saved.
+        # The reason for saving each object that a replay lacks, or has only in an earlier state.
         self.snapshot_reasons: dict[int, str] = {}
 
     def kind(self, value: Any) -> Kind:
@@ -45,7 +47,10 @@ class Objects:
     def argument(
         self, value: Any, name: str = "", snapshot: str | None = None, depth: int = 0
     ) -> Value:
-        """Brings in whatever it holds that a replay has not got. May raise NotCode."""
+        """Describes an argument, first logging any object in it that a replay lacks.
+
+        May raise NotCode.
+        """
         kind = type(value)
         if kind in SIMPLE_TYPES:
             return value
@@ -120,7 +125,7 @@ class Objects:
         return Pickled(self._writer.save(file.tell(), [file.getbuffer()]), references)
 
     def snapshot(self, result: Any, reason: str, depth: int = 0) -> None:
-        """Saves what a call returned that a replay will not make."""
+        """Saves the result of a call that a replay will not run."""
         kind = self.kind(result)
         if _is_container(result) and depth < 3:
             for item in _items(result) if self._may_hold_objects(result) else ():
@@ -134,7 +139,7 @@ class Objects:
             self._writer.step(Build(self.follow(result), literal(result), "", reason))
 
     def result(self, value: Any, made_by: int | None, depth: int = 0) -> Value:
-        """With `made_by` None, objects that are not followed already stay so."""
+        """Describes a result. If `made_by` is None, new objects in it are not tracked."""
         if entry := _taps.find(value):
             return Ref(entry[0])
         if _is_container(value):
@@ -163,7 +168,7 @@ class Objects:
         return Opaque(f"<{type(value).__name__}>")
 
     def _may_hold_objects(self, container: Any) -> bool:
-        """A long list of numbers, from `tolist`, is not worth a look at each."""
+        """False for a long list of numbers, as from `tolist`, whose items need no checking."""
         if len(container) <= LONGEST_PLAIN_RESULT:
             return True
         return self.kind(next(iter(_items(container)))) >= Kind.SCALAR
@@ -216,5 +221,5 @@ class _Pickler(pickle.Pickler):
 
 
 def _rebuilding_masked(data: Any, mask: Any, fill_value: Any, is_hard: bool) -> Any:
-    """NumPy's own way copies the data. The arguments between are the defaults."""
+    """How to unpickle a masked array. NumPy's own way would copy the data."""
     return np.ma.MaskedArray, (data, mask, None, False, True, 0, fill_value, True, is_hard)

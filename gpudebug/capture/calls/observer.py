@@ -28,6 +28,8 @@ class Operand:
 
 @dataclass(slots=True)
 class ObservedCall:
+    """One call as an `Observer` sees it. `before` and `after` get the same object."""
+
     call_id: int
     target: Target
     site: Site
@@ -37,13 +39,14 @@ class ObservedCall:
     kwargs: dict[str, Any]
     on_device: bool  # some input is a CuPy array, or the function is CuPy's
     outputs: list[Operand] = field(default_factory=list)  # in `after`: results, then written inputs
-    state: Any = None  # the observer's own, from `before` to `after`
+    state: Any = None  # for the observer to keep data from `before` to `after`
 
 
 class Observer(Protocol):
-    """Called in the calling thread, with allocation capture muted and tracing paused.
+    """Sees each traced call before and after it runs.
 
-    A `GpudebugError` is raised in the user's frame, with none of ours beneath it. Any other
+    It is called in the calling thread, with allocation capture muted and tracing paused. A
+    `GpudebugError` from it is raised in the user's frame, with none of ours beneath it. Any other
     exception becomes a note, and ends the observing.
     """
 
@@ -51,7 +54,7 @@ class Observer(Protocol):
         """The call and its inputs are on disk, and it is about to run."""
 
     def after(self, call: ObservedCall) -> None:
-        """It has returned. This is not called if it raised."""
+        """The call has returned. This is not called if it raised."""
 
 
 def operands(

@@ -33,7 +33,10 @@ def state_of(generator: Any) -> Any:
 
 
 def _global_fingerprint() -> bytes:
-    """`get_state` takes as long as a hundred draws, so the usual generator's memory is read."""
+    """A value that changes whenever NumPy's global generator does.
+
+    It reads the usual generator's memory, because `get_state` takes as long as a hundred draws.
+    """
     generator = global_generator()
     source = generator._bit_generator
     if type(source) is not np.random.MT19937:
@@ -59,6 +62,8 @@ def restoring_call(generator: Any, reference: Value, state: Value) -> Call:
 
 
 class Randomness:
+    """Logs the seeds and generator states that a replay needs to draw the same numbers."""
+
     def __init__(self, writer: Writer, describe: Callable[[Any], Value]) -> None:
         self._writer = writer
         self._describe = describe
@@ -83,7 +88,10 @@ class Randomness:
     def before_host_call(
         self, call_id: int, target: Target, draws: bool, given: Sequence[Any]
     ) -> object:
-        """Returns what `after_host_call` needs. SciPy shows only then whether it has drawn."""
+        """Returns what `after_host_call` needs.
+
+        Whether a SciPy function drew random numbers is known only afterwards.
+        """
         fingerprint = _global_fingerprint()
         if fingerprint != self._replays_fingerprint and fingerprint != self._read[0]:
             self._read = fingerprint, state_of(global_generator())
@@ -130,7 +138,7 @@ class Randomness:
         return "" if device in self._seeded_devices else UNKNOWN_DEVICE_STATE
 
     def _seed_first_use(self, call_id: int, cupy: Any, device: int) -> None:
-        """The call is about to make the generator from such a seed, which would then be lost."""
+        """Logs a seed for CuPy's generator, which this call would otherwise seed unseen."""
         try:
             seed = int(os.environ.get("CUPY_SEED") or secrets.randbits(63))
             cupy.random.seed(seed)

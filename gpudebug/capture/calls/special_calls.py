@@ -19,12 +19,15 @@ from gpudebug.capture.calls.randomness import UNKNOWN_DEVICE_STATE, Randomness
 from gpudebug.capture.calls.writer import Writer
 from gpudebug.store.calls import CUPY_PACKAGES, Call, Form, Made, Named, Target
 
-# Outputs of kernels let a replay run on NumPy. They are a luxury, so they get a share of the cap.
+# Saved kernel outputs let a replay run on NumPy. They are optional, so they get only a part of
+# --max-saved-bytes.
 MOST_OUTPUT_BYTES = 256 << 20
 
 
 @dataclass(slots=True)
 class OpenCall:
+    """A call that has begun and has not yet returned."""
+
     id: int
     target: Target
     written: list[Any]
@@ -37,6 +40,8 @@ class OpenCall:
 
 
 class SpecialCalls:
+    """The extra work around calls that are skipped, draw random numbers or use the GPU."""
+
     def __init__(self, writer: Writer, arrays: Arrays, objects: Objects, cuda: Cuda) -> None:
         self._writer = writer
         self._arrays = arrays
@@ -102,7 +107,7 @@ class SpecialCalls:
             )
 
     def meet_cupy(self, call_id: int | None = None) -> None:
-        """The first time, logs the device and the stream that earlier cells made current."""
+        """At the first use of CuPy, logs the device and stream that earlier cells made current."""
         if self._has_met_cupy or self._cuda.broken:
             return
         self._has_met_cupy = True
@@ -120,7 +125,7 @@ class SpecialCalls:
                 self._writer.step(Call(-1, use, (self._objects.argument(stream),)))
 
     def returned(self, call: OpenCall, result: Any) -> None:
-        """Before the result is logged."""
+        """Runs when the call has returned, before its result is logged."""
         for written in call.written:
             _taps.mark_written(written)
         if call.random_state is not None:
@@ -139,7 +144,7 @@ class SpecialCalls:
                 self._objects.snapshot_reasons[id(changed)] = call.skipped
 
     def concluded(self, call: OpenCall, result: Any) -> None:
-        """After the result is logged."""
+        """Runs after the call's result is logged."""
         if not call.on_device:
             return
         if call.target.name == "begin_capture":
@@ -175,7 +180,10 @@ def _device_versions() -> dict[int, int]:
 
 
 def _may_be_written(call: OpenCall, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """Device memory is not watched, so whatever a skipped call could reach is saved after it."""
+    """The device arrays that a skipped call could reach.
+
+    Writes to device memory cannot be detected, so all of these are saved after the call.
+    """
     given = (
         [] if call.written else [a for a in effects.leaves([args, kwargs]) if is_device_array(a)]
     )

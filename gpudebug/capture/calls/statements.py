@@ -1,4 +1,4 @@
-"""Puts taps in statements. Sites are left out of these examples:
+"""Inserts taps into statements. These examples leave out the argument that names the site:
 
     x = <value>          x = bind(<value>)
     x += y               x += begin_swapped(y, x); bind(end(x))
@@ -32,8 +32,11 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class Tapper(ExpressionTapper):
-    """Without `in_functions` their bodies stay as written: `adopt` swaps in tapped code when a
-    function is defined, so that it has an original to go back to."""
+    """Inserts taps into statements.
+
+    Unless `in_functions` is set, the bodies of functions stay as written. `Functions.adopt` gives a
+    function its taps when it is defined, so that it has original code to go back to.
+    """
 
     def __init__(self, in_functions: bool) -> None:
         super().__init__()
@@ -54,7 +57,7 @@ class Tapper(ExpressionTapper):
         return [s for item in visited for s in (item if isinstance(item, list) else [item])]
 
     def _closed_by(self, name: str, statements: list[ast.stmt]) -> list[ast.stmt]:
-        """Unlike `finally`, `with` leaves a failed frame on the line that failed."""
+        """Wraps statements in `with`, which unlike `finally` keeps a failure's line number."""
         first = statements[0]
         return [at(first, ast.With([ast.withitem(tap(first, name).func)], statements))]
 
@@ -76,7 +79,7 @@ class Tapper(ExpressionTapper):
         return [at(name, ast.Expr(self._bind(name, reading(name, name.id)))) for name in names]
 
     def _as_one(self, statements: list[ast.stmt]) -> ast.stmt:
-        """IPython shows the value of a cell's last statement if that is an expression."""
+        """Joins statements so that IPython does not show the value of the last one."""
         first = statements[0]
         if len(statements) == 1:
             return first

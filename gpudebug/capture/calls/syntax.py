@@ -8,8 +8,8 @@ from gpudebug.capture.calls import _taps
 
 N = TypeVar("N", bound=ast.AST)
 
-# Taps are builtins under names that no program can spell, so no namespace of the user's gains a
-# name. They stay for good, because a suspended generator may outlive the recording.
+# Taps are builtins whose names are not identifiers, so they cannot clash with the user's names.
+# They are never removed, because a suspended generator may outlive the recording.
 PREFIX = "@gpudebug."
 _TAPS: dict[str, object] = dict(_taps.TAPS)
 for _name in ("settling", "leaving"):  # these two are the exits of context managers
@@ -33,6 +33,8 @@ DISPLAYS = (
 
 
 class SiteInfo(NamedTuple):
+    """A site: one place in the user's code that has a tap."""
+
     lineno: int
     first_line: int
     last_line: int

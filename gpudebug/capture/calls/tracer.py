@@ -1,4 +1,4 @@
-"""What the taps call for everything that they do not handle themselves."""
+"""The Python side of the call tracer: all that the taps do not handle in C."""
 
 import errno
 import functools
@@ -53,7 +53,7 @@ _DEFAULT_ERROR_HANDLING = {"divide": "warn", "over": "warn", "under": "ignore", 
 
 
 def _saving(method: Callable[Concatenate["Tracer", P], R]) -> Callable[Concatenate["Tracer", P], R]:
-    """For methods that write to the log: one thread at a time."""
+    """Makes a method that writes to the log run in one thread at a time."""
 
     @functools.wraps(method)
     def locked(self: "Tracer", /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -70,6 +70,24 @@ def _saving(method: Callable[Concatenate["Tracer", P], R]) -> Callable[Concatena
 
 
 class Tracer:
+    """Writes one session's call log: each call, and every input that a replay needs to repeat it.
+
+    The taps log the common cases in C. They call the methods of this class, on the user's thread,
+    for the rest: a site, callable or type that is new to them, an argument that must be saved, or a
+    call that needs special care. The tracer passes that work to its parts, such as `Arrays`,
+    `Objects`, `Watch` and `SpecialCalls`. It also shows each call to the `observer`, if there is
+    one, which is how tensors are measured.
+
+    `CallsProbe` makes a tracer, and only one runs in a process at a time. Its life has three
+    stages:
+
+    1. `start` opens the log, switches the taps on, and inserts taps into the user's functions.
+    2. While the code runs, the taps call the methods from `failed` onwards. A limit, a full disk or
+       a fault of ours closes the log early (`close_log`), and the user's code runs on.
+    3. `stop` logs the final values of the variables, closes the log, and gives the user's functions
+       their original code back. The tracer is not used again.
+    """
+
     def __init__(self, session: "Session", observer: Observer | None) -> None:
         self.lock = threading.RLock()
         self.observer = observer
@@ -123,7 +141,7 @@ class Tracer:
 
     def _finish_log(self) -> None:
         try:
-            _taps.untraced_code_runs()  # the cell may have ended in code that we never saw
+            _taps.untraced_code_runs()  # the cell may have ended in untraced code
             self._finals.write()
         except OverBudget:
             return self.close_log(self.over_budget)
@@ -157,10 +175,10 @@ class Tracer:
             "taken too long. Verify the replay.",
         )
 
-    # From here on: what the taps call.
+    # The taps call the methods from here on.
 
     def failed(self, error: BaseException) -> bool:
-        """One of these methods raised. Returns whether the user is to see it."""
+        """Handles an error that a method below raised. Returns whether the user should see it."""
         if isinstance(error, GpudebugError) or not isinstance(error, Exception):
             return True
         _taps.halt()
@@ -224,7 +242,8 @@ class Tracer:
                 return Scope.SHARED, Action.FOREIGN, -1, 0, False, False
             if self._functions.is_tapped(function):
                 return Scope.SHARED, Action.QUIET, -1, 0, False, False
-            if self._functions.adopt(function):  # which changes what the answer would be kept under
+            # Its code has just changed, so this answer must not be cached.
+            if self._functions.adopt(function):
                 return Scope.NONE, Action.QUIET, -1, 0, False, False
             self._session.note(
                 "unseen",
@@ -285,7 +304,7 @@ class Tracer:
         self._watch.lend(arguments)
 
     def indexed_length(self, iterable: Any) -> int:
-        """How many items iterating gives, if they are those that indexing gives; else -1."""
+        """The number of items, if iterating gives the same items as indexing; otherwise -1."""
         if is_array(iterable):
             return int(iterable.shape[0]) if iterable.ndim else -1
         return len(iterable) if isinstance(iterable, tuple) else -1
@@ -310,7 +329,7 @@ class Tracer:
         args, kwargs = values[:split], dict(zip(keywords or (), values[split:], strict=True))
         call = OpenCall(call_id, target, written, reason or "")
         self._before(call, args, kwargs)
-        if target.name == "resize":  # it refuses an array that we hold
+        if target.name == "resize":  # `resize` refuses an array that we also refer to
             call.written = []
         elif self.observer:
             inputs = operands(values, call.written, reusable)
@@ -347,7 +366,7 @@ class Tracer:
             call.observed.outputs = results + operands(changed)
             try:
                 self._observe(self.observer.after, call.observed)
-            finally:  # Operands must die first to last, and a list lets go of its last item first.
+            finally:  # Python frees operands first to last, but a list frees its last item first.
                 operands_in_order = [*call.observed.args, *call.observed.kwargs.values()]
                 call.observed, call.written = None, operands_in_order[::-1]
 
@@ -376,7 +395,10 @@ class Tracer:
 
 
 class _Context:
-    """Stands in for a context manager. Its methods come from properties, to add no frames."""
+    """Wraps a context manager so that entering and leaving it are traced.
+
+    Its methods are properties, so that they add no frames to a traceback.
+    """
 
     def __init__(self, site: int, manager: Any) -> None:
         self._enter = _taps.traced_callable(site, manager.__enter__, False)

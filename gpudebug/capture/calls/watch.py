@@ -15,13 +15,16 @@ from gpudebug.capture.calls.objects import Objects
 from gpudebug.capture.calls.randomness import GENERATORS, restoring_call, state_of
 from gpudebug.capture.calls.writer import Writer
 
-# A loop that takes turns between untraced code and a huge array must not hash it every time.
+# Hashing has a budget, so that a loop which alternates between untraced code and a huge array does
+# not hash the array on every pass.
 FREE_BYTES = 4 << 30
 BYTES_PER_NS = 4
 ALWAYS_HASHED_BYTES = 256 << 10
 
 
 class Watch:
+    """Hashes buffers before untraced code runs, and saves a snapshot of those that changed."""
+
     def __init__(
         self, writer: Writer, arrays: Arrays, objects: Objects, on_skip: Callable[[], None]
     ) -> None:
@@ -31,9 +34,8 @@ class Watch:
         self._on_skip = on_skip
         self._started_ns = time.monotonic_ns()
         self._hashed_bytes = 0
-        self.lent: dict[
-            int, object
-        ] = {}  # fingerprints of older arrays that no traced call has used
+        # Fingerprints of older arrays that untraced code got before any traced call used them.
+        self.lent: dict[int, object] = {}
 
     def take_fingerprints(self, keys: list[int]) -> None:
         for key in keys:
@@ -87,7 +89,7 @@ class Watch:
         return extent.nbytes, xxh3_64_intdigest(_taps.memory(*extent))
 
     def _overwrite(self, key: int, state: StorageState) -> None:
-        """Through as few of the buffer's arrays as show all that any of them shows."""
+        """Saves a changed buffer through as few of its arrays as cover all that is in use."""
         members = [
             m for m in _taps.members(key) if isinstance(m, np.ndarray) and holds_only_bytes(m.dtype)
         ]

@@ -26,6 +26,8 @@ class OverBudget(Exception):
 
 
 class Writer:
+    """Appends records to the call log, and saved bytes to their file, up to the limit."""
+
     def __init__(self, data_path: Path, max_saved_bytes: int) -> None:
         self.bytes_left = max_saved_bytes
         self.closed = False
@@ -87,7 +89,7 @@ class Writer:
         return saved
 
     def save(self, nbytes: int, chunks: Iterable[Any]) -> Saved:
-        """`chunks` are buffers of bytes, and are not asked for if they would not be kept."""
+        """Saves these buffers of bytes. `chunks` is not read if they would not be kept."""
         return self.fill(self.reserve(nbytes), chunks)
 
     def close(self) -> None:

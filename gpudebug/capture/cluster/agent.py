@@ -16,7 +16,7 @@ from gpudebug.capture.cluster.tasks import TaskTagger
 from gpudebug.capture.muting import muted
 from gpudebug.capture.options import Options
 from gpudebug.capture.session import Session
-from gpudebug.capture.vitals import registry as vitals
+from gpudebug.capture.vitals import registry
 from gpudebug.store import archive, cache, folder
 from gpudebug.store.cluster import with_tasks
 
@@ -35,6 +35,8 @@ Message = dict[str, Any]
 
 
 class Agent:
+    """Records one worker's process, and answers the client's requests for the recording."""
+
     def __init__(self, worker: Any, token: str, topic: str) -> None:
         self._worker, self._token, self._topic = worker, token, topic
         self._marker = f"{token}.json"
@@ -42,7 +44,7 @@ class Agent:
         self._own: Message | None = None
         self._entries: dict[str, cache.Entry] = {}
         self._packing: dict[str, asyncio.Future[Message]] = {}
-        self._changed: dict[tuple[str, str], vitals.Vital] = {}
+        self._changed: dict[tuple[str, str], registry.Vital] = {}
         self._asked_at = 0.0
         if token not in recorded_here:
             self._start()
@@ -63,7 +65,7 @@ class Agent:
         return answer
 
     async def close(self) -> None:
-        """A worker that is retired may take its disk with it, so it offers its run first."""
+        """Stops recording. A retired worker may lose its disk, so it first offers its run."""
         try:
             if self._own and self._worker.status.name == "closing":
                 with suppress(OSError, TimeoutError):
@@ -93,19 +95,19 @@ class Agent:
         self._session, self._own = session, own
         self._entries[own["run"]] = session.entry
         recorded_here.add(self._token)
-        vitals.subscribe(self._hear)
+        registry.subscribe(self._hear)
         self._reporter = asyncio.create_task(self._report())
 
     def _stop(self) -> None:
         session, self._session = self._session, None
         if session:
             self._reporter.cancel()
-            vitals.unsubscribe(self._hear)
+            registry.unsubscribe(self._hear)
             self._tagger.detach(session)
             session.stop()
             history.forget(session.entry)
 
-    def _hear(self, vital: vitals.Vital) -> None:
+    def _hear(self, vital: registry.Vital) -> None:
         self._changed[vital.name, vital.attr] = vital
 
     async def _report(self) -> None:
@@ -118,7 +120,7 @@ class Agent:
             await asyncio.sleep(NEWS_INTERVAL_S)
 
     async def _offer(self, run: str) -> None:
-        # By a call of its own: the scheduler may already have closed this worker's stream.
+        # This is a separate call, as the scheduler may have closed this worker's stream.
         call = self._worker.scheduler.log_event(topic=self._topic, msg=self._news(leaving=True))
         await asyncio.wait_for(call, PATIENCE_S)
         self._asked_at = time.monotonic()

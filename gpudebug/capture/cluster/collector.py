@@ -13,7 +13,7 @@ from gpudebug.capture.cluster.agent import Message
 from gpudebug.capture.cluster.link import Link, NoAnswer
 from gpudebug.capture.probes.vitals import SPACING
 from gpudebug.capture.session import Session
-from gpudebug.capture.vitals import registry as vitals
+from gpudebug.capture.vitals import registry
 from gpudebug.errors import UsageError
 from gpudebug.store.cluster import BLOB_FOLDER, WORKER_UPDATES, WORKER_VITALS
 from gpudebug.version import VERSION
@@ -23,22 +23,26 @@ RESTART_WAIT_S = 15.0
 RETRY_INTERVAL_S = 0.25
 UNREGISTER_WAIT_S = 5.0
 
-# The scheduler keeps each topic's last messages for good, so topics are used again.
+# The scheduler never drops a topic's last messages, so topics are reused.
 _topics_in_use: set[str] = set()
 
 
 @dataclass
 class Run:
+    """The recording of one worker process, and how far its transfer to the client has got."""
+
     about: Message  # as its agent describes it
     worker: str
     arrived: bool = False
     problem: str = "has gone, and no other worker on its host could send it"
     transfer: asyncio.Lock = field(default_factory=asyncio.Lock)
-    unwritten: dict[tuple[str, str], vitals.Vital] = field(default_factory=dict)
+    unwritten: dict[tuple[str, str], registry.Vital] = field(default_factory=dict)
     write_due_ns: int = 0
 
 
 class Collector:
+    """Starts an agent on each worker, relays their vitals, and fetches their recordings."""
+
     def __init__(self, session: Session, client: Any) -> None:
         self._session, self._client = session, client
         self._token = f"gpudebug-{secrets.token_hex(8)}"
@@ -134,7 +138,8 @@ class Collector:
             if news.get("leaving"):
                 self._link.leaving.add(address)
                 self._run_errand(self._visit(address, own=True))
-            elif is_new and self._started:  # it may be a restart, and find its last life's log
+            # A restarted worker may find the log of its earlier process.
+            elif is_new and self._started:
                 self._run_errand(self._visit(address, own=False))
             self._relay(run, news.get("vitals", ()))
 
@@ -145,8 +150,8 @@ class Collector:
 
     def _relay(self, run: Run, rows: Any) -> None:
         for row in rows:
-            vital = vitals.Vital(*row)._replace(worker=run.worker)
-            vitals.publish(vital)
+            vital = registry.Vital(*row)._replace(worker=run.worker)
+            registry.publish(vital)
             run.unwritten[vital.name, vital.attr] = vital
         now_ns = self._session.now_ns()
         if now_ns >= run.write_due_ns:

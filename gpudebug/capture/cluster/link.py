@@ -1,4 +1,4 @@
-"""Requests to the workers' agents. They go through the scheduler, and none of them hangs."""
+"""Requests to the workers' agents. They go through the scheduler, and each has a timeout."""
 
 import asyncio
 import time
@@ -11,10 +11,12 @@ CHECK_INTERVAL_S = 0.5
 
 
 class NoAnswer(Exception):
-    """Its text completes "the worker ..."."""
+    """A worker did not answer. The message completes the sentence "The worker ..."."""
 
 
 class Link:
+    """Sends a request to a worker's agent, and raises NoAnswer if it has gone or is too slow."""
+
     def __init__(self, client: Any, token: str) -> None:
         import dask
 

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def worker_plugin(token: str, topic: str, version: str) -> Any:
-    """It answers to the operation `token`, and tells its news under `topic`."""
+    """A plugin that handles the operation `token`, and sends its events under `topic`."""
     from distributed import WorkerPlugin
 
     class Recorder(WorkerPlugin):  # type: ignore[misc]

@@ -12,7 +12,10 @@ from gpudebug.store.cluster import NO_FILE, SHIPPED_LINES
 
 
 class ShippedCode:
-    """Only watches: the pickles, and so the keys that Dask derives from them, stay the same."""
+    """Notes the source file of each function that is pickled.
+
+    It does not change the pickles, so the keys that Dask derives from them stay the same.
+    """
 
     def __init__(self, session: Session) -> None:
         import cloudpickle

@@ -26,12 +26,14 @@ _KERNEL_ROLES = {
 
 
 class ArrayObserver:
+    """The tracer's `Observer`: passes each call's inputs and outputs to the `TensorLog`."""
+
     def __init__(self, log: TensorLog) -> None:
         self._log = log
 
     def before(self, observed: ObservedCall) -> None:
-        # A call that will have no rows, and leaves its inputs as they are, matters only if its
-        # result is not finite. It can be looked at then.
+        # A call that gets no rows and does not change its inputs matters only if its result is not
+        # finite, so it is measured only in that case.
         if not (self._log.skimming and _can_wait(observed)):
             self._begin(observed)
 
@@ -143,7 +145,7 @@ def _region(observed: ObservedCall) -> tuple[Any, ...] | None:
 
 
 def _read_operands(observed: ObservedCall, role: Role, has_region: bool) -> list[Operand]:
-    """The inputs whose values it uses: not a mere destination, or the model for a shape."""
+    """The inputs whose values the call reads, unlike a destination or a model for a shape."""
     inputs, target = list(observed.inputs), observed.target
     if has_region:
         value = observed.args[2]

@@ -18,7 +18,7 @@ def is_sticky(error: BaseException) -> bool:
 
 
 class Driver(Protocol):
-    """One device. Handles and addresses are integers, and memory comes from no pool."""
+    """CUDA calls on one device. Handles and addresses are integers, and no pool is used."""
 
     def selected(self) -> AbstractContextManager[object]:
         """Makes the device current. Every other method needs that."""
@@ -30,7 +30,7 @@ class Driver(Protocol):
     def copy(self, to: int, source: int, nbytes: int, stream: int) -> None: ...
     def zero(self, address: int, nbytes: int, stream: int) -> None: ...
     def launch(self, launch: Launch) -> None:
-        """On the current stream."""
+        """Launches a kernel on the current stream."""
 
     def synchronize_stream(self, stream: int) -> None: ...
     def create_event(self) -> int: ...

@@ -12,6 +12,8 @@ SELECTED_SHARE = 0.75  # of the budget; the rest is left for the first NaN
 
 
 class Keeper:
+    """Saves the values of chosen tensors in the recording, until the budget is used up."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._options = options = session.options
@@ -37,7 +39,10 @@ class Keeper:
         return bool(matches or nth or options.keep_all)
 
     def keep(self, op: str, inputs: list[Tensor], outputs: list[Tensor], urgent: bool) -> None:
-        """Sets `reading.kept` of those that fit, outputs first. `urgent` may use all the budget."""
+        """Saves the tensors that fit, outputs first, and sets their `reading.kept`.
+
+        Only an `urgent` call may use the whole budget.
+        """
         chosen = self._choose([*outputs, *inputs], urgent)
         inputs, outputs = ([t for t in group if id(t) in chosen] for group in (inputs, outputs))
         if not chosen:

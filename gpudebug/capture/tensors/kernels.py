@@ -41,7 +41,7 @@ _ELEMENTS = {
 
 
 class DeviceArray(NamedTuple):
-    """Where an array is. It does not keep the memory alive."""
+    """The address and layout of a device array. It does not keep the memory alive."""
 
     address: int
     dtype: np.dtype[Any]
@@ -62,13 +62,15 @@ class DeviceArray(NamedTuple):
 
     @property
     def walkable(self) -> bool:
-        """Whether its axes, merged where they can be, fit a kernel's argument."""
+        """Whether the array has few enough axes for a kernel, once neighbouring ones are merged."""
         return len(self.shape) <= MAX_AXES or all(
             len(_walk(self.shape, self.strides, order)[0]) == _AXES_BYTES for order in (False, True)
         )
 
 
 class Launch(NamedTuple):
+    """One launch of a kernel in statistics.cu. `job` is its packed argument."""
+
     name: str
     dtype: np.dtype[Any]
     blocks: int
@@ -125,7 +127,10 @@ def _blocks(threads: int) -> int:
 def _walk(
     shape: tuple[int, ...], strides: tuple[int, ...], in_memory_order: bool
 ) -> tuple[bytes, int | None]:
-    """`Job.axes` and `Job.axis`; and the one stride, or 0 if there are several, or None if none."""
+    """Returns `Job.axes`, `Job.axis` and the array's stride.
+
+    The stride is 0 if there are several, and None if there is none.
+    """
     weights = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     axes = [axis for axis in zip(shape, strides, weights, strict=True) if axis[0] != 1][::-1]
     if in_memory_order:

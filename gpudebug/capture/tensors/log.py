@@ -27,7 +27,7 @@ from gpudebug.store.tensors.dtypes import dtype_name
 
 BATCH_CALLS = 256
 BATCH_NS = 250_000_000
-# Past FULL_CALLS, rows are written for ever fewer stretches of calls. All are still checked.
+# After FULL_CALLS calls, only a shrinking sample of calls gets rows. All are still checked.
 FULL_CALLS = 20_000
 STRETCH_CALLS = 100
 OVERWRITTEN = "not kept: the call overwrote it, and it was too large to copy first"
@@ -36,6 +36,12 @@ _shape_text = functools.lru_cache(maxsize=1024)(shape_text)
 
 
 class TensorLog:
+    """Measures each call's tensors, looks for the origin of NaN and inf, and writes the rows.
+
+    An adapter calls `before` and `after` around each call. Calls on a device wait in a batch until
+    their statistics are fetched, and are then written in the order in which they ran.
+    """
+
     def __init__(self, session: Session) -> None:
         self.meter = Meter(session.note)
         self._session = session
@@ -137,7 +143,7 @@ class TensorLog:
         return on_host and (call.selected or any(t.count(NAN) or t.count(INF) for t in live))
 
     def _settle(self) -> Origin | None:
-        """Judges and writes the waiting calls. Returns the first cause for alarm among them."""
+        """Checks and writes the waiting calls. Returns the first alarming origin among them."""
         if not self.meter.fetch():
             return None
         first = None
@@ -209,7 +215,10 @@ class TensorLog:
 
 
 def _let_go(tensor: Tensor) -> None:
-    """A call that waits may hold only copies on a device: never the user's memory."""
+    """Drops the tensor's values unless they are our own copy on a device.
+
+    A waiting call must never keep the user's memory alive.
+    """
     if not (isinstance(tensor.values, DeviceValues) and tensor.values.is_copy):
         tensor.values = None
 

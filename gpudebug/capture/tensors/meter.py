@@ -27,6 +27,8 @@ INDEXED = "not measured again: a large array that is indexed in a loop"
 
 
 class Meter:
+    """Computes the statistics of tensors, and remembers them until an array is written again."""
+
     def __init__(self, note: Callable[[str, str], None]) -> None:
         self._note = note
         self._readings: OrderedDict[Hashable, Reading] = OrderedDict()
@@ -37,7 +39,7 @@ class Meter:
     def on_device(
         self, driver: Callable[[int], Driver], index: int, array: DeviceArray
     ) -> tuple[Values | None, str]:
-        """The array's values, or a note on why they cannot be read."""
+        """The array's values, or a note that says why they cannot be read."""
         if not array.size:
             return HostValues(np.empty(array.shape, array.dtype)), ""
         if not array.walkable:
@@ -47,7 +49,10 @@ class Meter:
         return DeviceValues(self._workspaces[driver, index], array), ""
 
     def read_inputs(self, inputs: list[Tensor], preserve: bool, indexing: bool) -> None:
-        """With `preserve`, those about to be overwritten are copied, if they are small enough."""
+        """Measures the inputs.
+
+        With `preserve`, small ones that are about to be overwritten are copied.
+        """
         unread = [tensor for tensor in inputs if self._is_unread(tensor, indexing)]
         doomed = [tensor for tensor in inputs if tensor.written] if preserve else []
         self._work(inputs, unread, doomed, [])
@@ -58,7 +63,10 @@ class Meter:
                 tensor.values = HostValues(tensor.values.array.copy(), is_copy=True)
 
     def read_outputs(self, outputs: list[Tensor], preserve: list[Tensor], wrote: bool) -> None:
-        """Those in `preserve` that are on a device are copied, if there is room for them all."""
+        """Measures the outputs.
+
+        The device arrays in `preserve` are copied, if there is room for them all.
+        """
         unread = [tensor for tensor in outputs if self._is_unread(tensor, False)]
         self._work([*outputs, *preserve], unread, preserve, outputs if wrote else [])
 
@@ -97,7 +105,10 @@ class Meter:
             self._note("dropped", f"Tensor statistics on the GPU ended at an error: {cause}")
 
     def close(self) -> None:
-        """Our memory stays allocated after a failure, and in a capture, which freeing can spoil."""
+        """Frees our device memory, except after a failure or during a graph capture.
+
+        Freeing could spoil the capture.
+        """
         for space in self._workspaces.values():
             if space.is_open and not space.busy and not self.failed:
                 with space.driver.selected():
@@ -152,7 +163,7 @@ class Meter:
                 tensor.note, tensor.values, tensor.reading = obstacle, None, Reading()
 
     def _prepare(self, space: Workspace) -> tuple[int, str]:
-        """The current stream, and why nothing may be put on it."""
+        """Returns the current stream, and the reason if nothing may be launched on it."""
         if self.failed:
             return 0, DEVICE_FAILED
         stream = space.driver.current_stream()

@@ -19,7 +19,7 @@ def user_frame(frame: FrameType | None) -> FrameType | None:
 
 
 def line_spells_nonfinite() -> bool:
-    """Whether the expression being run says `nan` or `inf`, and so asks for one."""
+    """Whether the running expression contains `nan` or `inf`, so that one is intended."""
     frame = user_frame(sys._getframe())
     return frame is not None and _spells(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
 

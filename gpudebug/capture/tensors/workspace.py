@@ -25,7 +25,10 @@ _ALIGNMENT = 256
 
 
 class Workspace:
-    """Its methods need `driver.selected()`, and all but `open` need it to be open."""
+    """Our buffers on one device: for statistics, and for copies of small arrays (the arena).
+
+    Call its methods inside `driver.selected()`, and call `open` first.
+    """
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
@@ -67,7 +70,10 @@ class Workspace:
             self.driver.wait_event(stream, writer[1])
 
     def measure(self, array: DeviceArray, reading: Reading) -> None:
-        """On the current stream. `reading` is filled in by a `fetch` that follows a `mark`."""
+        """Launches the measurement on the current stream.
+
+        `reading` is filled in by a `fetch` that follows a `mark`.
+        """
         if len(self._readings) == MAX_RECORDS:
             self.mark(self.driver.current_stream())
             self.fetch()
@@ -81,7 +87,7 @@ class Workspace:
         return needed <= self._arena_bytes - self._arena_used
 
     def snapshot(self, array: DeviceArray, stream: int) -> "DeviceValues":
-        """A copy in the arena, which must have room."""
+        """Copies the array to the arena, which must have room."""
         address, nbytes = self._arena + self._arena_used, array.nbytes
         self._arena_used += -(-nbytes // _ALIGNMENT) * _ALIGNMENT
         if array.contiguous:
@@ -153,7 +159,7 @@ class Workspace:
 
 
 class DeviceValues:
-    """A user's array, during its call; or a copy in the arena, during its batch."""
+    """Values on a device: a user's array during its call, or our copy during its batch."""
 
     __slots__ = ("array", "batch", "workspace")
 

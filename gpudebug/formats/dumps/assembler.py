@@ -34,7 +34,8 @@ class DumpAssembler:
         self.errors: dict[str, str] = {}
         self._folder = None if folder is None else Path(folder).absolute()
         self._lock = threading.Lock()
-        self._builders: dict[str, DumpDataBuilder | None] = {}  # None: failed before its last chunk
+        # None: it failed before its last chunk.
+        self._builders: dict[str, DumpDataBuilder | None] = {}
 
     @property
     def pending(self) -> list[str]:

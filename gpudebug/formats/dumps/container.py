@@ -23,7 +23,8 @@ ALIGNMENT = 64
 # In the order of their payloads: what we call each group, and its field in the header.
 GROUPS = {"input": "input", "output": "output", "buffer": "buffer", "workspace": "space"}
 
-# Our attribute: JSON that names the dtypes which have no code, padded to align the first payload.
+# The attribute that we add to a header. It is JSON that names the dtypes which have no code, and is
+# padded to align the first payload.
 _OWN_ATTRIBUTE = "gpudebug"
 
 TensorType = tuple[DTypeLike, Sequence[int]]
@@ -72,7 +73,7 @@ class Dump:
 
 @dataclass(frozen=True)
 class Contents:
-    """What a header promises."""
+    """The tensors that a header lists."""
 
     header: Any
     payloads: dict[tuple[str, int], Payload]  # by group and slot, in file order

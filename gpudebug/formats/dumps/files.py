@@ -21,7 +21,7 @@ class FileKind(enum.Enum):
 
 class DumpFile(NamedTuple):
     path: Path
-    name: str  # as it would be called, had `mapping.csv` not shortened it
+    name: str  # the full name, if `mapping.csv` says that it was shortened
     kind: FileKind
 
 
@@ -49,7 +49,10 @@ def by_content(head: bytes) -> FileKind | None:
 
 
 def dump_files(root: Path, on_error: Callable[[Path, OSError], None]) -> Iterator[DumpFile]:
-    """In natural order. Hidden files are left out; links are followed, to each folder once."""
+    """The dump files below `root`, in natural order.
+
+    Hidden files are left out. Links are followed, but each folder is visited only once.
+    """
     waiting, seen = [root], set()
     while waiting:
         folder = waiting.pop()

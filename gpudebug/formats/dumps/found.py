@@ -12,7 +12,7 @@ from gpudebug.store.trace import Bytes
 
 
 class FileData:
-    """Reads a listed file's bytes later, unless a new run has written over it by then."""
+    """Reads a listed file's bytes on demand, and refuses if the file has changed since."""
 
     def __init__(self, path: Path, read: Callable[[Path], Bytes] = file_bytes) -> None:
         self._path, self._read = path, read
@@ -35,6 +35,8 @@ class FileData:
 
 @dataclass(eq=False)
 class FoundTensor:
+    """One tensor in a dump file. Its values have not been read."""
+
     path: Path
     operator: Operator
     io: str
@@ -45,6 +47,8 @@ class FoundTensor:
 
 @dataclass
 class Found:
+    """Collects the tensors, overflows and problems in the files that have been listed."""
+
     tensors: list[FoundTensor] = field(default_factory=list)
     overflows: list[tuple[Path, dict[str, Any]]] = field(default_factory=list)  # rows of OVERFLOWS
     problems: list[tuple[Path, str]] = field(default_factory=list)  # what was skipped, and why

@@ -15,7 +15,7 @@ from gpudebug.store.tensors.arrays import Blobs, row_array
 
 
 class Measurer:
-    """Called with labels, gives those rows of the listing with their statistics."""
+    """A callable that takes row labels and returns those rows with their statistics."""
 
     def __init__(self, listing: pd.DataFrame, blobs: Blobs) -> None:
         self._listing = listing

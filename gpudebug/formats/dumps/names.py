@@ -26,6 +26,8 @@ _CANN_DEVICE = re.compile(r"/\d{14}/(\d{1,4})/[^/]+/\d+/\d+$")  # time, device, 
 
 @dataclass(frozen=True)
 class Operator:
+    """What a dump's file name says about the operator that wrote it."""
+
     op: str
     name: str = ""
     task: int = 0
@@ -51,13 +53,16 @@ def parse_operator(file_name: str) -> Operator | None:
 
 
 def is_raw_dump_name(file_name: str) -> bool:
-    """Stricter than `parse_operator`: rotated logs also end in numbers."""
+    """Whether this is the name of a raw dump.
+
+    It is stricter than `parse_operator`, because the names of rotated logs also end in numbers.
+    """
     operator = parse_operator(file_name)
     return file_name.endswith(".dump") or (operator is not None and operator.stamp_us >= 10**12)
 
 
 def parse_tensor(stem: str) -> TensorName | None:
-    """MindSpore's and msaccucmp's names for one tensor, and our own exports'."""
+    """Parses a tensor's file name, as MindSpore, msaccucmp or our own export writes it."""
     match = _TENSOR_NAME.fullmatch(stem)
     if not match:
         return None
@@ -74,7 +79,10 @@ def parse_tensor(stem: str) -> TensorName | None:
 
 @lru_cache(maxsize=1024)
 def rank_and_step(folder: Path) -> tuple[int, int]:
-    """From `rank_<r>/<net>/<graph>/<step>`, CANN's tree, or folders such as `step3/rank0`."""
+    """Reads the rank and the step from a folder's path.
+
+    It knows `rank_<r>/<net>/<graph>/<step>`, CANN's tree, and folders such as `step3/rank0`.
+    """
     parts = folder.parts[::-1]
     ranks = [match[1] for match in map(_RANK.fullmatch, parts) if match]
     ranks += _CANN_DEVICE.findall(folder.as_posix())
@@ -84,5 +92,5 @@ def rank_and_step(folder: Path) -> tuple[int, int]:
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:
-    """`x2` before `x10`."""
+    """A sort key that puts `x2` before `x10`."""
     return [(len(part) * (index % 2), part) for index, part in enumerate(re.split(r"(\d+)", name))]

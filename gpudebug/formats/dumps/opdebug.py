@@ -27,7 +27,7 @@ _NEW_UNITS = [
 
 
 def overflow_rows(data: bytes) -> Iterator[dict[str, Any]]:
-    """Rows of OVERFLOWS: one per unit that reports a status, or else one for the last unit."""
+    """A row of OVERFLOWS for each unit that reports a status, or else for the last unit."""
     if int.from_bytes(data[:4], "little") == _MAGIC:
         record = _decode_new(data)
         units = {record["acc_list"]["acc_type"]: record["acc_list"]["data"]}

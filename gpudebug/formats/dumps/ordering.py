@@ -11,6 +11,8 @@ from gpudebug.store.tables.tensors import comparable_name
 
 @dataclass
 class Execution:
+    """One run of one operator, with its input and output tensors."""
+
     folder: Path
     operator: names.Operator
     tensors: dict[tuple[str, int], FoundTensor]
@@ -19,7 +21,10 @@ class Execution:
 
 
 def executions(tensors: list[FoundTensor]) -> list[Execution]:
-    """By step, then by turn, so ranks are interleaved. Ties keep the order of `tensors`."""
+    """Groups the tensors, and sorts the groups by step and then by `turn`.
+
+    Ranks are thus interleaved. Ties keep the order of `tensors`.
+    """
     by_folder = defaultdict(list)
     for tensor in tensors:
         by_folder[tensor.path.parent].append(tensor)
@@ -36,7 +41,7 @@ def executions(tensors: list[FoundTensor]) -> list[Execution]:
 
 
 def _without_repeats(tensors: list[FoundTensor]) -> list[FoundTensor]:
-    """A tensor may be in a raw dump, a converted `.npy` and a statistics row: the first wins."""
+    """Keeps the first of a tensor's copies in a raw dump, a `.npy` and a statistics row."""
 
     def key(tensor: FoundTensor) -> tuple[str, str, str, int]:
         return tensor.operator.op, comparable_name(tensor.operator.name), tensor.io, tensor.slot
@@ -53,7 +58,10 @@ def _without_repeats(tensors: list[FoundTensor]) -> list[FoundTensor]:
 
 
 def _group(folder: Path, tensors: list[FoundTensor]) -> list[Execution]:
-    """Each of MindSpore's tensors has its own stamp: an execution ends when a slot comes again."""
+    """Starts a new execution whenever a slot repeats.
+
+    Time stamps cannot be used, because MindSpore gives each tensor its own.
+    """
     grouped: list[Execution] = []
     latest: dict[tuple[str, str], Execution] = {}
     for tensor in sorted(tensors, key=lambda tensor: tensor.operator.stamp_us):
@@ -80,7 +88,10 @@ def _order_file(folder: Path) -> Path | None:
 
 
 def _follow(grouped: list[Execution], order: list[str]) -> None:
-    """Asynchronous dumps are stamped out of turn: the listed operators swap places to agree."""
+    """Reorders the operators to match MindSpore's execution order.
+
+    The time stamps of asynchronous dumps are out of order.
+    """
     # Some releases name a file after the last part of the operator's name only.
     positions = {comparable_name(name.rpartition("/")[2]): at for at, name in enumerate(order)}
     positions |= {comparable_name(name): at for at, name in enumerate(order)}

@@ -18,7 +18,7 @@ _HUGE_PAGE = 2 << 20
 
 
 class MemorySink:
-    """An anonymous mapping, so a chunk that comes before the header is still copied only once."""
+    """Collects chunks in an anonymous mapping, so that each is copied only once."""
 
     def __init__(self) -> None:
         self._map = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
@@ -55,7 +55,10 @@ class MemorySink:
 
 
 class FileSink:
-    """`path` appears when the dump is whole. No descriptor stays open between chunks."""
+    """Collects chunks in a file, which appears at `path` when the dump is complete.
+
+    No descriptor stays open between chunks.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()
@@ -65,7 +68,7 @@ class FileSink:
         self._remove_partial = weakref.finalize(self, self._partial.unlink, missing_ok=True)
 
     def reserve(self, nbytes: int) -> None:
-        # Refuses at once what can never fit; nearer misses fail at their write.
+        # Refuse at once what can never fit. A dump that nearly fits fails when it is written.
         disk = os.statvfs(self._partial)
         room = disk.f_bavail * disk.f_frsize + self._partial.stat().st_size
         if disk.f_blocks and nbytes > room:

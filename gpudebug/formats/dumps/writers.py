@@ -56,10 +56,11 @@ def write_dumpdata(trace: Trace, path: Path) -> list[Path]:
         first = call[0]
         stamp_us = started_us + first["time_ns"] // 1000
         name = first["module"] or first["op"]
-        # A capture's steps count per call site, so folders by step would break up its order.
-        folder = f"rank_{first['rank']}/" * several_ranks + f"{first['step']}/" * bool(
-            first["file"]
-        )
+        folder = f"rank_{first['rank']}/" if several_ranks else ""
+        # Only dumps get a folder per step. A capture counts steps for each call site, so such
+        # folders would break up its order.
+        if first["file"]:
+            folder += f"{first['step']}/"
         file_name = f"{folder}{_safe(first['op'])}.{_safe(name)}.{task}.0.{stamp_us}"
         writers[file_name] = partial(_write_dump, trace, call, name, stamp_us)
     return _write_files(path, writers)
@@ -143,7 +144,7 @@ def _write_dump(trace: Trace, call: list[Row], name: str, stamp_us: int, file: I
 
 
 def _types(rows: dict[tuple[str, int], Row], io: str) -> list[TensorType]:
-    """A slot is a position in the header, so an empty tensor stands in for one not kept."""
+    """The header's list of tensors. An empty tensor fills the slot of one that was not kept."""
     types = {slot: _type(row) for (side, slot), row in rows.items() if side == io}
     return [types.get(slot, _NOT_KEPT) for slot in range(max(types, default=-1) + 1)]
 

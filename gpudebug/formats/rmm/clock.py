@@ -20,7 +20,10 @@ class Unwrapped:
 
 
 def unwrap(readings: NDArray[np.int64], period_ns: int) -> Unwrapped:
-    """Changes `readings` in place. A missing one (-1) repeats its neighbour."""
+    """Makes the readings continue past midnight, in place.
+
+    A missing one (-1) repeats its neighbour.
+    """
     if readings.min() < 0:
         known = readings >= 0
         nearest = np.where(known, np.arange(len(readings)), np.argmax(known))
@@ -41,7 +44,10 @@ def unwrap(readings: NDArray[np.int64], period_ns: int) -> Unwrapped:
 
 
 def earliest(starts: Sequence[int], period_ns: int) -> int:
-    """Of several files' first readings, the one that makes them lie closest together."""
+    """Which of several files' first readings came first.
+
+    The readings have no date, so this is the one that makes them all lie closest together.
+    """
     if not period_ns:
         return min(starts)
     ordered = np.sort(starts)

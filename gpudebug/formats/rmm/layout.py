@@ -1,4 +1,4 @@
-"""Which columns a log has, told from its header or from a row, and what one row says."""
+"""Works out a log's columns from its header or from a row, and parses single rows."""
 
 import csv
 import re
@@ -37,7 +37,7 @@ _HEADER_WORD = re.compile("size|pointer", re.IGNORECASE)
 
 
 class Lane(NamedTuple):
-    """What rows have in common. A label that the log lacks is ""."""
+    """The labels that many rows share, such as the thread. One that the log lacks is ""."""
 
     thread: int
     stream: int
@@ -58,19 +58,24 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """The columns and the separator of one log."""
+
     columns: tuple[str, ...]  # "" for one that is passed over
     separator: str
 
     @cached_property
     def roles(self) -> bytes:
-        """The columns as `_rows.parse` takes them; empty where it cannot help."""
+        """The columns as `_rows.parse` takes them; empty if it cannot parse this layout."""
         letters = {"time": "t", "action": "a", "pointer": "p", "size": "s"}
         letters |= dict.fromkeys(_LANE_COLUMNS, "l") | {"thread": "h"}
         roles = "".join(letters.get(column, "-") for column in self.columns)
         return b"" if "seconds" in self.columns else roles.encode()
 
     def read(self, line: str) -> Row | None:
-        """None for a line that is no row at all; ValueError for a damaged row."""
+        """Parses a line.
+
+        Returns None if it is not a row, and raises ValueError if it is damaged.
+        """
         cells = _split(line, self.separator)
         position, surplus = self.columns.index("action"), len(cells) - len(self.columns)
         if surplus > 0 and values.action(cells[surplus + position].lower()):
@@ -114,7 +119,7 @@ def from_header(line: str) -> Layout | None:
 
 
 def from_row(line: str) -> Layout | None:
-    """The layout of a log with no header: one of those that were ever written."""
+    """Recognises the layout of a log with no header, by trying the known ones on a row."""
     for separator in _SEPARATORS:
         width = len(_split(line, separator))
         fitting = [columns for columns in _WITHOUT_HEADER if len(columns) == width]

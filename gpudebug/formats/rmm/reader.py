@@ -197,7 +197,10 @@ def _settle_times(scan: Scan, pool_of_lane: NDArray[np.int32], notes: list[Note]
 def _without_reallocations(
     scan: Scan, pool_of_lane: NDArray[np.int32], notes: list[Note]
 ) -> dict[str, NDArray[Any]]:
-    """`Realloc` gives only the new address: it frees the old block if that had the same one."""
+    """Turns `Realloc` rows into ordinary events.
+
+    Such a row gives only the new address, so the old block is freed only if it had the same one.
+    """
     columns = scan.columns
     action = pd.Series(columns["action"])
     previous = action.groupby([pool_of_lane[columns["lane_id"]], columns["address"]]).shift()

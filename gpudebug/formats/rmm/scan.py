@@ -1,4 +1,4 @@
-"""One log file as arrays, with an account of the lines that were skipped."""
+"""Parses one log file into arrays, and counts the lines that were skipped."""
 
 import re
 from collections.abc import Iterator
@@ -50,7 +50,10 @@ class Tally:
 
 
 class Scan:
-    """`columns["time_ns"]` are clock readings, -1 where there is none; lane ids index `lanes`."""
+    """Parses one log file into columns.
+
+    `columns["time_ns"]` holds clock readings, with -1 where there is none. Lane ids index `lanes`.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -117,7 +120,7 @@ class Scan:
         return offset
 
     def _learn_lanes(self, data: bytes, rows: NDArray[Any]) -> None:
-        """For rows that C parsed, but whose lane was new to it. One speaks for all with its key."""
+        """Finds the lanes that the C parser did not know, by reading one row for each key."""
         new = np.flatnonzero((rows["lane_id"] < 0) & (rows["action"] > 0))
         codes, keys = pd.factorize(rows["lane_key"][new])
         example = np.empty(len(keys), np.int64)
@@ -145,7 +148,7 @@ class Scan:
                 return
 
     def _read_slowly(self, data: bytes, slot: Any) -> int:
-        """Fills in one row and returns its lane, or accounts for its line and returns -1."""
+        """Parses one row in Python and returns its lane, or counts it as skipped and returns -1."""
         text, line = line_at(data, slot["offset"]), int(slot["line"])
         try:
             if header := layout.from_header(text):

@@ -30,7 +30,10 @@ _MINUTES = re.compile(r"([0-5]?\d):([0-5]\d)[.,](\d{1,9})")
 
 
 class AmbiguousValueError(Exception):
-    """Reading on would mean guessing. Other bad values raise ValueError and cost one row."""
+    """A value could mean several things, so the whole log is refused.
+
+    Other bad values raise ValueError, and only their row is skipped.
+    """
 
 
 def action(text: str) -> int | None:
@@ -74,7 +77,9 @@ def identifier(text: str) -> int:
 def time(text: str, *, seconds: bool) -> tuple[int, int] | None:
     """Nanoseconds on a clock, and the period after which that clock starts again (0: never)."""
     if match := _CLOCK.fullmatch(text):
-        hour = int(match[1]) % 12 + 12 * (match[5] == "p") if match[5] else int(match[1])
+        hour = int(match[1])
+        if match[5]:  # a.m. or p.m.
+            hour = hour % 12 + (12 if match[5] == "p" else 0)
         return (hour * HOUR_NS + _within_hour(*match.group(2, 3, 4))) % DAY_NS, DAY_NS
     if match := _MINUTES.fullmatch(text):  # Excel's choice for a time with a fraction
         return _within_hour(*match.groups()), HOUR_NS
@@ -92,7 +97,10 @@ def _within_hour(minutes: str, seconds: str, fraction: str | None) -> int:
 
 
 def _number(text: str) -> Decimal | None:
-    """The columns hold whole numbers, so a mark before three digits groups thousands."""
+    """Parses a number.
+
+    These columns hold integers, so a mark before three digits groups thousands.
+    """
     if match := _GROUPED.fullmatch(text):
         return Decimal(match[1].replace(match[2], ""))
     return Decimal(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None

@@ -23,7 +23,7 @@ BATCH_EVENTS = 1 << 16
 
 
 def write(trace: Trace, path: Path) -> list[Path]:
-    """`path` itself for one device; for several, a file each, named as RMM names them."""
+    """Writes `path` itself for one device, or a file for each device, named as RMM names them."""
     book, pools = ledger(trace), trace.table(POOLS)
     used = np.unique(book.pool_of_lane[np.bincount(book.lane_id, minlength=1).nonzero()[0]])
     devices = sorted(set(pools["device"].iloc[used]))
@@ -77,7 +77,8 @@ def rows(
             settled = np.abs(delta_bytes[first : first + BATCH_EVENTS])
             nbytes = np.where(action == Action.FAILURE, nbytes, settled)
         # Without a clock, each event gets a microsecond, so that files can be merged again.
-        time_ns *= 1 if trace.meta.get("timed", True) else 1000
+        if not trace.meta.get("timed", True):
+            time_ns *= 1000
         clock_us = (clock_ns + time_ns) % DAY_NS // 1000
         events = np.stack(
             [clock_us, action, address, nbytes, lane_id], axis=1, dtype=np.uint64, casting="unsafe"

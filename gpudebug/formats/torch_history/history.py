@@ -30,7 +30,10 @@ Rows = dict[Schema, list[dict[str, Any]]]
 
 
 class History:
-    """`origin_ns` is the Unix time of time 0. Without it, an event's time is its `seq`."""
+    """Converts the entries of PyTorch's allocator history, and tracks the live blocks.
+
+    `origin_ns` is the Unix time of time 0. Without it, an event's time is its `seq`.
+    """
 
     def __init__(self, describe_file: DescribeFile, origin_ns: int | None) -> None:
         self._origin_ns = origin_ns
@@ -45,7 +48,7 @@ class History:
         self._ranges: dict[int, HeldRanges] = defaultdict(HeldRanges)
 
     def begin(self, device: int, state: State, **counts: int) -> None:
-        """What the device held before its first entry. `counts` are columns of its pool."""
+        """Records what the device held before its first entry. `counts` are columns of its pool."""
         if not (state.blocks or state.ranges.total_bytes or counts):
             return
         self._pool_id(device, **counts)
@@ -63,7 +66,7 @@ class History:
         self._change_segments(device, state.ranges.segments(), True)
 
     def jump_to(self, device: int, state: State) -> None:
-        """Entries were lost: adds the fewest events that lead to this state."""
+        """After entries were lost, adds the fewest events that lead to this state."""
         live = self._live[device]
         for address, (nbytes, _) in list(live.items()):
             if address not in state.blocks or state.blocks[address].nbytes != nbytes:
@@ -111,7 +114,7 @@ class History:
             self._add_event(Action.FAILURE, lane_id, 0, nbytes, stack_id)
 
     def take(self) -> tuple[NDArray[Any], Rows]:
-        """The events and rows added since the last call, which ends the use of a snapshot."""
+        """Returns the events and rows added since the last call. The snapshot can then be freed."""
         events, rows = np.array(self._events, EVENT), {t: r.copy() for t, r in self._rows.items()}
         self._events.clear()
         for added in self._rows.values():

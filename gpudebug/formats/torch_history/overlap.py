@@ -1,4 +1,7 @@
-"""Finds where the last look at a ring buffer ended, in the next look at it."""
+"""Finds the new entries in PyTorch's history, a ring buffer that is read again and again.
+
+The last entries of one reading (its tail) are searched for in the next.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -6,8 +9,8 @@ from operator import itemgetter
 from typing import Any
 
 TAIL_ENTRIES = 256
-# Entries have no ids, and each snapshot converts their CPU cycles to times anew. So a time can
-# move a little, and the interval between two times by rounding and a trace of drift.
+# Entries have no ids, and each snapshot converts their CPU cycles to times again. So a time can
+# shift between snapshots, and an interval can change by rounding and by clock drift.
 SHIFT_US = 50_000
 ROUNDING_US = 2
 DRIFT = 1e-3
@@ -30,7 +33,7 @@ def first_new(tail: Tail, entries: Sequence[Any]) -> int | None:
     high = bisect_right(entries, last_us + SHIFT_US, key=_time_us)
     alike = [index for index in range(low, high) if _what(entries[index]) == last]
     alike.sort(key=lambda index: abs(entries[index]["time_us"] - last_us))
-    # A loop repeats its entries, so the few left at the ring's start are no proof by themselves.
+    # A loop repeats its entries, so a partial match at the ring's start must match in time too.
     needed = [
         index for index in alike if index + 1 >= len(tail) or _same_time(entries[index], last_us)
     ]
@@ -38,7 +41,7 @@ def first_new(tail: Tail, entries: Sequence[Any]) -> int | None:
 
 
 def first_after(tail: Tail, entries: Sequence[Any]) -> int:
-    """The next best thing to `first_new`: going by time alone."""
+    """A fallback for `first_new`: the index of the first entry that is later than the tail."""
     return bisect_right(entries, tail[-1][1], key=_time_us) if tail else 0
 
 

@@ -21,7 +21,7 @@ class _Origin(NamedTuple):
 
 
 class Stacks:
-    """Keeps Python frames, from the outermost of the user's on, and adds each to `rows` once."""
+    """Adds each distinct stack to `rows` once: its Python frames, from the user's outermost on."""
 
     def __init__(self, rows: list[dict[str, Any]], describe_file: DescribeFile) -> None:
         self._rows = rows
@@ -39,7 +39,10 @@ class Stacks:
         self._by_frames.clear()
 
     def of(self, frames: Any) -> int:
-        """A snapshot has one object for each distinct frame, so their ids make a quick key."""
+        """The stack id of these frames.
+
+        A snapshot has one object for each distinct frame, so their ids make a quick key.
+        """
         if not frames:
             return NO_STACK
         if id(frames) not in self._by_list:

@@ -1,4 +1,4 @@
-"""What one device's allocator holds: read from a snapshot's segments, and wound back."""
+"""What one device's allocator holds: read from a snapshot, or worked out for an earlier time."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +20,8 @@ class Block(NamedTuple):
 
 @dataclass
 class State:
+    """The live blocks and the reserved address ranges of one device at one moment."""
+
     blocks: dict[int, Block] = field(default_factory=dict)  # by address
     ranges: HeldRanges = field(default_factory=HeldRanges)
 

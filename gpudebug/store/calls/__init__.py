@@ -1,4 +1,4 @@
-"""The call log: what the API tracer writes and a replay is made from."""
+"""The call log: what the call tracer writes, and what a replay is made from."""
 
 from gpudebug.store.calls.reader import has_calls, read_calls
 from gpudebug.store.calls.records import (

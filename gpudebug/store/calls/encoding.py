@@ -14,6 +14,8 @@ FORMAT_VERSION = 1
 
 
 class RecordKind(IntEnum):
+    """The kinds of record in a call log."""
+
     CALL = 1
     RETURN = 2
     RELEASE = 3

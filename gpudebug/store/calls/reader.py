@@ -66,7 +66,7 @@ def has_calls(trace: Trace) -> bool:
 
 
 def read_calls(trace: Trace) -> CallLog:
-    """Empty if calls were not traced. It is shared: do not change it."""
+    """The call log, which is empty if calls were not traced. It is shared: do not change it."""
     return trace.derived(_read)
 
 
@@ -99,6 +99,8 @@ def _read(trace: Trace) -> CallLog:
 
 
 class _Reader:
+    """Decodes the records of one log, in order, into a `CallLog`."""
+
     def __init__(self, data: bytes) -> None:
         self.data = data
         self.log = CallLog(complete=False)

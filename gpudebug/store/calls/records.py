@@ -38,6 +38,8 @@ class Form(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Target:
+    """What a call called: a function, a method, an operator or an attribute."""
+
     form: Form
     name: str  # "norm", "add.reduce", "sum", "iadd", "getitem", "T"
     module: str = ""  # for FUNCTION: "numpy.linalg", "builtins"
@@ -75,15 +77,19 @@ class Object:
 
 @dataclass(frozen=True, slots=True)
 class Raised:
+    """The exception that a call raised."""
+
     type: Named  # the module is "" if the exception was not seen
     message: str
 
 
 @dataclass(slots=True)
 class Call:
-    """`result` has a `Ref` for each object: new if its `made_by` is this call, else handed back.
+    """One traced call.
 
-    Plain results (`float(x)`) are there as values; those too big or odd to keep are `Opaque`.
+    `result` has a `Ref` for each object. The object is new if its `made_by` is this call, and
+    otherwise existed before. Plain results, as of `float(x)`, are there as values; those that are
+    too big or cannot be described are `Opaque`.
     """
 
     id: int  # `call_id` in the events; -1 for set-up that the tracer adds, such as `set_state`
@@ -139,7 +145,7 @@ class ArrayView:
 
 @dataclass(frozen=True, slots=True)
 class Fill:
-    """More of a loaded buffer is needed: `data` goes `delta` bytes after the first item of `of`."""
+    """Adds bytes to a partly loaded buffer, `delta` bytes after the first item of `of`."""
 
     of: int
     delta: int
@@ -199,7 +205,7 @@ class Final:
 
 @dataclass(eq=False)
 class CallLog:
-    """Steps are in the order in which they began; running them in that order replays the cell."""
+    """The steps of a traced cell, in the order in which they began. Running them replays it."""
 
     steps: list[Step] = field(default_factory=list)
     objects: dict[int, Object] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Counts for a report, which is shown after every cell and so must not decode a million calls."""
+"""The counts in a report, kept apart so that a report need not decode a million calls."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -12,6 +12,8 @@ META_KEY = "calls"
 
 @dataclass
 class CallSummary:
+    """The numbers of calls, snapshots and skipped calls in a log."""
+
     calls: int = 0
     stopped: str = ""
     snapshots: Counter[str] = field(default_factory=Counter)  # by reason
@@ -27,7 +29,10 @@ class CallSummary:
 
 
 def summarize_calls(trace: Trace) -> CallSummary | None:
-    """None if calls were not traced. A recording that ended in order has this in its metadata."""
+    """The summary, or None if calls were not traced.
+
+    A recording that ended normally has it in its metadata.
+    """
     if not has_calls(trace):
         return None
     if stored := trace.meta.get(META_KEY):

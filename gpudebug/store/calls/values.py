@@ -64,7 +64,7 @@ class Pickled:
 
 @dataclass(frozen=True, slots=True)
 class Opaque:
-    """What cannot be code. It appears only in calls that have a `skipped` reason."""
+    """A value that cannot be written as code. Only calls with a `skipped` reason have one."""
 
     description: str  # "<function f>"
 

@@ -2,7 +2,7 @@
 
 from gpudebug.store.schema import Schema
 
-# A row per worker process. A restarted worker has a row, and a name, for each of its lives.
+# A row per worker process. A worker gets a new row and a new name each time it restarts.
 WORKERS = Schema(
     "workers",
     worker="str",  # as in the other tables: Dask's name for it, then " (restart 1)" and so on

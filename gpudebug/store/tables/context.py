@@ -1,4 +1,4 @@
-"""Source text, and what a recording has to say about itself."""
+"""The source text of a recording, and its notes on what was not recorded."""
 
 from gpudebug.store.schema import Schema
 

@@ -1,6 +1,6 @@
-"""The state of the process when memory ran out or seemed to leak: what the verdict rests on.
+"""The state of the process when memory ran out or seemed to leak, on which the verdict rests.
 
-Rows of one look share `worker` and `check_id`.
+Each inspection of the process is a *check*. Its rows share `worker` and `check_id`.
 """
 
 from gpudebug.store.schema import Schema

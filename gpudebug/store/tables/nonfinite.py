@@ -2,7 +2,8 @@
 
 from gpudebug.store.schema import Schema
 
-# A row per origin, for its first time at each line. A later row replaces one with the same id.
+# A row for each origin, the first time that it occurs on a line. A later row replaces an earlier
+# one with the same id.
 ORIGINS = Schema(
     "nonfinite",
     origin_id="int64",  # rises with time

@@ -76,7 +76,10 @@ OVERFLOWS = Schema(
 
 @dataclass(frozen=True, eq=False)
 class UnmeasuredTensors:
-    """Stands for TENSORS in `Trace.tables` where the statistics take a pass over many files."""
+    """Takes the place of TENSORS in `Trace.tables` until the statistics are needed.
+
+    Computing them means reading many files.
+    """
 
     listing: pd.DataFrame
     measure: Callable[[Sequence[int]], pd.DataFrame]  # these rows, with their statistics
@@ -133,5 +136,8 @@ def parse_shape(text: str) -> tuple[int, ...]:
 
 
 def comparable_name(name: str) -> str:
-    """An operator's name with what file names do to slashes, dots and spaces evened out."""
+    """An operator's name in a form that ignores slashes, dots and spaces.
+
+    File names change those characters.
+    """
     return re.sub(r"[\W_]+", "_", name)

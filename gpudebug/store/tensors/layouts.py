@@ -1,4 +1,4 @@
-"""From a device's padded, blocked arrangement of a tensor back to its logical one."""
+"""Converts a tensor from a device's padded, blocked layout back to its logical one."""
 
 import math
 from collections.abc import Callable
@@ -57,9 +57,9 @@ def why_raw(layout: str) -> str:
 
 
 def fit(layout: str, stored: Shape, logical: Shape, groups: int, original: str) -> str | None:
-    """What `to_logical` calls this arrangement, or None if the two shapes do not go together.
+    """The name that `to_logical` uses for this layout, or None if the two shapes do not match.
 
-    A dump names the `original` axis order of outputs only. Without one that fits, the order is
+    A dump names the `original` axis order of outputs only. If there is none that fits, the order is
     channels-first, or else the one other order that fits.
     """
 

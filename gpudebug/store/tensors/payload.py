@@ -72,7 +72,11 @@ class Payload:
 
 
 def file_bytes(path: Path, offset: int = 0, size: int | None = None) -> NDArray[np.uint8]:
-    """Read-only. A mapping holds a descriptor, and dumps have thousands of tiny files."""
+    """A file's bytes, read-only.
+
+    Small files are read rather than mapped, because each mapping holds a descriptor and dumps have
+    thousands of tiny files.
+    """
     size = path.stat().st_size - offset if size is None else size
     if size >= MAP_FROM_BYTES:
         return map_file(path, offset, size)

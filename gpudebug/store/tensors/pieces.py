@@ -11,7 +11,7 @@ _RUN_VALUES = 32
 
 
 def pieces(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
-    """Flat stretches in row-major order. Arrays of one shape are cut alike."""
+    """The array in flat pieces, in row-major order. Arrays of one shape are cut alike."""
     if array.size <= PIECE_VALUES:
         yield array.reshape(-1)
     elif rows := PIECE_VALUES // (array.size // len(array)):
@@ -23,7 +23,10 @@ def pieces(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
 
 
 def sample(array: NDArray[Any], count: int) -> NDArray[Any]:
-    """All the values, or `count` of them, the same each time: short runs, to touch few pages."""
+    """All the values, or the same `count` of them each time.
+
+    They are taken in short runs, to touch few pages.
+    """
     if array.size <= count:
         return array.reshape(-1)
     starts = np.sort(np.random.default_rng(0).integers(0, array.size, count // _RUN_VALUES))

@@ -28,6 +28,8 @@ LIVE_SHARE = 0.05
 
 
 class CallsPanel(Panel):
+    """The calls tab. Selecting a call in the table or in the code selects it in both."""
+
     title = "Calls"
 
     @staticmethod
@@ -112,6 +114,8 @@ class CallsPanel(Panel):
 
 
 class ExportRow:
+    """The controls that export a replay, and the message that says how it went."""
+
     def __init__(self, panel: CallsPanel) -> None:
         self._panel = panel
         self.path = ipywidgets.Text(

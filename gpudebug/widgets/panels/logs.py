@@ -21,6 +21,8 @@ LONGEST_SHOWN = 20_000
 
 
 class LogsPanel(Panel):
+    """The logs tab: filters, a table of records, and the full text of the selected one."""
+
     title = "Logs"
 
     @staticmethod

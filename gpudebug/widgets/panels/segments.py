@@ -38,6 +38,8 @@ COLUMNS = [
 
 
 class SegmentPicture(anywidget.AnyWidget):  # type: ignore[misc]
+    """Draws the segments and their blocks with segments.js."""
+
     _esm = bundle("dom.js", WEB / "segments.js")
     _css = bundle("theme.css", WEB / "segments.css")
 
@@ -47,6 +49,8 @@ class SegmentPicture(anywidget.AnyWidget):  # type: ignore[misc]
 
 
 class SegmentsPanel(Panel):
+    """The segments tab: a choice of moment and device, the picture, and a table of segments."""
+
     title = "Segments"
 
     @staticmethod

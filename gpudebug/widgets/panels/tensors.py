@@ -50,6 +50,8 @@ FILTERS = {
 
 
 class TensorsPanel(Panel):
+    """The tensors tab. Its plot, its table and its inspector share one selected tensor."""
+
     title = "Tensors"
 
     @staticmethod

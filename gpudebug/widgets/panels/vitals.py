@@ -18,7 +18,10 @@ CSS = bundle("theme.css", "vitals.css")
 
 
 class VitalsWidget(anywidget.AnyWidget):  # type: ignore[misc]
-    """Sends `picked` (a fraction of the time axis), `stop`, and `views` (+1 or -1)."""
+    """Shows the cards.
+
+    The browser sends `picked` (a fraction of the time axis), `stop`, and `views` (+1 or -1).
+    """
 
     _esm = bundle("dom.js", Path(__file__).parents[1] / "web" / "vitals.js")
     _css = CSS
@@ -29,6 +32,8 @@ class VitalsWidget(anywidget.AnyWidget):  # type: ignore[misc]
 
 
 class VitalsPanel(Panel):
+    """The vitals tab: a card for each vital, with a cursor that follows the focus."""
+
     title = "Vitals"
 
     @staticmethod
