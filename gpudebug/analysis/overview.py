@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from gpudebug import libraries
 from gpudebug.analysis.findings import Finding, Severity
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.lines import NO_LINE, OLDER, lines, source_line
@@ -16,7 +17,6 @@ from gpudebug.store.tables.memory import POOLS
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_count, format_duration, format_line
 
-LIBRARY_NAMES = {"cupy": "CuPy", "numpy": "NumPy", "rmm": "RMM", "torch": "PyTorch"}
 MAX_SPACES = 6
 MAX_LINES = 5
 MIN_SHARE = 0.01  # of a space's peak, for a line to be listed; of the largest peak, for a table
@@ -27,7 +27,7 @@ MAX_SOURCE_WIDTH = 70
 
 def space_name(space: Any) -> str:
     """`cuda:0 (CuPy)`, `host (CuPy, pinned)`; in a cluster, after the worker's name."""
-    kinds = [LIBRARY_NAMES.get(space.allocator, space.allocator)]
+    kinds = [libraries.named(space.allocator).title]
     kinds += [space.memory] if space.memory not in ("device", "host") else []
     return f"{space.worker} {space.device} ({', '.join(kinds)})".strip()
 
@@ -95,15 +95,15 @@ def coverage(trace: Trace) -> list[str]:
     sentences = []
     allocators = sorted(set(trace.table(POOLS)["allocator"]))
     if allocators:
-        libraries = ", ".join(LIBRARY_NAMES.get(name, name) for name in allocators)
+        titles = ", ".join(libraries.named(name).title for name in allocators)
         events = format_count(len(trace.events), "event")
         if trace.meta.get("origin") != "capture":
-            sentences.append(f"Read: {libraries}, {events}.")
+            sentences.append(f"Read: {titles}, {events}.")
         else:
             took = format_duration(trace.meta.get("duration_ns", 0))
             dropped = trace.meta.get("dropped_events")
             lost = f"{dropped:,} dropped" if dropped else "none dropped"
-            sentences.append(f"Traced: {libraries}; {events} in {took}, {lost}.")
+            sentences.append(f"Traced: {titles}; {events} in {took}, {lost}.")
     notes = trace.table(NOTES)
     for kind, text in zip(notes["kind"], notes["text"], strict=True):
         if kind != "dropped":

@@ -1,28 +1,9 @@
 """A probe gathers one kind of evidence for a session."""
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
+from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.store.trace import Trace
-
-if TYPE_CHECKING:
-    from gpudebug.capture.session import Session
-
-# Started in this order and stopped in reverse.
-PROBES = [
-    "capture.probes.rmm_log:RmmLogProbe",
-    "capture.probes.logs:LogProbe",
-    "capture.probes.vitals:VitalsProbe",
-    "capture.probes.dask:DaskProbe",
-    "capture.probes.diagnosis:DiagnosisProbe",
-    "capture.probes.unseen:UnseenProbe",
-    "libraries.numpy.probe:NumpyProbe",
-    "libraries.cupy.probe:CupyProbe",
-    "libraries.rmm.probe:RmmProbe",
-    "libraries.torch.probe:TorchProbe",
-    "capture.probes.tensors:TensorProbe",
-    "libraries.torch.tensor_probe:TorchTensorProbe",
-    "capture.probes.calls:CallsProbe",
-]
 
 
 class Probe:
@@ -35,8 +16,11 @@ class Probe:
     # With a name here, `start` waits until the user has imported that module.
     library: ClassVar[str | None] = None
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: SessionWriter) -> None:
         self.session = session
+
+    def prepare(self) -> None:
+        """Load what `start` needs. The clock is not running yet, so no timeline shows the wait."""
 
     def start(self) -> None:
         """Begin, or do nothing if `session.options` do not ask for this probe."""

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from gpudebug.analysis.diagnosis.growth import MIN_BYTES
 from gpudebug.analysis.memory import origins
-from gpudebug.capture import history, session
+from gpudebug.capture import history, session_writer
 from gpudebug.store.trace import Trace
 
 MAX_BLOCKS = 50_000  # the largest are kept
@@ -26,7 +26,7 @@ _blocks: pd.DataFrame | None = None
 
 def sources() -> Iterator[origins.Source]:
     """All that knows where buffers were made, the most reliable first; each is opened when due."""
-    yield from (running.snapshot() for running in session.active[::-1])
+    yield from (running.snapshot() for running in session_writer.active[::-1])
     yield from remembered()
     yield from history.recent()  # for what recordings left that was too little to remember
 

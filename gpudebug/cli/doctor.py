@@ -9,28 +9,23 @@ from collections.abc import Iterator
 from importlib import metadata
 from typing import NamedTuple
 
-import numpy as np
-
-from gpudebug import api
+from gpudebug import api, libraries
 from gpudebug.errors import GpudebugError
 from gpudebug.heap import nvml
+from gpudebug.libraries.library import Library
 from gpudebug.store import cache
 from gpudebug.units import format_bytes
 from gpudebug.version import VERSION
 
 TRIAL_TIMEOUT_S = 120
+TRIAL_BYTES = 1024
 
-# Each runs inside a recording, in a process of its own: a broken CUDA install can crash it.
-TRIALS = {
-    "cupy": "import cupy; kept = cupy.empty(1024, 'u1')",
-    "rmm": "import rmm; kept = rmm.DeviceBuffer(size=1024)",
-    "torch": "import torch; kept = torch.empty(1024, dtype=torch.uint8, device='cuda')",
-}
+# A GPU library is tried in a process of its own, which a broken CUDA install can crash.
 _TRIAL = """
-import gpudebug
+import gpudebug.libraries
 with gpudebug.record() as rec:
-    {code}
-rows = rec.summary("pool").query("allocator == '{allocator}' and allocations > 0")
+    kept = gpudebug.libraries.named({name!r}).adapter().allocate_for_trial({nbytes})
+rows = rec.summary("pool").query("allocator == {name!r} and allocations > 0")
 print(", ".join(rows.device + ", " + rows.pool + " pool") or exit(rec.report().splitlines()[-1]))
 """
 
@@ -67,11 +62,8 @@ def _checks() -> Iterator[Check]:
         memory = nvml.memory(gpu)
         size = f", {format_bytes(memory.total_bytes)}" if memory else ""
         yield Check(gpu.device, f"{gpu.name}{size}; driver {nvml.driver_version()}, CUDA {cuda}")
-    yield _check_numpy()
-    wheel = min(cuda or 13, 13)
-    yield _check_library("CuPy", "cupy", bool(gpus), f"pip install cupy-cuda{wheel}x")
-    yield _check_library("RMM", "rmm", bool(gpus), f"pip install rmm-cu{wheel}")
-    yield _check_library("PyTorch", "torch", bool(gpus), "install a CUDA build of torch")
+    for library in libraries.LIBRARIES:
+        yield _check_library(library, bool(gpus), library.install.format(cuda=min(cuda or 13, 13)))
     dask = _installed("distributed")
     yield Check("Dask", f"{dask[0]}; --dask CLIENT traces its workers" if dask else "not installed")
     front_ends = _installed("jupyterlab") + _installed("notebook")
@@ -79,36 +71,46 @@ def _checks() -> Iterator[Check]:
     yield Check("Jupyter", ", ".join(front_ends + _installed("IPython")), fix)
 
 
-def _check_numpy() -> Check:
+def _check_library(library: Library, has_gpu: bool, install: str) -> Check:
+    title, installed = library.title, _installed(library.name)
+    if not installed:
+        return Check(title, "not installed", install if has_gpu and library.recommended else "")
+    if library.has_rival_wheels and len(installed) > 1:
+        return Check(
+            title, f"{' and '.join(installed)} conflict", f"uninstall both, then {install}"
+        )
+    found = installed[0]
+    if not library.needs_gpu:
+        return _try_here(library, found)
+    if has_gpu:
+        return _try_apart(library, found, install)
+    states = [found, "no GPU memory to trace", library.without_gpu]
+    return Check(title, "; ".join(filter(None, states)))
+
+
+def _try_here(library: Library, found: str) -> Check:
+    """What fails here would fail in every recording."""
     try:
         with api.record() as rec:
-            np.empty(1024, np.uint8)
+            library.adapter().allocate_for_trial(TRIAL_BYTES)
     except GpudebugError as error:
-        return Check("NumPy", f"{np.__version__}; recording fails", str(error), is_fatal=True)
-    if 1024 not in set(rec.events["nbytes"]):
-        return Check("NumPy", f"{np.__version__}; not traced. {rec.report()}", is_fatal=True)
-    return Check("NumPy", f"{np.__version__}; traced. Recordings go to {cache.root()}")
+        return Check(library.title, f"{found}; recording fails", str(error), is_fatal=True)
+    if TRIAL_BYTES not in set(rec.events["nbytes"]):
+        return Check(library.title, f"{found}; not traced. {rec.report()}", is_fatal=True)
+    return Check(library.title, f"{found}; traced. Recordings go to {cache.root()}")
 
 
-def _check_library(name: str, module: str, has_gpu: bool, install: str) -> Check:
-    installed = _installed(module)
-    if not installed:
-        return Check(name, "not installed", install if has_gpu and module == "cupy" else "")
-    if module == "cupy" and len(installed) > 1:
-        return Check(name, f"{' and '.join(installed)} conflict", f"uninstall both, then {install}")
-    found = installed[0]
-    if not has_gpu:
-        on_host = "; %%trace_tensors works on its CPU tensors" if module == "torch" else ""
-        return Check(name, f"{found}; no GPU memory to trace{on_host}")
-    command = [sys.executable, "-c", _TRIAL.format(code=TRIALS[module], allocator=module)]
+def _try_apart(library: Library, found: str, install: str) -> Check:
+    title = library.title
+    command = [sys.executable, "-c", _TRIAL.format(name=library.name, nbytes=TRIAL_BYTES)]
     try:
         trial = subprocess.run(command, capture_output=True, text=True, timeout=TRIAL_TIMEOUT_S)
     except subprocess.TimeoutExpired:
-        return Check(name, f"{found}; a trial allocation hung", "check the GPU with nvidia-smi")
+        return Check(title, f"{found}; a trial allocation hung", "check the GPU with nvidia-smi")
     if trial.returncode:
         cause = (trial.stderr.strip().splitlines() or [f"exit status {trial.returncode}"])[-1]
-        return Check(name, f"{found}; a trial allocation failed: {cause}", install)
-    return Check(name, f"{found}; traced ({trial.stdout.strip()})")
+        return Check(title, f"{found}; a trial allocation failed: {cause}", install)
+    return Check(title, f"{found}; traced ({trial.stdout.strip()})")
 
 
 def _installed(module: str) -> list[str]:

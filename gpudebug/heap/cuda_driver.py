@@ -34,3 +34,7 @@ def devices() -> list[CudaDevice] | None:
         driver.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))
         found.append(CudaDevice(str(uuid.UUID(bytes=identity.raw)), bool(active.value)))
     return found
+
+
+def devices_with_context() -> set[str]:
+    return {f"cuda:{at}" for at, device in enumerate(devices() or []) if device.has_context}

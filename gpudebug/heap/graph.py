@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from gpudebug.heap import _graph, inert
+from gpudebug import libraries
+from gpudebug.heap import _graph
 from gpudebug.heap.roots import Root, Tier
 from gpudebug.store.trace import Trace
 
@@ -22,7 +23,7 @@ class Graph:
     """
 
     def __init__(self, roots: list[Root]) -> None:
-        leaf_types = (np.ndarray, *inert.loaded("cupy.cuda.memory", "BaseMemory"))
+        leaf_types = tuple(kind for each in libraries.adapters() for kind in each.untracked_types())
         self.objects, self._types, columns, arrays = _graph.snapshot(
             gc.get_objects, [root.value for root in roots], leaf_types
         )
@@ -74,13 +75,14 @@ class Graph:
         return reached[:split], [self.roots[i] for i in reached[split:] - self._first_root]
 
     def _roots_by_type(self) -> list[tuple[Root, int]]:
-        plan_caches = inert.loaded("cupy.fft._cache", "PlanCache", "_LinkedList")
+        by_type = [
+            (label, kinds, Tier.LIBRARY_CACHE)
+            for adapter in libraries.adapters()
+            for label, kinds in adapter.caches().items()
+        ]
         return [
             (Root(label, self.objects[node], tier, fence="hard", named=False), node)
-            for label, kinds, tier in (
-                ("cuFFT plan cache", plan_caches, Tier.PLAN_CACHE),
-                ("gpudebug", (Trace,), Tier.RECORDING),
-            )
+            for label, kinds, tier in [*by_type, ("gpudebug", (Trace,), Tier.RECORDING)]
             for node in self.nodes_of(kinds)
         ]
 

@@ -51,7 +51,7 @@ def _chain(graph: Graph, node: int) -> tuple[str, list[int]]:
     """How the path begins, and its nodes: the first is the one that this beginning names."""
     origin, depth = int(graph.origin[node]), int(graph.depth[node])
     label = root_label(graph, origin)
-    if int(graph.tier[node]) == Tier.PLAN_CACHE:
+    if int(graph.tier[node]) == Tier.LIBRARY_CACHE:
         return label, []
     length = depth + (graph.root_at(origin) is None)
     if length > MAX_STEPS:

@@ -5,7 +5,6 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import Any
@@ -13,12 +12,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from gpudebug import libraries
 from gpudebug.analysis.diagnosis.holders import grouped, listed, stale_sentences
 from gpudebug.analysis.memory.origins import Source
-from gpudebug.heap import inert, roots, states
+from gpudebug.heap import inert, roots
 from gpudebug.heap.roots import Root, Tier
 from gpudebug.heap.search import RELEASABLE, Search, Survey, searching, survey
-from gpudebug.libraries.cupy import pools
+from gpudebug.libraries.library import ReleaseSteps
 from gpudebug.units import format_bytes
 
 
@@ -41,16 +41,16 @@ def release(traces: Iterable[Source] = (), *, dry_run: bool = False) -> Release:
         if dry_run:
             return _forecast(before)
         watched = _watch_numpy_arrays(search)
-        plan_caches, cupy_pools = _let_go(search), search.cupy_pools()
+        steps = _let_go(search)
     del search
-    for cache in plan_caches:
-        cache.clear()
-    del plan_caches
+    for step in steps:
+        step.clear_caches()
     gc.collect()
     gc.collect()  # finalizers that the first one ran can make more garbage
 
-    _return_idle_blocks(cupy_pools)
-    del cupy_pools
+    while steps:
+        steps.pop(0).return_idle_blocks()
+    del step  # it may hold a pool that nobody else does
     after = survey()
     return _outcome(before, after, [address for address, array in watched if array() is not None])
 
@@ -67,7 +67,7 @@ def _watch_numpy_arrays(search: Search) -> list[tuple[int, "weakref.ref[Any]"]]:
     ]
 
 
-def _let_go(search: Search) -> list[Any]:
+def _let_go(search: Search) -> list[ReleaseSteps]:
     """Drops the references. The search still holds the objects, so no finalizer runs yet."""
     graph, shell = search.graph, roots.find_shell()
     nodes, holders = search.stale_holders()
@@ -78,9 +78,8 @@ def _let_go(search: Search) -> list[Any]:
         for node in nodes[graph.tier[nodes] == Tier.TRACEBACK].tolist():
             if type(entry := graph.objects[node]) is TracebackType:
                 entry.tb_next = None
-    kinds = inert.loaded("cupy.fft._cache", "PlanCache")
-    caches = [root.value for root in holders if root.tier == Tier.PLAN_CACHE]
-    return [cache for cache in caches if inert.is_a(cache, kinds)]
+    caches = [root.value for root in holders if root.tier == Tier.LIBRARY_CACHE]
+    return [adapter.prepare_release(graph, caches) for adapter in libraries.adapters()]
 
 
 def _forget_outputs(shell: Any, stale_ids: set[int]) -> None:
@@ -114,26 +113,14 @@ def _forget_error(shell: Any, holders: list[Root]) -> None:
             formatter.tb = formatter.pdb = None
 
 
-def _return_idle_blocks(cupy_pools: list[Any]) -> None:
-    for pool in pools.cupy_pools(cupy_pools):
-        if pool.reserved_bytes > pool.used_bytes:
-            pool.pool.free_all_blocks()
-    for get_pinned_pool in inert.loaded("cupy", "get_default_pinned_memory_pool"):
-        get_pinned_pool().free_all_blocks()
-    with suppress(RuntimeError):  # a pool that stays full is reported as such
-        if (async_pool := states.current_async_pool()) is not None:
-            async_pool.free_all_blocks()
-        if (cuda := sys.modules.get("torch.cuda")) and cuda.is_initialized():
-            cuda.empty_cache()
-
-
 def _forecast(survey: Survey) -> Release:
     stale = survey.buffers[survey.buffers["releasable"]]
     idle = _by_device(survey, idle=True)
     lines = ["Dry run: nothing was released.", *stale_sentences(stale)]
     for device in _devices(stale, idle):
         parts = [f"free {format_bytes(_on(stale, device))} of arrays"]
-        parts += [f"return up to {format_bytes(idle[device])} of idle blocks"] * bool(idle[device])
+        if idle[device]:
+            parts.append(f"return up to {format_bytes(idle[device])} of idle blocks")
         lines.append(f"{device}: would {' and '.join(parts)}.")
     if len(lines) == 1:
         lines.append("There is nothing to release.")
@@ -153,8 +140,9 @@ def _outcome(before: Survey, after: Survey, alive: list[int]) -> Release:
     lines = stale_sentences(freed, "was")
     for device in _devices(freed, returned):
         line = f"{device}: released {format_bytes(_on(freed, device))} of arrays"
-        back = f"; {format_bytes(returned[device])} came back to the driver"
-        lines.append(line + back * (device != "host") + ".")
+        if device != "host":
+            line += f"; {format_bytes(returned[device])} came back to the driver"
+        lines.append(f"{line}.")
     lines = lines or ["Nothing was released." if len(stale) else "There was nothing to release."]
     if before.ends_debug:
         lines.append(f"%debug no longer works for {before.ends_debug}.")
@@ -165,8 +153,9 @@ def _outcome(before: Survey, after: Survey, alive: list[int]) -> Release:
         lines.append(f"Could not clear {format_bytes(stuck['nbytes'].sum())}, held by {names}.")
     for pool in after.pools:
         if idle := pool["reserved_bytes"] - pool["used_bytes"]:
-            rmm = pool["allocator"] == "rmm"
-            why = "RMM's pool never shrinks" if rmm else "it shares segments with live arrays"
+            why = "it shares segments with live arrays"
+            if (library := libraries.named(pool["allocator"])).never_shrinks:
+                why = f"{library.title}'s pool never shrinks"
             lines.append(f"{pool['device']}: {format_bytes(idle)} stays cached: {why}.")
     text = "\n".join(lines + _still_held(after))
     return Release(int(freed["nbytes"].sum()), returned.total(), text)
@@ -188,7 +177,7 @@ def _by_device(survey: Survey, idle: bool = False) -> Counter[str]:
     for pool in survey.pools:
         if not idle:
             totals[pool["device"]] += pool["reserved_bytes"]
-        elif pool["allocator"] != "rmm":
+        elif not libraries.named(pool["allocator"]).never_shrinks:
             totals[pool["device"]] += pool["reserved_bytes"] - pool["used_bytes"]
     return +totals
 

@@ -23,7 +23,7 @@ class Tier(IntEnum):
     MODULE = 1  # modules' globals, and the locals of libraries' running functions
     HISTORY = 2
     TRACEBACK = 3
-    PLAN_CACHE = 4
+    LIBRARY_CACHE = 4  # one that a release may clear, such as CuPy's FFT plans
     RECORDING = 5  # gpudebug's own tables
     OUTSIDE = 6  # held by C code, or by something else that is no Python object
     GARBAGE = 7

@@ -13,10 +13,11 @@ import pandas as pd
 
 from gpudebug.analysis.diagnosis.holders import listed
 from gpudebug.analysis.memory.origins import Source, origins
-from gpudebug.heap import inert, paths, roots, states
+from gpudebug.heap import paths, roots, states
 from gpudebug.heap.buffers import Buffers, find_buffers
 from gpudebug.heap.graph import Graph
 from gpudebug.heap.roots import Root, Tier
+from gpudebug.libraries.library import Row
 
 COLUMNS = [
     *["device", "nbytes", "kind", "path", "also_held_by", "view_bytes", "filename", "lineno"],
@@ -28,13 +29,13 @@ LIBRARY_ARRAY_BYTES = 1 << 20  # a library's own host arrays are left out below 
 CRUMB_BYTES = 4096  # and so are these in garbage, of which any closed figure leaves hundreds
 VIEW_WASTE_BYTES = 4096
 
-RELEASABLE = (Tier.HISTORY, Tier.TRACEBACK, Tier.PLAN_CACHE, Tier.GARBAGE)
+RELEASABLE = (Tier.HISTORY, Tier.TRACEBACK, Tier.LIBRARY_CACHE, Tier.GARBAGE)
 _KINDS = {
     Tier.VARIABLE: "variable",
     Tier.MODULE: "variable",
     Tier.HISTORY: "history",
     Tier.TRACEBACK: "traceback",
-    Tier.PLAN_CACHE: "cache",
+    Tier.LIBRARY_CACHE: "cache",
     Tier.RECORDING: "cache",
     Tier.OUTSIDE: "unknown",
     Tier.GARBAGE: "cycle",
@@ -49,12 +50,12 @@ class Survey:
     """What a search found, as plain data that keeps nothing alive."""
 
     buffers: pd.DataFrame  # COLUMNS, and releasable, pooled, call
-    pools: list[states.Row]
+    pools: list[Row]
     ends_debug: str  # the cell whose traceback a release would drop, if any
 
 
 def holders(traces: Iterable[Source] = ()) -> pd.DataFrame:
-    """The live buffers of CuPy, NumPy, PyTorch and RMM, largest first, each with its holder."""
+    """Every library's live buffers, largest first, each with its holder."""
     with collector_paused():
         return survey(traces).buffers[COLUMNS]
 
@@ -97,12 +98,14 @@ def searching(
 
 @dataclass(frozen=True)
 class Search:
+    """The graph of live objects and the buffers in it. It keeps them all alive while it lasts."""
+
     graph: Graph
     buffers: Buffers
 
     def survey(self, traces: Iterable[Source] = (), failed: Any = None) -> Survey:
         table = self.buffers.table
-        pools = states.pool_states(table[table["on_gpu"]], self.cupy_pools(), failed)
+        pools = states.pool_states(self.graph, table[table["on_gpu"]], failed)
         table = self._named(table[self._worth_listing(table)]).reset_index(drop=True)
         if unexplained := list(_unexplained(table, pools)):
             table = pd.concat([table, *unexplained])
@@ -110,11 +113,10 @@ class Search:
         made = origins(traces, table["address"].to_numpy(), table["nbytes"].to_numpy())
         table = table.join(made).assign(worker=pd.Series("", table.index, dtype=object))
         errors = [root for root in self.stale_holders()[1] if root.tier == Tier.TRACEBACK]
-        cell = re.search(r"In\[\d+\]", errors[0].label) if errors else None
-        return Survey(table, pools, cell[0] if cell else "the last error" * bool(errors))
-
-    def cupy_pools(self) -> list[Any]:
-        return self.graph.instances(inert.loaded("cupy.cuda.memory", "MemoryPool"))
+        if not errors:
+            return Survey(table, pools, "")
+        cell = re.search(r"In\[\d+\]", errors[0].label)
+        return Survey(table, pools, cell[0] if cell else "the last error")
 
     def stale_holders(self) -> tuple[Any, list[Root]]:
         """The objects and roots that keep buffers which nothing else wants."""
@@ -190,7 +192,7 @@ class Search:
                 return
 
 
-def _unexplained(table: pd.DataFrame, pools: list[states.Row]) -> Iterator[pd.DataFrame]:
+def _unexplained(table: pd.DataFrame, pools: list[Row]) -> Iterator[pd.DataFrame]:
     """What a library counts as in use beyond the buffers found, so that the list adds up."""
     counted: dict[tuple[str, str, str], int] = {}
     for pool in pools:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from gpudebug import libraries
 from gpudebug.analysis.diagnosis import balance
 from gpudebug.analysis.diagnosis.holders import (
     grouped,
@@ -24,7 +25,10 @@ def holders_text(traces: Iterable[Source], limit: int) -> str:
         sheets = current_sheets(survey)
         paragraphs = [line for sheet in sheets for line in balance.describe(sheet)]
         idle = any(
-            nbytes for sheet in sheets for name, nbytes in sheet.cached.items() if name != "rmm"
+            nbytes
+            for sheet in sheets
+            for name, nbytes in sheet.cached.items()
+            if not libraries.named(name).never_shrinks
         )
         return "\n".join([*paragraphs, finding_text(_listing(survey, idle, limit))])
 
@@ -43,7 +47,7 @@ def _listing(survey: search.Survey, has_idle_blocks: bool, limit: int) -> Findin
     step = release_advice(True, int(stale["nbytes"].sum()), survey.ends_debug)
     trifle = trifling_bytes(buffers)
     if stale["nbytes"].sum() <= trifle:
-        step = "%gpu_release (returns idle pool blocks)" * has_idle_blocks
+        step = "%gpu_release (returns idle pool blocks)" if has_idle_blocks else ""
     if buffers.empty:
         return Finding(Severity.REMARK, "No arrays are alive.", next_step=step)
     totals = buffers.groupby("device")["nbytes"].sum()

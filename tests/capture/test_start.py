@@ -48,7 +48,7 @@ def test_an_import_that_stop_waits_for_starts_no_probe(monkeypatch, tmp_path):
             importer.join(10)
             seen.append("stuck" if importer.is_alive() else "imported")
 
-    monkeypatch.setattr(sessions, "resolve_all", lambda names: [Late, Waiting])
+    monkeypatch.setattr(sessions, "probe_types", lambda: [Late, Waiting])
     session = sessions.Session(Options())
     session.start({})
     session.stop()
@@ -62,8 +62,8 @@ def test_the_timeline_begins_once_the_probes_have_started(monkeypatch):
         def start(self):
             time.sleep(0.05)
 
-    probes = [*sessions.resolve_all(sessions.PROBES), Slow]
-    monkeypatch.setattr(sessions, "resolve_all", lambda names: probes)
+    probes = [*sessions.probe_types(), Slow]
+    monkeypatch.setattr(sessions, "probe_types", lambda: probes)
     session = sessions.Session(Options())
     session.start({})
     np.empty(1000)

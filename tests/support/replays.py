@@ -28,9 +28,10 @@ cuda_on_host.install_unless_real()
 def calls_only():
     """Leaves out the probes that a replay has no use for, which cost most of a tiny recording."""
     from gpudebug.capture import session
+    from gpudebug.capture.probes.calls import CallsProbe
+    from gpudebug.capture.probes.tensors import TensorProbe
 
-    wanted = [name for name in session.PROBES if name.endswith((":CallsProbe", ":TensorProbe"))]
-    return mock.patch.object(session, "PROBES", wanted)
+    return mock.patch.object(session, "probe_types", lambda: [TensorProbe, CallsProbe])
 
 
 class ForkServer:

@@ -34,6 +34,7 @@ class Allocator:
             "_cuda_record_memory_history": self._record,
             "_cuda_memorySnapshot": self._snapshot,
             "_cuda_memoryStats": self._stats,
+            "_cuda_getMemoryFraction": lambda device: 1.0,
             "_has_cuda": True,
         }.items():
             monkeypatch.setattr(torch._C, name, function, raising=False)
@@ -110,10 +111,18 @@ class Allocator:
     def _stats(self, device):
         counts = self.counts[device]
         reserved = {
+            "current": counts["segment_alloc_bytes"] - counts["segment_free_bytes"],
             "allocated": counts["segment_alloc_bytes"],
             "freed": counts["segment_free_bytes"],
         }
+        live = [
+            (size, block[0])
+            for at, size, block in list(self.segments.values())
+            if at == device and block
+        ]
         return {
+            "allocated_bytes": {"all": {"current": sum(size for size, _ in live)}},
+            "requested_bytes": {"all": {"current": sum(nbytes for _, nbytes in live)}},
             "active": {"all": {"allocated": counts["alloc"], "freed": counts["free_completed"]}},
             "reserved_bytes": {"all": reserved},
             "num_ooms": counts["oom"],

@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
+from gpudebug import libraries
 from gpudebug.analysis.diagnosis.holders import records
-from gpudebug.analysis.overview import LIBRARY_NAMES
 from gpudebug.units import format_bytes, format_count
 
 # NVML's total exceeds the sum of its processes by a little. More than this is a hidden process.
@@ -41,7 +41,7 @@ def describe(sheet: Sheet) -> list[str]:
     several = len(sheet.in_use) > 1
     terms = []
     for allocator in sheet.in_use or {"": 0}:
-        library = f" by {library_name(allocator)}" if several else ""
+        library = f" by {libraries.named(allocator).title}" if several else ""
         terms.append((sheet.in_use.get(allocator, 0), f"in use{library}"))
         terms.append((sheet.cached.get(allocator, 0), f"cached{library}"))
     if sheet.total_bytes is None:
@@ -57,7 +57,7 @@ def describe(sheet: Sheet) -> list[str]:
         lines = [f"{sheet.device}  {format_bytes(sheet.total_bytes)} = {_sum(terms)}"]
     indent = " " * (len(sheet.device) + 2)
     for pool in records(sheet.pools):
-        name = library_name(pool.allocator)
+        name = libraries.named(pool.allocator).title
         if pool.memory == "managed" and pool.reserved_bytes:
             idle = pool.reserved_bytes - pool.used_bytes
             managed = _sum([(pool.used_bytes, "in use"), (idle, "cached")])
@@ -74,10 +74,6 @@ def describe(sheet: Sheet) -> list[str]:
 def other_streams(pool: Any) -> str:
     streams = format_count(pool.other_streams, "other stream")
     return f"{format_bytes(pool.other_stream_bytes)} is cached for {streams}"
-
-
-def library_name(allocator: str) -> str:
-    return LIBRARY_NAMES.get(allocator, allocator)
 
 
 def _sum(terms: list[tuple[int, str]]) -> str:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from gpudebug.analysis.diagnosis.balance import library_name, other_streams
+from gpudebug import libraries
+from gpudebug.analysis.diagnosis.balance import other_streams
 from gpudebug.analysis.diagnosis.checks import final_check
 from gpudebug.analysis.diagnosis.failures import Failure, error_text
 from gpudebug.analysis.diagnosis.holders import STALE_KINDS, in_words, place, records, release_step
@@ -24,13 +25,6 @@ DRIVER_SLACK_BYTES = 64 << 20
 MIN_SHARE = 0.01
 
 _SMALLER = "work in smaller pieces, or use a smaller dtype"
-_RMM_LIMIT = re.compile(r"current/max/try size|Exceeded memory limit")
-_RAISE_LIMIT = {
-    "cupy": "raise the limit (set_limit() on the pool, or CUPY_GPU_MEMORY_LIMIT)",
-    "torch": "raise the limit (torch.cuda.set_per_process_memory_fraction)",
-    "rmm": "raise the limit (maximum_pool_size, or that of LimitingResourceAdaptor)",
-    "numpy": "raise the limit (ulimit -v or -d)",
-}
 
 
 @dataclass(frozen=True)
@@ -88,11 +82,13 @@ def _avoidable(trace: Trace, failure: Failure, limited: bool) -> Iterator[tuple[
 
     if not limited:
         idle = _idle_pools(failure)
-        returnable = {name: nbytes for name, nbytes in idle.items() if name != "rmm"}
+        returnable = {
+            name: nbytes for name, nbytes in idle.items() if not libraries.named(name).never_shrinks
+        }
         for name, nbytes in idle.items():
             text = f"It should fit: {_idle({name: nbytes})}, which no other pool can use."
-            shared = "let both libraries allocate from RMM (rmm.allocators), or shrink its pool"
-            yield nbytes, Cause(text, shared if name == "rmm" else step, about_holders=False)
+            advice = step if name in returnable else libraries.named(name).share_pool
+            yield nbytes, Cause(text, advice, about_holders=False)
         both = Cause(f"It should fit: {_stale(stale)}, and {_idle(returnable)}.", step)
         yield (stale_bytes + sum(returnable.values())) * bool(stale_bytes and returnable), both
 
@@ -105,11 +101,12 @@ def _avoidable(trace: Trace, failure: Failure, limited: bool) -> Iterator[tuple[
         yield cached, _fragmentation(trace, failure, cached)
     elif pool is not None:
         spare = int(pool.reserved_bytes - pool.used_bytes)
+        library = libraries.named(pool.allocator)
         text = (
-            f"{library_name(pool.allocator)}'s pool has {format_bytes(spare)} that no known array "
+            f"{library.title}'s pool has {format_bytes(spare)} that no known array "
             "uses. The evidence cannot tell whether C++ code uses it or it is fragmented."
         )
-        yield spare, Cause(text, "call rmm.statistics.enable_statistics() first, and run it again")
+        yield spare, Cause(text, library.count_usage)
 
     views = holders[holders["kind"] == "view"]
     kept, shown = int(views["nbytes"].sum()), int(views["view_bytes"].sum())
@@ -121,9 +118,11 @@ def _avoidable(trace: Trace, failure: Failure, limited: bool) -> Iterator[tuple[
 def _fragmentation(trace: Trace, failure: Failure, cached: int) -> Cause:
     pool = failure.pool
     text = f"The cause is fragmentation: {format_bytes(cached)} is cached, but in smaller pieces"
-    if not pool.segment_bytes:  # where segments are recorded, their own finding has the details
+    if not pool.segment_bytes:
         step = "allocate long-lived arrays before large temporary ones"
-        return Cause(f"{text}.", step * (failure.allocator != "torch"), about_holders=False)
+        if libraries.named(failure.allocator).records_segments:
+            step = ""  # the finding on its segments has a better one
+        return Cause(f"{text}.", step, about_holders=False)
     empty = 100 * pool.segment_free_bytes // pool.segment_bytes
     pinned = format_bytes(pool.segment_bytes - pool.segment_free_bytes)
     where = place(pool.pinned_filename, pool.pinned_lineno, trace.meta.get("filename", ""))
@@ -149,7 +148,7 @@ def _limit(failure: Failure) -> Cause:
         text += f", of which {format_bytes(pool.limited_bytes)} is taken"
     if failure.free_bytes is not None:
         text += f"; {failure.device} has {format_bytes(failure.free_bytes)} free"
-    step = _RAISE_LIMIT.get(pool.allocator, "raise the limit")
+    step = libraries.named(pool.allocator).raise_limit
     return Cause(f"{text}.", step, about_holders=failure.requested_bytes <= pool.limit_bytes)
 
 
@@ -178,7 +177,8 @@ def _largest_share(trace: Trace, failure: Failure, short: int) -> Cause:
         step = "end that process (nvidia-smi lists it; often another kernel), or use another GPU"
         return Cause(text, step, about_holders=False)
     if most == sheet.outside_bytes:
-        text = f"{missing}: this process holds {size} outside the pools of CuPy, PyTorch and RMM."
+        pooling = in_words([each.title for each in libraries.LIBRARIES if each.needs_gpu])
+        text = f"{missing}: this process holds {size} outside the pools of {pooling}."
         step = f"if another library reserves memory (JAX, TensorFlow), limit it; else {_SMALLER}"
         return Cause(text, step, about_holders=False)
     text = (
@@ -211,14 +211,19 @@ def _live_data(trace: Trace, failure: Failure, live: int, missing: str) -> Cause
 
 def _unexplained(trace: Trace, failure: Failure) -> Cause:
     pool, asked = failure.pool, failure.requested_bytes or 0
-    if failure.allocator == "torch" and failure.seq is not None and failure.free_bytes is not None:
-        text = f"{failure.device} had room, so a limit on PyTorch's pool stopped the request."
-        return Cause(text, _RAISE_LIMIT["torch"])
+    library = libraries.named(failure.allocator)
+    if library.records_segments and failure.seq is not None and failure.free_bytes is not None:
+        text = (
+            f"{failure.device} had room, so a limit on {library.title}'s pool stopped the request."
+        )
+        return Cause(text, library.raise_limit)
     if pool is not None and pool.counted and pool.reserved_bytes - pool.used_bytes >= asked:
         return _fragmentation(trace, failure, int(pool.reserved_bytes - pool.used_bytes))
-    if failure.fatal and _RMM_LIMIT.search(error_text(trace.meta.get("error"))):
-        text = "The cause is a pool limit: RMM says that its resource may not grow any more."
-        return Cause(text, _RAISE_LIMIT["rmm"])
+    message = error_text(trace.meta.get("error")) if failure.fatal else ""
+    for limited in libraries.LIBRARIES:  # the failing library may allocate through another
+        if limited.limit_error and re.search(limited.limit_error, message):
+            says = f"{limited.title} says that its resource may not grow any more"
+            return Cause(f"The cause is a pool limit: {says}.", limited.raise_limit)
     if failure.memory in ("managed", "pinned"):
         text = f"The evidence cannot tell why: the host sets the bounds of {failure.memory} memory."
         return Cause(text, "check the host's free memory")
@@ -272,17 +277,17 @@ def live_lines(trace: Trace, failure: Failure) -> pd.DataFrame:
 def _idle_pools(failure: Failure) -> dict[str, int]:
     """By library: the idle bytes of the device's pools other than the one that failed."""
     idle = dict(failure.sheet.cached) if failure.sheet else {}
-    if failure.allocator != "cupy":
+    if not libraries.named(failure.allocator).has_several_pools:
         idle.pop(failure.allocator, None)
-    elif "cupy" in idle and (pool := failure.pool) is not None:  # CuPy may have several, or none
-        idle["cupy"] -= pool.reserved_bytes - pool.used_bytes
+    elif failure.allocator in idle and (pool := failure.pool) is not None:
+        idle[failure.allocator] -= pool.reserved_bytes - pool.used_bytes
     return {name: int(nbytes) for name, nbytes in idle.items() if nbytes > 0}
 
 
 def _idle(idle: dict[str, int]) -> str:
     pools = idle.items()
     return in_words(
-        [f"{library_name(name)}'s pool holds {format_bytes(n)} idle" for name, n in pools]
+        [f"{libraries.named(name).title}'s pool holds {format_bytes(n)} idle" for name, n in pools]
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from gpudebug import libraries
 from gpudebug.analysis.diagnosis.balance import Sheet
 from gpudebug.analysis.diagnosis.checks import Check, check_between, final_check
 from gpudebug.analysis.diagnosis.holders import records
@@ -165,7 +166,7 @@ def _examine(trace: Trace, seqs: Any, seq: int, fatal: bool) -> Failure:
         check=check,
     )
     pool = _failed_pool(check, failure.device, failure.allocator)
-    if pool is None or failure.allocator == "torch":
+    if pool is None or libraries.named(failure.allocator).records_segments:
         pool = _pool_from_events(trace, failure, pool_id, int(lane["stream"]), pool)
     noted = trace.table(DEVICE_FREE)
     noted = noted[noted["seq"] == seq]
@@ -197,7 +198,8 @@ def _failed_pool(check: Check | None, device: str, allocator: str) -> Any:
     if check is None:
         return None
     pools = check.pools[(check.pools["device"] == device) & (check.pools["allocator"] == allocator)]
-    pools = pools[pools["failed"]] if allocator == "cupy" else pools  # it may have several
+    if libraries.named(allocator).has_several_pools:
+        pools = pools[pools["failed"]]
     room = (pools["limit_bytes"] - pools["limited_bytes"]).fillna(np.iinfo(np.int64).max)
     return records(pools.loc[[room.idxmin()]])[0] if len(pools) else None
 

@@ -66,7 +66,7 @@ def _headline(trace: Trace, failure: Failure) -> str:
         facts.append(
             f"{format_bytes(failure.pool.reserved_bytes - failure.pool.used_bytes)} cached"
         )
-    gpus = set(trace.table(POOLS)["device"]) - {"host"}
+    gpus = set(usage(trace).groups["device"]) - {"host"}
     which = f" on {failure.device}" if failure.device in gpus and len(gpus) > 1 else ""
     return f"{start}: {', '.join(facts)}{which}."
 
@@ -109,8 +109,8 @@ def _idle_streams(trace: Trace) -> list[Finding]:
     """Streams that each keep their own cache hold more, together, than was ever in use."""
     if (check := final_check(trace)) is None:
         return []
-    peaks = usage(trace).groups.query("worker == '' and allocator == 'cupy'")
-    peak_on = peaks.groupby("device")["peak_bytes"].max()
+    peaks = usage(trace).groups.query("worker == ''")
+    peak_of = peaks.groupby(["device", "allocator"])["peak_bytes"].max()
     return [
         Finding(
             Severity.REMARK,
@@ -119,5 +119,6 @@ def _idle_streams(trace: Trace) -> list[Finding]:
             next_step="reuse a few streams; free_all_blocks() on the pool returns these blocks",
         )
         for pool in records(check.pools)
-        if pool.other_streams > 1 and pool.other_stream_bytes > peak_on.get(pool.device, 0)
+        if pool.other_streams > 1
+        and pool.other_stream_bytes > peak_of.get((pool.device, pool.allocator), 0)
     ]

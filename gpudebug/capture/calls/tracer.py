@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType, FunctionType
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from gpudebug.capture.calls.special_calls import OpenCall, SpecialCalls
 from gpudebug.capture.calls.syntax import SiteInfo
 from gpudebug.capture.calls.watch import Watch
 from gpudebug.capture.calls.writer import OverBudget, Writer
+from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.errors import GpudebugError
 from gpudebug.log import get_logger
 from gpudebug.store.calls import (
@@ -42,9 +43,6 @@ from gpudebug.store.calls import (
 from gpudebug.store.calls.encoding import DATA_BLOB, FORMAT_VERSION, LOG_BLOB, encode
 from gpudebug.store.calls.summary import META_KEY
 from gpudebug.units import format_bytes
-
-if TYPE_CHECKING:
-    from gpudebug.capture.session import Session
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -88,7 +86,7 @@ class Tracer:
        their original code back. The tracer is not used again.
     """
 
-    def __init__(self, session: "Session", observer: Observer | None) -> None:
+    def __init__(self, session: SessionWriter, observer: Observer | None) -> None:
         self.lock = threading.RLock()
         self.observer = observer
         self._session = session

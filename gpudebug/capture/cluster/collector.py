@@ -12,7 +12,7 @@ from gpudebug.capture.cluster import agent, plugins
 from gpudebug.capture.cluster.agent import Message
 from gpudebug.capture.cluster.link import Link, NoAnswer
 from gpudebug.capture.probes.vitals import SPACING
-from gpudebug.capture.session import Session
+from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.vitals import registry
 from gpudebug.errors import UsageError
 from gpudebug.store.cluster import BLOB_FOLDER, WORKER_UPDATES, WORKER_VITALS
@@ -43,7 +43,7 @@ class Run:
 class Collector:
     """Starts an agent on each worker, relays their vitals, and fetches their recordings."""
 
-    def __init__(self, session: Session, client: Any) -> None:
+    def __init__(self, session: SessionWriter, client: Any) -> None:
         self._session, self._client = session, client
         self._token = f"gpudebug-{secrets.token_hex(8)}"
         self._link = Link(client, self._token)

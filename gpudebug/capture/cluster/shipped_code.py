@@ -6,7 +6,7 @@ A worker cannot tell: it has no cells, and cloudpickle drops the file name on th
 from types import CodeType
 from typing import Any
 
-from gpudebug.capture.session import Session
+from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.sources import is_user_file
 from gpudebug.store.cluster import NO_FILE, SHIPPED_LINES
 
@@ -17,10 +17,10 @@ class ShippedCode:
     It does not change the pickles, so the keys that Dask derives from them stay the same.
     """
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: SessionWriter) -> None:
         import cloudpickle
 
-        self._session: Session | None = session
+        self._session: SessionWriter | None = session
         self._seen: set[tuple[str, str, int]] = set()
         self._reducers = cloudpickle.CloudPickler.dispatch_table
         self._replaced = self._reducers[CodeType]

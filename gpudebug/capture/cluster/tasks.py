@@ -4,7 +4,7 @@ import threading
 from typing import Any
 
 from gpudebug.capture import _recorder
-from gpudebug.capture.session import Session
+from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.store.cluster import TASK_TAGS
 
 
@@ -21,11 +21,11 @@ class TaskTagger(dict[int, Any]):
         self._prefix_of = key_split
         self._worker, self._replaced = worker, worker.active_threads
         self._tags: dict[str, int] = {}
-        self._sessions: list[Session] = []
+        self._sessions: list[SessionWriter] = []
         self._lock = threading.Lock()
 
     @classmethod
-    def attach(cls, worker: Any, session: Session) -> "TaskTagger":
+    def attach(cls, worker: Any, session: SessionWriter) -> "TaskTagger":
         """A thread has one tag, so recordings that overlap share a tagger."""
         tagger = worker.active_threads if isinstance(worker.active_threads, cls) else cls(worker)
         with tagger._lock:
@@ -35,7 +35,7 @@ class TaskTagger(dict[int, Any]):
         worker.active_threads = tagger
         return tagger
 
-    def detach(self, session: Session) -> None:
+    def detach(self, session: SessionWriter) -> None:
         with self._lock:
             self._sessions.remove(session)
             if not self._sessions and self._worker.active_threads is self:

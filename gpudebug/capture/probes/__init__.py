@@ -1,1 +1,1 @@
-"""One probe per source of evidence; `gpudebug.capture.probe` lists them."""
+"""One probe per source of evidence. `order` lists them, with those of the array libraries."""

@@ -5,8 +5,9 @@ import traceback
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from gpudebug.capture import session
+from gpudebug.capture import session_writer
 from gpudebug.capture.probe import Probe
+from gpudebug.capture.probes.tensors import TensorProbe
 
 if TYPE_CHECKING:
     from gpudebug.capture.calls.tracer import Tracer
@@ -15,16 +16,20 @@ if TYPE_CHECKING:
 class CallsProbe(Probe):
     _tracer: "Tracer | None" = None
 
+    def prepare(self) -> None:
+        if self.session.options.api:
+            import gpudebug.capture.calls.tracer  # noqa: F401
+
     def start(self) -> None:
         if not self.session.options.api:
             return
-        if any(outer.options.api for outer in session.active if outer is not self.session):
+        if any(outer.options.api for outer in session_writer.active if outer is not self.session):
             self.session.note("unseen", "Calls went to the enclosing recording, which traces them.")
             return
         from gpudebug.capture.calls.tracer import Tracer
 
-        observers = (getattr(probe, "observer", None) for probe in self.session._probes)
-        self._tracer = Tracer(self.session, next(filter(None, observers), None))
+        tensors = self.session.probe(TensorProbe)
+        self._tracer = Tracer(self.session, tensors.observer if tensors else None)
         self._tracer.start()
         if block := _untapped_block():
             filename = self.session.sources.display_name(block.f_code.co_filename)

@@ -7,14 +7,15 @@ from typing import Any
 
 import pandas as pd
 
+from gpudebug import libraries
 from gpudebug.analysis.diagnosis.failures import is_out_of_memory
 from gpudebug.analysis.diagnosis.growth import MIN_BYTES, growing_lines
 from gpudebug.analysis.diagnosis.holders import grouped, records
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.capture import survivors
 from gpudebug.capture.probe import Probe
-from gpudebug.heap import search, states
-from gpudebug.libraries.cupy import free_lists, pools
+from gpudebug.heap import cuda_driver, search, states
+from gpudebug.libraries.library import Row
 from gpudebug.store.events import Action
 from gpudebug.store.filenames import is_user_file
 from gpudebug.store.schema import Schema
@@ -39,7 +40,7 @@ class DiagnosisProbe(Probe):
         self._survey: search.Survey | None = None
         self._lock = threading.Lock()
         if self.session.options.allocations:
-            self._contexts = states.devices_with_context()
+            self._contexts = cuda_driver.devices_with_context()
             self._run = survivors.next_run(self.session.meta.get("cell_key", ""))
             self.session.pool_listeners.append(self._spaces.__setitem__)
             self.session.failure_listeners.append(self._allocation_failed)
@@ -135,7 +136,7 @@ class DiagnosisProbe(Probe):
             self.session.append(schema, check_id=check_id, **row)
 
     def _note_bare_contexts(self) -> None:
-        now = states.devices_with_context()
+        now = cuda_driver.devices_with_context()
         allocated_on = {space.get("device") for space in self._spaces.values()}
         for device in sorted(now - self._contexts - allocated_on) if len(now) > 1 else ():
             self.session.note(
@@ -145,16 +146,11 @@ class DiagnosisProbe(Probe):
             )
 
 
-def _scattered_pools() -> list[states.Row]:
-    return [
-        states.cupy_pool_state(pool)
-        for pool in pools.cupy_pools()
-        if pool.reserved_bytes - pool.used_bytes >= MIN_BYTES
-        and len(free_lists.arenas(pool.pool)) > 2
-    ]
+def _scattered_pools() -> list[Row]:
+    return [row for adapter in libraries.adapters() for row in adapter.scattered_pools(MIN_BYTES)]
 
 
-def _pinner(pool: states.Row, buffers: pd.DataFrame) -> states.Row:
+def _pinner(pool: Row, buffers: pd.DataFrame) -> Row:
     """The largest buffer in the pool's emptiest segment."""
     start = pool.get("segment_address", 0)
     inside = buffers["address"].between(start, start + pool.get("segment_bytes", 0), "left")

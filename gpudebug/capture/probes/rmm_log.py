@@ -4,16 +4,14 @@ import io
 import os
 import threading
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from gpudebug.capture.probe import Probe
+from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.errors import UsageError
 from gpudebug.formats.rmm import names, writer
 from gpudebug.store import imported
 from gpudebug.store.trace import Trace
-
-if TYPE_CHECKING:
-    from gpudebug.capture.session import Session
 
 
 class _Stream:
@@ -86,7 +84,7 @@ class _Files:
 class RmmLogProbe(Probe):
     """Copies new events from the recording, or with `auto_flush` has the recorder write each."""
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: SessionWriter) -> None:
         super().__init__(session)
         self._targets: list[_Stream | _Files] = []
         self._failed: list[_Stream | _Files] = []

@@ -10,8 +10,12 @@ if TYPE_CHECKING:
 
 
 class TensorProbe(Probe):
-    observer: "Observer | None" = None  # the API probe calls it
+    observer: "Observer | None" = None  # the probe of calls calls it
     log: "TensorLog | None" = None  # the PyTorch probe adds to it too
+
+    def prepare(self) -> None:
+        if self.session.options.tensors:
+            from gpudebug.capture.tensors import arrays, log  # noqa: F401
 
     def start(self) -> None:
         if self.session.options.tensors:

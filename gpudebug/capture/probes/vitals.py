@@ -13,6 +13,9 @@ MAX_SPACING_NS = 5_000_000_000
 
 
 class VitalsProbe(Probe):
+    def prepare(self) -> None:
+        nvml.gpus()  # loads NVML
+
     def start(self) -> None:
         self._written: dict[tuple[str, str], Vital] = {}
         self._latest: dict[tuple[str, str], Vital] = {}

@@ -2,7 +2,7 @@
 
 from gpudebug.analysis.tensors.nonfinite.calls import MeasuredCall, Tensor
 from gpudebug.analysis.tensors.nonfinite.operations import spellings
-from gpudebug.capture.session import Session
+from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.errors import StorageError
 from gpudebug.formats import dumps
 from gpudebug.units import format_bytes
@@ -14,7 +14,7 @@ SELECTED_SHARE = 0.75  # of the budget; the rest is left for the first NaN
 class Keeper:
     """Saves the values of chosen tensors in the recording, until the budget is used up."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: SessionWriter) -> None:
         self._session = session
         self._options = options = session.options
         self._names = {name: {name, name.rpartition(".")[2].lower()} for name in options.keep}

@@ -15,7 +15,7 @@ from gpudebug.analysis.tensors.nonfinite.calls import (
 )
 from gpudebug.analysis.tensors.nonfinite.lineage import Lineage
 from gpudebug.analysis.tensors.nonfinite.origins import Cause, Origin, explanation
-from gpudebug.capture.session import Session
+from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors.driver import is_sticky
 from gpudebug.capture.tensors.keeper import Keeper
 from gpudebug.capture.tensors.meter import Meter
@@ -42,7 +42,7 @@ class TensorLog:
     their statistics are fetched, and are then written in the order in which they ran.
     """
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: SessionWriter) -> None:
         self.meter = Meter(session.note)
         self._session = session
         self._keeper = Keeper(session)

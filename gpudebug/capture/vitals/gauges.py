@@ -1,15 +1,14 @@
 """Samples the GPUs, the pools, the process and the host, with no CUDA call."""
 
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 
 import psutil
 
+from gpudebug import libraries
 from gpudebug.capture.vitals import registry as vitals
-from gpudebug.heap import cuda_driver, nvml
-from gpudebug.libraries.cupy.pools import cupy_pools
+from gpudebug.heap import nvml
 from gpudebug.log import get_logger
 
 INTERVAL_S = 0.5
@@ -62,12 +61,6 @@ class Sampler:
             yield "host", "utilization_percent", busy
 
 
-def gpu_in_use(ask_driver: bool) -> bool:
-    if any(reserved for _, _, reserved in _pool_counters()) or _torch_cuda():
-        return True
-    return ask_driver and any(device.has_context for device in cuda_driver.devices() or ())
-
-
 def _publish(gauge: Callable[[], Iterator[Reading]]) -> None:
     try:
         for name, attr, value in gauge():
@@ -107,29 +100,10 @@ def _throttling() -> Iterator[Reading]:
 def _pools() -> Iterator[Reading]:
     used: Counter[str] = Counter()
     reserved: Counter[str] = Counter()
-    for device, used_bytes, reserved_bytes in _pool_counters():
-        used[device] += used_bytes
-        reserved[device] += reserved_bytes
+    for adapter in libraries.adapters():
+        for pool in adapter.counters():
+            used[pool.device] += pool.used_bytes
+            reserved[pool.device] += pool.reserved_bytes
     for device in used:
         yield device, "pool_used_bytes", used[device]
         yield device, "pool_reserved_bytes", reserved[device]
-
-
-def _pool_counters() -> Iterator[tuple[str, int, int]]:
-    for pool in cupy_pools():
-        yield pool.device, pool.used_bytes, pool.reserved_bytes
-    if not _torch_cuda():
-        return
-    cuda = sys.modules["torch.cuda"]
-    if cuda.get_allocator_backend() != "native":  # the others ask CUDA, or count nothing
-        return
-    for ordinal in range(len(cuda.default_generators)):
-        stats = cuda.memory_stats_as_nested_dict(ordinal)
-        counts = (stats[name]["all"]["current"] for name in ("allocated_bytes", "reserved_bytes"))
-        yield f"cuda:{ordinal}", next(counts), next(counts)
-
-
-def _torch_cuda() -> bool:
-    """Whether PyTorch has started CUDA. Its module may be halfway through its import."""
-    is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
-    return bool(is_initialized and is_initialized())

@@ -56,6 +56,10 @@ def read_vitals() -> str:
     if not vitals_enabled():
         return ""
     notice_cuda(ask_driver=True)
+    return _lines()
+
+
+def _lines() -> str:
     return "".join(f"[TORCH_VITAL] {v.name}.{v.attr}\t\t {v.value}\n" for v in current())
 
 
@@ -96,10 +100,16 @@ def publish(vital: Vital) -> None:
 def notice_cuda(ask_driver: bool) -> None:
     """Turns `CUDA.used` true if a GPU has been used. Background threads do not ask the driver."""
     if cuda_used() == CUDA_UNUSED:
-        from gpudebug.capture.vitals.gauges import gpu_in_use
+        from gpudebug import libraries
 
-        if gpu_in_use(ask_driver):
+        if libraries.any_uses_gpu() or (ask_driver and _has_cuda_context()):
             mark_cuda_used()
+
+
+def _has_cuda_context() -> bool:
+    from gpudebug.heap import cuda_driver
+
+    return bool(cuda_driver.devices_with_context())
 
 
 def mark_cuda_used() -> None:
@@ -160,7 +170,9 @@ def _on_by_environment() -> bool:
 
 def _print_at_exit() -> None:
     if _on_by_environment() and sys.stdout and not sys.stdout.closed:
-        print(read_vitals(), end="", flush=True)
+        if _has_cuda_context():  # it is too late to import the libraries' adapters
+            mark_cuda_used()
+        print(_lines(), end="", flush=True)
 
 
 def _leave_the_parents_recordings() -> None:

@@ -1,10 +1,13 @@
-"""CuPy's memory pools, read with no CUDA call, so that any thread may do it at any time."""
+"""CuPy's memory pools. They are read with no CUDA call, so any thread may do it at any time."""
 
 import gc
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+
+from gpudebug.heap import inert
 
 
 @dataclass(frozen=True)
@@ -72,3 +75,19 @@ def device_pools(owner: Any) -> list[CupyPool]:
         for device_id, pool in found
         if isinstance(pool, memory.SingleDeviceMemoryPool)
     ]
+
+
+def current_device() -> str:
+    """This thread's, or "" if CuPy cannot tell. Unlike the functions above, it calls CUDA."""
+    if inert.loaded("cupy", "get_default_memory_pool"):
+        with suppress(RuntimeError):  # no driver, or a sticky error
+            return f"cuda:{sys.modules['cupy'].cuda.runtime.getDevice()}"
+    return ""
+
+
+def current_async_pool() -> Any:
+    if not inert.loaded("cupy", "get_default_memory_pool"):
+        return None
+    cuda = sys.modules["cupy"].cuda
+    pool = pool_behind(cuda.get_allocator())
+    return pool if inert.is_a(pool, cuda.MemoryAsyncPool) else None

@@ -1,4 +1,4 @@
-"""RMM, and so cuDF and cuML, and CuPy or PyTorch where they allocate through it."""
+"""Records the allocations that pass through each device's current RMM resource."""
 
 import sys
 from typing import Any
@@ -6,17 +6,8 @@ from typing import Any
 from gpudebug.analysis.memory.usage import usage
 from gpudebug.capture._recorder import RmmTap
 from gpudebug.capture.probe import Probe
-from gpudebug.libraries.rmm import taps
+from gpudebug.libraries.rmm import resources, taps
 from gpudebug.store.trace import Trace
-
-# The resource at the bottom of a stack -> its kind of memory, where that is not "device".
-MEMORY_KINDS = {
-    "ManagedMemoryResource": "managed",
-    "CudaAsyncManagedMemoryResource": "managed",
-    "SystemMemoryResource": "managed",
-    "SamHeadroomMemoryResource": "managed",
-    "PinnedHostMemoryResource": "pinned",
-}
 
 
 class RmmProbe(Probe):
@@ -52,7 +43,7 @@ class RmmProbe(Probe):
         if tap in self._taps:
             return
         self._taps.append(tap)
-        stack = list(taps.chain(tap.upstream))
+        stack = resources.stack(tap.upstream)
         # Adaptors come and go above the resource that does the allocating.
         source = next((r for r in stack if not type(r).__name__.endswith("Adaptor")), stack[-1])
         key = (device, id(source))
@@ -61,7 +52,7 @@ class RmmProbe(Probe):
         tap.listeners.append((self.session.recorder, self._pool_ids[key], self.session))
 
     def _add_pool(self, device: int, source: Any, stack: list[Any]) -> int:
-        memory = MEMORY_KINDS.get(type(stack[-1]).__name__, "device")
+        memory = resources.memory_kind(stack)
         limits = [r.get_allocation_limit() for r in stack if hasattr(r, "get_allocation_limit")]
         label = type(source).__name__
         same_device = sum(known == device for known, _ in self._pool_ids)

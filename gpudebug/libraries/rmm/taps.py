@@ -15,6 +15,7 @@ from typing import Any
 
 from gpudebug.capture._recorder import RmmTap
 from gpudebug.heap import nvml
+from gpudebug.libraries.rmm import resources
 
 # Functions that read or replace the table of current resources, by module.
 _GETTERS = ["get_current_device_resource", "get_per_device_resource"]
@@ -62,13 +63,6 @@ def unwatch(watcher: Watcher) -> list[int]:
             while _replaced:
                 setattr(*_replaced.pop())
         return bypassed
-
-
-def chain(resource: Any) -> Iterator[Any]:
-    """A resource and those below it."""
-    while resource is not None:
-        yield resource
-        resource = getattr(resource, "get_upstream", lambda: None)()
 
 
 def _table() -> Any:
@@ -128,7 +122,8 @@ def _resource_type() -> Any:
 
 
 def _new_resource(device: int, upstream: Any) -> Any:
-    pool_size = next((r.pool_size for r in chain(upstream) if hasattr(r, "pool_size")), None)
+    stack = resources.stack(upstream)
+    pool_size = next((r.pool_size for r in stack if hasattr(r, "pool_size")), None)
     revive = functools.partial(_seeing_through(_table().get_per_device_resource), device)
     tap = RmmTap(upstream, pool_size, _failed, revive)
     _callbacks.extend([tap.allocate, tap.deallocate])

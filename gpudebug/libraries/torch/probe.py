@@ -6,20 +6,19 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from gpudebug.capture.probe import Probe
+from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.formats.torch_history import overlap
 from gpudebug.formats.torch_history.history import History, segments_by_device
 from gpudebug.formats.torch_history.state import State
-from gpudebug.libraries.torch import history_switch
+from gpudebug.libraries.torch import counters, history_switch
+from gpudebug.libraries.torch.counters import Counters
 from gpudebug.libraries.torch.history_switch import lock, switch
 from gpudebug.store import imported
 from gpudebug.store.filenames import is_user_file
 from gpudebug.units import format_count
-
-if TYPE_CHECKING:
-    from gpudebug.capture.session import Session
 
 # A drain copies the whole ring, holding the GIL. Unless the ring is filling up, the next one waits
 # this many times as long as the last one took.
@@ -29,32 +28,25 @@ _awaiting_cuda: list["TorchProbe"] = []
 _callback_queued = False
 
 
-class _Counts(NamedTuple):
-    """One device's running totals, which are cheap to read."""
-
-    allocations: int
-    entries: int  # about how many its history has been given
-
-
-class _Look(NamedTuple):
+class _Snapshot(NamedTuple):
     """A snapshot, by device. Other threads allocate meanwhile, so it lies between two counts."""
 
-    before: list[_Counts]
+    before: list[Counters]
     entries: list[list[Any]]
     segments: dict[int, list[Any]]
-    after: list[_Counts]
+    after: list[Counters]
 
 
 class TorchProbe(Probe):
     library = "torch"
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: SessionWriter) -> None:
         super().__init__(session)
         self._attached = False
-        # What is kept of the last look, by device.
+        # What is kept of the last snapshot, by device.
         self._tails: list[overlap.Tail] = []
-        self._before: list[_Counts] = []
-        self._after: list[_Counts] = []
+        self._before: list[Counters] = []
+        self._after: list[Counters] = []
         self._ring_length = 0
         self._rest_until = 0.0
         self._staged: Counter[str] = Counter()  # the next row of BATCHES
@@ -134,27 +126,30 @@ class TorchProbe(Probe):
         return self.session.sources.display_name(path), is_user_file(path)
 
     def _waiting_entries(self) -> int:
-        pairs = zip(_counts(len(self._before) * self._attached), self._before, strict=False)
-        return max((abs(now.entries - then.entries) for now, then in pairs), default=0)
+        if not self._attached:
+            return 0
+        pairs = zip(counters.read(), self._before, strict=False)
+        added = (abs(now.history_entries - then.history_entries) for now, then in pairs)
+        return max(added, default=0)
 
     def _take_state(self, use: Callable[[int, State], None]) -> None:
         """Goes on from what is live now, passing over the entries that led to it."""
-        look = _look()
-        for device in range(len(look.entries)):
-            use(device, State.after(look.segments[device]))
-        self._stage(look)
+        taken = _take_snapshot()
+        for device in range(len(taken.entries)):
+            use(device, State.after(taken.segments[device]))
+        self._stage(taken)
 
     def _drain(self) -> None:
-        started, look = time.monotonic(), _look()
+        started, taken = time.monotonic(), _take_snapshot()
         new: dict[int, list[Any]] = {}
         gaps: dict[int, State] = {}
-        for device, (tail, entries) in enumerate(zip(self._tails, look.entries, strict=True)):
+        for device, (tail, entries) in enumerate(zip(self._tails, taken.entries, strict=True)):
             first = overlap.first_new(tail, entries)
             new[device] = entries[overlap.first_after(tail, entries) if first is None else first :]
-            expected = look.before[device].allocations - self._after[device].allocations
+            expected = taken.before[device].allocations - self._after[device].allocations
             lost = expected - sum(entry["action"] == "alloc" for entry in new[device])
             if first is None or lost > 0 or not tail:
-                gaps[device] = State.before(look.segments[device], new[device])
+                gaps[device] = State.before(taken.segments[device], new[device])
             if lost > 0:
                 self._staged["dropped_events"] += lost
                 whose = "PyTorch's history" if switch.ours else "Your own PyTorch history"
@@ -166,13 +161,13 @@ class TorchProbe(Probe):
             self._history.add(device, entry)
         for device, state in gaps.items():
             self._history.jump_to(device, state)
-        self._stage(look)
+        self._stage(taken)
         self._rest_until = time.monotonic() + REST_FACTOR * (time.monotonic() - started)
 
-    def _stage(self, look: _Look) -> None:
-        self._tails = [overlap.tail_of(entries) for entries in look.entries]
-        self._before, self._after = look.before, look.after
-        self._ring_length = max(map(len, look.entries), default=0)
+    def _stage(self, taken: _Snapshot) -> None:
+        self._tails = [overlap.tail_of(entries) for entries in taken.entries]
+        self._before, self._after = taken.before, taken.after
+        self._ring_length = max(map(len, taken.entries), default=0)
         events, rows = self._history.take()
         if not len(events) and not any(rows.values()):
             return
@@ -195,10 +190,9 @@ def _cuda_initialised() -> None:
             probe.attach()
 
 
-def _look() -> _Look:
+def _take_snapshot() -> _Snapshot:
     torch = sys.modules["torch"]
-    devices = torch._C._cuda_getDeviceCount()  # cached since CUDA was initialised
-    before = _counts(devices)
+    before = counters.read()
     # So many new dicts would set off full collections, and free the user's cycles early.
     collecting = gc.isenabled()
     gc.disable()
@@ -207,17 +201,7 @@ def _look() -> _Look:
     finally:
         if collecting:
             gc.enable()
-    after = _counts(devices)
-    return _Look(before, snapshot["device_traces"], segments_by_device(snapshot["segments"]), after)
-
-
-def _counts(devices: int) -> list[_Counts]:
-    counts = []
-    for device in range(devices):
-        # Not memory_stats(), which is empty until CUDA's initialisation has quite finished.
-        stats = sys.modules["torch"]._C._cuda_memoryStats(device)
-        active, reserved = stats["active"]["all"], stats["reserved_bytes"]["all"]
-        pages = (reserved["allocated"] + reserved["freed"]) >> 21
-        entries = active["allocated"] + active["freed"] + stats["num_ooms"] + pages
-        counts.append(_Counts(active["allocated"], entries))
-    return counts
+    after = counters.read()
+    return _Snapshot(
+        before, snapshot["device_traces"], segments_by_device(snapshot["segments"]), after
+    )

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gpudebug.analysis.tensors.nonfinite.calls import HostValues, MeasuredCall, Role, Tensor, Values
 from gpudebug.analysis.tensors.statistics import is_numeric
 from gpudebug.capture.muting import muted
-from gpudebug.capture.session import Session
+from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors.kernels import DeviceArray
 from gpudebug.capture.tensors.log import TensorLog
 from gpudebug.capture.tensors.user_frames import line_spells_nonfinite
@@ -51,7 +51,7 @@ class _Storage:
 class TensorMode(TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
-    def __init__(self, session: Session, log: TensorLog, first_note: str) -> None:
+    def __init__(self, session: SessionWriter, log: TensorLog, first_note: str) -> None:
         super().__init__()
         self._first_note = first_note
         self._session = session

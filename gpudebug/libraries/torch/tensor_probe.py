@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from gpudebug.capture.probe import Probe
 from gpudebug.capture.probes.tensors import TensorProbe
+from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.sources import is_user_file
 from gpudebug.errors import NonFiniteError
 
 if TYPE_CHECKING:
-    from gpudebug.capture.session import Session
     from gpudebug.libraries.torch.tensor_mode import TensorMode
 
 NOT_REPLAYED = "PyTorch calls are not replayed: replay code holds only CuPy and NumPy calls."
@@ -19,10 +19,14 @@ NOT_REPLAYED = "PyTorch calls are not replayed: replay code holds only CuPy and 
 class TorchTensorProbe(Probe):
     library = "torch"
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: SessionWriter) -> None:
         super().__init__(session)
         self._thread = threading.get_ident()  # a dispatch mode belongs to one thread
         self._mode: TensorMode | None = None
+
+    def prepare(self) -> None:
+        if self.session.options.tensors and "torch" in sys.modules:
+            import gpudebug.libraries.torch.tensor_mode  # noqa: F401
 
     def start(self) -> None:
         tensors = self.session.probe(TensorProbe)

@@ -62,7 +62,8 @@ class Calls:
 def calls(cp, monkeypatch):
     if not cuda_on_host.on_real_device():
         kernels_on_host.install(monkeypatch)
-    monkeypatch.setattr(session, "PROBES", [p for p in session.PROBES if "CallsProbe" not in p])
+    probes = [kind for kind in session.probe_types() if kind.__name__ != "CallsProbe"]
+    monkeypatch.setattr(session, "probe_types", lambda: probes)
     monkeypatch.setattr(log, "BATCH_NS", 10**12)
     return Calls(cp)
 

@@ -1,0 +1,28 @@
+"""Every probe, in the order in which a session starts them. It stops them in reverse."""
+
+from gpudebug import libraries
+from gpudebug.capture.probe import Probe
+from gpudebug.capture.probes.calls import CallsProbe
+from gpudebug.capture.probes.dask import DaskProbe
+from gpudebug.capture.probes.diagnosis import DiagnosisProbe
+from gpudebug.capture.probes.logs import LogProbe
+from gpudebug.capture.probes.rmm_log import RmmLogProbe
+from gpudebug.capture.probes.tensors import TensorProbe
+from gpudebug.capture.probes.unseen import UnseenProbe
+from gpudebug.capture.probes.vitals import VitalsProbe
+
+
+def probe_types() -> list[type[Probe]]:
+    adapters = libraries.adapters()
+    return [
+        RmmLogProbe,
+        LogProbe,
+        VitalsProbe,
+        DaskProbe,
+        DiagnosisProbe,
+        UnseenProbe,
+        *(adapter.memory_probe for adapter in adapters if adapter.memory_probe),
+        TensorProbe,
+        *(adapter.tensor_probe for adapter in adapters if adapter.tensor_probe),
+        CallsProbe,
+    ]

@@ -1,0 +1,82 @@
+"""CuPy in the running process."""
+
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from gpudebug.heap import inert
+from gpudebug.heap.graph import Graph
+from gpudebug.heap.handle import Handle
+from gpudebug.libraries.cupy import free_lists, pools, states
+from gpudebug.libraries.cupy.handles import cupy_handles
+from gpudebug.libraries.cupy.probe import CupyProbe
+from gpudebug.libraries.library import Adapter, PoolCounters, ReleaseSteps, Row, SearchResult
+
+
+class CupyAdapter(Adapter):
+    memory_probe = CupyProbe
+
+    def untracked_types(self) -> tuple[type, ...]:
+        return inert.loaded("cupy.cuda.memory", "BaseMemory")
+
+    def caches(self) -> dict[str, tuple[type, ...]]:
+        return {"cuFFT plan cache": inert.loaded("cupy.fft._cache", "PlanCache", "_LinkedList")}
+
+    def handles(self, graph: Graph) -> Iterable[Handle]:
+        return cupy_handles(graph)
+
+    def counters(self) -> Iterable[PoolCounters]:
+        return [
+            PoolCounters(pool.device, pool.used_bytes, pool.reserved_bytes)
+            for pool in pools.cupy_pools()
+        ]
+
+    def pool_states(self, found: SearchResult) -> Iterable[Row]:
+        return states.all_pools(found.buffers, _memory_pools(found.graph), found.failed)
+
+    def scattered_pools(self, least_idle_bytes: int) -> Iterable[Row]:
+        return [
+            states.of_pool(pool)
+            for pool in pools.cupy_pools()
+            if pool.reserved_bytes - pool.used_bytes >= least_idle_bytes
+            and len(free_lists.arenas(pool.pool)) > 2
+        ]
+
+    def device_memory(self, device: str) -> tuple[int, int] | None:
+        if device == pools.current_device():  # switching devices could create a context
+            with suppress(RuntimeError):
+                free, total = sys.modules["cupy"].cuda.runtime.memGetInfo()
+                return free, total
+        return None
+
+    def prepare_release(self, graph: Graph, stale_caches: list[Any]) -> ReleaseSteps:
+        kinds = inert.loaded("cupy.fft._cache", "PlanCache")
+        plan_caches = [cache for cache in stale_caches if inert.is_a(cache, kinds)]
+        memory_pools = _memory_pools(graph)
+
+        def clear_caches() -> None:
+            while plan_caches:
+                plan_caches.pop().clear()
+
+        return ReleaseSteps(clear_caches, lambda: _return_idle_blocks(memory_pools))
+
+    def allocate_for_trial(self, nbytes: int) -> object:
+        import cupy
+
+        return cupy.empty(nbytes, "u1")
+
+
+def _memory_pools(graph: Graph) -> list[Any]:
+    return graph.instances(inert.loaded("cupy.cuda.memory", "MemoryPool"))
+
+
+def _return_idle_blocks(memory_pools: list[Any]) -> None:
+    for pool in pools.cupy_pools(memory_pools):
+        if pool.reserved_bytes > pool.used_bytes:
+            pool.pool.free_all_blocks()
+    for get_pinned_pool in inert.loaded("cupy", "get_default_pinned_memory_pool"):
+        get_pinned_pool().free_all_blocks()
+    with suppress(RuntimeError):  # a pool that stays full is reported as such
+        if (async_pool := pools.current_async_pool()) is not None:
+            async_pool.free_all_blocks()

@@ -1,0 +1,75 @@
+"""PyTorch in the running process."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from gpudebug.heap.graph import Graph
+from gpudebug.heap.handle import Handle
+from gpudebug.libraries.library import (
+    Adapter,
+    PoolCounters,
+    ReleaseSteps,
+    Row,
+    SearchResult,
+    pool_state,
+)
+from gpudebug.libraries.torch import counters
+from gpudebug.libraries.torch.handles import torch_handles
+from gpudebug.libraries.torch.probe import TorchProbe
+from gpudebug.libraries.torch.tensor_probe import TorchTensorProbe
+
+
+class TorchAdapter(Adapter):
+    memory_probe = TorchProbe
+    tensor_probe = TorchTensorProbe
+    holds_its_own_arrays = True  # the bases of views, and gradients
+
+    def handles(self, graph: Graph) -> Iterable[Handle]:
+        return torch_handles(graph)
+
+    def counters(self) -> Iterator[PoolCounters]:
+        # The other allocators ask CUDA, or count nothing.
+        if self.uses_gpu() and sys.modules["torch.cuda"].get_allocator_backend() == "native":
+            for ordinal, counted in enumerate(counters.read()):
+                yield PoolCounters(f"cuda:{ordinal}", counted.used_bytes, counted.reserved_bytes)
+
+    def uses_gpu(self) -> bool:
+        return counters.cuda_started()
+
+    def pool_states(self, found: SearchResult) -> Iterator[Row]:
+        if not self.uses_gpu():
+            return
+        with suppress(RuntimeError, KeyError):  # a pluggable allocator keeps no statistics
+            for ordinal, counted in enumerate(counters.read()):
+                if counted.reserved_bytes or counted.failures:
+                    sizes = counted.used_bytes, counted.reserved_bytes
+                    yield {
+                        **pool_state(f"cuda:{ordinal}", "torch", "device", *sizes),
+                        "requested_bytes": counted.requested_bytes,
+                        **_limit(ordinal, counted.reserved_bytes),
+                    }
+
+    def prepare_release(self, graph: Graph, stale_caches: list[Any]) -> ReleaseSteps:
+        return ReleaseSteps(return_idle_blocks=_empty_cache)
+
+    def allocate_for_trial(self, nbytes: int) -> object:
+        import torch
+
+        return torch.empty(nbytes, dtype=torch.uint8, device="cuda")
+
+
+def _limit(ordinal: int, reserved_bytes: int) -> Row:
+    cuda = sys.modules["torch.cuda"]
+    fraction = getattr(cuda, "get_per_process_memory_fraction", lambda _: 1)(ordinal)
+    if fraction >= 1:
+        return {}
+    limit = int(fraction * cuda.get_device_properties(ordinal).total_memory)
+    return {"limit_bytes": limit, "limited_bytes": reserved_bytes}
+
+
+def _empty_cache() -> None:
+    if counters.cuda_started():
+        with suppress(RuntimeError):  # a pool that stays full is reported as such
+            sys.modules["torch.cuda"].empty_cache()
