@@ -24,6 +24,8 @@ def _option(default: Any, help: str, **flag: Any) -> Any:
 
 @dataclass
 class Options:
+    """The options of one recording, checked. Each field with a help text is also a flag."""
+
     allocations: bool = True  # off under %%vitals, and no flag
 
     # True stands for the path in GPUDEBUG_LOG_FILE.

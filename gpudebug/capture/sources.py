@@ -17,6 +17,8 @@ MAX_MESSAGE_CHARACTERS = 2_000
 
 
 class Sources:
+    """Gives each file the name that reports use, such as `In[3]`, and stores the user's source."""
+
     def __init__(self, journal: Journal, path: Path, recorder: Recorder) -> None:
         self._journal = journal
         self._codes = recorder.codes

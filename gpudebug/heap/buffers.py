@@ -21,6 +21,8 @@ _OURS = 1  # the place of the second of two NumPy spaces: that of arrays which g
 
 @dataclass(frozen=True)
 class Buffers:
+    """The live ranges of memory, and for each handle its node in the graph and its buffer."""
+
     # By buffer, largest first: address, nbytes, device, allocator, memory, on_gpu, is_ours, pooled,
     # shown_bytes (by the arrays that are held for their own sake), and of its nearest holder:
     # node, tier, step.

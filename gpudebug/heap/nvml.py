@@ -31,6 +31,8 @@ _cuda_devices: list[cuda_driver.CudaDevice] | None = None
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU or MIG instance that this process can use."""
+
     uuid: str
     name: str
     handle: Any

@@ -63,6 +63,8 @@ def _chain(graph: Graph, node: int) -> tuple[str, list[int]]:
 
 
 class _Speller:
+    """Names the steps along chains of objects, and remembers the steps from each object."""
+
     def __init__(self, wanted: set[int]) -> None:
         self._wanted = wanted
         self._known: dict[int, dict[int, str]] = {}

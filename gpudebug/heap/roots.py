@@ -31,6 +31,8 @@ class Tier(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Root:
+    """A named starting point of the search, such as a variable or `Out[3]`."""
+
     label: str
     value: Any
     tier: Tier

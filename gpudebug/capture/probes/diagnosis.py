@@ -30,6 +30,8 @@ STORED_HOLDERS = 50  # per device and kind; the rest are added up
 
 
 class DiagnosisProbe(Probe):
+    """Stores a check of holders, pools and devices at a failed allocation and at the end."""
+
     def start(self) -> None:
         self._spaces: dict[int, dict[str, Any]] = {}
         self._examined: set[int] = set()

@@ -32,6 +32,8 @@ class _Pool:
 
 
 class CupyProbe(Probe):
+    """Installs the hooks, which call back when they meet a new pool, a failure or a release."""
+
     library = "cupy"
 
     def start(self) -> None:

@@ -38,6 +38,8 @@ class _Snapshot(NamedTuple):
 
 
 class TorchProbe(Probe):
+    """Copies new entries from PyTorch's ring of history into the recording before it overflows."""
+
     library = "torch"
 
     def __init__(self, session: SessionWriter) -> None:
