@@ -39,13 +39,13 @@ class Options:
     auto_flush: bool = _option(False, "flush the RMM log after each event")
     dask: Any = _option(None, "also record the workers of this Dask client", metavar="CLIENT")
 
-    api: bool = _option(False, "record API calls, for replay")
+    api: bool = _option(False, "record calls, for replay")
     max_calls: int = _option(2_000_000, "stop tracing calls after N", type=int, metavar="N")
     max_saved_bytes: Any = _option(
         "2GiB", "stop tracing calls once their saved inputs reach SIZE", metavar="SIZE"
     )
 
-    tensors: bool = _option(False, "record API calls and statistics of their tensors")
+    tensors: bool = _option(False, "record calls and statistics of their tensors")
     stop_on_nan: bool = _option(False, "raise at the call that produces the first NaN or inf")
     keep: Sequence[str] = _option(
         (), "keep the tensors of calls with this name (repeatable)", action="append", metavar="NAME"

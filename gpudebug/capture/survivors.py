@@ -25,7 +25,7 @@ _blocks: pd.DataFrame | None = None
 
 
 def sources() -> Iterator[origins.Source]:
-    """All that knows where buffers were made, the most reliable first; each is opened when due."""
+    """The records of where buffers were made, the most reliable first. Each is opened lazily."""
     yield from (running.snapshot() for running in session_writer.active[::-1])
     yield from remembered()
     yield from history.recent()  # for what recordings left that was too little to remember
@@ -74,7 +74,7 @@ def runs_of(buffers: pd.DataFrame, cell_key: str, run: int) -> NDArray[np.int64]
     named = (held["kind"] != "history") & held["path"].str.fullmatch(_BARE_NAME).astype(bool)
     wanted = (named | held["kind"].isin(["cache", "unknown"])).to_numpy() & (runs[found] != run)
     runs[found[wanted]] = 0
-    # What is gone or wanted gives no cause for another search.
+    # Blocks that were freed, or kept on purpose, must not set off another search.
     settled = own.index.difference(own.index[rows[~wanted]])
     _blocks = _blocks.assign(run=_blocks["run"].mask(_blocks.index.isin(settled), 0))
     return runs

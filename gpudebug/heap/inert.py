@@ -61,12 +61,12 @@ def literal(key: Any, depth: int = 0) -> str:
     if kind is int:
         return repr(key) if key.bit_length() < 128 else "<int>"
     if kind is str or kind is bytes:
-        return repr(key[:_MAX_KEY_LENGTH]) + "…" * (len(key) > _MAX_KEY_LENGTH)
+        return f"{key[:_MAX_KEY_LENGTH]!r}…" if len(key) > _MAX_KEY_LENGTH else repr(key)
     if kind is float or kind is bool or key is None:
         return repr(key)
     if kind is tuple and len(key) <= 6 and depth < 2:
         parts = [literal(part, depth + 1) for part in key]
-        return f"({', '.join(parts)}{',' * (len(parts) == 1)})"
+        return f"({parts[0]},)" if len(parts) == 1 else f"({', '.join(parts)})"
     if field(type, "__module__", kind) == "numpy" and is_a(key, sys.modules["numpy"].generic):
         return literal(key.item(), depth + 1)
     return f"<{type_name(key)}>"

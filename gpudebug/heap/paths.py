@@ -205,6 +205,6 @@ def _columns(table: Any, is_frame: bool, wanted: set[int]) -> Steps:
                         yield item, f"{column}.iloc[{row}]"
         if is_frame:
             labels = [inert.literal(manager.axes[0][place]) for place in places[:3]]
-            listed = ", ".join(labels + ["…"] * (len(places) > 3))
+            listed = ", ".join([*labels, "…"] if len(places) > 3 else labels)
             step = f"[{listed}]" if len(places) == 1 else f"[[{listed}]]"
         yield block.values, step

@@ -1,4 +1,4 @@
-"""Looks at the live process when memory runs out or seems to pile up. Healthy code is spared."""
+"""Examines the running process, but only when memory runs out or seems to pile up."""
 
 import sys
 import threading
@@ -81,7 +81,7 @@ class DiagnosisProbe(Probe):
             self._append(POOL_STATES, self._open_check(moment="end"), scattered)
 
     def _allocation_failed(self, pool_id: int, requested_bytes: int, allocator: Any) -> None:
-        """Now is the time: the error will unwind these frames and replace the last traceback."""
+        """Searches at once, before the error unwinds these frames and replaces the last one."""
         self._failed = allocator
         began_ns = self.session.now_ns()
         affordable = self._check_count < FREE_CHECKS or self._spent_ns < TIME_SHARE * began_ns

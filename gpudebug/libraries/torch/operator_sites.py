@@ -24,6 +24,8 @@ class OperatorSite(NamedTuple):
 
 
 class OperatorSites:
+    """Remembers where each forward operator ran, so that its backward one can be placed too."""
+
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
         self._thread = threading.get_ident()

@@ -36,7 +36,7 @@ class Operator(NamedTuple):
 
 @functools.cache
 def describe(function: Any) -> Operator | None:
-    """None for those that have no values to look at."""
+    """What an operator reads and writes, or None if it has no values to measure."""
     schema = getattr(function, "_schema", None)
     if schema is None or function.namespace in ("profiler", "prim"):
         return None

@@ -49,6 +49,8 @@ class _Storage:
 
 
 class TensorMode(TorchDispatchMode):  # type: ignore[misc]
+    """A dispatch mode that hands each operator's inputs and outputs to the tensor log."""
+
     supports_higher_order_operators = True
 
     def __init__(self, session: SessionWriter, log: TensorLog, first_note: str) -> None:
@@ -58,7 +60,7 @@ class TensorMode(TorchDispatchMode):  # type: ignore[misc]
         self._log: TensorLog | None = log
         self._sites = OperatorSites(session.sources)
         self._storages = WeakIdKeyDictionary()
-        self._call_ids = itertools.count(-2, -1)  # they have no place in the log of API calls
+        self._call_ids = itertools.count(-2, -1)  # negative, as they are not in the call log
         self.seen = 0
 
     @classmethod
