@@ -28,6 +28,12 @@ def parse(parser: argparse.ArgumentParser, line: str) -> argparse.Namespace:
     return parser.parse_args(words)
 
 
+def help_text(parser: argparse.ArgumentParser) -> str:
+    """The help as a docstring, without the colours that Python 3.14 adds inside a kernel."""
+    vars(parser)["color"] = False
+    return parser.format_help()
+
+
 @contextmanager
 def usage_errors() -> Iterator[None]:
     """Shows the toolkit's errors as one line, since their traceback tells the user nothing."""

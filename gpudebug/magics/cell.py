@@ -15,7 +15,7 @@ from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_
 from gpudebug import api
 from gpudebug.capture.muting import muted
 from gpudebug.magics import frontend, rewrite
-from gpudebug.magics.arguments import parse, usage_errors
+from gpudebug.magics.arguments import help_text, parse, usage_errors
 from gpudebug.magics.header import parser_for
 from gpudebug.magics.traced_cell import TracedCell
 
@@ -29,7 +29,7 @@ def _cell_magic(name: str) -> Any:
     def run(self: "TraceMagics", line: str, cell: str) -> Any:
         return self.run_body(f"%%{name} {line}\n{cell}")
 
-    run.__name__, run.__doc__ = name, parser_for(name).format_help()
+    run.__name__, run.__doc__ = name, help_text(parser_for(name))
     register: Any = cell_magic(name)
     return no_var_expand(register(run))
 

@@ -4,7 +4,7 @@ import argparse
 
 from IPython.core.magic import Magics, line_magic, magics_class, no_var_expand
 
-from gpudebug.magics.arguments import parse, usage_errors
+from gpudebug.magics.arguments import help_text, parse, usage_errors
 
 
 def _row_count(text: str) -> int:
@@ -52,5 +52,5 @@ class MemoryMagics(Magics):
         with usage_errors():
             print(api.release(dry_run=dry_run))
 
-    gpu_holders.__doc__ = HOLDERS.format_help()
-    gpu_release.__doc__ = RELEASE.format_help()
+    gpu_holders.__doc__ = help_text(HOLDERS)
+    gpu_release.__doc__ = help_text(RELEASE)

@@ -5,7 +5,7 @@ import argparse
 from IPython.core.magic import Magics, line_magic, magics_class, no_var_expand
 
 from gpudebug import api
-from gpudebug.magics.arguments import parse, usage_errors
+from gpudebug.magics.arguments import help_text, parse, usage_errors
 from gpudebug.replay import flags
 
 PARSER = argparse.ArgumentParser(
@@ -27,4 +27,4 @@ class ReplayMagics(Magics):
         with usage_errors():
             print(api.last().export_replay(arguments.path, **flags.given_flags(arguments)))
 
-    export_replay.__doc__ = PARSER.format_help()
+    export_replay.__doc__ = help_text(PARSER)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from IPython.core.getipython import get_ipython
 from IPython.core.magic import Magics, line_magic, magics_class, no_var_expand
 
-from gpudebug.magics.arguments import parse
+from gpudebug.magics.arguments import help_text, parse
 from gpudebug.magics.frontend import is_notebook
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class VitalsMagics(Magics):
                 if _panel is None:
                     monitor.stop()
 
-    vitals.__doc__ = PARSER.format_help()
+    vitals.__doc__ = help_text(PARSER)
 
 
 def stop_panel() -> None:
