@@ -18,7 +18,7 @@ void call_observer(PyObject *function, PyObject *args) {
     PyObject *result = function && args ? PyObject_CallObject(function, args) : NULL;
     if (!result && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt)) {
         PyErr_Clear();
-        result = PyObject_CallObject(function, args);
+        if (function && args) result = PyObject_CallObject(function, args);
         PyErr_SetInterrupt();
     }
     if (!result) PyErr_Clear();
@@ -60,8 +60,9 @@ static PyObject *recorder_new(PyTypeObject *type, PyObject *args, PyObject *keyw
     self->boundary = Py_NewRef(boundary);
     for (int log = 0; log < LOG_COUNT; log++) {
         char path[PATH_MAX];
-        snprintf(path, sizeof path, "%s/%s.bin", folder, LOG_NAMES[log]);
-        if (mapped_log_open(&self->logs[log], path) < 0) {
+        int is_cut = snprintf(path, sizeof path, "%s/%s.bin", folder, LOG_NAMES[log]) >= PATH_MAX;
+        if (is_cut) errno = ENAMETOOLONG;
+        if (is_cut || mapped_log_open(&self->logs[log], path) < 0) {
             PyErr_SetFromErrnoWithFilename(PyExc_OSError, path);
             break;
         }
@@ -95,6 +96,7 @@ static PyObject *recorder_record_reserved(Recorder *self, PyObject *args) {
     int pool_id;
     long long nbytes;
     if (!PyArg_ParseTuple(args, "iL", &pool_id, &nbytes)) return NULL;
+    if (nbytes < 0) return PyErr_Format(PyExc_ValueError, "%lld is not a number of bytes", nbytes);
     record_reserved(self, pool_id, nbytes);
     Py_RETURN_NONE;
 }
@@ -176,8 +178,8 @@ static PyObject *py_unmute(PyObject *module, PyObject *unused) {
 }
 
 static PyObject *py_set_call(PyObject *module, PyObject *argument) {
-    long call_id = PyLong_AsLong(argument);
-    return PyErr_Occurred() ? NULL : PyLong_FromLong(set_call((int32_t)call_id));
+    int call_id;
+    return PyArg_Parse(argument, "i", &call_id) ? PyLong_FromLong(set_call(call_id)) : NULL;
 }
 
 static PyObject *py_new_pool_id(PyObject *module, PyObject *unused) {
@@ -230,7 +232,7 @@ PyMODINIT_FUNC PyInit__recorder(void) {
                 PyModule_AddType(module, &MutedType) == 0 &&
                 PyModule_AddObjectRef(module, "api", capsule) == 0;
     Py_XDECREF(capsule);
-    if (!ready) Py_CLEAR(module);
-    else pthread_atfork(NULL, NULL, after_fork_in_child);
+    if (ready && pthread_atfork(NULL, NULL, after_fork_in_child)) PyErr_NoMemory();
+    if (PyErr_Occurred()) Py_CLEAR(module);
     return module;
 }

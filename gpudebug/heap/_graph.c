@@ -8,6 +8,7 @@
 #include <internal/pycore_frame.h>
 #endif
 
+#include "arrays.h"
 #include "int_map.h"
 
 typedef struct {
@@ -185,8 +186,15 @@ static PyObject *snapshot(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "OO!O!", &get_objects, &PyList_Type, &known, &PyTuple_Type,
                           &walk.leaf_types))
         return NULL;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(walk.leaf_types); i++)
+        if (!PyType_Check(PyTuple_GET_ITEM(walk.leaf_types, i)))
+            return PyErr_Format(PyExc_TypeError, "leaf_types must hold types");
     PyObject *tracked = PyObject_CallNoArgs(get_objects);
     if (!tracked) return NULL;
+    if (!PyList_Check(tracked)) {
+        Py_DECREF(tracked);
+        return PyErr_Format(PyExc_TypeError, "get_objects must return a list");
+    }
     int failed = add_all(&walk, known, &known_nodes) || add_all(&walk, tracked, NULL);
     Py_DECREF(tracked);
     for (; !failed && (size_t)walk.current < LENGTH(walk.objects, PyObject *); walk.current++) {
@@ -217,45 +225,58 @@ static PyObject *snapshot(PyObject *module, PyObject *args) {
     return result;
 }
 
-static int int32s(PyObject *object, void *data) {
-    PyArrayObject *array = (PyArrayObject *)object;
-    if (!PyArray_Check(object) || PyArray_TYPE(array) != NPY_INT32 || !PyArray_ISCARRAY_RO(array)) {
-        PyErr_SetString(PyExc_TypeError, "expected a contiguous int32 array");
-        return 0;
-    }
-    *(int32_t **)data = PyArray_DATA(array);
-    return 1;
-}
+static const char UNKNOWN_ID[] = "the graph refers to an unknown node or edge";
 
 static PyObject *link_edges(PyObject *module, PyObject *args) {
-    int32_t *sources, *first, *next;
-    Py_ssize_t count;
-    if (!PyArg_ParseTuple(args, "O&nO&O&", int32s, &sources, &count, int32s, &first, int32s, &next))
-        return NULL;
-    for (Py_ssize_t edge = count - 1; edge >= 0; edge--) {
+    Arrays arrays;
+    expect_arrays(&arrays, args, 3);
+    const int32_t *sources = take_input(&arrays, "sources", INT32S, ANY_LENGTH);
+    Py_ssize_t edges = arrays.length;
+    int32_t *first = take_output(&arrays, "first", INT32S, ANY_LENGTH);
+    Py_ssize_t nodes = arrays.length, edge;
+    int32_t *next = take_output(&arrays, "next", INT32S, edges);
+    if (!require(&arrays, edges <= INT32_MAX, "too many edges")) return release_arrays(&arrays);
+    for (edge = edges - 1; edge >= 0 && is_within(sources[edge], nodes); edge--) {
         next[edge] = first[sources[edge]];
         first[sources[edge]] = (int32_t)edge;
     }
-    Py_RETURN_NONE;
+    require(&arrays, edge < 0, UNKNOWN_ID);
+    return release_arrays(&arrays);
 }
 
 static PyObject *spread(PyObject *module, PyObject *args) {
-    int32_t *first, *next, *targets, *parent, *depth, *origin, *queue;
+    PyObject *given;
     Py_ssize_t length;
-    if (!PyArg_ParseTuple(args, "(O&O&O&)(O&O&O&)O&n", int32s, &first, int32s, &next, int32s,
-                          &targets, int32s, &parent, int32s, &depth, int32s, &origin, int32s,
-                          &queue, &length))
-        return NULL;
-    for (Py_ssize_t i = 0; i < length; i++) {
+    Arrays arrays;
+    if (!PyArg_ParseTuple(args, "O!n", &PyTuple_Type, &given, &length)) return NULL;
+    expect_arrays(&arrays, given, 7);
+    const int32_t *first = take_input(&arrays, "first", INT32S, ANY_LENGTH);
+    Py_ssize_t nodes = arrays.length;
+    const int32_t *next = take_input(&arrays, "next", INT32S, ANY_LENGTH);
+    Py_ssize_t edges = arrays.length;
+    const int32_t *targets = take_input(&arrays, "targets", INT32S, edges);
+    int32_t *parent = take_output(&arrays, "parent", INT32S, nodes);
+    int32_t *depth = take_output(&arrays, "depth", INT32S, nodes);
+    int32_t *origin = take_output(&arrays, "origin", INT32S, nodes);
+    int32_t *queue = take_output(&arrays, "queue", INT32S, ANY_LENGTH);
+    Py_ssize_t room = arrays.length;
+    require(&arrays, is_within(length, room + 1), "the queue is too short");
+    for (Py_ssize_t i = 0; !arrays.failed && i < length; i++) {
         int32_t node = queue[i];
-        for (int32_t edge = first[node]; edge >= 0; edge = next[edge]) {
+        if (!require(&arrays, is_within(node, nodes), UNKNOWN_ID)) break;
+        /* A node's edges are chained in rising order, so the chain cannot be a circle. */
+        for (int32_t edge = first[node], last = -1; edge >= 0; last = edge, edge = next[edge]) {
+            bool is_known = last < edge && edge < edges && is_within(targets[edge], nodes);
+            if (!require(&arrays, is_known, UNKNOWN_ID)) break;
             int32_t target = targets[edge];
             if (parent[target] != -1) continue;
+            if (!require(&arrays, length < room, "the queue is too short")) break;
             parent[target] = node, depth[target] = depth[node] + 1, origin[target] = origin[node];
             queue[length++] = target;
         }
     }
-    return PyLong_FromSsize_t(length);
+    Py_XDECREF(release_arrays(&arrays));
+    return arrays.failed ? NULL : PyLong_FromSsize_t(length);
 }
 
 /* Before Python 3.13, `frame.f_locals` leaves a copy on the frame, which keeps the values alive. */

@@ -1,4 +1,4 @@
-"""The passes over every object. `gpudebug.heap.graph` is their only caller, and vouches for ids."""
+"""The passes over every object. `gpudebug.heap.graph` is their only caller."""
 
 from collections.abc import Callable
 from types import FrameType
@@ -19,15 +19,13 @@ def snapshot(
     support are nodes only if they are of `leaf_types`.
     """
 
-def link_edges(sources: _Ids, count: int, first: _Ids, next: _Ids, /) -> None:
+def link_edges(sources: _Ids, first: _Ids, next: _Ids, /) -> None:
     """Chains each node's edges in order. `first` must be all -1."""
 
-def spread(
-    edges: tuple[_Ids, _Ids, _Ids], tree: tuple[_Ids, _Ids, _Ids], queue: _Ids, length: int, /
-) -> int:
+def spread(arrays: tuple[_Ids, ...], length: int, /) -> int:
     """Breadth first from `queue[:length]` into nodes whose parent is -1; returns the new length.
 
-    `edges` is first, next and targets; `tree` is parent, depth and origin.
+    The arrays are first, next and targets; parent, depth and origin; and the queue.
     """
 
 def frame_variable(frame: FrameType, name: str, /) -> Any:

@@ -135,7 +135,7 @@ class Graph:
 
     def _link(self, sources: Ids, targets: Ids) -> tuple[Ids, Ids, Ids]:
         first, following = np.full(self.size, -1, np.int32), np.empty(len(sources), np.int32)
-        _graph.link_edges(sources, len(sources), first, following)
+        _graph.link_edges(sources, first, following)
         return first, following, targets
 
 
@@ -146,4 +146,4 @@ def _spread(
     parent, depth, origin = tree
     queue[: len(seeds)] = parent[seeds] = origin[seeds] = seeds
     depth[seeds] = 0
-    return queue[: _graph.spread(edges, tree, queue, len(seeds))]
+    return queue[: _graph.spread((*edges, *tree, queue), len(seeds))]

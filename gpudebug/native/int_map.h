@@ -46,9 +46,9 @@ static inline int int_map_grow(IntMap *map) {
     return 0;
 }
 
-/* Adds or replaces. Returns -1 when out of memory. */
+/* Adds or replaces. Returns -1 when out of memory, or if the value is negative. */
 static inline int int_map_put(IntMap *map, uint64_t a, uint64_t b, int64_t value) {
-    if (map->count * 2 >= map->mask && int_map_grow(map) < 0) return -1;
+    if (value < 0 || (map->count * 2 >= map->mask && int_map_grow(map) < 0)) return -1;
     IntMapSlot *slot = int_map_slot(map, a, b);
     map->count += !slot->filled_value;
     *slot = (IntMapSlot){a, b, (uint64_t)value + 1};

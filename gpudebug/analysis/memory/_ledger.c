@@ -1,49 +1,32 @@
-/* The passes over all events that NumPy cannot vectorise. ledger.py checks ids and array types. */
+/* The passes over all events that NumPy cannot vectorise. */
 
 #include <Python.h>
 
 #include "actions.h"
+#include "arrays.h"
 #include "int_map.h"
 
-/* The buffers that one call was given, released together. */
-typedef struct {
-    Py_buffer views[10];
-    int count;
-} Arrays;
+static const char UNKNOWN_ID[] = "an event refers to an unknown lane, group, line or partner";
 
-static void release(Arrays *arrays) {
-    while (arrays->count) PyBuffer_Release(&arrays->views[--arrays->count]);
-}
-
-static int acquire(Arrays *arrays, PyObject *args, int expected) {
-    arrays->count = 0;
-    if (PyTuple_GET_SIZE(args) != expected) {
-        PyErr_Format(PyExc_TypeError, "expected %d arrays", expected);
-        return -1;
-    }
-    for (; arrays->count < expected; arrays->count++) {
-        PyObject *array = PyTuple_GET_ITEM(args, arrays->count);
-        if (PyObject_GetBuffer(array, &arrays->views[arrays->count], PyBUF_SIMPLE) < 0) {
-            release(arrays);
-            return -1;
-        }
-    }
-    return 0;
-}
+/* Differences of values from a file, which may be anything. They wrap around, as NumPy's do. */
+static inline int64_t difference(int64_t a, int64_t b) { return (int64_t)((uint64_t)a - b); }
 
 static PyObject *pair(PyObject *module, PyObject *args) {
     Arrays arrays;
-    if (acquire(&arrays, args, 5) < 0) return NULL;
-    const uint8_t *action = arrays.views[0].buf;
-    const int32_t *lane = arrays.views[1].buf, *pool_of_lane = arrays.views[2].buf;
-    const uint64_t *address = arrays.views[3].buf;
-    int32_t *partner = arrays.views[4].buf;
-    Py_ssize_t count = arrays.views[0].len;
+    expect_arrays(&arrays, args, 5);
+    const uint8_t *action = take_input(&arrays, "action", UINT8S, ANY_LENGTH);
+    Py_ssize_t count = arrays.length, seq;
+    const int32_t *lane = take_input(&arrays, "lane", INT32S, count);
+    const int32_t *pool_of_lane = take_input(&arrays, "pool_of_lane", INT32S, ANY_LENGTH);
+    Py_ssize_t lanes = arrays.length;
+    const uint64_t *address = take_input(&arrays, "address", UINT64S, count);
+    int32_t *partner = take_output(&arrays, "partner", INT32S, count);
+    if (!require(&arrays, count <= INT32_MAX, "too many events")) return release_arrays(&arrays);
     IntMap live = {0};
     int failed = 0;
 
     Py_BEGIN_ALLOW_THREADS
-    for (Py_ssize_t seq = 0; seq < count && !failed; seq++) {
+    for (seq = 0; seq < count && !failed && is_within(lane[seq], lanes); seq++) {
         uint64_t pool = (uint64_t)pool_of_lane[lane[seq]];
         partner[seq] = -1;
         if (action[seq] == ACTION_ALLOCATE) {
@@ -57,31 +40,34 @@ static PyObject *pair(PyObject *module, PyObject *args) {
             partner[made] = (int32_t)seq;
         }
     }
-    for (Py_ssize_t seq = 0; seq < count; seq++) {
-        if (partner[seq] < -1) partner[seq] = -1;
+    for (Py_ssize_t done = 0; done < seq; done++) {
+        if (partner[done] < -1) partner[done] = -1;
     }
     Py_END_ALLOW_THREADS
     int_map_clear(&live);
-    release(&arrays);
-    return failed ? PyErr_NoMemory() : Py_NewRef(Py_None);
+    if (failed) PyErr_NoMemory();
+    else require(&arrays, seq == count, UNKNOWN_ID);
+    return release_arrays(&arrays);
 }
 
 static PyObject *settle(PyObject *module, PyObject *args) {
     Arrays arrays;
-    if (acquire(&arrays, args, 4) < 0) return NULL;
-    const uint8_t *action = arrays.views[0].buf;
-    const int32_t *partner = arrays.views[1].buf;
-    int64_t *size = arrays.views[2].buf;
-    int32_t *line = arrays.views[3].buf;
-    for (Py_ssize_t seq = 0; seq < arrays.views[0].len; seq++) {
+    expect_arrays(&arrays, args, 4);
+    const uint8_t *action = take_input(&arrays, "action", UINT8S, ANY_LENGTH);
+    Py_ssize_t count = arrays.length, seq;
+    const int32_t *partner = take_input(&arrays, "partner", INT32S, count);
+    int64_t *size = take_output(&arrays, "size", INT64S, count);
+    int32_t *line = take_output(&arrays, "line", INT32S, count);
+    if (arrays.failed) return release_arrays(&arrays);
+    for (seq = 0; seq < count && partner[seq] < count; seq++) {
         if (action[seq] == ACTION_FAILURE) size[seq] = 0;
         if (action[seq] != ACTION_FREE) continue;
         int32_t made = partner[seq];
-        size[seq] = -size[made < 0 ? seq : made];
+        size[seq] = difference(0, size[made < 0 ? seq : made]);
         if (made >= 0) line[seq] = line[made];
     }
-    release(&arrays);
-    Py_RETURN_NONE;
+    require(&arrays, seq == count, UNKNOWN_ID);
+    return release_arrays(&arrays);
 }
 
 /* Rows of the arrays that usage.py passes in, whose field names say the same. */
@@ -94,26 +80,49 @@ typedef struct {
         lifetime_ns;
 } LineTotals;
 
+/* The four arrays with which both kinds of total begin. */
+typedef struct {
+    const uint8_t *action;
+    const int32_t *lane, *group_of_lane;
+    const int64_t *delta;
+    Py_ssize_t count, lanes;
+} Events;
+
+static Events take_events(Arrays *arrays) {
+    Events e;
+    e.action = take_input(arrays, "action", UINT8S, ANY_LENGTH);
+    e.count = arrays->length;
+    e.lane = take_input(arrays, "lane", INT32S, e.count);
+    e.group_of_lane = take_input(arrays, "group_of_lane", INT32S, ANY_LENGTH);
+    e.lanes = arrays->length;
+    e.delta = take_input(arrays, "delta", INT64S, e.count);
+    return e;
+}
+
+static inline int32_t group_at(const Events *e, Py_ssize_t seq) {
+    return is_within(e->lane[seq], e->lanes) ? e->group_of_lane[e->lane[seq]] : -1;
+}
+
 static PyObject *total_groups(PyObject *module, PyObject *args) {
     Arrays arrays;
-    if (acquire(&arrays, args, 5) < 0) return NULL;
-    const uint8_t *action = arrays.views[0].buf;
-    const int32_t *lane = arrays.views[1].buf, *group_of_lane = arrays.views[2].buf;
-    const int64_t *delta = arrays.views[3].buf;
-    GroupTotals *groups = arrays.views[4].buf;
-    for (Py_ssize_t seq = 0; seq < arrays.views[0].len; seq++) {
-        GroupTotals *group = &groups[group_of_lane[lane[seq]]];
-        group->live_bytes += delta[seq];
+    expect_arrays(&arrays, args, 5);
+    const Events e = take_events(&arrays);
+    GroupTotals *groups = take_output(&arrays, "groups", INT64_ROWS(GroupTotals), ANY_LENGTH);
+    Py_ssize_t group_count = arrays.length, seq;
+    if (arrays.failed) return release_arrays(&arrays);
+    for (seq = 0; seq < e.count && is_within(group_at(&e, seq), group_count); seq++) {
+        GroupTotals *group = &groups[group_at(&e, seq)];
+        group->live_bytes += e.delta[seq];
         if (group->live_bytes > group->peak_bytes) {
             group->peak_bytes = group->live_bytes;
             group->peak_seq = seq;
         }
-        group->allocations += action[seq] == ACTION_ALLOCATE;
-        group->frees += action[seq] == ACTION_FREE;
-        group->failures += action[seq] == ACTION_FAILURE;
+        group->allocations += e.action[seq] == ACTION_ALLOCATE;
+        group->frees += e.action[seq] == ACTION_FREE;
+        group->failures += e.action[seq] == ACTION_FAILURE;
     }
-    release(&arrays);
-    Py_RETURN_NONE;
+    require(&arrays, seq == e.count, UNKNOWN_ID);
+    return release_arrays(&arrays);
 }
 
 static PyObject *total_lines(PyObject *module, PyObject *args) {
@@ -121,36 +130,40 @@ static PyObject *total_lines(PyObject *module, PyObject *args) {
     Py_ssize_t line_count;
     long long short_ns;
     Arrays arrays;
-    if (!PyArg_ParseTuple(args, "O!nL", &PyTuple_Type, &array_args, &line_count, &short_ns) ||
-        acquire(&arrays, array_args, 9) < 0) {
+    if (!PyArg_ParseTuple(args, "O!nL", &PyTuple_Type, &array_args, &line_count, &short_ns)) {
         return NULL;
     }
-    const uint8_t *action = arrays.views[0].buf;
-    const int32_t *lane = arrays.views[1].buf, *group_of_lane = arrays.views[2].buf;
-    const int64_t *delta = arrays.views[3].buf, *time_ns = arrays.views[4].buf;
-    const int32_t *partner = arrays.views[5].buf, *line = arrays.views[6].buf;
-    const GroupTotals *groups = arrays.views[7].buf;
-    LineTotals *lines = arrays.views[8].buf;
-    for (Py_ssize_t seq = 0; seq < arrays.views[0].len; seq++) {
-        int32_t group = group_of_lane[lane[seq]];
+    expect_arrays(&arrays, array_args, 9);
+    const Events e = take_events(&arrays);
+    const int64_t *time_ns = take_input(&arrays, "time_ns", INT64S, e.count);
+    const int32_t *partner = take_input(&arrays, "partner", INT32S, e.count);
+    const int32_t *line = take_input(&arrays, "line", INT32S, e.count);
+    const GroupTotals *groups = take_input(&arrays, "groups", INT64_ROWS(GroupTotals), ANY_LENGTH);
+    Py_ssize_t group_count = arrays.length, seq;
+    LineTotals *lines = take_output(&arrays, "lines", INT64_ROWS(LineTotals),
+                                    table_length(group_count, line_count));
+    if (arrays.failed) return release_arrays(&arrays);
+    for (seq = 0; seq < e.count && partner[seq] < e.count; seq++) {
+        int32_t group = group_at(&e, seq);
+        if (!is_within(group, group_count) || !is_within(line[seq], line_count)) break;
         LineTotals *totals = &lines[group * line_count + line[seq]];
-        totals->end_bytes += delta[seq];
-        if (seq <= groups[group].peak_seq) totals->peak_bytes += delta[seq];
-        if (action[seq] == ACTION_ALLOCATE) {
+        totals->end_bytes += e.delta[seq];
+        if (seq <= groups[group].peak_seq) totals->peak_bytes += e.delta[seq];
+        if (e.action[seq] == ACTION_ALLOCATE) {
             totals->allocations++;
-            totals->total_bytes += delta[seq];
+            totals->total_bytes += e.delta[seq];
         } else if (partner[seq] >= 0) {
-            int64_t lifetime_ns = time_ns[seq] - time_ns[partner[seq]];
+            int64_t lifetime_ns = difference(time_ns[seq], time_ns[partner[seq]]);
             totals->frees++;
             if (lifetime_ns <= short_ns) {
                 totals->short_lived++;
-                totals->short_lived_bytes -= delta[seq];
-                totals->lifetime_ns += lifetime_ns;
+                totals->short_lived_bytes -= e.delta[seq];
+                totals->lifetime_ns = (int64_t)((uint64_t)totals->lifetime_ns + lifetime_ns);
             }
         }
     }
-    release(&arrays);
-    Py_RETURN_NONE;
+    require(&arrays, seq == e.count, UNKNOWN_ID);
+    return release_arrays(&arrays);
 }
 
 static PyMethodDef methods[] = {

@@ -1,22 +1,21 @@
-/* Passes over the ledger that sort events into bands. curve.py checks ids and array types. */
+/* Passes over the ledger that sort events into bands. */
 
 #include <Python.h>
 
-#define MAX_ARRAYS 16
+#include "arrays.h"
+
 #define NEVER INT64_MAX
 
-typedef struct {
-    Py_buffer views[MAX_ARRAYS];
-    int count;
-} Arrays;
+enum { SIZE_CLASSES = 64 };
 
 /* Every function takes (least_bytes, by_origin, chunk, arrays); the arrays begin with these. */
 typedef struct {
     const int32_t *lane, *line, *partner;
     const int64_t *delta;
     const int32_t *band_of_lane, *band_of_line, *band_of_size; /* added up; lanes at -1 are out */
-    int64_t length, least_bytes, chunk;
-    int by_origin; /* a free counts in its allocation's lane */
+    int64_t length, lanes, lines, bands, least_bytes, chunk;
+    int by_origin;       /* a free counts in its allocation's lane */
+    bool has_unknown_id; /* such an event is passed over, and the call fails at its end */
 } Events;
 enum { EVENT_ARRAYS = 7 };
 
@@ -33,48 +32,68 @@ typedef struct {
 } Index;
 enum { INDEXED_ARRAYS = EVENT_ARRAYS + 3 };
 
-static PyObject *release(Arrays *arrays) {
-    while (arrays->count) PyBuffer_Release(&arrays->views[--arrays->count]);
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
-}
-
-static int parse(PyObject *args, int expected, Arrays *arrays, Events *events) {
+static void take_events(PyObject *args, int array_count, Arrays *arrays, Events *e) {
     PyObject *tuple;
     long long least_bytes, chunk;
     int by_origin;
-    arrays->count = 0;
+    *e = (Events){0};
     if (!PyArg_ParseTuple(args, "LpLO!", &least_bytes, &by_origin, &chunk, &PyTuple_Type, &tuple)) {
-        return -1;
+        *arrays = (Arrays){.failed = true};
+        return;
     }
-    if (PyTuple_GET_SIZE(tuple) != expected) {
-        PyErr_Format(PyExc_TypeError, "expected %d arrays", expected);
-        return -1;
-    }
-    Py_buffer *v = arrays->views;
-    for (; arrays->count < expected; arrays->count++) {
-        PyObject *array = PyTuple_GET_ITEM(tuple, arrays->count);
-        if (PyObject_GetBuffer(array, &v[arrays->count], PyBUF_SIMPLE) < 0) return -1;
-    }
-    *events = (Events){v[0].buf, v[1].buf, v[2].buf,     v[3].buf,    v[4].buf, v[5].buf,
-                       v[6].buf, v[0].len / 4, least_bytes, chunk, by_origin};
-    return 0;
+    *e = (Events){.least_bytes = least_bytes, .chunk = chunk, .by_origin = by_origin};
+    expect_arrays(arrays, tuple, array_count);
+    require(arrays, chunk > 0 && chunk <= INT32_MAX, "the chunk size is out of range");
+    e->lane = take_input(arrays, "lane", INT32S, ANY_LENGTH);
+    e->length = arrays->length;
+    e->line = take_input(arrays, "line", INT32S, e->length);
+    e->partner = take_input(arrays, "partner", INT32S, e->length);
+    e->delta = take_input(arrays, "delta", INT64S, e->length);
+    e->band_of_lane = take_input(arrays, "band_of_lane", INT32S, ANY_LENGTH);
+    e->lanes = arrays->length;
+    e->band_of_line = take_input(arrays, "band_of_line", INT32S, ANY_LENGTH);
+    e->lines = arrays->length;
+    e->band_of_size = take_input(arrays, "band_of_size", INT32S, SIZE_CLASSES);
 }
 
-static inline int64_t int64_count(const Py_buffer *view) { return view->len / 8; }
-
-static Index index_of(const Arrays *arrays, const Events *events) {
-    const Py_buffer *v = &arrays->views[EVENT_ARRAYS];
-    int64_t chunks = events->length / events->chunk + 1;
-    return (Index){v[0].buf, v[1].buf, v[2].buf, int64_count(&v[1]) / chunks};
+static Index take_index(Arrays *arrays, Events *e) {
+    Index index;
+    int64_t chunks = arrays->failed ? 1 : e->length / e->chunk + 1;
+    index.summaries = take_output(arrays, "summaries", INT64_ROWS(Summary), chunks);
+    index.before = take_output(arrays, "before", INT64S, ANY_LENGTH);
+    e->bands = index.bands = arrays->length / chunks;
+    require(arrays, arrays->length % chunks == 0, "before must have a row for each chunk");
+    index.highs = take_output(arrays, "highs", INT64S, arrays->length);
+    return index;
 }
 
-static inline int32_t band_at(const Events *e, int64_t seq) {
+static void require_range(Arrays *arrays, const int64_t *seqs, int64_t low, int64_t high) {
+    for (Py_ssize_t i = 0; !arrays->failed && i < arrays->length; i++) {
+        require(arrays, low <= seqs[i] && seqs[i] <= high, "an event's number is out of range");
+    }
+}
+
+static PyObject *finish(Arrays *arrays, const Events *e) {
+    require(arrays, !e->has_unknown_id, "an event refers to an unknown lane, line, band or partner");
+    return release_arrays(arrays);
+}
+
+static inline int32_t unknown_id(Events *e) {
+    e->has_unknown_id = true;
+    return -1;
+}
+
+static inline int32_t band_at(Events *e, int64_t seq) {
     int64_t delta = e->delta[seq];
     uint64_t size = delta < 0 ? -(uint64_t)delta : (uint64_t)delta;
     int64_t origin = e->by_origin && delta < 0 && e->partner[seq] >= 0 ? e->partner[seq] : seq;
-    int32_t band = e->band_of_lane[e->lane[origin]];
+    if (!is_within(origin, e->length) || !is_within(e->lane[origin], e->lanes)) return unknown_id(e);
+    int64_t band = e->band_of_lane[e->lane[origin]];
     if (band < 0 || size < (uint64_t)e->least_bytes) return -1;
-    return band + e->band_of_line[e->line[seq]] + e->band_of_size[63 - __builtin_clzll(size | 1)];
+    if (!is_within(e->line[seq], e->lines)) return unknown_id(e);
+    band += e->band_of_line[e->line[seq]];
+    band += e->band_of_size[63 - __builtin_clzll(size | 1)];
+    return is_within(band, e->bands) ? (int32_t)band : unknown_id(e);
 }
 
 static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -86,7 +105,7 @@ static int64_t sum(const int64_t *values, int64_t count) {
     return total;
 }
 
-static void advance(const Events *e, int64_t from, int64_t to, int64_t *live) {
+static void advance(Events *e, int64_t from, int64_t to, int64_t *restrict live) {
     for (int64_t seq = from; seq < to; seq++) {
         int32_t band = band_at(e, seq);
         if (band >= 0) live[band] += e->delta[seq];
@@ -94,7 +113,7 @@ static void advance(const Events *e, int64_t from, int64_t to, int64_t *live) {
 }
 
 /* The bands' bytes just before event `seq`. */
-static void seek(const Events *e, const Index *index, int64_t seq, int64_t *live) {
+static void seek(Events *e, const Index *index, int64_t seq, int64_t *live) {
     int64_t chunk = seq / e->chunk;
     memcpy(live, &index->before[chunk * index->bands], index->bands * sizeof *live);
     advance(e, chunk * e->chunk, seq, live);
@@ -103,12 +122,16 @@ static void seek(const Events *e, const Index *index, int64_t seq, int64_t *live
 static PyObject *totals(PyObject *module, PyObject *args) {
     Arrays arrays;
     Events e;
-    if (parse(args, EVENT_ARRAYS + 5, &arrays, &e) < 0) return release(&arrays);
-    const Py_buffer *v = &arrays.views[EVENT_ARRAYS];
-    int64_t *live = v[0].buf, *high = v[1].buf, *at_peak = v[2].buf, *peak_seq = v[4].buf;
-    double *area = v[3].buf;
+    take_events(args, EVENT_ARRAYS + 5, &arrays, &e);
+    int64_t *live = take_output(&arrays, "live", INT64S, ANY_LENGTH);
+    e.bands = arrays.length;
+    int64_t *high = take_output(&arrays, "high", INT64S, e.bands);
+    int64_t *at_peak = take_output(&arrays, "at_peak", INT64S, e.bands);
+    double *area = take_output(&arrays, "area", FLOAT64S, e.bands);
+    int64_t *peak_seq = take_output(&arrays, "peak_seq", INT64S, 1);
+    if (arrays.failed) return release_arrays(&arrays);
     Py_BEGIN_ALLOW_THREADS
-    int64_t total = sum(live, int64_count(&v[0])), peak = total, peak_at = -1;
+    int64_t total = sum(live, e.bands), peak = total, peak_at = -1;
     for (int64_t seq = 0; seq < e.length; seq++) {
         int32_t band = band_at(&e, seq);
         if (band < 0) continue;
@@ -121,15 +144,17 @@ static PyObject *totals(PyObject *module, PyObject *args) {
     advance(&e, 0, peak_at + 1, at_peak);
     *peak_seq = peak_at;
     Py_END_ALLOW_THREADS
-    return release(&arrays);
+    return finish(&arrays, &e);
 }
 
 static PyObject *build(PyObject *module, PyObject *args) {
     Arrays arrays;
     Events e;
-    if (parse(args, INDEXED_ARRAYS + 1, &arrays, &e) < 0) return release(&arrays);
-    Index index = index_of(&arrays, &e);
-    int64_t *live = arrays.views[INDEXED_ARRAYS].buf, total = sum(live, index.bands);
+    take_events(args, INDEXED_ARRAYS + 1, &arrays, &e);
+    Index index = take_index(&arrays, &e);
+    int64_t *live = take_output(&arrays, "live", INT64S, index.bands);
+    if (arrays.failed) return release_arrays(&arrays);
+    int64_t total = sum(live, index.bands);
     Py_BEGIN_ALLOW_THREADS
     for (int64_t chunk = 0; chunk * e.chunk <= e.length; chunk++) {
         int64_t *highs = &index.highs[chunk * index.bands];
@@ -153,21 +178,27 @@ static PyObject *build(PyObject *module, PyObject *args) {
         index.summaries[chunk] = s;
     }
     Py_END_ALLOW_THREADS
-    return release(&arrays);
+    return finish(&arrays, &e);
 }
 
 static PyObject *columns(PyObject *module, PyObject *args) {
     Arrays arrays;
     Events e;
-    if (parse(args, INDEXED_ARRAYS + 5, &arrays, &e) < 0) return release(&arrays);
-    Index index = index_of(&arrays, &e);
-    const Py_buffer *v = &arrays.views[INDEXED_ARRAYS];
-    const int64_t *edges = v[0].buf;
-    int64_t *live = v[1].buf, *high_seqs = v[2].buf, *lows = v[3].buf, *highs = v[4].buf;
+    take_events(args, INDEXED_ARRAYS + 5, &arrays, &e);
+    Index index = take_index(&arrays, &e);
+    const int64_t *edges = take_input(&arrays, "edges", INT64S, ANY_LENGTH);
+    int64_t count = arrays.length - 1;
+    require(&arrays, count >= 0, "edges must not be empty");
+    require_range(&arrays, edges, 0, e.length);
+    int64_t *live = take_output(&arrays, "live", INT64S, index.bands);
+    int64_t *high_seqs = take_output(&arrays, "high_seqs", INT64S, count);
+    int64_t *lows = take_output(&arrays, "lows", INT64S, count);
+    int64_t *highs = take_output(&arrays, "band_highs", INT64S, table_length(count, index.bands));
+    if (arrays.failed) return release_arrays(&arrays);
     int64_t seq = edges[0], row_bytes = index.bands * sizeof *live;
     seek(&e, &index, seq, live);
     int64_t total = sum(live, index.bands);
-    for (int64_t column = 0; column < int64_count(&v[2]); column++, highs += index.bands) {
+    for (int64_t column = 0; column < count; column++, highs += index.bands) {
         int64_t high = INT64_MIN, high_seq = -1, low = INT64_MAX, end = edges[column + 1];
         memcpy(highs, live, row_bytes);
         while (seq < end) {
@@ -197,18 +228,20 @@ static PyObject *columns(PyObject *module, PyObject *args) {
         high_seqs[column] = high_seq;
         lows[column] = low;
     }
-    return release(&arrays);
+    return finish(&arrays, &e);
 }
 
 static PyObject *states(PyObject *module, PyObject *args) {
     Arrays arrays;
     Events e;
-    if (parse(args, INDEXED_ARRAYS + 2, &arrays, &e) < 0) return release(&arrays);
-    Index index = index_of(&arrays, &e);
-    const Py_buffer *v = &arrays.views[INDEXED_ARRAYS];
-    const int64_t *seqs = v[0].buf;
-    int64_t *live = v[1].buf;
-    for (int64_t i = 0; i < int64_count(&v[0]); i++, live += index.bands) {
+    take_events(args, INDEXED_ARRAYS + 2, &arrays, &e);
+    Index index = take_index(&arrays, &e);
+    const int64_t *seqs = take_input(&arrays, "seqs", INT64S, ANY_LENGTH);
+    int64_t count = arrays.length;
+    require_range(&arrays, seqs, -1, e.length - 1);
+    int64_t *live = take_output(&arrays, "live", INT64S, table_length(count, index.bands));
+    if (arrays.failed) return release_arrays(&arrays);
+    for (int64_t i = 0; i < count; i++, live += index.bands) {
         if (i && seqs[i - 1] <= seqs[i] && seqs[i] - seqs[i - 1] < (seqs[i] + 1) % e.chunk) {
             memcpy(live, live - index.bands, index.bands * sizeof *live);
             advance(&e, seqs[i - 1] + 1, seqs[i] + 1, live);
@@ -216,18 +249,20 @@ static PyObject *states(PyObject *module, PyObject *args) {
             seek(&e, &index, seqs[i] + 1, live);
         }
     }
-    return release(&arrays);
+    return finish(&arrays, &e);
 }
 
 static PyObject *largest(PyObject *module, PyObject *args) {
     Arrays arrays;
     Events e;
-    if (parse(args, INDEXED_ARRAYS + 2, &arrays, &e) < 0) return release(&arrays);
-    Index index = index_of(&arrays, &e);
-    const Py_buffer *v = &arrays.views[INDEXED_ARRAYS];
-    const int64_t *range = v[0].buf;
+    take_events(args, INDEXED_ARRAYS + 2, &arrays, &e);
+    Index index = take_index(&arrays, &e);
+    const int64_t *range = take_input(&arrays, "range", INT64S, 2);
+    require_range(&arrays, range, 0, e.length);
+    int64_t *found = take_output(&arrays, "found", INT64S, ANY_LENGTH), last = arrays.length - 1;
+    if (arrays.failed || last < 0) return release_arrays(&arrays);
+    for (int64_t at = 0; at <= last; at++) found[at] = -1;
     int64_t before = range[0], stop = range[1], to_beat = 0;
-    int64_t *found = v[1].buf, last = int64_count(&v[1]) - 1;
     for (int64_t chunk = (before - 1) / e.chunk; chunk >= 0; chunk--) {
         const Summary *s = &index.summaries[chunk];
         int distant = (chunk + 2) * e.chunk <= stop;
@@ -243,7 +278,7 @@ static PyObject *largest(PyObject *module, PyObject *args) {
             if (found[last] >= 0) to_beat = e.delta[found[last]];
         }
     }
-    return release(&arrays);
+    return finish(&arrays, &e);
 }
 
 static PyMethodDef methods[] = {

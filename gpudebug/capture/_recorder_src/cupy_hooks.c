@@ -75,7 +75,7 @@ static int32_t pool_id_of(Recorder *recorder, const Block *block, PyObject *coun
     if (id >= 0) return id;
     /* Claim the id and read the counter before Python runs and lets another thread in. */
     id = next_pool_id++;
-    int_map_put(&recorder->cupy_pool_ids, (uintptr_t)block->key, block->device, id);
+    remember(&recorder->cupy_pool_ids, (uintptr_t)block->key, block->device, id);
     long long used = to_integer(PyObject_CallMethod(counter, "used_bytes", NULL));
     if (recorder->cupy_observer) {
         tell(recorder, "pool_found",
@@ -88,6 +88,7 @@ static int32_t pool_id_of(Recorder *recorder, const Block *block, PyObject *coun
 static void announce(Event event, const Block *block, PyObject *allocator) {
     PyObject *counter = PyWeakref_CheckRef(block->key) ? PyObject_CallNoArgs(block->key)
                                                        : Py_NewRef(allocator);
+    if (!counter) PyErr_Clear(), counter = Py_NewRef(Py_None);
     int allocating = event.action == ACTION_ALLOCATE;
     int64_t reserved = -1;
     if (allocating && counter != Py_None && block->device >= 0) {
@@ -115,6 +116,7 @@ static void tell_all(const char *method, PyObject *args) {
     for (Py_ssize_t i = 0; args && (recorder = open_recorder(i)); i++) {
         if (recorder->cupy_observer) tell(recorder, method, Py_NewRef(args));
     }
+    if (!args) PyErr_Clear();
     Py_XDECREF(args);
 }
 
@@ -122,12 +124,13 @@ static void allocated(PyObject *memory, PyObject *unpooled_key, PyObject *alloca
     Block block;
     if (!installed || !describe(memory, unpooled_key, &block)) return;
     if (this_thread.muted) {
-        int_map_put(&known_blocks, (uintptr_t)memory, 0, MUTED);
+        remember(&known_blocks, (uintptr_t)memory, 0, MUTED);
     } else {
         int64_t stream = block.device >= 0 ? current_stream() : 0;
-        int64_t requested = to_integer(Py_XNewRef(size));
+        if (stream < 0) stream = 0; /* CuPy could not tell */
         PyErr_Clear();
-        int_map_put(&known_blocks, (uintptr_t)memory, 0, stream);
+        int64_t requested = to_integer(Py_XNewRef(size));
+        remember(&known_blocks, (uintptr_t)memory, 0, stream);
         announce((Event){ACTION_ALLOCATE, -1, block.address, stream, block.nbytes,
                          requested < 0 ? block.nbytes : requested},
                  &block, allocator);
@@ -167,6 +170,7 @@ static PyObject *on_pool_malloc(const Call *call) {
     PyObject *pointer = proceed_muted(call);
     PyObject *memory = pointer ? PyObject_GetAttr(pointer, mem_name) : NULL;
     if (memory) allocated(memory, NULL, call->self, call->first);
+    else if (pointer) PyErr_Clear(); /* it is no MemoryPointer, but the allocation succeeded */
     else failed(call->self, call->first);
     Py_XDECREF(memory);
     return pointer;
@@ -264,12 +268,15 @@ static int install(PyObject *targets) {
 }
 
 PyObject *watch_cupy(Recorder *recorder, PyObject *args) {
-    PyObject *observer, *targets, *stream_capsule;
+    PyObject *observer, *targets, *memory_type, *stream_capsule;
+    void *stream_function;
     if (!PyArg_ParseTuple(args, "OO!O!O", &observer, &PyList_Type, &targets, &PyType_Type,
-                          &base_memory, &stream_capsule) ||
-        !(current_stream = PyCapsule_GetPointer(stream_capsule, "intptr_t (void)"))) {
+                          &memory_type, &stream_capsule) ||
+        !(stream_function = PyCapsule_GetPointer(stream_capsule, "intptr_t (void)"))) {
         return NULL;
     }
+    current_stream = stream_function;
+    Py_XSETREF(base_memory, (PyTypeObject *)Py_NewRef(memory_type));
     if (!total_name && !((mem_name = PyUnicode_InternFromString("mem")) &&
                          (ptr_name = PyUnicode_InternFromString("ptr")) &&
                          (size_name = PyUnicode_InternFromString("size")) &&

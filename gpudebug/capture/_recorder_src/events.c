@@ -40,6 +40,15 @@ void *reserve(Recorder *recorder, int log, size_t size) {
     return record;
 }
 
+/* For what later events depend on. If it cannot be kept, the recordings stop and say why. */
+void remember(IntMap *map, uint64_t a, uint64_t b, int64_t value) {
+    if (int_map_put(map, a, b, value) == 0) return;
+    Recorder *recorder;
+    for (Py_ssize_t i = 0; (recorder = open_recorder(i)); i++) {
+        if (!recorder->error) recorder->error = ENOMEM;
+    }
+}
+
 static int32_t lane_id_of(Recorder *recorder, const Event *event, int32_t thread) {
     uint64_t key = (uint64_t)event->pool_id << 32 | (uint32_t)thread;
     int32_t id = (int32_t)int_map_get(&recorder->lane_ids, event->stream, key);
@@ -49,7 +58,7 @@ static int32_t lane_id_of(Recorder *recorder, const Event *event, int32_t thread
     *lane = (LaneRecord){event->stream, event->pool_id, thread, 0};
     mapped_log_publish(&lane->whole, 1);
     id = (int32_t)recorder->lane_ids.count;
-    if (int_map_put(&recorder->lane_ids, event->stream, key, id) < 0) recorder->error = ENOMEM;
+    remember(&recorder->lane_ids, event->stream, key, id);
     return id;
 }
 
@@ -93,7 +102,7 @@ void record_unless_muted(Recorder *recorder, const Event *event) {
                                      : !this_thread.muted) {
         record_event(recorder, event);
     } else if (event->action == ACTION_ALLOCATE && recorder->open) {
-        int_map_put(muted, event->address, event->pool_id, 0);
+        remember(muted, event->address, event->pool_id, 0);
     }
 }
 
@@ -105,5 +114,5 @@ void record_reserved(Recorder *recorder, int32_t pool_id, int64_t nbytes) {
     int64_t time_ns = monotonic_ns() - recorder->origin_ns;
     *record = (ReservedRecord){recorder->event_count, time_ns, nbytes, pool_id, 0};
     mapped_log_publish(&record->whole, 1);
-    int_map_put(&recorder->reserved_bytes, pool_id, 0, nbytes);
+    remember(&recorder->reserved_bytes, pool_id, 0, nbytes);
 }

@@ -24,7 +24,7 @@ static void announce(uint8_t action, void *address, size_t size) {
 static void *allocated(void *address, size_t size) {
     if (!installed) return address;
     if (!this_thread.muted) announce(address ? ACTION_ALLOCATE : ACTION_FAILURE, address, size);
-    else if (address) int_map_put(&muted_blocks, (uintptr_t)address, 0, 0);
+    else if (address) remember(&muted_blocks, (uintptr_t)address, 0, 0);
     return address;
 }
 
@@ -110,8 +110,8 @@ PyObject *numpy_allocator_name(PyObject *module, PyObject *unused) {
 }
 
 PyObject *watch_numpy(Recorder *recorder, PyObject *pool_id) {
-    long id = PyLong_AsLong(pool_id);
-    if (PyErr_Occurred()) return NULL;
+    int id;
+    if (!PyArg_Parse(pool_id, "i", &id)) return NULL;
     if (!installed) {
         PyDataMem_Handler *handler = default_handler();
         if (!handler) return NULL;
@@ -120,7 +120,7 @@ PyObject *watch_numpy(Recorder *recorder, PyObject *pool_id) {
         *installed = (PyDataMemAllocator){original.ctx, hooked_malloc, hooked_calloc,
                                           hooked_realloc, hooked_free};
     }
-    recorder->numpy_pool_id = (int32_t)id;
+    recorder->numpy_pool_id = id;
     Py_RETURN_NONE;
 }
 

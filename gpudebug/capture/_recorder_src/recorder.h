@@ -67,6 +67,7 @@ void call_observer(PyObject *function, PyObject *args);
 /* events.c */
 int64_t monotonic_ns(void);
 void *reserve(Recorder *recorder, int log, size_t size);
+void remember(IntMap *map, uint64_t a, uint64_t b, int64_t value);
 void record_event(Recorder *recorder, const Event *event);
 void record_unless_muted(Recorder *recorder, const Event *event);
 void record_reserved(Recorder *recorder, int32_t pool_id, int64_t nbytes);

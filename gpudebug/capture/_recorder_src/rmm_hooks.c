@@ -28,12 +28,18 @@ static uint64_t stream_handle(PyObject *stream) {
 
 static void announce(RmmTap *tap, uint8_t action, PyObject *address, PyObject *size, PyObject *stream) {
     if (!PyList_GET_SIZE(tap->listeners)) return;
-    int64_t nbytes = PyLong_AsLongLong(size), reserved = -1;
-    Event event = {action, -1, PyLong_AsUnsignedLongLong(address), stream_handle(stream), nbytes, nbytes};
+    long long nbytes, reserved = -1;
+    unsigned long long pointer;
+    if (!PyArg_Parse(size, "L", &nbytes) || !PyArg_Parse(address, "K", &pointer)) {
+        PyErr_Clear(); /* RMM refuses these itself */
+        return;
+    }
+    Event event = {action, -1, pointer, stream_handle(stream), nbytes, nbytes};
     if (action == ACTION_ALLOCATE && tap->pool_size != Py_None) {
         PyObject *result = PyObject_CallNoArgs(tap->pool_size);
         reserved = result ? PyLong_AsLongLong(result) : -1;
         Py_XDECREF(result);
+        PyErr_Clear();
     }
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(tap->listeners); i++) {
         Recorder *recorder;
@@ -107,7 +113,10 @@ static PyObject *tap_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
     PyObject *upstream, *pool_size, *on_failure, *on_revival;
     if (!PyArg_ParseTuple(args, "OOOO", &upstream, &pool_size, &on_failure, &on_revival)) return NULL;
     RmmTap *tap = (RmmTap *)type->tp_alloc(type, 0);
-    if (!tap || !(tap->listeners = PyList_New(0))) return NULL;
+    if (!tap || !(tap->listeners = PyList_New(0))) {
+        Py_XDECREF(tap);
+        return NULL;
+    }
     tap->upstream = Py_NewRef(upstream);
     tap->pool_size = Py_NewRef(pool_size);
     tap->on_failure = Py_NewRef(on_failure);

@@ -71,7 +71,7 @@ static int32_t stack_id_of(Recorder *recorder, _PyInterpreterFrame *frame, int32
     *record = (StackRecord){caller_id, code_id, PyCode_Addr2Line(CODE_OF(frame), offset), 0};
     mapped_log_publish(&record->whole, 1);
     id = (int32_t)recorder->stack_ids.count;
-    if (int_map_put(&recorder->stack_ids, instruction, caller_id, id) < 0) recorder->error = ENOMEM;
+    remember(&recorder->stack_ids, instruction, caller_id, id);
     return id;
 }
 

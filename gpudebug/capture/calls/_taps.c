@@ -10,6 +10,19 @@
 #define TAP(name) \
     static PyObject *tap_##name(PyObject *module, PyObject *const *args, Py_ssize_t count)
 
+/* A tap that needs so many arguments, of which the first may have to be a site or a key. Code that
+ * was tapped in another process has other sites, so they are checked while tracing is on. */
+#define CHECKED_TAP(name, least, numbers_per_site)                                            \
+    static inline PyObject *run_##name(PyObject *module, PyObject *const *args,               \
+                                       Py_ssize_t count);                                     \
+    TAP(name) {                                                                               \
+        int fits = count >= (least) && (!(numbers_per_site) || !state.active ||               \
+                                        is_number_below(args[0], site_count * (numbers_per_site))); \
+        return fits ? run_##name(module, args, count) : refuse(#name);                        \
+    }                                                                                         \
+    static inline PyObject *run_##name(PyObject *module, PyObject *const *args, Py_ssize_t count)
+#define SITE_TAP(name) CHECKED_TAP(name, 2, 1)
+
 State state = {.log.fd = -1};
 Site *sites;
 static int32_t site_capacity, site_count;
@@ -23,6 +36,20 @@ static inline int32_t site_of(PyObject *number) {
 #else
     return (int32_t)(Py_SIZE(number) * ((PyLongObject *)number)->ob_digit[0]);
 #endif
+}
+
+static inline int is_number_below(PyObject *number, int32_t limit) {
+    if (!PyLong_CheckExact(number)) return 0;
+#if PY_VERSION_HEX >= 0x030C0000
+    if (!PyUnstable_Long_IsCompact((PyLongObject *)number)) return 0;
+#else
+    if ((size_t)Py_SIZE(number) > 1) return 0;
+#endif
+    return (uint32_t)site_of(number) < (uint32_t)limit;
+}
+
+static PyObject *refuse(const char *tap) {
+    return PyErr_Format(PyExc_TypeError, "the tap '%s' got an unknown site or the wrong operands", tap);
 }
 
 /* Operands wait here from their evaluation to their operation, while the interpreter's stack owns
@@ -43,9 +70,9 @@ static void keep_longer(Kept kept) {
     int32_t slot = int_map_get(&state.kept, kept.frame, kept.key);
     if (slot < 0) {
         if ((slot = older_free) >= 0) older_free = (int32_t)(intptr_t)older[slot];
-        else if (reserve_slot(&older, &older_capacity, older_used, sizeof *older) < 0) return;
-        else slot = older_used++;
-        int_map_put(&state.kept, kept.frame, kept.key, slot);
+        else if (reserve_slot(&older, &older_capacity, older_used, sizeof *older) == 0)
+            slot = older_used++;
+        if (int_map_put(&state.kept, kept.frame, kept.key, slot) < 0) return note_lack_of_memory();
     }
     older[slot] = kept.operand;
 }
@@ -82,7 +109,7 @@ TAP(plain) {
     Py_RETURN_TRUE;
 }
 
-TAP(quiet) {
+CHECKED_TAP(quiet, 1, 0) {
     if (!state.active) Py_RETURN_TRUE;
     Callee callee;
     if (resolve_callee(args[0], &callee) < 0) return NULL;
@@ -90,7 +117,11 @@ TAP(quiet) {
     return tap_plain(module, args + 1, count - 1);
 }
 
-TAP(keep) {
+static PyObject *tap_is_ndarray(PyObject *module, PyObject *value) {
+    return PyBool_FromLong(PyArray_CheckExact(value));
+}
+
+CHECKED_TAP(keep, 2, MOST_KEPT) {
     if (state.active) keep_operand(site_of(args[0]), args[1]);
     return Py_NewRef(args[1]);
 }
@@ -103,11 +134,12 @@ static inline int begin_site(int32_t site, PyObject *const *operands, Py_ssize_t
     return begin_operator(site, operands, count);
 }
 
-TAP(begin) {
+SITE_TAP(begin) {
     if (!state.active) return Py_NewRef(args[1]);
     int32_t site = site_of(args[0]);
     int earlier = sites[site].kept, complete = 1, status = 0;
     if (earlier) {
+        if (earlier + count - 1 > MOST_KEPT) return refuse("begin");
         PyObject *operands[MOST_KEPT];
         for (int i = 0; i < earlier; i++) {
             complete &= (operands[i] = take_operand((int64_t)site * MOST_KEPT + i)) != NULL;
@@ -121,7 +153,7 @@ TAP(begin) {
 }
 
 /* For `name += value`, where the value has to be handed back but is the second operand. */
-TAP(begin_swapped) {
+CHECKED_TAP(begin_swapped, 3, 1) {
     int failed =
         state.active && begin_operator(site_of(args[0]), (PyObject *[]){args[2], args[1]}, 2) < 0;
     return failed ? NULL : Py_NewRef(args[1]);
@@ -131,7 +163,7 @@ static PyObject *tap_end(PyObject *module, PyObject *result) {
     return state.open_calls && end_if_open(result) < 0 ? NULL : Py_NewRef(result);
 }
 
-TAP(bind) {
+SITE_TAP(bind) {
     Tracked *entry = state.active && !is_inert(args[1]) ? find_tracked(args[1]) : NULL;
     if (entry) {
         int32_t record[] = {entry->id, is_paused() ? -1 : site_constant(site_of(args[0]))};
@@ -141,19 +173,19 @@ TAP(bind) {
     return Py_NewRef(args[1]);
 }
 
-TAP(load) {
+SITE_TAP(load) {
     if (!state.active || kind_of(args[1]) < KIND_SCALAR) return Py_NewRef(args[1]);
     return new_place(site_of(args[0]), args[1], 0);
 }
 
-TAP(store) {
+SITE_TAP(store) {
     if (!state.active || kind_of(args[1]) < KIND_FOREIGN) return Py_NewRef(args[1]);
     return new_place(site_of(args[0]), args[1], 0);
 }
 
-TAP(update) { return state.active ? new_place(site_of(args[0]), args[1], 1) : Py_NewRef(args[1]); }
+SITE_TAP(update) { return state.active ? new_place(site_of(args[0]), args[1], 1) : Py_NewRef(args[1]); }
 
-TAP(truth) {
+SITE_TAP(truth) {
     PyObject *value = args[1];
     if (PyBool_Check(value) || !state.active || kind_of(value) != KIND_LIBRARY) {
         return Py_NewRef(value);
@@ -165,7 +197,7 @@ TAP(truth) {
 }
 
 /* A third argument is the function that gets the iterable, if that is meant to be `zip`. */
-TAP(iterate) {
+SITE_TAP(iterate) {
     PyObject *value = args[1];
     int kind = state.active ? kind_of(value) : KIND_PLAIN;
     int is_iterable = Py_TYPE(value)->tp_iter || PySequence_Check(value);
@@ -178,7 +210,7 @@ TAP(iterate) {
     return new_iterator(site_of(args[0]), value);
 }
 
-TAP(spread) {
+SITE_TAP(spread) {
     Callee callee = {CALLEE_QUIET};
     if (state.active && resolve_callee(args[1], &callee) < 0) return NULL;
     if (callee.action == CALLEE_QUIET) return Py_NewRef(args[1]);
@@ -189,7 +221,7 @@ static PyObject *answer_or(PyObject *answer, PyObject *value) {
     return answer || PyErr_Occurred() ? answer : Py_NewRef(value);
 }
 
-TAP(context) {
+SITE_TAP(context) {
     int is_traced = state.active && (kind_of(args[1]) == KIND_LIBRARY || find_tracked(args[1]));
     if (!is_traced || is_paused()) return Py_NewRef(args[1]);
     return answer_or(ask("context", "(OO)", args[0], args[1]), args[1]);
@@ -201,13 +233,13 @@ static PyObject *tap_adopt(PyObject *module, PyObject *function) {
     return answer_or(ask("adopt_function", "(O)", function), function);
 }
 
-TAP(settling) {
+CHECKED_TAP(settling, 2, 0) {
     if (state.open_calls) settle(args[1] == Py_None ? NULL : args[1]);
     Py_RETURN_NONE;
 }
 
 static int caller_is_tapped(void) {
-    PyFrameObject *caller = PyFrame_GetBack(PyEval_GetFrame());
+    PyFrameObject *running = PyEval_GetFrame(), *caller = running ? PyFrame_GetBack(running) : NULL;
     if (!caller) return 0;
     PyCodeObject *code = PyFrame_GetCode(caller);
     int found = 0;
@@ -227,8 +259,8 @@ TAP(leave) {
     return Py_NewRef(count ? args[0] : Py_None);
 }
 
-TAP(leaving) {
-    if (state.open_calls) Py_DECREF(tap_settling(module, args, count));
+CHECKED_TAP(leaving, 2, 0) {
+    if (state.open_calls) Py_DECREF(run_settling(module, args, count));
     return tap_leave(module, NULL, 0);
 }
 
@@ -239,6 +271,9 @@ static PyObject *py_add_site(PyObject *module, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "iiO!O", &site.form, &site.kept, &PyTuple_Type, &site.keywords,
                           &site.info)) {
         return NULL;
+    }
+    if (site.kept < 0 || site.kept >= MOST_KEPT) {
+        return PyErr_Format(PyExc_ValueError, "%d operands cannot be kept", site.kept);
     }
     if (site_count == MOST_SITES) return PyErr_Format(PyExc_ValueError, "too much code to tap");
     if (reserve_slot(&sites, &site_capacity, site_count, sizeof site) < 0) return PyErr_NoMemory();
@@ -259,7 +294,11 @@ static PyObject *py_start(PyObject *module, PyObject *arguments) {
     if (state.tracer) return PyErr_Format(PyExc_RuntimeError, "calls are already being traced");
     if (!state.recorder && !(state.recorder = PyCapsule_Import(RECORDER_API_NAME, 0))) return NULL;
     if (!(state.pins = PyList_New(0))) return NULL;
-    if (mapped_log_open(&state.log, path) < 0) return PyErr_SetFromErrno(PyExc_OSError);
+    if (mapped_log_open(&state.log, path) < 0) {
+        PyErr_SetFromErrnoWithFilename(PyExc_OSError, path);
+        Py_CLEAR(state.pins);
+        return NULL;
+    }
     state.tracer = Py_NewRef(tracer);
     state.session++;
     state.origin_ns = origin_ns;
@@ -306,6 +345,9 @@ static PyObject *py_write(PyObject *module, PyObject *arguments) {
     const char *data;
     Py_ssize_t size;
     if (!PyArg_ParseTuple(arguments, "by#", &kind, &data, &size)) return NULL;
+    if (!kind || size > UINT32_MAX) {
+        return PyErr_Format(PyExc_ValueError, "a record needs a kind, and must be under 4 GiB");
+    }
     write_record(kind, data, (size_t)size);
     Py_RETURN_NONE;
 }
@@ -321,6 +363,7 @@ static PyObject *py_remember_constant(PyObject *module, PyObject *arguments) {
 }
 
 static PyObject *py_set_device_array_type(PyObject *module, PyObject *type) {
+    if (!PyType_Check(type)) return PyErr_Format(PyExc_TypeError, "not a type");
     Py_XSETREF(state.device_array_type, (PyTypeObject *)Py_NewRef(type));
     Py_RETURN_NONE;
 }
@@ -346,6 +389,7 @@ static PyObject *py_traced_callable(PyObject *module, PyObject *arguments) {
     PyObject *function;
     int site, is_exit;
     if (!PyArg_ParseTuple(arguments, "iOp", &site, &function, &is_exit)) return NULL;
+    if (site < 0 || site >= site_count) return PyErr_Format(PyExc_ValueError, "unknown site");
     return new_callable(site, function, is_exit);
 }
 
@@ -374,6 +418,7 @@ static PyMethodDef taps[] = {
     FAST_TAP(leave),
     FAST_TAP(leaving),
     {"end", tap_end, METH_O},
+    {"is_ndarray", tap_is_ndarray, METH_O},
     {"adopt", tap_adopt, METH_O},
     {NULL},
 };
@@ -410,11 +455,8 @@ static PyObject *taps_by_name(void) {
 
 PyMODINIT_FUNC PyInit__taps(void) {
     import_array();
-    if (PyType_Ready(&PlaceType) < 0 || PyType_Ready(&IteratorType) < 0 ||
-        PyType_Ready(&CallableType) < 0) {
-        return NULL;
-    }
-    pthread_atfork(NULL, NULL, leave_parent_alone);
+    if (prepare_proxies() < 0) return NULL;
+    if (pthread_atfork(NULL, NULL, leave_parent_alone)) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition), *by_name = module ? taps_by_name() : NULL;
     if (!by_name || PyModule_AddObjectRef(module, "TAPS", by_name) < 0 ||
         PyModule_AddIntMacro(module, MOST_KEPT) < 0 ||

@@ -7,6 +7,7 @@
 #include <stdint.h>
 
 #include "actions.h"
+#include "arrays.h"
 
 #define NS_PER_S 1000000000LL
 #define LONGEST_FIELDS 80 /* the time, action, pointer and size of a row, with their commas */
@@ -135,7 +136,7 @@ static bool read_row(Text line, const char *roles, char separator, Row *row) {
 }
 
 static bool has_telling_word(Text field) {
-    for (; field.at + 4 <= field.end; field.at++) {
+    for (; field.end - field.at >= 4; field.at++) {
         uint32_t word;
         memcpy(&word, field.at, 4);
         word |= 0x20202020;
@@ -172,18 +173,25 @@ static const char *find(const char *at, const char *end, char wanted) {
 }
 
 static PyObject *parse(PyObject *module, PyObject *args) {
-    PyObject *data;
-    Py_buffer cache, out;
+    PyObject *data, *given[2];
+    Arrays arrays;
     Py_ssize_t offset, count = 0, lines = 0, foreign = 0, first_foreign = -1;
     const char *roles;
     char separator;
-    if (!PyArg_ParseTuple(args, "Snycy*w*", &data, &offset, &roles, &separator, &cache, &out)) {
+    if (!PyArg_ParseTuple(args, "SnycOO", &data, &offset, &roles, &separator, given, given + 1)) {
         return NULL;
     }
+    start_arrays(&arrays, given);
+    const KnownLane *cache = take_input(&arrays, "known_lanes", RECORDS(KnownLane), ANY_LENGTH);
+    size_t cache_mask = (size_t)arrays.length - 1;
+    require(&arrays, arrays.length && !(arrays.length & cache_mask),
+            "the length of known_lanes must be a power of two");
+    Row *rows = take_output(&arrays, "rows", RECORDS(Row), ANY_LENGTH);
+    Py_ssize_t capacity = arrays.length;
+    require(&arrays, is_within(offset, PyBytes_GET_SIZE(data) + 1), "the offset is out of range");
+    if (arrays.failed) return release_arrays(&arrays);
     const char *start = PyBytes_AS_STRING(data), *at = start + offset;
     const char *end = start + PyBytes_GET_SIZE(data);
-    size_t cache_mask = (size_t)cache.len / sizeof(KnownLane) - 1;
-    Py_ssize_t capacity = out.len / (Py_ssize_t)sizeof(Row);
 
     Py_BEGIN_ALLOW_THREADS
     const char *newline = find(at, end, '\n');
@@ -191,11 +199,11 @@ static PyObject *parse(PyObject *module, PyObject *args) {
         if (newline < at) newline = find(at, end, '\n');
         Text line = {at, find(at, newline, '\r')};
         at = line.end + (line.end + 1 == newline ? 2 : 1);
-        Row *row = (Row *)out.buf + count;
+        Row *row = &rows[count];
         row->offset = line.at - start;
         row->line = lines;
         if (*roles && read_row(line, roles, separator, row)) {
-            const KnownLane *known = (KnownLane *)cache.buf + (row->lane_key & cache_mask);
+            const KnownLane *known = &cache[row->lane_key & cache_mask];
             row->lane_id = known->key == row->lane_key ? (int32_t)known->lane_id : -1;
             count++;
         } else if (may_matter(line)) {
@@ -208,8 +216,7 @@ static PyObject *parse(PyObject *module, PyObject *args) {
     }
     Py_END_ALLOW_THREADS
     offset = Py_MIN(at, end) - start;
-    PyBuffer_Release(&cache);
-    PyBuffer_Release(&out);
+    Py_XDECREF(release_arrays(&arrays));
     return Py_BuildValue("nnnnn", count, offset, lines, foreign, first_foreign);
 }
 
@@ -227,6 +234,11 @@ static char *put_bytes(char *out, PyObject *bytes) {
     return mempcpy(out, PyBytes_AS_STRING(bytes), (size_t)PyBytes_GET_SIZE(bytes));
 }
 
+static bool is_pair_of_bytes(PyObject *pair) {
+    return PyTuple_Check(pair) && PyTuple_GET_SIZE(pair) == 2 &&
+           PyBytes_Check(PyTuple_GET_ITEM(pair, 0)) && PyBytes_Check(PyTuple_GET_ITEM(pair, 1));
+}
+
 /* The columns of the array that writer.py passes in. */
 typedef struct {
     uint64_t clock_us, action, address, nbytes, lane_id;
@@ -234,17 +246,19 @@ typedef struct {
 
 static PyObject *format(PyObject *module, PyObject *args) {
     static const char *const actions[] = {",allocate,0x", ",free,0x", ",allocate failure,0x"};
-    Py_buffer given;
-    PyObject *lanes, *text = NULL;
-    if (!PyArg_ParseTuple(args, "y*O!", &given, &PyList_Type, &lanes)) return NULL;
-    const Event *events = given.buf, *end = events + given.len / (Py_ssize_t)sizeof(Event);
+    PyObject *given, *lanes, *text = NULL;
+    Arrays arrays;
+    if (!PyArg_ParseTuple(args, "OO!", &given, &PyList_Type, &lanes)) return NULL;
+    start_arrays(&arrays, &given);
+    const Event *events = take_input(&arrays, "events", UINT64_ROWS(Event), ANY_LENGTH);
+    if (arrays.failed) goto done;
+    const Event *end = events + arrays.length;
     Py_ssize_t room = 0;
     for (const Event *event = events; event < end; event++) {
-        if (event->lane_id >= (uint64_t)PyList_GET_SIZE(lanes) || event->action - 1 > 2) {
-            PyErr_SetString(PyExc_ValueError, "an event has an unknown lane or action");
-            goto done;
-        }
+        bool is_known = event->lane_id < (uint64_t)PyList_GET_SIZE(lanes) && event->action - 1 <= 2;
+        if (!require(&arrays, is_known, "an event has an unknown lane or action")) goto done;
         PyObject *ends = PyList_GET_ITEM(lanes, event->lane_id);
+        if (!require(&arrays, is_pair_of_bytes(ends), "a lane must be a pair of bytes")) goto done;
         room += PyBytes_GET_SIZE(PyTuple_GET_ITEM(ends, 0)) + LONGEST_FIELDS +
                 PyBytes_GET_SIZE(PyTuple_GET_ITEM(ends, 1));
     }
@@ -263,7 +277,7 @@ static PyObject *format(PyObject *module, PyObject *args) {
     }
     _PyBytes_Resize(&text, out - PyBytes_AS_STRING(text));
 done:
-    PyBuffer_Release(&given);
+    Py_XDECREF(release_arrays(&arrays));
     return text;
 }
 

@@ -44,6 +44,21 @@ static void raise_again(PyObject *error) {
     PyErr_Restore(Py_NewRef(Py_TYPE(error)), error, PyException_GetTraceback(error));
 }
 
+/* Hands the pending exception to the tracer. It is raised again only if the user is to see it. */
+static void report_failure(PyObject *tracer) {
+    PyObject *error = take_exception();
+    thread.busy++;
+    state.recorder->mute();
+    PyObject *is_theirs = PyObject_CallMethod(tracer, "failed", "(O)", error);
+    PyException_SetTraceback(error, Py_None);
+    if (!is_theirs) PyErr_Clear(), state.active = 0;
+    if (is_theirs == Py_True) raise_again(error);
+    else Py_DECREF(error);
+    Py_XDECREF(is_theirs);
+    state.recorder->unmute();
+    thread.busy--;
+}
+
 /* Calls a method of the tracer. NULL comes with an exception only if the user is to see it. */
 PyObject *ask(const char *method, const char *format, ...) {
     va_list values;
@@ -57,15 +72,7 @@ PyObject *ask(const char *method, const char *format, ...) {
         PyObject *function = PyObject_GetAttrString(tracer, method);
         answer = function ? PyObject_Call(function, arguments, NULL) : NULL;
         Py_XDECREF(function);
-        if (!answer) {
-            PyObject *error = take_exception();
-            PyObject *is_theirs = PyObject_CallMethod(tracer, "failed", "(O)", error);
-            PyException_SetTraceback(error, Py_None);
-            if (!is_theirs) PyErr_Clear(), state.active = 0;
-            if (is_theirs == Py_True) raise_again(error);
-            else Py_DECREF(error);
-            Py_XDECREF(is_theirs);
-        }
+        if (!answer) report_failure(tracer);
         state.recorder->unmute();
         thread.busy--;
     }
@@ -86,8 +93,27 @@ static void postpone_interrupt(void) {
     PyErr_SetInterrupt();
 }
 
+/* Reads an answer as PyArg_Parse does, and returns whether it could. An answer of the wrong shape
+ * is a fault of the tracer's, like an exception in it. */
+int read_answer(PyObject *answer, const char *format, ...) {
+    if (!answer) return 0;
+    PyObject *packed = PyTuple_Pack(1, answer);
+    va_list places;
+    va_start(places, format);
+    int parsed = packed && PyArg_VaParse(packed, format, places);
+    va_end(places);
+    Py_XDECREF(packed);
+    if (parsed) return 1;
+    PyObject *tracer = Py_XNewRef(state.tracer);
+    if (tracer) report_failure(tracer);
+    else PyErr_Clear();
+    Py_XDECREF(tracer);
+    return 0;
+}
+
 int32_t take_number(PyObject *answer) {
-    int32_t number = answer ? (int32_t)PyLong_AsLong(answer) : -1;
+    int number;
+    if (!read_answer(answer, "i", &number)) number = -1;
     Py_XDECREF(answer);
     return number;
 }
@@ -97,18 +123,21 @@ int slow_kind(PyTypeObject *type) {
     int kind = take_number(ask("kind_of_type", "(O)", type));
     postpone_interrupt();
     if (kind < 0 || !state.pins) return KIND_PLAIN;
-    if (PyList_Append(state.pins, (PyObject *)type) == 0) {
-        int_map_put(&state.kinds, address(type), 0, kind);
-    }
+    if (PyList_Append(state.pins, (PyObject *)type) < 0) PyErr_Clear();
+    else int_map_put(&state.kinds, address(type), 0, kind); /* if that fails, it is asked again */
     return kind;
 }
 
 int32_t site_constant(int32_t site) {
     if (sites[site].session != state.session) {
-        PyObject *answer = ask("site", "(OO)", sites[site].info, PyEval_GetFrame());
-        if (!answer) return -1;
-        PyArg_ParseTuple(answer, "ii", &sites[site].constant, &sites[site].target);
-        Py_DECREF(answer);
+        PyFrameObject *frame = PyEval_GetFrame(); /* a thread that runs only C has none */
+        PyObject *answer = frame ? ask("site", "(OO)", sites[site].info, frame) : NULL;
+        int constant, target, parsed = read_answer(answer, "(ii)", &constant, &target);
+        Py_XDECREF(answer);
+        if (!parsed) return -1;
+        /* Not parsed in place: `sites` moves when Python taps more code. */
+        sites[site].constant = constant;
+        sites[site].target = target;
         sites[site].session = state.session;
     }
     return sites[site].constant;

@@ -31,11 +31,12 @@ int resolve_callee(PyObject *function, Callee *callee) {
 
     *callee = (Callee){CALLEE_QUIET};
     PyObject *answer = is_paused() ? NULL : ask("callee", "(O)", function);
-    if (!answer) return tell(NULL);
-    int scope, parsed = PyArg_ParseTuple(answer, "iiiIpp", &scope, &callee->action, &callee->target,
-                                         &callee->written, &callee->special, &callee->takes_self);
-    Py_DECREF(answer);
-    if (!parsed) return -1;
+    Callee told;
+    int scope, parsed = read_answer(answer, "(iiiIpp)", &scope, &told.action, &told.target,
+                                    &told.written, &told.special, &told.takes_self);
+    Py_XDECREF(answer);
+    if (!parsed) return tell(NULL);
+    *callee = told;
     if (scope == SCOPE_NONE || !state.pins) return 0;
     if (scope == SCOPE_OBJECT) first = address(shared = function), second = 0;
     if (PyList_Append(state.pins, shared) < 0) return -1;

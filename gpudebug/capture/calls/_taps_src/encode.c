@@ -81,26 +81,24 @@ static int put_simple(Buffer *buffer, PyObject *value) {
 
 /* `answer` is the encoded value, or that and the reason why it is not code. */
 static int put_answer(Buffer *buffer, PyObject *answer) {
-    if (!answer) {
+    PyObject *encoded, *reason = NULL;
+    int parsed = answer && PyTuple_Check(answer) ? read_answer(answer, "(SO)", &encoded, &reason)
+                                                 : read_answer(answer, "S", &encoded);
+    if (parsed) {
+        if (!buffer->reason) buffer->reason = Py_XNewRef(reason);
+        buffer_put(buffer, PyBytes_AS_STRING(encoded), PyBytes_GET_SIZE(encoded));
+    } else {
         buffer->failed = -1;
-        return PyErr_Occurred() ? -1 : 0;
     }
-    PyObject *encoded = PyTuple_Check(answer) ? PyTuple_GET_ITEM(answer, 0) : answer;
-    if (encoded != answer && !buffer->reason)
-        buffer->reason = Py_NewRef(PyTuple_GET_ITEM(answer, 1));
-    buffer_put(buffer, PyBytes_AS_STRING(encoded), PyBytes_GET_SIZE(encoded));
-    Py_DECREF(answer);
-    return 0;
+    return tell(answer);
 }
 
 /* The index in the log of a dtype or a scalar type, as the description of arrays or scalars. */
 static int32_t layout_constant(PyObject *described, int lasting) {
     int32_t index = int_map_get(&state.constants, address(described), 1);
     if (index >= 0) return index;
-    PyObject *answer = ask("layout_constant", "(O)", described);
-    if (!answer) return -1;
-    index = (int32_t)PyLong_AsLong(answer);
-    Py_DECREF(answer);
+    index = take_number(ask("layout_constant", "(O)", described));
+    if (index < 0) return -1;
     if (lasting && state.pins && PyList_Append(state.pins, described) == 0) {
         int_map_put(&state.constants, address(described), 1, index);
     }
@@ -177,6 +175,16 @@ typedef struct __attribute__((packed)) {
     uint8_t writeable, ndim;
 } ArrayHead;
 
+static int is_layout(PyObject *shape, PyObject *strides) {
+    if (!PyTuple_Check(shape) || !PyTuple_Check(strides)) return 0;
+    Py_ssize_t ndim = PyTuple_GET_SIZE(shape);
+    int fits = ndim <= UINT8_MAX && PyTuple_GET_SIZE(strides) == ndim;
+    for (Py_ssize_t i = 0; fits && i < ndim; i++) {
+        fits = PyLong_Check(PyTuple_GET_ITEM(shape, i)) && PyLong_Check(PyTuple_GET_ITEM(strides, i));
+    }
+    return fits;
+}
+
 static void put_numbers(Buffer *buffer, PyObject *tuple) {
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tuple); i++) {
         int64_t number = PyLong_AsLongLong(PyTuple_GET_ITEM(tuple, i));
@@ -200,6 +208,7 @@ static int put_new_device_array(Buffer *buffer, PyObject *array) {
     Storage *known = count == COUNT ? find_storage(address(got[MEMORY])) : NULL;
     if (count < COUNT) PyErr_Clear();
     else if (!(known && known->partial) && PyArray_DescrCheck(got[DTYPE]) &&
+             is_layout(got[SHAPE], got[STRIDES]) && PyLong_Check(got[DEVICE]) &&
              PyTypeNum_ISNUMBER(((PyArray_Descr *)got[DTYPE])->type_num)) {
         int32_t dtype = layout_constant(got[DTYPE], 1);
         Tracked *entry = dtype < 0 ? NULL : track(array, address(got[MEMORY]), 0);
@@ -245,6 +254,7 @@ static int put_new_array(Buffer *buffer, PyArrayObject *array) {
 static int put_new_scalar(Buffer *buffer, PyObject *scalar) {
     if (!PyArray_IsScalar(scalar, Number) || !PyArray_CheckAnyScalarExact(scalar)) return 0;
     PyArray_Descr *dtype = PyArray_DescrFromScalar(scalar);
+    if (!dtype) return buffer->failed = -1, 1;
     int type = dtype->type_num, size = (int)PyDataType_ELSIZE(dtype);
     Py_DECREF(dtype);
     if (!PyTypeNum_ISNUMBER(type) || has_padding(type)) return 0;

@@ -20,6 +20,7 @@ static PyObject *get_original_code(PyObject *function, void *closure) {
     PyObject *code = plain_attribute->get(function, closure);
     PyObject *original = code && original_by_address ? lookup(original_by_address, code) : NULL;
     if (original) Py_SETREF(code, Py_NewRef(original));
+    else if (PyErr_Occurred()) Py_CLEAR(code);
     return code;
 }
 
@@ -48,7 +49,8 @@ static int drop_dead_references(void) {
     for (Py_ssize_t i = 0; living && i < PyList_GET_SIZE(swapped); i++) {
         PyObject *reference = PyList_GET_ITEM(swapped, i),
                  *function = PyObject_CallNoArgs(reference);
-        if (function != Py_None && PyList_Append(living, reference) < 0) Py_CLEAR(living);
+        if (!function || (function != Py_None && PyList_Append(living, reference) < 0))
+            Py_CLEAR(living);
         Py_XDECREF(function);
     }
     if (!living) return -1;
@@ -59,7 +61,7 @@ static int drop_dead_references(void) {
 
 /* Returns 1 if the function's code is known and now has taps, 0 if Python must look for it. */
 int swap_code(PyObject *function) {
-    int status = swapped ? replace_code(function, tapped_by_address) : 0;
+    int status = swapped && PyFunction_Check(function) ? replace_code(function, tapped_by_address) : 0;
     if (status <= 0) return status;
     PyObject *reference = PyWeakref_NewRef(function, NULL);
     if (!reference || (swapped && PyList_Append(swapped, reference) < 0)) status = -1;
@@ -75,7 +77,10 @@ static PyObject *py_swap_code(PyObject *module, PyObject *function) {
 
 static PyObject *py_start_swapping(PyObject *module, PyObject *arguments) {
     PyObject *tapped, *originals;
-    if (!PyArg_ParseTuple(arguments, "OO", &tapped, &originals) || hide_code(1) < 0) return NULL;
+    if (!PyArg_ParseTuple(arguments, "O!O!", &PyDict_Type, &tapped, &PyDict_Type, &originals) ||
+        hide_code(1) < 0) {
+        return NULL;
+    }
     Py_XSETREF(tapped_by_address, Py_NewRef(tapped));
     Py_XSETREF(original_by_address, Py_NewRef(originals));
     Py_XSETREF(swapped, PyList_New(0));
@@ -87,7 +92,8 @@ static PyObject *py_stop_swapping(PyObject *module, PyObject *unused) {
     swapped = NULL;
     for (Py_ssize_t i = 0; references && i < PyList_GET_SIZE(references); i++) {
         PyObject *function = PyObject_CallNoArgs(PyList_GET_ITEM(references, i));
-        if (function != Py_None && replace_code(function, original_by_address) < 0) PyErr_Clear();
+        if (!function || (function != Py_None && replace_code(function, original_by_address) < 0))
+            PyErr_Clear();
         Py_XDECREF(function);
     }
     Py_XDECREF(references);
@@ -102,6 +108,7 @@ static PyObject *py_running_code(PyObject *module, PyObject *function) {
 }
 
 static PyObject *py_functions_by_file(PyObject *module, PyObject *objects) {
+    if (!PyList_Check(objects)) return PyErr_Format(PyExc_TypeError, "not a list");
     PyObject *by_file = PyDict_New();
     for (Py_ssize_t i = 0; by_file && i < PyList_GET_SIZE(objects); i++) {
         PyObject *function = PyList_GET_ITEM(objects, i);

@@ -103,6 +103,7 @@ static int watch_deaths(PyTypeObject *type) {
     /* Classes written in Python share one destructor, which looks for itself among the bases and
      * so cannot be replaced. Python's own types are too busy to hook, and Cython runs a finalizer
      * only from an unchanged destructor. Those types are seen when their memory is freed. */
+    if (!class_destructor()) return -1;
     PyTypeObject *base = type;
     while (base->tp_dealloc == class_destructor()) base = base->tp_base;
     int on_free = base->tp_finalize || (base != type && !strchr(base->tp_name, '.'));
@@ -117,7 +118,7 @@ static allocfunc allocators[2];
 
 static PyObject *note_birth(PyObject *object) {
     if (object && state.active && int_map_get(&hooked_types, address(Py_TYPE(object)), 0) >= 0) {
-        int_map_put(&born, address(object), 0, 0);
+        if (int_map_put(&born, address(object), 0, 0) < 0) note_lack_of_memory();
     }
     return object;
 }
@@ -131,10 +132,12 @@ static PyObject *device_born(PyTypeObject *type, Py_ssize_t items) {
 }
 
 static PyObject *py_watch_births(PyObject *module, PyObject *argument) {
+    if (!PyType_Check(argument)) return PyErr_Format(PyExc_TypeError, "not a type");
+    if (!state.tracer) return PyErr_Format(PyExc_RuntimeError, "calls are not being traced");
     PyTypeObject *type = (PyTypeObject *)argument;
     int on_device = type != &PyArray_Type;
     allocfunc hook = on_device ? device_born : host_born;
-    if (!state.tracer || watch_deaths(type) < 0) return PyErr_NoMemory();
+    if (watch_deaths(type) < 0) return PyErr_NoMemory();
     if (type->tp_alloc == hook) Py_RETURN_NONE;
     allocators[on_device] = type->tp_alloc;
     if (patch(&type->tp_alloc, hook) < 0) return PyErr_NoMemory();
@@ -150,7 +153,8 @@ static void mark_dirty(int32_t slot) {
     if (!storage->watched) return;
     storage->epoch = state.epoch;
     storage->dirty = state.used_since_untraced = 1;
-    if (storage->listed || reserve_slot(&dirty, &dirty_capacity, dirty_count, 4) < 0) return;
+    if (storage->listed) return;
+    if (reserve_slot(&dirty, &dirty_capacity, dirty_count, 4) < 0) return note_lack_of_memory();
     storage->listed = 1;
     dirty[dirty_count++] = slot;
 }
@@ -308,8 +312,10 @@ static PyObject *py_all_tracked(PyObject *module, PyObject *unused) {
     return objects;
 }
 
-static PyObject *py_get_state(PyObject *module, PyObject *key) {
-    Storage *storage = find_storage(PyLong_AsUnsignedLongLong(key));
+static PyObject *py_get_state(PyObject *module, PyObject *number) {
+    unsigned long long key = PyLong_AsUnsignedLongLong(number);
+    if (PyErr_Occurred()) return NULL;
+    Storage *storage = find_storage(key);
     return Py_NewRef(storage && storage->state ? storage->state : Py_None);
 }
 

@@ -10,6 +10,11 @@ typedef struct {
     Py_ssize_t position, length;
 } Proxy;
 
+static PyTypeObject PlaceType, IteratorType, CallableType;
+
+/* Looked up once: the frame that steps an iterator may have other builtins, or none. */
+static PyObject *builtin_iter, *builtin_next;
+
 static PyObject *spare; /* most proxies die before the next is made */
 
 static PyObject *new_proxy(PyTypeObject *type, int32_t site, PyObject *object) {
@@ -99,7 +104,7 @@ static int place_setattr(Proxy *self, PyObject *name, PyObject *value) {
     return began < 0 ? -1 : stored(began, PyObject_SetAttr(self->object, name, value));
 }
 
-PyTypeObject PlaceType = {
+static PyTypeObject PlaceType = {
     PROXY_TYPE("Place"),
     .tp_getattro = (getattrofunc)place_getattr,
     .tp_setattro = (setattrofunc)place_setattr,
@@ -109,19 +114,15 @@ PyTypeObject PlaceType = {
 
 /* An iterator logs each step over an array as indexing, and over other objects as `next`. */
 
-static PyObject *builtin(const char *name) {
-    return PyDict_GetItemString(PyEval_GetBuiltins(), name);
-}
-
 PyObject *new_iterator(int32_t site, PyObject *iterable) {
     Py_ssize_t length = -1;
     int began = 0;
     if (kind_of(iterable) == KIND_LIBRARY) {
         PyObject *answer = ask("indexed_length", "(O)", iterable);
-        if (answer) length = PyLong_AsSsize_t(answer);
+        read_answer(answer, "n", &length);
         Py_XDECREF(answer);
         if (!PyErr_Occurred() && length < 0)
-            began = begin_call(site, builtin("iter"), &iterable, 1, NULL);
+            began = begin_call(site, builtin_iter, &iterable, 1, NULL);
         if (PyErr_Occurred()) return NULL;
     }
     PyObject *iterator = conclude(began, PyObject_GetIter(iterable));
@@ -136,7 +137,7 @@ PyObject *new_iterator(int32_t site, PyObject *iterable) {
 static PyObject *iterator_next(Proxy *self) {
     int began = 0;
     if (state.active && self->length < 0) {
-        began = begin_call(self->site, builtin("next"), (PyObject *[]){self->iterator, Py_None}, 2,
+        began = begin_call(self->site, builtin_next, (PyObject *[]){self->iterator, Py_None}, 2,
                            NULL);
     } else if (state.active && self->position < self->length) {
         PyObject *index = PyLong_FromSsize_t(self->position++);
@@ -152,7 +153,7 @@ static PyObject *iterator_next(Proxy *self) {
     return NULL;
 }
 
-PyTypeObject IteratorType = {
+static PyTypeObject IteratorType = {
     PROXY_TYPE("Iterator"),
     .tp_iter = PyObject_SelfIter,
     .tp_iternext = (iternextfunc)iterator_next,
@@ -196,9 +197,19 @@ static PyObject *callable_getattr(Proxy *self, PyObject *name) {
 
 static PyObject *callable_str(Proxy *self) { return PyObject_Str(self->object); }
 
-PyTypeObject CallableType = {
+static PyTypeObject CallableType = {
     PROXY_TYPE("Callable"),
     .tp_str = (reprfunc)callable_str,
     .tp_call = (ternaryfunc)callable_call,
     .tp_getattro = (getattrofunc)callable_getattr,
 };
+
+int prepare_proxies(void) {
+    PyObject *builtins = PyImport_ImportModule("builtins");
+    int ready = builtins && (builtin_iter = PyObject_GetAttrString(builtins, "iter")) &&
+                (builtin_next = PyObject_GetAttrString(builtins, "next")) &&
+                PyType_Ready(&PlaceType) == 0 && PyType_Ready(&IteratorType) == 0 &&
+                PyType_Ready(&CallableType) == 0;
+    Py_XDECREF(builtins);
+    return ready ? 0 : -1;
+}

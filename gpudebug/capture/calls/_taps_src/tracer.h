@@ -107,6 +107,11 @@ static inline uint64_t running_frame(void) {
 #endif
 }
 
+/* Something that later records depend on could not be kept. Tracing stops at the next call. */
+static inline void note_lack_of_memory(void) {
+    if (!state.log.error) state.log.error = ENOMEM;
+}
+
 /* Makes room for item `index`. Returns -1 when out of memory. */
 static inline int reserve_slot(void *array, int32_t *capacity, int32_t index, size_t item_size) {
     if (index < *capacity) return 0;
@@ -124,6 +129,7 @@ int is_paused(void);
 int slow_kind(PyTypeObject *type);
 int32_t site_constant(int32_t site);
 int tell(PyObject *answer);
+int read_answer(PyObject *answer, const char *format, ...);
 int32_t take_number(PyObject *answer);
 PyObject *list_of(PyObject *const *items, Py_ssize_t count);
 PyObject *or_none(PyObject *object);
@@ -175,7 +181,7 @@ int encode_argument(Buffer *buffer, PyObject *value, int depth);
 int encode_result(Buffer *buffer, PyObject *value, int32_t call_id, int depth);
 
 /* proxies.c */
-extern PyTypeObject PlaceType, IteratorType, CallableType;
+int prepare_proxies(void);
 PyObject *new_place(int32_t site, PyObject *object, int augmented);
 PyObject *new_iterator(int32_t site, PyObject *iterable);
 PyObject *new_callable(int32_t site, PyObject *function, int is_exit);
