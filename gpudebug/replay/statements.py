@@ -71,7 +71,7 @@ class Statements:
                 return f"{code.path(call.target.module, name)}({code.arguments(args, call.kwargs)})"
             case Form.METHOD:
                 callee = code.operand(args[0]) if name == "__call__" else self._dot(args[0], name)
-                return f"{callee}({code.arguments(args[1:], call.kwargs)})"
+                return f"{callee}({code.arguments(args[1:], self._method_keywords(call))})"
             case Form.OPERATOR:
                 return self._operator(name, args)
             case Form.GETATTR:
@@ -84,6 +84,14 @@ class Statements:
         if call.target.form is Form.SETITEM:
             return f"{item} = {code.value(args[2])}"
         return f"del {item}" if call.target.form is Form.DELITEM else item
+
+    def _method_keywords(self, call: Call) -> tuple[tuple[str, Value], ...]:
+        """From Python 3.14, NumPy's check refuses to resize any global. The original passed it."""
+        array = call.args[0]
+        is_numpy = type(array) is Ref and self._objects[array.id].type == Named("numpy", "ndarray")
+        if call.target.name == "resize" and is_numpy and call.finished and not call.raised:
+            return tuple((dict(call.kwargs) | {"refcheck": False}).items())
+        return call.kwargs
 
     def data(self, step: Load | ArrayView | Fill | Build | Overwrite) -> list[str]:
         code = self._code

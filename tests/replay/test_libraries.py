@@ -172,8 +172,11 @@ CASES = {
         """,
         """
         a.shape = (2,2)
-        b = a.T.copy()
-        b.resize((3,3))
+        def grown(a):
+            b = a.T.copy()
+            b.resize((3,3))
+            return b
+        b = grown(a)
         a.flags.writeable = False
         try: a[0] = 1
         except ValueError: pass

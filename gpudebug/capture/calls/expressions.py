@@ -11,6 +11,7 @@ temporaries are as they were. Only variables and constants are evaluated twice.
 """
 
 import ast
+import copy
 from typing import Any
 
 from gpudebug.capture.calls import _taps
@@ -32,6 +33,15 @@ UNTRACED_ATTRIBUTES = frozenset(
     {"shape", "ndim", "size", "dtype", "itemsize", "nbytes", "strides", "base", "ctypes", "ptr"}
     | {"filename", "__class__", "__dict__", "__array_interface__", "__cuda_array_interface__"}
 )
+
+
+def _resized_variable(node: ast.Call) -> ast.Name | None:
+    """The `a` of `a.resize(...)`, if all arguments are positional and few enough to keep."""
+    match node:
+        case ast.Call(ast.Attribute(ast.Name() as array, "resize"), arguments, []):
+            is_spread = ast.Starred in map(type, arguments)
+            return array if 0 < len(arguments) < _taps.MOST_KEPT - 1 and not is_spread else None
+    return None
 
 
 class ExpressionTapper(ast.NodeTransformer):
@@ -158,6 +168,10 @@ class ExpressionTapper(ast.NodeTransformer):
         )
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
+        if array := _resized_variable(node):
+            direct = self.unguarded(self._resize, copy.deepcopy(node))
+            is_array = tap(node, "is_ndarray", reading(array, array.id))
+            return at(node, ast.IfExp(is_array, direct, self._call(node)))
         values = [*node.args, *(keyword.value for keyword in node.keywords)]
         names = [arithmetic_names(value) for value in values]
         is_spread = any(keyword.arg is None for keyword in node.keywords)
@@ -165,6 +179,20 @@ class ExpressionTapper(ast.NodeTransformer):
             return self._call(node)
         guard = self.guard(node, [name for found in names for name in found or ()], node.func)
         return at(node, ast.IfExp(guard, node, self.unguarded(self._call, node)))
+
+    def _resize(self, node: ast.Call) -> ast.expr:
+        """Calls an array's `resize` straight on its variable.
+
+        From Python 3.14, NumPy takes the bound method that a tap hands back for a second owner of
+        the array, and refuses. So that one lives only in a tuple, until `begin` has seen it.
+        """
+        method = copy.deepcopy(node.func)
+        node.func.is_callee = True  # type: ignore[attr-defined]
+        begun = max((i for i, a in enumerate(node.args) if not can_be_read_twice(a)), default=0)
+        bound, *arguments = self._operands(node, SiteForm.CALL, "", [node.func, *node.args])
+        both = at(node, ast.Tuple([bound, arguments[begun]], ast.Load()))
+        arguments[begun] = at(node, ast.Subscript(both, at(node, ast.Constant(1)), ast.Load()))
+        return tap(node, "end", at(node, ast.Call(method, arguments, [])))
 
     def _call(self, node: ast.Call) -> ast.expr:
         function, place = node.func, node

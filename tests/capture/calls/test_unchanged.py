@@ -94,7 +94,18 @@ PROGRAMS = {
         out.append(a * 2)
     """,
     "resize": """
-        a = np.arange(4); b = a + 1; b.resize(6); out = b
+        def grow(a, n):
+            b = a + 1
+            b.resize(6)
+            b.resize((n, abs(n)))
+            b.resize(len(b) + 1, n * 2, n)
+            alias = b
+            try: b.resize(1)
+            except ValueError: return alias
+        class Picture:
+            resize = property(lambda self: reads.append(1) or abs)
+        reads, picture = [], Picture()
+        out = grow(np.arange(4), 3).tolist(), picture.resize(-2), reads
     """,
     "many arguments": f"out = np.broadcast_shapes({'(1 + 1,), ' * 70})",
     "frames": """
