@@ -1,6 +1,7 @@
 """Works the timeline's canvas, in the widget or the page. Positions run from 0 to 1."""
 
 import re
+from importlib.resources import files
 
 from playwright.sync_api import expect
 
@@ -15,6 +16,16 @@ TALLEST_COLUMN = """(canvas, colour) => {
     }
     return Math.max(...counts);
 }"""
+
+# A page that has just scrolled keeps the wheel. The chart says for how long.
+CHART_SCRIPT = files("gpudebug.views").joinpath("web/chart.js").read_text()
+SCROLL_GRACE_MS = int(re.search(r"SCROLL_GRACE_MS = (\d+)", CHART_SCRIPT)[1])
+WATCH_SCROLLING = """() => {
+    if (window.lastScrollAt) return;
+    window.lastScrollAt = performance.now();
+    document.addEventListener('scroll', event => window.lastScrollAt = event.timeStamp, true);
+}"""
+SCROLLING_HAS_ENDED = "grace => performance.now() - window.lastScrollAt > grace"
 
 
 class ChartDriver:
@@ -48,8 +59,10 @@ class ChartDriver:
 
     def wheel(self, position, pixels):
         before = self.canvas.get_attribute("aria-label")
+        self.page.evaluate(WATCH_SCROLLING)
         self.hover(position)
-        self.page.wait_for_timeout(400)  # a page that has just scrolled keeps the wheel
+        self.page.evaluate("new Promise(requestAnimationFrame)")  # scroll events come with a frame
+        self.page.wait_for_function(SCROLLING_HAS_ENDED, arg=SCROLL_GRACE_MS)
         self.page.mouse.wheel(0, pixels)
         expect(self.canvas).not_to_have_attribute("aria-label", before)
 

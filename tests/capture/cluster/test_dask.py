@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 import time
 from contextlib import contextmanager
 
@@ -27,6 +28,19 @@ LOCAL = {
     "scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"},
     "silence_logs": logging.CRITICAL,
 }
+WAIT_FOR_VITALS_OF_B = """\
+import threading
+from gpudebug.capture.vitals import registry
+heard = threading.Event()
+def listen(vital):
+    if vital.worker == "b":
+        heard.set()
+registry.subscribe(listen)
+try:
+    assert heard.wait(timeout=60)
+finally:
+    registry.unsubscribe(listen)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -148,9 +162,10 @@ def test_task_keys_are_the_same_as_without_a_recording(client):
 
 def test_tasks_that_run_at_once_on_one_worker_are_told_apart(client):
     def churn(nbytes):
+        in_step = vars(distributed.get_worker()).setdefault("in_step", threading.Barrier(2))
         for _ in range(50):
             np.empty(nbytes, np.uint8)
-            time.sleep(0.001)
+            in_step.wait(timeout=60)
 
     with recorded(client) as rec:
         sizes = {"left": 1111, "right": 2222}
@@ -296,7 +311,7 @@ def test_the_magic_names_the_cell_that_a_task_came_from(client, cluster, kernel)
         reply = kernel.ok("%%trace_alloc --dask client -o rec\nclient.submit(spread).result()")
         assert f"in task spread, In[{defined.count}] line 2" in reply.text
         assert "5 << 20" in kernel.eval("rec.by_line().query('worker != \"\"').source.sum()")
-        assert "Worker b" in kernel.ok("%%vitals --dask client\nimport time; time.sleep(1.5)").text
+        assert "Worker b" in kernel.ok(f"%%vitals --dask client\n{WAIT_FOR_VITALS_OF_B}").text
     finally:
         kernel.ok("client.close()")
 
