@@ -10,7 +10,7 @@ GPU_EXTRA := $(if $(CUDA),[cuda$(CUDA)])
 # The tests use the real CuPy and RMM wheels with or without a GPU.
 TEST_CUDA := $(or $(CUDA),13)
 
-.PHONY: demo lab test test-gpu test-matrix lint bench notebooks clean
+.PHONY: demo lab test test-gpu test-sanitizers test-matrix lint bench notebooks clean
 
 demo: $(VENV)/installed  ## trace a small workload, on the GPU if there is one
 	$(BIN)/gpudebug demo
@@ -24,6 +24,9 @@ test: $(VENV)/dev  ## everything that needs no GPU
 
 test-gpu: $(VENV)/dev  ## the CuPy, RMM and PyTorch tests on a real device
 	GPUDEBUG_TEST_GPU=1 $(BIN)/pytest -m "cupy or gpu" $(ARGS)
+
+test-sanitizers: $(VENV)/dev  ## the tests of the C modules under AddressSanitizer and UBSan
+	$(BIN)/python -m tests.sanitizers $(ARGS)
 
 test-matrix: $(VENV)/dev  ## the built wheel in clean environments
 	$(BIN)/python -m tests.matrix $(ARGS)

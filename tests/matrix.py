@@ -1,6 +1,7 @@
 """Tests gpudebug as installed into clean environments: `python -m tests.matrix [NAME...]`.
 
-It downloads packages, and needs each Python on the PATH.
+It downloads packages, and needs each Python on the PATH. PyTorch, RMM and Dask are not installed,
+so their tests are skipped. The names are those of ENVIRONMENTS, and `binder`.
 """
 
 import os
@@ -12,16 +13,23 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 TEST_TOOLS = ["pytest", "pytest-timeout", "hypothesis", "ipykernel", "pexpect", "nbclient"]
+TEST_TOOLS += ["cloudpickle", "scipy"]
 OLDEST = ["numpy==1.26.*", "pandas==2.1.*", "pyarrow==15.*", "matplotlib==3.8.*", "ipython==8.*"]
-# Name -> Python, and what to install beside gpudebug.
+# Name -> Python, and what to install beside gpudebug. The oldest Python gets the oldest libraries.
 ENVIRONMENTS = {
-    "oldest": ("python3.11", [*OLDEST, "ipykernel==6.*", "cupy-cuda13x==13.6.*"]),
-    "newest": ("python3.13", ["cupy-cuda13x"]),
+    "3.11": ("python3.11", [*OLDEST, "ipykernel==6.*", "cupy-cuda13x==13.6.*"]),
+    "3.12": ("python3.12", ["cupy-cuda13x"]),
+    "3.13": ("python3.13", ["cupy-cuda13x"]),
+    "3.14": ("python3.14", ["cupy-cuda13x"]),
 }
 TESTS = [
+    "tests/analysis/tensors",
     "tests/capture",
+    "tests/heap",
     "tests/libraries",
     "tests/magics",
+    "tests/native",
+    "tests/replay",
     "tests/store",
     "tests/project/test_docs.py",
 ]
@@ -55,11 +63,37 @@ def run_binder_steps(folder):
     subprocess.run(["jupyter", "execute", "notebooks/tour.ipynb"], **options)
 
 
-if __name__ == "__main__":
-    for chosen in sys.argv[1:] or [*ENVIRONMENTS, "binder"]:
+def can_run(python):
+    """Tries it, since a version manager leaves names on the PATH that lead nowhere."""
+    return (
+        shutil.which(python) and not subprocess.run([python, "-V"], capture_output=True).returncode
+    )
+
+
+def main(names):
+    pythons = {name: python for name, (python, _) in ENVIRONMENTS.items()} | {"binder": "python3"}
+    names = names or list(pythons)
+    if unknown := [name for name in names if name not in pythons]:
+        return f"Unknown environment: {', '.join(unknown)}. Choose from {', '.join(pythons)}."
+    if missing := [name for name in names if not can_run(pythons[name])]:
+        return (
+            f"Not on the PATH: {', '.join(pythons[name] for name in missing)}. Install what is "
+            'missing, or name the environments to test, as in: make test-matrix ARGS="3.11 binder"'
+        )
+    failed = []
+    for name in names:
         with tempfile.TemporaryDirectory() as scratch:
-            print(f"== {chosen}", flush=True)
-            if chosen == "binder":
-                run_binder_steps(Path(scratch))
-            else:
-                run_tests(chosen, Path(scratch))
+            print(f"== {name}", flush=True)
+            try:
+                if name == "binder":
+                    run_binder_steps(Path(scratch))
+                else:
+                    run_tests(name, Path(scratch))
+            except subprocess.CalledProcessError as error:
+                print(error, flush=True)
+                failed.append(name)
+    return f"Failed: {', '.join(failed)}" if failed else None
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,89 @@
+"""Tests the C under AddressSanitizer and UBSan: `python -m tests.sanitizers [PYTEST ARG...]`.
+
+It builds and tests a copy of the checkout, so the ordinary build stays as it is. Every process
+writes its reports to one folder. A report there fails the run, even if every test has passed.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+TESTS = [
+    "tests/native",
+    "tests/capture/calls",  # _taps
+    "tests/capture/test_hazards.py",  # _recorder, and the next three
+    "tests/libraries/numpy",
+    "tests/libraries/cupy",
+    "tests/libraries/rmm",
+    "tests/heap",  # _graph
+    "tests/analysis/memory",  # _ledger
+    "tests/analysis/timeline",  # _scan
+    "tests/analysis/tensors/test_statistics.py",  # _statistics
+    "tests/formats/rmm",  # _rows
+    "tests/formats/test_torch_snapshot.py",  # _plain_pickle
+    "tests/formats/test_damaged_files.py",
+]
+# NumPy reuses a temporary only if it knows every frame of the C stack, and the sanitizer adds one.
+LEFT_OUT = "not reused_temporary and not reusing_a_temporary"
+SANITIZE = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+BUILD_VARIABLES = {
+    "CC": "gcc",
+    "GPUDEBUG_OPTIMIZE": "1",
+    "CFLAGS": f"{SANITIZE} -g -fno-omit-frame-pointer -fno-wrapv",
+    # GCC's shared UBSan ignores log_path when it is loaded beside AddressSanitizer.
+    "LDFLAGS": f"{SANITIZE} -static-libubsan -Wl,--exclude-libs,ALL",
+}
+ASAN_OPTIONS = [
+    "detect_leaks=0",  # Python does not free everything at exit
+    "allocator_may_return_null=1",  # tests ask for more memory than there is
+    "handle_segv=0",  # tests crash on purpose, and expect the signal
+    "malloc_context_size=4",
+]
+# The one message that reports no error: the refusal that `allocator_may_return_null` allows.
+REFUSED_ALLOCATION = re.compile(r"==\d+==WARNING: AddressSanitizer failed to allocate .*\n")
+
+
+def build_copy(copy):
+    left_out = shutil.ignore_patterns(".*", "build", "dist", "*.so", "*.egg-info")
+    shutil.copytree(ROOT, copy, ignore=left_out)
+    command = [sys.executable, "setup.py", "-q", "build_ext", "--inplace", "--parallel=2"]
+    subprocess.run(command, cwd=copy, env=os.environ | BUILD_VARIABLES, check=True)
+
+
+def run_variables(copy, reports):
+    # The runtime must be loaded first. It needs libstdc++ by then, for libraries that throw.
+    libraries = [
+        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    return os.environ | {
+        "LD_PRELOAD": " ".join(libraries),
+        "ASAN_OPTIONS": ":".join([*ASAN_OPTIONS, f"log_path={reports}/address"]),
+        "UBSAN_OPTIONS": f"print_stacktrace=1:log_path={reports}/undefined",
+        "PYTHONMALLOC": "malloc",  # so that Python's objects are checked too
+        "PYTHONPATH": str(copy),
+    }
+
+
+def main(arguments):
+    with tempfile.TemporaryDirectory() as scratch:
+        copy, reports = Path(scratch, "checkout"), Path(scratch, "reports")
+        reports.mkdir()
+        build_copy(copy)
+        command = [sys.executable, "-m", "pytest", "-q", "-n", "2", "--dist", "loadfile"]
+        command += ["-k", LEFT_OUT]
+        variables = run_variables(copy, reports)
+        status = subprocess.call([*command, *(arguments or TESTS)], cwd=copy, env=variables)
+        texts = [path.read_text(errors="replace") for path in sorted(reports.iterdir())]
+    found = [text for text in texts if REFUSED_ALLOCATION.sub("", text)]
+    print(*found, f"Sanitizer reports: {len(found)}", sep="\n")
+    return 1 if found or status else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
