@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -10,11 +11,12 @@ import pandas as pd
 
 from gpudebug.capture import history, session, survivors
 from gpudebug.capture.muting import muted
-from gpudebug.capture.options import Options
+from gpudebug.capture.options import NAMES, LogTarget, Options
 from gpudebug.capture.session import Session
 from gpudebug.errors import NotFoundError, UsageError
 from gpudebug.formats import registry
 from gpudebug.heap import releasing, search
+from gpudebug.keywords import checked_keywords
 from gpudebug.recording import PathLike, Recording
 from gpudebug.store import cache, folder
 from gpudebug.store.trace import Trace
@@ -30,13 +32,64 @@ class record:
             train()
         print(rec.report())
 
-    The keywords are the magics' flags: `api=True` also records calls, `tensors=True` their
-    tensors, `log_file=` writes an RMM log, and `dask=` adds a client's workers. With `save=`, the
-    recording is saved there when the block ends, however it ends.
+    `rec` is a `Recording`. A size is a number of bytes, or text such as "100MB" or "2GiB".
+
+    Parameters
+    ----------
+    save
+        Save the recording to this path when the block ends, however it ends.
+    log_file
+        Write an RMM log as the code runs: a path, an open text file, or a list of them.
+        True stands for the path in GPUDEBUG_LOG_FILE.
+    auto_flush
+        Flush the RMM log after each event.
+    dask
+        Also record the workers of this Dask client.
+    api
+        Also record NumPy and CuPy calls, for `rec.calls` and `rec.export_replay`. Calls in
+        your functions are traced, but not those written directly in the `with` block.
+    max_calls
+        Stop tracing calls after this many. The code runs on.
+    max_saved_bytes
+        Stop tracing calls once their saved inputs reach this size.
+    tensors
+        Also record calls and the statistics of their tensors, which finds the first NaN.
+        `stop_on_nan` and the `keep` options turn this on.
+    stop_on_nan
+        Raise `NonFiniteError` at the call that produces the first NaN or inf.
+    keep
+        Keep the values of the tensors of calls with these names, for `rec.tensor`.
+    keep_line
+        Keep those of the calls on these lines.
+    keep_every
+        Keep those of every N-th call.
+    keep_all
+        Keep those of every call.
+    tensor_budget
+        Keep at most this size of values on disk.
     """
 
-    def __init__(self, *, save: PathLike | None = None, **options: Any) -> None:
-        self._options = Options.from_keywords(options)
+    @checked_keywords
+    def __init__(
+        self,
+        *,
+        save: PathLike | None = None,
+        log_file: LogTarget | Sequence[LogTarget] | bool | None = None,
+        auto_flush: bool = False,
+        dask: Any = None,
+        api: bool = False,
+        max_calls: int = 2_000_000,
+        max_saved_bytes: int | str = "2GiB",
+        tensors: bool = False,
+        stop_on_nan: bool = False,
+        keep: str | Sequence[str] = (),
+        keep_line: int | Sequence[int] = (),
+        keep_every: int = 0,
+        keep_all: bool = False,
+        tensor_budget: int | str = "1GiB",
+    ) -> None:
+        # Every keyword but `save` is a field of Options, with the same name and default.
+        self._options = Options(**{name: v for name, v in locals().items() if name in NAMES})
         self._save = None if save is None else Path(save).expanduser().absolute()
         self._running: list[Session] = []
 
@@ -71,14 +124,20 @@ class record:
 
 
 def check_destination(path: Path) -> None:
-    """Better to hear of a mistyped path before a long run than after it."""
+    """Raises if nothing can be saved at `path`, so that this is known before a long run."""
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         problem = "it is a folder" if path.is_dir() else f"{path.parent} is not a writable folder"
         raise UsageError(f"Cannot save to {path}: {problem}.")
 
 
 def last() -> Recording:
-    """The latest recording of this process: the running one, if there is one."""
+    """The latest recording of this process, or the running one if there is one.
+
+    Raises
+    ------
+    NotFoundError
+        If nothing has been recorded yet.
+    """
     source: Session | Trace | None = next(reversed(session.active), None)
     if (source := source or next(history.recent(), None)) is None:
         raise NotFoundError("Nothing has been recorded yet. Put %%trace_alloc on a cell first.")
@@ -86,7 +145,13 @@ def last() -> Recording:
 
 
 def recover() -> Recording:
-    """The latest recording that a dead process left unfinished, whole up to its last event."""
+    """The latest recording that a dead process left unfinished, whole up to its last event.
+
+    Raises
+    ------
+    NotFoundError
+        If the cache holds no unfinished recording.
+    """
     if (entry := next(cache.unfinished(), None)) is None:
         raise NotFoundError(f"There is no unfinished recording in {cache.root()}.")
     with muted():
@@ -94,19 +159,63 @@ def recover() -> Recording:
 
 
 def load(path: PathLike) -> Recording:
-    """Opens a saved recording, or another tool's file or folder. It executes nothing."""
+    """Opens a saved recording, or another tool's file or folder. It executes nothing.
+
+    Parameters
+    ----------
+    path
+        A saved recording, an RMM log, a PyTorch memory snapshot, a log of vitals or of
+        MindSpore, a `.npy` or `.npz` file, or a file or folder of tensor dumps.
+
+    Raises
+    ------
+    NotFoundError
+        If there is no such file or folder.
+    FormatError
+        If the file is damaged, or in no format that gpudebug reads.
+    """
     with muted():
         return Recording(registry.load(Path(path).expanduser()))
 
 
 def holders() -> pd.DataFrame:
-    """The live buffers of CuPy, NumPy, PyTorch and RMM, largest first, each with its holder."""
+    """A row per live buffer of the array libraries, largest first, with what holds it.
+
+    Columns
+    -------
+    worker, device, allocator, memory
+        The memory space, such as "", "cuda:0", "cupy" and "device".
+    nbytes, address
+        The whole buffer.
+    kind
+        What holds it: "variable", "view", "history", "traceback", "cycle", "cache" or "unknown".
+    path
+        The shortest way to reach it, such as `model.cache['k'][3]`.
+    also_held_by
+        Other variables, outputs and tracebacks that lead to it.
+    view_bytes
+        For a view, the bytes that it shows.
+    filename, lineno, source
+        The line that made it, if a recording saw that.
+    """
     with muted():
         return search.holders(traces=survivors.sources())
 
 
 def release(*, dry_run: bool = False) -> releasing.Release:
-    """Lets go of arrays that no variable of yours holds, and returns idle pool blocks."""
+    """Lets go of arrays that no variable of yours holds, and returns idle pool blocks.
+
+    Parameters
+    ----------
+    dry_run
+        Only tell what would be released.
+
+    Returns
+    -------
+    Release
+        Has `freed_bytes`, of the arrays that are gone, and `returned_bytes`, which the GPU
+        driver got back. Printing it gives the details.
+    """
     with muted():
         return releasing.release(traces=survivors.sources(), dry_run=dry_run)
 
@@ -118,7 +227,21 @@ def diff(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> "Diff":
-    """Which lines grew, and which tensors differ, between two recordings or files."""
+    """Which lines grew, and which tensors differ, between two runs.
+
+    Parameters
+    ----------
+    before, after
+        Each is a recording, or a path that `load` opens.
+    rtol, atol
+        Values agree within `atol + rtol * abs(before)`. By default the tolerances suit each
+        pair's dtypes and operation.
+
+    Returns
+    -------
+    Diff
+        Printing it gives the verdict. Its tables `lines` and `tensors` have the details.
+    """
     from gpudebug.views.diff import diff as diff_traces
 
     traces = [

@@ -1,4 +1,4 @@
-"""The object that users hold: a thin face on a trace."""
+"""The `Recording` that users hold. Its docstrings are what `help()` shows them."""
 
 import os
 from collections.abc import Callable
@@ -14,15 +14,18 @@ from gpudebug.analysis.tensors import nonfinite
 from gpudebug.analysis.tensors.table import overflows_table, tensors_table
 from gpudebug.capture.muting import muted
 from gpudebug.capture.session import Session
+from gpudebug.keywords import checked_keywords
 from gpudebug.store import archive
 from gpudebug.store.tensors.arrays import tensor_array
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_count
 from gpudebug.views.export import export
+from gpudebug.views.findings import findings_table
 from gpudebug.views.report import report_html
 from gpudebug.views.text import report_text
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
     from gpudebug.replay.export import ReplayExport
@@ -36,105 +39,399 @@ T = TypeVar("T")
 class Recording:
     """Allocations, vitals, log records, calls and tensors on one clock.
 
-    Get one from a magic's `-o NAME`, `record()`, `last()`, `recover()` or `load()`. While it is
-    still running, each table shows what has happened so far.
+    Get one from a magic's `-o NAME`, `record()`, `last()`, `recover()` or `load()`. Start with
+    `report()`, or with `findings`, which is the same as a table. The tables are pandas DataFrames,
+    and `help(Recording)` lists their columns. Times are nanoseconds from the recording's start.
+    While it is still running, each table shows what has happened so far.
     """
 
     def __init__(self, source: Trace | Session) -> None:
         self._source = source
         self._tables: dict[object, pd.DataFrame] = {}
 
+    @property
+    def findings(self) -> pd.DataFrame:
+        """A row per thing that the report says, most important first.
+
+        A healthy run has only notes. Where a column does not apply, it holds "" or NA.
+
+        Columns
+        -------
+        severity
+            "error", "warning" or "note".
+        kind
+            What it is about, such as "nan", "out_of_memory", "growth", "crash" or "not_checked".
+        message, next_step
+            The report's whole text for it, and what to do about it.
+        filename, lineno
+            The line of yours that it is about.
+        op, call_id
+            The call that it is about, as in `calls` and `tensors`.
+        step
+            The training step, such as a dump's iteration.
+        """
+        return self._table(findings_table)
+
     # Memory.
 
     def summary(self, by: str = "space") -> pd.DataFrame:
-        """A row per memory space; per `"pool"`; or per `"device"`, over all its allocators."""
+        """The peak and the totals of each memory space.
+
+        Parameters
+        ----------
+        by
+            A row per "space"; per "pool", which adds that column; or per "device", which takes
+            its allocators together and has no column for them.
+
+        Columns
+        -------
+        worker, device, allocator, memory
+            The memory space, such as "", "cuda:0", "cupy" and "device".
+        start_bytes, peak_bytes, end_bytes
+            What was live at the start, at the highest point and at the end.
+        allocations, frees, failures
+            Counts of events.
+        peak_seq
+            The event that reached the peak, or -1 if the peak was at the start.
+        reserved_bytes, peak_reserved_bytes
+            What the pools held from the driver, at the end and at most.
+        unattributed_bytes
+            The pools' own count minus `end_bytes`. It is 0 unless something went unseen.
+        """
         return self._call(usage.summary, by)
 
     def by_line(self) -> pd.DataFrame:
-        """A row per memory space and line. `peak_bytes` is what it held at the space's peak."""
+        """A row per memory space and line, with each space's largest lines first.
+
+        Columns
+        -------
+        worker, device, allocator, memory
+            The memory space, such as "", "cuda:0", "cupy" and "device".
+        filename, lineno, function, source
+            The innermost line of your own code. A cell's filename is like "In[3]".
+        allocations, total_bytes
+            All that the line allocated.
+        peak_bytes, end_bytes
+            How much of that was live at the space's peak, and at the end.
+        """
         return self._call(usage.by_line)
 
     def churn(self) -> pd.DataFrame:
-        """The lines whose blocks were freed within 10 ms, those with the most first."""
+        """The lines whose blocks were freed within 10 ms, those with the most first.
+
+        Columns
+        -------
+        worker, device, allocator, memory
+            The memory space, such as "", "cuda:0", "cupy" and "device".
+        filename, lineno, source
+            The line that allocated the memory. A cell's filename is like "In[3]".
+        allocations
+            How many blocks the line allocated in all.
+        short_lived, short_lived_bytes, mean_lifetime_ns
+            The number, total size and mean lifetime of those freed within 10 ms.
+        """
         return self._call(usage.churn)
 
     @property
     def events(self) -> pd.DataFrame:
-        """A row per allocation, free and failed allocation."""
+        """A row per allocation, free and failed allocation, in order.
+
+        Columns
+        -------
+        seq, time_ns
+            The event's number, and its time.
+        action
+            "allocate", "free" or "failure".
+        address, nbytes, requested_bytes
+            Where the block is, what the allocator set aside, and what was asked for.
+        block_id, call_id
+            The row of `blocks`, and the traced call that was running.
+        worker, device, allocator, memory
+            The memory space, such as "", "cuda:0", "cupy" and "device".
+        pool, stream, thread, task
+            The pool, the CUDA stream, the thread and the Dask task.
+        filename, lineno, source
+            The line that allocated the memory. A cell's filename is like "In[3]".
+        """
         return self._table(blocks.events_table)
 
     @property
     def blocks(self) -> pd.DataFrame:
-        """A row per block's lifetime, by `block_id`."""
+        """A row per block of memory, from its allocation to its free, indexed by `block_id`.
+
+        Columns
+        -------
+        block_id
+            What `stack` takes.
+        address, nbytes, requested_bytes
+            Where the block is, what the allocator set aside, and what was asked for.
+        alloc_seq, free_seq, alloc_time_ns, free_time_ns, lifetime_ns
+            The events and times of its allocation and free; NA outside the recording.
+        live
+            Whether it was still allocated at the end.
+        call_id, stack_id
+            The traced call and the Python stack that allocated it.
+        worker, device, allocator, memory
+            The memory space, such as "", "cuda:0", "cupy" and "device".
+        pool, stream, thread, task
+            The pool, the CUDA stream, the thread and the Dask task.
+        filename, lineno, source
+            The line that allocated the memory. A cell's filename is like "In[3]".
+        """
         return self._table(blocks.blocks_table)
 
     def stack(self, block_id: int) -> pd.DataFrame:
-        """The Python stack that allocated a block, outermost frame first."""
+        """The Python stack that allocated a block, outermost frame first.
+
+        Parameters
+        ----------
+        block_id
+            A value of that column of `blocks` or `events`.
+
+        Columns
+        -------
+        filename, lineno, function, source
+            Where the frame was.
+        user
+            Whether that is your own code, and not a library's.
+        """
         return self._call(blocks.block_stack, block_id)
 
     @property
     def segments(self) -> pd.DataFrame:
-        """A row per segment that PyTorch's allocator held at the end."""
+        """A row per segment that PyTorch's allocator held at the end.
+
+        Columns
+        -------
+        worker, device, allocator, memory
+            The memory space, such as "", "cuda:0", "cupy" and "device".
+        pool_id, address, total_bytes, stream, expandable
+            The segment. Mapped pages of an expandable one that touch count as one segment.
+        used_bytes, free_bytes, largest_free_bytes
+            The bytes in blocks, the bytes between them, and the largest gap.
+        blocks
+            How many blocks are live in it.
+        filename, lineno, source
+            The line that allocated its largest block.
+        """
         return self._table(segments.segments_table)
 
-    def assert_peak_below(self, limit: int | str, **space: str) -> None:
-        """Fails with the lines behind the peak. `device=` and the like choose memory spaces."""
+    @checked_keywords
+    def assert_peak_below(
+        self,
+        limit: int | str,
+        *,
+        worker: str | None = None,
+        device: str | None = None,
+        allocator: str | None = None,
+        memory: str | None = None,
+    ) -> None:
+        """Raises AssertionError, with the lines behind the peak, unless it is below `limit`.
+
+        Each device is checked, with its allocators together unless `allocator` names one.
+
+        Parameters
+        ----------
+        limit
+            A number of bytes, or text such as "2GiB".
+        worker, device, allocator, memory
+            Only memory spaces with these values, as `summary()` lists them.
+        """
         __tracebackhide__ = True
+        space = _given(worker=worker, device=device, allocator=allocator, memory=memory)
         self._call(assertions.assert_peak_below, limit, **space)
 
-    def assert_no_leaks(self, tolerance: int | str = 0, **space: str) -> None:
-        """Fails with the lines whose blocks were allocated and not freed."""
+    @checked_keywords
+    def assert_no_leaks(
+        self,
+        tolerance: int | str = 0,
+        *,
+        worker: str | None = None,
+        device: str | None = None,
+        allocator: str | None = None,
+        memory: str | None = None,
+    ) -> None:
+        """Raises AssertionError, with their lines, if blocks were allocated and not freed.
+
+        Parameters
+        ----------
+        tolerance
+            How much may stay: a number of bytes, or text such as "1MiB".
+        worker, device, allocator, memory
+            Only memory spaces with these values, as `summary()` lists them.
+        """
         __tracebackhide__ = True
+        space = _given(worker=worker, device=device, allocator=allocator, memory=memory)
         self._call(assertions.assert_no_leaks, tolerance, **space)
 
     # Vitals, log records, calls and tensors.
 
     @property
     def vitals(self) -> pd.DataFrame:
-        """A row per value that a vital took."""
+        """A row per value that a vital took, in order of time.
+
+        Columns
+        -------
+        time_ns, worker
+            When it was set, and on which Dask worker, if any.
+        name, attr
+            The vital.
+        value, number
+            The value as it was set, and as a float, which is NaN if it is no number.
+        sampled
+            True if gpudebug sampled it, and False if the code set it.
+        """
         return self._table(vitals.vitals_table)
 
     @property
     def logs(self) -> pd.DataFrame:
-        """A row per log record and Python warning."""
+        """A row per log record and Python warning.
+
+        Columns
+        -------
+        time_ns, worker, pid, thread
+            When it was logged, and by which Dask worker, process and thread.
+        level, submodule, message
+            The record. Python's warnings have the submodule "PYTHON".
+        filename, lineno, function
+            Where it was logged.
+        """
         return self._table(logs.logs_table)
 
     @property
     def calls(self) -> pd.DataFrame:
-        """A row per traced call, by `call_id`, with its line of replay code."""
+        """A row per traced call, indexed by `call_id`. It needs `%%trace_api` or `api=True`.
+
+        Columns
+        -------
+        call_id, op, code
+            The call's number, its name, such as "numpy.exp", and its line in a replay.
+        filename, lineno, source, thread
+            Where it was made.
+        shapes, dtypes
+            Those of its arrays, as "inputs -> outputs".
+        time_ns, duration_ns
+            Time on the host; a kernel may run for longer. No duration: it never returned.
+        allocated_bytes
+            All that it allocated, freed or not.
+        exception
+            The type and message, if it raised.
+        snapshot
+            Why a replay does not run it, if it does not.
+        """
         from gpudebug.replay.table import calls_table
 
         return self._table(calls_table)
 
     @property
     def tensors(self) -> pd.DataFrame:
-        """A row per input or output of a call, with its statistics."""
+        """A row per input or output of a call, from `%%trace_tensors`, `tensors=True` or a dump.
+
+        Columns
+        -------
+        op, call_id, time_ns, module, rank
+            The call, its PyTorch module or its full name in a dump, and a dump's rank.
+        io, slot
+            "input" or "output", and which of them, from 0.
+        step
+            A dump's iteration. In a traced run, how often this call ran before on its line.
+        filename, lineno, source
+            Where the call was made.
+        dtype, shape, device, nbytes, layout
+            The tensor. `layout` is a dump's device format, or "" for row-major.
+        min, max, mean, l2_norm
+            Statistics of the finite values; for complex numbers, of their magnitudes.
+        nan_count, posinf_count, neginf_count, zero_count
+            How many values are NaN, inf, -inf and zero.
+        kept
+            Whether `tensor` can give its values.
+        file, note
+            The dump file, and why a tensor was not measured or converted.
+        """
         return self._table(tensors_table)
 
     def tensor(self, label: int) -> NDArray[Any]:
-        """The values of the row of `tensors` with this index label, in their logical layout."""
+        """The values of a kept tensor, as a NumPy array in their logical layout.
+
+        Parameters
+        ----------
+        label
+            The index label of a row of `tensors` whose `kept` is true.
+        """
         return self._call(tensor_array, label)
 
     def first_nonfinite(self) -> "pd.Series[Any] | None":
-        """The row of `tensors` where NaN or inf was first produced."""
+        """Where NaN or inf was first produced, or else where it came in with an input.
+
+        Returns
+        -------
+        pandas.Series or None
+            The row of `tensors`, named by its label, with `first_index`, the `input_values` at
+            that index, and an `explanation` in words. None if neither was found.
+        """
         return self._call(nonfinite.first_nonfinite)
 
     @property
     def overflows(self) -> pd.DataFrame:
-        """A row per overflow that an Ascend dump's Opdebug files report."""
+        """A row per overflow that an Ascend dump's Opdebug files report.
+
+        Columns
+        -------
+        file, slot, rank, step
+            Where the record was read from.
+        unit, stream_id, task_id, status
+            The unit that overflowed, such as "AI Core", its task, and its status bits.
+        module
+            The dumped operator with that stream and task, if there is one.
+        record
+            The whole decoded record, as a dictionary.
+        """
         return self._table(overflows_table)
 
     # Views.
 
     def report(self) -> str:
-        """The verdict, the peaks and the lines behind them, as text."""
+        """The verdict, the peaks and the lines behind them, as text. See also `findings`."""
         return self._call(report_text)
 
-    def plot(self, **options: Any) -> "Figure":
-        """The timeline. Options: `x`, `by`, `stream`, `thread`, `least_bytes`, `ax`, `device`..."""
+    @checked_keywords
+    def plot(
+        self,
+        *,
+        x: str | None = None,
+        by: str | None = None,
+        stream: int | None = None,
+        thread: int | None = None,
+        least_bytes: int | str = 0,
+        ax: "Axes | None" = None,
+        worker: str | None = None,
+        device: str | None = None,
+        allocator: str | None = None,
+        memory: str | None = None,
+    ) -> "Figure":
+        """Draws live memory over time, and returns the matplotlib figure.
+
+        Parameters
+        ----------
+        x
+            "time" or "event". The default is time, if the recording has timestamps.
+        by
+            What the colours tell apart: "line", "size", "stream", "thread" or "task".
+        stream, thread
+            Only blocks of this stream or thread, as `blocks` lists them.
+        least_bytes
+            Only blocks of at least this size: a number of bytes, or text such as "1MiB".
+        ax
+            Axes to draw on, instead of a new figure.
+        worker, device, allocator, memory
+            The memory space to draw, as `summary()` lists it.
+        """
         from gpudebug.views.plot import plot
 
-        return self._call(plot, **options)
+        space = _given(worker=worker, device=device, allocator=allocator, memory=memory)
+        return self._call(
+            plot, x=x, by=by, stream=stream, thread=thread, least_bytes=least_bytes, ax=ax, **space
+        )
 
     def show(self) -> "View | None":
         """Displays the report and the widget. Outside a notebook, prints the report."""
@@ -144,7 +441,10 @@ class Recording:
 
     @property
     def selection(self) -> pd.DataFrame:
-        """The blocks that a click or a drag in this recording's widget listed."""
+        """The rows of `blocks` that a click or a drag in this recording's widget listed.
+
+        A click adds the column `age_ns`, and a drag adds `change`.
+        """
         from gpudebug.widgets.app import selection
 
         return self._call(selection)
@@ -152,21 +452,78 @@ class Recording:
     # Files.
 
     def save(self, path: PathLike) -> Path:
-        """Writes the whole recording to one file, which `gpudebug.load` opens."""
+        """Writes the whole recording to one file, which `gpudebug.load` opens. Returns its path.
+
+        Parameters
+        ----------
+        path
+            The file to write. By convention its name ends in ".gpudebug".
+        """
         return self._call(archive.save, Path(path).expanduser())
 
     def export(self, path: PathLike, format: str | None = None) -> list[Path]:
-        """Writes `rmm` (.csv), `perfetto` (.json), `html`, `npz`, `npy` or `dumpdata` (.dump)."""
+        """Writes the recording in another tool's format, and returns the paths written.
+
+        Parameters
+        ----------
+        path
+            The file or folder to write.
+        format
+            "rmm" (.csv), "perfetto" (.json), "html", "npz", "npy" or "dumpdata" (.dump).
+            By default it follows from the suffix of `path`.
+        """
         return self._call(export, Path(path).expanduser(), format)
 
-    def export_replay(self, path: PathLike, **options: Any) -> "ReplayExport":
-        """Writes the calls as a `.ipynb` or `.py`, with a data file beside it.
+    @checked_keywords
+    def export_replay(
+        self,
+        path: PathLike,
+        *,
+        verify: bool = False,
+        reduce: bool | int | str | None = None,
+        start_at: int | None = None,
+        on_numpy: bool = False,
+        synchronize: bool = False,
+        timeout: float = 600.0,
+    ) -> "ReplayExport":
+        """Writes the traced calls as a notebook or script, with a data file beside it.
 
-        Options: `verify`, `reduce`, `start_at`, `on_numpy`, `synchronize` and `timeout`.
+        Parameters
+        ----------
+        path
+            A name that ends in ".ipynb" or ".py".
+        verify
+            Run the file in a fresh process, and compare its results with the recording.
+        reduce
+            Keep only the calls that a target needs, and verify. The target is the error (True
+            or "error"), the first NaN ("nan"), a variable's name, or a `call_id`.
+        start_at
+            Start at this `call_id`, loading what earlier calls computed, and verify.
+        on_numpy
+            Write CuPy's calls as NumPy's, so that the file runs with no GPU.
+        synchronize
+            Wait for the GPU after each call, which pins a delayed CUDA error to its cause.
+        timeout
+            Stop each verifying run after this many seconds.
+
+        Returns
+        -------
+        ReplayExport
+            Has `path`, `data_path`, the numbers of `calls` and `snapshots`, and, if it was
+            verified, a `verdict` with `reproduced` and `text`. Printing it gives a summary.
         """
         from gpudebug.replay.export import export_replay
 
-        return self._call(export_replay, Path(path), **options)
+        return self._call(
+            export_replay,
+            Path(path),
+            verify=verify,
+            reduce=reduce,
+            start_at=start_at,
+            on_numpy=on_numpy,
+            synchronize=synchronize,
+            timeout=timeout,
+        )
 
     def flush(self) -> None:
         """While recording: writes out the RMM log, and fetches what waits on the device."""
@@ -200,10 +557,14 @@ class Recording:
             return function(self._trace, *args, **kwargs)
 
     def _table(self, build: Callable[[Trace], pd.DataFrame]) -> pd.DataFrame:
-        """Kept, because `rec.events[rec.events.nbytes > 0]` asks twice."""
+        """Cached, because `rec.events[rec.events.nbytes > 0]` asks for the table twice."""
         if isinstance(self._source, Session) and self._source.running:
             return self._call(build)
         if build not in self._tables:
             self._tables[build] = self._call(build)
         with muted():
             return self._tables[build].copy(deep=False)
+
+
+def _given(**space: str | None) -> dict[str, str]:
+    return {name: value for name, value in space.items() if value is not None}

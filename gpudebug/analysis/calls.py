@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpudebug.analysis.findings import Finding, Severity
+from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.store.calls import Call, CallLog, Layout, Site, Value, read_calls, refs
 from gpudebug.store.calls.summary import summarize_calls
 from gpudebug.store.events import Action
@@ -53,7 +53,10 @@ def findings(trace: Trace) -> list[Finding]:
     if summary.stopped:
         headline = f"Tracing stopped after {calls}: {summary.stopped}."
         details = ["The code ran on, but a replay ends there."]
-        found.append(Finding(Severity.WARNING, headline, details))
+        if "(--max-" in summary.stopped:  # a limit that the user can raise, so nothing went wrong
+            found.append(Finding(Severity.SUMMARY, Kind.NOT_CHECKED, headline, details))
+        else:
+            found.append(Finding(Severity.WARNING, Kind.LOST_DATA, headline, details))
     if trace.meta.get("status") == "unfinished":
         found += [_died_in(trace, call) for call in read_calls(trace).calls if not call.finished]
     snapshots = summary.snapshots.total()
@@ -61,7 +64,9 @@ def findings(trace: Trace) -> list[Finding]:
     details = [f"Snapshots: {_tally(summary.snapshots)}."] if snapshots else []
     if summary.skipped:
         details.append(f"Not run again: {_tally(summary.skipped)}.")
-    found.append(Finding(Severity.REMARK, f"{calls} traced; a replay needs {needs}.", details))
+    found.append(
+        Finding(Severity.REMARK, Kind.CALLS, f"{calls} traced; a replay needs {needs}.", details)
+    )
     return found
 
 
@@ -70,9 +75,14 @@ def _died_in(trace: Trace, call: Call) -> Finding:
     place = f"{site.filename} line {site.lineno}"
     return Finding(
         Severity.ERROR,
+        Kind.CRASH,
         f"The process died in {call.target} (call {call.id}), at {place}.",
         [line for line in _source_lines(trace, [site]) if line],
         next_step='gpudebug.recover().export_replay("crash.py") writes a replay that ends with it',
+        filename=site.filename,
+        lineno=site.lineno,
+        op=str(call.target),
+        call_id=call.id,
     )
 
 
@@ -89,7 +99,7 @@ def _exception(call: Call) -> str | None:
 
 
 def _distinct(items: list[Any]) -> tuple[list[Any], NDArray[np.intp]]:
-    """The log shares equal sites and targets, so identity tells them apart."""
+    """The distinct items, and each item's index among them. Equal ones are the same object."""
     addresses = np.fromiter(map(id, items), np.int64, len(items))
     _, first, rows = np.unique(addresses, return_index=True, return_inverse=True)
     return [items[index] for index in first], rows

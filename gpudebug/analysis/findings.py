@@ -1,47 +1,74 @@
-"""What a report says before its numbers: the verdict, warnings and remarks."""
+"""One thing that a report says. `report.py` collects them."""
 
-from dataclasses import dataclass, field
-from enum import IntEnum
+from dataclasses import KW_ONLY, dataclass, field
+from enum import IntEnum, StrEnum, auto
 
 import pandas as pd
 
-from gpudebug.plugins import resolve_all
-from gpudebug.store.trace import Trace
-
-# Each is a function from a Trace to a list of Findings.
-FINDERS = [
-    "analysis.diagnosis.verdict:findings",
-    "analysis.tensors.nonfinite:findings",
-    "analysis.diagnosis.growth:findings",
-    "analysis.memory.cluster:findings",
-    "analysis.memory.segments:findings",
-    "analysis.calls:findings",
-    "analysis.tensors.table:findings",
-    "analysis.vitals:findings",
-    "analysis.logs:findings",
-]
-
 
 class Severity(IntEnum):
-    """Remarks come after the report's numbers, the rest before them."""
+    """How much a finding matters, most first. Users see the last two as "note"."""
 
     ERROR = 0
     WARNING = 1
-    SUMMARY = 2  # neutral, but the main answer
-    REMARK = 3
+    SUMMARY = 2  # no alarm, but printed with the alarms, before the report's numbers
+    REMARK = 3  # printed after the numbers
+
+    @property
+    def label(self) -> str:
+        return self.name.lower() if self <= Severity.WARNING else "note"
+
+
+class Kind(StrEnum):
+    """What a finding is about. The values are public, and docs/reference.md explains each."""
+
+    NAN = auto()
+    INF = auto()
+    UNINITIALISED = auto()
+    DEVICE_OVERFLOW = auto()
+
+    OUT_OF_MEMORY = auto()
+    LOW_MEMORY = auto()
+    GROWTH = auto()
+    FRAGMENTATION = auto()
+    CHURN = auto()
+    THROTTLING = auto()
+
+    CRASH = auto()
+    CUDA_ERROR = auto()
+    EXCEPTION = auto()
+    INTERRUPTED = auto()
+
+    NOT_CHECKED = auto()
+    LOST_DATA = auto()
+    INTERNAL_ERROR = auto()
+    COVERAGE = auto()
+
+    MEMORY = auto()
+    CALLS = auto()
+    TENSORS = auto()
+    VITALS = auto()
+    LOGS = auto()
+    INFO = auto()
 
 
 @dataclass(frozen=True, eq=False)
 class Finding:
-    """All plain text; `table` holds strings. A detail indented by four spaces is source code."""
+    """A paragraph of the report, and a row of `rec.findings`.
+
+    All text is plain, and `table` holds strings. A detail indented by four spaces is source code.
+    The keyword fields say where it happened; leave out those that do not apply.
+    """
 
     severity: Severity
+    kind: Kind
     headline: str
     details: list[str] = field(default_factory=list)
     table: pd.DataFrame | None = None
     next_step: str = ""
-
-
-def findings(trace: Trace) -> list[Finding]:
-    found = [finding for finder in resolve_all(FINDERS) for finding in finder(trace)]
-    return sorted(found, key=lambda finding: finding.severity)
+    _: KW_ONLY
+    filename: str = ""
+    lineno: int = 0
+    op: str = ""
+    call_id: int | None = None
+    step: int | None = None  # a training step, or a dump's iteration

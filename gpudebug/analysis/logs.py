@@ -4,7 +4,7 @@ import textwrap
 
 import pandas as pd
 
-from gpudebug.analysis.findings import Finding, Severity
+from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.store.tables.logs import LOGS, SEVERITY
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_count, format_line
@@ -45,10 +45,19 @@ def findings(trace: Trace) -> list[Finding]:
     tally = ", ".join(f"{counts[level]:,} {level}" for level in levels)
     headline = f"{format_count(len(records), 'log record')} ({tally})."
     if ranks.max() < SEVERITY["ERROR"]:
-        return [Finding(Severity.REMARK, headline)]
+        return [Finding(Severity.REMARK, Kind.LOGS, headline)]
     first = records[ranks >= SEVERITY["ERROR"]].iloc[0]
     place = format_line(first["filename"], first["lineno"])
     worker = f" on worker {first['worker']}" if first["worker"] else ""
     message = textwrap.shorten(first["message"][:1000].partition("\n")[0], 200, placeholder=" …")
     detail = f"The first error, from {first['submodule']} at {place}{worker}: {message}"
-    return [Finding(Severity.WARNING, headline, [detail])]
+    return [
+        Finding(
+            Severity.WARNING,
+            Kind.LOGS,
+            headline,
+            [detail],
+            filename=first["filename"],
+            lineno=first["lineno"],
+        )
+    ]

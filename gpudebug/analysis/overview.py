@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from gpudebug import libraries
-from gpudebug.analysis.findings import Finding, Severity
+from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.ledger import ledger
-from gpudebug.analysis.memory.lines import NO_LINE, OLDER, lines, source_line
+from gpudebug.analysis.memory.lines import NO_LINE, OLDER, lines
 from gpudebug.analysis.memory.usage import churn, usage
-from gpudebug.store.events import Action
 from gpudebug.store.tables.cluster import WORKERS
 from gpudebug.store.tables.context import NOTES
 from gpudebug.store.tables.memory import POOLS
@@ -34,7 +32,7 @@ def space_name(space: Any) -> str:
 
 def memory_findings(trace: Trace) -> list[Finding]:
     spaces = usage(trace).groups
-    if WORKERS.name in trace.tables:  # analysis.cluster tells of those
+    if WORKERS.name in trace.tables:  # the workers' peaks are reported by memory/cluster.py
         spaces = spaces[spaces["worker"] == ""]
     shown = spaces.loc[sorted(spaces["peak_bytes"].nlargest(MAX_SPACES).index)]
     found = [
@@ -44,77 +42,58 @@ def memory_findings(trace: Trace) -> list[Finding]:
     ]
     if len(spaces) > len(shown):
         more = format_count(len(spaces) - len(shown), "smaller memory space")
-        found.append(Finding(Severity.REMARK, f"summary() lists {more}."))
+        found.append(Finding(Severity.REMARK, Kind.MEMORY, f"summary() lists {more}."))
     return found + _churn(trace)
 
 
-def ending(trace: Trace) -> list[Finding]:
-    """How a recording ended, where no traceback beside it tells."""
-    if trace.meta.get("status") != "unfinished":
-        return []
-    title = trace.meta.get("title") or "This recording"
-    headline = f"{title} did not finish: its process died."
-    book = ledger(trace)
-    requests = np.flatnonzero(book.action != Action.FREE)
-    if not len(requests):
-        return [Finding(Severity.ERROR, headline)]
-    line = lines(trace).table.iloc[book.line_id[requests[-1]]]
-    live = format_bytes(usage(trace).groups["end_bytes"].sum())
-    details = [f"Its last allocation was at {line['label']}, and it ended with {live} live."]
-    return [
-        Finding(
-            Severity.ERROR, headline, details + [f"    {line['source']}"] * bool(line["source"])
-        )
-    ]
-
-
-def error_line(trace: Trace) -> list[str]:
-    error = trace.meta.get("error")
-    if not error:
-        return []
-    place = error.get("filename", ""), error.get("lineno", 0)
-    where = f" at {format_line(*place)}" if place[0] else ""
-    source = _shorten(source_line(trace, *place))
-    return [f"Ended by {error.get('type')}{where}{f': {source}' if source else '.'}"]
-
-
 def losses(trace: Trace) -> list[Finding]:
+    """Warnings about evidence that could not be written or read."""
     notes = trace.table(NOTES)
-    found = [Finding(Severity.WARNING, text) for text in notes["text"][notes["kind"] == "dropped"]]
-    if cause := trace.meta.get("write_error"):
-        count = trace.meta.get("dropped_events")
+    texts = list(notes["text"][notes["kind"] == "dropped"])
+    count, cause = trace.meta.get("dropped_events"), trace.meta.get("write_error")
+    if count and not (cause or texts):
+        texts = [f"The recording lacks {format_count(count, 'event')}, so its totals may be wrong."]
+    found = [Finding(Severity.WARNING, Kind.LOST_DATA, text) for text in texts]
+    if cause:
         lost = format_count(count, "later event") if count else "later vitals, records or tensors"
         headline = f"The recording stops early ({cause}): {lost} could not be written."
         fix = "make room on the disk, or set GPUDEBUG_CACHE_DIR to another one"
-        found.insert(0, Finding(Severity.WARNING, headline, next_step=fix))
+        found.insert(0, Finding(Severity.WARNING, Kind.LOST_DATA, headline, next_step=fix))
     return found
 
 
-def coverage(trace: Trace) -> list[str]:
-    """What was seen and what was not, a sentence each."""
-    sentences = []
-    allocators = sorted(set(trace.table(POOLS)["allocator"]))
-    if allocators:
+def coverage(trace: Trace) -> list[Finding]:
+    """What was seen and what was not, in a sentence each."""
+    found = []
+    if allocators := sorted(set(trace.table(POOLS)["allocator"])):
         titles = ", ".join(libraries.named(name).title for name in allocators)
         events = format_count(len(trace.events), "event")
         if trace.meta.get("origin") != "capture":
-            sentences.append(f"Read: {titles}, {events}.")
+            sentence = f"Read: {titles}, {events}."
         else:
             took = format_duration(trace.meta.get("duration_ns", 0))
             dropped = trace.meta.get("dropped_events")
             lost = f"{dropped:,} dropped" if dropped else "none dropped"
-            sentences.append(f"Traced: {titles}; {events} in {took}, {lost}.")
+            sentence = f"Traced: {titles}; {events} in {took}, {lost}."
+        found.append(Finding(Severity.REMARK, Kind.COVERAGE, sentence))
     notes = trace.table(NOTES)
-    for kind, text in zip(notes["kind"], notes["text"], strict=True):
-        if kind != "dropped":
-            sentences.append(f"A fault in gpudebug: {text}" if kind == "fault" else text)
-    return list(dict.fromkeys(sentences))
+    notes = notes[notes["kind"] != "dropped"].drop_duplicates("text")
+    return found + list(map(_from_note, notes["kind"], notes["text"]))
+
+
+def _from_note(note_kind: str, text: str) -> Finding:
+    if note_kind == "fault":
+        return Finding(Severity.WARNING, Kind.INTERNAL_ERROR, f"A fault in gpudebug: {text}")
+    kind = Kind.NOT_CHECKED if note_kind == "unseen" else Kind.INFO
+    return Finding(Severity.REMARK, kind, text)
 
 
 def _describe_space(trace: Trace, space: Any, with_lines: bool) -> Finding:
     headline = f"{space_name(space)}: peak {format_bytes(space.peak_bytes)}"
-    if (line_id := _peak_line_id(trace, space)) != NO_LINE:
-        headline += f" at {lines(trace).table['label'].iloc[line_id]}"
+    line_id = _peak_line_id(trace, space)
+    line = lines(trace).table.iloc[line_id]
+    if line_id != NO_LINE:
+        headline += f" at {line['label']}"
     facts = [
         f"start {format_bytes(space.start_bytes)}",
         f"end {format_bytes(space.end_bytes)}",
@@ -127,7 +106,15 @@ def _describe_space(trace: Trace, space: Any, with_lines: bool) -> Finding:
     if not pd.isna(space.unattributed_bytes) and space.unattributed_bytes:
         facts.append(f"{format_bytes(space.unattributed_bytes)} unattributed")
     table = _top_lines(trace, space) if with_lines else None
-    return Finding(Severity.REMARK, headline, [", ".join(facts)], table)
+    return Finding(
+        Severity.REMARK,
+        Kind.MEMORY,
+        headline,
+        [", ".join(facts)],
+        table,
+        filename=line["filename"],
+        lineno=line["lineno"],
+    )
 
 
 def _peak_line_id(trace: Trace, space: Any) -> int:
@@ -157,7 +144,7 @@ def _top_lines(trace: Trace, space: Any) -> pd.DataFrame | None:
             "Still live": rows["end_bytes"].map(format_bytes),
             "Allocations": rows["allocations"].map(lambda count: f"{count:,}" if count else ""),
             "Line": rows["label"],
-            "Source": rows["source"].map(_shorten),
+            "Source": rows["source"].map(shorten_source),
         }
     )
 
@@ -169,13 +156,16 @@ def _churn(trace: Trace) -> list[Finding]:
     return [
         Finding(
             Severity.REMARK,
+            Kind.CHURN,
             f"Churn: {format_line(row['filename'], row['lineno'])} made {row['short_lived']:,} "
             f"short-lived blocks, {format_bytes(row['short_lived_bytes'])} in all; see churn().",
+            filename=row["filename"],
+            lineno=row["lineno"],
         )
         for _, row in busiest.iterrows()
         if row["short_lived"] >= MIN_CHURN and row["filename"]
     ]
 
 
-def _shorten(source: str) -> str:
+def shorten_source(source: str) -> str:
     return source if len(source) <= MAX_SOURCE_WIDTH else f"{source[: MAX_SOURCE_WIDTH - 1]}…"

@@ -1,18 +1,45 @@
-"""Everything that a report says, in order, before it is drawn as text or HTML."""
+"""Everything that a report says, before it is shown as text, as HTML or as a table."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from gpudebug.analysis import overview
-from gpudebug.analysis.findings import Finding, Severity, findings
+from gpudebug.analysis import calls, ending, logs, overview, vitals
+from gpudebug.analysis.diagnosis import growth, verdict
+from gpudebug.analysis.findings import Finding, Kind, Severity
+from gpudebug.analysis.memory import cluster, segments
+from gpudebug.analysis.tensors import nonfinite
+from gpudebug.analysis.tensors import table as tensors
 from gpudebug.store.trace import Trace
+
+# Findings of equal severity are listed in this order.
+FINDERS: list[Callable[[Trace], list[Finding]]] = [
+    ending.findings,
+    verdict.findings,
+    nonfinite.findings,
+    growth.findings,
+    cluster.findings,
+    segments.findings,
+    calls.findings,
+    tensors.findings,
+    vitals.findings,
+    logs.findings,
+    overview.losses,
+]
 
 
 @dataclass(frozen=True)
 class Report:
+    """A recording's findings, in the four sections that a report prints in turn."""
+
     alerts: list[Finding]
     memory: list[Finding]
     remarks: list[Finding]
-    footer: list[str]
+    footer: list[Finding]  # how the code ended, and what was and was not seen
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Those of all sections, most important first."""
+        return _by_severity([*self.alerts, *self.memory, *self.remarks, *self.footer])
 
 
 def report(trace: Trace) -> Report:
@@ -20,10 +47,16 @@ def report(trace: Trace) -> Report:
 
 
 def _compose(trace: Trace) -> Report:
-    found = [*overview.ending(trace), *findings(trace), *overview.losses(trace)]
+    found = _by_severity([finding for finder in FINDERS for finding in finder(trace)])
     alerts = [finding for finding in found if finding.severity != Severity.REMARK]
     remarks = [finding for finding in found if finding.severity == Severity.REMARK]
     memory = overview.memory_findings(trace)
     if not (found or memory):
-        memory = [Finding(Severity.REMARK, "No allocations were recorded.")]
-    return Report(alerts, memory, remarks, overview.error_line(trace) + overview.coverage(trace))
+        memory = [Finding(Severity.REMARK, Kind.MEMORY, "No allocations were recorded.")]
+    return Report(
+        alerts, memory, remarks, ending.ended_by(trace, alerts) + overview.coverage(trace)
+    )
+
+
+def _by_severity(findings: list[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: finding.severity)

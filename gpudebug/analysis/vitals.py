@@ -1,11 +1,11 @@
-"""The vitals as a table, and what they have to say."""
+"""The vitals as a table, and the findings about them."""
 
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from gpudebug.analysis.findings import Finding, Severity
+from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.store.tables.vitals import VITALS
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_count, format_duration
@@ -57,7 +57,7 @@ def findings(trace: Trace) -> list[Finding]:
         return _listing(own) if len(own) else []
     own = own[(own["name"] != "CUDA") | (own["attr"] != "used")]
     found = _throttling(rows) + _not_finite(own) + _latest(own)
-    return found + (_last_signs(rows) if trace.meta.get("status") == "unfinished" else [])
+    return found + (_host_nearly_full(rows) if trace.meta.get("status") == "unfinished" else [])
 
 
 def _history(trace: Trace) -> pd.DataFrame:
@@ -104,6 +104,7 @@ def _throttling(rows: pd.DataFrame) -> list[Finding]:
     return [
         Finding(
             Severity.WARNING,
+            Kind.THROTTLING,
             f"{first.name}{_on_worker(first)} was slowed down ({first.value}) "
             f"{_when(first)}, so its timings are not typical.",
             next_step="Check the card's cooling and power supply.",
@@ -113,7 +114,7 @@ def _throttling(rows: pd.DataFrame) -> list[Finding]:
 
 
 def _not_finite(own: pd.DataFrame) -> list[Finding]:
-    """Only where it had been finite: a best loss that starts at inf is no fault."""
+    """The first vital that went from finite to NaN or inf. One that starts at inf is normal."""
     numeric = own[own["type"].isin(["int", "float"])]
     finite = np.isfinite(numeric["number"])
     if finite.all():
@@ -122,6 +123,7 @@ def _not_finite(own: pd.DataFrame) -> list[Finding]:
     return [
         Finding(
             Severity.WARNING,
+            Kind.NAN if pd.isna(first.number) else Kind.INF,
             f"The vital {_label(first)} became {first.value} {_when(first)}.",
             next_step="%%trace_tensors finds the call that produced it.",
         )
@@ -135,7 +137,7 @@ def _latest(own: pd.DataFrame) -> list[Finding]:
     if len(latest) > LISTED:
         parts.append(f"and {len(latest) - LISTED:,} more")
     line = " ".join(", ".join(parts).split())
-    return [Finding(Severity.REMARK, f"Vitals: {line}.")] if parts else []
+    return [Finding(Severity.REMARK, Kind.VITALS, f"Vitals: {line}.")] if parts else []
 
 
 def _listing(own: pd.DataFrame) -> list[Finding]:
@@ -143,11 +145,18 @@ def _listing(own: pd.DataFrame) -> list[Finding]:
     listed = [(_label(row), _shown(row)) for row in latest.head(100).itertuples()]
     table = pd.DataFrame(listed, columns=["Vital", "Value"])
     more = ", the first 100 of them here" if len(latest) > len(table) else ""
-    return [Finding(Severity.REMARK, f"{format_count(len(latest), 'vital')}{more}:", table=table)]
+    return [
+        Finding(
+            Severity.REMARK,
+            Kind.VITALS,
+            f"{format_count(len(latest), 'vital')}{more}:",
+            table=table,
+        )
+    ]
 
 
-def _last_signs(rows: pd.DataFrame) -> list[Finding]:
-    """A process that the kernel kills for want of host memory leaves no other word of it."""
+def _host_nearly_full(rows: pd.DataFrame) -> list[Finding]:
+    """When the system kills a process for lack of memory, the last sample is the only evidence."""
     samples = rows[rows["sampled"] & (rows["worker"] == "")]
     last = samples.groupby(["name", "attr"])["number"].last()
     used, total = (last.get(("host", f"memory_{part}_bytes"), np.nan) for part in ("used", "total"))
@@ -157,6 +166,7 @@ def _last_signs(rows: pd.DataFrame) -> list[Finding]:
     return [
         Finding(
             Severity.WARNING,
+            Kind.LOW_MEMORY,
             f"The host's memory was nearly full at the last sample ({format_bytes(used)} of "
             f"{format_bytes(total)}; this process {format_bytes(rss)}), "
             "so the system may have killed the process.",

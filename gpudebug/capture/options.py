@@ -78,12 +78,6 @@ class Options:
                     "Give a path or set the variable."
                 )
 
-    @classmethod
-    def from_keywords(cls, keywords: dict[str, Any]) -> "Options":
-        if unknown := sorted(keywords.keys() - set(NAMES)):
-            raise UsageError(f"Unknown option {unknown[0]!r}. The options: {', '.join(NAMES)}.")
-        return cls(**keywords)
-
 
 NAMES = [option.name for option in fields(Options) if option.metadata]
 

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from gpudebug import api
+from gpudebug.cli import fail_on
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "path", nargs="?", metavar="PATH", help="default: what a killed process left unfinished"
     )
     parser.add_argument("--html", type=Path, metavar="OUT", help="also write an interactive page")
+    fail_on.add_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -19,4 +21,4 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.html:
         recording.export(arguments.html, "html")
         print(f"Wrote {arguments.html}.")
-    return 0
+    return fail_on.exit_status(recording._trace, arguments.fail_on)

@@ -16,6 +16,7 @@ from gpudebug.api import check_destination
 from gpudebug.capture.calls import rewrite
 from gpudebug.capture.options import NAMES, Options, add_flags, given_flags
 from gpudebug.capture.session import Session
+from gpudebug.cli import fail_on
 from gpudebug.errors import NotFoundError, UsageError
 from gpudebug.store import archive
 from gpudebug.views.text import report_text
@@ -24,6 +25,7 @@ from gpudebug.views.text import report_text
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="PATH", help="default: SCRIPT's name + .gpudebug")
     parser.add_argument("-q", "--quiet", action="store_true", help="print no report")
+    fail_on.add_flag(parser)
     add_flags(parser, only=set(NAMES) - {"dask"})
     parser.add_argument("script", nargs="?", metavar="SCRIPT")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
@@ -62,6 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
         if not arguments.quiet:
             sys.stdout.flush()
             print(f"{report_text(session.snapshot())}\nSaved to {output}.", file=sys.stderr)
+        status = status or fail_on.exit_status(session.snapshot(), arguments.fail_on)
     return status
 
 

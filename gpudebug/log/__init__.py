@@ -18,7 +18,13 @@ _loggers: dict[str, SubmoduleLogger] = {}
 
 
 def get_logger(submodule: str) -> SubmoduleLogger:
-    """A standard logger with its own level, whose records also go into any running recording."""
+    """A standard logger with its own level, whose records also go into any running recording.
+
+    Parameters
+    ----------
+    submodule
+        The name that its records carry, and that `set_log_level` takes, such as "KERNEL".
+    """
     apply_environment()
     return _logger(submodule)
 
@@ -26,8 +32,13 @@ def get_logger(submodule: str) -> SubmoduleLogger:
 def set_log_level(level: int | str | None, submodule: str | None = None) -> None:
     """Sets one submodule's level, or that of all those with none of their own.
 
-    `level` is DEBUG, INFO, WARNING, ERROR or EXCEPTION, their number from 0 to 4, or a constant of
-    `logging`. None puts a submodule back on the common level, and that back on WARNING.
+    Parameters
+    ----------
+    level
+        DEBUG, INFO, WARNING, ERROR or EXCEPTION, their number from 0 to 4, or a constant of
+        `logging`. None puts a submodule back on the common level, and that back on WARNING.
+    submodule
+        A name as given to `get_logger`. None sets the common level.
     """
     apply_environment()
     if submodule is not None:

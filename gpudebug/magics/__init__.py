@@ -10,6 +10,7 @@ from gpudebug.store import cache
 
 
 def load_ipython_extension(shell: Any) -> None:
+    """Adds the magics. IPython calls this for `%load_ext gpudebug`."""
     unload_ipython_extension(shell)
     magics = TraceMagics(shell)
     shell.register_magics(magics, MemoryMagics, ReplayMagics, VitalsMagics)
@@ -19,6 +20,7 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def unload_ipython_extension(shell: Any) -> None:
+    """Removes the magics. IPython calls this for `%unload_ext gpudebug`."""
     manager = shell.magics_manager
     for name, magics in list(manager.registry.items()):
         if type(magics).__module__.startswith(f"{__name__}."):

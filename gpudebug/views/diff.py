@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from gpudebug.analysis.findings import Finding, Severity
+from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.diff import diff_lines, diff_spaces
 from gpudebug.analysis.overview import space_name
 from gpudebug.analysis.tensors.compare import compare_tensors, describe
@@ -21,7 +21,48 @@ MAX_SOURCE_WIDTH = 60
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Diff:
-    """Printing it gives the verdict. `lines` and `tensors` are the tables behind that."""
+    """Two runs compared. Printing it gives the verdict, and two tables have the details.
+
+    `lines` has a row per memory space and line, and `tensors` a row per pair of tensors.
+
+    Columns of lines
+    ----------------
+    worker, device, allocator, memory
+        The memory space, such as "", "cuda:0", "cupy" and "device".
+    filename, lineno, source, filename_before, lineno_before
+        The line in the later run, if it has it, and in the earlier one.
+    status
+        "new", "gone", "grew", "shrank" or "same".
+    peak_bytes_before, peak_bytes_after, peak_bytes_change
+        What the line held at the space's peak.
+    end_bytes_before, end_bytes_after, end_bytes_change
+        What it held at the end.
+    total_bytes_before, total_bytes_after, total_bytes_change
+        All the bytes that it allocated.
+    allocations_before, allocations_after, allocations_change
+        How often it allocated.
+
+    Columns of tensors
+    ------------------
+    op, io, slot, step, shape, filename, lineno, module, rank
+        The tensor, as in `Recording.tensors`.
+    verdict
+        "same", "rounding", "different", "only before", "only after" or "not compared".
+    basis
+        What was compared: "values", "statistics" or "shape".
+    max_abs_error, max_rel_error, cosine
+        The largest differences, and the cosine similarity.
+    mismatches, first_index
+        How many values are out of tolerance, and the first of them.
+    inputs
+        For an output, the worst verdict of its call's inputs.
+    against_float64
+        How each run compares with the same call worked out in float64.
+    rtol, atol, detail
+        The tolerances that were used, and the difference in words.
+    dtype_before, dtype_after, label_before, label_after
+        Each side's dtype, and its label for `Recording.tensor`.
+    """
 
     lines: pd.DataFrame
     tensors: pd.DataFrame
@@ -30,7 +71,7 @@ class Diff:
     def __repr__(self) -> str:
         findings = _memory(self._spaces, self.lines)
         if len(self.tensors):
-            findings.insert(0, Finding(Severity.REMARK, describe(self.tensors)))
+            findings.insert(0, Finding(Severity.REMARK, Kind.TENSORS, describe(self.tensors)))
         return "\n\n".join(map(finding_text, findings)) or "Neither run has allocations or tensors."
 
 
@@ -50,7 +91,7 @@ def _memory(spaces: pd.DataFrame, lines: pd.DataFrame) -> list[Finding]:
         found.append(_space(space, lines[own & (lines["status"] != "same")]))
     if len(spaces) > len(shown):
         more = format_count(len(spaces) - len(shown), "memory space")
-        found.append(Finding(Severity.REMARK, f"{more} changed less."))
+        found.append(Finding(Severity.REMARK, Kind.MEMORY, f"{more} changed less."))
     return found
 
 
@@ -71,7 +112,7 @@ def _space(space: Any, changed: pd.DataFrame) -> Finding:
     details = ["; ".join(facts)]
     headline = f"{space_name(space)}{only}: peak {change('peak_bytes')}"
     if not (changed["filename"] != "").any():
-        return Finding(Severity.REMARK, headline, details)
+        return Finding(Severity.REMARK, Kind.MEMORY, headline, details)
     size = changed[["peak_bytes_change", "end_bytes_change", "total_bytes_change"]].abs()
     weight = size.iloc[:, :2].max(axis=1) + size.iloc[:, 2] / (size.iloc[:, 2].max() + 1)
     rows = changed.loc[sorted(weight.nlargest(MAX_LINES).index)]
@@ -85,7 +126,7 @@ def _space(space: Any, changed: pd.DataFrame) -> Finding:
         "Line": list(map(_label, rows.itertuples())),
         "Source": rows["source"].str[:MAX_SOURCE_WIDTH],
     }
-    return Finding(Severity.REMARK, headline, details, pd.DataFrame(table))
+    return Finding(Severity.REMARK, Kind.MEMORY, headline, details, pd.DataFrame(table))
 
 
 def _label(line: Any) -> str:

@@ -11,7 +11,7 @@ from gpudebug.analysis.diagnosis.holders import (
     stale_sentences,
     trifling_bytes,
 )
-from gpudebug.analysis.findings import Finding, Severity
+from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.origins import Source
 from gpudebug.heap import search, states
 from gpudebug.store.tables.diagnosis import DEVICE_STATES, POOL_STATES
@@ -49,10 +49,12 @@ def _listing(survey: search.Survey, has_idle_blocks: bool, limit: int) -> Findin
     if stale["nbytes"].sum() <= trifle:
         step = "%gpu_release (returns idle pool blocks)" if has_idle_blocks else ""
     if buffers.empty:
-        return Finding(Severity.REMARK, "No arrays are alive.", next_step=step)
+        return Finding(Severity.REMARK, Kind.MEMORY, "No arrays are alive.", next_step=step)
     totals = buffers.groupby("device")["nbytes"].sum()
     where = ", ".join(f"{format_bytes(nbytes)} on {device}" for device, nbytes in totals.items())
     headline = f"{format_count(len(buffers), 'live buffer')}: {where}."
     rows = grouped(buffers)
     table = printable(rows, limit=limit, kinds=True)
-    return Finding(Severity.REMARK, headline, stale_sentences(stale, trifle=trifle), table, step)
+    return Finding(
+        Severity.REMARK, Kind.MEMORY, headline, stale_sentences(stale, trifle=trifle), table, step
+    )

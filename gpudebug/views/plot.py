@@ -16,8 +16,6 @@ from gpudebug.analysis.timeline.bands import Filters
 from gpudebug.analysis.timeline.chart import Axis, Chart
 from gpudebug.analysis.timeline.marks import Marks
 from gpudebug.analysis.timeline.scopes import find_scope
-from gpudebug.errors import UsageError
-from gpudebug.store.tables.memory import SPACE
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, parse_bytes
 from gpudebug.views.palette import band_colour
@@ -56,9 +54,6 @@ def plot(
     ax: Axes | None = None,
     **space: str,
 ) -> Figure:
-    if unknown := [name for name in space if name not in SPACE]:
-        options = ", ".join(["x", "by", "stream", "thread", "least_bytes", "ax", *SPACE])
-        raise UsageError(f"plot() has no option {unknown[0]!r}. It takes {options}.")
     filters = Filters(stream, thread, parse_bytes(least_bytes))
     chart, axis = Chart(trace, find_scope(trace, None, **space), filters, by), Axis(trace, x)
     if ax is None:
@@ -105,9 +100,9 @@ def draw(
         x_scale = 1
     reserved_x, reserved = chart.reserved(axis, x0, x1, columns)
     most_reserved = int(reserved.max(initial=0))
-    floor = chart.baseline_bytes * chart.mostly_baseline
+    floor = chart.baseline_bytes if chart.mostly_baseline else 0
     in_scale = most_reserved - floor <= RESERVED_IN_SCALE * (chart.peak_bytes - floor)
-    top = max(chart.peak_bytes, most_reserved * in_scale, 1)
+    top = max(chart.peak_bytes, most_reserved if in_scale else 0, 1)
     byte_unit = format_bytes(top).split()[1]
     y_scale = parse_bytes(f"1 {byte_unit}")
 

@@ -24,9 +24,9 @@ def report_html(trace: Trace, *, folded: bool = False) -> str:
     blocks += [
         _space(f, is_open=not (i or parts.alerts or folded)) for i, f in enumerate(parts.memory)
     ]
-    remarks = "".join(f"<div>{_prose(f.headline)}{_body(f)}</div>" for f in parts.remarks)
+    remarks = "".join(map(_remark, parts.remarks))
     blocks += [f"<div>{remarks}</div>"] if remarks else []
-    footer = "".join(f"<div>{_prose(sentence)}</div>" for sentence in parts.footer)
+    footer = "".join(map(_remark, parts.footer))
     blocks.append(f'<div class="gr-footer">{footer}</div>')
     # The two class names keep MathJax from reading dollar signs in the user's text.
     classes = "gpudebug-report tex2jax_ignore mathjax_ignore"
@@ -42,6 +42,10 @@ def _alert(finding: Finding) -> str:
     return f'<div class="{kind}"><b>{_prose(finding.headline)}</b>{_body(finding)}</div>'
 
 
+def _remark(finding: Finding) -> str:
+    return f"<div>{_prose(finding.headline)}{_body(finding)}</div>"
+
+
 def _space(finding: Finding, is_open: bool) -> str:
     if not finding.details:
         return f"<div>{escape(finding.headline)}</div>"
@@ -49,7 +53,8 @@ def _space(finding: Finding, is_open: bool) -> str:
     line = f'<b>{escape(finding.headline)}</b> &nbsp;<span class="gr-muted">{facts}</span>'
     if finding.table is None:
         return f"<div>{line}</div>"
-    return f"<details{' open' * is_open}><summary>{line}</summary>{_table(finding.table)}</details>"
+    tag = "<details open>" if is_open else "<details>"
+    return f"{tag}<summary>{line}</summary>{_table(finding.table)}</details>"
 
 
 def _body(finding: Finding) -> str:

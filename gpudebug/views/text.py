@@ -18,17 +18,25 @@ _CONTROLS = dict.fromkeys(
 def report_text(trace: Trace) -> str:
     parts = report(trace)
     paragraphs = [finding_text(finding) for finding in [*parts.alerts, *parts.memory]]
-    paragraphs.append("\n".join(map(finding_text, parts.remarks)))
-    return "\n\n".join(filter(None, [*paragraphs, "\n".join(parts.footer).translate(_CONTROLS)]))
+    paragraphs += ["\n".join(map(finding_text, lines)) for lines in (parts.remarks, parts.footer)]
+    return "\n\n".join(filter(None, paragraphs))
 
 
 def finding_text(finding: Finding) -> str:
+    next_step = f"\nNext: {finding.next_step}" if finding.next_step else ""
+    return finding_message(finding) + terminal_safe(next_step)
+
+
+def finding_message(finding: Finding) -> str:
+    """All that a finding says, apart from its next step."""
     rows = [finding.headline, *(f"  {detail}" for detail in finding.details)]
     if finding.table is not None and len(finding.table):
         rows += [f"  {row}" for row in table_rows(finding.table)]
-    if finding.next_step:
-        rows.append(f"Next: {finding.next_step}")
-    return "\n".join(rows).translate(_CONTROLS)
+    return terminal_safe("\n".join(rows))
+
+
+def terminal_safe(text: str) -> str:
+    return text.translate(_CONTROLS)
 
 
 def table_rows(table: pd.DataFrame) -> list[str]:

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 import gpudebug
+from tests.support.findings import only
 from tests.support.subprocesses import run_python, start_python
 
 
@@ -48,7 +49,7 @@ def test_kill_9_leaves_every_event_and_its_source():
     rec = gpudebug.recover()
     assert rec.summary()[["allocations", "end_bytes"]].values.tolist() == [[20_000, 20_000_000]]
     assert rec.by_line()["source"].item().startswith("kept = [np.empty")
-    assert rec.report().startswith("script.py did not finish: its process died.")
+    assert only(rec, "crash", "script.py did not finish").name == 0
 
 
 def test_interrupts_at_random_moments_lose_nothing_and_leave_nothing_hooked():

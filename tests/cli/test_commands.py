@@ -6,6 +6,7 @@ import pytest
 import gpudebug
 from gpudebug.cli import main
 from tests.support.subprocesses import run_cli
+from tests.support.traces import make_trace
 
 SCRIPT = """\
 import sys, pickle, threading, time, numpy as np, sibling
@@ -60,3 +61,27 @@ def test_mistakes_get_one_line(capsys, words, status, message):
     assert main(words) == status
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "named"),
+    [("", 3, True), ("raise SystemExit(5)", 5, False)],
+)
+def test_fail_on_fails_a_run_that_would_have_passed(tmp_path, ending, status, named):
+    (tmp_path / "job.py").write_text(f"import numpy as np\nnp.log(-np.ones(2))\n{ending}")
+    ran = run_cli("run", "-q", "--tensors", "--fail-on", "error", "job.py", cwd=tmp_path)
+    assert ran.returncode == status
+    assert (
+        "--fail-on error: error (nan): First NaN: `log` on job.py line 2" in ran.stderr
+    ) == named
+
+
+@pytest.mark.parametrize(
+    ("meta", "statuses"),
+    [({}, [0, 0, 0]), ({"dropped_events": 1}, [0, 0, 3]), ({"status": "unfinished"}, [0, 3, 3])],
+)
+def test_fail_on_goes_by_severity(tmp_path, capsys, meta, statuses):
+    path = gpudebug.Recording(make_trace([("+", 1, 8, 1)], **meta)).save(tmp_path / "a.gpudebug")
+    levels = [[], ["--fail-on", "error"], ["--fail-on", "warning"]]
+    assert [main(["report", str(path), *level]) for level in levels] == statuses
+    assert capsys.readouterr().err.count("failed by --fail-on") == statuses.count(3)

@@ -4,6 +4,7 @@ import pytest
 
 import gpudebug
 from gpudebug.errors import FormatError
+from tests.support.findings import only
 
 LOG = """\
 starting up
@@ -46,7 +47,7 @@ def test_all_three_layouts_are_read(tmp_path, text):
     rec = load(tmp_path, text)
     assert rec.logs[COLUMNS].to_numpy().tolist() == EXPECTED
     assert rec.vitals["value"].tolist() == ["3"]
-    assert "3 log records (1 CRITICAL, 1 WARNING, 1 INFO)" in rec.report()
+    assert only(rec, "logs", "3 log records (1 CRITICAL, 1 WARNING, 1 INFO)").severity == "warning"
 
 
 def test_an_impossible_time_is_named_with_its_line(tmp_path):

@@ -14,6 +14,7 @@ from gpudebug.analysis.memory.segments import findings, segments_table
 from gpudebug.errors import FormatError
 from gpudebug.formats import plain_pickle, torch_snapshot
 from gpudebug.store.tables.segments import DEVICE_FREE
+from tests.support.findings import only
 from tests.support.snapshots import GIB, MIB, entry, fragmented, frames, segment
 
 TOTALS = ["start_bytes", "peak_bytes", "end_bytes", "allocations"]
@@ -103,7 +104,7 @@ def test_a_bare_list_of_old_segments(load):
     ]
     recording = load([{"address": 4096, "total_size": 1024, "stream": 0, "blocks": blocks}])
     assert recording.blocks[["address", "nbytes", "lineno"]].values.tolist() == [[4608, 40, 2]]
-    assert "no history" in recording.report()
+    assert only(recording, "info", "no history").severity == "note"
 
 
 def test_expandable_segments_grow_split_and_join(load):
@@ -145,7 +146,7 @@ def test_fragmentation_is_named_at_a_failure_and_at_the_end(load):
         "Fragmentation: a 10.0 GiB segment is 96% empty, pinned by 400.0 MiB from train.py line 31."
     )
     recording = load(snapshot)
-    assert headline in recording.report() and "largest gap was 9.6 GiB" in recording.report()
+    assert "largest gap was 9.6 GiB" in only(recording, "fragmentation", headline).message
     assert recording.segments[["free_bytes", "largest_free_bytes", "blocks"]].values.tolist() == [
         [2 * MIB - 1536, 2 * MIB - 2560, 2],
         [10 * GIB - 400 * MIB, 10 * GIB - 400 * MIB, 1],

@@ -1,4 +1,4 @@
-"""Where all of a GPU's memory is: the sum that `nvidia-smi` shows, taken apart."""
+"""Splits a GPU's memory, as `nvidia-smi` shows it, by what uses it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ _COUNTS = ["used_bytes", "reserved_bytes"]
 
 @dataclass(frozen=True)
 class Sheet:
-    """The parts add up to `total_bytes`, where that is known."""
+    """One device's balance sheet. The parts add up to `total_bytes`, where that is known."""
 
     device: str
     total_bytes: int | None
@@ -37,7 +37,7 @@ def sheets(devices: pd.DataFrame, pools: pd.DataFrame) -> list[Sheet]:
 
 
 def describe(sheet: Sheet) -> list[str]:
-    """The sum, then what is listed apart from it."""
+    """The sum as a line of text, and then remarks on managed memory, streams and counters."""
     several = len(sheet.in_use) > 1
     terms = []
     for allocator in sheet.in_use or {"": 0}:

@@ -1,4 +1,4 @@
-"""Why an allocation failed. A cause is named only where the evidence bears it out."""
+"""Why an allocation failed. A cause is named only where the evidence supports it."""
 
 import re
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from gpudebug.units import format_bytes
 
 # The driver hands out whole pages and keeps a few for itself, so it refuses its very last bytes.
 DRIVER_SLACK_BYTES = 64 << 20
-# Against this share of the memory in use, spare bytes that happen to cover a request are no cause.
+# Spare memory counts as the cause only if it is at least this share of the memory in use.
 MIN_SHARE = 0.01
 
 _SMALLER = "work in smaller pieces, or use a smaller dtype"
@@ -29,13 +29,15 @@ _SMALLER = "work in smaller pieces, or use a smaller dtype"
 
 @dataclass(frozen=True)
 class Cause:
+    """The explanation of a failed allocation, and what to do about it."""
+
     text: str
     next_step: str = ""
     about_holders: bool = True  # whether a list of the live data helps
 
 
 def limit_room(failure: Failure) -> int | None:
-    """The bytes left under the pool's limit, if it is that which the request runs into."""
+    """The bytes left under the pool's limit, or None if the request does not exceed them."""
     pool = failure.pool
     if pool is None or pd.isna(pool.limit_bytes) or failure.requested_bytes is None:
         return None
@@ -55,7 +57,7 @@ def cause(trace: Trace, failure: Failure) -> Cause:
 
     device_short = None
     if free is not None and failure.memory in ("device", "host"):
-        slack = min(DRIVER_SLACK_BYTES, (total or free) // 256) * (failure.memory == "device")
+        slack = min(DRIVER_SLACK_BYTES, (total or free) // 256) if failure.memory == "device" else 0
         device_short = max(asked - free, 1) if asked > free - slack else None
     room = limit_room(failure)
     if room is not None and asked > failure.pool.limit_bytes:
@@ -72,7 +74,7 @@ def cause(trace: Trace, failure: Failure) -> Cause:
 
 
 def _avoidable(trace: Trace, failure: Failure, limited: bool) -> Iterator[tuple[int, Cause]]:
-    """Memory that nobody needs, with how much of it there is; the easiest to get back first."""
+    """Each kind of memory that could be freed, with its size; the easiest to free first."""
     holders = failure.holders
     if limited and failure.device != "host":
         holders = holders[holders["allocator"] == failure.allocator]
@@ -89,8 +91,9 @@ def _avoidable(trace: Trace, failure: Failure, limited: bool) -> Iterator[tuple[
             text = f"It should fit: {_idle({name: nbytes})}, which no other pool can use."
             advice = step if name in returnable else libraries.named(name).share_pool
             yield nbytes, Cause(text, advice, about_holders=False)
-        both = Cause(f"It should fit: {_stale(stale)}, and {_idle(returnable)}.", step)
-        yield (stale_bytes + sum(returnable.values())) * bool(stale_bytes and returnable), both
+        if stale_bytes and returnable:
+            both = Cause(f"It should fit: {_stale(stale)}, and {_idle(returnable)}.", step)
+            yield stale_bytes + sum(returnable.values()), both
 
     if (pool := failure.pool) is not None and pool.counted:
         cached = int(pool.reserved_bytes - pool.used_bytes)
@@ -126,11 +129,11 @@ def _fragmentation(trace: Trace, failure: Failure, cached: int) -> Cause:
     empty = 100 * pool.segment_free_bytes // pool.segment_bytes
     pinned = format_bytes(pool.segment_bytes - pool.segment_free_bytes)
     where = place(pool.pinned_filename, pool.pinned_lineno, trace.meta.get("filename", ""))
-    text += (
-        f". A {format_bytes(pool.segment_bytes)} segment is {empty}% empty, pinned by {pinned}"
-        + f" from {where}" * bool(pool.pinned_filename)
-        + f" ({pool.pinned_by})" * bool(pool.pinned_by)
-    )
+    text += f". A {format_bytes(pool.segment_bytes)} segment is {empty}% empty, pinned by {pinned}"
+    if pool.pinned_filename:
+        text += f" from {where}"
+    if pool.pinned_by:
+        text += f" ({pool.pinned_by})"
     step = (
         f"allocate {pool.pinned_by or 'what stays'} before the large temporary arrays, "
         "or call free_all_blocks() on the pool just before making it"
@@ -153,7 +156,7 @@ def _limit(failure: Failure) -> Cause:
 
 
 def _largest_share(trace: Trace, failure: Failure, short: int) -> Cause:
-    """The device is full of memory that somebody wants. Who has the most?"""
+    """For a device that is full of memory in use: names whatever holds the most."""
     sheet = failure.sheet
     live = max(failure.live_bytes, int(failure.holders["nbytes"].sum()))
     nearly_fits = (failure.free_bytes or 0) >= (failure.requested_bytes or 0)
@@ -172,7 +175,7 @@ def _largest_share(trace: Trace, failure: Failure, short: int) -> Cause:
     if most == live:
         return _live_data(trace, failure, live, missing)
     if most == sheet.other_process_bytes:
-        pids = f" (process id {sheet.other_pids})" * bool(sheet.other_pids)
+        pids = f" (process id {sheet.other_pids})" if sheet.other_pids else ""
         text = f"{missing}: another process holds {size} of {failure.device}{pids}."
         step = "end that process (nvidia-smi lists it; often another kernel), or use another GPU"
         return Cause(text, step, about_holders=False)
@@ -203,7 +206,9 @@ def _live_data(trace: Trace, failure: Failure, live: int, missing: str) -> Cause
         for row in records(by_line.nlargest(3, "nbytes"))
         if row.nbytes >= 0.05 * live
     ]
-    text = f"{missing}: {format_bytes(live)} is live data" + f", {in_words(top)}" * bool(top)
+    text = f"{missing}: {format_bytes(live)} is live data"
+    if top:
+        text += f", {in_words(top)}"
     named = wanted[wanted["kind"].isin(["variable", "view"])]
     what = named["path"].iloc[0] if len(named) else "the largest arrays"
     return Cause(f"{text}.", f"let go of {what} before this line, or {_SMALLER}")
@@ -246,7 +251,9 @@ def _unexplained(trace: Trace, failure: Failure) -> Cause:
 
 def _without_a_size(trace: Trace, failure: Failure) -> Cause:
     stale, idle = failure.holders[failure.holders["releasable"]], _idle_pools(failure)
-    spare = [_stale(stale)] * bool(len(stale)) + [_idle(idle)] * bool(idle)
+    spare = [_stale(stale)] if len(stale) else []
+    if idle:
+        spare.append(_idle(idle))
     text = "The error does not say how much was asked for, so the evidence cannot tell the cause."
     if not spare:
         return Cause(text, _SMALLER)
@@ -297,7 +304,7 @@ def _stale(stale: pd.DataFrame) -> str:
 
 
 def _release(trace: Trace, failure: Failure) -> str:
-    """What a release would do now, which the failure's own traceback has changed."""
+    """The advice to release memory. It goes by the state at the end, traceback included."""
     if failure.worker:
         return "client.run(gpudebug.release)"
     end = final_check(trace)

@@ -1,4 +1,4 @@
-"""The looks that were taken at the live process, read back from a trace."""
+"""Reads back the checks of pools, devices and holders that were made while recording."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,8 @@ from gpudebug.store.trace import Trace
 
 @dataclass(frozen=True)
 class Check:
+    """The state of memory at one moment: at a failed allocation, or at the end of the code."""
+
     row: Any  # of CHECKS
     sheets: dict[str, balance.Sheet]  # by device, the host included
     pools: pd.DataFrame
@@ -26,7 +28,7 @@ def final_check(trace: Trace, worker: str = "") -> Check | None:
 
 
 def check_between(trace: Trace, worker: str, after_seq: int, until_seq: int) -> Check | None:
-    """The look taken inside the failure at `after_seq`, given that of the worker's next one."""
+    """The check made for the failure at `after_seq`. `until_seq` is the worker's next failure."""
     rows = [row for row in _rows(trace, worker, "failure") if after_seq < row.seq <= until_seq]
     return _load(trace, rows[0]) if rows else None
 

@@ -1,4 +1,4 @@
-"""The failed allocations that a report speaks of, each with all that is known about it."""
+"""Picks the failed allocations that a report explains, and gathers the evidence for each."""
 
 import re
 from dataclasses import dataclass, replace
@@ -34,7 +34,9 @@ _SIZE_IN_MESSAGE = re.compile(r"allocat\w+ (\d[\d,]*\.?\d*) ?(?:bytes|([KMGTP]iB
 
 @dataclass(frozen=True)
 class Failure:
-    seq: int | None  # None: no traced allocator saw it, and only the error tells of it
+    """One failed allocation, with the state of its pool and its device at that time."""
+
+    seq: int | None  # None: no traced allocator saw it, and it is known only from the error
     worker: str
     task: str
     device: str
@@ -77,7 +79,7 @@ def error_text(error: dict[str, Any] | None) -> str:
 
 
 def failures(trace: Trace) -> list[Failure]:
-    """The one that ended the code, if any, and then the first of each other pool."""
+    """The failure that ended the code, if any, and then the first of each other pool."""
     book, error, end = ledger(trace), trace.meta.get("error"), final_check(trace)
     seqs = np.flatnonzero(book.action == Action.FAILURE)
     pool_ids = book.pool_of_lane[book.lane_id[seqs]]
@@ -95,13 +97,13 @@ def failures(trace: Trace) -> list[Failure]:
 
 
 def _may_have_ended_at(trace: Trace, seq: int) -> bool:
-    """With no word on how the code ended, only a later allocation shows that it went on."""
+    """Whether the ending was not recorded and no allocation came after this failure."""
     told = trace.meta.get("origin") == "capture" and trace.meta.get("status") != "unfinished"
     return not told and not (ledger(trace).action[seq:] == Action.ALLOCATE).any()
 
 
 def _explains(failure: Failure, error: dict[str, Any]) -> bool:
-    """Code may survive one failure and die of another that no traced allocator saw."""
+    """Whether this failure raised `error`. Code may survive one and die of an untraced one."""
     elsewhere = (failure.filename, failure.lineno) != (error.get("filename"), error.get("lineno"))
     on_host = bool(_ON_HOST.search(error_text(error)))
     if failure.worker or not elsewhere:
@@ -113,7 +115,7 @@ def _unseen(error: dict[str, Any], check: Check | None) -> Failure:
     text = error_text(error)
     size = _SIZE_IN_MESSAGE.search(text)
     gpus = [sheet for sheet in check.sheets.values() if sheet.device != "host"] if check else []
-    only_gpu = gpus[0].device if len(gpus) == 1 else ""  # of several, the error names none
+    only_gpu = gpus[0].device if len(gpus) == 1 else ""  # the error does not say which GPU
     device = "host" if _ON_HOST.search(text) else only_gpu
     sheet = check.sheets.get(device) if check else None
     return Failure(

@@ -22,7 +22,7 @@ from gpudebug.analysis.diagnosis.holders import (
     records,
     release_step,
 )
-from gpudebug.analysis.findings import Finding, Severity
+from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.blocks import allocation_seqs
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.lines import OLDER, lines, source_texts, stack
@@ -45,6 +45,8 @@ _ORDINALS = {2: "second", 3: "third", 4: "fourth", 5: "fifth"}
 
 @dataclass(frozen=True)
 class Growth:
+    """A line in a loop whose live memory kept rising, and by how much."""
+
     worker: str
     device: str
     line_id: int
@@ -76,7 +78,8 @@ def growing_lines(trace: Trace) -> list[Growth]:
         pool_id, line_id = divmod(int(keys[at]), line_count)
         if totals[at] < enough or line_id <= OLDER:
             continue
-        # One ever larger block is growth if it is built from the last, and else a sweep of sizes.
+        # A single block that gets larger counts only if it is built from the previous one.
+        # Otherwise the loop is just trying several sizes.
         if counts[at] < MIN_PASSES and not _SELF_UPDATE.match(
             lines(trace).table["source"][line_id]
         ):
@@ -113,12 +116,15 @@ def _steady_rise(changes: NDArray[np.int64], cut_short: bool) -> int:
 
 
 def _in_a_loop(trace: Trace, stack_id: int) -> bool:
-    """In a `for` or `while` of the user's. A comprehension or a constructor collects on purpose."""
+    """Whether the stack is in a `for` or `while` of the user's.
+
+    Comprehensions and constructors do not count, because they collect arrays on purpose.
+    """
     frames, outer = stack(trace, stack_id), trace.table(OUTER_LINES)
     for frame in records(frames[frames["user"] & ~frames["function"].str.endswith("__init__")]):
         source = "\n".join(trace.derived(source_texts).get(frame.filename, []))
         loop = _innermost_loops(source).get(frame.lineno)
-        # A loop around the whole recording made a single pass in it.
+        # A loop that encloses the whole recording does not count: only one pass was recorded.
         if loop and not outer["lineno"][outer["filename"] == frame.filename].isin(loop).any():
             return True
     return False
@@ -126,7 +132,7 @@ def _in_a_loop(trace: Trace, stack_id: int) -> bool:
 
 @functools.lru_cache(maxsize=16)
 def _innermost_loops(source: str) -> dict[int, range | None]:
-    """By line, the lines of the loop body that it is in. A function defined there is in none."""
+    """Maps each line to the lines of its innermost loop, which must be in the same function."""
     plain = _MAGIC.sub(lambda line: line[1] and f"{line[1]}pass", source)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -167,7 +173,15 @@ def _loop_finding(trace: Trace, growth: Growth) -> Finding:
                 step = "break the cycle, or call gc.collect() in the loop"
             elif row.path.endswith(SAVED_FOR_BACKWARD):
                 step = "keep .item() or .detach() of each result: it holds its whole autograd graph"
-    return Finding(Severity.WARNING, headline, details, next_step=step)
+    return Finding(
+        Severity.WARNING,
+        Kind.GROWTH,
+        headline,
+        details,
+        next_step=step,
+        filename=line["filename"],
+        lineno=line["lineno"],
+    )
 
 
 def _rerun_findings(trace: Trace) -> list[Finding]:
@@ -179,7 +193,7 @@ def _rerun_findings(trace: Trace) -> list[Finding]:
     if left["nbytes"].sum() < MIN_BYTES:
         return []
     runs = [str(number) for number in sorted(set(left["run"]))]
-    which = f"run{'s' * (len(runs) > 1)} {in_words(runs)}"
+    which = f"runs {in_words(runs)}" if len(runs) > 1 else f"run {runs[0]}"
     which = f"{len(runs)} earlier runs" if len(runs) > 4 else which
     left = grouped(left.assign(run=0))
     what = "cell" if "execution_count" in trace.meta else "code"
@@ -202,4 +216,16 @@ def _rerun_findings(trace: Trace) -> list[Finding]:
     else:
         stale = check.holders[check.holders["releasable"]]
         step = release_step(trace, int(stale["nbytes"].sum()), check.row.ends_debug)
-    return [Finding(Severity.WARNING, headline, details, printable(left, cell), step)]
+    filename, lineno = left.iloc[0][["filename", "lineno"]]  # where most of it was made
+    return [
+        Finding(
+            Severity.WARNING,
+            Kind.GROWTH,
+            headline,
+            details,
+            printable(left, cell),
+            step,
+            filename=filename,
+            lineno=lineno,
+        )
+    ]

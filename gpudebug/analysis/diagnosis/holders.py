@@ -1,4 +1,4 @@
-"""From a row per buffer to the few rows that a person reads."""
+"""Condenses a table with a row per buffer into the few rows and sentences of a report."""
 
 import re
 from typing import Any
@@ -71,9 +71,12 @@ def printable(
         more = f"({format_count(int(rest['buffers'].sum()), 'smaller buffer')})"
         shown.append({"Size": format_bytes(rest["nbytes"].sum()), "Held by": more})
     table = pd.DataFrame(shown, columns=["Size", "Device", "Kind", "Made at", "Held by"]).fillna("")
-    unneeded = ["Made at"] * (not any(table["Made at"]))
-    unneeded += ["Device"] * (len(rows.head(limit)[["device", "memory"]].drop_duplicates()) < 2)
-    return table.drop(columns=unneeded + ["Kind"] * (not kinds))
+    needed = {
+        "Made at": any(table["Made at"]),
+        "Device": len(rows.head(limit)[["device", "memory"]].drop_duplicates()) > 1,
+        "Kind": kinds,
+    }
+    return table[[name for name in table.columns if needed.get(name, True)]]
 
 
 def held_by(row: Any) -> str:
@@ -83,13 +86,14 @@ def held_by(row: Any) -> str:
         if row.buffers == 1:
             return f"{names} (a {shown} view; copy it)"
         return f"{names} ({row.buffers:,} views that show {shown}; copy them)"
-    notes = [format_count(row.buffers, "buffer")] * (row.buffers > 1)
-    notes += ["unreachable; waits for the collector"] * (row.kind == "cycle")
+    notes = [format_count(row.buffers, "buffer")] if row.buffers > 1 else []
+    if row.kind == "cycle":
+        notes.append("unreachable; waits for the collector")
     return f"{names} ({'; '.join(notes)})" if notes else names
 
 
 def trifling_bytes(buffers: pd.DataFrame) -> float:
-    """Beside these buffers, less than this is not worth a line."""
+    """The size below which a buffer is too small to list next to these."""
     return min(float(buffers["nbytes"].sum()) / 1000, 1 << 20)
 
 
@@ -109,7 +113,7 @@ def stale_sentences(stale: pd.DataFrame, verb: str = "is", trifle: float = 0) ->
 
 
 def _shortened(paths: list[str]) -> str:
-    """Locals of one function are told together: `forward(): h, attn`."""
+    """Lists the paths, naming a function once for all its locals: `forward(): h, attn`."""
     names, function = [], None
     for path in dict.fromkeys(paths):
         start, colon, name = path.partition("(): ")
@@ -123,8 +127,9 @@ def release_step(trace: Trace, nbytes: int = 0, ends_debug: str = "") -> str:
 
 
 def release_advice(in_notebook: bool, nbytes: int, ends_debug: str) -> str:
-    effects = [f"frees {format_bytes(nbytes)}"] * bool(nbytes)
-    effects += [f"ends %debug for {ends_debug}"] * bool(ends_debug and in_notebook)
+    effects = [f"frees {format_bytes(nbytes)}"] if nbytes else []
+    if ends_debug and in_notebook:
+        effects.append(f"ends %debug for {ends_debug}")
     command = "%gpu_release" if in_notebook else "gpudebug.release()"
     return f"{command} ({'; '.join(effects)})" if effects else command
 

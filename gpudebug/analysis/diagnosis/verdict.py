@@ -1,4 +1,4 @@
-"""What leads a report when memory ran out, and remarks on where memory went."""
+"""The findings about running out of memory, and about memory on other GPUs and streams."""
 
 import numpy as np
 import pandas as pd
@@ -8,7 +8,7 @@ from gpudebug.analysis.diagnosis.causes import cause, limit_room, live_lines
 from gpudebug.analysis.diagnosis.checks import final_check
 from gpudebug.analysis.diagnosis.failures import Failure, failures
 from gpudebug.analysis.diagnosis.holders import place, printable, records
-from gpudebug.analysis.findings import Finding, Severity
+from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.lines import NO_LINE, lines
 from gpudebug.analysis.memory.usage import usage
@@ -40,15 +40,34 @@ def _verdict(trace: Trace, failure: Failure) -> Finding:
             details += balance.describe(sheet)
     table = _live_table(trace, failure) if found.about_holders else None
     severity = Severity.ERROR if failure.fatal else Severity.WARNING
-    return Finding(severity, _headline(trace, failure), details, table, found.next_step)
+    return Finding(
+        severity,
+        Kind.OUT_OF_MEMORY,
+        _headline(trace, failure),
+        details,
+        table,
+        found.next_step,
+        filename=failure.filename,
+        lineno=failure.lineno,
+        call_id=_failed_call_id(trace, failure),
+    )
+
+
+def _failed_call_id(trace: Trace, failure: Failure) -> int | None:
+    if failure.seq is None:
+        return None
+    call_id = int(trace.events.take("call_id", [failure.seq])[0])
+    return call_id if call_id >= 0 else None
 
 
 def _headline(trace: Trace, failure: Failure) -> str:
     where = ""
     if failure.filename:
         where = f" on {place(failure.filename, failure.lineno, trace.meta.get('filename', ''))}"
-    where += f" in task {failure.task}" * bool(failure.task)
-    where += f" on worker {failure.worker}" * bool(failure.worker)
+    if failure.task:
+        where += f" in task {failure.task}"
+    if failure.worker:
+        where += f" on worker {failure.worker}"
     what = {"host": "host ", "pinned": "pinned ", "managed": "managed "}.get(failure.memory, "")
     start = f"Out of {what}memory{where}"
     if not failure.fatal:
@@ -83,7 +102,7 @@ def _live_table(trace: Trace, failure: Failure) -> pd.DataFrame | None:
 
 
 def _first_touches(trace: Trace) -> list[Finding]:
-    """Work meant for one GPU strays onto another, where even a byte costs a whole context."""
+    """Names the line that first used each further GPU, since any use costs a CUDA context."""
     pools = trace.table(POOLS)
     if trace.meta.get("origin") != "capture" or len(set(pools["device"]) - {"host"}) < 2:
         return []
@@ -102,11 +121,11 @@ def _first_touches(trace: Trace) -> list[Finding]:
             peak = format_bytes(totals["peak_bytes"][device])
             sentences.append(f"{where} first touched {device} (peak {peak})")
     headline = f"{len(totals)} GPUs are in use: {'; '.join(sentences)}."
-    return [Finding(Severity.REMARK, headline)] if sentences else []
+    return [Finding(Severity.REMARK, Kind.MEMORY, headline)] if sentences else []
 
 
 def _idle_streams(trace: Trace) -> list[Finding]:
-    """Streams that each keep their own cache hold more, together, than was ever in use."""
+    """Reports pools whose streams' separate caches add up to more than was ever in use."""
     if (check := final_check(trace)) is None:
         return []
     peaks = usage(trace).groups.query("worker == ''")
@@ -114,6 +133,7 @@ def _idle_streams(trace: Trace) -> list[Finding]:
     return [
         Finding(
             Severity.REMARK,
+            Kind.MEMORY,
             f"{pool.device}: {balance.other_streams(pool)}, more than was ever in use.",
             ["A stream reuses only its own blocks, and they stay when it is destroyed."],
             next_step="reuse a few streams; free_all_blocks() on the pool returns these blocks",

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpudebug.analysis.findings import Finding, Severity
+from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.lines import lines
 from gpudebug.analysis.memory.usage import usage
@@ -46,7 +46,7 @@ def worker_peaks(trace: Trace) -> pd.DataFrame:
     by_line = held.groupby(["group_id", "task", "line"], as_index=False)[["task_bytes"]].sum()
     by_task = by_line.sort_values("task_bytes").groupby(["group_id", "task"], as_index=False)
     totals = by_task.agg({"task_bytes": "sum", "line": "last"}).sort_values("task_bytes")
-    # Dask's own small buffers often tip a peak, and say nothing of its cause.
+    # Dask's own small buffers are often the last added to a peak, but are not its cause.
     newest = held[held["task"] != NO_TASK].sort_values("seq").groupby("group_id")["task"].last()
 
     peaks = used.groups.join(totals.groupby("group_id").last()).assign(last_task=newest)
@@ -70,11 +70,11 @@ def findings(trace: Trace) -> list[Finding]:
     found = [_death(trace, worker, peaks) for worker in killed.head(LISTED).itertuples()]
     if len(killed) > LISTED:
         more = format_count(len(killed) - LISTED, "more worker")
-        found.append(Finding(Severity.WARNING, f"{more} died."))
-    return found + ([_highest(peaks, len(workers))] if len(peaks) else [])
+        found.append(Finding(Severity.WARNING, Kind.CRASH, f"{more} died."))
+    return found + ([_highest(trace, peaks, len(workers))] if len(peaks) else [])
 
 
-def _highest(peaks: pd.DataFrame, worker_count: int) -> Finding:
+def _highest(trace: Trace, peaks: pd.DataFrame, worker_count: int) -> Finding:
     top = peaks.iloc[0]
     made = f"{format_bytes(top['task_bytes'])} of it made {_in_task(top['task'], top['line'])}"
     headline = (
@@ -82,12 +82,15 @@ def _highest(peaks: pd.DataFrame, worker_count: int) -> Finding:
         f"{format_bytes(top['peak_bytes'])} on worker {top['worker']} ({top['device']}), "
         f"{made if top['task'] else 'held from the start'}."
     )
+    filename, lineno = _place_of(trace, top["line"])
     details = []
     if top["last_task"] not in ("", top["task"]):
         details.append(f"Task {top['last_task']} was the last to add to it.")
     alike = peaks[(peaks["device"] == "host") == (top["device"] == "host")]
     if len(alike) == 1:
-        return Finding(Severity.SUMMARY, headline, details)
+        return Finding(
+            Severity.SUMMARY, Kind.MEMORY, headline, details, filename=filename, lineno=lineno
+        )
     if len(alike) > LISTED:
         rest = alike["peak_bytes"].iloc[LISTED:]
         details.append(
@@ -105,7 +108,15 @@ def _highest(peaks: pd.DataFrame, worker_count: int) -> Finding:
         ],
         "Last added to by": shown["last_task"],
     }
-    return Finding(Severity.SUMMARY, headline, details, pd.DataFrame(table))
+    return Finding(
+        Severity.SUMMARY,
+        Kind.MEMORY,
+        headline,
+        details,
+        pd.DataFrame(table),
+        filename=filename,
+        lineno=lineno,
+    )
 
 
 def _death(trace: Trace, worker: Any, peaks: pd.DataFrame) -> Finding:
@@ -114,26 +125,38 @@ def _death(trace: Trace, worker: Any, peaks: pd.DataFrame) -> Finding:
     its_lanes = (trace.table(POOLS)["worker"] == worker.worker).to_numpy()[book.pool_of_lane]
     requests = np.flatnonzero(its_lanes[book.lane_id] & (book.action != Action.FREE))
     if not len(requests):
-        return Finding(Severity.WARNING, headline, ["It had allocated nothing."])
+        return Finding(Severity.WARNING, Kind.CRASH, headline, ["It had allocated nothing."])
     last = requests[-1]
     held = ", ".join(
         f"{format_bytes(row['end_bytes'])} on {row['device']}"
         for row in peaks[peaks["worker"] == worker.worker].to_dict("records")
     )
     task, line = lanes["task"].iloc[book.lane_id[last]], _user_lines(trace)[book.line_id[last]]
+    filename, lineno = _place_of(trace, line)
     detail = (
         f"It held {held or 'nothing'}. "
         f"Its last request, {format_duration(book.time_ns[last])} into the run, "
         f"was for {format_bytes(trace.events.take('nbytes', [last])[0])} "
         f"{_in_task(task, line)}."
     )
-    return Finding(Severity.WARNING, headline, [detail])
+    return Finding(
+        Severity.WARNING, Kind.CRASH, headline, [detail], filename=filename, lineno=lineno
+    )
 
 
 def _user_lines(trace: Trace) -> NDArray[Any]:
-    """Labels by line id. A line inside Dask, whose source is not saved, says less than the task."""
+    """Labels by line id. Lines inside Dask get none, because the task's name says more."""
     table = lines(trace).table
     return table["label"].where(table["source"] != "", "").to_numpy(object)
+
+
+def _place_of(trace: Trace, label: str) -> tuple[str, int]:
+    """The file and line number behind one of `_user_lines`."""
+    if not label:
+        return "", 0
+    table = lines(trace).table
+    line = table[table["label"] == label].iloc[0]
+    return line["filename"], line["lineno"]
 
 
 def _in_task(task: str, line: str = "") -> str:

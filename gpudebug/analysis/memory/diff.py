@@ -56,7 +56,7 @@ def diff_lines(before: Trace, after: Trace) -> pd.DataFrame:
 def _comparable(
     before: Trace, after: Trace, old: pd.DataFrame, new: pd.DataFrame
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Workers get new names on every start, so unless they kept them they are added up."""
+    """Adds up the workers unless both runs name them alike. Dask renames them on each start."""
     if set(summary(before)["worker"]) == set(summary(after)["worker"]):
         return old, new
 

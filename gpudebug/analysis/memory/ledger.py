@@ -19,7 +19,10 @@ MAX_BLOCK_BYTES = 2**56  # no address space is larger, and sums of larger ones o
 
 @dataclass(frozen=True)
 class Ledger:
-    """Arrays by `seq`, 29 bytes per event in all, and what was live before the first event."""
+    """Every event with its partner and its line, and what was live before the first event.
+
+    The arrays are indexed by `seq`, and take 29 bytes per event in all.
+    """
 
     time_ns: NDArray[np.int64]
     action: NDArray[np.uint8]
@@ -101,7 +104,7 @@ def _older_blocks(
 
 
 def _checked(ids: NDArray[Any], low: int, high: int, what: str) -> NDArray[Any]:
-    """The C passes index with these ids, and a loaded file may hold anything."""
+    """Validates ids from a loaded file, because the C code uses them as indices."""
     if len(ids) and not (low <= ids.min() and ids.max() < high):
         raise FormatError(f"The recording is damaged: it refers to an unknown {what}.")
     return np.ascontiguousarray(ids)

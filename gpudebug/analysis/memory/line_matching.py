@@ -22,6 +22,8 @@ _WORD = re.compile(r"\w+")
 
 @dataclass(frozen=True)
 class _File:
+    """A source file or cell of one run, with the lines in it that allocated."""
+
     name: str
     text: list[str]  # stripped lines; empty where the source was not kept
     functions: dict[int, str]  # by number, the lines that allocated
@@ -70,14 +72,15 @@ def _match_files(before: dict[str, _File], after: dict[str, _File]) -> list[tupl
 
 
 def _name_likeness(old: str, new: str) -> float:
-    """A file that moved keeps the end of its path. A cell's number says little."""
+    """Scores how much of the end of two paths agrees. Equal cell numbers count for little."""
     ends = zip(reversed(old.split("/")), reversed(new.split("/")), strict=False)
     shared = next((depth for depth, (a, b) in enumerate(ends) if a != b), old.count("/") + 1)
-    return 0.01 * shared + MIN_FILE_SCORE * bool(shared and not _CELL.fullmatch(old))
+    same_name = shared and not _CELL.fullmatch(old)
+    return 0.01 * shared + (MIN_FILE_SCORE if same_name else 0)
 
 
 def _by_text(old: _File, new: _File) -> dict[int, int]:
-    """Lines that stayed, then those that moved or were edited."""
+    """Pairs the unchanged lines first, and then those that moved or were edited."""
     # Without autojunk the time is quadratic, which only short files can afford.
     matcher = difflib.SequenceMatcher(None, old.text, new.text, autojunk=len(new.text) > 2000)
     matched: dict[int, int] = {}
@@ -98,7 +101,7 @@ def _by_text(old: _File, new: _File) -> dict[int, int]:
     for a in left_old:
         for b in left_new:
             texts = ("".join(file.text[n - 1 : n])[:300] for file, n in ((old, a), (new, b)))
-            score = _line_likeness(*texts) + 0.2 * ((a, b) in in_place)
+            score = _line_likeness(*texts) + (0.2 if (a, b) in in_place else 0)
             if score >= MIN_LINE_SCORE:
                 scored.append((score, a, b))
     return matched | _best_pairs(scored)
@@ -106,7 +109,8 @@ def _by_text(old: _File, new: _File) -> dict[int, int]:
 
 def _line_likeness(old: str, new: str) -> float:
     same_target = "=" in old and old.partition("=")[0] == new.partition("=")[0]
-    return difflib.SequenceMatcher(None, old, new).ratio() + 0.4 * same_target + (old == new)
+    bonus = (0.4 if same_target else 0) + (1 if old == new else 0)
+    return difflib.SequenceMatcher(None, old, new).ratio() + bonus
 
 
 def _by_function(old: _File, new: _File) -> dict[int, int]:

@@ -1,4 +1,4 @@
-"""From stacks to the user's source lines."""
+"""Attributes each stack to one of the user's source lines."""
 
 from dataclasses import dataclass
 
@@ -18,6 +18,8 @@ OLDER = 1  # a block from before the recording, of unknown origin
 
 @dataclass(frozen=True)
 class Lines:
+    """The source lines that allocated, and the line that each stack is attributed to."""
+
     table: pd.DataFrame  # by line id: filename, lineno, function, source, label
     of_stack: NDArray[np.int32]  # by stack id; its last entry serves stack id -1
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Range(NamedTuple):
+    """A range of addresses that was taken from the driver for one stream."""
+
     address: int
     nbytes: int
     stream: int
@@ -12,6 +14,8 @@ class Range(NamedTuple):
 
 
 class HeldRanges:
+    """One pool's ranges, updated as it takes them from the driver and gives them back."""
+
     def __init__(self) -> None:
         self.total_bytes = 0
         self._fixed: dict[int, Range] = {}
@@ -32,7 +36,7 @@ class HeldRanges:
             self.total_bytes += changed.nbytes
 
     def segments(self) -> list[Range]:
-        """By address, with expandable ranges that touch as one."""
+        """The ranges in order of address. Expandable ranges that touch are joined into one."""
         found = list(self._fixed.values())
         for stream, edges in self._edges.items():
             level = start = 0

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpudebug.analysis.findings import Finding, Severity
+from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.blocks import blocks_table, live_block_ids
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.ranges import HeldRanges, Range
@@ -30,6 +30,8 @@ _PLACE = ["filename", "lineno", "source"]
 
 @dataclass(frozen=True)
 class SegmentMap:
+    """An allocator's segments at one moment, and where each live block lies in them."""
+
     segments: pd.DataFrame  # as `segments_table`
     # Live blocks by address: the columns of `blocks_table`, then segment_id (a row of `segments`),
     # offset_bytes, and extent_bytes (what the block takes up, rounding included).
@@ -37,7 +39,7 @@ class SegmentMap:
 
 
 def segments_table(trace: Trace, seq: int | None = None) -> pd.DataFrame:
-    """A row per segment just after event `seq`, or at the end. Lines are its largest block's."""
+    """A row per segment just after event `seq`, or at the end, with its largest block's line."""
     return segment_map(trace, seq).segments
 
 
@@ -135,7 +137,15 @@ def _fragmentation(severity: Severity, pinned: pd.DataFrame, detail: str) -> Fin
     step = "allocate long-lived tensors before large temporary ones"
     if not worst["expandable"]:
         step = f"set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or {step}"
-    return Finding(severity, headline, [detail], next_step=step)
+    return Finding(
+        severity,
+        Kind.FRAGMENTATION,
+        headline,
+        [detail],
+        next_step=step,
+        filename=worst["filename"],
+        lineno=worst["lineno"],
+    )
 
 
 def _held(trace: Trace, seq: int | None) -> pd.DataFrame:

@@ -26,6 +26,8 @@ _LINE_TOTALS = [
 
 @dataclass(frozen=True)
 class Usage:
+    """Peaks and totals of a recording, per group of pools and per line within each group."""
+
     group_of_pool: NDArray[np.int32]  # -1 for a pool that was empty and unused
     # By group id, GPUs first: the key columns, start_bytes, peak_bytes, end_bytes, allocations,
     # frees, failures, peak_seq (-1: at the start), reserved_bytes (at the end),
@@ -117,7 +119,7 @@ def _add_up(trace: Trace, key: list[str]) -> Usage:
 
 
 def _pools_in_use(trace: Trace) -> pd.DataFrame:
-    """Pools with events or bytes, GPUs first, each with how far its own counter is from ours."""
+    """Pools with events or bytes, GPUs first. `unattributed_bytes` is their count minus ours."""
     book, pools = ledger(trace), trace.table(POOLS)
     totals = np.zeros((len(pools), len(_GROUP_TOTALS)), np.int64)
     _ledger.total_groups(book.action, book.lane_id, book.pool_of_lane, book.delta_bytes, totals)

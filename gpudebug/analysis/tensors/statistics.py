@@ -16,7 +16,10 @@ _KINDS = [
 
 
 class Statistics(NamedTuple):
-    """The first four describe the finite values, or for complex numbers their magnitudes."""
+    """What is measured of one tensor.
+
+    The first four fields describe the finite values, or for complex numbers their magnitudes.
+    """
 
     min: float
     max: float

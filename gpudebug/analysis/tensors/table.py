@@ -4,7 +4,7 @@ import json
 
 import pandas as pd
 
-from gpudebug.analysis.findings import Finding, Severity
+from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.lines import source_line
 from gpudebug.store.tables.tensors import (
     COUNTS,
@@ -69,7 +69,17 @@ def _overflows(trace: Trace) -> list[Finding]:
     where = first["module"] or f"task {first['task_id']} on stream {first['stream_id']}"
     headline = f"The device reported {format_count(len(overflows), 'overflow')}, first in {where}."
     next_step = "rec.overflows has each record in full"
-    return [Finding(Severity.WARNING, headline, table=table, next_step=next_step)]
+    return [
+        Finding(
+            Severity.WARNING,
+            Kind.DEVICE_OVERFLOW,
+            headline,
+            table=table,
+            next_step=next_step,
+            op=first["module"],
+            step=first["step"],
+        )
+    ]
 
 
 def _overview(trace: Trace) -> list[Finding]:
@@ -87,4 +97,4 @@ def _overview(trace: Trace) -> list[Finding]:
     values = f"values of {len(kept):,} ({format_bytes(nbytes)})" if len(kept) else "statistics only"
     raw = rows.loc[rows["note"].str.startswith("raw"), "note"].value_counts().head(5)
     details = [f"{format_count(count, 'tensor')} left {note}." for note, count in raw.items()]
-    return [Finding(Severity.REMARK, f"{headline}; {values}.", details)]
+    return [Finding(Severity.REMARK, Kind.TENSORS, f"{headline}; {values}.", details)]

@@ -24,6 +24,8 @@ _BITS_PER_SIZE_BAND = 2
 
 @dataclass(frozen=True)
 class Filters:
+    """Which blocks a chart shows. The defaults let all through."""
+
     stream: int | None = None
     thread: int | None = None
     least_bytes: int = 0
@@ -41,6 +43,8 @@ class Keys:
 
 @dataclass(frozen=True)
 class Band:
+    """One coloured layer of the stacked chart."""
+
     label: str
     kind: str  # "older", "key" or "other"
     key: int = -1
@@ -103,7 +107,7 @@ def older_bands(older: pd.DataFrame, banding: Banding) -> NDArray[np.int64]:
 def choose(
     found: Keys, totals: Totals, always: int | None, earlier: Sequence[Band]
 ) -> tuple[list[Band], Banding]:
-    """The bands from the bottom up. Keys rank by their own peak, so that a spike has a colour."""
+    """The bands from the bottom up. Keys rank by their own peak, so a brief spike gets a band."""
     ranked = np.argsort(-totals.most_bytes, kind="stable")
     ranked = ranked[(totals.most_bytes[ranked] > 0) & (ranked != found.older)]
     chosen = ranked[:COLOURED_BANDS].tolist()

@@ -24,7 +24,7 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Steps:
-    """Each step holds from its `x` to the next one's. All are real states, never averages."""
+    """A step curve. Each step lasts until the next `x`, and is a real state, not an average."""
 
     x: Floats
     seq: Ints  # the state is that just after this event; -1 is the start
@@ -76,8 +76,11 @@ class Axis:
 
 
 class Chart:
-    """`always` is a key that gets a band of its own, however small. Bands that are
-    among the `earlier` ones keep their colours."""
+    """One scope's live bytes as stacked bands, ready to be drawn at any zoom.
+
+    `always` is a key that gets a band of its own, however small. Bands that are among the
+    `earlier` ones keep their colours.
+    """
 
     def __init__(
         self,
@@ -129,7 +132,7 @@ class Chart:
             edges = np.arange(edges[0], edges[-1] + 1)
         found = self.curve.columns(edges)
         busy = found.high_seq >= 0
-        # Where nothing follows for a while, what stays on show is the last state, not the highest.
+        # Before a gap with no events, draw the last state, so that the highest is not prolonged.
         settles = busy & ~np.append(busy[1:], False) & (found.high_seq != edges[1:] - 1)
         seq = np.concatenate([edges[:1] - 1, found.high_seq[busy], edges[1:][settles] - 1])
         order = np.argsort(seq, kind="stable")

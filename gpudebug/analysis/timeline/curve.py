@@ -18,7 +18,11 @@ Ints = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Banding:
-    """A block's band is the sum of three look-ups. It is left out if its lane's is -1."""
+    """Assigns blocks to bands.
+
+    A block's band is the sum of the entries for its lane, its line and its size. A block is
+    left out if the entry for its lane is -1.
+    """
 
     of_lane: NDArray[np.int32]
     of_line: NDArray[np.int32]
@@ -36,7 +40,7 @@ class Banding:
 
 @dataclass(frozen=True)
 class Totals:
-    """Arrays by band."""
+    """Each band's figures over the whole recording, in arrays indexed by band."""
 
     peak_seq: int  # -1: at the start
     peak_bytes: Ints  # live at the peak of all bands together
@@ -47,7 +51,7 @@ class Totals:
 
 @dataclass(frozen=True)
 class Columns:
-    """Arrays by stretch of events."""
+    """The highs and lows of each stretch of events that a column of the chart covers."""
 
     high_seq: Ints  # the event that left the most bytes live, or -1 if the stretch has none
     low_bytes: Ints
@@ -63,6 +67,8 @@ def totals(book: Ledger, banding: Banding) -> Totals:
 
 
 class Curve:
+    """Gives the live bytes of each band after any event, from sums kept per chunk of events."""
+
     def __init__(self, book: Ledger, banding: Banding) -> None:
         self.book, self.banding = book, banding
         self._bands = len(banding.start_bytes)
@@ -74,7 +80,7 @@ class Curve:
         self._scan(_scan.build, banding.start_bytes.copy())
 
     def columns(self, edges: ArrayLike) -> Columns:
-        """Stretch i holds the events from `edges[i]` up to, but without, `edges[i + 1]`."""
+        """Stretch i holds the events in `range(edges[i], edges[i + 1])`."""
         bounds = np.maximum.accumulate(self._clipped(edges, 0))
         count = len(bounds) - 1
         high_seq, low = np.empty(count, np.int64), np.empty(count, np.int64)

@@ -18,8 +18,10 @@ from gpudebug.units import format_bytes
 
 @dataclass(frozen=True)
 class Mark:
+    """A marker on the timeline, for one or several failures or log records."""
+
     x: float
-    count: int  # of those that it stands for; `text` describes the gravest
+    count: int  # how many it stands for; `text` describes the most severe
     text: str
     severity: int = 0
     seq: int | None = None
@@ -27,6 +29,8 @@ class Mark:
 
 
 class Marks:
+    """Finds the markers to draw in a range of the timeline."""
+
     def __init__(self, chart: Chart, axis: Axis) -> None:
         self._book, self._labels = chart.book, lines(chart.trace).table["label"].tolist()
         seq, nbytes = chart.trace.derived(_failures)

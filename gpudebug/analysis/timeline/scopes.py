@@ -14,10 +14,12 @@ from gpudebug.store.trace import Trace
 
 @dataclass(frozen=True, eq=False)
 class Scope:
+    """The pools that one timeline adds up."""
+
     label: str
     has_pool: NDArray[np.bool_]  # by pool id
     space: dict[str, str]  # the columns of SPACE on which its spaces agree
-    # Of a single space only: a sum of spaces never leads.
+    # Set for single spaces only, so that a sum of spaces is never the default.
     urgency: tuple[bool, ...] = ()
     failed: bool = False
     peak_bytes: int = 0
@@ -29,7 +31,10 @@ def scopes(trace: Trace) -> list[Scope]:
 
 
 def find_scope(trace: Trace, label: str | None = None, **space: str) -> Scope:
-    """The scope with this label, or else the most urgent with these columns."""
+    """The scope with this label, or else the first to show of those that match `space`.
+
+    Scopes with failures come first, then those with events, then GPUs, then larger peaks.
+    """
     known = scopes(trace)
     if not known:
         raise UsageError("This recording has no allocations, so it has no timeline.")

@@ -19,7 +19,7 @@ NEVER = np.iinfo(np.int32).max  # the `free_seq` of a block that stays
 
 @dataclass(frozen=True)
 class Blocks:
-    """Arrays by block, light enough for millions. An older block's `alloc_seq` is -1."""
+    """Blocks as parallel arrays, so that millions fit. An older block's `alloc_seq` is -1."""
 
     block_id: Ints
     alloc_seq: Ints
@@ -49,7 +49,7 @@ class Moment:
 
     @classmethod
     def at(cls, axis: Axis, x: float, seq: int) -> "Moment":
-        """The state after event `seq`, as picked at `x`: a later `x` makes its blocks older."""
+        """The blocks alive after event `seq`, with their ages measured at `x`."""
         time_ns = int(axis.time_ns[seq]) if seq >= 0 else 0
         return cls(seq, max(time_ns, int(x)) if axis.name == "time" else time_ns)
 
@@ -76,7 +76,7 @@ class Moment:
 
 @dataclass(frozen=True)
 class Stretch:
-    """The blocks allocated or freed by events `first` up to, but without, `stop`."""
+    """The blocks allocated or freed by the events in `range(first, stop)`."""
 
     first: int
     stop: int

@@ -15,6 +15,8 @@ MAX_SERIES = 600
 
 @dataclass
 class Series:
+    """One vital's latest value, and its history in buckets of time."""
+
     worker: str
     name: str
     attr: str
@@ -26,14 +28,17 @@ class Series:
 
     def add(self, bucket: int, low: float, high: float, last: float) -> None:
         if known := self.buckets.get(bucket):
-            # Written so that a NaN on either side loses.
+            # Written so that a number is chosen over a NaN on either side.
             low = known[0] if known[0] < low or math.isnan(low) else low
             high = known[1] if known[1] > high or math.isnan(high) else high
         self.buckets[bucket] = (low, high, last)
 
 
 class Board:
-    """When time outgrows the buckets, pairs of them are joined, so no extreme is lost."""
+    """The history of all vitals, in a fixed number of buckets.
+
+    When time outgrows the buckets, pairs of them are joined, and their extremes are kept.
+    """
 
     def __init__(self) -> None:
         self.series: dict[tuple[str, str, str], Series] = {}

@@ -206,7 +206,7 @@ class TensorLog:
             return True
         if ordinal < FULL_CALLS + STRETCH_CALLS:
             self._session.note(
-                "dropped",
+                "info",
                 f"After {FULL_CALLS:,} calls, rec.tensors lists only a sample. "
                 "Every call was still checked for NaN and inf.",
             )

@@ -36,9 +36,16 @@ _environment_seen = False
 
 
 def set_vital(name: str, attr: str, value: Any, force: bool = False) -> bool:
-    """Sets `name.attr` to a string, a number or a one-element array, and returns True.
+    """Sets the vital `name.attr`, and returns whether the value was kept.
 
-    While vitals are off it keeps nothing and returns False, unless `force` is true.
+    Parameters
+    ----------
+    name, attr
+        The vital's group and its own name, such as "Train" and "loss".
+    value
+        A string, a number or a one-element array.
+    force
+        Keep the value even while vitals are off. See `vitals_enabled`.
     """
     if not (_listeners or force or _on_by_environment()):
         return False

@@ -46,7 +46,17 @@ class DumpAssembler:
     def add(
         self, file_name: str, chunk: Any, *, offset: int | None = None, last: bool = False
     ) -> Dump | None:
-        """As `DumpDataBuilder.add`. A dump raises once; the rest of its chunks are dropped."""
+        """Adds a chunk, and returns the dump once it is complete, or else None.
+
+        A dump that fails raises once, and the rest of its chunks are dropped.
+
+        Parameters
+        ----------
+        file_name
+            The name of the dump that the chunk belongs to.
+        chunk, offset, last
+            As for `DumpDataBuilder.add`.
+        """
         with self._lock:
             if file_name not in self._builders:
                 self._builders[file_name] = DumpDataBuilder(file_name, self._path(file_name))
@@ -67,7 +77,13 @@ class DumpAssembler:
         return dump
 
     def add_dump_chunk(self, dump_chunk: Any) -> Dump | None:
-        """Takes the bytes of Ascend's `DumpChunk` or `acldumpChunk` struct, payload included."""
+        """As `add`, for a chunk in the form in which Ascend's dump callback gets it.
+
+        Parameters
+        ----------
+        dump_chunk
+            The bytes of a `DumpChunk` or `acldumpChunk` struct, payload included.
+        """
         view = memoryview(dump_chunk).cast("B")
         if len(view) < _DUMP_CHUNK.size:
             raise UsageError(f"A DumpChunk has {_DUMP_CHUNK.size} bytes or more, not {len(view)}.")

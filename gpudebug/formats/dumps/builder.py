@@ -42,9 +42,16 @@ class DumpDataBuilder:
         self._failure: tuple[type[GpudebugError], str] | None = None
 
     def add(self, chunk: Any, *, offset: int | None = None, last: bool = False) -> Dump | None:
-        """Copies `chunk`, any contiguous buffer. Returns the dump if it is the `last` to arrive.
+        """Adds a chunk, and returns the dump once it is complete, or else None.
 
-        An `offset` of None or -1 appends. Chunks with offsets may come in any order.
+        Parameters
+        ----------
+        chunk
+            Any contiguous buffer. It is copied.
+        offset
+            Where it goes; None or -1 appends. Chunks with offsets may come in any order.
+        last
+            Whether this chunk is the last to arrive.
         """
         data = self._as_bytes(chunk)
         start = -1 if offset is None else operator.index(offset)

@@ -186,7 +186,7 @@ class TensorMode(TorchDispatchMode):  # type: ignore[misc]
         if self.seen == 1:
             self._session.note("info", self._first_note)
         if self.seen > self._session.options.max_calls:
-            self._session.note("dropped", "PyTorch calls past --max-calls were not looked at.")
+            self._session.note("unseen", "PyTorch calls past --max-calls were not looked at.")
             self.retire()
 
     def _give_up(self, error: Exception) -> None:

@@ -45,7 +45,7 @@ def test_freeing_something_older_does_not_hide_a_leak():
     [
         ("lots", {}, "'lots' is not a size"),
         (-1, {}, "must be 0 or more"),
-        ("1G", {"gpu": "cuda:0"}, "Unknown keyword 'gpu'"),
+        ("1G", {"gpu": "cuda:0"}, "no option 'gpu'"),
         ("1G", {"device": "cuda0"}, r"device='cuda0'. Spaces: cuda:0 \(CuPy\)"),
     ],
 )

@@ -5,6 +5,7 @@ import pytest
 
 from gpudebug.errors import NonFiniteError
 from gpudebug.recording import Recording
+from tests.support.findings import alarms, only
 from tests.support.notes import notes
 from tests.support.traced_calls import traced
 
@@ -85,7 +86,7 @@ DIRTY = "junk = xp.full((8, 8), np.nan); del junk"
 def test_no_alarm(run, source):
     rec = run(source, before=DIRTY, stop_on_nan=True)
     assert rec.first_nonfinite() is None
-    assert "First" not in rec.report()
+    assert alarms(rec) == []
 
 
 def test_a_mask_from_an_earlier_cell_raises_no_alarm(run):
@@ -119,13 +120,15 @@ def test_it_came_in_with_an_input(run):
     rec = run("y = xp.ones(2) + x\nz = y * 2", before="x = xp.array([1, np.nan])")
     row = rec.first_nonfinite()
     assert (row.op, row.io, row.slot, row.first_index) == ("add", "input", 1, (1,))
-    assert "NaN came in with an input: input 1 of `add`" in rec.report()
+    assert only(rec, "nan", "came in with an input: input 1").op == "add"
     assert np.isnan(rec.tensor(row.name)[1])
 
 
 def test_it_came_in_with_a_python_number(run):
     rec = run("y = xp.ones(2) * scale", before="scale = float('nan')")
-    assert "NaN came in with an input: the Python number nan" in rec.report()
+    assert (
+        only(rec, "nan", "NaN came in with an input: the Python number nan").severity == "warning"
+    )
 
 
 def test_missing_data_that_is_handled_does_not_stop_the_cell(run):

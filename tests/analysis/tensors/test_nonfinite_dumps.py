@@ -3,6 +3,7 @@ import numpy as np
 import gpudebug
 from gpudebug.analysis.tensors.nonfinite import answer
 from tests.support.dumps import STAMP, container
+from tests.support.findings import only
 
 INF, NAN = np.inf, np.nan
 
@@ -26,8 +27,9 @@ def test_the_chain_from_an_overflow_to_a_nan(tmp_path):
     )
     row = rec.first_nonfinite()
     assert (row.op, row.io, row.first_index, row.input_values) == ("Exp", "output", (1,), (20,))
-    assert "First NaN: `Sub` in Default/Sub-op2, from inf - inf." in rec.report()
-    assert "It was passed on by `Mul`" in rec.report()
+    nan = only(rec, "nan", "First NaN: `Sub` in Default/Sub-op2, from inf - inf.")
+    assert nan.op == "Sub" and "It was passed on by `Mul`" in nan.message
+    assert set(rec.tensors["step"][rec.tensors["call_id"] == nan.call_id]) == {nan.step}
     assert gpudebug.load(rec.save(tmp_path / "saved")).first_nonfinite().name == row.name
 
 
@@ -44,7 +46,7 @@ def test_a_nan_that_came_in(tmp_path):
     rec = write(tmp_path, ("Add", [[1, 2], [0, NAN]], [[1, NAN]]), ("Neg", [[1, NAN]], [[-1, NAN]]))
     row = rec.first_nonfinite()
     assert (row.op, row.io, row.slot) == ("Add", "input", 1)
-    assert "NaN came in with an input" in rec.report()
+    assert only(rec, "nan", "NaN came in with an input").severity == "warning"
 
 
 def test_outputs_only(tmp_path):
@@ -62,7 +64,9 @@ def test_a_plain_array_file(tmp_path):
 def test_a_report_reads_only_so_much(tmp_path, monkeypatch):
     monkeypatch.setattr(answer, "REPORT_TENSORS", 4)
     rec = write(tmp_path, *[("Abs", [[1]], [[1]])] * 5, ("Sqrt", [[-1]], [[NAN]]))
-    assert "Only the first 4 of 12 tensors were searched" in rec.report()
+    assert (
+        only(rec, "not_checked", "Only the first 4 of 12 tensors were searched").severity == "note"
+    )
     assert rec.first_nonfinite().op == "Sqrt"
 
 

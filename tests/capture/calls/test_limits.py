@@ -18,6 +18,7 @@ from gpudebug.errors import FormatError
 from gpudebug.store.calls import Load, read_calls
 from gpudebug.store.calls.encoding import LOG_BLOB
 from gpudebug.store.trace import Trace
+from tests.support.findings import only
 from tests.support.traced_calls import traced
 
 LOOP = "a = np.zeros(2)\nfor _ in range(50): a = a + 1"
@@ -75,7 +76,7 @@ def test_after_a_segfault_the_log_ends_with_the_fatal_call(tmp_path):
     assert (str(log.calls[-1].target), log.calls[-1].finished) == ("numpy.add", False)
     (load,) = (step for step in log.steps if type(step) is Load)
     assert list(log.read(load.data).view(float)) == [0, 1, 2, 3]
-    assert "The process died in numpy.add" in recording.report()
+    assert only(recording, "crash", "The process died in").op == "numpy.add"
 
 
 def test_a_forked_child_leaves_the_log_alone():

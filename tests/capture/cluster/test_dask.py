@@ -17,6 +17,7 @@ from gpudebug.errors import UsageError
 from gpudebug.store.tables.cluster import WORKERS
 from gpudebug.store.tables.context import NOTES
 from tests.support import cuda_on_host
+from tests.support.findings import only
 
 distributed = pytest.importorskip("distributed")
 dask = pytest.importorskip("dask")
@@ -269,7 +270,10 @@ def test_if_no_worker_can_record_the_code_does_not_run(client, monkeypatch):
 def test_an_untraced_client_is_mentioned_and_a_wrong_one_refused(client, cluster):
     with gpudebug.record() as rec:
         pass
-    assert "A Dask client is active, and its workers are not traced" in rec.report()
+    assert (
+        only(rec, "not_checked", "A Dask client is active, and its workers are not traced").severity
+        == "note"
+    )
     with pytest.raises(UsageError, match="not a LocalCluster"), gpudebug.record(dask=cluster):
         pass
 

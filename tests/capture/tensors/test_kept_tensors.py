@@ -5,6 +5,7 @@ import pytest
 
 from gpudebug.capture.tensors import log, meter
 from gpudebug.recording import Recording
+from tests.support.findings import only
 from tests.support.notes import notes
 from tests.support.traced_calls import traced
 
@@ -87,7 +88,7 @@ def test_the_budget_holds_and_leaves_room_for_the_first_nan(cache_dir):
     on_disk = sum(path.stat().st_size for path in cache_dir.rglob("*.dump"))
     assert 700_000 < on_disk <= 1_000_000
     assert np.isnan(rec.tensor(rec.first_nonfinite().name)).all()
-    assert "--tensor-budget" in rec.report()
+    assert only(rec, "lost_data", "--tensor-budget").severity == "warning"
 
 
 def test_a_selected_input_too_large_to_copy_is_kept_before_it_is_overwritten(monkeypatch):
@@ -105,7 +106,7 @@ def test_a_long_loop_is_sampled_but_its_nan_is_found(monkeypatch):
     rec = run("a = np.ones(1)\nfor i in range(3000):\n    b = a / (2777 - i)")
     assert rec.tensors["call_id"].nunique() < 350
     assert rec.first_nonfinite().step == 2777
-    assert "only a sample" in rec.report()
+    assert only(rec, "info", "only a sample").severity == "note"
 
 
 def test_arrays_without_numbers_and_odd_arrays_are_harmless():

@@ -15,6 +15,7 @@ from gpudebug import progress
 from gpudebug.errors import FormatError, UsageError
 from gpudebug.formats.dumps import measuring
 from tests.support.dumps import STAMP, container, header, pack, tensor, write_iteration
+from tests.support.findings import only
 
 X = np.array([[1, 0, -3], [4, 5, 6]], np.float32)
 BAD = np.array([[1, np.nan, -np.inf], [4, 5, 6]], np.float32)
@@ -49,7 +50,9 @@ def test_a_folder_comes_in_execution_order_over_steps_and_ranks(tmp_path):
     statistics = first[["min", "max", "mean", "l2_norm", "nan_count", "neginf_count"]].tolist()
     assert statistics == pytest.approx([1, 6, 4, 78**0.5, 1, 1])
     assert_array_equal(rec.tensor(first.name), BAD, strict=True)
-    assert "32 tensors of 12 operator runs, 2 steps, 2 ranks" in rec.report()
+    assert (
+        only(rec, "tensors", "32 tensors of 12 operator runs, 2 steps, 2 ranks").severity == "note"
+    )
 
 
 def test_the_execution_order_file_overrules_time_stamps(tmp_path):
@@ -244,7 +247,7 @@ def test_one_bad_file_is_named_and_does_not_stop_the_rest(tmp_path, name):
     np.save(tmp_path / "good.npy", X)
     rec = gpudebug.load(tmp_path)
     assert rec.tensors["op"].tolist() == ["good"]
-    assert f"Skipped {name}" in rec.report() and cause in rec.report()
+    assert cause in only(rec, "lost_data", f"Skipped {name}").message
 
 
 def test_random_damage_never_escapes_as_another_error(tmp_path):
@@ -266,7 +269,7 @@ def test_random_damage_never_escapes_as_another_error(tmp_path):
             (tmp_path / f"{number}{suffix}").write_bytes(damaged)
     rec = gpudebug.load(tmp_path)
     assert 100 < len(rec.tensors) < 1200
-    assert "more files or rows" in rec.report()
+    assert only(rec, "lost_data", "more files or rows").severity == "warning"
 
 
 def test_odd_folder_entries(tmp_path):
@@ -280,7 +283,7 @@ def test_odd_folder_entries(tmp_path):
     os.mkfifo(tmp_path / "pipe.npy")
     rec = gpudebug.load(tmp_path)
     assert rec.tensors["op"].tolist() == ["x2", "x10", "z?"]
-    assert rec.report().count("Skipped") == 1 and "gone.npy" in rec.report()
+    assert "gone.npy" in only(rec, "lost_data").message
 
 
 def test_a_file_that_was_written_again_is_not_mistaken_for_the_listed_one(tmp_path):
@@ -342,7 +345,7 @@ def test_overflow_records_name_the_operator_that_overflowed(tmp_path):
     ]
     assert found["record"][1]["acc_list"]["data"]["status"] == [0, 0, 16, 0]
     assert found["record"][3]["acc_list"]["data"]["dst_addr"] == "0xd0"
-    assert "4 overflows, first in Default/Add-op1" in rec.report()
+    assert only(rec, "device_overflow", "4 overflows").op == "Default/Add-op1"
     assert len(rec.tensors) == 1
 
 

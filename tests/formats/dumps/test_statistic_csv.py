@@ -9,6 +9,7 @@ import pytest
 import gpudebug
 from gpudebug.errors import UsageError
 from tests.support.dumps import STAMP, write_iteration
+from tests.support.findings import only
 
 FIXED = "Op Type,Op Name,Task ID,Stream ID,Timestamp,IO,Slot,Data Size,Data Type,Shape"
 NEWER = f"""{FIXED},Max Value,Min Value,L2Norm Value
@@ -39,7 +40,7 @@ def test_nan_and_inf_show_without_counts(tmp_path):
     assert first.tolist() == ["Exp", (2, 3), 24, -1, 99.5, 100.25, False]
     assert rec.tensors["nan_count"].tolist() == [pd.NA, pd.NA, pd.NA, 1]
     assert rec.tensors["posinf_count"].tolist() == [pd.NA, 1, 1, pd.NA]
-    assert "from inf - inf" in rec.report()
+    assert only(rec, "nan", "from inf - inf").severity == "error"
     with pytest.raises(UsageError, match="only its statistics"):
         rec.tensor(0)
 
@@ -47,7 +48,7 @@ def test_nan_and_inf_show_without_counts(tmp_path):
 def test_time_stamps_that_a_spreadsheet_rounded_are_not_believed(tmp_path):
     rec = load(tmp_path, re.sub(r"\d{16}", "1.7E+15", NEWER))
     assert rec.tensors["op"].tolist() == ["Exp", "Exp", "Sub", "Sub"]
-    assert "rounded the time stamps in statistic.csv" in rec.report()
+    assert only(rec, "info", "rounded the time stamps in statistic.csv").severity == "note"
 
 
 def test_the_older_columns(tmp_path):

@@ -12,6 +12,7 @@ from gpudebug.errors import FormatError, NotFoundError
 from gpudebug.formats import large_file
 from gpudebug.formats.rmm import scan
 from gpudebug.store.tables.context import NOTES
+from tests.support.findings import only
 
 HEADER = "Thread,Time,Action,Pointer,Size,Stream"
 ROWS = [
@@ -155,7 +156,7 @@ def test_foreign_and_damaged_lines_are_counted(load):
     assert events(recording) == EVENTS
     assert "skipped 4 lines of other text, first at line 1." in notes(recording)
     assert "skipped 2 damaged lines, first at line 6: '0xzz' is not a pointer" in notes(recording)
-    assert "skipped 2 damaged lines" in recording.report()
+    assert only(recording, "lost_data", "skipped 2 damaged lines").severity == "warning"
 
 
 @pytest.mark.parametrize("cut", [2, 4, 12, 22, 30, 40])

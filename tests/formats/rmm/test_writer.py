@@ -13,6 +13,7 @@ import gpudebug
 from gpudebug.errors import UsageError
 from gpudebug.recording import Recording
 from gpudebug.store.tables.context import NOTES
+from tests.support.findings import only
 from tests.support.traces import GPU, make_trace
 
 KEPT = [
@@ -167,7 +168,7 @@ def test_a_stream_that_fails_does_not_harm_the_others(tmp_path):
     with gpudebug.record(log_file=[stream, tmp_path / "log.csv"]) as recording:
         stream.close()
         work()
-    assert "is incomplete" in recording.report()
+    assert only(recording, "lost_data", "is incomplete").severity == "warning"
     assert_same_events(gpudebug.load(tmp_path / "log.csv"), recording)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gpudebug
+from tests.support.findings import alarms, kinds, only
 from tests.support.subprocesses import run_python
 
 MiB = 1 << 20
@@ -146,7 +147,7 @@ def test_every_kind_of_allocator_gets_its_own_row(cp, make, label, memory):
     (row,) = rec.summary("pool").query("allocator == 'cupy' and allocations > 0").itertuples()
     assert (row.pool, row.memory, row.allocations, row.frees) == (label, memory, 2, 2)
     assert (row.start_bytes, row.peak_bytes, row.end_bytes) == (1024, 7168, kept.nbytes)
-    assert "fault" not in rec.report()
+    assert "internal_error" not in kinds(rec)
 
 
 def test_blocks_that_a_pool_returns_to_the_driver_are_not_frees(cp):
@@ -238,7 +239,7 @@ def test_what_the_hooks_miss_is_unattributed(cp):
         with gpudebug.capture.muting.muted():
             unseen = cp.empty(4096, "u1")
     assert space(rec).unattributed_bytes == unseen.nbytes
-    assert "4.0 KiB unattributed" in rec.report()
+    assert only(rec, "memory", "4.0 KiB unattributed").severity == "note"
 
 
 def test_an_unknown_allocator_is_named(cp):
@@ -250,7 +251,10 @@ def test_an_unknown_allocator_is_named(cp):
     cp.cuda.set_allocator(homemade)
     with gpudebug.record() as rec:
         cp.empty(8)
-    assert "homemade: what it takes from outside CuPy is not traced" in rec.report()
+    assert (
+        only(rec, "not_checked", "homemade: what it takes from outside CuPy is not traced").severity
+        == "note"
+    )
 
 
 def test_recordings_nest_and_stopping_restores_cupy(cp):
@@ -292,7 +296,7 @@ def test_the_report_comes_after_a_sticky_error(cp, host_cuda):
             cp.cuda.Device().synchronize()
         finally:
             host_cuda.calls.clear()
-    assert space(rec).end_bytes == kept.nbytes and "fault" not in rec.report()
+    assert space(rec).end_bytes == kept.nbytes and "internal_error" not in kinds(rec)
     assert not host_cuda.calls
 
 
@@ -337,7 +341,7 @@ def test_filling_the_whole_device(cp, pool):
     assert (row.failures, row.peak_bytes) == (1, len(kept) << 30)
     kept.clear()
     pool.free_all_blocks()
-    assert rec.report().startswith("Out of memory")
+    assert alarms(rec) == [("error", "out_of_memory")]
 
 
 @pytest.mark.gpu

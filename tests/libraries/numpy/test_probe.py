@@ -10,6 +10,7 @@ import pytest
 
 import gpudebug
 from gpudebug.capture.muting import muted
+from tests.support.findings import only
 
 
 def host(rec):
@@ -138,4 +139,7 @@ def test_churn_lists_the_line_of_many_short_lived_blocks():
             np.empty(64, "u1")
     (row,) = rec.churn().itertuples()
     assert (row.source, row.allocations, kept.size) == ('np.empty(64, "u1")', 12_000, 10)
-    assert row.short_lived > 11_900 and "Churn: test_probe.py line" in rec.report()
+    assert (
+        row.short_lived > 11_900
+        and only(rec, "churn", "Churn: test_probe.py line").severity == "note"
+    )

@@ -9,6 +9,7 @@ import pytest
 
 import gpudebug
 from tests.support import cuda_on_host
+from tests.support.findings import only
 from tests.support.rmm_on_host import base_resource
 from tests.support.subprocesses import run_python
 
@@ -76,7 +77,10 @@ def test_the_resource_is_restored_and_live_buffers_outlast_the_recording(base):
     del survivor
     assert statistics.allocation_counts.current_bytes == 0
     assert (rmm_row(rec).end_bytes, rmm_row(rec).frees) == (1000, 0)
-    assert "RMM buffers from before the recording are not counted" in rec.report()
+    assert (
+        only(rec, "not_checked", "RMM buffers from before the recording are not counted").severity
+        == "note"
+    )
 
 
 def test_a_replaced_resource_is_not_kept_alive(base):
@@ -132,7 +136,12 @@ def test_a_setter_imported_earlier_is_noticed(base):
     with gpudebug.record() as rec:
         setter(other)
     assert rmm.mr.get_current_device_resource() is other
-    assert "RMM on cuda:0 was not traced after its resource was replaced" in rec.report()
+    assert (
+        only(
+            rec, "not_checked", "RMM on cuda:0 was not traced after its resource was replaced"
+        ).severity
+        == "note"
+    )
 
 
 def test_threads_and_nested_recordings(base):

@@ -14,6 +14,7 @@ from gpudebug.libraries.torch import probe as torch_probe
 from gpudebug.store import folder, imported
 from gpudebug.store.tables.context import NOTES
 from gpudebug.store.tables.segments import DEVICE_FREE
+from tests.support.findings import only
 
 torch = pytest.importorskip("torch")
 MIB = 1 << 20
@@ -41,14 +42,21 @@ def test_a_cpu_build_is_reported():
         pytest.skip("needs a CPU build of PyTorch")
     with gpudebug.record() as recording:
         torch.ones(3)
-    assert "PyTorch's memory is not traced: this is a CPU-only build." in recording.report()
+    assert (
+        only(
+            recording, "not_checked", "PyTorch's memory is not traced: this is a CPU-only build."
+        ).severity
+        == "note"
+    )
 
 
 def test_what_a_snapshot_imports_is_imported_before_polling_starts(cuda, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch._inductor", None)  # makes the import fail
     with gpudebug.record() as recording:
         pass
-    assert "import of torch._inductor halted" in recording.report()
+    assert (
+        only(recording, "internal_error", "import of torch._inductor halted").severity == "warning"
+    )
 
 
 def test_vitals_alone_leave_the_history_off(cuda):
@@ -130,7 +138,7 @@ def test_overflow_is_reported_and_the_state_recovered(cuda, monkeypatch):
         [made_in_gap, "made_in_gap = cuda.allocate(5 * MIB)"]
     ]
     assert "overflowed" in recording.report() and "91 dropped" in recording.report()
-    assert "91 PyTorch allocations went unseen" in recording.report()
+    assert only(recording, "lost_data", "91 PyTorch allocations went unseen").severity == "warning"
 
 
 def test_the_poller_drains_and_a_crash_keeps_whole_batches(cuda, monkeypatch):
@@ -190,7 +198,9 @@ def test_other_allocators_are_named_unless_rmm_counts_them(cuda, monkeypatch):
     cuda.backend = "pluggable"
     with gpudebug.record() as recording:
         cuda.allocate(1)
-    assert "its pluggable allocator has no history" in recording.report()
+    assert (
+        only(recording, "not_checked", "its pluggable allocator has no history").severity == "note"
+    )
 
     monkeypatch.setitem(sys.modules, "rmm.allocators.torch", sys)
     with gpudebug.record() as recording:

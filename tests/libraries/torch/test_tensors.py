@@ -8,6 +8,7 @@ import pytest
 
 import gpudebug
 from gpudebug.errors import NonFiniteError
+from tests.support.findings import only
 from tests.support.notes import notes
 
 torch = pytest.importorskip("torch")
@@ -58,7 +59,7 @@ def test_forward(device):
     assert row.device == {"cpu": "host", "cuda": "cuda:0"}[device]
     assert row.first_index == tuple(np.argwhere(hidden < 0)[0])
     np.testing.assert_array_equal(rec.tensor(row.name - 1), hidden)
-    assert "PyTorch calls are not replayed" in rec.report()
+    assert only(rec, "info", "PyTorch calls are not replayed").severity == "note"
     assert "export_replay" not in rec.report()
 
 
@@ -70,8 +71,11 @@ def test_backward_is_blamed_on_its_forward_line(device):
     row = rec.first_nonfinite()
     assert (row.op, row.module) == ("SqrtBackward0.div", "Net.body.1")
     assert row.source == "return squares.sqrt()"
-    assert "`mul` in the backward pass of Net.body.1 (MulBackward0)" in rec.report()
-    assert "from 0 * inf" in rec.report()
+    assert (
+        only(rec, "nan", "`mul` in the backward pass of Net.body.1 (MulBackward0)").severity
+        == "error"
+    )
+    assert "from 0 * inf" in only(rec, "nan").message
 
 
 def test_a_custom_backward_is_blamed_on_its_own_line(device):

@@ -1,4 +1,4 @@
-"""Which call of one run is which call of the other."""
+"""Pairs the calls of one run with those of another."""
 
 import difflib
 from collections import Counter
@@ -28,6 +28,8 @@ _NUMPY_NAMES = {
 
 @dataclass(eq=False)
 class ComparedCall:
+    """One call of one run, with the rows of its tensors."""
+
     first: Row
     rows: dict[tuple[str, int], Row]  # by io and slot; each also has its `label`
 
@@ -120,7 +122,7 @@ def _sites(calls: list[ComparedCall], ignored: set[str]) -> dict[Site, dict[int,
 
 
 def _matching_sites(ours: list[Site], theirs: list[Site]) -> Iterator[tuple[Site, Site]]:
-    """Dumps match by name. Lines move and names get renumbered: the rest go by their sequence."""
+    """Pairs dumped operators by name, and the rest by order, since lines and names change."""
     same = {site for site in set(ours) & set(theirs) if not site.filename}
     yield from ((site, site) for site in same)
     for rank in {site.rank for site in ours}:

@@ -19,6 +19,8 @@ _TYPICAL_SAMPLE = 4096
 
 @dataclass
 class Errors:
+    """The measured difference between two tensors, and the verdict on it."""
+
     verdict: str
     max_abs_error: float = math.nan
     max_rel_error: float = math.nan

@@ -1,4 +1,4 @@
-"""A comparison in words."""
+"""Describes a comparison of two runs in words."""
 
 import math
 from typing import Any

@@ -57,10 +57,12 @@ def compare_tensors(
 
 
 class _Comparer:
+    """Compares the tensors of paired calls, and carries tolerances from call to call."""
+
     def __init__(self, before: Trace, after: Trace, rtol: float | None, atol: float | None) -> None:
         self._blobs = before.blobs, after.blobs
         self._rtol, self._atol = rtol, atol
-        # What an output was allowed, by its statistics: it is allowed the same as a later input.
+        # Each output's tolerance, by its statistics. It applies again when that is an input.
         self._allowed: dict[tuple[Any, ...], Tolerance] = {}
         self._references_left = MAX_REFERENCES
 
@@ -71,7 +73,7 @@ class _Comparer:
             a, b = ours.get(place), theirs.get(place)
             row = _identity(a, b)
             if before and after and a and b:
-                inputs = [row for row in rows if row["io"] == "input"] * (place[0] == "output")
+                inputs = [row for row in rows if row["io"] == "input" and place[0] == "output"]
                 row |= self._compare((before, after), a, b, inputs)
             rows.append(row)
         return rows
@@ -100,7 +102,7 @@ class _Comparer:
                 said = row["against_float64"] = self._against_float64(calls, (a, b), allowed, found)
                 ours_to_judge = self._rtol is None and self._atol is None
                 if said.startswith(BOTH_ROUNDED) and row["inputs"] == SAME and ours_to_judge:
-                    # Each may be off to its own side; unless one overflowed, that is rounding.
+                    # The runs may err in opposite directions: rounding, unless one overflowed.
                     found.verdict = ROUNDING if found.max_abs_error < math.inf else DIFFERENT
         except GpudebugError as error:  # one unreadable file costs one row
             return row | {"verdict": NOT_COMPARED, "detail": str(error)}
@@ -140,7 +142,7 @@ class _Comparer:
         found: Errors,
     ) -> str:
         if found.verdict != DIFFERENT and self._references_left <= MAX_REFERENCES // 2:
-            return ""  # the rest are saved for real differences
+            return ""  # keep the remaining references for real differences
         if not (self._references_left and reference.can_redo(calls[0])):
             return ""
         nearest = []

@@ -31,6 +31,8 @@ class Tolerance(NamedTuple):
 
 
 class Precision(NamedTuple):
+    """How finely one dtype represents numbers."""
+
     rtol: float
     epsilon: float
     smallest: float  # the step between the values nearest to zero

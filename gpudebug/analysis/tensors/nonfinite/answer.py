@@ -1,11 +1,12 @@
 """`Recording.first_nonfinite` and the report's findings."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from gpudebug.analysis.findings import Finding, Severity
+from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.lines import source_line
 from gpudebug.analysis.tensors.nonfinite.calls import NAN
 from gpudebug.analysis.tensors.nonfinite.dumps import DumpSearch
@@ -23,14 +24,14 @@ from gpudebug.store.tables.nonfinite import ORIGINS
 from gpudebug.store.tables.tensors import TENSORS, measured_rows, tensor_listing
 from gpudebug.store.trace import Trace
 
-# How much of a folder of dumps a report reads unasked.
+# A report reads at most this much of a folder of dumps. `first_nonfinite` reads it all.
 REPORT_BYTES = 2**30
 REPORT_TENSORS = 5_000
 _OTHERS_SHOWN = 5
 
 
 def first_nonfinite(trace: Trace) -> "pd.Series[Any] | None":
-    """The row where NaN or inf was first produced; failing that, the one that it came in with."""
+    """The row where NaN or inf was first produced, or else the input that first held one."""
     origins = _origins(trace, whole=True)
     story = _story(origins) or _came_in(origins)[:1]
     label = _label(trace, story[0]) if story else None
@@ -54,15 +55,19 @@ def findings(trace: Trace) -> list[Finding]:
         told = {origin.site for origin in story}
         produced = {o.site: o for o in origins if o.cause is Cause.PRODUCED}
         others = [origin for site, origin in produced.items() if site not in told]
-        found.append(Finding(Severity.ERROR, title, lines, _table(others), _next(trace, story[0])))
+        first = Finding(
+            Severity.ERROR, _kind(story[-1]), title, lines, _table(others), _next(trace, story[0])
+        )
+        found.append(_located(trace, first, story[-1]))
     for origin in _came_in(origins)[:1]:
         if not (story and story[-1].parent is origin):
             worrying = origin.spread or not _captured(trace)
             title, *lines = _tell(trace, [origin])
             severity = Severity.WARNING if worrying else Severity.REMARK
-            found.append(Finding(severity, title, lines))
+            found.append(_located(trace, Finding(severity, _kind(origin), title, lines), origin))
     for origin in [o for o in origins if o.cause is Cause.UNINITIALISED and o.spread][:1]:
-        found.append(Finding(Severity.REMARK, headline(origin)))
+        remark = Finding(Severity.REMARK, Kind.UNINITIALISED, headline(origin))
+        found.append(_located(trace, remark, origin))
     if not _captured(trace):
         search = trace.derived(DumpSearch)
         if search.rows_read < search.row_count and not search.lineage.found_nan:
@@ -70,8 +75,30 @@ def findings(trace: Trace) -> list[Finding]:
                 f"Only the first {search.rows_read:,} of {search.row_count:,} tensors were "
                 "searched for NaN and inf."
             )
-            found.append(Finding(Severity.REMARK, title, next_step="rec.first_nonfinite()"))
+            found.append(
+                Finding(Severity.REMARK, Kind.NOT_CHECKED, title, next_step="rec.first_nonfinite()")
+            )
     return found
+
+
+def _kind(origin: Origin) -> Kind:
+    return Kind.NAN if origin.kind == NAN else Kind.INF
+
+
+def _located(trace: Trace, finding: Finding, origin: Origin) -> Finding:
+    """Adds the origin's line and call and, in a framework's dump, its iteration."""
+    step = None
+    if not _captured(trace) and origin.module and (label := _label(trace, origin)) is not None:
+        step = int(tensor_listing(trace)["step"].iloc[label])
+    call_id = origin.call_id if origin.call_id >= 0 else None
+    return replace(
+        finding,
+        filename=origin.filename,
+        lineno=origin.lineno,
+        op=origin.op,
+        call_id=call_id,
+        step=step,
+    )
 
 
 def _captured(trace: Trace) -> bool:
@@ -86,7 +113,7 @@ def _origins(trace: Trace, whole: bool) -> list[Origin]:
     if not whole:
         unread = listing["nan_count"].isna() & (listing["blob"] != "")
         within = (unread.cumsum() <= REPORT_TENSORS) & (
-            (listing["nbytes"] * unread).cumsum() <= REPORT_BYTES
+            listing["nbytes"].where(unread, 0).cumsum() <= REPORT_BYTES
         )
         stop = int(within.sum())
     search.run(trace, stop)
@@ -108,7 +135,7 @@ def _came_in(origins: list[Origin]) -> list[Origin]:
 
 
 def _tell(trace: Trace, story: list[Origin]) -> list[str]:
-    """A NaN leads, since it is what the user saw; the inf before it follows."""
+    """The lines of the finding. The NaN comes first, since the user saw it, and then its inf."""
     *earlier, last = story
     lines = [headline(last), *_evidence(trace, last, not earlier), source(last)]
     if earlier and last.parent is earlier[0]:  # `source` has just named it

@@ -20,7 +20,7 @@ class Values(Protocol):
 
     @property
     def is_copy(self) -> bool:
-        """Whether they are ours, and so do not change when the user's array does."""
+        """Whether the values are our own copy, which stays the same when the user's changes."""
 
     def chunks(self) -> Iterator[NDArray[Any]]:
         """In C order, CHUNK_ELEMENTS at a time. Each is valid until more values are read."""
@@ -30,6 +30,8 @@ class Values(Protocol):
 
 
 class HostValues:
+    """The `Values` of a NumPy array."""
+
     __slots__ = ("array", "is_copy")
 
     def __init__(self, array: NDArray[Any], is_copy: bool = False) -> None:
@@ -66,6 +68,8 @@ def fingerprint(found: Statistics | None) -> str:
 
 @dataclass(slots=True, eq=False)
 class Tensor:
+    """One input or output of a call."""
+
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     device: str
@@ -91,6 +95,8 @@ class Tensor:
 
 
 class Role(Enum):
+    """How a call's outputs depend on its inputs."""
+
     COMPUTE = auto()
     ELEMENTWISE = auto()  # each output element depends on the inputs' at the same index only
     KERNEL = auto()  # the user's own, which may read or write any argument
@@ -100,6 +106,8 @@ class Role(Enum):
 
 @dataclass(slots=True)
 class MeasuredCall:
+    """One call with its tensors, as `Lineage` examines it."""
+
     call_id: int
     op: str
     role: Role

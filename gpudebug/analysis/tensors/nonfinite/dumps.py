@@ -29,7 +29,7 @@ _MAX_BATCH_ROWS = 4096
 
 
 class DumpSearch:
-    """It can be taken further, so that a report's limited search is not done twice."""
+    """A search for NaN and inf that can be resumed where a report's limited one stopped."""
 
     def __init__(self, trace: Trace) -> None:
         listing = tensor_listing(trace)

@@ -60,7 +60,7 @@ def gather(origin: Origin, call: MeasuredCall) -> None:
 
 
 def _first_new(call: MeasuredCall, output: Tensor, kind: str, first: int) -> int:
-    """Passes over the elements that were non-finite in an input too."""
+    """The index of the first non-finite element that was finite in every input."""
     carriers = [t.values for t in call.inputs if t.count(kind) and t.shape == output.shape]
     if not (carriers and all(carriers) and output.values):
         return first

@@ -33,6 +33,8 @@ _BLAME = [Cause.PRODUCED, Cause.INTERNAL, Cause.INPUT, Cause.UNINITIALISED, Caus
 
 
 class Taint(NamedTuple):
+    """Marks a buffer that holds NaN or inf with the origin of those values."""
+
     origin: Origin
     route: tuple[str, ...] = ()  # the first calls that passed it on
 
@@ -46,6 +48,8 @@ class _Blank:
 
 
 class Lineage:
+    """Takes calls in execution order, and collects the origins of their NaN and inf."""
+
     def __init__(self) -> None:
         self.origins: dict[int, Origin] = {}  # those worth reporting
         self.found_nan = False  # a call has produced one, so the search is over
@@ -107,11 +111,11 @@ class Lineage:
                 output.note = UNINITIALISED
             if blank.unwritten_bytes <= 0:
                 del self._blanks[output.buffer]
-                if before is not None:  # what it held before explains nothing
+                if before is not None:  # its earlier contents are not a cause
                     before.reading = Reading()
 
     def _confirm(self, call: MeasuredCall) -> None:
-        """Before a call takes the blame, checks that untraced code has not changed its inputs."""
+        """Before a call is blamed, checks that untraced code has not changed its inputs."""
         if self.found_nan or not any(self._suspects(call, kind) for kind in (NAN, INF)):
             return
         for tensor in call.inputs:
@@ -128,7 +132,7 @@ class Lineage:
         )
 
     def _carried(self, call: MeasuredCall, kind: str) -> Taint | None:
-        """The most blameworthy taint of this kind among the inputs."""
+        """The taint of this kind among the inputs that is the most likely cause."""
         found = []
         for slot, tensor in enumerate(call.inputs):
             taint = self._taints[kind].get(tensor.buffer)
@@ -274,7 +278,7 @@ def _is_view(output: Tensor, call: MeasuredCall) -> bool:
 
 
 def _only_negative_inf(tensor: Tensor, kind: str) -> bool:
-    """Such data is taken for a mask."""
+    """Whether -inf is the only non-finite value. Such data is assumed to be a mask."""
     found = tensor.reading.statistics
     return kind == INF and found is not None and not found.posinf_count
 

@@ -1,4 +1,4 @@
-"""What the name of an operation tells, over CuPy, NumPy, PyTorch and MindSpore."""
+"""Classifies the operations of CuPy, NumPy, PyTorch and MindSpore by their names."""
 
 import functools
 

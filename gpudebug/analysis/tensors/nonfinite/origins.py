@@ -16,6 +16,8 @@ _ROUTE_SHOWN = 4
 
 
 class Cause(StrEnum):
+    """How NaN or inf got into a tensor. The values are explained at ORIGINS."""
+
     PRODUCED = "produced"
     INPUT = "input"
     ASKED = "asked"
@@ -25,7 +27,7 @@ class Cause(StrEnum):
 
 @dataclass(slots=True, eq=False)
 class Origin:
-    """The fields are explained at ORIGINS."""
+    """The place where a NaN or inf first appeared. The fields are explained at ORIGINS."""
 
     origin_id: int
     kind: str
