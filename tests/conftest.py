@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import cuda_on_host
+from tests.support import cuda_on_host, running_kernels
 
 ROOT = Path(__file__).parents[1]
 
@@ -21,11 +21,13 @@ settings.load_profile("seeded")
 
 # Subprocesses import the package, and tests.support, from this checkout.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+# For kernels that outlive the test, and so the `computing`, during which they happen to start.
+_STARTING_ENVIRONMENT = {"PYTHONPATH": os.environ["PYTHONPATH"], running_kernels.SWITCH: "0"}
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"cp", "cupy_kernel"} & set(item.fixturenames):
+        if {"cp", "cupy_kernel", "computing"} & set(item.fixturenames):
             item.add_marker(pytest.mark.cupy)
         if item.get_closest_marker("gpu") and not cuda_on_host.on_real_device():
             item.add_marker(pytest.mark.skip(reason="needs a GPU: make test-gpu"))
@@ -85,6 +87,14 @@ def host_cuda(cp):
 
 
 @pytest.fixture
+def computing(monkeypatch):
+    """CuPy's kernels run: here, in `cupy_kernel`, and in every process that the test starts."""
+    if not cuda_on_host.on_real_device():
+        for name, value in running_kernels.environment().items():
+            monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
 def new_kernel():
     from tests.support.kernel import Kernel
 
@@ -102,7 +112,7 @@ def new_kernel():
 def _session_kernel(setup=""):
     from tests.support.kernel import Kernel
 
-    shared = Kernel()
+    shared = Kernel(env=_STARTING_ENVIRONMENT)
     shared.ok(setup)
     yield shared
     shared.close()
@@ -129,10 +139,12 @@ def kernel(_kernel):
 
 
 @pytest.fixture
-def cupy_kernel(_cupy_kernel):
+def cupy_kernel(_cupy_kernel, request):
     """Also has `cp`, a fresh `pool`, and `host_cuda` (None on a real device)."""
     _cupy_kernel.reset()
+    computes = int("computing" in request.fixturenames or running_kernels.switched_on())
     _cupy_kernel.ok(
+        f"__import__('os').environ[{running_kernels.SWITCH!r}] = '{computes}'\n"
         "from tests.support import cuda_on_host\n"
         "if host_cuda := cuda_on_host.install_unless_real():\n"
         "    host_cuda.reset()\n"

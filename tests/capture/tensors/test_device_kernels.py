@@ -10,7 +10,6 @@ from gpudebug.capture.tensors.kernels import DeviceArray
 from gpudebug.capture.tensors.workspace import DeviceValues, Workspace
 from gpudebug.libraries.cupy.driver import CupyDriver
 from gpudebug.libraries.torch.driver import TorchDriver
-from tests.support import cuda_on_host, kernels_on_host
 from tests.support.statistics import LAYOUTS, assert_statistics, sample
 
 DTYPES = [
@@ -21,10 +20,8 @@ DTYPES = [
 
 
 @pytest.fixture
-def upload(cp, monkeypatch, request):
+def upload(cp, computing, request):
     """Puts an array on the device, and gives the values of a view of it."""
-    if not cuda_on_host.on_real_device():
-        kernels_on_host.install(monkeypatch)
     workspace, held = Workspace(getattr(request, "param", CupyDriver)(0)), []
     with workspace.driver.selected():
         workspace.open()

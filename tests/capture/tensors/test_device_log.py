@@ -14,7 +14,7 @@ from gpudebug.capture.probes.tensors import TensorProbe
 from gpudebug.capture.tensors import log, workspace
 from gpudebug.errors import NonFiniteError
 from gpudebug.store.calls import Form, Site, Target
-from tests.support import cuda_on_host, kernels_on_host
+from tests.support import cuda_on_host
 from tests.support.notes import notes
 
 
@@ -59,9 +59,7 @@ class Calls:
 
 
 @pytest.fixture
-def calls(cp, monkeypatch):
-    if not cuda_on_host.on_real_device():
-        kernels_on_host.install(monkeypatch)
+def calls(cp, computing, monkeypatch):
     probes = [kind for kind in session.probe_types() if kind.__name__ != "CallsProbe"]
     monkeypatch.setattr(session, "probe_types", lambda: probes)
     monkeypatch.setattr(log, "BATCH_NS", 10**12)
