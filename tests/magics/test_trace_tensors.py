@@ -13,8 +13,10 @@ from tests.support.kernel import Kernel
 QUIET = "import warnings; warnings.simplefilter('ignore', RuntimeWarning)\n"
 
 
-@pytest.fixture(params=["kernel", pytest.param("cupy_kernel", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["kernel", pytest.param("cupy_kernel", marks=pytest.mark.cupy)])
 def xp_kernel(request):
+    if request.param == "cupy_kernel":
+        request.getfixturevalue("computing")
     kernel = request.getfixturevalue(request.param)
     kernel.ok(QUIET + ("xp = np" if request.param == "kernel" else "xp = cp"))
     return kernel

@@ -24,6 +24,7 @@ CASES = {
     "turned product": lambda xp, a: a.T @ a,
     "stacked product": lambda xp, a: a.reshape(4, 5, 30) @ a.reshape(4, 30, 5),
     "broadcast product": lambda xp, a: a.reshape(4, 5, 30) @ a.reshape(30, 20),
+    "Fortran's order": lambda xp, a: xp.asfortranarray(a),
     "sort": lambda xp, a: xp.sort(a),
     "argsort": lambda xp, a: xp.argsort(a, axis=0),
     "lexsort": lambda xp, a: xp.lexsort(a),

@@ -6,7 +6,7 @@ import pytest
 from gpudebug.replay import process
 from gpudebug.replay.export import export_replay
 from tests.support import cuda_on_host
-from tests.support.replays import FAULTY_KERNELS, ForkServer, calls_only
+from tests.support.replays import ForkServer, calls_only
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,9 @@ def numpy_server():
 
 @pytest.fixture(scope="session")
 def cupy_server():
-    server = ForkServer(FAULTY_KERNELS)
+    server = ForkServer(
+        "from tests.support import cuda_on_host\ncuda_on_host.install_unless_real()"
+    )
     yield server
     server.close()
 

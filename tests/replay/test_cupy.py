@@ -1,16 +1,14 @@
-"""On cuda_on_host, kernels do nothing but copies are real. The `gpu` tests check values."""
-
 import numpy as np
 import pytest
 
 from gpudebug.errors import UsageError
 from gpudebug.formats import registry
 from gpudebug.store.calls import read_calls
-from tests.support import cuda_on_host
 from tests.support.random_programs import random_program
-from tests.support.replays import FAULTY_KERNELS
 from tests.support.subprocesses import start_python
 from tests.support.traced_calls import traced
+
+pytestmark = pytest.mark.usefixtures("computing")
 
 BEFORE = """
 import cupy as cp
@@ -40,9 +38,7 @@ host[1] = -2
 
 
 def test_streams_kernels_and_copies(cp, replay):
-    # What a pretend kernel "computed" is whatever the memory held.
-    pretend = "" if cuda_on_host.on_real_device() else "del twice, total"
-    done = replay(EVERYTHING + pretend, BEFORE)
+    done = replay(EVERYTHING, BEFORE)
     assert done.written.snapshots == 0
     assert "    with stream:" in done.statements
     assert "\n    x[threadIdx.x * stride] *= factor;\n" in done.code
@@ -123,7 +119,7 @@ def fault():
     kernel = cp.RawKernel(SOURCE, "scale")
     unrelated = np.ones(3) + 1
     victim = cp.asarray(np.ones(32, np.float32))
-    kernel((13,), (32,), (victim, np.float32(2), np.int64(1 << 40)))
+    kernel((1,), (32,), (victim, np.float32(2), np.int64(1 << 50)))
     also_unrelated = np.ones(3) + 2
     base.get()
 with gpudebug.record(api=True, save="fault.gpudebug"):
@@ -132,7 +128,7 @@ with gpudebug.record(api=True, save="fault.gpudebug"):
 
 
 def test_a_delayed_error_is_pinned_on_its_kernel(cp, export, tmp_path):
-    script = f"{FAULTY_KERNELS}\nimport numpy as np\n{DELAYED_ERROR}"
+    script = f"import numpy as np\n{DELAYED_ERROR}"
     assert "illegal memory access" in start_python(script, cwd=tmp_path).stderr
     trace = registry.load(tmp_path / "fault.gpudebug")
     launch = next(call for call in read_calls(trace).calls if call.target.name == "__call__")
@@ -144,7 +140,7 @@ def test_a_delayed_error_is_pinned_on_its_kernel(cp, export, tmp_path):
 
     widened = export(trace, reduce=True)
     assert widened.verdict.status == "same failure"
-    assert "kernel((13,)" in widened.path.read_text()
+    assert "kernel((1,)" in widened.path.read_text()
     assert "\nunrelated" not in widened.path.read_text()
 
 
@@ -155,9 +151,8 @@ def test_starting_from_values_on_the_device(cp, replay):
     assert "part = view_of(copy, 8, " in done.code
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("on_numpy", [False, True])
-def test_values_on_a_gpu(cp, replay, on_numpy):
+def test_computed_values(cp, replay, on_numpy):
     source = """
         import cupyx.scipy.special
         x = cp.random.rand(64, 64, dtype=cp.float32)
@@ -172,8 +167,7 @@ def test_values_on_a_gpu(cp, replay, on_numpy):
     assert all(f'compare("{name}"' in done.code for name in ["x", "spectrum", "smooth", "ordered"])
 
 
-@pytest.mark.gpu
-def test_random_programs_on_a_gpu(cp, replay):
+def test_random_programs(cp, replay):
     source = "".join(
         random_program(seed, gpu=True)[1] + f"kept_{seed} = [a, b, c, d, e]\n"
         for seed in (0, 2, 4, 6)

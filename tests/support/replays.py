@@ -13,17 +13,6 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-# A pretend kernel with 13 blocks faults, and as on a real device only later calls notice.
-FAULTY_KERNELS = """
-from tests.support import cuda_on_host
-def launch(self, function, blocks, *others):
-    self.launches += 1
-    if blocks == 13:
-        self.delayed_error = cuda_on_host.ILLEGAL_ADDRESS
-cuda_on_host.HostCuda.launchKernel = launch
-cuda_on_host.install_unless_real()
-"""
-
 
 def calls_only():
     """Leaves out the probes that a replay has no use for, which cost most of a tiny recording."""

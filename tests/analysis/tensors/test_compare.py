@@ -256,9 +256,8 @@ def test_a_recording_agrees_with_its_own_export(tmp_path, format):
     assert table["verdict"].tolist() == ["same"] * len(rec.tensors)
 
 
-@pytest.mark.gpu
 @both_bases
-def test_cupy_against_numpy(cp, keep):
+def test_cupy_against_numpy(cp, computing, keep):
     x = X.astype(np.float32)
     large = RNG.random((300_000, 4), np.float32)
 

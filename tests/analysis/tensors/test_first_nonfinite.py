@@ -12,8 +12,12 @@ from tests.support.traced_calls import traced
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-@pytest.fixture(params=["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["numpy", pytest.param("cupy", marks=pytest.mark.cupy)])
 def run(request):
+    if request.param == "cupy":
+        request.getfixturevalue("cp")
+        request.getfixturevalue("computing")
+
     def run(source, before="", **options):
         setup = f"import numpy as np, {request.param} as xp\n{before}"
         result = traced(source, before=setup, tensors=True, **options)
@@ -164,7 +168,7 @@ def test_later_producers_are_listed_once_each(run):
     assert rec.report().count("`sqrt`") == 1
 
 
-@pytest.mark.gpu
+@pytest.mark.cupy
 @pytest.mark.parametrize("run", ["cupy"], indirect=True)
 def test_the_users_own_kernel(run):
     code = 'extern "C" __global__ void root(float *x, float *y) { *y = sqrtf(*x); }'
@@ -175,7 +179,7 @@ def test_the_users_own_kernel(run):
     assert (rec.first_nonfinite().op, rec.first_nonfinite().lineno) == ("root", 2)
 
 
-@pytest.mark.gpu
+@pytest.mark.cupy
 @pytest.mark.parametrize("run", ["cupy"], indirect=True)
 def test_a_graph_is_captured_and_launched_as_usual(run):
     rec = run(

@@ -89,8 +89,7 @@ def test_older_kernels_are_rebuilt_from_their_source(run, cp):
     ] * 2
 
 
-@pytest.mark.gpu
-def test_kernel_outputs_are_saved_after_the_kernel(run):
+def test_kernel_outputs_are_saved_after_the_kernel(run, computing):
     done = run("with cp.cuda.Stream(non_blocking=True): raw((1,), (4,), (a,))", KERNELS)
     ((_, saved),) = next(call.outputs for call in done.log.calls if call.outputs)
     assert list(done.log.read(saved).view("f4")) == [0, 2, 4, 6]
@@ -166,8 +165,7 @@ def test_a_cell_that_does_not_use_cupy_makes_no_cuda_call(host_cuda):
     assert len(host_cuda.calls) == before
 
 
-@pytest.mark.gpu
-def test_random_numbers(run, cp):
+def test_random_numbers(run, cp, computing):
     cp.random._generator.reset_states()
     fresh = run("a = cp.random.rand(3)")
     seeding, draw = steps(fresh, Call)

@@ -316,8 +316,7 @@ def test_importing_cupy_inside_the_recording():
     assert printed == "default 0 1024 0"
 
 
-@pytest.mark.gpu
-def test_matmul_fft_and_sort_agree_with_the_pool_and_with_numpy(cp, pool):
+def test_matmul_fft_and_sort_agree_with_the_pool_and_with_numpy(cp, pool, computing):
     host = np.random.default_rng(0).random((512, 512))
     with gpudebug.record() as rec:
         a = cp.asarray(host)
@@ -344,8 +343,7 @@ def test_filling_the_whole_device(cp, pool):
     assert alarms(rec) == [("error", "out_of_memory")]
 
 
-@pytest.mark.gpu
-def test_graph_capture_is_undisturbed(cp):
+def test_graph_capture_is_undisturbed(cp, computing):
     a = cp.arange(8.0)
     a + a
     with gpudebug.record() as rec, cp.cuda.Stream(non_blocking=True) as stream:

@@ -104,6 +104,14 @@ class Cublas(_Library):
     cgemmBatched = functools.partialmethod(_batched, "c8")
     zgemmBatched = functools.partialmethod(_batched, "c16")
 
+    def _transpose(self, dtype, handle, turn_a, turn_b, m, n, one, a, lda, zero, b, ldb, c, ldc):
+        """The one use of `geam` by an array: `asfortranarray`."""
+        given, result = view(a, dtype, (m, n), (lda, 1)), view(c, dtype, (m, n), (1, ldc))
+        self._launch(lambda: np.copyto(result, given))
+
+    sgeam = functools.partialmethod(_transpose, "f4")
+    dgeam = functools.partialmethod(_transpose, "f8")
+
 
 class Thrust(_Library):
     def _with_scratch(self, nbytes, work):
