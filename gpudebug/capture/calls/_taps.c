@@ -461,6 +461,7 @@ PyMODINIT_FUNC PyInit__taps(void) {
     if (!by_name || PyModule_AddObjectRef(module, "TAPS", by_name) < 0 ||
         PyModule_AddIntMacro(module, MOST_KEPT) < 0 ||
         PyModule_AddFunctions(module, object_functions) < 0 ||
+        PyModule_AddFunctions(module, memory_functions) < 0 ||
         PyModule_AddFunctions(module, function_functions) < 0) {
         Py_CLEAR(module);
     }

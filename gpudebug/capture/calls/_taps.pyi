@@ -52,7 +52,15 @@ def set_state(key: int, state: object, partial: bool, /) -> None:
 def span(array: object, /) -> tuple[int, int, int]:
     """The addresses of a NumPy array's first item, its lowest byte, and the end of its highest."""
 
-def memory(low: int, high: int, /) -> memoryview: ...
+def is_owned(array: object, /) -> bool:
+    """Whether a NumPy array lies in memory that it, or an array among its bases, allocated."""
+
+def memory(low: int, high: int, /) -> memoryview:
+    """Reading it crashes if the memory is gone. borrowed.py knows when it cannot be."""
+
+def copy_memory(address: int, to: object, /) -> None:
+    """Fills the buffer `to`. Raises OSError if the memory is gone."""
+
 def start_swapping(tapped: dict[int, CodeType], originals: dict[int, CodeType], /) -> None:
     """Each maps the id of one kind of code to the other. `__code__` now gives originals."""
 

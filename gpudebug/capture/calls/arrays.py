@@ -3,20 +3,27 @@
 import functools
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from gpudebug.capture.calls import _taps
-from gpudebug.capture.calls.device import Cuda, Unreadable
-from gpudebug.capture.calls.literals import NotCode, dtype_spec, scalar_bytes
+from gpudebug.capture.calls.borrowed import (
+    Unreadable,
+    buffer_bytes,
+    host_bytes,
+    is_borrowed,
+    is_borrowed_on_device,
+)
+from gpudebug.capture.calls.device import Cuda
+from gpudebug.capture.calls.literals import NotCode, as_not_code, dtype_spec, scalar_bytes
 from gpudebug.capture.calls.memory import (
     CHUNK_BYTES,
     Extent,
     Place,
     holds_only_bytes,
-    host_bytes,
     is_array,
     place_of,
 )
@@ -112,6 +119,8 @@ class Arrays:
         if type(array) is np.memmap and array.nbytes > LARGEST_MAPPED_FILE_BYTES:
             raise NotCode("a mapped file")
         dtype_spec(array.dtype)
+        with as_not_code():  # no replay can rebuild a view that reaches outside its buffer
+            (is_borrowed if isinstance(array, np.ndarray) else is_borrowed_on_device)(array)
         place = place_of(array)
         if (anchor := self._anchor(place.key)) is not None:
             return self._view(array, place, anchor, name)
@@ -165,17 +174,14 @@ class Arrays:
             state.loaded_version = (_taps.find(anchor) or entry)[2]
 
     def _save(self, array: Any, part: Extent) -> Saved:
-        if isinstance(array, np.ndarray):
-            return self._writer.save(part.nbytes, [_taps.memory(*part)])
-        chunks = self._cuda.read(array.data.device_id, part)
-        if self._cuda.capture_call is not None:  # nothing runs until the graph is launched
+        on_host = isinstance(array, np.ndarray)
+        chunks = buffer_bytes(array, part) if on_host else self._cuda.read(array, part)
+        if not on_host and self._cuda.capture_call is not None:  # nothing runs until its launch
             saved = self._writer.reserve(part.nbytes)
             self._cuda.after_capture.append(functools.partial(self._writer.fill, saved, chunks))
             return saved
-        try:
+        with as_not_code():
             return self._writer.save(part.nbytes, chunks)
-        except Unreadable as error:
-            raise NotCode(f"an array that could not be read {error}") from None
 
     def contents(self, array: Any) -> Saved:
         """Saves the array's bytes in C order. May raise Unreadable."""
@@ -186,14 +192,15 @@ class Arrays:
         if isinstance(array, np.ndarray | np.generic):
             yield from host_bytes(np.asarray(array))
         elif array.flags.c_contiguous and CHUNK_BYTES % array.itemsize == 0:
-            yield from self._cuda.read(array.data.device_id, place_of(array).span)
+            yield from self._cuda.read(array, place_of(array).span)
         else:
             yield from host_bytes(self._cuda.to_host(array))
 
     def overwrite(self, array: Any, snapshot: str) -> None:
         if entry := _taps.find(array):
-            data, dtype = self.contents(array), dtype_spec(array.dtype)
-            self._writer.step(Overwrite(entry[0], data, dtype, array.shape, snapshot))
+            with suppress(Unreadable):
+                data, dtype = self.contents(array), dtype_spec(array.dtype)
+                self._writer.step(Overwrite(entry[0], data, dtype, array.shape, snapshot))
             _taps.mark_written(array)
 
 

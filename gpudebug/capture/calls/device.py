@@ -8,15 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpudebug.capture.calls.borrowed import Unreadable, check_mapped, is_borrowed_on_device
 from gpudebug.capture.calls.memory import CHUNK_BYTES, Extent, place_of
 from gpudebug.capture.tensors.driver import is_sticky
+from gpudebug.libraries.cupy.driver import CupyDriver
 from gpudebug.store.calls import Made, Named
 
 _DEVICE_TO_HOST = 2
-
-
-class Unreadable(Exception):
-    """Device memory cannot be read now. The message says why."""
 
 
 class Cuda:
@@ -45,17 +43,19 @@ class Cuda:
             self.note_error(error)
             return False
 
-    def read(self, device: int, extent: Extent) -> Iterator[memoryview]:
+    def read(self, array: Any, extent: Extent) -> Iterator[memoryview]:
         """Waits for the whole device first, since any stream may be writing there."""
         if not extent.nbytes:
             return
         if not self.can_read():
             raise Unreadable("after a CUDA error" if self.broken else "during stream capture")
-        cuda = sys.modules["cupy"].cuda
+        cuda, device = sys.modules["cupy"].cuda, array.data.device_id
         chunk = np.empty(min(extent.nbytes, CHUNK_BYTES), np.uint8)
         try:
             with _selected(cuda.runtime, device):
                 cuda.runtime.deviceSynchronize()
+                if is_borrowed_on_device(array):
+                    check_mapped(*extent, CupyDriver(device).is_mapped)
             for start in range(extent.low, extent.high, len(chunk)):
                 size = min(len(chunk), extent.high - start)
                 with _selected(cuda.runtime, device):
@@ -66,9 +66,10 @@ class Cuda:
             raise Unreadable("after a CUDA error") from None
 
     def to_host(self, array: Any) -> NDArray[Any]:
+        is_borrowed_on_device(array)  # refuses an oversized view before room is made for it
         place = place_of(array)
         data, filled = np.empty(place.span.nbytes, np.uint8), 0
-        for chunk in self.read(array.data.device_id, place.span):
+        for chunk in self.read(array, place.span):
             data[filled : filled + len(chunk)] = chunk
             filled += len(chunk)
         strides = array.strides if array.size else None

@@ -10,9 +10,9 @@ import numpy as np
 
 from gpudebug.capture.calls import _taps
 from gpudebug.capture.calls.arrays import WRITTEN_UNSEEN, Arrays
+from gpudebug.capture.calls.borrowed import Unreadable
 from gpudebug.capture.calls.callees import is_named_tuple
 from gpudebug.capture.calls.codes import Kind
-from gpudebug.capture.calls.device import Unreadable
 from gpudebug.capture.calls.literals import NotCode
 from gpudebug.capture.calls.memory import holds_only_bytes, is_array, place_of
 from gpudebug.capture.calls.objects import Objects
@@ -45,6 +45,7 @@ class Finals:
         self._bytes_left = MOST_CHECKED_BYTES
         self._checks: dict[int, tuple[int | None, Saved | None]] = {}
         self.unsaved: list[str] = []
+        self.unread: dict[str, list[str]] = {}  # names, by the reason
 
     def write(self) -> None:
         self._watch.allow_everything()
@@ -95,7 +96,10 @@ class Finals:
             isinstance(value, np.generic) and not isinstance(value, np.void)
         )
         if has_layout and entry[0] not in self._checks:
-            self._checks[entry[0]] = self._check(value)
+            try:
+                self._checks[entry[0]] = self._check(value)
+            except Unreadable as error:
+                self.unread.setdefault(str(error), []).append(name)
         layout = self._arrays.layout(value) if has_layout else None
         self._writer.write(Final(name, entry[0], layout, *self._checks.get(entry[0], ())))
 
@@ -105,16 +109,13 @@ class Finals:
         self._bytes_left -= value.nbytes
         crc, sample, start = 0, b"", 0
         offsets = sample_indices(value.size, FINAL_SAMPLE) * value.itemsize
-        try:
-            for chunk in self._arrays.bytes_of(value):
-                crc = zlib.crc32(chunk, crc)
-                here = offsets[(offsets >= start) & (offsets < start + len(chunk))] - start
-                sample += np.frombuffer(chunk, np.uint8)[
-                    here[:, None] + np.arange(value.itemsize)
-                ].tobytes()
-                start += len(chunk)
-        except Unreadable:
-            return None, None
+        for chunk in self._arrays.bytes_of(value):
+            crc = zlib.crc32(chunk, crc)
+            here = offsets[(offsets >= start) & (offsets < start + len(chunk))] - start
+            sample += np.frombuffer(chunk, np.uint8)[
+                here[:, None] + np.arange(value.itemsize)
+            ].tobytes()
+            start += len(chunk)
         self._writer.bytes_left += len(sample)  # --max-saved-bytes limits only inputs
         return None if _has_padding(value.dtype) else crc, self._writer.save(len(sample), [sample])
 

@@ -4,10 +4,13 @@ import datetime
 import decimal
 import fractions
 import zoneinfo
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from gpudebug.capture.calls.borrowed import Unreadable, host_bytes
 from gpudebug.capture.calls.names import public_name
 from gpudebug.store.calls import Made, Named, Scalar, Value
 
@@ -18,6 +21,14 @@ _X87_BYTES = 10 if np.finfo(np.longdouble).nmant == 63 else None
 
 class NotCode(Exception):
     """A value cannot be put in a replay. The message says what it is: "a callback"."""
+
+
+@contextmanager
+def as_not_code() -> Iterator[None]:
+    try:
+        yield
+    except Unreadable as error:
+        raise NotCode(f"an array that could not be read {error}") from None
 
 
 def dtype_spec(dtype: np.dtype[Any]) -> Value:
@@ -51,6 +62,9 @@ def dtype_spec(dtype: np.dtype[Any]) -> Value:
 
 
 def scalar_bytes(scalar: np.generic) -> bytes:
+    if isinstance(scalar, np.void) and scalar.base is not None:  # a view of one record
+        with as_not_code():
+            return b"".join(host_bytes(np.asarray(scalar)))
     data = scalar.tobytes()
     if _X87_BYTES and isinstance(scalar, np.longdouble | np.clongdouble):
         size = np.dtype(np.longdouble).itemsize  # what follows the number is left-over memory

@@ -1,14 +1,14 @@
 """Where an array's bytes lie, on the host or on a device."""
 
+import mmap
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpudebug.capture.calls import _taps
+from gpudebug.capture.tensors.kernels import DeviceArray
 
 CHUNK_BYTES = 16 << 20
 
@@ -35,6 +35,7 @@ class Place(NamedTuple):
     first: int  # the address of the first item
     span: Extent
     owner: Any  # the array that all others in the buffer are views of
+    is_released: bool = False  # the object that lent the buffer has been closed
 
 
 def is_device_array(value: Any) -> bool:
@@ -60,39 +61,32 @@ def _host_place(array: NDArray[Any]) -> Place:
         if isinstance(link, np.ndarray):
             owner, exporter, link = link, None, link.base
         elif isinstance(link, memoryview):
-            link = link.obj
-        elif type(link).__name__ == "DummyArray":  # from `as_strided`
+            try:
+                link = link.obj
+            except ValueError:  # it has been released
+                exporter, link = link, None
+        elif isinstance(link, np.void) or type(link).__name__ == "DummyArray":  # from `as_strided`
             link = link.base
         else:
             exporter, link = link, None
     first, low, high = _taps.span(array)
     key, buffer = id(owner), Extent(*_taps.span(owner)[1:])
+    is_released = False
     if exporter is not None:
-        with suppress(TypeError, ValueError, BufferError):  # a tensor, say, has no buffer
+        try:
             key, buffer = id(exporter), Extent(*_taps.span(np.frombuffer(exporter, np.uint8))[1:])
+        except (TypeError, ValueError, BufferError):  # a tensor, say, has no buffer
+            if is_released := isinstance(exporter, mmap.mmap) and exporter.closed:
+                key = id(exporter)
     low = min(max(low, buffer.low), buffer.high)
-    return Place(key, buffer, first, Extent(low, max(low, min(high, buffer.high))), owner)
+    span = Extent(low, max(low, min(high, buffer.high)))
+    return Place(key, buffer, first, span, owner, is_released)
 
 
 def _device_place(array: Any) -> Place:
     memory, first = array.data.mem, array.data.ptr
-    reaches = [
-        (length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)
-    ]
-    low = first + sum(reach for reach in reaches if reach < 0)
-    high = first + sum(reach for reach in reaches if reach > 0) + array.itemsize
-    span = Extent(low, high) if array.size else Extent(first, first)
+    located = DeviceArray(first, array.dtype, array.shape, array.strides)
+    span = Extent(*located.span) if array.size else Extent(first, first)
     # Memory that another library owns may come without a size.
     buffer = Extent(min(memory.ptr, span.low), max(memory.ptr + memory.size, span.high))
     return Place(id(memory), buffer, first, span, array if array.base is None else array.base)
-
-
-def host_bytes(array: NDArray[Any]) -> Iterator[memoryview]:
-    """The array's bytes in C order. If they must be copied, that is done in small chunks."""
-    array = np.asarray(array)
-    if array.flags.c_contiguous:
-        yield _taps.memory(*_taps.span(array)[1:])
-        return
-    count = max(CHUNK_BYTES // array.itemsize, 1)
-    for start in range(0, array.size, count):
-        yield memoryview(array.flat[start : start + count].tobytes())

@@ -3,16 +3,18 @@
 import io
 import pickle
 import pkgutil
+from collections import deque
 from typing import Any
 
 import numpy as np
 
 from gpudebug.capture.calls import _taps, device
 from gpudebug.capture.calls.arrays import Arrays, is_plain_array
+from gpudebug.capture.calls.borrowed import host_bytes
 from gpudebug.capture.calls.callees import is_foreign_context, is_named_tuple, kind_of_type
 from gpudebug.capture.calls.codes import Kind
-from gpudebug.capture.calls.literals import SIMPLE_TYPES, NotCode, describe, literal
-from gpudebug.capture.calls.memory import is_array
+from gpudebug.capture.calls.literals import SIMPLE_TYPES, NotCode, as_not_code, describe, literal
+from gpudebug.capture.calls.memory import holds_only_bytes, is_array
 from gpudebug.capture.calls.names import (
     is_importable_in_replay,
     module_of,
@@ -210,6 +212,9 @@ class _Pickler(pickle.Pickler):
             state = vars(value)
             mask = np.ma.getmask(value)
             return _rebuilding_masked(value.data, mask, state["_fill_value"], value.hardmask)
+        if isinstance(value, np.ndarray | np.void) and holds_only_bytes(value.dtype):
+            with as_not_code():  # NumPy is about to read it
+                deque(host_bytes(np.asarray(value)), 0)
         if module_of(type(value)).startswith("cupy.random"):
             raise NotCode(UNKNOWN_DEVICE_STATE)
         if module_of(type(value)).startswith(("cupy.cuda", "cupy_backends")):

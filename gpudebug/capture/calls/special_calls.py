@@ -9,7 +9,8 @@ import numpy as np
 
 from gpudebug.capture.calls import _taps, effects
 from gpudebug.capture.calls.arrays import Arrays
-from gpudebug.capture.calls.device import Cuda, Unreadable
+from gpudebug.capture.calls.borrowed import Unreadable
+from gpudebug.capture.calls.device import Cuda
 from gpudebug.capture.calls.literals import NotCode
 from gpudebug.capture.calls.memory import holds_only_bytes, is_array, is_device_array
 from gpudebug.capture.calls.names import module_of, package_of
@@ -137,8 +138,7 @@ class SpecialCalls:
     def _snapshot_changes(self, call: OpenCall) -> None:
         for changed in {id(value): value for value in call.written + call.device_inputs}.values():
             if is_array(changed) and holds_only_bytes(changed.dtype):
-                with suppress(Unreadable):
-                    self._arrays.overwrite(changed, call.skipped)
+                self._arrays.overwrite(changed, call.skipped)
             elif package_of(type(changed)) not in CUPY_PACKAGES and _taps.find(changed):
                 _taps.forget(changed)
                 self._objects.snapshot_reasons[id(changed)] = call.skipped

@@ -148,6 +148,12 @@ class Tracer:
                 "dropped",
                 f"A replay will lack {names}: untraced code made it, and it could not be saved.",
             )
+        for reason, unread in () if self._cuda.broken else self._finals.unread.items():
+            self._session.note(
+                "unseen",
+                f"A replay is not checked against {', '.join(unread)}, which could not be read "
+                f"{reason}.",
+            )
         self._write_environment(self._cuda.names())
         self._writer.amend(-1, "complete", True)
         if code := _taps.close_log():

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64
 
 from gpudebug.capture.calls import _taps
 from gpudebug.capture.calls.arrays import WRITTEN_UNSEEN, Arrays, StorageState
+from gpudebug.capture.calls.borrowed import Unreadable, buffer_bytes
 from gpudebug.capture.calls.memory import Extent, holds_only_bytes, place_of
 from gpudebug.capture.calls.objects import Objects
 from gpudebug.capture.calls.randomness import GENERATORS, restoring_call, state_of
@@ -71,22 +72,28 @@ class Watch:
         self._hashed_bytes = -(1 << 62)
 
     def _of_array(self, array: Any) -> object:
-        return self._hash(place_of(array).span) if isinstance(array, np.ndarray) else None
+        return self._hash(array, place_of(array).span) if isinstance(array, np.ndarray) else None
 
     def _fingerprint(self, member: Any, state: StorageState) -> object:
         if isinstance(member, GENERATORS):
             return pickle.dumps(state_of(member))
         array = member.base if isinstance(member, np.void) else member
-        return self._hash(state.saved or place_of(array).buffer)
+        return self._hash(array, state.saved or place_of(array).buffer)
 
-    def _hash(self, extent: Extent) -> object:
+    def _hash(self, array: Any, extent: Extent) -> object:
         if extent.nbytes > ALWAYS_HASHED_BYTES:
             allowed = FREE_BYTES + (time.monotonic_ns() - self._started_ns) * BYTES_PER_NS
             if self._hashed_bytes > allowed:
                 self._on_skip()
                 return None
             self._hashed_bytes += extent.nbytes
-        return extent.nbytes, xxh3_64_intdigest(_taps.memory(*extent))
+        digest = xxh3_64()
+        try:
+            for chunk in buffer_bytes(array, extent):
+                digest.update(chunk)
+        except Unreadable:
+            return None
+        return extent.nbytes, digest.intdigest()
 
     def _overwrite(self, key: int, state: StorageState) -> None:
         """Saves a changed buffer through as few of its arrays as cover all that is in use."""

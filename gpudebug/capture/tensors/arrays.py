@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from gpudebug.analysis.tensors.nonfinite.calls import HostValues, MeasuredCall, Role, Tensor, Values
+from gpudebug.analysis.tensors.nonfinite.calls import MeasuredCall, Role, Tensor, Values
 from gpudebug.analysis.tensors.nonfinite.operations import role_of
-from gpudebug.analysis.tensors.statistics import host_statistics, is_numeric
+from gpudebug.analysis.tensors.statistics import is_numeric
+from gpudebug.capture.calls.borrowed import Unreadable, is_borrowed_on_device
 from gpudebug.capture.calls.observer import ObservedCall, Operand
+from gpudebug.capture.tensors.borrowed_values import values_of
 from gpudebug.capture.tensors.kernels import DeviceArray
 from gpudebug.capture.tensors.log import TensorLog
 from gpudebug.capture.tensors.user_frames import line_spells_nonfinite
@@ -86,9 +88,12 @@ class ArrayObserver:
         version = (operand.object_id, operand.version) if operand.object_id >= 0 else None
         if isinstance(array, np.generic):
             buffer = object() if version is None else version
-            return Tensor(dtype, (), "host", buffer, version, HostValues(np.asarray(array)))
+            return Tensor(dtype, (), "host", buffer, version, values_of(np.asarray(array)))
         device = "host" if isinstance(array, np.ndarray) else f"cuda:{array.data.device_id}"
-        values, note = self._values(array)
+        try:
+            values, note = self._values(array)
+        except Unreadable as error:
+            values, note = None, self._log.meter.unreadable(error)
         whole = array.base is None or array.nbytes >= getattr(array.base, "nbytes", 0)
         buffer = operand.storage if operand.storage >= 0 else object()
         return Tensor(dtype, array.shape, device, buffer, version, values, whole, written, note)
@@ -97,9 +102,10 @@ class ArrayObserver:
         if isinstance(array, np.ndarray):
             if hasattr(array, "mask"):
                 return None, "not measured: a masked array"
-            return HostValues(np.asarray(array)), ""
+            return values_of(array), ""
         located = DeviceArray(array.data.ptr, array.dtype, array.shape, array.strides)
-        return self._log.meter.on_device(CupyDriver, array.data.device_id, located)
+        borrowed = is_borrowed_on_device(array)
+        return self._log.meter.on_device(CupyDriver, array.data.device_id, located, borrowed)
 
 
 def _can_wait(observed: ObservedCall) -> bool:
@@ -115,7 +121,10 @@ def _is_finite_on_host(array: Any) -> bool:
         return False
     if array.dtype.kind in "biu" or not is_numeric(array.dtype):
         return True
-    found = host_statistics(array)
+    try:
+        found = values_of(np.asarray(array)).statistics()
+    except Unreadable:
+        return False
     return found.first_nan == found.first_inf == -1
 
 

@@ -57,6 +57,13 @@ class DeviceArray(NamedTuple):
         return self.size * self.dtype.itemsize
 
     @property
+    def span(self) -> tuple[int, int]:
+        """The address of its lowest byte, and the end of its highest."""
+        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        low = self.address + sum(reach for reach in reaches if reach < 0)
+        return low, low + sum(map(abs, reaches)) + self.dtype.itemsize
+
+    @property
     def contiguous(self) -> bool:
         return _walk(self.shape, self.strides, False)[1] in (None, self.dtype.itemsize)
 

@@ -15,6 +15,7 @@ from gpudebug.analysis.tensors.nonfinite.calls import (
 )
 from gpudebug.analysis.tensors.nonfinite.lineage import Lineage
 from gpudebug.analysis.tensors.nonfinite.origins import Cause, Origin, explanation
+from gpudebug.capture.calls.borrowed import Unreadable
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors.driver import is_sticky
 from gpudebug.capture.tensors.keeper import Keeper
@@ -160,7 +161,11 @@ class TensorLog:
             for tensor in (*call.inputs, *call.outputs):
                 if isinstance(tensor.values, DeviceValues):
                     tensor.values = None
-        origins = self._lineage.add(call)
+        try:
+            origins = self._lineage.add(call)
+        except Unreadable as error:  # since it was measured
+            self.meter.unreadable(error)
+            return []
         firsts = {
             (origin.cause, origin.kind)
             for origin in origins
@@ -180,6 +185,8 @@ class TensorLog:
             self._keeper.keep(op, inputs, outputs, urgent)
         except GpudebugError as error:  # to the tracer it would mean "stop the user's code"
             self._session.note("dropped", f"Tensors were not kept. {error}")
+        except Unreadable as error:
+            self._session.note("dropped", f"Tensors were not kept: one could not be read {error}.")
 
     def _write(self, call: MeasuredCall, origins: list[Origin]) -> None:
         if not (origins or call.listed or call.selected):

@@ -8,13 +8,13 @@ from contextlib import nullcontext
 import numpy as np
 
 from gpudebug.analysis.tensors.nonfinite.calls import HostValues, Reading, Tensor, Values
-from gpudebug.analysis.tensors.statistics import host_statistics
+from gpudebug.capture.calls.borrowed import Unreadable, check_mapped
+from gpudebug.capture.tensors.borrowed_values import MAX_HOST_COPY_BYTES
 from gpudebug.capture.tensors.driver import Driver
 from gpudebug.capture.tensors.kernels import DeviceArray
 from gpudebug.capture.tensors.workspace import DeviceValues, Workspace
 
 MAX_READINGS = 20_000
-MAX_HOST_COPY_BYTES = 64 * 2**20
 # Indexing a large array that a loop keeps changing would otherwise cost a pass over it each time.
 INDEXED_BYTES = 2**20
 INDEXED_PASSES = 4
@@ -37,16 +37,36 @@ class Meter:
         self.failed = False  # then no CUDA call is made
 
     def on_device(
-        self, driver: Callable[[int], Driver], index: int, array: DeviceArray
+        self,
+        driver: Callable[[int], Driver],
+        index: int,
+        array: DeviceArray,
+        borrowed: bool = False,
     ) -> tuple[Values | None, str]:
-        """The array's values, or a note that says why they cannot be read."""
+        """The array's values, or a note that says why there are none. May raise Unreadable."""
         if not array.size:
             return HostValues(np.empty(array.shape, array.dtype)), ""
         if not array.walkable:
             return None, "not measured: too many axes"
         if (driver, index) not in self._workspaces:
             self._workspaces[driver, index] = Workspace(driver(index))
-        return DeviceValues(self._workspaces[driver, index], array), ""
+        space = self._workspaces[driver, index]
+        if borrowed and not self.failed:
+            try:
+                with space.driver.selected():
+                    check_mapped(*array.span, space.driver.is_mapped)
+            except RuntimeError as error:
+                self.fail(error)
+        return DeviceValues(space, array), ""
+
+    def unreadable(self, error: Unreadable) -> str:
+        """Tells the report of a tensor that could not be read, and returns the note for its row."""
+        self._note(
+            "unseen",
+            f"An array was not checked for NaN or inf: it could not be read {error}. "
+            "The `note` column of rec.tensors marks each such array.",
+        )
+        return f"not measured: it could not be read {error}"
 
     def read_inputs(self, inputs: list[Tensor], preserve: bool, indexing: bool) -> None:
         """Measures the inputs.
@@ -60,7 +80,10 @@ class Meter:
         for tensor in doomed:
             if isinstance(tensor.values, HostValues) and tensor.nbytes <= room:
                 room -= tensor.nbytes
-                tensor.values = HostValues(tensor.values.array.copy(), is_copy=True)
+                try:
+                    tensor.values = tensor.values.copy()
+                except Unreadable as error:
+                    self._give_up(tensor, error)
 
     def read_outputs(self, outputs: list[Tensor], preserve: list[Tensor], wrote: bool) -> None:
         """Measures the outputs.
@@ -130,9 +153,16 @@ class Meter:
             if len(self._readings) > MAX_READINGS:
                 self._readings.popitem(last=False)
         if isinstance(tensor.values, HostValues):
-            tensor.reading.statistics = host_statistics(tensor.values.array)
+            try:
+                tensor.reading.statistics = tensor.values.statistics()
+            except Unreadable as error:
+                self._give_up(tensor, error)
             return False
         return True
+
+    def _give_up(self, tensor: Tensor, error: Unreadable) -> None:
+        self._readings.pop(tensor.version, None)
+        tensor.note, tensor.values = self.unreadable(error), None
 
     def _often_indexed(self, tensor: Tensor) -> bool:
         if len(self._indexings) > MAX_READINGS:

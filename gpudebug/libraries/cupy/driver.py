@@ -14,6 +14,7 @@ from gpudebug.capture.tensors.kernels import Launch
 
 _INFER_DIRECTION = 4
 _OUT_OF_MEMORY = 2
+_UNREGISTERED = 0
 
 
 class CupyDriver:
@@ -49,6 +50,9 @@ class CupyDriver:
             if error.status == CAPTURE_IMPLICIT:
                 return True
             raise
+
+    def is_mapped(self, address: int) -> bool:
+        return bool(self._runtime.pointerGetAttributes(address).type != _UNREGISTERED)
 
     def allocate(self, nbytes: int, pinned: bool) -> int:
         try:

@@ -43,6 +43,10 @@ class TorchDriver:
         result = self._api.cuStreamIsCapturing(stream)
         return result[0] == CAPTURE_IMPLICIT or bool(_checked(result))
 
+    def is_mapped(self, address: int) -> bool:
+        attribute = self._api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+        return not self._api.cuPointerGetAttribute(attribute, address)[0]
+
     def allocate(self, nbytes: int, pinned: bool) -> int:
         api = self._api
         return int(_checked(api.cuMemHostAlloc(nbytes, 0) if pinned else api.cuMemAlloc(nbytes)))

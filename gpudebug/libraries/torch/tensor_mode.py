@@ -14,8 +14,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gpudebug.analysis.tensors.nonfinite.calls import HostValues, MeasuredCall, Role, Tensor, Values
 from gpudebug.analysis.tensors.statistics import is_numeric
+from gpudebug.capture.calls.borrowed import OUT_OF_BOUNDS, Unreadable
 from gpudebug.capture.muting import muted
 from gpudebug.capture.session_writer import SessionWriter
+from gpudebug.capture.tensors.borrowed_values import BorrowedValues
 from gpudebug.capture.tensors.kernels import DeviceArray
 from gpudebug.capture.tensors.log import TensorLog
 from gpudebug.capture.tensors.user_frames import line_spells_nonfinite
@@ -157,19 +159,26 @@ class TensorMode(TorchDispatchMode):  # type: ignore[misc]
             storage.counter = tensor._version
         strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
         array = DeviceArray(tensor.data_ptr(), dtype, tuple(tensor.shape), strides)
-        values, note = self._values(log, tensor, array)
+        try:
+            values, note = self._values(log, tensor, array)
+        except Unreadable as error:
+            values, note = None, log.meter.unreadable(error)
         device = f"cuda:{tensor.device.index}" if tensor.is_cuda else "host"
         whole = array.nbytes >= tensor.untyped_storage().nbytes()
         version = (storage, storage.writes, array)
         return Tensor(dtype, array.shape, device, storage, version, values, whole, written, note)
 
     def _values(self, log: TensorLog, tensor: Any, array: DeviceArray) -> tuple[Values | None, str]:
-        if array.size and not tensor.untyped_storage().nbytes():
+        storage = tensor.untyped_storage()
+        if array.size and not storage.nbytes():
             return None, "not measured: its storage has been freed"
+        if array.size and array.span[1] > storage.data_ptr() + storage.nbytes():
+            raise Unreadable(OUT_OF_BOUNDS)
+        borrowed = not storage.resizable()  # as from `from_numpy`, `frombuffer` and DLPack
         if not tensor.is_cuda:
-            return HostValues(_host_view(array)), ""
+            return (BorrowedValues if borrowed else HostValues)(_host_view(array)), ""
         try:
-            return log.meter.on_device(TorchDriver, tensor.device.index, array)
+            return log.meter.on_device(TorchDriver, tensor.device.index, array, borrowed)
         except ImportError:
             self._session.note(
                 "unseen", "PyTorch's CUDA tensors have no statistics: pip install cuda-bindings"

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from gpudebug.analysis.tensors.nonfinite import calls
 from gpudebug.capture.tensors import log, meter
 from gpudebug.recording import Recording
 from tests.support.findings import only
@@ -24,8 +25,8 @@ def run(source, **options):
 @pytest.fixture
 def passes(monkeypatch):
     """The size of each array that is measured."""
-    sizes, real = [], meter.host_statistics
-    monkeypatch.setattr(meter, "host_statistics", lambda a: sizes.append(a.size) or real(a))
+    sizes, real = [], calls.host_statistics
+    monkeypatch.setattr(calls, "host_statistics", lambda a: sizes.append(a.size) or real(a))
     return sizes
 
 

@@ -49,6 +49,9 @@ class HostValues:
     def statistics(self) -> Statistics:
         return host_statistics(self.array)
 
+    def copy(self) -> "HostValues":
+        return HostValues(self.array.copy(), is_copy=True)
+
 
 @dataclass(slots=True)
 class Reading:

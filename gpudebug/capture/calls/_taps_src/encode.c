@@ -231,11 +231,8 @@ static int put_new_device_array(Buffer *buffer, PyObject *array) {
 static int put_new_array(Buffer *buffer, PyArrayObject *array) {
     int type = PyArray_TYPE(array);
     if (!PyTypeNum_ISNUMBER(type) || has_padding(type)) return 0;
-    PyArrayObject *root = array;
-    while (PyArray_BASE(root)) {
-        if (!PyArray_Check(PyArray_BASE(root))) return 0;
-        root = (PyArrayObject *)PyArray_BASE(root);
-    }
+    PyArrayObject *root = owner_of(array);
+    if (!root) return 0;
     Storage *known = root == array ? NULL : find_storage(address(root));
     if (known && known->partial) return 0;
     int32_t dtype = layout_constant((PyObject *)PyArray_DESCR(array), PyArray_ISNOTSWAPPED(array));

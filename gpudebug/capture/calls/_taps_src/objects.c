@@ -332,29 +332,7 @@ static PyObject *py_set_state(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
-static PyObject *py_span(PyObject *module, PyObject *argument) {
-    if (!PyArray_Check(argument)) return PyErr_Format(PyExc_TypeError, "not an array");
-    PyArrayObject *array = (PyArrayObject *)argument;
-    Py_ssize_t first = (Py_ssize_t)PyArray_DATA(array), low = first;
-    Py_ssize_t high = first + PyArray_ITEMSIZE(array);
-    for (int axis = 0; axis < PyArray_NDIM(array); axis++) {
-        Py_ssize_t reach = (PyArray_DIM(array, axis) - 1) * PyArray_STRIDE(array, axis);
-        *(reach < 0 ? &low : &high) += reach;
-    }
-    return PyArray_SIZE(array) ? Py_BuildValue("nnn", first, low, high)
-                               : Py_BuildValue("nnn", first, first, first);
-}
-
-static PyObject *py_memory(PyObject *module, PyObject *arguments) {
-    Py_ssize_t low, high;
-    if (!PyArg_ParseTuple(arguments, "nn", &low, &high)) return NULL;
-    return PyMemoryView_FromMemory(high > low ? (char *)low : "", high > low ? high - low : 0,
-                                   PyBUF_READ);
-}
-
 PyMethodDef object_functions[] = {
-    {"span", py_span, METH_O},
-    {"memory", py_memory, METH_VARARGS},
     {"track", py_track, METH_VARARGS},
     {"find", py_find, METH_O},
     {"refresh", py_refresh, METH_O},

@@ -172,6 +172,10 @@ int refresh(Tracked *entry);
 PyObject *take_dirty_keys(void);
 void clear_objects(void);
 
+/* memory.c */
+extern PyMethodDef memory_functions[];
+PyArrayObject *owner_of(PyArrayObject *array);
+
 /* encode.c */
 void buffer_start(Buffer *buffer, int32_t site);
 void buffer_put(Buffer *buffer, const void *data, size_t size);
