@@ -6,7 +6,7 @@ from pathlib import Path
 from gpudebug import api
 from gpudebug.errors import UsageError
 from gpudebug.replay import flags
-from gpudebug.replay.documents import SUFFIXES
+from gpudebug.replay.destination import SUFFIXES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,8 +10,10 @@ import xxhash
 
 from gpudebug.errors import FormatError
 from gpudebug.store.calls import CallLog, Saved
+from gpudebug.store.trace import map_file
 
 _CHUNK_BYTES = 1 << 24
+_MARK_BYTES = 16
 
 
 class DataFile:
@@ -53,6 +55,15 @@ class DataFile:
                 raise FormatError("The recording is damaged: some of its saved arrays are missing.")
             for start in range(0, len(saved), _CHUNK_BYTES):
                 yield saved[start : start + _CHUNK_BYTES].data
+
+
+def mark_of(path: Path) -> bytes:
+    return map_file(path)[-_MARK_BYTES:].tobytes()
+
+
+def is_data_file(path: Path) -> bool:
+    """Whether the file is as `DataFile.write` left it."""
+    return xxhash.xxh3_64_hexdigest(map_file(path)[:-_MARK_BYTES].data).encode() == mark_of(path)
 
 
 def data_name(replay: Path) -> str:

@@ -5,15 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gpudebug.errors import UsageError
+from gpudebug.replay import destination
 from gpudebug.replay.data_file import data_name
 from gpudebug.replay.program import Line, Program
 from gpudebug.replay.text import one_line, string_literal
 from gpudebug.store.calls import refs
 from gpudebug.store.files import atomic_write
 
-SUFFIXES = (".ipynb", ".py")
-SIGNATURE = "Replay exported by gpudebug"
 MAX_SINGLE_STATEMENT_CELLS = 300  # a notebook of thousands of cells does not open
 CELL_LINES = 400
 
@@ -35,28 +33,13 @@ class Document:
     cells: list[Cell]  # the set-up first and the ending last
 
 
-def check_destination(path: Path) -> None:
-    if path.suffix.lower() not in SUFFIXES:
-        raise UsageError(
-            f"A replay is a notebook or a script: end {str(path)!r} with .ipynb or .py."
-        )
-    if path.is_dir():
-        raise UsageError(f"{path} is a folder. Give the name of a file.")
-    if path.suffix.lower() == ".py" and path.stem in ("numpy", "cupy", "cupyx", "scipy"):
-        raise UsageError(f"A script named {path.name} would hide that library. Rename it.")
-    if path.is_file() and path.stat().st_size:
-        with path.open("rb") as file:
-            if SIGNATURE.encode() not in file.read(1000):
-                raise UsageError(
-                    f"{path} exists and is not a replay. Delete it or pick another name."
-                )
-
-
 def write(program: Program, header: list[str], path: Path, data: Path) -> Document:
     """Writes the replay and its data file. `header` is lines of plain text."""
     # Nested, so that an earlier replay keeps its own data if the new one does not fit the disk.
     with atomic_write(data) as data_file:
-        text, cells = _text(program, header, path, data, mark=program.data.write(data_file))
+        mark = program.data.write(data_file)
+        destination.check_data_is_unshared(path, data, mark)
+        text, cells = _text(program, header, path, data, mark)
         with atomic_write(path) as file:
             file.write(text.encode())
     return Document(path, data, cells)
@@ -99,28 +82,28 @@ def _pack(groups: list[list[Line]]) -> Iterator[list[Line]]:
 
 
 def _script(header: list[str], blocks: list[list[Line]]) -> tuple[str, list[Cell]]:
-    # The first two lines hold no text from the recording: Python reads an encoding there.
-    texts = ["\n".join(f"# {line}".rstrip() for line in (SIGNATURE, "", *header))]
-    cells, lineno = [], 1
+    texts = ["\n".join(f"# {line}".rstrip() for line in ("", *header))]
+    cells, lineno = [], 1 + destination.signed_script("").count("\n")
     for lines in blocks:
         lineno += texts[-1].count("\n") + 2
         cells.append(Cell(lines, lineno))
         texts.append("\n".join([line.text for line in lines]))
-    return "\n\n".join(texts) + "\n", cells
+    return destination.signed_script("\n\n".join(texts) + "\n"), cells
 
 
 def _notebook(header: list[str], blocks: list[list[Line]]) -> tuple[str, list[Cell]]:
     from nbformat import v4
 
     # Indented, so that Markdown shows the recording's text as text.
-    title = "\n".join([f"# {SIGNATURE}", "", *(f"    {line}" for line in header)])
+    title = "\n".join([f"# {destination.SIGNATURE}", "", *(f"    {line}" for line in header)])
     set_up = v4.new_code_cell(blocks[0][0].text, metadata={"jupyter": {"source_hidden": True}})
     cells = [v4.new_markdown_cell(title), set_up]
     cells += [v4.new_code_cell(_cell_source(lines)) for lines in blocks[1:]]
     for number, cell in enumerate(cells):
         cell["id"] = f"cell-{number}"
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
-    notebook = v4.new_notebook(metadata={"kernelspec": kernel})
+    checksum = destination.notebook_checksum(cells)
+    notebook = v4.new_notebook(metadata={"kernelspec": kernel, destination.CHECKSUM_KEY: checksum})
     notebook.cells = cells
     return v4.writes(notebook) + "\n", [Cell(lines, n) for n, lines in enumerate(blocks)]
 

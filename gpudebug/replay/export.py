@@ -9,6 +9,7 @@ from gpudebug.errors import UsageError
 from gpudebug.replay import documents, targets
 from gpudebug.replay.checkpoint import start_from
 from gpudebug.replay.data_file import data_path
+from gpudebug.replay.destination import check_destination
 from gpudebug.replay.generate import generate
 from gpudebug.replay.on_numpy import on_numpy as convert_to_numpy
 from gpudebug.replay.program import Program
@@ -16,10 +17,10 @@ from gpudebug.replay.reduce import Goal, Slicer
 from gpudebug.replay.scenario import (
     Scenario,
     as_recorded,
-    delayed_cause,
     ending_at,
     error_name,
     position_of,
+    sticky_error_of,
 )
 from gpudebug.replay.sources import Sources
 from gpudebug.replay.text import one_line
@@ -63,7 +64,7 @@ def export_replay(
 ) -> ReplayExport:
     """`reduce` and `start_at` imply `verify`. `timeout` is in seconds, for each run."""
     path = path.expanduser()
-    documents.check_destination(path)
+    check_destination(path)
     if not 0 < timeout < math.inf:
         raise UsageError(f"The timeout must be a positive number of seconds, not {timeout}.")
     if on_numpy and synchronize:
@@ -125,22 +126,21 @@ class _Exporter:
             goal = Goal(calls=later)
         else:
             scenario, goal = targets.aim(whole, choice, self._trace)
-        failure = scenario.failure
-        maybe_delayed = failure and failure.raised and delayed_cause(failure.raised.message)
-        if choice is not None and scenario.synchronize and maybe_delayed:
-            scenario, goal = self._pinned(scenario, goal)
+        if choice is not None and scenario.synchronize and sticky_error_of(scenario.failure):
+            full = self.write(scenario)
+            if full.verdict is None or not full.verdict.reproduced:
+                return _not_reduced(full)
+            scenario, goal = self._pinned(scenario, goal, full.verdict)
         first = self.write(self._sliced(scenario, goal, start_at))
         if first.verdict is None or first.verdict.status != DIFFERS or scenario.failure is None:
             return first
         return self._widened(scenario, goal, start_at, first)
 
-    def _pinned(self, scenario: Scenario, goal: Goal) -> tuple[Scenario, Goal]:
+    def _pinned(self, scenario: Scenario, goal: Goal, verdict: Verdict) -> tuple[Scenario, Goal]:
         """Moves a delayed CUDA error to the call after which a synchronised run meets it."""
-        verdict = self.write(scenario).verdict
-        assert verdict is not None and scenario.failure is not None
-        if not verdict.reproduced or verdict.call_id in (None, scenario.failure.id):
+        assert scenario.failure is not None
+        if verdict.call_id is None or verdict.call_id == scenario.failure.id:
             return scenario, goal
-        assert verdict.call_id is not None
         culprit = targets.find_call(scenario.log, verdict.call_id)
         noticed = describe_call(scenario.failure, self._log, self._sources)
         failure = replace(culprit, raised=scenario.failure.raised)
@@ -160,17 +160,23 @@ class _Exporter:
         """
         ids = [call.id for call in scenario.log.calls if call.id >= (start_at or 0)]
 
-        def attempt(last: int) -> ReplayExport:
+        def attempt(last: int, noted: Scenario) -> ReplayExport:
             wider = replace(goal, calls={*goal.calls, *ids[-last:]})
-            note = "The failure also needs earlier calls that the failing one takes no input from."
-            return self.write(self._sliced(scenario.noting(note), wider, start_at))
+            return self.write(self._sliced(noted, wider, start_at))
 
         if first.calls >= len(ids):
             return first
-        if not _reproduced(attempt(len(ids))):
-            return self.write(self._sliced(scenario, goal, start_at))
+        if not _reproduced(full := attempt(len(ids), scenario)):
+            if sticky_error_of(scenario.failure):  # the slice may lack the kernel
+                return _not_reduced(full)
+            said = full.verdict and full.verdict.text
+            noted = scenario.noting(f"All the calls together do not reproduce it either. {said}")
+            return self.write(self._sliced(noted, goal, start_at))
+        noted = scenario.noting(
+            "The failure also needs earlier calls that the failing one takes no input from."
+        )
         last = 2
-        while not _reproduced(result := attempt(last)) and last < len(ids):
+        while not _reproduced(result := attempt(last, noted)) and last < len(ids):
             last *= 2
         return result
 
@@ -222,6 +228,11 @@ class _Exporter:
                 f"The original ended with {error.get('type')}, which no replayed call raised."
             )
         return remarks
+
+
+def _not_reduced(full: ReplayExport) -> ReplayExport:
+    why = "It was not reduced, because all the calls together did not reproduce the failure."
+    return replace(full, summary=f"{full.summary}\n{why}")
 
 
 def _reproduced(result: ReplayExport) -> bool:

@@ -1,9 +1,9 @@
 """What one export replays, and how it is meant to end."""
 
-import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from gpudebug.cuda_errors import Sticky, sticky_in
 from gpudebug.replay.effects import Effects
 from gpudebug.replay.steps import defined_by, used_by
 from gpudebug.store.calls import (
@@ -18,12 +18,8 @@ from gpudebug.store.calls import (
     read_calls,
     refs,
 )
+from gpudebug.store.tables.endings import CUDA_FAULTS
 from gpudebug.store.trace import Trace
-
-_KERNEL_FAULT = re.compile(
-    "illegal memory access|illegal instruction|misaligned address|device-side assert"
-    "|unspecified launch failure|hardware stack error|invalid program counter"
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,11 +40,15 @@ class Scenario:
 def as_recorded(trace: Trace) -> Scenario:
     """Every call, and the one that failed."""
     log, error = read_calls(trace), trace.meta.get("error") or {}
-    cause = delayed_cause(str(error.get("message")))
-    if cause is None or log.stopped:
-        return Scenario(log, find_failure(log, trace.meta))
+    failure = find_failure(log, trace.meta)
+    if not sticky_in(error.get("message", "")):
+        # The code may have caught a kernel's fault, or never noticed it.
+        faults = trace.table(CUDA_FAULTS).to_dict("records")
+        error = faults[0] if faults and failure is None else {}
+    if not error or log.stopped:
+        return Scenario(log, failure)
     calls = log.calls
-    first = next((c for c in calls if c.raised and delayed_cause(c.raised.message) == cause), None)
+    first = next(filter(sticky_error_of, calls), None)
     if first is not None and not first.skipped:
         return Scenario(log, first)
     # Whatever noticed the fault cannot be replayed, but waiting for the device notices it too.
@@ -86,10 +86,8 @@ def error_name(raised: Raised) -> str:
     return raised.type.name.rpartition(".")[2]
 
 
-def delayed_cause(message: str) -> str | None:
-    """The cause of a kernel's fault, which each later CUDA call reports under its own name."""
-    found = _KERNEL_FAULT.search(message)
-    return found and found[0]
+def sticky_error_of(call: Call | None) -> Sticky | None:
+    return sticky_in(call.raised.message) if call and call.raised else None
 
 
 def position_of(log: CallLog, wanted: Step) -> int:

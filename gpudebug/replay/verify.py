@@ -6,11 +6,12 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpudebug.cuda_errors import sticky_in
 from gpudebug.replay import process
 from gpudebug.replay.documents import Document
 from gpudebug.replay.effects import Effects
 from gpudebug.replay.program import Program
-from gpudebug.replay.scenario import Scenario, delayed_cause, error_name
+from gpudebug.replay.scenario import Scenario, error_name, sticky_error_of
 from gpudebug.replay.sources import Sources
 from gpudebug.replay.steps import callee, defined_by, written_by
 from gpudebug.replay.text import one_line
@@ -104,9 +105,13 @@ class Judge:
                 return Verdict(
                     SAME_FAILURE, f"The same failure: {where} raises {_said(error)}", failure.id
                 )
-        # A kernel's error surfaces in whichever call comes next, under that call's own error type.
-        if (cause := delayed_cause(raised.message)) and cause == delayed_cause(error["message"]):
+        if (original := sticky_error_of(failure)) and (met := sticky_in(error["message"])):
             text = f"The same failure: {where} raises {_said(error)}"
+            if met != original:
+                text += (
+                    f" That is {met}, where the original had {original}; "
+                    "one fault of a kernel can give either."
+                )
             if error["call_id"] != failure.id:
                 text += f" The original noticed it only in {self._describe(failure.id)}."
             return Verdict(SAME_FAILURE, text, error["call_id"])

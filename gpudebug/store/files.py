@@ -15,7 +15,7 @@ def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """Whatever was at `path` stays until the new content is complete."""
     target = path.resolve()
     partial = target.with_name(f".{target.name[:200]}.{secrets.token_hex(4)}.partial")
-    try:
+    with storage_errors(f"Cannot write {path}"):
         file = partial.open("xb")
         try:
             with file:
@@ -26,7 +26,14 @@ def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def storage_errors(what: str) -> Iterator[None]:
+    """Turns the system's error into ours, which begins with `what`."""
+    try:
+        yield
     except StorageError:
         raise
     except OSError as error:
-        raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error
+        raise StorageError(f"{what}: {error.strerror or error}.") from error

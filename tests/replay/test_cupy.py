@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from gpudebug.cuda_errors import sticky_in
 from gpudebug.errors import UsageError
 from gpudebug.formats import registry
 from gpudebug.store.calls import read_calls
@@ -129,7 +130,7 @@ with gpudebug.record(api=True, save="fault.gpudebug"):
 
 def test_a_delayed_error_is_pinned_on_its_kernel(cp, export, tmp_path):
     script = f"import numpy as np\n{DELAYED_ERROR}"
-    assert "illegal memory access" in start_python(script, cwd=tmp_path).stderr
+    assert sticky_in(start_python(script, cwd=tmp_path).stderr)
     trace = registry.load(tmp_path / "fault.gpudebug")
     launch = next(call for call in read_calls(trace).calls if call.target.name == "__call__")
 

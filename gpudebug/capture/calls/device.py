@@ -3,18 +3,27 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpudebug.capture.calls.borrowed import Unreadable, check_mapped, is_borrowed_on_device
 from gpudebug.capture.calls.memory import CHUNK_BYTES, Extent, place_of
-from gpudebug.capture.tensors.driver import is_sticky
+from gpudebug.cuda_errors import sticky_raised
 from gpudebug.libraries.cupy.driver import CupyDriver
 from gpudebug.store.calls import Made, Named
 
 _DEVICE_TO_HOST = 2
+
+
+class Launch(NamedTuple):
+    """A custom kernel's launch on a device that was idle and sound, as in CUDA_FAULTS."""
+
+    kernel: str
+    call_id: int
+    filename: str
+    lineno: int
 
 
 class Cuda:
@@ -24,23 +33,41 @@ class Cuda:
     the user's pools.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, record_fault: Callable[..., None]) -> None:
+        self._record_fault = record_fault
         self.broken = False
         self.capture_call: int | None = None  # the traced `begin_capture` that is in force
         self.after_capture: list[Callable[[], object]] = []
         self.devices: set[int] = set()
 
-    def note_error(self, error: BaseException | None) -> None:
-        self.broken = self.broken or (error is not None and is_sticky(error))
+    def note_error(self, error: BaseException | None, cause: Launch | None = None) -> None:
+        if not self.broken and (sticky := sticky_raised(error)):
+            self.broken = True
+            known = cause._asdict() if cause else {}
+            self._record_fault(code=sticky.code, message=str(error), **known)
 
-    def can_read(self) -> bool:
+    def wait(self, cause: Launch | None = None) -> bool:
+        """Waits for the current device if that is allowed, and returns whether all went well.
+
+        A fault is only noted. It is sticky, so the user's next CUDA call meets it too.
+        """
+        if not self.can_read(cause):
+            return False
+        try:
+            sys.modules["cupy"].cuda.runtime.deviceSynchronize()
+        except RuntimeError as error:
+            self.note_error(error, cause)
+            return False
+        return True
+
+    def can_read(self, cause: Launch | None = None) -> bool:
         if self.broken or self.capture_call is not None:
             return False
         try:
             return not sys.modules["cupy"].cuda.get_current_stream().is_capturing()
         # The default stream also fails while another stream is capturing.
         except RuntimeError as error:
-            self.note_error(error)
+            self.note_error(error, cause)
             return False
 
     def read(self, array: Any, extent: Extent) -> Iterator[memoryview]:

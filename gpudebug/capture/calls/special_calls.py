@@ -10,7 +10,7 @@ import numpy as np
 from gpudebug.capture.calls import _taps, effects
 from gpudebug.capture.calls.arrays import Arrays
 from gpudebug.capture.calls.borrowed import Unreadable
-from gpudebug.capture.calls.device import Cuda
+from gpudebug.capture.calls.device import Cuda, Launch
 from gpudebug.capture.calls.literals import NotCode
 from gpudebug.capture.calls.memory import holds_only_bytes, is_array, is_device_array
 from gpudebug.capture.calls.names import module_of, package_of
@@ -18,7 +18,7 @@ from gpudebug.capture.calls.objects import Objects
 from gpudebug.capture.calls.observer import ObservedCall
 from gpudebug.capture.calls.randomness import UNKNOWN_DEVICE_STATE, Randomness
 from gpudebug.capture.calls.writer import Writer
-from gpudebug.store.calls import CUPY_PACKAGES, Call, Form, Made, Named, Target
+from gpudebug.store.calls import CUPY_PACKAGES, Call, Form, Made, Named, Site, Target
 
 # Saved kernel outputs let a replay run on NumPy. They are optional, so they get only a part of
 # --max-saved-bytes.
@@ -31,10 +31,12 @@ class OpenCall:
 
     id: int
     target: Target
+    site: Site
     written: list[Any]
     skipped: str = ""
     random_state: Any = None
     saves_outputs: bool = False
+    launch: Launch | None = None
     observed: ObservedCall | None = None
     on_device: bool = False
     device_inputs: list[Any] = field(default_factory=list)
@@ -98,9 +100,12 @@ class SpecialCalls:
         if is_random and receiver is not None and target.name == "seed" and not seeds:
             call.skipped = UNKNOWN_DEVICE_STATE
             _taps.forget(receiver)
-        call.saves_outputs = is_random or (
-            effects.is_kernel(receiver) and target.name == "__call__"
-        )
+        call.saves_outputs = is_random
+        if effects.is_kernel(receiver) and target.name == "__call__":
+            call.saves_outputs = True
+            # Without this wait, the kernel would be blamed for a fault of earlier work.
+            if self._cuda.wait():
+                call.launch = Launch(args[0].name, call.id, call.site.filename, call.site.lineno)
         if type(receiver).__name__ == "Graph" and target.name == "launch":
             self._note_writes(
                 call,
@@ -127,6 +132,8 @@ class SpecialCalls:
 
     def returned(self, call: OpenCall, result: Any) -> None:
         """Runs when the call has returned, before its result is logged."""
+        if call.launch:
+            self._cuda.wait(call.launch)
         for written in call.written:
             _taps.mark_written(written)
         if call.random_state is not None:

@@ -42,6 +42,7 @@ from gpudebug.store.calls import (
 )
 from gpudebug.store.calls.encoding import DATA_BLOB, FORMAT_VERSION, LOG_BLOB, encode
 from gpudebug.store.calls.summary import META_KEY
+from gpudebug.store.tables.endings import CUDA_FAULTS
 from gpudebug.units import format_bytes
 
 P = ParamSpec("P")
@@ -93,7 +94,7 @@ class Tracer:
         self._options = options = session.options
         self._writer = Writer(session.blob_path(DATA_BLOB), options.max_saved_bytes)
         self._functions = Functions(functools.partial(session.note, "unseen"))
-        self._cuda = Cuda()
+        self._cuda = Cuda(functools.partial(session.append, CUDA_FAULTS))
         self._sites: dict[int, Site] = {}
         self._targets: dict[int, Target] = {}
         self._skipped_calls: set[int] = set()
@@ -331,7 +332,7 @@ class Tracer:
     ) -> OpenCall | None:
         target, split = self._targets[target_index], len(values) - len(keywords or ())
         args, kwargs = values[:split], dict(zip(keywords or (), values[split:], strict=True))
-        call = OpenCall(call_id, target, written, reason or "")
+        call = OpenCall(call_id, target, self._sites[site], written, reason or "")
         self._before(call, args, kwargs)
         if target.name == "resize":  # `resize` refuses an array that we also refer to
             call.written = []
@@ -339,7 +340,7 @@ class Tracer:
             inputs = operands(values, call.written, reusable)
             on_device = call.on_device or any(is_device_array(operand.array) for operand in inputs)
             call.observed = ObservedCall(
-                call_id, target, self._sites[site], inputs, function, args, kwargs, on_device
+                call_id, target, call.site, inputs, function, args, kwargs, on_device
             )
             self._observe(self.observer.before, call.observed)
             for operand in inputs:
@@ -390,7 +391,7 @@ class Tracer:
     def raised(
         self, call_id: int, duration_ns: int, error: BaseException | None, call: OpenCall | None
     ) -> None:
-        self._cuda.note_error(error)
+        self._cuda.note_error(error, call.launch if call else None)
         self._writer.amend(call_id, "raised", _describe(error))
         self._writer.amend(call_id, "finished", True)
         self._writer.amend(call_id, "duration_ns", duration_ns)

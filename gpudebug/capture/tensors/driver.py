@@ -6,15 +6,7 @@ from typing import Protocol
 from gpudebug.capture.tensors.kernels import Launch
 
 DISABLE_TIMING = 2
-_STICKY = (214, 220, 700, 702, 710, 714, 715, 716, 717, 718, 719)
 CAPTURE_IMPLICIT = 906  # the default stream, while a stream that it waits for is capturing
-
-
-def is_sticky(error: BaseException) -> bool:
-    """Whether this error of CuPy's or PyTorch's has left the CUDA context unusable."""
-    if type(error).__name__ not in ("CUDARuntimeError", "CUDADriverError", "AcceleratorError"):
-        return False
-    return getattr(error, "status", getattr(error, "error_code", None)) in _STICKY
 
 
 class Driver(Protocol):

@@ -17,10 +17,10 @@ from gpudebug.analysis.tensors.nonfinite.lineage import Lineage
 from gpudebug.analysis.tensors.nonfinite.origins import Cause, Origin, explanation
 from gpudebug.capture.calls.borrowed import Unreadable
 from gpudebug.capture.session_writer import SessionWriter
-from gpudebug.capture.tensors.driver import is_sticky
 from gpudebug.capture.tensors.keeper import Keeper
 from gpudebug.capture.tensors.meter import Meter
 from gpudebug.capture.tensors.workspace import DeviceValues
+from gpudebug.cuda_errors import sticky_raised
 from gpudebug.errors import GpudebugError, NonFiniteError
 from gpudebug.store.tables.nonfinite import ORIGINS
 from gpudebug.store.tables.tensors import TENSORS, shape_text
@@ -118,7 +118,7 @@ class TensorLog:
     def close(self, error: BaseException | None) -> None:
         with self._lock:
             self._closed = True
-            if error and is_sticky(error):
+            if error and sticky_raised(error):
                 self.meter.fail(error)
             try:
                 if not self.meter.fetch():
