@@ -48,14 +48,21 @@ class Recorder:
 
 class RmmTap:
     upstream: Any
+    retired: bool
     listeners: list[tuple[Recorder, int, Any]]  # each with a pool id, and anything
     def __init__(
         self, upstream: object, pool_size: object, on_failure: object, on_revival: object, /
     ) -> None: ...
     def allocate(self, nbytes: int, stream: object, /) -> int: ...
     def deallocate(self, address: int, nbytes: int, stream: object, /) -> None: ...
-    def retire(self) -> None:
-        """Lets go of the upstream resource once the last block is freed."""
+    def disown(self, address: int, /) -> None:
+        """Stops keeping the upstream resource alive for this block."""
+    @staticmethod
+    def retire(resource: object, /) -> None:
+        """Keeps it for good. Its `tap` lets go of the upstream resource after its last block."""
+    @staticmethod
+    def set_torch_allocate(address: int, /) -> None:
+        """Names the C function whose blocks keep no resource alive."""
 
 class muted:
     """Keeps this thread's allocations, and their later frees, out of every recording."""

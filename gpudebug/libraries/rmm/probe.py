@@ -26,6 +26,12 @@ class RmmProbe(Probe):
             return
         for tap in self._taps:
             tap.listeners[:] = [entry for entry in tap.listeners if entry[2] is not self.session]
+        if version := taps.unsafe_cuml():
+            self.session.note(
+                "unseen",
+                f"RMM is not traced while cuML {version} is imported, because fitting a forest "
+                "could deadlock. cuML 25.10 and later can be traced.",
+            )
         for device in taps.unwatch(self._listen):
             self.session.note(
                 "unseen",
@@ -36,7 +42,7 @@ class RmmProbe(Probe):
     def finish(self, trace: Trace) -> None:
         # Dask imports RMM wherever it is installed, so an import alone does not mean it is in use.
         in_use = "cudf" in sys.modules or "rmm" in set(usage(trace).groups["allocator"])
-        if self._watching and in_use:
+        if self._watching and in_use and not taps.unsafe_cuml():
             self.session.note("unseen", "RMM buffers from before the recording are not counted.")
 
     def _listen(self, device: int, tap: RmmTap) -> None:
