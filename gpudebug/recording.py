@@ -229,6 +229,7 @@ class Recording:
         """Raises AssertionError, with the lines behind the peak, unless it is below `limit`.
 
         Each device is checked, with its allocators together unless `allocator` names one.
+        Without `allocator`, memory that is not traced counts too.
 
         Parameters
         ----------
@@ -239,6 +240,7 @@ class Recording:
         """
         __tracebackhide__ = True
         space = _given(worker=worker, device=device, allocator=allocator, memory=memory)
+        self.flush()
         self._call(assertions.assert_peak_below, limit, **space)
 
     @checked_keywords
@@ -253,6 +255,8 @@ class Recording:
     ) -> None:
         """Raises AssertionError, with their lines, if blocks were allocated and not freed.
 
+        Without `allocator`, memory that is not traced and grew counts too.
+
         Parameters
         ----------
         tolerance
@@ -262,6 +266,7 @@ class Recording:
         """
         __tracebackhide__ = True
         space = _given(worker=worker, device=device, allocator=allocator, memory=memory)
+        self.flush()
         self._call(assertions.assert_no_leaks, tolerance, **space)
 
     # Vitals, log records, calls and tensors.

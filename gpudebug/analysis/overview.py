@@ -6,6 +6,7 @@ import pandas as pd
 
 from gpudebug import libraries
 from gpudebug.analysis.findings import Finding, Kind, Severity
+from gpudebug.analysis.memory import untraced
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.lines import NO_LINE, OLDER, lines
 from gpudebug.analysis.memory.usage import churn, usage
@@ -78,7 +79,7 @@ def coverage(trace: Trace) -> list[Finding]:
         found.append(Finding(Severity.REMARK, Kind.COVERAGE, sentence))
     notes = trace.table(NOTES)
     notes = notes[notes["kind"] != "dropped"].drop_duplicates("text")
-    return found + list(map(_from_note, notes["kind"], notes["text"]))
+    return found + untraced.findings(trace) + list(map(_from_note, notes["kind"], notes["text"]))
 
 
 def _from_note(note_kind: str, text: str) -> Finding:

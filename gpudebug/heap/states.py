@@ -20,7 +20,7 @@ def pool_states(graph: Graph, buffers: pd.DataFrame, failed: Any = None) -> list
     return rows
 
 
-def device_states(used: set[str]) -> list[Row]:
+def device_states(used: set[str], may_call_cuda: bool = True) -> list[Row]:
     """Of the GPUs in `used` and those on which this process has a context; of no other."""
     nvml.identify()
     gpus = {gpu.device: gpu for gpu in nvml.gpus()}
@@ -39,7 +39,7 @@ def device_states(used: set[str]) -> list[Row]:
                 "process_bytes": own_bytes,
                 "other_pids": ", ".join(map(str, others if len(listed) > 1 else [])),
             }
-        elif asked := _ask_libraries(device):
+        elif may_call_cuda and (asked := _ask_libraries(device)):
             row["free_bytes"], row["total_bytes"] = asked
         rows.append(row)
     return rows

@@ -6,9 +6,12 @@ from gpudebug.analysis.diagnosis.holders import records
 from gpudebug.analysis.memory.blocks import allocation_seqs
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.lines import lines
+from gpudebug.analysis.memory.untraced import NEW_CONTEXT_BYTES, Untraced, untraced
 from gpudebug.analysis.memory.usage import usage
 from gpudebug.analysis.overview import space_name
 from gpudebug.errors import UsageError
+from gpudebug.log import get_logger
+from gpudebug.store.tables.cluster import WORKERS
 from gpudebug.store.tables.memory import POOLS, SPACE
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_count, parse_bytes
@@ -35,6 +38,13 @@ def assert_peak_below(trace: Trace, /, limit: int | str, **space: str) -> None:
                 f"The peak on {name} was {_exactly(peak)}, not below {_exactly(limit_bytes)}.\n"
                 + _by_line(trace, rows.rename(columns={"peak_bytes": "nbytes"}), "At peak")
             )
+    for grown in _untraced(trace, space):
+        peak = int(used.groups.loc[_matches(used.groups, _space_of(grown)), "peak_bytes"].sum())
+        if peak < limit_bytes <= peak + grown.peak_bytes:
+            problems.append(
+                f"The peak cannot be shown to be below {_exactly(limit_bytes)}. The traced peak "
+                f"was {format_bytes(peak)}. {grown.describe(grown.peak_bytes)} {_narrow(trace)}"
+            )
     if problems:
         raise AssertionError("\n\n".join(problems))
 
@@ -49,14 +59,50 @@ def assert_no_leaks(trace: Trace, /, tolerance: int | str = 0, **space: str) -> 
     left = pd.DataFrame(
         {"pool_id": pool_ids, "line_id": book.line_id[seqs], "nbytes": book.delta_bytes[seqs]}
     ).join(_chosen_pools(trace, space)[SPACE], on="pool_id", how="inner")
-    if (total := int(left["nbytes"].sum())) <= tolerated:
+    total = int(left["nbytes"].sum())
+    grown = [each for each in _untraced(trace, space) if each.end_bytes]
+    if total + sum(each.end_bytes for each in grown) <= tolerated:
         return
+    unseen = [each.describe(each.end_bytes) for each in grown]
+    if total <= tolerated:
+        raise AssertionError(" ".join(["A leak cannot be ruled out.", *unseen, _narrow(trace)]))
     allowed = f", more than the {_exactly(tolerated)} allowed" if tolerated else ""
     parts = [f"{_exactly(total)} in {format_count(len(left), 'block')} was never freed{allowed}."]
     for _, blocks in left.groupby(SPACE):
         rows = blocks.groupby("line_id", as_index=False)[["nbytes"]].sum()
         parts += [f"{space_name(blocks.iloc[0])}:", _by_line(trace, rows, "Still live")]
-    raise AssertionError("\n".join(parts))
+    raise AssertionError("\n".join(parts + unseen))
+
+
+def _untraced(trace: Trace, space: dict[str, str]) -> list[Untraced]:
+    """The untraced growth in `space`. There is none in the memory of one allocator."""
+    if "allocator" in space:
+        return []
+    measured = [each for each in untraced(trace) if space.items() <= _space_of(each).items()]
+    groups = usage(trace, "device").groups
+    groups = groups[_matches(groups, space) & groups["memory"].isin(["device", "host"])]
+    places = {*zip(groups["worker"], groups["device"], strict=True)}
+    for worker, device in sorted(places - {(each.worker, each.device) for each in measured}):
+        get_logger("CAPTURE").warning(
+            "Only traced memory was checked on %s: the recording has no figures for the rest.",
+            f"{worker} {device}".strip(),
+        )
+    if any(each.new_context for each in measured):
+        get_logger("CAPTURE").warning(
+            "The code started CUDA, so up to %s of untraced memory was put down to that.",
+            format_bytes(NEW_CONTEXT_BYTES),
+        )
+    return measured
+
+
+def _space_of(grown: Untraced) -> dict[str, str]:
+    memory = "host" if grown.device == "host" else "device"
+    return {"worker": grown.worker, "device": grown.device, "memory": memory}
+
+
+def _narrow(trace: Trace) -> str:
+    choices = [f"allocator={name!r}" for name in sorted(set(trace.table(POOLS)["allocator"]))]
+    return f"To check only what is traced, pass {' or '.join(choices)}."
 
 
 def _size(name: str, size: int | str) -> int:
@@ -73,6 +119,14 @@ def _chosen_pools(trace: Trace, space: dict[str, str]) -> pd.DataFrame:
     """The pools that match `space`. Raises if there are none, or if events were lost."""
     if dropped := trace.meta.get("dropped_events"):
         raise AssertionError(f"Nothing can be proved: the recording dropped {dropped:,} events.")
+    if cause := trace.meta.get("write_error"):
+        raise AssertionError(f"Nothing can be proved: the recording stops early ({cause}).")
+    workers = trace.table(WORKERS)
+    for worker in workers.loc[workers["state"].isin(["running", "lost"]), "worker"]:
+        if space.get("worker", worker) == worker:
+            raise AssertionError(
+                f"Nothing can be proved: the events of worker {worker} are missing."
+            )
     pools = trace.table(POOLS)
     chosen = pools[_matches(pools, space)]
     if chosen.empty:

@@ -44,16 +44,19 @@ def read(path: Path) -> Trace:
     if len(files) > MAX_FILES:
         raise FormatError(f"{path} stands for more than {MAX_FILES:,} logs, which is the limit.")
     notes: list[Note] = []
-    parts, starts, periods = [], [], set()
+    parts, starts, periods, lost = [], [], set(), 0
     for file, worker in zip(files, _workers(files), strict=True):
         scan = Scan(file)
         notes += _skipped(scan)
+        lost += scan.damaged.count + scan.cut_short
         part, start = _trace(scan, worker, notes)
         parts.append(part)
         starts.append(start)
         if len(part.events):
             periods.add(None if start is None else scan.period_ns)
     meta: dict[str, Any] = {"origin": "rmm", "title": path.name or str(path)}
+    if lost:
+        meta["dropped_events"] = lost
     if len(periods) == 1 and (period := next(iter(periods))) is not None:
         first = clock.earliest([start for start in starts if start is not None], period)
         offsets = [0 if s is None else (s - first) % (period or 2**63) for s in starts]

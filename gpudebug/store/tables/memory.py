@@ -37,3 +37,18 @@ OLDER_BLOCKS = Schema(
     nbytes="int64",
     stack_id="int64",
 )
+
+# How far the process's own figures rose from the start, with traced memory and without imports.
+# The last row of each worker and device counts.
+PROCESS_GROWTH = Schema(
+    "process_growth",
+    worker="str",
+    device="str",
+    allocated_bytes="int64",  # handed out by malloc and by Arrow's pool
+    mapped_bytes="int64",  # taken straight from the kernel or from the GPU's driver
+    passing_bytes="int64",  # resident for a while, above both the start and the end
+    threads="int64",
+    counts_malloc="bool",  # false: what malloc handed out is part of `mapped_bytes`
+    new_context="bool",  # the code started CUDA, which takes memory of its own
+    all_processes="bool",  # the figure is the whole GPU's
+)

@@ -1,0 +1,92 @@
+"""Memory that grew with no traced allocation behind it: the process's figures minus ours."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from gpudebug.analysis.findings import Finding, Kind, Severity
+from gpudebug.analysis.memory.usage import usage
+from gpudebug.store.tables.memory import PROCESS_GROWTH, RESERVED
+from gpudebug.store.trace import Trace
+from gpudebug.units import format_bytes
+
+# Growth up to these sizes says nothing about the code.
+ALLOCATED_NOISE_BYTES = 16 << 20  # the interpreter's, and our own
+RESIDENT_NOISE_BYTES = 32 << 20  # the same, and the stacks of threads
+BYTES_PER_THREAD = 2 << 20  # BLAS keeps a buffer for each
+GPU_NOISE_BYTES = 64 << 20  # kernels and library handles are loaded on first use
+NEW_CONTEXT_BYTES = 1 << 30
+LIVE_VIEW_BYTES_PER_EVENT = 64  # a magic's widget analyses the events while the code runs
+
+
+@dataclass(frozen=True)
+class Untraced:
+    """The untraced growth on one device. A size is 0 where it is within the noise."""
+
+    worker: str
+    device: str
+    end_bytes: int
+    peak_bytes: int
+    all_processes: bool
+    new_context: bool
+
+    def describe(self, nbytes: int) -> str:
+        whose = ", in this process or another" if self.all_processes else ""
+        place = f"{self.worker} {self.device}".strip()
+        return f"Memory that is not traced grew by about {format_bytes(nbytes)} on {place}{whose}."
+
+
+def untraced(trace: Trace) -> list[Untraced]:
+    """For each device that has figures. Other tools' files and older recordings have none."""
+    if PROCESS_GROWTH.name not in trace.tables:
+        return []
+    rows = trace.table(PROCESS_GROWTH).drop_duplicates(["worker", "device"], keep="last")
+    return [_untraced(trace, row) for row in rows.itertuples()]
+
+
+def findings(trace: Trace) -> list[Finding]:
+    return [
+        Finding(Severity.REMARK, Kind.NOT_CHECKED, each.describe(each.end_bytes))
+        for each in untraced(trace)
+        if each.end_bytes
+    ]
+
+
+def _untraced(trace: Trace, row: Any) -> Untraced:
+    pools = usage(trace, "pool").groups
+    pools = pools[pools["worker"] == row.worker]
+    context = NEW_CONTEXT_BYTES if row.new_context else 0
+    if row.device != "host":
+        taken = _taken_by(trace, pools[pools["device"] == row.device])
+        end = _beyond(row.mapped_bytes - taken, GPU_NOISE_BYTES + context)
+        return Untraced(row.worker, row.device, end, end, row.all_processes, row.new_context)
+
+    own = context
+    if "execution_count" in trace.meta:
+        own += LIVE_VIEW_BYTES_PER_EVENT * len(trace.events)
+    in_malloc = pools[(pools["memory"] == "host") & row.counts_malloc]
+    allocated = row.allocated_bytes - (in_malloc["end_bytes"] - in_malloc["start_bytes"]).sum()
+    # Pinned and managed memory is resident on the host, and on some machines a GPU's own is too.
+    most = pools[["peak_bytes", "peak_reserved_bytes"]].astype("Int64").max(axis=1)
+    mapped = row.mapped_bytes - most.drop(in_malloc.index).sum()
+    noise = RESIDENT_NOISE_BYTES + BYTES_PER_THREAD * row.threads + own
+    end = _beyond(allocated, ALLOCATED_NOISE_BYTES + own) + _beyond(mapped, noise)
+    # Holes between freed blocks can make malloc's heap twice as large as what is live.
+    passing = _beyond(row.passing_bytes - most.sum(), noise + most.sum())
+    return Untraced(row.worker, "host", end, end + passing, row.all_processes, row.new_context)
+
+
+def _taken_by(trace: Trace, pools: pd.DataFrame) -> int:
+    """How much more these pools hold from the driver than at the start, at most."""
+    reserved = trace.table(RESERVED)
+    at_start = reserved[reserved["time_ns"] <= trace.meta.get("ready_ns", 0)]
+    at_start = at_start.drop_duplicates("pool_id")
+    group_ids = usage(trace, "pool").group_of_pool[at_start["pool_id"]]
+    before = at_start["reserved_bytes"].groupby(group_ids).sum().reindex(pools.index, fill_value=0)
+    now = pools["reserved_bytes"].fillna(pools["peak_bytes"])
+    return int((now - before.clip(lower=pools["start_bytes"])).sum())
+
+
+def _beyond(nbytes: int, noise_bytes: int) -> int:
+    return int(nbytes) if nbytes > noise_bytes else 0
