@@ -14,15 +14,26 @@ def outputs(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", [])]
 
 
+@pytest.fixture(params=["NumPy", pytest.param("CuPy", marks=pytest.mark.cupy)])
+def library(request, monkeypatch):
+    """The one that a notebook finds it can use."""
+    if request.param == "CuPy":
+        request.getfixturevalue("cp")
+        request.getfixturevalue("computing")
+    else:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    return request.param
+
+
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_it_runs_and_was_saved_with_its_pictures(path, monkeypatch, tmp_path):
+def test_it_runs_and_was_saved_with_its_pictures(path, library, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     saved, fresh = nbformat.read(path, 4), runpy.run_path(FOLDER / "execute.py")["execute"](path)
+    assert outputs(fresh)[0].text.startswith(f"Using {library}")
     for notebook in (saved, fresh):
         assert any("image/png" in output.get("data", {}) for output in outputs(notebook))
-        assert outputs(notebook)[0].text.startswith(("Using CuPy", "Using NumPy"))
         assert "fault in gpudebug" not in str(notebook) and "gpudebug could not" not in str(
             notebook
         )

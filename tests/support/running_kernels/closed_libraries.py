@@ -9,6 +9,7 @@ import ctypes
 import functools
 import itertools
 import math
+import sys
 import types
 
 import numpy as np
@@ -27,6 +28,17 @@ def install(machine):
     thrust.sort, thrust.argsort, thrust.lexsort = sorting.sort, sorting.argsort, sorting.lexsort
     machine.cufft = Cufft(machine)
     _replace_generator(machine)
+    _replace_dasks_upload()
+
+
+def _replace_dasks_upload():
+    """Dask puts an array that it receives on the device through RMM, whose C++ needs a driver."""
+    import cupy
+
+    upload = sys.modules["distributed.protocol.rmm"] = types.ModuleType("distributed.protocol.rmm")
+    upload.dask_deserialize_rmm_device_buffer = lambda header, frames: cupy.asarray(
+        np.frombuffer(frames[0], "u1")
+    )
 
 
 def view(address, dtype, shape, steps=None):
