@@ -6,6 +6,8 @@ import pytest
 LAYOUTS = {
     "contiguous": lambda a: a,
     "transposed": lambda a: a.transpose(2, 0, 1),
+    "transposed, with long rows last": lambda a: a.transpose(1, 0, 2),
+    "short rows": lambda a: a[:, :, :3].T,
     "stepped": lambda a: a[:, ::2, 1::3],
     "reversed": lambda a: a[::-1, :, ::-1],
     "rows": lambda a: a[:, :, 1:],
@@ -31,6 +33,17 @@ def sample(dtype, spoiled):
     return values.astype(dtype)
 
 
+def checksum(array):
+    """As docs/dumps.md defines it."""
+    with np.errstate(all="ignore"):
+        values, total = array.astype("c16" if array.dtype.kind == "c" else "f8").ravel(), 0
+    for part, offset in ((values.real, 0), (values.imag, 0x3C6EF373)):
+        i = np.arange(offset, offset + len(part), dtype="u4")
+        weights = (i * (np.uint32(0x9E3779BA) * i + np.uint32(0x6A09E667))).view("i4") / 2**31
+        total += (np.where(np.isfinite(part), part, 0) * weights).sum()
+    return total
+
+
 def assert_statistics(found, array):
     with np.errstate(all="ignore"):
         if array.dtype.kind == "c":
@@ -40,7 +53,10 @@ def assert_statistics(found, array):
     nan, inf, finite = np.isnan(values), np.isinf(values), values[np.isfinite(values)]
     counts = [nan.sum(), (values == np.inf).sum(), (values == -np.inf).sum(), (values == 0).sum()]
     firsts = [mask.argmax() if mask.any() else -1 for mask in (nan, inf)]
-    assert list(found[4:]) == counts + firsts
+    assert list(found[4:10]) == counts + firsts
+    assert found.checksum == pytest.approx(
+        checksum(array), abs=1e-13 * np.abs(finite).sum(), rel=1e-12
+    )
     if len(finite):
         assert found[:2] == pytest.approx((finite.min(), finite.max()), rel=1e-6, abs=0)
         assert found.mean == pytest.approx(finite.mean(), abs=1e-5 * np.abs(finite).mean())

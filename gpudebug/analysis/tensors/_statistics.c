@@ -1,4 +1,4 @@
-/* Minimum, maximum, sums and counts of an array, in one pass over its memory.
+/* Minimum, maximum, sums, counts and a checksum of an array, in one pass over its memory.
  *
  * The array is cut into blocks that fit the L1 cache. A block that is strided, byte-swapped or of
  * a type without a loop of its own is first converted on the stack. The loops assume that all is
@@ -14,6 +14,7 @@
 #include "_statistics_src/blocks.h"
 
 #define RELEASE_GIL_FROM 65536
+#define SHORT_ROW 32 /* out of order, each row has a checksum of its own, which would cost more */
 
 static void gather(char *to, const char *from, npy_intp count, npy_intp stride, int itemsize) {
 #define GATHER(size) \
@@ -39,6 +40,7 @@ static void swap_bytes(char *data, npy_intp nbytes, int width) {
 typedef struct {
     int ndim; /* at least 1; the last axis is the innermost */
     npy_intp shape[NPY_MAXDIMS + 1], strides[NPY_MAXDIMS + 1];
+    npy_intp steps[NPY_MAXDIMS + 1]; /* the strides of the flat index */
 } Walk;
 
 /* The array's axes, merged where they are contiguous; by falling stride if order is no matter. */
@@ -51,19 +53,29 @@ static void plan_walk(Walk *walk, PyArrayObject *array, int in_memory_order) {
             axes[at] = axes[at - 1];
         axes[at] = axis;
     }
+    npy_intp steps[NPY_MAXDIMS];
+    for (int axis = ndim - 1; axis >= 0; axis--)
+        steps[axis] = axis == ndim - 1 ? 1 : steps[axis + 1] * shape[axis + 1];
     int last = 0;
-    walk->shape[0] = 1;
+    walk->shape[0] = walk->steps[0] = 1;
     walk->strides[0] = PyArray_ITEMSIZE(array);
     for (int i = 0; i < ndim; i++) {
-        npy_intp length = shape[axes[i]], stride = strides[axes[i]];
+        npy_intp length = shape[axes[i]], stride = strides[axes[i]], step = steps[axes[i]];
         if (length == 1) continue;
-        if (walk->shape[last] == 1 || walk->strides[last] == length * stride)
+        if (walk->shape[last] == 1 ||
+            (walk->strides[last] == length * stride && walk->steps[last] == length * step))
             walk->shape[last] *= length;
         else
             walk->shape[++last] = length;
-        walk->strides[last] = stride;
+        walk->strides[last] = stride, walk->steps[last] = step;
     }
     walk->ndim = last + 1;
+}
+
+static int is_in_order(const Walk *walk) {
+    for (int axis = 1; axis < walk->ndim; axis++)
+        if (walk->steps[axis - 1] < walk->steps[axis]) return 0;
+    return 1;
 }
 
 /* With `until_found`, stops once it has met the kinds of non-finite value that those totals count. */
@@ -71,28 +83,36 @@ static void scan(PyArrayObject *array, const Walk *walk, Kind kind, const float 
                  Totals *totals, const Totals *until_found) {
     _Alignas(64) char block[BLOCK_BYTES];
     int itemsize = PyArray_ITEMSIZE(array), inner = walk->ndim - 1;
-    int swapped = PyArray_ISBYTESWAPPED(array);
+    int swapped = PyArray_ISBYTESWAPPED(array), in_order = is_in_order(walk);
     npy_intp length = walk->shape[inner], stride = walk->strides[inner];
     npy_intp capacity = block_capacity(kind, itemsize), filled = 0;
     npy_intp position[NPY_MAXDIMS + 1] = {0};
     int direct = labs(stride) == itemsize && (stride > 0 || !until_found) && !swapped &&
                  PyArray_ISALIGNED(array) && (length >= 256 || inner == 0);
     const char *row = PyArray_BYTES(array);
-    if (direct && stride < 0) row += (length - 1) * stride, stride = -stride;
+    npy_intp row_index = 0, step = walk->steps[inner];
+    if (direct && stride < 0) {
+        row += (length - 1) * stride, stride = -stride;
+        row_index += (length - 1) * step, step = -step;
+    }
 
     for (npy_intp rows = PyArray_SIZE(array) / length; rows--;) {
         for (npy_intp done = 0; done < length;) {
             npy_intp count = Py_MIN(length - done, capacity - filled);
             const char *from = row + done * stride;
+            uint32_t index = row_index + done * step;
             done += count;
             if (direct) {
                 add_block(totals, kind, from, count, table);
+                add_checksum(totals, kind, from, count, table, index, step);
             } else {
-                gather(block + filled * itemsize, from, count, stride, itemsize);
+                char *to = block + filled * itemsize;
+                gather(to, from, count, stride, itemsize);
+                if (swapped) swap_bytes(to, count * itemsize, itemsize >> PyArray_ISCOMPLEX(array));
+                if (!in_order) add_checksum(totals, kind, to, count, table, index, step);
                 filled += count;
                 if (filled < capacity && (rows || done < length)) continue;
-                if (swapped)
-                    swap_bytes(block, filled * itemsize, itemsize >> PyArray_ISCOMPLEX(array));
+                if (in_order) add_checksum(totals, kind, block, filled, table, totals->count, 1);
                 add_block(totals, kind, block, filled, table);
                 filled = 0;
             }
@@ -101,9 +121,10 @@ static void scan(PyArrayObject *array, const Walk *walk, Kind kind, const float 
                 return;
         }
         for (int axis = inner - 1; axis >= 0; axis--) {
-            row += walk->strides[axis];
+            row += walk->strides[axis], row_index += walk->steps[axis];
             if (++position[axis] < walk->shape[axis]) break;
             row -= walk->strides[axis] * walk->shape[axis];
+            row_index -= walk->steps[axis] * walk->shape[axis];
             position[axis] = 0;
         }
     }
@@ -114,6 +135,7 @@ static void add_array(Totals *totals, PyArrayObject *array, Kind kind, const flo
     fexcept_t flags; /* NumPy would report ours as the user's */
     fegetexceptflag(&flags, FE_ALL_EXCEPT);
     plan_walk(&walk, array, 1);
+    if (walk.shape[walk.ndim - 1] < SHORT_ROW) plan_walk(&walk, array, 0);
     scan(array, &walk, kind, table, totals, NULL);
     if ((totals->first_nan >= 0 || totals->first_inf >= 0) && !PyArray_IS_C_CONTIGUOUS(array)) {
         Totals in_order = NO_TOTALS;
@@ -146,9 +168,9 @@ static PyObject *measure(PyObject *module, PyObject *args) {
     }
     long long finite = t.count - t.nans - t.posinfs - t.neginfs;
     if (!finite) t.min = t.max = NAN;
-    return Py_BuildValue("ddddLLLLLL", t.min, t.max, finite ? (double)(t.sum / finite) : NAN,
+    return Py_BuildValue("ddddLLLLLLd", t.min, t.max, finite ? (double)(t.sum / finite) : NAN,
                          finite || !t.count ? (double)sqrtl(t.squares) : NAN, t.nans, t.posinfs,
-                         t.neginfs, t.zeros, t.first_nan, t.first_inf);
+                         t.neginfs, t.zeros, t.first_nan, t.first_inf, (double)t.checksum);
 }
 
 static PyMethodDef methods[] = {{"measure", measure, METH_VARARGS, NULL}, {NULL}};

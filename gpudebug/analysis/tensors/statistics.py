@@ -31,6 +31,7 @@ class Statistics(NamedTuple):
     zero_count: int
     first_nan: int  # a flat index in C order, or -1
     first_inf: int
+    checksum: float  # see _statistics_src/checksum.h
 
     @property
     def inf_count(self) -> int:
@@ -38,7 +39,7 @@ class Statistics(NamedTuple):
 
 
 def host_statistics(array: ArrayLike) -> Statistics:
-    """One pass over an array of any strides and byte order, with 48 KiB of scratch memory."""
+    """One pass over an array of any strides and byte order, with 64 KiB of scratch memory."""
     array = np.asarray(array)
     loop = _loop(array.dtype)
     if loop is None:

@@ -14,7 +14,7 @@ MEASURE, GATHER = "gpudebug_measure", "gpudebug_gather"
 THREADS = 256
 MAX_BLOCKS = 2048
 MAX_AXES = 16
-RECORD = struct.Struct("8Q5d")
+RECORD = struct.Struct("8Q6d")
 _JOB_HEAD = struct.Struct("4Q")
 
 _AXES_BYTES = 8 + 24 * MAX_AXES
@@ -110,14 +110,14 @@ def gather(array: DeviceArray, start: int, stop: int, out: int) -> Launch:
 
 def decode(record: tuple[Any, ...], size: int) -> Statistics:
     low, high, first_nan, first_inf, nans, posinfs, neginfs, zeros = record[:8]
-    total, huge_total, squares, huge_squares, tiny_squares = record[8:]
+    total, huge_total, squares, huge_squares, tiny_squares, checksum = record[8:]
     measures = (math.nan,) * 4
     if finite := size - nans - posinfs - neginfs:
         norms = squares**0.5, huge_squares**0.5 * _SCALE, tiny_squares**0.5 / _SCALE
         mean = total / finite + huge_total / finite * _SCALE
         measures = (_from_key(low ^ (2**64 - 1)), _from_key(high), mean, math.hypot(*norms))
     firsts = (2**64 - 1 - first if first else -1 for first in (first_nan, first_inf))
-    return Statistics._make((*measures, nans, posinfs, neginfs, zeros, *firsts))
+    return Statistics._make((*measures, nans, posinfs, neginfs, zeros, *firsts, checksum))
 
 
 def _from_key(key: int) -> float:

@@ -9,7 +9,7 @@ typedef long long i64;
 
 // Blocks merge into a record with atomics. All zeros is the record of no values.
 enum { LOW, HIGH, FIRST_NAN, FIRST_INF, NANS, POSINFS, NEGINFS, ZEROS,
-       SUM, HUGE_SUM, SQUARES, HUGE_SQUARES, TINY_SQUARES, FIELDS };
+       SUM, HUGE_SUM, SQUARES, HUGE_SQUARES, TINY_SQUARES, CHECKSUM, FIELDS };
 
 struct Job {
     const char *data;
@@ -71,6 +71,17 @@ typedef decltype(Element().value()) Value;
 const int PER_PACKET = 16 / sizeof(Element);
 struct alignas(16) Packet { Element element[PER_PACKET]; };
 
+// An element's part of the checksum, as in _statistics_src/checksum.h.
+__device__ inline double weighted(double x, unsigned index) {
+    return x - x == 0 ? x * (int)(index * (0x9e3779bau * index + 0x6a09e667u)) : 0;
+}
+template <class E> __device__ inline double checksum_of(const E &element, unsigned index) {
+    return weighted(element.value(), index);
+}
+template <class Part> __device__ inline double checksum_of(const Complex<Part> &z, unsigned index) {
+    return weighted(z.real.value(), index) + weighted(z.imaginary.value(), index + 0x3c6ef373u);
+}
+
 // Whether a value is finite and its square can be summed as it is.
 __device__ inline bool ordinary(int) { return true; }
 __device__ inline bool ordinary(float x) { return fabsf(x) <= 3.4028234663852886e38f; }
@@ -103,7 +114,7 @@ struct Tally {
     Value low = greatest(Value()), high = -greatest(Value());
     unsigned nans = 0, posinfs = 0, neginfs = 0, zeros = 0;
     u64 first_nan = 0, first_inf = 0;  // inverted, so that the greatest wins
-    double sum = 0, huge_sum = 0, squares = 0, huge_squares = 0, tiny_squares = 0;
+    double sum = 0, huge_sum = 0, squares = 0, huge_squares = 0, tiny_squares = 0, checksum = 0;
 
     __device__ void add_range(Value x) {
         low = min(low, x);
@@ -135,8 +146,10 @@ struct Tally {
         Value values[PER_PACKET];
         bool all_ordinary = true;
 #pragma unroll
-        for (int i = 0; i < PER_PACKET; i++)
+        for (int i = 0; i < PER_PACKET; i++) {
             all_ordinary &= ordinary(values[i] = packet.element[i].value());
+            checksum += checksum_of(packet.element[i], position + i);
+        }
         if (!all_ordinary) {
 #pragma unroll 1
             for (int i = 0; i < PER_PACKET; i++) add(address->element[i].value(), job, position + i);
@@ -163,7 +176,8 @@ __device__ inline void publish(const Tally &t, u64 *record) {
     __shared__ u64 of_warp[MAX_WARPS][FIELDS];
     u64 mine[FIELDS] = {~key(t.low), key(t.high), t.first_nan, t.first_inf,
                         t.nans, t.posinfs, t.neginfs, t.zeros};
-    double sums[] = {t.sum, t.huge_sum, t.squares, t.huge_squares, t.tiny_squares};
+    double sums[] = {t.sum, t.huge_sum, t.squares, t.huge_squares, t.tiny_squares,
+                     t.checksum / 2147483648.0};
 #pragma unroll
     for (int field = 0; field < FIELDS; field++) {
         u64 value = field < SUM ? mine[field] : __double_as_longlong(sums[field - SUM]);
@@ -199,6 +213,7 @@ extern "C" __global__ void gpudebug_measure(const Job job) {
         u64 position = i < head ? i : i + packets * PER_PACKET;
         Element element = *(const Element *)(job.data + locate<false>(job, position));
         tally.add(element.value(), job, position);
+        tally.checksum += checksum_of(element, locate<true>(job, position));
     }
     publish(tally, (u64 *)job.out);
 }

@@ -9,7 +9,7 @@ import pandas as pd
 from gpudebug.analysis.tensors.statistics import Statistics, host_statistics, is_numeric
 from gpudebug.errors import GpudebugError
 from gpudebug.progress import Progress
-from gpudebug.store.tables.tensors import MEASURES, records
+from gpudebug.store.tables.tensors import FLOATS, records
 from gpudebug.store.tensors import layouts
 from gpudebug.store.tensors.arrays import Blobs, row_array
 
@@ -31,7 +31,7 @@ class Measurer:
             self._known[row["label"]] = self._measure(row)
         for column in [*Statistics._fields, "note"] if len(wanted) else []:
             values = [self._known[label].get(column) for label in wanted]
-            kind = np.float64 if column in MEASURES else rows[column].dtype
+            kind = np.float64 if column in FLOATS else rows[column].dtype
             rows.loc[measurable, column] = pd.Series(values, dtype=kind).array
         return rows
 

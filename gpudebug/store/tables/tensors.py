@@ -45,6 +45,7 @@ TENSORS = Schema(
     zero_count="Int64",
     first_nan="Int64",  # a flat index in C order, or -1
     first_inf="Int64",
+    checksum="float64",  # depends on the order of the values; missing if not known
     note="str",  # what a reader should know: why it is raw, or was not observed
     file="str",  # the dump file, relative to the folder that was loaded
     # Where the values are, if they were kept: row-major from `offset` in this blob.
@@ -55,6 +56,7 @@ TENSORS = Schema(
     groups="int64",  # of a grouped FRACTAL_Z
 )
 MEASURES = ["min", "max", "mean", "l2_norm"]
+FLOATS = [*MEASURES, "checksum"]
 COUNTS = ["nan_count", "posinf_count", "neginf_count", "zero_count"]
 UNINITIALISED = "uninitialised"  # the note of a tensor whose values mean nothing
 
@@ -113,7 +115,7 @@ def records(rows: pd.DataFrame) -> list[dict[str, Any]]:
     """Each row with its `label`, and None for a missing count. Much faster than `to_dict`."""
     missing: Any = None
     columns = [
-        (values if name in MEASURES else values.to_numpy(object, na_value=missing)).tolist()
+        (values if name in FLOATS else values.to_numpy(object, na_value=missing)).tolist()
         for name, values in rows.items()
     ]
     names = ["label", *map(str, rows.columns)]

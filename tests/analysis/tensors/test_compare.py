@@ -294,3 +294,72 @@ def test_the_calls_of_cupy_and_numpy_pair_up(cp):
     table = gpudebug.diff(*runs).tensors.query("op != 'asarray'")
     assert len(table) > 20
     assert table[["label_before", "label_after"]].notna().all(axis=None), table.to_string()
+
+
+def swapped(array):
+    flat = array.ravel().copy()
+    flat[[3, -5]] = flat[[-5, 3]]
+    return flat.reshape(array.shape)
+
+
+REORDERINGS = {
+    "permutation": lambda a: np.random.default_rng(1).permutation(a.ravel()).reshape(a.shape),
+    "rows rolled": lambda a: np.roll(a, 1, 0),
+    "both axes rolled": lambda a: np.roll(a, (256, -256), (0, 1)),
+    "reversed": lambda a: a[::-1, ::-1],
+    "transposed": lambda a: a.T,
+    "two swapped": swapped,
+}
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4", "c8", "i8", "u1", "?"])
+@pytest.mark.parametrize("reorder", REORDERINGS.values(), ids=REORDERINGS)
+def test_values_that_changed_places_differ_without_being_kept(reorder, dtype):
+    values = np.random.default_rng(0).uniform(0, 3, (512, 512))
+    values.flat[[3, -5]] = 0, 2
+    values = (values > 1.5 if dtype == "?" else values).astype(dtype)
+    row = compare_two(values, reorder(values), keep=False)
+    assert (row.verdict, row.basis) == ("different", "statistics")
+    assert 0 < row.max_abs_error <= 3
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [([0, np.nan], [np.nan, 0]), ([np.inf, 0], [0, np.inf]), ([1j, 2], [-1j, 2])],
+)
+def test_other_changes_that_keep_the_statistics(before, after):
+    assert compare_two(np.array(before), np.array(after), keep=False).verdict == "different"
+
+
+@pytest.mark.parametrize("shape", [(1,), (2,), (5, 7), (300, 400)])
+def test_neither_layout_nor_rounding_is_taken_for_a_change_of_order(shape):
+    for seed in range(20):
+        random = np.random.default_rng(seed)
+        values = random.normal(seed % 3, 1, shape)
+        assert compare_two(values, np.asfortranarray(values), keep=False).verdict == "same"
+        for dtype in ("f4", "f2", ml_dtypes.bfloat16):
+            assert compare_two(values, values.astype(dtype), keep=False).verdict != "different"
+        at_the_limit = values * (1 + 1e-11 * random.choice([-1, 1], shape))
+        assert compare_two(values, at_the_limit, keep=False).verdict == "rounding"
+
+
+def test_two_shuffles_of_a_real_run_differ(cp, computing):
+    def program(xp, axis):
+        return xp.roll(xp.asarray(X), 1, axis)
+
+    def record(xp, axis):
+        with gpudebug.record(tensors=True) as rec:
+            program(xp, axis)
+        return rec
+
+    assert str(gpudebug.diff(record(np, 0), record(cp, 0))).startswith("The tensors agree.")
+    assert str(gpudebug.diff(record(np, 0), record(cp, 1))).startswith(
+        "First divergence: output 0 of roll"
+    )
+
+
+def test_without_a_checksum_only_the_statistics_are_said_to_agree():
+    old, new = (run(("f", 1, [], array), keep=False) for array in (X, X[::-1]))
+    old.tables["tensors"] = old.stored_table("tensors").drop_columns("checksum")
+    said = describe(compare_tensors(old, new))
+    assert said.startswith("The statistics of the tensors agree. Only statistics were compared")

@@ -12,6 +12,9 @@
 #define VECTOR_BYTES 32
 #include "loops.h"
 
+#define ADD_CHECKSUM add_checksum_avx2
+#include "checksum.h"
+
 #ifdef __clang__
 #pragma clang attribute pop
 #endif

@@ -21,6 +21,7 @@ static const int ITEMSIZES[KIND_COUNT] = {
 typedef struct {
     double min, max;
     long double sum, squares; /* wide enough for the square of any double */
+    long double checksum;
     long long count, nans, posinfs, neginfs, zeros, first_nan, first_inf;
 } Totals;
 
@@ -33,5 +34,9 @@ static inline ptrdiff_t block_capacity(Kind kind, int itemsize) {
 }
 
 typedef void AddBlock(Totals *totals, Kind kind, const void *data, int count, const float *table);
+/* The values have the flat indices `index`, `index + step` and so on, modulo 2^32. */
+typedef void AddChecksum(Totals *totals, Kind kind, const void *data, int count, const float *table,
+                         uint32_t index, uint32_t step);
 extern AddBlock *add_block;
+extern AddChecksum *add_checksum;
 void choose_loops(void);

@@ -15,6 +15,9 @@ from gpudebug.store.tensors.pieces import pieces, sample, widened
 SAME, ROUNDING, DIFFERENT = "same", "rounding", "different"
 _NONFINITE = {"nan_count": "NaN", "posinf_count": "+inf", "neginf_count": "-inf"}
 _TYPICAL_SAMPLE = 4096
+ORDER_UNCHECKED = "no checksum: the order of the values was not compared"
+# Errors move the checksum by 0.58 times their norm (one standard deviation). This is seven of those.
+_CHECKSUM_SPREAD = 4
 
 
 @dataclass
@@ -135,4 +138,29 @@ def of_statistics(before: Row, after: Row, tolerance: Tolerance) -> Errors | Non
                 what = "" if size(before) == 1 else f"{name} "
                 errors.verdict = DIFFERENT
                 errors.detail = f"{what}{before[name]:.9g} before, {after[name]:.9g} after"
+    if compared and errors.verdict != DIFFERENT:
+        _compare_order(before, after, tolerance, errors)
     return errors if compared else None
+
+
+def _compare_order(before: Row, after: Row, tolerance: Tolerance, errors: Errors) -> None:
+    """Adds to `errors` what the checksums, and the places of the first NaN and inf, show."""
+    for name, what in (("first_nan", "NaN"), ("first_inf", "inf")):
+        if None not in (before[name], after[name]) and before[name] != after[name]:
+            errors.verdict, errors.max_abs_error = DIFFERENT, math.inf
+            errors.detail = f"the first {what} is in another place"
+            return
+    count, gap = size(before), abs(before["checksum"] - after["checksum"])
+    if not math.isfinite(gap):
+        errors.detail = ORDER_UNCHECKED if count > 1 else ""
+        return
+    norm = rms(before) * math.sqrt(count)
+    if gap <= 1e-13 * norm:  # the order of summing
+        return
+    parts = 2 * count if "complex" in before["dtype"] + after["dtype"] else count
+    errors.verdict, errors.max_abs_error = ROUNDING, max(errors.max_abs_error, gap / parts)
+    errors.max_rel_error = max(errors.max_rel_error, gap / parts / (rms(before) or math.inf))
+    allowed = tolerance.atol * math.sqrt(count) + tolerance.rtol * norm
+    if gap > min(_CHECKSUM_SPREAD, math.sqrt(parts)) * allowed:
+        errors.verdict = DIFFERENT
+        errors.detail = "the statistics agree, but not the checksum: values moved or changed"

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from gpudebug.analysis.tensors.compare.errors import DIFFERENT, ROUNDING, SAME
+from gpudebug.analysis.tensors.compare.errors import DIFFERENT, ORDER_UNCHECKED, ROUNDING, SAME
 from gpudebug.analysis.tensors.compare.table import (
     BOTH_ROUNDED,
     NOT_COMPARED,
@@ -41,17 +41,28 @@ def describe(table: pd.DataFrame) -> str:
         if len(rounded) and rounded.index[0] < different.index[0]:
             lines.append(f"Rounding differences start at {_place(rounded.iloc[0], table)}.")
     elif len(rounded):
-        lines = ["The tensors agree within rounding."]
+        lines = [_agreement(table, " within rounding")]
         lines += _account("First difference", rounded.iloc[0], table)
     elif (table["verdict"] == SAME).any():
-        whole = (table["verdict"] == SAME).all()
-        lines = ["The tensors agree." if whole else "The tensors that could be compared agree."]
+        lines = [_agreement(table, "")]
     else:
         lines = ["No tensor of one run could be compared with a tensor of the other."]
     lines += ["", *_counts(table)]
     if len(different) > 1:
         lines += ["", _listing(different, table)]
     return "\n".join(lines)
+
+
+def _agreement(table: pd.DataFrame, how: str) -> str:
+    whole = table["verdict"].isin([SAME, ROUNDING]).all()
+    tensors = "tensors" if whole else "tensors that could be compared"
+    if unchecked := (table["detail"] == ORDER_UNCHECKED).sum():
+        return (
+            f"The statistics of the {tensors} agree{how}. Only statistics were compared for "
+            f"{format_count(unchecked, 'tensor')} with no checksum, so values may have changed "
+            "places."
+        )
+    return f"The {tensors} agree{how}."
 
 
 def _account(what: str, row: "pd.Series[Any]", table: pd.DataFrame) -> list[str]:
@@ -101,7 +112,11 @@ def _counts(table: pd.DataFrame) -> list[str]:
     if used := [f"{bases[name]:,} by {name}" for name in ("values", "statistics") if name in bases]:
         lines.append(f"Compared {' and '.join(used)}.")
     if "statistics" in bases:
-        lines[-1] += " Statistics can miss a change; keep the values (--keep-all) to be sure."
+        unchecked = (table["detail"] == ORDER_UNCHECKED).sum()
+        order = f"{unchecked:,} of those have no checksum of their order. " if unchecked else ""
+        lines[-1] += (
+            f" {order}Statistics can miss a change; keep the values (--keep-all) to be sure."
+        )
     return lines
 
 

@@ -77,7 +77,9 @@ def _tensor(trace: Trace, row: Mapping[Any, Any]) -> Tensor:
     if not all(pd.isna(row[name]) for name in _COUNTS):
         counts = [_integer(row[name], 0) for name in (*_COUNTS, "zero_count")]
         firsts = [_integer(row[name], -1) for name in ("first_nan", "first_inf")]
-        statistics = Statistics._make([*(row[name] for name in MEASURES), *counts, *firsts])
+        statistics = Statistics._make(
+            [*(row[name] for name in MEASURES), *counts, *firsts, math.nan]
+        )
     try:
         dtype = parse_dtype(row["dtype"])
     except ValueError:
