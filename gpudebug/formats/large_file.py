@@ -20,6 +20,15 @@ class CutShortError(FormatError):
     """A gzipped file ends early; everything before the cut has been handed over."""
 
 
+def check_size(path: Path, max_bytes: int, advice: str, nbytes: int | None = None) -> None:
+    """Refuses a file that is past a limit. `nbytes` is its size, if not the one on disk."""
+    nbytes = path.stat().st_size if nbytes is None else nbytes
+    if nbytes > max_bytes:
+        raise FormatError(
+            f"{path} holds more than {format_bytes(max_bytes)}, which is the limit. {advice}"
+        )
+
+
 def unzipped_head(head: bytes) -> bytes:
     if not head.startswith(GZIP_MAGIC):
         return head
@@ -34,7 +43,8 @@ def pieces(path: Path, max_bytes: int) -> Generator[bytes, None, None]:
     size, total = path.stat().st_size, 0
     with path.open("rb") as raw, Progress(desc=f"Reading {path.name}", total=size, unit="B") as bar:
         file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(GZIP_MAGIC) else raw
-        while max(size, total) <= max_bytes:
+        while True:
+            check_size(path, max_bytes, "Record a shorter run.", max(size, total))
             try:
                 piece = file.read1(PIECE_BYTES)
             except EOFError:
@@ -51,4 +61,3 @@ def pieces(path: Path, max_bytes: int) -> Generator[bytes, None, None]:
                 )
             bar.update(raw.tell() - bar.n)
             yield piece
-    raise FormatError(f"{path} holds more than {format_bytes(max_bytes)}, which is the limit.")

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from gpudebug.errors import FormatError
-from gpudebug.formats import vitals_text
+from gpudebug.formats import large_file, vitals_text
 from gpudebug.store.tables.logs import LOGS, SEVERITY
 from gpudebug.store.tables.vitals import VITALS
 from gpudebug.store.trace import Trace
 
 DESCRIPTION = "MindSpore logs"
+MAX_BYTES = 2 << 30
 
 # Not anchored: launchers and log collectors put a rank or a time in front.
 _HEADER = re.compile(
@@ -29,6 +30,7 @@ def claims(path: Path, head: bytes) -> bool:
 
 
 def read(path: Path) -> Trace:
+    large_file.check_size(path, MAX_BYTES, "Cut out the part that you need, with grep or tail.")
     records: list[dict[str, Any]] = []
     messages: list[list[str]] = []
     vitals = []

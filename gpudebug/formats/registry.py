@@ -58,6 +58,10 @@ def load(path: Path) -> Trace:
                 return reader.read(path)
     except (NotFoundError, StorageError):
         raise
+    except MemoryError:
+        raise FormatError(
+            f"{path} does not fit in this process's memory. Load a smaller part of it."
+        ) from None
     except OSError as error:
         raise StorageError(f"Cannot read {path}: {error.strerror or error}.") from error
     if not path.exists():

@@ -1,18 +1,24 @@
 """Reads the `[TORCH_VITAL]` lines in a captured stdout."""
 
 import csv
-import mmap
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from gpudebug.errors import FormatError
+from gpudebug.formats import large_file
 from gpudebug.store.tables.context import NOTES
 from gpudebug.store.tables.vitals import VITALS
 from gpudebug.store.trace import Trace
 
-DESCRIPTION = "output with [TORCH_VITAL] lines"
+DESCRIPTION = "output with a [TORCH_VITAL] line within 32 MiB of its start or its end"
 MARK = "[TORCH_VITAL]"
+MAX_BYTES = 16 << 30
+MAX_LINE_CHARACTERS = 16 << 20  # a longer line is read as several
+MAX_VITALS = 1_000_000
+_SEARCHED_BYTES = 32 << 20
+_FILTER = "Keep only the lines that you need, with grep."
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 # As written, two tabs and a space precede the value. A terminal makes spaces of the tabs, and an
@@ -23,20 +29,27 @@ _CELLS = re.compile(r'(?:(?!  )[^\t])*?(?:"?([,;])(?:"")?\1|\t(?:"")?\t")')
 
 
 def claims(path: Path, head: bytes) -> bool:
-    """Searches the whole file, because the lines are printed when a process exits."""
+    """Searches the end too, because the lines are printed when a process exits."""
     if not head:
         return False
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(MARK.encode()) >= 0
+    with path.open("rb") as file:
+        start = file.read(_SEARCHED_BYTES)
+        file.seek(max(0, path.stat().st_size - _SEARCHED_BYTES - len(MARK)))
+        return MARK.encode() in start or MARK.encode() in file.read(_SEARCHED_BYTES + len(MARK))
 
 
 def read(path: Path) -> Trace:
+    large_file.check_size(path, MAX_BYTES, _FILTER)
     rows: list[dict[str, Any]] = []
     unreadable = []
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        for number, line in enumerate(file, 1):
+        for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS), ""), 1):
             if MARK not in line:
                 continue
+            if len(rows) + len(unreadable) == MAX_VITALS:
+                raise FormatError(
+                    f"{path} has more than {MAX_VITALS:,} vitals, which is the limit. {_FILTER}"
+                )
             if row := parse_line(line):
                 rows.append(row | {"time_ns": len(rows)})
             else:

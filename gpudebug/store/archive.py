@@ -118,6 +118,8 @@ def _damage_reported(name: object) -> Iterator[None]:
         yield
     except FormatError:
         raise
+    except MemoryError:
+        raise FormatError(f"{name} does not fit in this process's memory.") from None
     except (
         *(zipfile.BadZipFile, zlib.error, struct.error, pa.ArrowException),
         *(EOFError, KeyError, OSError, OverflowError, RuntimeError, TypeError, ValueError),

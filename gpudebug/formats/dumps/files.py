@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from gpudebug.formats import large_file
 from gpudebug.formats.dumps import names
 
+MAX_NAMES_BYTES = 256 << 20  # of mapping.csv, and of a file with the execution order
 _HEAD_BYTES = 64 << 10
 
 
@@ -79,6 +81,10 @@ def dump_files(root: Path, on_error: Callable[[Path, OSError], None]) -> Iterato
                 on_error(path, error)
 
 
+def check_names_file(path: Path) -> None:
+    large_file.check_size(path, MAX_NAMES_BYTES, "Move it away to load the dumps without it.")
+
+
 def _head(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(_HEAD_BYTES)
@@ -88,6 +94,7 @@ def _full_names(folder: Path) -> dict[str, str]:
     mapping = folder / "mapping.csv"
     if not mapping.is_file():
         return {}
+    check_names_file(mapping)
     with mapping.open(encoding="utf-8-sig", errors="replace", newline="") as file:
         try:
             return {row[0].strip(): row[1].strip() for row in csv.reader(file) if len(row) > 1}

@@ -21,9 +21,11 @@ from gpudebug.store.tensors import layouts
 from gpudebug.store.tensors.dtypes import dtype_name, parse_dtype
 from gpudebug.store.tensors.payload import Payload, file_bytes
 from gpudebug.store.trace import Bytes
+from gpudebug.units import format_bytes
 
 MAGIC = npy_format.MAGIC_PREFIX
 MAX_HEADER_BYTES = 10_000  # NumPy's own limit
+MAX_UNPACKED_BYTES = 16 << 30  # of a compressed member
 
 # MindSpore writes `<E2`; `numpy.save` writes the others for ml_dtypes' types (and `|V2` for void).
 _FOREIGN_DESCRS = {"<E2": "bfloat16", "<V2": "bfloat16", "<f1": "float8_e5m2"}
@@ -116,6 +118,11 @@ def _parse_header(text: str, offset: int, named_dtype: str) -> Payload:
 def _member_bytes(member: zipfile.ZipInfo, path: Path) -> Bytes:
     if member.compress_type == zipfile.ZIP_STORED:
         return file_bytes(path, _checked_start(member, path), member.file_size)
+    if member.file_size > MAX_UNPACKED_BYTES:
+        raise ValueError(
+            f"{member.filename} unpacks to more than {format_bytes(MAX_UNPACKED_BYTES)}, which is "
+            "the limit; save it without compression"
+        )
     try:
         with zipfile.ZipFile(path) as archive:
             return np.frombuffer(archive.read(member), np.uint8)

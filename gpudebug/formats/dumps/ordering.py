@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpudebug.formats.dumps import names
+from gpudebug.formats.dumps import files, names
 from gpudebug.formats.dumps.found import FoundTensor
 from gpudebug.store.tables.tensors import comparable_name
 
@@ -34,6 +34,7 @@ def executions(tensors: list[FoundTensor]) -> list[Execution]:
         grouped = _group(folder, _without_repeats(here))
         if order_file := _order_file(folder):
             if order_file not in orders:
+                files.check_names_file(order_file)
                 orders[order_file] = order_file.read_text("utf-8-sig", "replace").split("\n")
             _follow(grouped, [line.strip().strip('",') for line in orders[order_file]])
         found += grouped

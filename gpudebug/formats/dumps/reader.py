@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gpudebug.errors import FormatError
+from gpudebug.formats import large_file
 from gpudebug.formats.dumps import files, names
 from gpudebug.formats.dumps.found import Found
 from gpudebug.formats.dumps.ordering import Execution, executions
@@ -16,6 +17,7 @@ from gpudebug.store.trace import Bytes, Trace
 
 DESCRIPTION = "tensor dumps (Ascend, MindSpore, statistic.csv, .npy, .npz)"
 MAX_PROBLEMS_NAMED = 20
+MAX_STATISTICS_BYTES = 512 << 20  # of all the CSV files that are loaded together
 
 
 def claims(path: Path, head: bytes) -> bool:
@@ -59,7 +61,9 @@ def _list_file(path: Path) -> Found:
     with path.open("rb") as file:
         kind = files.by_content(file.read(1 << 20)) or files.by_name(path.name)
     found = Found()
-    _list(files.DumpFile(path, path.name, kind or files.FileKind.CONTAINER), found)
+    dump = files.DumpFile(path, path.name, kind or files.FileKind.CONTAINER)
+    _check_statistics(path, [dump])
+    _list(dump, found)
     return found
 
 
@@ -69,12 +73,20 @@ def _list_folder(root: Path) -> Found:
     def skip(path: Path, error: OSError) -> None:
         found.problems.append((path, error.strerror or str(error)))
 
-    for file in Progress(list(files.dump_files(root, skip)), "Listing", unit=" files"):
+    dumps = list(files.dump_files(root, skip))
+    _check_statistics(root, dumps)
+    for file in Progress(dumps, "Listing", unit=" files"):
         try:
             _list(file, found)
         except OSError as error:
             skip(file.path, error)
     return found
+
+
+def _check_statistics(source: Path, dumps: list[files.DumpFile]) -> None:
+    sizes = [file.path.stat().st_size for file in dumps if file.kind is files.FileKind.STATISTICS]
+    advice = "It is a limit on statistics in CSV files. Load those of fewer steps or ranks."
+    large_file.check_size(source, MAX_STATISTICS_BYTES, advice, sum(sizes))
 
 
 def _list(file: files.DumpFile, found: Found) -> None:

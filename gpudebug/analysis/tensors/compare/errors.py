@@ -16,7 +16,7 @@ SAME, ROUNDING, DIFFERENT = "same", "rounding", "different"
 _NONFINITE = {"nan_count": "NaN", "posinf_count": "+inf", "neginf_count": "-inf"}
 _TYPICAL_SAMPLE = 4096
 ORDER_UNCHECKED = "no checksum: the order of the values was not compared"
-# Errors move the checksum by 0.58 times their norm (one standard deviation). This is seven of those.
+# Errors move the checksum with a standard deviation of 0.58 times their norm. Allow seven of those.
 _CHECKSUM_SPREAD = 4
 
 
