@@ -41,7 +41,7 @@ def claims(path: Path, head: bytes) -> bool:
 def read(path: Path) -> Trace:
     large_file.check_size(path, MAX_BYTES, _FILTER)
     rows: list[dict[str, Any]] = []
-    unreadable = []
+    unreadable: list[int] = []
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS), ""), 1):
             if MARK not in line:
