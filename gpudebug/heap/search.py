@@ -13,6 +13,7 @@ import pandas as pd
 
 from gpudebug.analysis.diagnosis.holders import listed
 from gpudebug.analysis.memory.origins import Source, origins
+from gpudebug.gil import require_gil
 from gpudebug.heap import paths, roots, states
 from gpudebug.heap.buffers import Buffers, find_buffers
 from gpudebug.heap.graph import Graph
@@ -87,6 +88,7 @@ def collector_paused() -> Iterator[None]:
 def searching(
     namespace: dict[str, Any] | None = None, error: BaseException | None = None
 ) -> Iterator["Search"]:
+    require_gil("search for holders")
     with collector_paused():
         graph = Graph(roots.roots(namespace, error))
         try:

@@ -21,6 +21,7 @@ class Allocator:
 
     def __init__(self, monkeypatch, devices=2):
         self.backend, self.enabled, self.skipped = "native", False, ()
+        self.device, self.contexts = 0, set()  # the current one, and those that have a context
         self.rings = [deque() for _ in range(devices)]
         self.segments = {}  # by address: device, size, live block or None
         self.counts = [Counter() for _ in range(devices)]
@@ -34,16 +35,20 @@ class Allocator:
             "_cuda_record_memory_history": self._record,
             "_cuda_memorySnapshot": self._snapshot,
             "_cuda_memoryStats": self._stats,
-            "_cuda_getMemoryFraction": lambda device: 1.0,
+            "_cuda_getMemoryFraction": self._fraction,
+            "_cuda_emptyCache": self.empty_cache,
             "_has_cuda": True,
         }.items():
             monkeypatch.setattr(torch._C, name, function, raising=False)
+        for name in ("_exchange_device", "_maybe_exchange_device"):
+            monkeypatch.setattr(torch.cuda, name, self._exchange_device)
         for name, value in {"_initialized": False, "_queued_calls": [], "_cudart": self}.items():
             monkeypatch.setattr(torch.cuda, name, value)
         monkeypatch.setattr(torch.cuda, "_lazy_seed_tracker", torch.cuda._LazySeedTracker())
 
     def allocate(self, nbytes, device=0):
         torch.cuda.init()
+        self.contexts.add(device)
         size = -(-nbytes // SEGMENT_BYTES) * SEGMENT_BYTES
         cached = (at for at, state in self.segments.items() if state == (device, size, None))
         if (address := next(cached, None)) is None:
@@ -67,7 +72,16 @@ class Allocator:
         for address, (device, size, block) in list(self.segments.items()):
             if block is None:
                 del self.segments[address]
+                self.contexts.add(self.device)
                 self._log(device, "segment_free", size, addr=address)
+
+    def _exchange_device(self, device):
+        previous, self.device = self.device, device
+        return previous
+
+    def _fraction(self, device):
+        self.device = device  # as in some versions
+        return 1.0
 
     def _frames(self):
         frames, frame = [], sys._getframe(2)

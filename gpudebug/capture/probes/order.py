@@ -10,9 +10,11 @@ from gpudebug.capture.probes.rmm_log import RmmLogProbe
 from gpudebug.capture.probes.tensors import TensorProbe
 from gpudebug.capture.probes.unseen import UnseenProbe
 from gpudebug.capture.probes.vitals import VitalsProbe
+from gpudebug.gil import require_gil
 
 
 def probe_types() -> list[type[Probe]]:
+    require_gil("record")
     adapters = libraries.adapters()
     return [
         RmmLogProbe,

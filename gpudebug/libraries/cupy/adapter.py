@@ -8,7 +8,7 @@ from typing import Any
 from gpudebug.heap import inert
 from gpudebug.heap.graph import Graph
 from gpudebug.heap.handle import Handle
-from gpudebug.libraries.cupy import free_lists, pools, states
+from gpudebug.libraries.cupy import free_lists, pools, releasing, states
 from gpudebug.libraries.cupy.handles import cupy_handles
 from gpudebug.libraries.cupy.probe import CupyProbe
 from gpudebug.libraries.library import Adapter, PoolCounters, ReleaseSteps, Row, SearchResult
@@ -54,12 +54,10 @@ class CupyAdapter(Adapter):
         kinds = inert.loaded("cupy.fft._cache", "PlanCache")
         plan_caches = [cache for cache in stale_caches if inert.is_a(cache, kinds)]
         memory_pools = _memory_pools(graph)
-
-        def clear_caches() -> None:
-            while plan_caches:
-                plan_caches.pop().clear()
-
-        return ReleaseSteps(clear_caches, lambda: _return_idle_blocks(memory_pools))
+        return ReleaseSteps(
+            lambda: releasing.clear_plan_caches(plan_caches),
+            lambda: releasing.return_idle_blocks(memory_pools),
+        )
 
     def allocate_for_trial(self, nbytes: int) -> object:
         import cupy
@@ -69,14 +67,3 @@ class CupyAdapter(Adapter):
 
 def _memory_pools(graph: Graph) -> list[Any]:
     return graph.instances(inert.loaded("cupy.cuda.memory", "MemoryPool"))
-
-
-def _return_idle_blocks(memory_pools: list[Any]) -> None:
-    for pool in pools.cupy_pools(memory_pools):
-        if pool.reserved_bytes > pool.used_bytes:
-            pool.pool.free_all_blocks()
-    for get_pinned_pool in inert.loaded("cupy", "get_default_pinned_memory_pool"):
-        get_pinned_pool().free_all_blocks()
-    with suppress(RuntimeError):  # a pool that stays full is reported as such
-        if (async_pool := pools.current_async_pool()) is not None:
-            async_pool.free_all_blocks()

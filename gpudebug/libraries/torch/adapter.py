@@ -62,7 +62,8 @@ class TorchAdapter(Adapter):
 
 def _limit(ordinal: int, reserved_bytes: int) -> Row:
     cuda = sys.modules["torch.cuda"]
-    fraction = getattr(cuda, "get_per_process_memory_fraction", lambda _: 1)(ordinal)
+    with cuda.device(ordinal):  # some versions set the device to answer, and leave it set
+        fraction = getattr(cuda, "get_per_process_memory_fraction", lambda _: 1)(ordinal)
     if fraction >= 1:
         return {}
     limit = int(fraction * cuda.get_device_properties(ordinal).total_memory)
@@ -70,6 +71,12 @@ def _limit(ordinal: int, reserved_bytes: int) -> Row:
 
 
 def _empty_cache() -> None:
-    if counters.cuda_started():
-        with suppress(RuntimeError):  # a pool that stays full is reported as such
-            sys.modules["torch.cuda"].empty_cache()
+    if not counters.cuda_started():
+        return
+    cuda = sys.modules["torch.cuda"]
+    with suppress(RuntimeError, KeyError):  # a pool that stays full is reported as such
+        holding = [at for at, counted in enumerate(counters.read()) if counted.reserved_bytes]
+        if holding:
+            # It frees every device's blocks from the current one, which would get a context.
+            with cuda.device(holding[0]):
+                cuda.empty_cache()

@@ -227,3 +227,9 @@ def test_the_tail_is_found_by_its_rhythm_when_the_clock_has_moved():
     tail = overlap.tail_of(entries[:1000])
     assert overlap.first_new(tail, moved[200:]) == 800
     assert overlap.first_new(tail, moved[1100:]) is None
+
+
+def test_looking_at_another_gpu_and_releasing_it_leave_the_current_one_alone(cuda):
+    cuda.free(cuda.allocate(MIB, device=1))
+    assert gpudebug.release().returned_bytes >= 2 * MIB
+    assert (cuda.segments, cuda.device, cuda.contexts) == ({}, 0, {1})
