@@ -1,0 +1,180 @@
+"""Names PyTorch's modules and tensors as their user does, such as `h.3.mlp.weight.grad`."""
+
+import gc
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from gpudebug.capture.sources import is_user_file
+
+GRAD = "grad"
+
+
+class TensorName(NamedTuple):
+    """A parameter, a buffer or a variable, or the gradient or optimizer state of one."""
+
+    owner: str  # as in `named_parameters()` or `named_buffers()`
+    part: str = ""  # GRAD, or a key of the optimizer's state
+    optimizer: str = ""  # the class of the optimizer that holds `part`
+
+    def __str__(self) -> str:
+        if self.optimizer:
+            return f"{self.optimizer}'s `{self.part}` of `{self.owner}`"
+        return f"`{self.owner}.{self.part}`" if self.part else f"`{self.owner}`"
+
+
+class Names:
+    """The names within the models and optimizers that it is told of. It keeps none of them alive.
+
+    A name starts with its model's only where two models would otherwise share it. Each look-up
+    walks the models, so it is meant for a finding and not for every operator.
+    """
+
+    def __init__(self) -> None:
+        self._models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def add_model(self, model: Any) -> None:
+        model = unwrapped(model)
+        self._models[id(model)] = model
+
+    def add_optimizer(self, optimizer: Any) -> None:
+        self._optimizers[id(optimizer)] = optimizer
+
+    def find_owners(self) -> None:
+        """Searches the heap for the models that hold the optimizers' parameters or known models.
+
+        It finds those that were never called as a whole, or only inside `torch.compile`.
+        """
+        known = {id(each) for model in self._models.values() for each in model.parameters()}
+        known |= {id(each) for _, each in self._optimized()}
+        modules = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)]
+        for model in _outermost([each for each in modules if "_modules" in vars(each)]):
+            if any(id(each) in known for each in model.parameters()):
+                self.add_model(model)
+
+    def modules(self) -> list[tuple[str, Any]]:
+        """Each module with its name. A model itself has that of its variable or its class."""
+        return self._named("named_modules")
+
+    def parameters(self) -> list[tuple[str, Any]]:
+        """Each parameter with its name, those that only an optimizer holds included."""
+        named = self._named("named_parameters")
+        seen = {id(parameter) for _, parameter in named}
+        for position, parameter in self._optimized():
+            if id(parameter) not in seen:
+                seen.add(id(parameter))
+                named.append((variable_name(parameter) or position, parameter))
+        return named
+
+    def of_module(self, module: Any) -> str:
+        module = unwrapped(module)
+        found = (name for name, each in self.modules() if each is module)
+        return next(found, type(module).__name__)
+
+    def of_tensor(self, tensor: Any) -> TensorName | None:
+        """The name of the tensor, or of the one that it is a view of."""
+        return self.of_tensors([tensor])[0]
+
+    def of_tensors(self, tensors: list[Any]) -> list[TensorName | None]:
+        known = [(name, span) for name, each in self._tensors() if (span := _span(each))]
+        return [
+            next((name for name, whole in known if span and whole.holds(span)), None)
+            for span in map(_span, tensors)
+        ]
+
+    def _tensors(self) -> Iterator[tuple[TensorName, Any]]:
+        for name, parameter in self.parameters():
+            yield TensorName(name), parameter
+            if parameter.is_leaf:
+                yield TensorName(name, GRAD), parameter.grad
+            for optimizer in self._optimizers.values():
+                state = optimizer.state.get(parameter)
+                for key, value in state.items() if isinstance(state, dict) else ():
+                    yield TensorName(name, str(key), type(optimizer).__name__), value
+        for name, buffer in self._named("named_buffers"):
+            yield TensorName(name), buffer
+
+    def _named(self, method: str) -> list[tuple[str, Any]]:
+        models = _outermost(list(self._models.values()))
+        listings = [dict(getattr(model, method)()) for model in models]
+        named = []
+        for model, title, own in zip(models, _titles(models), listings, strict=True):
+            others = {
+                name
+                for other in models
+                if other is not model
+                for name, _ in other.named_parameters()
+            }
+            is_ambiguous = any(name in others for name, _ in model.named_parameters())
+            prefix = f"{title}." if is_ambiguous else ""
+            named += [(prefix + name if name else title, each) for name, each in own.items()]
+        return named
+
+    def _optimized(self) -> Iterator[tuple[str, Any]]:
+        for optimizer in self._optimizers.values():
+            for number, group in enumerate(optimizer.param_groups):
+                for index, parameter in enumerate(group["params"]):
+                    yield f"param_groups[{number}]['params'][{index}]", parameter
+
+
+def unwrapped(model: Any) -> Any:
+    """The user's model inside `torch.compile`, DataParallel and DistributedDataParallel."""
+    parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+    while True:
+        inner = model._modules.get("module" if isinstance(model, parallel) else "_orig_mod")
+        if inner is None:
+            return model
+        model = inner
+
+
+def variable_name(value: Any) -> str:
+    """The name of a variable that holds it in the user's running code, outermost first."""
+    frames, frame = [], sys._getframe().f_back
+    while frame:
+        frames += [frame] if is_user_file(frame.f_code.co_filename) else []
+        frame = frame.f_back
+    for frame in reversed(frames):
+        for scope in (frame.f_globals, frame.f_locals):
+            for name, each in list(scope.items()):
+                if each is value and name != "self" and not name.startswith("_"):
+                    return name
+    return ""
+
+
+def _outermost(modules: list[Any]) -> list[Any]:
+    inner = {id(each) for module in modules for each in module.modules() if each is not module}
+    return [module for module in modules if id(module) not in inner]
+
+
+def _titles(models: list[Any]) -> list[str]:
+    """A distinct name for each model."""
+    titles: list[str] = []
+    for model in models:
+        title = variable_name(model) or type(model).__name__
+        titles.append(f"{title}#{len(titles) + 1}" if title in titles else title)
+    return titles
+
+
+class _Span(NamedTuple):
+    """The memory that a tensor reaches. Several parameters may lie in one storage."""
+
+    device: Any
+    start: int
+    end: int
+
+    def holds(self, other: "_Span") -> bool:
+        return self.device == other.device and self.start <= other.start and other.end <= self.end
+
+
+def _span(tensor: Any) -> _Span | None:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_nested:
+        return None
+    if tensor.layout is not torch.strided or not (tensor.numel() and torch._C._has_storage(tensor)):
+        return None
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start = tensor.data_ptr()
+    return _Span(tensor.device, start, start + (last + 1) * tensor.itemsize) if start else None
