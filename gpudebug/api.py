@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from gpudebug.capture import history, session, survivors
+from gpudebug.capture import history, interrupts, session, survivors
 from gpudebug.capture.muting import muted
 from gpudebug.capture.options import NAMES, LogTarget, Options
 from gpudebug.capture.session import Session
@@ -93,6 +93,7 @@ class record:
         self._save = None if save is None else Path(save).expanduser().absolute()
         self._running: list[Session] = []
 
+    @interrupts.uninterrupted
     def __enter__(self) -> Recording:
         if self._save:
             check_destination(self._save)
@@ -102,25 +103,18 @@ class record:
         self._running.append(started)
         try:
             started.start(caller.f_globals, caller.f_code.co_filename)
+            interrupts.deliver()
             return recording
-        except BaseException:  # an interrupt just after it started: no __exit__ will follow
+        except BaseException:  # such as an interrupt while it started: no __exit__ will follow
             self._running.pop().stop()
             raise
 
+    @interrupts.uninterrupted
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        started = self._running[-1]
-        try:
-            was_running = started.running
-            started.stop(error)
-        except KeyboardInterrupt:  # it may have come before `stop` could hold it back
-            started.stop(error)
-            raise
-        finally:
-            self._running.pop()
-        if was_running and self._save:
-            Recording(started).save(self._save)
+        started, path = self._running.pop(), self._save
+        started.stop_and_save(error, lambda: path and Recording(started).save(path))
 
 
 def check_destination(path: Path) -> None:

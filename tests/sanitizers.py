@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[1]
 TESTS = [
     "tests/native",
     "tests/capture/calls",  # _taps
+    "tests/capture/test_interrupts.py",  # _interrupts
     "tests/capture/test_hazards.py",  # _recorder, and the next three
     "tests/libraries/numpy",
     "tests/libraries/cupy",

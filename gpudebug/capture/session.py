@@ -1,11 +1,12 @@
 """Starts, polls and stops the probes of one recording."""
 
 import atexit
+import math
 import os
 import sys
 import threading
 from asyncio import CancelledError
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import CodeType
 from typing import Any, cast
@@ -61,7 +62,8 @@ class Session(SessionWriter):
         self.namespace = namespace
         probes = [kind(self) for kind in probe_types()]
         for probe in probes:
-            with muted(), suppress(Exception):  # its `start` meets the same failure, and notes it
+            # Its `start` meets the same failure, and notes it.
+            with interrupts.held_back(), muted(), suppress(Exception):
                 probe.prepare()
         try:
             with interrupts.held_back():
@@ -82,22 +84,32 @@ class Session(SessionWriter):
         if self.running:
             self._call_each(self._probes[::-1], "flush")
 
+    @interrupts.uninterrupted
     def stop(self, error: BaseException | None = None) -> None:
         """Safe to call twice, and in a forked child, where it does nothing."""
         if not self.running:
             return
-        with interrupts.held_back():
+        try:
+            self.meta["duration_ns"] = self.now_ns()
+            self._stopping.set()
+            with self.guard("Describing the error"):
+                self.meta.update(self._outcome(error))
+            with self._lock:
+                self._call_each(self._probes[::-1], "stop", error)
+        finally:
+            self.recorder.close()
+            active.remove(self)
+            self._finish()
+
+    @interrupts.uninterrupted
+    def stop_and_save(self, error: BaseException | None, save: Callable[[], object]) -> None:
+        """Ctrl-C may cut the stopping short if it hangs, but never the saving."""
+        if self.running:
             try:
-                self.meta["duration_ns"] = self.now_ns()
-                self._stopping.set()
-                with self.guard("Describing the error"):
-                    self.meta.update(self._outcome(error))
-                with self._lock:
-                    self._call_each(self._probes[::-1], "stop", error)
+                self.stop(error)
             finally:
-                self.recorder.close()
-                active.remove(self)
-                self._finish()
+                with interrupts.held_back(math.inf):
+                    save()
 
     def _start_when_ready(self, probe: Probe) -> None:
         if probe.library is None or probe.library in sys.modules:
@@ -184,6 +196,7 @@ class Session(SessionWriter):
             self.meta["write_error"] = os.strerror(code)
 
 
+@interrupts.uninterrupted
 def _library_imported(module: Any) -> None:
     _awaited_libraries.discard(module.__name__)
     for session in list(active):

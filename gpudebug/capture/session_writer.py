@@ -10,6 +10,7 @@ from types import CodeType
 from typing import Any, TypeVar
 
 from gpudebug.capture import _recorder
+from gpudebug.capture.interrupts import held_back
 from gpudebug.capture.muting import muted
 from gpudebug.capture.options import Options
 from gpudebug.capture.sources import Sources
@@ -96,13 +97,13 @@ class SessionWriter:
 
     @contextmanager
     def guard(self, what: str) -> Iterator[None]:
-        """Runs our own code muted, and turns its failure into a note."""
-        try:
-            with muted():
+        """Runs our own code muted and uninterrupted, and turns its failure into a note."""
+        with held_back(), muted():
+            try:
                 yield
-        except Exception as error:
-            get_logger("CAPTURE").debug("%s failed", what, exc_info=True)
-            self.note("fault", f"{what} failed: {type(error).__name__}: {error}")
+            except Exception as error:
+                get_logger("CAPTURE").debug("%s failed", what, exc_info=True)
+                self.note("fault", f"{what} failed: {type(error).__name__}: {error}")
 
     def _open_folder(
         self, filename: str, boundary: CodeType | None, typed: Mapping[str, tuple[str, str]]

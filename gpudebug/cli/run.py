@@ -13,6 +13,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 from gpudebug.api import check_destination
+from gpudebug.capture import interrupts
 from gpudebug.capture.calls import rewrite
 from gpudebug.capture.options import NAMES, Options, add_flags, given_flags
 from gpudebug.capture.session import Session
@@ -54,18 +55,30 @@ def run(arguments: argparse.Namespace) -> int:
 
     main = _become_main(script, words)
     process = os.getpid()
+    ending = None
     session.start(vars(main), str(script), _execute.__code__)
-    ending = _execute(code, vars(main))
-    status = _exit_status(ending)
-    _wait_for_threads()
+    try:
+        try:
+            ending = _execute(code, vars(main))
+            status = _exit_status(ending)
+            _wait_for_threads()
+        finally:
+            _finish(session, ending, output, arguments.quiet)
+        interrupts.deliver()
+    except KeyboardInterrupt:  # after the script had ended
+        return 128 + signal.SIGINT
     if os.getpid() == process:  # not a child that the script forked
-        session.stop(ending)
-        archive.save(session.snapshot(), output)
-        if not arguments.quiet:
-            sys.stdout.flush()
-            print(f"{report_text(session.snapshot())}\nSaved to {output}.", file=sys.stderr)
         status = status or fail_on.exit_status(session.snapshot(), arguments.fail_on)
     return status
+
+
+@interrupts.uninterrupted
+def _finish(session: Session, ending: BaseException | None, output: Path, quiet: bool) -> None:
+    if session.running:  # not in a child that the script forked
+        session.stop_and_save(ending, lambda: archive.save(session.snapshot(), output))
+        if not quiet:
+            sys.stdout.flush()
+            print(f"{report_text(session.snapshot())}\nSaved to {output}.", file=sys.stderr)
 
 
 def _become_main(script: Path, argv: list[str]) -> types.ModuleType:

@@ -5,7 +5,8 @@ import ast
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import CodeType
 from typing import Any
 
@@ -13,6 +14,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from gpudebug import api
+from gpudebug.capture import interrupts
 from gpudebug.capture.muting import muted
 from gpudebug.magics import frontend, rewrite
 from gpudebug.magics.arguments import help_text, parse, usage_errors
@@ -87,6 +89,7 @@ class TraceMagics(Magics):
         for event, callback in self._callbacks().items():
             self.shell.events.unregister(event, callback)
 
+    @interrupts.uninterrupted
     def begin(self, typed: str) -> None:
         """Starts recording. `rewrite.py` turns a cell's magics into a call of this."""
         result = self.shell.displayhook.exec_result
@@ -117,16 +120,8 @@ class TraceMagics(Magics):
         )
         body = shell.compile(ast.Module(statements, []), filename, "exec")
         value = last and shell.compile(ast.Expression(last), filename, "eval")
-        with usage_errors():
-            cell.start(filename, _execute.__code__)
-        try:
+        with _AroundBody(cell, filename):
             return _execute(shell, body, value)
-        except BaseException as error:
-            cell.stop(error)
-            raise
-        finally:
-            cell.stop(None)
-            cell.show()
 
     def _new_cell(self, typed: str) -> TracedCell:
         result = self.shell.displayhook.exec_result
@@ -141,6 +136,7 @@ class TraceMagics(Magics):
             "post_run_cell": self._show_ended,
         }
 
+    @interrupts.uninterrupted
     def _stop_ended(self) -> None:
         """Stops recording the cell that has ended.
 
@@ -150,13 +146,17 @@ class TraceMagics(Magics):
         for entry in self._cells[::-1]:
             cell, result, _ = entry
             if result is ended and result is not None:
-                cell.stop(result.error_in_exec)
+                with self._finishing(result):
+                    cell.stop(result.error_in_exec)
                 if result.info.silent:  # no post_run_cell follows, and nothing may be shown
                     self._cells.remove(entry)
 
+    @interrupts.uninterrupted
     def _show_ended(self, ended: Any) -> None:
         self._end(lambda result: result is ended or result is None)
+        self._end_abandoned(None)
 
+    @interrupts.uninterrupted
     def _end_abandoned(self, info: Any) -> None:
         """Stops recording cells that ended without an event, as after an interrupt in IPython."""
         if self._cells:
@@ -168,9 +168,36 @@ class TraceMagics(Magics):
         for entry in self._cells[::-1]:
             cell, result, thread = entry
             if thread == threading.get_ident() and has_ended(result):
-                cell.stop(getattr(result, "error_in_exec", None))
                 self._cells.remove(entry)
-                cell.show()
+                with self._finishing(result):
+                    cell.finish(getattr(result, "error_in_exec", None))
+
+    @contextmanager
+    def _finishing(self, result: Any) -> Iterator[None]:
+        """An interrupt that comes while we finish a cell fails that cell, which ends Run All."""
+        try:
+            yield
+            interrupts.deliver()
+        except BaseException as error:
+            if result is not None and result.success:
+                result.error_in_exec = error
+                self.shell.showtraceback((type(error), error, None), exception_only=True)
+
+
+class _AroundBody:
+    """Records the block as the cell's body, and then shows the report."""
+
+    def __init__(self, cell: TracedCell, filename: str) -> None:
+        self._cell, self._filename = cell, filename
+
+    @interrupts.uninterrupted
+    def __enter__(self) -> None:
+        with usage_errors():
+            self._cell.start(self._filename, _execute.__code__)
+
+    @interrupts.uninterrupted
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._cell.finish(error)
 
 
 def _execute(shell: Any, body: CodeType, value: CodeType | None) -> Any:

@@ -11,6 +11,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 from gpudebug.api import check_destination
+from gpudebug.capture.interrupts import PATIENCE_S, held_back
 from gpudebug.capture.muting import muted
 from gpudebug.capture.options import Options
 from gpudebug.capture.session import Session
@@ -64,17 +65,24 @@ class TracedCell:
                 self._view = make_view(self.session.snapshot, self._key)
 
     def stop(self, error: BaseException | None) -> None:
-        if not self.session.running:
-            return
         with _faults_printed("finish the recording"):
-            self.session.stop(error)
+            self.session.stop_and_save(error, self._save)
+
+    def _save(self) -> None:
         for path in self._request.save_paths:
             with _faults_printed("save the recording, which gpudebug.last() still has"):
                 Recording(self.session).save(path)
 
-    def show(self) -> None:
+    def finish(self, error: BaseException | None) -> None:
+        try:
+            self.stop(error)
+        finally:
+            self._show()
+
+    def _show(self) -> None:
         if not self._request.quiet:
-            with _faults_printed("show the report"), muted():
+            task = "show the report, which gpudebug.last() still has"
+            with _faults_printed(task), held_back(PATIENCE_S), muted():
                 view = self._view or frontend.TextView(self.session.snapshot, self._key)
                 view.finish(self.session.snapshot())
 
@@ -100,6 +108,9 @@ def _faults_printed(task: str) -> Iterator[None]:
     """Prints our own errors instead of raising them, so that the cell's outcome stands."""
     try:
         yield
+    except KeyboardInterrupt:  # which gets here only if we have kept the user waiting
+        print(f"gpudebug was interrupted, and did not {task}.", file=sys.stderr)
+        raise
     except Exception as error:
         get_logger("MAGIC").debug("could not %s", task, exc_info=True)
         cause = error if isinstance(error, GpudebugError) else repr(error)

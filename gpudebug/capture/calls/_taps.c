@@ -455,7 +455,7 @@ static PyObject *taps_by_name(void) {
 
 PyMODINIT_FUNC PyInit__taps(void) {
     import_array();
-    if (prepare_proxies() < 0) return NULL;
+    if (!(state.interrupts = import_interrupts()) || prepare_proxies() < 0) return NULL;
     if (pthread_atfork(NULL, NULL, leave_parent_alone)) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition), *by_name = module ? taps_by_name() : NULL;
     if (!by_name || PyModule_AddObjectRef(module, "TAPS", by_name) < 0 ||

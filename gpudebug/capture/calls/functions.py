@@ -21,6 +21,7 @@ from typing import Any
 
 from gpudebug.capture.calls import _taps
 from gpudebug.capture.calls.statements import Tapper
+from gpudebug.capture.interrupts import uninterrupted
 from gpudebug.capture.sources import is_user_file
 
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
@@ -38,6 +39,7 @@ _UNCOMPILABLE = (SyntaxError, ValueError, RecursionError)
 _recent_trees: deque[bytes] = deque(maxlen=64)
 
 
+@uninterrupted
 def rewrite(tree: ast.Module) -> ast.Module:
     """A cell or script with taps, which do nothing unless calls are being traced.
 
@@ -193,6 +195,7 @@ def _by_place(modules: list[CodeType]) -> dict[object, list[CodeType]]:
     return by_place
 
 
+@uninterrupted
 def _get_tapped_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
     """Inserts taps into a module of the user's that is first imported while tracing.
 

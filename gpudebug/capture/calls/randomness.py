@@ -12,6 +12,7 @@ from numpy.random import bit_generator
 
 from gpudebug.capture.calls import _taps
 from gpudebug.capture.calls.writer import Writer
+from gpudebug.capture.interrupts import uninterrupted
 from gpudebug.store.calls import Call, Form, Target, Value
 
 GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator)
@@ -78,6 +79,7 @@ class Randomness:
     def stop(self) -> None:
         bit_generator.randbits = self._randbits  # type: ignore[attr-defined]
 
+    @uninterrupted
     def _logged_randbits(self, count: int) -> int:
         """Every unseeded NumPy generator is seeded from here."""
         bits: int = self._randbits(count)

@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import operator
 import os
 import sys
 import threading
@@ -409,8 +410,8 @@ class _Context:
         self._enter = _taps.traced_callable(site, manager.__enter__, False)
         self._exit = _taps.traced_callable(site, manager.__exit__, True)
 
-    __enter__ = property(lambda self: self._enter)
-    __exit__ = property(lambda self: self._exit)
+    __enter__ = property(operator.attrgetter("_enter"))
+    __exit__ = property(operator.attrgetter("_exit"))
 
 
 def _describe(error: BaseException | None) -> Raised:

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from gpudebug import log
+from gpudebug.capture.interrupts import uninterrupted
 from gpudebug.capture.probe import Probe
 from gpudebug.capture.sources import is_user_file
 from gpudebug.log.layout import short_filename, submodule_of
@@ -52,6 +53,7 @@ class _Handler(logging.Handler):
         super().__init__()
         self._probe = probe
 
+    @uninterrupted
     def emit(self, record: logging.LogRecord) -> None:
         try:
             message = self.format(record)

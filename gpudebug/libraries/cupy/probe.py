@@ -6,6 +6,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+from gpudebug.capture.interrupts import uninterrupted
 from gpudebug.capture.probe import Probe
 from gpudebug.libraries.cupy import pools
 
@@ -65,6 +66,7 @@ class CupyProbe(Probe):
 
     # Called by the hooks.
 
+    @uninterrupted
     def pool_found(
         self, pool_id: int, key: Any, device: int, counter: Any, kind: str | None, start_bytes: int
     ) -> None:
@@ -91,6 +93,7 @@ class CupyProbe(Probe):
             if start_bytes >= 0 and kind is None:
                 self.session.recorder.record_reserved(pool_id, counter.total_bytes())
 
+    @uninterrupted
     def allocation_failed(self, allocator: Any, size: int, error: BaseException) -> None:
         status = getattr(error, "status", None)
         if not isinstance(error, MemoryError) and status != CUDA_OUT_OF_MEMORY:
@@ -106,6 +109,7 @@ class CupyProbe(Probe):
         if pool_id is not None:
             self.session.record_failure(pool_id, min(int(size), sys.maxsize), stream, allocator)
 
+    @uninterrupted
     def blocks_released(self, allocator: Any) -> None:
         with self.session.guard("Recording a CuPy pool's reserved bytes"):
             key, device, counter = self._identify(allocator)

@@ -2,7 +2,7 @@
 
 import cmath
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gpudebug.analysis.tensors.nonfinite.calls import HostValues, MeasuredCall, Role, Tensor, Values
 from gpudebug.analysis.tensors.statistics import is_numeric
 from gpudebug.capture.calls.borrowed import OUT_OF_BOUNDS, Unreadable
+from gpudebug.capture.interrupts import uninterrupted
 from gpudebug.capture.muting import muted
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors.borrowed_values import BorrowedValues
@@ -24,7 +25,7 @@ from gpudebug.capture.tensors.user_frames import line_spells_nonfinite
 from gpudebug.errors import NonFiniteError
 from gpudebug.libraries.torch.driver import TorchDriver
 from gpudebug.libraries.torch.operator_sites import OperatorSites
-from gpudebug.libraries.torch.operators import MASKING_NODES, Operator, describe
+from gpudebug.libraries.torch.operators import MASKING_NODES, describe
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -76,29 +77,34 @@ class TensorMode(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         kwargs = kwargs or {}
-        log, call = self._log, None
-        if log and self._session.running:
-            try:
-                with muted():
-                    if operator := describe(func):
-                        given = dict(zip(operator.arguments, args, strict=False)) | kwargs
-                        call, written = self._before(log, operator, given)
-            except Exception as error:
-                self._give_up(error)
+        log = self._log if self._session.running else None
+        begun = log and self._guarded(self._before, log, func, args, kwargs)
         result = func(*args, **kwargs)
-        if log and call:
+        if begun:
             try:
-                with muted():
-                    self._after(log, call, result, written)
+                self._guarded(self._after, log, *begun, result)
             except NonFiniteError as error:
                 raise error.with_traceback(None) from None
-            except Exception as error:
-                self._give_up(error)
         return result
 
+    @uninterrupted
+    def _guarded(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            with muted():
+                return step(*arguments)
+        except NonFiniteError:
+            raise
+        except Exception:
+            self.retire()
+            with self._session.guard("Looking at PyTorch's tensors"):
+                raise
+
     def _before(
-        self, log: TensorLog, operator: Operator, given: dict[str, Any]
-    ) -> tuple[MeasuredCall, list[Any]]:
+        self, log: TensorLog, func: Any, args: Any, kwargs: dict[str, Any]
+    ) -> tuple[MeasuredCall, list[Any]] | None:
+        if not (operator := describe(func)):
+            return None
+        given = dict(zip(operator.arguments, args, strict=False)) | kwargs
         inputs, written, constants = [], [], []
         for name, argument in given.items():
             is_written = name in operator.written
@@ -130,7 +136,7 @@ class TensorMode(TorchDispatchMode):  # type: ignore[misc]
         log.before(call, (place, op), operator.indexing)
         return call, written
 
-    def _after(self, log: TensorLog, call: MeasuredCall, result: Any, written: list[Any]) -> None:
+    def _after(self, log: TensorLog, call: MeasuredCall, written: list[Any], result: Any) -> None:
         for tensor in filter(_is_plain, written):
             storage = self._storage(tensor)
             storage.writes, storage.counter = storage.writes + 1, None
@@ -197,11 +203,6 @@ class TensorMode(TorchDispatchMode):  # type: ignore[misc]
         if self.seen > self._session.options.max_calls:
             self._session.note("unseen", "PyTorch calls past --max-calls were not looked at.")
             self.retire()
-
-    def _give_up(self, error: Exception) -> None:
-        self.retire()
-        with self._session.guard("Looking at PyTorch's tensors"):
-            raise error
 
 
 def _flattened(value: Any) -> Iterator[Any]:

@@ -44,19 +44,29 @@ static void raise_again(PyObject *error) {
     PyErr_Restore(Py_NewRef(Py_TYPE(error)), error, PyException_GetTraceback(error));
 }
 
+static void enter_tracer(void) {
+    thread.busy++;
+    state.recorder->mute();
+    state.interrupts->enter_our_code();
+}
+
+static void leave_tracer(void) {
+    state.interrupts->leave_our_code();
+    state.recorder->unmute();
+    thread.busy--;
+}
+
 /* Hands the pending exception to the tracer. It is raised again only if the user is to see it. */
 static void report_failure(PyObject *tracer) {
     PyObject *error = take_exception();
-    thread.busy++;
-    state.recorder->mute();
+    enter_tracer();
     PyObject *is_theirs = PyObject_CallMethod(tracer, "failed", "(O)", error);
     PyException_SetTraceback(error, Py_None);
     if (!is_theirs) PyErr_Clear(), state.active = 0;
     if (is_theirs == Py_True) raise_again(error);
     else Py_DECREF(error);
     Py_XDECREF(is_theirs);
-    state.recorder->unmute();
-    thread.busy--;
+    leave_tracer();
 }
 
 /* Calls a method of the tracer. NULL comes with an exception only if the user is to see it. */
@@ -67,14 +77,12 @@ PyObject *ask(const char *method, const char *format, ...) {
     va_end(values);
     PyObject *tracer = Py_XNewRef(state.tracer), *answer = NULL;
     if (tracer && arguments) {
-        thread.busy++;
-        state.recorder->mute();
+        enter_tracer();
         PyObject *function = PyObject_GetAttrString(tracer, method);
         answer = function ? PyObject_Call(function, arguments, NULL) : NULL;
         Py_XDECREF(function);
         if (!answer) report_failure(tracer);
-        state.recorder->unmute();
-        thread.busy--;
+        leave_tracer();
     }
     Py_XDECREF(arguments);
     Py_XDECREF(tracer);

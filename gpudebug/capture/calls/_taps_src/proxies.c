@@ -146,6 +146,7 @@ static PyObject *iterator_next(Proxy *self) {
         Py_DECREF(index);
     }
     if (began < 0) return NULL;
+    if (state.interrupts->deliver_before_blocking() < 0) return conclude(began, NULL);
     PyObject *item = PyIter_Next(self->iterator);
     if (item || PyErr_Occurred()) return conclude(began, item);
     Py_XDECREF(conclude(began, Py_NewRef(Py_None)));
@@ -187,6 +188,7 @@ static PyObject *callable_call(Proxy *self, PyObject *arguments, PyObject *keywo
     Py_XDECREF(operands);
     Py_XDECREF(names);
     if (PyErr_Occurred()) return NULL;
+    if (state.interrupts->deliver_before_blocking() < 0) return conclude(began, NULL);
     return conclude(began, PyObject_Call(self->object, arguments, keywords));
 }
 

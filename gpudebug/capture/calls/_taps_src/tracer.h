@@ -12,6 +12,7 @@
 #include <numpy/arrayobject.h>
 
 #include "int_map.h"
+#include "interrupts_api.h"
 #include "mapped_log.h"
 #include "recorder_api.h"
 
@@ -91,6 +92,7 @@ typedef struct {
     IntMap kinds, callees, constants, kept;
     RecentKind recent_kinds[RECENT_KINDS];
     RecorderApi *recorder;
+    InterruptsApi *interrupts;
 } State;
 
 extern State state;
