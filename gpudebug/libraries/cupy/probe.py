@@ -85,7 +85,8 @@ class CupyProbe(Probe):
                     "memory": self._memory_kind(counter, kind),
                 }
                 if counter is not None:
-                    gone = lambda _: self.session.recorder.record_reserved(pool_id, 0)  # noqa: E731
+                    recorder = self.session.recorder
+                    gone = uninterrupted(lambda _: recorder.record_reserved(pool_id, 0))
                     self._pools[pool_id] = _Pool(key, device, weakref.ref(counter, gone))
             if start_bytes >= 0:
                 row |= {"start_bytes": start_bytes, **_limit(counter)}

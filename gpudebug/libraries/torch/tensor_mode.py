@@ -1,7 +1,9 @@
 """Turns eager PyTorch operators, forward and backward, into calls for the tensor log."""
 
 import cmath
+import functools
 import itertools
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -10,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from gpudebug.analysis.tensors.nonfinite.calls import HostValues, MeasuredCall, Role, Tensor, Values
 from gpudebug.analysis.tensors.statistics import is_numeric
@@ -62,7 +63,7 @@ class TensorMode(TorchDispatchMode):  # type: ignore[misc]
         self._session = session
         self._log: TensorLog | None = log
         self._sites = OperatorSites(session.sources)
-        self._storages = WeakIdKeyDictionary()
+        self._storages: dict[int, tuple[_Storage, weakref.ref[Any]]] = {}  # by id
         self._call_ids = itertools.count(-2, -1)  # negative, as they are not in the call log
         self.seen = 0
 
@@ -192,9 +193,12 @@ class TensorMode(TorchDispatchMode):  # type: ignore[misc]
             return None, "not measured: cuda-bindings is not installed"
 
     def _storage(self, tensor: Any) -> _Storage:
-        key = tensor.untyped_storage()
-        storage: _Storage = self._storages.get(key) or self._storages.setdefault(key, _Storage())
-        return storage
+        real = tensor.untyped_storage()
+        if (key := id(real)) not in self._storages:
+            # A callback written in Python would swallow an interrupt that arrived in it.
+            gone = functools.partial(self._storages.pop, key)
+            self._storages.setdefault(key, (_Storage(), weakref.ref(real, gone)))
+        return self._storages[key][0]
 
     def _count_call(self) -> None:
         self.seen += 1

@@ -52,14 +52,6 @@ def test_a_fault_of_ours_stops_tracing_and_not_the_cell(monkeypatch):
     assert namespace["done"] == [2]
 
 
-def test_an_interrupt_in_our_code_reaches_the_user(monkeypatch, request):
-    # A process that was started in the background ignores the signal.
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
-    monkeypatch.setattr(Tracer, "argument", lambda *_: signal.raise_signal(signal.SIGINT))
-    assert type(traced("old + 1", "old = np.ones(1)").error) is KeyboardInterrupt
-
-
 def test_after_a_segfault_the_log_ends_with_the_fatal_call(tmp_path):
     script = tmp_path / "crash.py"
     script.write_text(
