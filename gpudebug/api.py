@@ -45,6 +45,9 @@ class record:
         Flush the RMM log after each event.
     dask
         Also record the workers of this Dask client.
+    max_disk_bytes
+        Keep the running recording within this size on disk. A long run is folded to fit: totals,
+        peaks and live blocks stay exact, and most short-lived blocks leave `rec.events`.
     api
         Also record NumPy and CuPy calls, for `rec.calls` and `rec.export_replay`. Calls in
         your functions are traced, but not those written directly in the `with` block.
@@ -77,6 +80,7 @@ class record:
         log_file: LogTarget | Sequence[LogTarget] | bool | None = None,
         auto_flush: bool = False,
         dask: Any = None,
+        max_disk_bytes: int | str = "4GiB",
         api: bool = False,
         max_calls: int = 2_000_000,
         max_saved_bytes: int | str = "2GiB",

@@ -8,6 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from gpudebug.analysis.findings import Finding, Kind, Severity
+from gpudebug.analysis.memory.folded import folded_until_ns
 from gpudebug.store.calls import Call, CallLog, Layout, Site, Value, read_calls, refs
 from gpudebug.store.calls.summary import summarize_calls
 from gpudebug.store.events import Action
@@ -41,7 +42,11 @@ def calls_table(trace: Trace) -> pd.DataFrame:
         "snapshot": pd.Categorical([call.skipped for call in calls]),
         "thread": np.array([call.thread for call in calls], np.int64),
     }
-    return pd.DataFrame(columns, index=ids)
+    table = pd.DataFrame(columns, index=ids)
+    if (until_ns := folded_until_ns(trace)) >= 0:  # their events no longer add up
+        allocated = table["allocated_bytes"].astype("Int64")
+        table["allocated_bytes"] = allocated.mask(table["time_ns"] <= until_ns)
+    return table
 
 
 def findings(trace: Trace) -> list[Finding]:

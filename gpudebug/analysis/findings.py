@@ -42,6 +42,7 @@ class Kind(StrEnum):
     NOT_CHECKED = auto()
     LOST_DATA = auto()
     INTERNAL_ERROR = auto()
+    FOLDED = auto()
     COVERAGE = auto()
 
     MEMORY = auto()

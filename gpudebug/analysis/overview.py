@@ -7,6 +7,7 @@ import pandas as pd
 from gpudebug import libraries
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory import untraced
+from gpudebug.analysis.memory.folded import folded_event_count
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.lines import NO_LINE, OLDER, lines
 from gpudebug.analysis.memory.usage import churn, usage
@@ -59,6 +60,8 @@ def losses(trace: Trace) -> list[Finding]:
         lost = format_count(count, "later event") if count else "later vitals, records or tensors"
         headline = f"The recording stops early ({cause}): {lost} could not be written."
         fix = "make room on the disk, or set GPUDEBUG_CACHE_DIR to another one"
+        if "--max-disk-bytes" in cause:
+            fix = "raise --max-disk-bytes (max_disk_bytes=), or keep fewer arrays alive"
         found.insert(0, Finding(Severity.WARNING, Kind.LOST_DATA, headline, next_step=fix))
     return found
 
@@ -68,7 +71,7 @@ def coverage(trace: Trace) -> list[Finding]:
     found = []
     if allocators := sorted(set(trace.table(POOLS)["allocator"])):
         titles = ", ".join(libraries.named(name).title for name in allocators)
-        events = format_count(len(trace.events), "event")
+        events = format_count(len(trace.events) + folded_event_count(trace), "event")
         if trace.meta.get("origin") != "capture":
             sentence = f"Read: {titles}, {events}."
         else:
@@ -78,7 +81,7 @@ def coverage(trace: Trace) -> list[Finding]:
             sentence = f"Traced: {titles}; {events} in {took}, {lost}."
         found.append(Finding(Severity.REMARK, Kind.COVERAGE, sentence))
     notes = trace.table(NOTES)
-    notes = notes[notes["kind"] != "dropped"].drop_duplicates("text")
+    notes = notes[~notes["kind"].isin(["dropped", "folded"])].drop_duplicates("text")
     return found + untraced.findings(trace) + list(map(_from_note, notes["kind"], notes["text"]))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gpudebug.analysis import calls, cuda_failure, ending, logs, overview, vitals
 from gpudebug.analysis.diagnosis import growth, verdict
 from gpudebug.analysis.findings import Finding, Kind, Severity
-from gpudebug.analysis.memory import cluster, segments
+from gpudebug.analysis.memory import cluster, folded, segments
 from gpudebug.analysis.tensors import nonfinite
 from gpudebug.analysis.tensors import table as tensors
 from gpudebug.store.trace import Trace
@@ -25,6 +25,7 @@ FINDERS: list[Callable[[Trace], list[Finding]]] = [
     vitals.findings,
     logs.findings,
     overview.losses,
+    folded.findings,
 ]
 
 

@@ -11,7 +11,8 @@ PyObject *open_recorders;
 __thread ThreadState this_thread = {.call_id = -1};
 int32_t next_pool_id;
 
-static const char *LOG_NAMES[LOG_COUNT] = {"events", "lanes", "stacks", "codes", "reserved"};
+static const long long LARGEST_BOUND = 1LL << 60;
+static const char *LOG_NAMES[LOG_COUNT] = {"lanes", "stacks", "codes", "reserved"};
 
 /* Consumes both. An interrupt that lands in the observer is raised again in the user's code. */
 void call_observer(PyObject *function, PyObject *args) {
@@ -27,12 +28,37 @@ void call_observer(PyObject *function, PyObject *args) {
     Py_XDECREF(args);
 }
 
+/* The caller frees it. NULL when out of memory. */
+char *log_path(const Recorder *recorder, const char *name) {
+    char *path;
+    return asprintf(&path, "%s/%s.bin", recorder->folder, name) < 0 ? NULL : path;
+}
+
+/* Returns the path, which the caller frees, or NULL with an exception. */
+static char *open_log(Recorder *recorder, MappedLog *log, const char *name) {
+    char *path = log_path(recorder, name);
+    if (!path) return (char *)PyErr_NoMemory();
+    if (mapped_log_open(log, path) < 0) {
+        PyErr_SetFromErrnoWithFilename(PyExc_OSError, path);
+        free(path);
+        return NULL;
+    }
+    log->budget = &recorder->budget;
+    return path;
+}
+
+int open_event_log(Recorder *recorder, EventLog *log, const char *name) {
+    return (log->path = open_log(recorder, &log->file, name)) ? 0 : -1;
+}
+
 static PyObject *recorder_close(Recorder *self, PyObject *unused) {
     Py_XDECREF(unwatch_numpy(self, NULL));
     Py_XDECREF(unwatch_cupy(self, NULL));
     self->open = self->sink_count = 0;
     for (int log = 0; log < LOG_COUNT; log++) mapped_log_close(&self->logs[log]);
-    IntMap *maps[] = {&self->lane_ids, &self->reserved_bytes, &self->muted_blocks,
+    event_log_close(&self->events);
+    event_log_close(&self->imported);
+    IntMap *maps[] = {&self->lane_ids, &self->reserved_bytes, &self->muted_blocks, &self->failure_seqs,
                       &self->code_ids, &self->stack_ids,      &self->cupy_pool_ids};
     for (size_t i = 0; i < sizeof maps / sizeof *maps; i++) int_map_clear(maps[i]);
     for (Py_ssize_t i = 0; open_recorder(i); i++) {
@@ -46,6 +72,7 @@ static void recorder_dealloc(Recorder *self) {
     Py_XDECREF(self->boundary);
     Py_XDECREF(self->codes);
     free(self->sinks);
+    free(self->folder);
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -56,16 +83,14 @@ static PyObject *recorder_new(PyTypeObject *type, PyObject *args, PyObject *keyw
     Recorder *self = (Recorder *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     for (int log = 0; log < LOG_COUNT; log++) self->logs[log].fd = -1;
+    self->events.file.fd = self->imported.file.fd = -1;
+    self->budget.bound = LARGEST_BOUND;
     self->numpy_pool_id = -1;
     self->boundary = Py_NewRef(boundary);
-    for (int log = 0; log < LOG_COUNT; log++) {
-        char path[PATH_MAX];
-        int is_cut = snprintf(path, sizeof path, "%s/%s.bin", folder, LOG_NAMES[log]) >= PATH_MAX;
-        if (is_cut) errno = ENAMETOOLONG;
-        if (is_cut || mapped_log_open(&self->logs[log], path) < 0) {
-            PyErr_SetFromErrnoWithFilename(PyExc_OSError, path);
-            break;
-        }
+    if (!(self->folder = strdup(folder))) PyErr_NoMemory();
+    else open_event_log(self, &self->events, "events");
+    for (int log = 0; log < LOG_COUNT && !PyErr_Occurred(); log++) {
+        free(open_log(self, &self->logs[log], LOG_NAMES[log]));
     }
     if (PyErr_Occurred() || !(self->codes = PyList_New(0)) ||
         PyList_Append(open_recorders, (PyObject *)self) < 0) {
@@ -114,7 +139,42 @@ static PyObject *recorder_add_sink(Recorder *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *recorder_group_pool(Recorder *self, PyObject *args) {
+    int firsts[GROUPINGS];
+    if (!PyArg_ParseTuple(args, "iiii", &firsts[BY_POOL], &firsts[BY_LABEL], &firsts[BY_SPACE],
+                          &firsts[BY_DEVICE])) {
+        return NULL;
+    }
+    for (int by = BY_LABEL; by < GROUPINGS && self->open; by++) {
+        remember(&self->events.group_of_pool, firsts[BY_POOL], by, (uint32_t)firsts[by]);
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *recorder_spend(Recorder *self, PyObject *args) {
+    long long nbytes;
+    int essential;
+    if (!PyArg_ParseTuple(args, "Lp", &nbytes, &essential)) return NULL;
+    if (nbytes < -self->budget.used) return PyErr_Format(PyExc_ValueError, "that much was not spent");
+    return PyBool_FromLong(disk_budget_spend(&self->budget, nbytes, essential ? FOR_NOTES : FOR_BULK));
+}
+
+static PyObject *recorder_set_bound(Recorder *self, PyObject *argument) {
+    long long bound;
+    if (!PyArg_Parse(argument, "L", &bound)) return NULL;
+    if (bound < 0 || bound > LARGEST_BOUND) {
+        return PyErr_Format(PyExc_ValueError, "%lld is not a number of bytes on a disk", bound);
+    }
+    self->budget.bound = bound;
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef recorder_methods[] = {
+    {"group_pool", (PyCFunction)recorder_group_pool, METH_VARARGS, NULL},
+    {"spend", (PyCFunction)recorder_spend, METH_VARARGS, NULL},
+    {"set_bound", (PyCFunction)recorder_set_bound, METH_O, NULL},
+    {"import_events", (PyCFunction)import_events, METH_VARARGS, NULL},
+    {"fold_imported", (PyCFunction)fold_imported, METH_NOARGS, NULL},
     {"record", (PyCFunction)recorder_record, METH_VARARGS, NULL},
     {"record_reserved", (PyCFunction)recorder_record_reserved, METH_VARARGS, NULL},
     {"add_sink", (PyCFunction)recorder_add_sink, METH_VARARGS, NULL},
@@ -132,6 +192,12 @@ static PyMemberDef recorder_members[] = {
     {"event_count", T_LONGLONG, offsetof(Recorder, event_count), READONLY, NULL},
     {"dropped", T_LONGLONG, offsetof(Recorder, dropped), READONLY, NULL},
     {"error", T_INT, offsetof(Recorder, error), READONLY, NULL},
+    {"bound_bytes", T_LONGLONG, offsetof(Recorder, budget.bound), READONLY, NULL},
+    {"used_bytes", T_LONGLONG, offsetof(Recorder, budget.used), READONLY, NULL},
+    {"thinned_reserved", T_BOOL, offsetof(Recorder, thinned_reserved), READONLY, NULL},
+    {"merged_lanes", T_BOOL, offsetof(Recorder, merged_lanes), READONLY, NULL},
+    {"shortened_stacks", T_BOOL, offsetof(Recorder, shortened_stacks), READONLY, NULL},
+    {"lost_frames", T_BOOL, offsetof(Recorder, lost_frames), READONLY, NULL},
     {"codes", T_OBJECT, offsetof(Recorder, codes), READONLY, NULL},
     {NULL},
 };
@@ -153,6 +219,8 @@ static void after_fork_in_child(void) {
     Recorder *recorder;
     for (Py_ssize_t i = 0; Py_IsInitialized() && (recorder = open_recorder(i)); i++) {
         recorder->open = 0;
+        mapped_log_abandon(&recorder->events.file);
+        mapped_log_abandon(&recorder->imported.file);
         for (int log = 0; log < LOG_COUNT; log++) mapped_log_abandon(&recorder->logs[log]);
     }
 }
@@ -165,6 +233,12 @@ static int32_t set_call(int32_t call_id) {
     int32_t previous = this_thread.call_id;
     this_thread.call_id = call_id;
     return previous;
+}
+
+static DiskBudget *budget_of(PyObject *recorder) {
+    if (Py_IS_TYPE(recorder, &RecorderType)) return &((Recorder *)recorder)->budget;
+    PyErr_Format(PyExc_TypeError, "expected a Recorder");
+    return NULL;
 }
 
 static PyObject *py_mute(PyObject *module, PyObject *unused) {
@@ -223,13 +297,14 @@ static PyMethodDef functions[] = {
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_recorder", NULL, -1, functions};
 
 PyMODINIT_FUNC PyInit__recorder(void) {
-    static RecorderApi api = {set_call, mute, unmute};
+    static RecorderApi api = {set_call, mute, unmute, budget_of};
     PyObject *module = PyModule_Create(&definition);
     PyObject *capsule = PyCapsule_New(&api, RECORDER_API_NAME, NULL);
     int ready = module && capsule && (open_recorders = PyList_New(0)) &&
                 PyModule_AddType(module, &RecorderType) == 0 &&
                 PyModule_AddType(module, &RmmTapType) == 0 &&
                 PyModule_AddType(module, &MutedType) == 0 &&
+                PyModule_AddIntMacro(module, OVER_BUDGET) == 0 &&
                 PyModule_AddObjectRef(module, "api", capsule) == 0;
     Py_XDECREF(capsule);
     if (ready && pthread_atfork(NULL, NULL, after_fork_in_child)) PyErr_NoMemory();

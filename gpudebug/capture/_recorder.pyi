@@ -3,16 +3,44 @@
 from types import CodeType
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+OVER_BUDGET: int  # in place of an errno: the bound refused a write
+
 class Recorder:
     """Writes one recording's events, lanes, stacks and reserved bytes to a folder."""
 
     origin_ns: int  # `time.monotonic_ns()` at time 0
-    event_count: int
+    event_count: int  # with those that were folded
     dropped: int
     error: int  # the errno that stopped the log, or 0
     codes: list[CodeType]  # each that has been in a stack, in order of appearance
+    bound_bytes: int  # the most that the folder may hold
+    used_bytes: int
+    # What was given up to stay within the bound.
+    thinned_reserved: bool
+    merged_lanes: bool
+    shortened_stacks: bool
+    lost_frames: bool
     def __init__(self, folder: bytes, boundary: CodeType | None, /) -> None:
         """A stack ends below the innermost frame that runs `boundary`."""
+
+    def set_bound(self, bound_bytes: int, /) -> None: ...
+    def spend(self, nbytes: int, essential: bool, /) -> bool:
+        """Counts bytes that are about to be written, or returns False if they do not fit.
+
+        Only what is essential may use the last quarter of the bound. Negative bytes are given back.
+        """
+
+    def group_pool(self, pool_id: int, by_label: int, by_space: int, by_device: int, /) -> None:
+        """Names the first pool of each group that this one is in. Folding keeps their peaks."""
+
+    def import_events(self, records: NDArray[np.uint8], pool_of_lane: NDArray[np.int32], /) -> None:
+        """Appends to the log of imported events. Raises OSError once that log has stopped."""
+
+    def fold_imported(self) -> None:
+        """Folds that log, if it is due."""
 
     def record(
         self,

@@ -14,6 +14,7 @@ LogTarget = str | os.PathLike[str] | IO[str]
 # Each of these turns on the recording of tensors, and so of calls.
 TENSOR_OPTIONS = ("tensors", "stop_on_nan", "keep", "keep_line", "keep_every", "keep_all")
 CALL_OPTIONS = ("api", *TENSOR_OPTIONS)
+LEAST_DISK_BYTES = 1 << 20
 
 
 def _option(default: Any, help: str, **flag: Any) -> Any:
@@ -39,6 +40,10 @@ class Options:
     auto_flush: bool = _option(False, "flush the RMM log after each event")
     dask: Any = _option(None, "also record the workers of this Dask client", metavar="CLIENT")
 
+    max_disk_bytes: Any = _option(
+        "4GiB", "fold the recording as it runs, to keep it within SIZE on disk", metavar="SIZE"
+    )
+
     api: bool = _option(False, "record calls, for replay")
     max_calls: int = _option(2_000_000, "stop tracing calls after N", type=int, metavar="N")
     max_saved_bytes: Any = _option(
@@ -58,7 +63,7 @@ class Options:
     tensor_budget: Any = _option("1GiB", "keep at most SIZE of tensors on disk", metavar="SIZE")
 
     def __post_init__(self) -> None:
-        for name in ("max_saved_bytes", "tensor_budget"):
+        for name in ("max_disk_bytes", "max_saved_bytes", "tensor_budget"):
             try:
                 setattr(self, name, parse_bytes(getattr(self, name)))
             except (TypeError, ValueError) as error:
@@ -66,6 +71,10 @@ class Options:
         for name in ("max_calls", "max_saved_bytes", "keep_every", "tensor_budget"):
             if not isinstance(value := getattr(self, name), int) or value < 0:
                 raise UsageError(f"{_spellings(name)} must be 0 or more, not {value!r}.")
+        if self.max_disk_bytes < LEAST_DISK_BYTES:
+            raise UsageError(
+                f"{_spellings('max_disk_bytes')} must be 1MiB or more, not {self.max_disk_bytes}."
+            )
         self.keep = [self.keep] if isinstance(self.keep, str) else self.keep
         self.keep_line = [self.keep_line] if isinstance(self.keep_line, int) else self.keep_line
         self.tensors = any(getattr(self, name) for name in TENSOR_OPTIONS)

@@ -9,7 +9,9 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, TypeVar
 
+from gpudebug.analysis.memory.usage import KEYS
 from gpudebug.capture import _recorder
+from gpudebug.capture.disk_bound import DiskBound
 from gpudebug.capture.interrupts import held_back
 from gpudebug.capture.muting import muted
 from gpudebug.capture.options import Options
@@ -40,9 +42,11 @@ class SessionWriter:
         self.pool_listeners: list[Callable[[int, dict[str, Any]], None]] = []
         # (pool id, requested bytes, the allocator), in the thread whose allocation just failed.
         self.failure_listeners: list[Callable[[int, int, Any], None]] = []
+        self.dropped_events = 0  # by probes; the recorder counts its own
         self._finished: Trace | None = None
         self._probes: list[Any] = []  # those that have started
         self._noted: set[str] = set()
+        self._first_pools: dict[tuple[object, ...], int] = {}  # by the key of a group of pools
 
     @property
     def running(self) -> bool:
@@ -51,9 +55,17 @@ class SessionWriter:
     def now_ns(self) -> int:
         return time.monotonic_ns() - self.recorder.origin_ns
 
-    def append(self, schema: Schema, **row: Any) -> None:
-        """Adds a row, which is on disk when this returns. Any thread may call it."""
-        self._journal.append(schema, row)
+    def append(self, schema: Schema, **row: Any) -> bool:
+        """Adds a row, which is on disk when this returns True. Any thread may call it."""
+        return self._journal.append(schema, row)
+
+    def is_crowded(self, schema: Schema) -> bool:
+        """Whether this table should from now on get only the rows that matter most."""
+        return self.disk.is_crowded(self._journal.sizes[schema.name])
+
+    @property
+    def full_tables(self) -> list[str]:
+        return sorted(self._journal.full)
 
     def note(self, kind: str, text: str) -> None:
         """Tells the report's reader something, once. The kinds are listed at NOTES."""
@@ -61,14 +73,25 @@ class SessionWriter:
             self._noted.add(text)
             self.append(NOTES, kind=kind, text=text)
 
+    def note_bound(self, kind: str, consequence: str) -> None:
+        """Says, once, what was given up to stay within the bound on disk."""
+        if consequence not in self._noted:
+            self._noted.add(consequence)
+            self.note(kind, f"To stay within {self.disk.description}, {consequence}.")
+
     def blob_path(self, name: str) -> Path:
-        """Where to write what `trace.blob(name)` will read. Saving compresses `*.log` blobs."""
+        """Where to write what `trace.blob(name)` will read. Saving compresses `*.log` blobs.
+
+        Ask `disk.spend` before writing.
+        """
         return folder.blob_path(self.entry.path, name)
 
     def add_pool(self, pool_id: int | None = None, /, **row: Any) -> int:
         """`row` has columns of POOLS. Returns the pool id that `recorder.record` takes."""
         pool_id = _recorder.new_pool_id() if pool_id is None else pool_id
         self.update_pool(pool_id, **row)
+        keys = [(by, *map(row.get, KEYS[by])) for by in ("pool", "space", "device")]
+        self.recorder.group_pool(pool_id, *(self._first_pools.setdefault(k, pool_id) for k in keys))
         for listener in self.pool_listeners:
             with self.guard("Following a new pool"):
                 listener(pool_id, row)
@@ -86,14 +109,21 @@ class SessionWriter:
     def probe(self, kind: type[P]) -> P | None:
         return next((probe for probe in self._probes if isinstance(probe, kind)), None)
 
-    def snapshot(self, *, merged: bool = True) -> Trace:
-        """Everything recorded so far. Only without `merged` does an event keep its `seq`."""
-        if self._finished and merged:
+    def snapshot(self) -> Trace:
+        """Everything recorded so far."""
+        if self._finished:
             return self._finished
         with muted():
-            self.sources.catch_up()
-            meta = {"duration_ns": self.now_ns(), **self.meta}
-            return folder.read(self.entry, meta, merged=merged)
+            return folder.read(self.entry, self._current_meta())
+
+    def snapshot_apart(self) -> tuple[Trace, Trace]:
+        """What the recorder wrote, and what was imported, each numbered on its own."""
+        with muted():
+            return folder.read_apart(self.entry, self._current_meta())
+
+    def _current_meta(self) -> dict[str, Any]:
+        self.sources.catch_up()
+        return {"duration_ns": self.now_ns(), **self.meta}
 
     @contextmanager
     def guard(self, what: str) -> Iterator[None]:
@@ -110,8 +140,9 @@ class SessionWriter:
     ) -> None:
         try:
             self.entry = cache.create_entry()
-            self._journal = Journal(self.entry.path)
             self.recorder = _recorder.Recorder(os.fsencode(self.entry.path), boundary)
+            self.disk = DiskBound(self.recorder, self.entry.path, self.options.max_disk_bytes)
+            self._journal = Journal(self.entry.path, self.disk.admit_row)
             self.meta.update(
                 started_ns=time.time_ns() - self.now_ns(),
                 pid=os.getpid(),

@@ -25,9 +25,8 @@ class Sources:
         self._codes_seen = 0
         self._names: dict[str, str] = {}
         # A killed process gets no chance to name the earlier cells that it had just called.
-        folder.write_cells(
-            path, {name: (label, _text(name)) for name, label in cell_names().items()}
-        )
+        cells = {name: (label, _text(name)) for name, label in cell_names().items()}
+        folder.write_cells(path, cells, lambda nbytes: recorder.spend(nbytes, False))
 
     def display_name(self, filename: str) -> str:
         """The name to store for a code object's file. The user's source is saved with it."""

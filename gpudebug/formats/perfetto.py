@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from gpudebug.analysis import vitals
-from gpudebug.analysis.memory import blocks
+from gpudebug.analysis.memory import blocks, folded
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.lines import lines
 from gpudebug.analysis.memory.usage import reserved_levels, usage
@@ -61,6 +61,8 @@ class _Exporter:
         self._space_names = [space_name(space) for space in self._usage.groups.itertuples()]
 
     def events(self) -> Iterator[Event]:
+        if text := folded.what_was_folded(self._trace):
+            yield self._event("i", text, "Left out", 0, s="g")
         yield from self._counters()
         yield from self._blocks()
         yield from self._failures()
@@ -91,6 +93,12 @@ class _Exporter:
             time_ns = np.concatenate([[0], self._book.time_ns[own], [self._end_ns]])
             start_bytes = self._usage.groups["start_bytes"].to_numpy()[[group]]
             live = np.concatenate([start_bytes, self._book.delta_bytes[own], [0]]).cumsum()
+            if levels := folded.true_levels(self._trace, self._usage.group_of_pool == group):
+                # The stretches' highs stand in for the events, up to the state that they left.
+                last = np.searchsorted(time_ns[1:], levels.until_ns, "right")
+                starts = np.append(np.maximum(levels.start_ns, 0), levels.until_ns)
+                time_ns = np.append(starts, time_ns[last + 1 :])
+                live = np.append(start_bytes + levels.high_bytes, live[last:])
             yield from self._counter("live", "bytes", name, time_ns, live)
             steps = reserved[reserved["group_id"] == group]
             columns = steps["time_ns"].to_numpy(), steps["reserved_bytes"].to_numpy()

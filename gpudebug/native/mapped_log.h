@@ -8,9 +8,14 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <stdint.h>
+#include <stdio.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
+
+#include "disk_budget.h"
 
 /* Windows start small, so that a short recording reserves little, and double up to the limit. */
 enum { MAPPED_LOG_FIRST_WINDOW = 64 << 10, MAPPED_LOG_LARGEST_WINDOW = 4 << 20 };
@@ -20,7 +25,9 @@ typedef struct {
     int error; /* the errno that stopped the log, or 0 */
     char *window;
     uint64_t window_offset, window_size;
-    uint64_t length; /* bytes reserved so far */
+    uint64_t length;    /* bytes reserved so far */
+    uint64_t file_size; /* with the rest of the window */
+    DiskBudget *budget; /* pays for the file. Set it after opening, or leave it NULL. */
 } MappedLog;
 
 /* Creates the file. Returns -1 and sets errno on failure. */
@@ -34,12 +41,25 @@ static inline void mapped_log_unmap(MappedLog *log) {
     log->window = NULL;
 }
 
+static inline int mapped_log_pay(MappedLog *log, uint64_t file_size) {
+    int64_t more = (int64_t)file_size - (int64_t)log->file_size;
+    if (log->budget && !disk_budget_spend(log->budget, more, FOR_LOGS)) return -1;
+    log->file_size = file_size;
+    return 0;
+}
+
 static inline int mapped_log_advance(MappedLog *log, size_t needed) {
     uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE), offset = log->length / page * page;
     uint64_t size = log->window_size ? log->window_size * 2 : MAPPED_LOG_FIRST_WINDOW;
     if (size > MAPPED_LOG_LARGEST_WINDOW) size = MAPPED_LOG_LARGEST_WINDOW;
+    uint64_t share = log->budget ? (uint64_t)log->budget->bound / 128 / page * page : size;
+    if (size > share) size = share;
     if (size < needed + page) size = (needed / page + 2) * page;
     mapped_log_unmap(log);
+    if (mapped_log_pay(log, offset + size) < 0) {
+        log->error = OVER_BUDGET;
+        return -1;
+    }
     do log->error = posix_fallocate(log->fd, (off_t)offset, (off_t)size);
     while (log->error == EINTR);
     if (log->error) return -1;
@@ -67,6 +87,21 @@ static inline void *mapped_log_reserve(MappedLog *log, size_t size) {
     return record;
 }
 
+static inline int mapped_log_write(MappedLog *log, const void *data, size_t size) {
+    void *copy = size ? mapped_log_reserve(log, size) : NULL;
+    if (copy) memcpy(copy, data, size);
+    return size && !copy ? -1 : 0;
+}
+
+static inline int mapped_log_read(const MappedLog *log, uint64_t offset, void *data, size_t size) {
+    for (size_t done = 0; done < size;) {
+        ssize_t count = pread(log->fd, (char *)data + done, size - done, (off_t)(offset + done));
+        if (count > 0) done += (size_t)count;
+        else if (count == 0 || errno != EINTR) return -1;
+    }
+    return 0;
+}
+
 static inline void mapped_log_publish(uint8_t *marker, uint8_t value) {
     __atomic_store_n(marker, value, __ATOMIC_RELEASE);
 }
@@ -82,5 +117,31 @@ static inline void mapped_log_close(MappedLog *log) {
     if (log->fd >= 0 && ftruncate(log->fd, (off_t)log->length) < 0 && !log->error) {
         log->error = errno;
     }
+    if (log->fd >= 0) mapped_log_pay(log, log->length);
     mapped_log_abandon(log);
+}
+
+/* Opens `next`, a file that is to take the place of `log` at `path`. */
+static inline int mapped_log_begin_rewrite(const MappedLog *log, MappedLog *next, const char *path) {
+    char next_path[PATH_MAX];
+    if (snprintf(next_path, PATH_MAX, "%s.next", path) >= PATH_MAX) return -1;
+    if (mapped_log_open(next, next_path) < 0) return -1;
+    next->budget = log->budget;
+    return 0;
+}
+
+/* Goes on with `next` if it is `wanted`, or else removes it. A reader that has the old file open
+ * can still read all of it. */
+static inline void mapped_log_end_rewrite(MappedLog *log, MappedLog *next, const char *path, int wanted) {
+    char next_path[PATH_MAX];
+    snprintf(next_path, PATH_MAX, "%s.next", path);
+    MappedLog unwanted = *next;
+    if (wanted && rename(next_path, path) == 0) {
+        unwanted = *log;
+        *log = *next;
+    } else {
+        unlink(next_path);
+    }
+    mapped_log_pay(&unwanted, 0);
+    mapped_log_abandon(&unwanted);
 }

@@ -2,7 +2,9 @@
  * importing gpudebug.capture._recorder. The functions are described in _recorder.pyi. */
 #pragma once
 
-#include <stdint.h>
+#include <Python.h>
+
+#include "disk_budget.h"
 
 #define RECORDER_API_NAME "gpudebug.capture._recorder.api"
 
@@ -10,4 +12,5 @@ typedef struct {
     int32_t (*set_call)(int32_t call_id);
     void (*mute)(void);
     void (*unmute)(void);
+    DiskBudget *(*budget_of)(PyObject *recorder); /* valid while the recorder is alive */
 } RecorderApi;

@@ -2,8 +2,9 @@
 
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,16 @@ import pandas as pd
 import pyarrow as pa
 
 from gpudebug.errors import FormatError
-from gpudebug.store import journal, recorder_files
+from gpudebug.store import imported, journal, recorder_files
 from gpudebug.store.cache import META, Entry
+from gpudebug.store.event_file import EventFile
 from gpudebug.store.filenames import is_user_file
 from gpudebug.store.files import atomic_write
+from gpudebug.store.merge import merge_traces
 from gpudebug.store.meta import checked_meta
 from gpudebug.store.schema import Schema
-from gpudebug.store.tables.context import SOURCES
+from gpudebug.store.tables.context import NOTES, SOURCES
+from gpudebug.store.tables.folded import FOLDS
 from gpudebug.store.tables.memory import LANES, POOLS, RESERVED, STACKS
 from gpudebug.store.trace import Trace, map_file
 
@@ -29,6 +33,10 @@ POOL_UPDATES = Schema("pool_updates", pool_id="int64", **POOLS.columns)
 FILES = Schema("files", path="str", filename="str", user="bool")
 
 _CELLS = "cells.json"
+_FOLDED_NOTE = {
+    "kind": "folded",
+    "text": "This recording was folded, so its counts are too low here. Upgrade gpudebug.",
+}
 _UNKNOWN_POOL = dict.fromkeys(("device", "allocator", "memory", "pool"), "unknown")
 
 
@@ -43,10 +51,12 @@ def write_meta(folder: Path, meta: dict[str, Any]) -> None:
         file.write(json.dumps({**meta, "layout": LAYOUT}).encode())
 
 
-def write_cells(folder: Path, cells: dict[str, tuple[str, str]]) -> None:
+def write_cells(
+    folder: Path, cells: dict[str, tuple[str, str]], fits: Callable[[int], bool]
+) -> None:
     """Compiled file name -> (label, source), kept only until the recording finishes."""
-    if cells:
-        (folder / _CELLS).write_text(json.dumps(cells))
+    if cells and fits(len(text := json.dumps(cells))):
+        (folder / _CELLS).write_text(text)
 
 
 def finish(folder: Path, meta: dict[str, Any]) -> None:
@@ -54,19 +64,28 @@ def finish(folder: Path, meta: dict[str, Any]) -> None:
     write_meta(folder, meta)
 
 
-def read(entry: Entry, meta: dict[str, Any] | None = None, *, merged: bool = True) -> Trace:
+def read(entry: Entry, meta: dict[str, Any] | None = None) -> Trace:
     """Reads the folder. `meta` is that of a running session; without it, the stored one is used."""
-    with _damage_reported(entry.path):
-        trace = _read(entry, meta)
-    if merged and "imported_pools" in trace.tables:
-        from gpudebug.store import imported
-
-        trace = imported.merge(trace)
-    if merged and "worker_updates" in trace.tables:
+    trace, late = read_apart(entry, meta)
+    if late.tables:
+        trace = merge_traces([trace, late], [0, 0])
+    if "worker_updates" in trace.tables:
         from gpudebug.store import cluster
 
         trace = cluster.merge(trace)
+    if FOLDS.name in trace.tables:
+        notes = pd.concat([trace.table(NOTES), pd.DataFrame([_FOLDED_NOTE])])
+        trace = replace(trace, tables={**trace.tables, NOTES.name: NOTES.build(notes)})
     return trace
+
+
+def read_apart(entry: Entry, meta: dict[str, Any] | None) -> tuple[Trace, Trace]:
+    """What the recorder wrote, and what was imported. Each grows at its end, until it is folded."""
+    with _damage_reported(entry.path):
+        # Whatever a record refers to was written before it, so read in the opposite order.
+        has_imports = (entry.path / imported.EVENTS_FILE).exists()
+        imports = EventFile(entry, imported.EVENTS_FILE) if has_imports else None
+        return imported.split(_read(entry, meta, EventFile(entry, "events.bin")), imports)
 
 
 @contextmanager
@@ -84,11 +103,8 @@ def _damage_reported(path: Path) -> Iterator[None]:
         raise FormatError(f"The recording in {path} is damaged ({error}).") from error
 
 
-def _read(entry: Entry, meta: dict[str, Any] | None) -> Trace:
-    path = entry.path
-    # Whatever a record refers to was written before it, so read in the opposite order.
-    event_count = recorder_files.count_records(path / "events.bin", recorder_files.EVENT)
-    events = recorder_files.read_events(path / "events.bin", event_count, entry)
+def _read(entry: Entry, meta: dict[str, Any] | None, log: EventFile) -> Trace:
+    path, events = entry.path, log.events()
     reserved = pd.DataFrame(
         recorder_files.read_records(path / "reserved.bin", recorder_files.RESERVED)
     )
@@ -100,7 +116,7 @@ def _read(entry: Entry, meta: dict[str, Any] | None) -> Trace:
     def take_rows(schema: Schema) -> list[dict[str, Any]]:
         file = path / f"{schema.name}{journal.SUFFIX}"
         with _damage_reported(file):
-            return journal.read_rows(file, sizes.pop(file))[1] if file in sizes else []
+            return journal.read_rows(file, sizes.pop(file)) if file in sizes else []
 
     pools: dict[int, dict[str, Any]] = {}
     for update in take_rows(POOL_UPDATES):
@@ -116,14 +132,13 @@ def _read(entry: Entry, meta: dict[str, Any] | None) -> Trace:
         _name_unsaved_cells(path, {filename for filename, _ in codes}, files, sources)
 
     tables: dict[str, Any] = {
-        file.stem: functools.partial(_read_journal, entry, file, size)
-        for file, size in sizes.items()
+        file.stem: functools.partial(_read_journal, log, file, size) for file, size in sizes.items()
     }
     tables[POOLS.name] = POOLS.build(list(pools.values()))
-    tables[LANES.name] = LANES.build(lanes.assign(pool_id=lanes["pool_id"].map(row_of_pool)))
-    tables[RESERVED.name] = RESERVED.build(
-        reserved.assign(pool_id=reserved["pool_id"].map(row_of_pool))
-    )
+    lanes, reserved = (t.assign(pool_id=t["pool_id"].map(row_of_pool)) for t in (lanes, reserved))
+    tables[LANES.name] = LANES.build(lanes)
+    tables[RESERVED.name] = log.renumbered(RESERVED.build(reserved))
+    tables |= log.folded_tables(lanes["pool_id"].to_numpy(), row_of_pool.__getitem__)
     tables[STACKS.name] = STACKS.build(_stacks(frames, codes, files))
     tables[SOURCES.name] = SOURCES.build(sources)
     blobs = {
@@ -134,9 +149,10 @@ def _read(entry: Entry, meta: dict[str, Any] | None) -> Trace:
     return Trace(meta, events, tables, blobs)
 
 
-def _read_journal(keeps_folder: Entry, file: Path, size: int) -> Any:
+def _read_journal(log: EventFile, file: Path, size: int) -> Any:
     with _damage_reported(file):
-        return journal.read_table(file, size)
+        table = journal.read_table(file, size)
+        return table if file.stem in imported.STAGING else log.renumbered(table)
 
 
 def _read_blob(keeps_folder: Entry, file: Path) -> Any:

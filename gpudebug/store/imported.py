@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from gpudebug.store import recorder_files
+from gpudebug.store.event_file import EventFile
 from gpudebug.store.events import COLUMNS, Events
-from gpudebug.store.merge import merge_traces
 from gpudebug.store.schema import Schema
 from gpudebug.store.tables.memory import LANES, OLDER_BLOCKS, POOLS, RESERVED, STACKS
 from gpudebug.store.tables.segments import DEVICE_FREE, SEGMENT_CHANGES
@@ -28,7 +29,10 @@ BATCHES = Schema(
     dropped_events="int64",
     **{table.name: "int64" for table in TABLES},
 )
+STAGING = {BATCHES.name, *(staged.name for staged in STAGED.values())}
 
+EVENTS_FILE = "imported.bin"
+# Where a folder of the first release has the events, as records of EVENT.
 EVENTS_BLOB = "imported_events.log"
 EVENT = np.dtype(
     [
@@ -38,19 +42,14 @@ EVENT = np.dtype(
 )
 
 
-def merge(trace: Trace) -> Trace:
-    """Merges the staged events into the trace, and drops the staging tables."""
-    own, imported = split(trace)
-    return merge_traces([own, imported], [0, 0]) if imported.tables else own
-
-
-def split(trace: Trace) -> tuple[Trace, Trace]:
-    """Separates what the recorder wrote from what was staged. Each only grows at its end."""
-    staging = {BATCHES.name, *(staged.name for staged in STAGED.values())}
+def split(trace: Trace, log: EventFile | None) -> tuple[Trace, Trace]:
+    """Separates what the recorder wrote from what was staged, whose events are in `log`."""
+    if STAGING.isdisjoint(trace.tables):
+        return trace, Trace()
     own = Trace(
         trace.meta,
         trace.events,
-        {name: table for name, table in trace.tables.items() if name not in staging},
+        {name: table for name, table in trace.tables.items() if name not in STAGING},
         {name: blob for name, blob in trace.blobs.items() if name != EVENTS_BLOB},
     )
     batches = trace.table(BATCHES)
@@ -59,14 +58,28 @@ def split(trace: Trace) -> tuple[Trace, Trace]:
         table.name: trace.stored_table(staged.name) or table.build([])
         for table, staged in STAGED.items()
     }
-    present = {"events": len(data) // EVENT.itemsize} | {n: len(t) for n, t in tables.items()}
+    present = {name: len(table) for name, table in tables.items()}
+    present["events"] = log.recorded_count if log else len(data) // EVENT.itemsize
     whole = batches[(batches[list(present)] <= list(present.values())).all(axis=1)]
     if whole.empty:
         return own, Trace()
     lengths = whole.iloc[-1]
-    records = data[: lengths["events"] * EVENT.itemsize].view(EVENT)
+    tables = {name: table[: lengths[name]] for name, table in tables.items()}
     meta = trace.meta | {"dropped_events": int(lengths["dropped_events"])}
-    return own, Trace(meta, events_of(records), {n: t[: lengths[n]] for n, t in tables.items()})
+    if log is None:
+        records = data[: lengths["events"] * EVENT.itemsize].view(EVENT)
+        return own, Trace(meta, events_of(records), tables)
+    tables = {name: log.renumbered(table) for name, table in tables.items()}
+    folded = log.folded_tables(LANES.frame(tables[LANES.name])["pool_id"].to_numpy())
+    return own, Trace(meta, log.events(int(lengths["events"])), tables | folded)
+
+
+def as_recorded(records: NDArray[Any]) -> NDArray[np.uint8]:
+    """Records of EVENT as the bytes that `Recorder.import_events` takes."""
+    recorded = np.zeros(len(records), recorder_files.EVENT)
+    recorded[list(EVENT.names or ())] = records
+    recorded["requested_bytes"], recorded["call_id"] = records["nbytes"], -1
+    return recorded.view(np.uint8)
 
 
 def events_of(records: NDArray[Any]) -> Events:

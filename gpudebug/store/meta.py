@@ -9,6 +9,7 @@ _RULES: _Rule = {
     **dict.fromkeys(["origin", "title", "filename", "status", "write_error", "cell_key"], str),
     **dict.fromkeys(["started_ns", "duration_ns", "clock_start_ns", "dropped_events"], _INT64),
     "ready_ns": _INT64,
+    "spare_disk_bytes": _INT64,
     "timed": bool,
     "error": {"type": str, "message": str, "filename": str, "lineno": _INT64},
     "versions": {...: str},

@@ -1,16 +1,12 @@
-"""Reads the fixed-size records that the C recorder appends (see _recorder_src/events.c)."""
+"""Reads the fixed-size records that the C recorder appends (see capture/_recorder_src/)."""
 
 import bisect
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-from gpudebug.errors import StorageError
-from gpudebug.store.events import COLUMNS, Events
 
 
 def _record(*fields: tuple[str, str]) -> np.dtype[Any]:
@@ -27,26 +23,54 @@ STACK = _record(("caller_id", "i4"), ("code_id", "i4"), ("lineno", "i4"), ("whol
 RESERVED = _record(
     ("seq", "i8"), ("time_ns", "i8"), ("reserved_bytes", "i8"), ("pool_id", "i4"), ("whole", "u1")
 )
-_RECORDS_PER_READ = 1 << 13  # fits the processor's cache
+
+# The parts of a folded file of events, which are written whole.
+FOLD_MARKER = 0xFF
+FOLD_HEADER = _record(
+    *[("covered", "i8"), ("until_ns", "i8")],
+    *[(name, "i4") for name in ("kept_count", "total_count", "level_count", "stretch_bits")],
+    *[("large_bits", "i2"), ("landmark_bits", "i2")],
+    *[("most_in_file", "i4"), ("most_in_memory", "i4"), ("marker", "u1")],
+)
+ORIGIN = _record(("seq", "i8"), ("ordinal", "i8"))
+TOTALS = _record(
+    *[(name, "i8") for name in ("seen", "allocations", "total_bytes")],
+    *[(name, "i8") for name in ("short_lived", "short_lived_bytes", "lifetime_ns", "failures")],
+    *[("pool_id", "i4"), ("stack_id", "i4")],
+)
+LEVEL = _record(
+    *[(name, "i8") for name in ("stretch", "high_bytes", "low_bytes", "end_bytes", "pool_id")]
+)
 
 
-def count_records(path: Path, record: np.dtype[Any]) -> int:
-    """The number of complete records.
+def count_records(descriptor: int, record: np.dtype[Any], offset: int = 0) -> int:
+    """The number of complete records from `offset` on.
 
     The file ends in zeros if it is still being written, or if its writer died.
     """
     assert record.fields
-    marker = max(offset for _, offset, *_ in record.fields.values())
-    with path.open("rb") as file:
+    marker = offset + max(place for _, place, *_ in record.fields.values())
 
-        def is_blank(index: int) -> bool:
-            return os.pread(file.fileno(), 1, index * record.itemsize + marker) in (b"", b"\0")
+    def is_blank(index: int) -> bool:
+        return os.pread(descriptor, 1, index * record.itemsize + marker) in (b"", b"\0")
 
-        return bisect.bisect(range(path.stat().st_size // record.itemsize), False, key=is_blank)
+    most = (os.fstat(descriptor).st_size - offset) // record.itemsize
+    return bisect.bisect(range(most), False, key=is_blank)
+
+
+def read_into(records: NDArray[Any], descriptor: int, offset: int) -> None:
+    rest = records.view(np.uint8).data
+    while rest:
+        if not (count := os.preadv(descriptor, [rest], offset)):
+            raise OSError("it was cut short")
+        rest, offset = rest[count:], offset + count
 
 
 def read_records(path: Path, record: np.dtype[Any]) -> NDArray[Any]:
-    return np.fromfile(path, record, count_records(path, record))
+    with path.open("rb", buffering=0) as file:  # once, as another file may take its place
+        records = np.empty(count_records(file.fileno(), record), record)
+        read_into(records, file.fileno(), 0)
+    return records
 
 
 def read_codes(path: Path) -> list[tuple[str, str]]:
@@ -58,31 +82,3 @@ def read_codes(path: Path) -> list[tuple[str, str]]:
             break
         codes.append((filename[1:], function))
     return codes
-
-
-def read_events(path: Path, length: int, owner: object) -> Events:
-    """`owner` keeps the file from being evicted for as long as the events are in use."""
-
-    def read(
-        names: Sequence[str], start: int, stop: int, _owner: object = owner
-    ) -> list[NDArray[Any]]:
-        # Read, not mapped: mapped pages would count towards the process's memory.
-        count = stop - start
-        columns = [np.empty(count, COLUMNS[name]) for name in names]
-        records = np.empty(min(count, _RECORDS_PER_READ), EVENT)
-        try:
-            with path.open("rb", buffering=0) as file:
-                file.seek(start * EVENT.itemsize)
-                for offset in range(0, count, _RECORDS_PER_READ):
-                    part = records[: count - offset]
-                    if file.readinto(part.view(np.uint8).data) != part.nbytes:
-                        raise OSError("it was cut short")
-                    for name, column in zip(names, columns, strict=True):
-                        column[offset : offset + len(part)] = part[name]
-        except OSError as error:
-            raise StorageError(
-                f"This unsaved recording's log {path} is lost: {error.strerror or error}."
-            ) from error
-        return columns
-
-    return Events(length, lambda name, start, stop: read([name], start, stop)[0], read)

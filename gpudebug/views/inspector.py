@@ -44,6 +44,9 @@ class Inspector:
                 f"{format_bytes(sizes.sum())} {verb} in {format_count(len(sizes), 'block')}"
                 for sizes, verb in ((made, "allocated"), (freed, "freed"))
             ]
+        first_seq = picked.seq if isinstance(picked, Moment) else picked.first
+        if chart.folded and first_seq < np.searchsorted(chart.book.time_ns, chart.folded.until_ns):
+            notes.append("without folded blocks")
         self.notes = notes
 
     def select(self, block_id: int) -> None:

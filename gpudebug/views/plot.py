@@ -17,7 +17,7 @@ from gpudebug.analysis.timeline.chart import Axis, Chart
 from gpudebug.analysis.timeline.marks import Marks
 from gpudebug.analysis.timeline.scopes import find_scope
 from gpudebug.store.trace import Trace
-from gpudebug.units import format_bytes, parse_bytes
+from gpudebug.units import format_bytes, format_duration, parse_bytes
 from gpudebug.views.palette import band_colour
 from gpudebug.views.titles import scope_titles
 
@@ -122,6 +122,9 @@ def draw(
         legend.append(
             (line, "reserved" if in_scale else f"reserved: {format_bytes(most_reserved)}")
         )
+    if chart.folded and axis.name == "time":
+        strip = ax.axvspan(x0 / x_scale, chart.folded.until_ns / x_scale, 0.98, 1, color="0.6")
+        legend.append((strip, f"folded: highs per {format_duration(chart.folded.stretch_ns)}"))
     if failures := Marks(chart, axis).failures(x0, x1, MAX_FAILURES):
         at = [mark.x / x_scale for mark in failures]
         style = {"color": _FAILURE_COLOUR, "transform": ax.get_xaxis_transform()}
@@ -138,7 +141,8 @@ def draw(
     if axis.name == "event":
         ax.xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
         ax.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    ax.set_xlabel("event" if axis.name == "event" else f"time ({time_unit})", fontsize=9)
+    event_label = "event, of those not folded" if chart.folded else "event"
+    ax.set_xlabel(f"time ({time_unit})" if axis.name == "time" else event_label, fontsize=9)
     ax.set_ylabel(f"live ({byte_unit})", fontsize=9)
     title = scope_titles(chart.trace)[chart.scope.label]
     ax.set_title(title, loc="left", fontsize=10, parse_math=False)

@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gpudebug.analysis.memory.folded import folded_event_count
 from gpudebug.analysis.timeline.bands import stackings, stream_name
 from gpudebug.analysis.timeline.chart import Axis, Chart
 from gpudebug.analysis.timeline.marks import Mark, Marks
 from gpudebug.analysis.timeline.selection import NEVER, Blocks, in_view
 from gpudebug.store.tables.memory import LANES
+from gpudebug.units import format_duration
 from gpudebug.views.listing import listing
 from gpudebug.views.palette import band_colour
 from gpudebug.views.titles import scope_titles, worker_name
@@ -50,7 +52,7 @@ class Scene:
             "look": self._look,
             "overview": self.frame(*self.axis.extent, overview_columns),
             "running": trace.meta.get("status") == "running",
-            "events": len(trace.events),
+            "events": len(trace.events) + folded_event_count(trace),
             "extent": list(self.axis.extent),
             # Choices are pairs of a value and its label. Values are text: streams have 64 bits.
             "choices": {
@@ -66,7 +68,7 @@ class Scene:
                     "label": band.label,
                     "kind": band.kind,
                     "key": band.key,
-                    "rank": {"older": -1, "other": len(chart.keys.labels)}.get(band.kind, band.key),
+                    "rank": {"older": -1, "key": band.key}.get(band.kind, len(chart.keys.labels)),
                     "colour": band_colour(band),
                 }
                 for band in chart.bands
@@ -76,6 +78,7 @@ class Scene:
                 "x": float(self.axis.of_events(np.array([peak_seq]))[0]),
                 "bytes": chart.peak_bytes,
             },
+            "folded": folded_caption(chart),
             "baseline_bytes": chart.baseline_bytes,
             "squeezed": chart.mostly_baseline,
             "workers": self._workers(),
@@ -121,7 +124,8 @@ class Scene:
 
     def _bars_in_view(self, x0: float, x1: float) -> dict[str, bytes] | None:
         first, stop = self.axis.edges(x0, x1, 1).tolist()
-        if stop - first > MAX_EVENTS_FOR_BARS:
+        folded = self.chart.folded and self.axis.name == "time" and x0 <= self.chart.folded.until_ns
+        if folded or stop - first > MAX_EVENTS_FOR_BARS:
             return None
         allocations = first + np.flatnonzero(self.chart.book.delta_bytes[first:stop] > 0)
         if (self.chart.band_of(allocations) >= 0).sum() > MAX_BARS:
@@ -149,6 +153,16 @@ class Scene:
         highs = self.chart.worker_highs(self.axis, x0, x1, columns)
         top = max(1, *(worker.peak_bytes for worker in workers))
         return packed(np.clip(np.ceil(highs / top * 255), 0, 255), "u1")
+
+
+def folded_caption(chart: Chart) -> str:
+    if not chart.folded:
+        return ""
+    until, stretch = map(format_duration, (chart.folded.until_ns, chart.folded.stretch_ns))
+    return (
+        f"The first {until} are folded. There the time axis shows the highest point of every "
+        f"{stretch}; lists, filters, sums, own peaks and the event axis have only the kept blocks."
+    )
 
 
 def packed(values: ArrayLike, kind: str) -> bytes:

@@ -12,6 +12,7 @@ import pandas as pd
 import traitlets
 
 from gpudebug.analysis.memory.blocks import blocks_table
+from gpudebug.analysis.memory.folded import folded_event_count
 from gpudebug.analysis.memory.lines import lines
 from gpudebug.analysis.timeline.bands import Band, Filters
 from gpudebug.analysis.timeline.chart import Axis, Chart
@@ -68,6 +69,8 @@ class Timeline(anywidget.AnyWidget):  # type: ignore[misc]
 
     def refresh(self, trace: Trace) -> None:
         with self._lock:
+            if folded_event_count(trace) != folded_event_count(self._trace):
+                self._picked = self._inspector = None  # a fold renumbers the events
             self._trace = trace
             self._rebuild()
 

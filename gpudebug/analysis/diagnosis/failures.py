@@ -16,6 +16,7 @@ from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.lines import lines
 from gpudebug.store.events import Action
 from gpudebug.store.tables.diagnosis import HOLDERS, POOL_STATES
+from gpudebug.store.tables.folded import FOLDED_TOTALS
 from gpudebug.store.tables.memory import LANES, POOLS, RESERVED
 from gpudebug.store.tables.segments import DEVICE_FREE, SEGMENT_CHANGES
 from gpudebug.store.trace import Trace
@@ -161,7 +162,7 @@ def _examine(trace: Trace, seqs: Any, seq: int, fatal: bool) -> Failure:
         filename=line["filename"],
         lineno=int(line["lineno"]),
         fatal=fatal,
-        count=int(own_lanes[book.lane_id[seqs]].sum()),
+        count=int(own_lanes[book.lane_id[seqs]].sum()) + _folded_failures(trace, pool_id),
         retried=largest_since >= max(requested, 1),
         live_bytes=live,
         peak_bytes=peak,
@@ -178,6 +179,11 @@ def _examine(trace: Trace, seqs: Any, seq: int, fatal: bool) -> Failure:
     if len(noted):
         free_bytes = int(noted["free_bytes"].iloc[0])
     return replace(failure, pool=pool, free_bytes=free_bytes)
+
+
+def _folded_failures(trace: Trace, pool_id: int) -> int:
+    totals = trace.table(FOLDED_TOTALS)
+    return int(totals["failures"][totals["pool_id"] == pool_id].sum())
 
 
 def _levels(trace: Trace, own_lanes: Any, start_bytes: int, seq: int) -> tuple[int, int, int]:

@@ -6,6 +6,7 @@ import re
 import textwrap
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,9 +25,12 @@ from gpudebug.analysis.diagnosis.holders import (
 )
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.blocks import allocation_seqs
+from gpudebug.analysis.memory.folded import folded_event_count
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.lines import OLDER, lines, source_texts, stack
+from gpudebug.store.events import Action
 from gpudebug.store.tables.diagnosis import HOLDERS, OUTER_LINES
+from gpudebug.store.tables.folded import FOLDED_RUNS
 from gpudebug.store.tables.memory import POOLS
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_count
@@ -54,6 +58,21 @@ class Growth:
     blocks: int
 
 
+@dataclass(frozen=True)
+class Floors:
+    """A line's floor after each of its allocations: the least that is live from then on.
+
+    Temporaries do not raise it, and a cache that fills up, a window that slides or a list that is
+    emptied each epoch stops raising it.
+    """
+
+    nbytes: NDArray[np.int64]
+    first_bytes: int
+    places: NDArray[np.int64]  # among all `count` allocations, of which some may be folded
+    count: int
+    middle_bytes: int  # halfway through those
+
+
 def findings(trace: Trace) -> list[Finding]:
     loops = growing_lines(trace)
     if not loops and HOLDERS.name not in trace.tables:
@@ -66,7 +85,7 @@ def growing_lines(trace: Trace) -> list[Growth]:
     book, seqs = ledger(trace), allocation_seqs(trace)
     left = seqs[book.partner[seqs] < 0]
     left_bytes = book.delta_bytes[left]
-    if len(seqs) < MIN_PASSES or left_bytes.sum() < MIN_BYTES:
+    if len(seqs) + folded_event_count(trace) // 2 < MIN_PASSES or left_bytes.sum() < MIN_BYTES:
         return []
     line_count = len(lines(trace).table)
     keys = book.pool_of_lane[book.lane_id[left]].astype(np.int64) * line_count + book.line_id[left]
@@ -86,8 +105,10 @@ def growing_lines(trace: Trace) -> list[Growth]:
             continue
         own = np.flatnonzero(book.line_id == line_id)
         own = own[book.pool_of_lane[book.lane_id[own]] == pool_id]
-        nbytes = _steady_rise(book.delta_bytes[own], trace.meta.get("status") != "ok")
-        last_stack = int(trace.events.take("stack_id", left[key_of == at][-1:])[0])
+        stacks = trace.events.take("stack_id", left[key_of == at])
+        floors = _floors(trace, own, pool_id, stacks)
+        nbytes = _steady_rise(floors, trace.meta.get("status") != "ok")
+        last_stack = int(stacks[-1])
         if nbytes >= enough and _in_a_loop(trace, last_stack):
             pool = trace.table(POOLS).iloc[pool_id]
             where = (pool["worker"], pool["device"], line_id)
@@ -95,24 +116,44 @@ def growing_lines(trace: Trace) -> list[Growth]:
     return found[:MAX_LINES]
 
 
-def _steady_rise(changes: NDArray[np.int64], cut_short: bool) -> int:
-    """How far a line's floor rose; 0 unless it did so often, and from its first pass to its last.
-
-    The floor is the least that is live from then on. Temporaries do not raise it, and a cache
-    that fills up, a window that slides or a list that is emptied each epoch stops raising it.
-    """
-    floor = np.minimum.accumulate(np.cumsum(changes)[::-1])[::-1]
+def _floors(trace: Trace, own: NDArray[np.intp], pool_id: int, live_stacks: NDArray[Any]) -> Floors:
+    """`own` are a line's events, and `live_stacks` those of the blocks that it left alive."""
+    book, runs = ledger(trace), trace.table(FOLDED_RUNS)
+    runs = runs[(runs["pool_id"] == pool_id) & runs["stack_id"].isin(live_stacks)]
+    if len(runs):  # only these stacks tell where their folded allocations lay
+        origin = np.where(book.action[own] == Action.FREE, book.partner[own], own)
+        own = own[np.isin(trace.events.take("stack_id", origin), live_stacks)]
+    changes = book.delta_bytes[own]
     made = np.flatnonzero(changes > 0)
-    floors = floor[np.append(made[1:] - 1, len(changes) - 1)]  # just before the next allocation
-    rises = np.flatnonzero(np.diff(floors, prepend=min(floor[0], 0)) > 0)
+    folded = np.append(0, runs["allocations"].cumsum())
+    places = np.arange(len(made)) + folded[np.searchsorted(runs["seq"], own[made], "right")]
+    count = len(made) + int(folded[-1])
+    if len(runs) and len(live_stacks) < MIN_PASSES:
+        # One block that replaces itself: those that were kept are samples of its size.
+        sizes = _least_from_then_on(changes[made])
+        middle = sizes[min(int(np.searchsorted(places, count // 2)), len(made) - 1)]
+        return Floors(sizes, 0, np.arange(len(made)), len(made), middle)
+    floor = _least_from_then_on(np.cumsum(changes))
+    nbytes = floor[np.append(made[1:] - 1, len(changes) - 1)]
+    middle = nbytes[max(np.searchsorted(places, (count - 1) // 2, "right") - 1, 0)]
+    return Floors(nbytes, min(floor[0], 0), places, count, middle)
+
+
+def _least_from_then_on(levels: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.minimum.accumulate(levels[::-1])[::-1]
+
+
+def _steady_rise(floors: Floors, cut_short: bool) -> int:
+    """How far the floor rose; 0 unless it did so often, and from the first pass to the last."""
+    rises = floors.places[np.diff(floors.nbytes, prepend=floors.first_bytes) > 0]
     if len(rises) < MIN_PASSES:
         return 0
-    gaps = np.diff(rises)
+    gaps, last_bytes = np.diff(rises), int(floors.nbytes[-1])
     usual = np.quantile(gaps, 0.9)  # allocations in a pass
-    to_the_end = len(made) - 1 - rises[-1] < usual * (2 if cut_short else 1)
+    to_the_end = floors.count - 1 - rises[-1] < usual * (2 if cut_short else 1)
     throughout = max(rises[0], gaps.max()) <= 3 * usual
-    keeps_pace = floors[-1] - floors[(len(floors) - 1) // 2] >= floors[-1] / 4
-    return int(floors[-1]) if to_the_end and throughout and keeps_pace else 0
+    keeps_pace = last_bytes - floors.middle_bytes >= last_bytes / 4
+    return last_bytes if to_the_end and throughout and keeps_pace else 0
 
 
 def _in_a_loop(trace: Trace, stack_id: int) -> bool:

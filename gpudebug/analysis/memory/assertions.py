@@ -4,6 +4,7 @@ import pandas as pd
 
 from gpudebug.analysis.diagnosis.holders import records
 from gpudebug.analysis.memory.blocks import allocation_seqs
+from gpudebug.analysis.memory.folded import inexact_devices
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.lines import lines
 from gpudebug.analysis.memory.untraced import NEW_CONTEXT_BYTES, Untraced, untraced
@@ -38,6 +39,8 @@ def assert_peak_below(trace: Trace, /, limit: int | str, **space: str) -> None:
                 f"The peak on {name} was {_exactly(peak)}, not below {_exactly(limit_bytes)}.\n"
                 + _by_line(trace, rows.rename(columns={"peak_bytes": "nbytes"}), "At peak")
             )
+    if "allocator" not in space and not problems:
+        problems += _unproved_sums(trace, limit_bytes, space)
     for grown in _untraced(trace, space):
         peak = int(used.groups.loc[_matches(used.groups, _space_of(grown)), "peak_bytes"].sum())
         if peak < limit_bytes <= peak + grown.peak_bytes:
@@ -72,6 +75,18 @@ def assert_no_leaks(trace: Trace, /, tolerance: int | str = 0, **space: str) -> 
         rows = blocks.groupby("line_id", as_index=False)[["nbytes"]].sum()
         parts += [f"{space_name(blocks.iloc[0])}:", _by_line(trace, rows, "Still live")]
     raise AssertionError("\n".join(parts + unseen))
+
+
+def _unproved_sums(trace: Trace, limit_bytes: int, space: dict[str, str]) -> list[str]:
+    """Where folding lost a device's joint peak, its allocators' peaks added up must do."""
+    spaces = usage(trace).groups.merge(inexact_devices(trace))
+    sums = spaces[_matches(spaces, space)].groupby(["worker", "device"])["peak_bytes"].sum()
+    return [
+        f"The peak on {f'{row.worker} {row.device}'.strip()} cannot be shown to be below "
+        f"{_exactly(limit_bytes)}. The recording was folded, and its allocators' peaks add up to "
+        f"{_exactly(row.peak_bytes)}. Check each allocator, or raise --max-disk-bytes."
+        for row in records(sums[sums >= limit_bytes].reset_index())
+    ]
 
 
 def _untraced(trace: Trace, space: dict[str, str]) -> list[Untraced]:

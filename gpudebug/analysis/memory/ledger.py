@@ -43,18 +43,18 @@ def ledger(trace: Trace) -> Ledger:
 
 def build_ledger(trace: Trace) -> Ledger:
     events, pools, stacks = trace.events, trace.table(POOLS), trace.table(STACKS)
-    pool_ids = _checked(trace.table(LANES)["pool_id"].to_numpy(), 0, len(pools), "pool")
+    pool_ids = checked_ids(trace.table(LANES)["pool_id"].to_numpy(), 0, len(pools), "pool")
     pool_of_lane = pool_ids.astype(np.int32)
     time_ns, action, lane_id, address, delta_bytes, stack_id = events.read_whole(
         "time_ns", "action", "lane_id", "address", "nbytes", "stack_id"
     )
-    action = _checked(action, min(Action), max(Action) + 1, "action")
-    lane_id = _checked(lane_id, 0, len(pool_of_lane), "lane")
+    action = checked_ids(action, min(Action), max(Action) + 1, "action")
+    lane_id = checked_ids(lane_id, 0, len(pool_of_lane), "lane")
     partner = np.empty(len(events), np.int32)
     _ledger.pair(action, lane_id, pool_of_lane, address, partner)
     del address
 
-    line_id = lines(trace).of_stack[_checked(stack_id, -1, len(stacks), "stack")]
+    line_id = lines(trace).of_stack[checked_ids(stack_id, -1, len(stacks), "stack")]
     del stack_id
     unpaired = np.flatnonzero((partner < 0) & (action == Action.FREE))
     older = _older_blocks(trace, unpaired, lane_id[unpaired], delta_bytes[unpaired], pool_of_lane)
@@ -88,8 +88,8 @@ def _older_blocks(
     ).assign(pool_id=pool_of_lane[lane_id], stack_id=-1)
     listed = trace.table(OLDER_BLOCKS)
     if len(listed):
-        lanes = _checked(listed["lane_id"].to_numpy(), 0, len(pool_of_lane), "lane")
-        _checked(listed["stack_id"].to_numpy(), -1, len(trace.table(STACKS)), "stack")
+        lanes = checked_ids(listed["lane_id"].to_numpy(), 0, len(pool_of_lane), "lane")
+        checked_ids(listed["stack_id"].to_numpy(), -1, len(trace.table(STACKS)), "stack")
         key = ["pool_id", "address"]
         listed = listed.assign(pool_id=pool_of_lane[lanes], free_seq=-1).drop_duplicates(key)
         row = pd.MultiIndex.from_frame(listed[key]).get_indexer(
@@ -103,7 +103,7 @@ def _older_blocks(
     return freed.assign(line_id=np.where(stack_id < 0, OLDER, lines(trace).of_stack[stack_id]))
 
 
-def _checked(ids: NDArray[Any], low: int, high: int, what: str) -> NDArray[Any]:
+def checked_ids(ids: NDArray[Any], low: int, high: int, what: str) -> NDArray[Any]:
     """Validates ids from a loaded file, because the C code uses them as indices."""
     if len(ids) and not (low <= ids.min() and ids.max() < high):
         raise FormatError(f"The recording is damaged: it refers to an unknown {what}.")

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.usage import usage
-from gpudebug.store.tables.memory import PROCESS_GROWTH, RESERVED
+from gpudebug.store.tables.folded import FOLDS
+from gpudebug.store.tables.memory import POOLS, PROCESS_GROWTH, RESERVED
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes
 
@@ -62,9 +64,13 @@ def _untraced(trace: Trace, row: Any) -> Untraced:
         end = _beyond(row.mapped_bytes - taken, GPU_NOISE_BYTES + context)
         return Untraced(row.worker, row.device, end, end, row.all_processes, row.new_context)
 
-    own = context
+    folds = trace.table(FOLDS)
+    folds = folds[folds["pool_id"].isin(np.flatnonzero(trace.table(POOLS)["worker"] == row.worker))]
+    own = context + folds["work_bytes"].to_numpy().max(initial=0)
     if "execution_count" in trace.meta:
-        own += LIVE_VIEW_BYTES_PER_EVENT * len(trace.events)
+        own += LIVE_VIEW_BYTES_PER_EVENT * folds["most_events"].to_numpy().max(
+            initial=len(trace.events)
+        )
     in_malloc = pools[(pools["memory"] == "host") & row.counts_malloc]
     allocated = row.allocated_bytes - (in_malloc["end_bytes"] - in_malloc["start_bytes"]).sum()
     # Pinned and managed memory is resident on the host, and on some machines a GPU's own is too.

@@ -7,6 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from gpudebug.analysis.memory import _ledger
+from gpudebug.analysis.memory.folded import folded_totals
 from gpudebug.analysis.memory.ledger import build_ledger, ledger
 from gpudebug.analysis.memory.lines import OLDER, attribute_lines, lines
 from gpudebug.errors import UsageError
@@ -96,6 +97,9 @@ def _add_up(trace: Trace, key: list[str]) -> Usage:
     totals[:, 0], totals[:, 1], totals[:, 2] = start_bytes, start_bytes, -1
     events = (book.action, book.lane_id, group_of_pool[book.pool_of_lane], book.delta_bytes)
     _ledger.total_groups(*events, totals)
+    folded = folded_totals(trace)
+    folded_group = group_of_pool[folded["pool_id"]]
+    np.add.at(totals[:, 3:], folded_group, folded[_GROUP_TOTALS[3:]].to_numpy())
     counts = pd.DataFrame(totals, columns=_GROUP_TOTALS).rename(columns={"live_bytes": "end_bytes"})
 
     line_count = len(lines(trace).table)
@@ -108,6 +112,8 @@ def _add_up(trace: Trace, key: list[str]) -> Usage:
         np.add.at(live, (group_of_pool[placed["pool_id"]], line_id), nbytes)
     arrays = (*events, book.time_ns, book.partner, book.line_id, totals, per_line)
     _ledger.total_lines(arrays, line_count, SHORT_LIFE_NS)
+    folded_by_line = folded.reindex(columns=_LINE_TOTALS, fill_value=0).to_numpy(np.int64)
+    np.add.at(per_line, (folded_group, folded["line_id"].to_numpy()), folded_by_line)
     group_ids, line_ids = np.nonzero(per_line.any(axis=2))
     line_rows = pd.DataFrame(per_line[group_ids, line_ids], columns=_LINE_TOTALS)
 
@@ -135,6 +141,7 @@ def _pools_in_use(trace: Trace) -> pd.DataFrame:
     in_use |= pools["unattributed_bytes"].fillna(0).to_numpy(np.int64) != 0
     in_use |= pools.index.isin(reserved["pool_id"][reserved["reserved_bytes"] > 0])
     in_use |= pools.index.isin(book.older["pool_id"])
+    in_use |= pools.index.isin(folded_totals(trace)["pool_id"])
     order = ["on_host", "worker", "digits", "device", "not_on_device"]
     used: pd.DataFrame = pools[in_use]
     return used.sort_values(order, kind="stable")

@@ -46,7 +46,7 @@ class Band:
     """One coloured layer of the stacked chart."""
 
     label: str
-    kind: str  # "older", "key" or "other"
+    kind: str  # "older", "key", "other" or "folded"
     key: int = -1
     colour: int = -1  # a place in the palette
 

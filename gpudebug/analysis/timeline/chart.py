@@ -14,6 +14,7 @@ from gpudebug.analysis.timeline import bands, curve
 from gpudebug.analysis.timeline.bands import Band, Filters
 from gpudebug.analysis.timeline.curve import Banding, Curve, Ints
 from gpudebug.analysis.timeline.scopes import Scope, worker_scopes
+from gpudebug.analysis.timeline.stretches import Stretches, folded_stretches
 from gpudebug.errors import UsageError
 from gpudebug.store.trace import Trace
 
@@ -97,6 +98,9 @@ class Chart:
         self.totals = curve.totals(self.book, self.keys.banding)
         self.bands, self.banding = bands.choose(self.keys, self.totals, always, earlier)
         self.curve = Curve(self.book, self.banding)
+        self.folded = folded_stretches(trace, scope, self.curve, self.filters == Filters())
+        if self.folded and self.folded.missing_bytes.any():
+            self.bands.append(Band("(folded blocks)", "folded"))
         self.workers = worker_scopes(trace, scope)
 
     @property
@@ -126,6 +130,33 @@ class Chart:
 
     def steps(self, axis: Axis, x0: float, x1: float, columns: int) -> Steps:
         """At most `columns + 2` steps, among them the highest state of every column."""
+        folded = self.folded
+        if not folded or axis.name != "time" or x0 > folded.until_ns:
+            return self._event_steps(axis, x0, x1, columns)
+        if x1 <= folded.until_ns:
+            return self._folded_steps(folded, x0, x1, columns)
+        share = int(columns * (folded.until_ns - x0) / (x1 - x0))
+        early = self._folded_steps(folded, x0, folded.until_ns, max(share, 1))
+        late = self._event_steps(axis, folded.until_ns + 1, x1, max(columns - share, 1))
+        x, seq, band_bytes, low_bytes = (
+            np.concatenate([getattr(part, name) for part in (early, late)])
+            for name in ("x", "seq", "band_bytes", "low_bytes")
+        )
+        return Steps(x, seq, band_bytes, low_bytes, exact=False)
+
+    def _folded_steps(self, folded: Stretches, x0: float, x1: float, columns: int) -> Steps:
+        firsts, highest, low_bytes = folded.in_columns(x0, x1, columns)
+        x = np.append(x0, folded.start_ns[firsts[1:]]).astype(np.float64)
+        band_bytes = self._band_bytes(folded.seq[highest])
+        band_bytes[:, -1] += folded.missing_bytes[highest]
+        return Steps(x, folded.seq[highest], band_bytes, low_bytes, exact=False)
+
+    def _band_bytes(self, seq: Ints) -> Ints:
+        """What the kept blocks hold after these events. The band of folded blocks stays empty."""
+        kept = self.curve.after(seq)
+        return np.pad(kept, [(0, 0), (0, len(self.bands) - kept.shape[1])])
+
+    def _event_steps(self, axis: Axis, x0: float, x1: float, columns: int) -> Steps:
         edges = axis.edges(x0, x1, columns)
         exact = bool(edges[-1] - edges[0] <= columns)
         if exact:
@@ -138,7 +169,7 @@ class Chart:
         order = np.argsort(seq, kind="stable")
         low = np.full(len(seq), np.iinfo(np.int64).max)
         low[1 : 1 + busy.sum()] = found.low_bytes[busy]
-        seq, band_bytes = seq[order], self.curve.after(seq[order])
+        seq, band_bytes = seq[order], self._band_bytes(seq[order])
         x = np.maximum(axis.of_events(seq), x0)
         x[0] = x0
         return Steps(x, seq, band_bytes, np.minimum(low[order], band_bytes.sum(axis=1)), exact)

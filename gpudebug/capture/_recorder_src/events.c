@@ -1,4 +1,4 @@
-/* Appends records. gpudebug/store/logs.py reads the same layouts. No Python code runs here. */
+/* Appends records. gpudebug/store/recorder_files.py reads the same layouts. No Python code runs here. */
 
 #include "recorder.h"
 
@@ -7,24 +7,10 @@
 #include <time.h>
 
 typedef struct {
-    int64_t time_ns;
-    uint64_t address;
-    int64_t nbytes, requested_bytes;
-    int32_t lane_id, stack_id, call_id;
-    uint8_t action;
-} EventRecord;
-
-typedef struct {
     uint64_t stream;
     int32_t pool_id, thread;
     uint8_t whole;
 } LaneRecord;
-
-typedef struct {
-    int64_t seq, time_ns, reserved_bytes;
-    int32_t pool_id;
-    uint8_t whole;
-} ReservedRecord;
 
 int64_t monotonic_ns(void) {
     struct timespec now;
@@ -33,10 +19,10 @@ int64_t monotonic_ns(void) {
 }
 
 /* The first failure stops every log, so that what was written stays consistent. */
-void *reserve(Recorder *recorder, int log, size_t size) {
+void *reserve(Recorder *recorder, MappedLog *log, size_t size) {
     if (recorder->error) return NULL;
-    void *record = mapped_log_reserve(&recorder->logs[log], size);
-    if (!record) recorder->error = recorder->logs[log].error;
+    void *record = mapped_log_reserve(log, size);
+    if (!record) recorder->error = log->error;
     return record;
 }
 
@@ -49,17 +35,33 @@ void remember(IntMap *map, uint64_t a, uint64_t b, int64_t value) {
     }
 }
 
-static int32_t lane_id_of(Recorder *recorder, const Event *event, int32_t thread) {
-    uint64_t key = (uint64_t)event->pool_id << 32 | (uint32_t)thread;
-    int32_t id = (int32_t)int_map_get(&recorder->lane_ids, event->stream, key);
-    if (id >= 0) return id;
-    LaneRecord *lane = reserve(recorder, LANES_LOG, sizeof *lane);
+static int32_t add_lane(Recorder *recorder, int32_t pool_id, uint64_t stream, int32_t thread) {
+    LaneRecord *lane = reserve(recorder, &recorder->logs[LANES_LOG], sizeof *lane);
     if (!lane) return -1;
-    *lane = (LaneRecord){event->stream, event->pool_id, thread, 0};
+    *lane = (LaneRecord){stream, pool_id, thread, 0};
     mapped_log_publish(&lane->whole, 1);
-    id = (int32_t)recorder->lane_ids.count;
-    remember(&recorder->lane_ids, event->stream, key, id);
+    int32_t id = (int32_t)recorder->lane_ids.count;
+    remember(&recorder->lane_ids, stream, (uint64_t)pool_id << 32 | (uint32_t)thread, id);
+    remember(&recorder->events.pool_of_lane, id, 0, (uint32_t)pool_id);
     return id;
+}
+
+/* Code that keeps making threads or streams gets, in the end, one lane for all new ones. */
+static int32_t lane_id_of(Recorder *recorder, int32_t pool_id, uint64_t stream, int32_t thread) {
+    int64_t id = int_map_get(&recorder->lane_ids, stream, (uint64_t)pool_id << 32 | (uint32_t)thread);
+    if (id >= 0) return (int32_t)id;
+    if (!thread || (int64_t)recorder->logs[LANES_LOG].length < recorder->budget.bound / 256) {
+        return add_lane(recorder, pool_id, stream, thread);
+    }
+    recorder->merged_lanes = 1;
+    return lane_id_of(recorder, pool_id, 0, 0);
+}
+
+static void note_failure(Recorder *recorder, int32_t pool_id) {
+    if (int_map_get(&recorder->failure_seqs, pool_id, FIRST_FAILURE) < 0) {
+        remember(&recorder->failure_seqs, pool_id, FIRST_FAILURE, recorder->event_count);
+    }
+    remember(&recorder->failure_seqs, pool_id, LAST_FAILURE, recorder->event_count);
 }
 
 static void write_rmm_row(const Sink *sink, const Event *event, int32_t thread) {
@@ -82,9 +84,11 @@ void record_event(Recorder *recorder, const Event *event) {
         write_rmm_row(&recorder->sinks[i], event, thread->thread_id);
     }
     int32_t stack_id = event->action == ACTION_FREE ? -1 : current_stack_id(recorder);
-    int32_t lane_id = lane_id_of(recorder, event, thread->thread_id);
-    if (recorder->event_count == INT32_MAX) recorder->error = EFBIG;
-    EventRecord *record = reserve(recorder, EVENTS_LOG, sizeof *record);
+    int32_t lane_id = lane_id_of(recorder, event->pool_id, event->stream, thread->thread_id);
+    if (event->action == ACTION_FAILURE) note_failure(recorder, event->pool_id);
+    EventLog *log = &recorder->events;
+    if (log->file.length >= log->check_length && !recorder->error) event_log_make_room(log);
+    EventRecord *record = reserve(recorder, &log->file, sizeof *record);
     if (!record) {
         recorder->dropped++;
         return;
@@ -104,15 +108,4 @@ void record_unless_muted(Recorder *recorder, const Event *event) {
     } else if (event->action == ACTION_ALLOCATE && recorder->open) {
         remember(muted, event->address, event->pool_id, 0);
     }
-}
-
-/* Writes only changes. */
-void record_reserved(Recorder *recorder, int32_t pool_id, int64_t nbytes) {
-    if (!recorder->open || int_map_get(&recorder->reserved_bytes, pool_id, 0) == nbytes) return;
-    ReservedRecord *record = reserve(recorder, RESERVED_LOG, sizeof *record);
-    if (!record) return;
-    int64_t time_ns = monotonic_ns() - recorder->origin_ns;
-    *record = (ReservedRecord){recorder->event_count, time_ns, nbytes, pool_id, 0};
-    mapped_log_publish(&record->whole, 1);
-    remember(&recorder->reserved_bytes, pool_id, 0, nbytes);
 }

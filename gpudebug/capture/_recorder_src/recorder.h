@@ -3,12 +3,11 @@
 
 #include <Python.h>
 
-#include "actions.h"
-#include "int_map.h"
-#include "mapped_log.h"
+#include "event_log.h"
 
 enum { MAX_STACK_DEPTH = 256 };
-enum { EVENTS_LOG, LANES_LOG, STACKS_LOG, CODES_LOG, RESERVED_LOG, LOG_COUNT };
+enum { LANES_LOG, STACKS_LOG, CODES_LOG, RESERVED_LOG, LOG_COUNT };
+enum { FIRST_FAILURE, LAST_FAILURE };
 
 typedef struct {
     int fd;
@@ -20,8 +19,14 @@ typedef struct {
     PyObject_HEAD
     int open, error;
     long long origin_ns, event_count, dropped;
+    char *folder;
+    DiskBudget budget;
+    EventLog events, imported; /* the second is opened when it is first used */
     MappedLog logs[LOG_COUNT];
     IntMap lane_ids, reserved_bytes;
+    IntMap failure_seqs;    /* by pool, and FIRST_FAILURE or LAST_FAILURE */
+    int64_t thinned_length; /* of the log of reserved bytes, when it was last thinned */
+    char thinned_reserved, merged_lanes, shortened_stacks, lost_frames; /* to stay within the bound */
     IntMap muted_blocks; /* of record_unless_muted; NumPy's and CuPy's hooks keep their own */
     Sink *sinks;
     int sink_count;
@@ -63,13 +68,21 @@ static inline Recorder *open_recorder(Py_ssize_t index) {
 
 /* _recorder.c */
 void call_observer(PyObject *function, PyObject *args);
+char *log_path(const Recorder *recorder, const char *name);
+int open_event_log(Recorder *recorder, EventLog *log, const char *name);
 
 /* events.c */
 int64_t monotonic_ns(void);
-void *reserve(Recorder *recorder, int log, size_t size);
+void *reserve(Recorder *recorder, MappedLog *log, size_t size);
 void remember(IntMap *map, uint64_t a, uint64_t b, int64_t value);
 void record_event(Recorder *recorder, const Event *event);
 void record_unless_muted(Recorder *recorder, const Event *event);
+
+/* imported.c */
+PyObject *import_events(Recorder *recorder, PyObject *args);
+PyObject *fold_imported(Recorder *recorder, PyObject *unused);
+
+/* reserved.c */
 void record_reserved(Recorder *recorder, int32_t pool_id, int64_t nbytes);
 
 /* stacks.c */

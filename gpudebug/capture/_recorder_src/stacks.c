@@ -35,7 +35,7 @@ static int write_code(Recorder *recorder, PyCodeObject *code) {
     if (file && name && PyList_Append(recorder->codes, (PyObject *)code) == 0) {
         size_t file_size = strlen(PyBytes_AS_STRING(file)) + 1;
         size_t name_size = strlen(PyBytes_AS_STRING(name)) + 1;
-        if ((record = reserve(recorder, CODES_LOG, 1 + file_size + name_size))) {
+        if ((record = reserve(recorder, &recorder->logs[CODES_LOG], 1 + file_size + name_size))) {
             memcpy(record + 1, PyBytes_AS_STRING(file), file_size);
             memcpy(record + 1 + file_size, PyBytes_AS_STRING(name), name_size);
             mapped_log_publish(record, 1);
@@ -60,12 +60,39 @@ static int32_t code_id_of(Recorder *recorder, PyCodeObject *code) {
     return id;
 }
 
+/* How many times the stacks have filled their share of the bound. */
+static int64_t shares_used(const Recorder *recorder) {
+    int64_t bound = recorder->budget.bound, least = bound / 16 < 4 << 20 ? bound / 16 : 4 << 20;
+    int64_t share = bound / 256 > least ? bound / 256 : least;
+    return (recorder->logs[STACKS_LOG].length + recorder->logs[CODES_LOG].length) / (share + 1);
+}
+
+/* Recursion and eval() can make new stacks without end. This keeps only the innermost frame of
+ * each function, and no new code that was compiled from a string. Returns the new depth. */
+static int shorten(Recorder *recorder, _PyInterpreterFrame **frames, int depth) {
+    int kept = 0;
+    for (int level = 0; level < depth; level++) {
+        PyCodeObject *code = CODE_OF(frames[level]);
+        int inner = 0;
+        while (inner < kept && CODE_OF(frames[inner]) != code) inner++;
+        if (inner == kept && (int_map_get(&recorder->code_ids, (uintptr_t)code, 0) >= 0 ||
+                              PyUnicode_CompareWithASCIIString(code->co_filename, "<string>"))) {
+            frames[kept++] = frames[level];
+        }
+    }
+    return kept;
+}
+
 static int32_t stack_id_of(Recorder *recorder, _PyInterpreterFrame *frame, int32_t caller_id) {
     uintptr_t instruction = (uintptr_t)INSTRUCTION_OF(frame);
     int32_t id = (int32_t)int_map_get(&recorder->stack_ids, instruction, caller_id);
     if (id >= 0) return id;
+    int64_t shares = shares_used(recorder);
+    recorder->shortened_stacks |= shares >= 1;
+    recorder->lost_frames |= shares >= 2;
+    if (recorder->lost_frames) return caller_id;
     int32_t code_id = code_id_of(recorder, CODE_OF(frame));
-    StackRecord *record = reserve(recorder, STACKS_LOG, sizeof *record);
+    StackRecord *record = reserve(recorder, &recorder->logs[STACKS_LOG], sizeof *record);
     if (!record) return -1;
     int offset = _PyInterpreterFrame_LASTI(frame) * (int)sizeof(_Py_CODEUNIT);
     *record = (StackRecord){caller_id, code_id, PyCode_Addr2Line(CODE_OF(frame), offset), 0};
@@ -85,6 +112,7 @@ int32_t current_stack_id(Recorder *recorder) {
         if ((PyObject *)CODE_OF(frame) == recorder->boundary) break;
         frames[depth++] = frame;
     }
+    if (recorder->shortened_stacks) depth = shorten(recorder, frames, depth);
     int level = 0, comparable = depth < recorder->last_depth ? depth : recorder->last_depth;
     while (level < comparable &&
            recorder->last_instructions[level] == INSTRUCTION_OF(frames[depth - 1 - level])) {

@@ -33,7 +33,7 @@ class Cuda:
     the user's pools.
     """
 
-    def __init__(self, record_fault: Callable[..., None]) -> None:
+    def __init__(self, record_fault: Callable[..., object]) -> None:
         self._record_fault = record_fault
         self.broken = False
         self.capture_call: int | None = None  # the traced `begin_capture` that is in force

@@ -11,6 +11,7 @@ from typing import Any
 from gpudebug.capture.cluster import agent, plugins
 from gpudebug.capture.cluster.agent import Message
 from gpudebug.capture.cluster.link import Link, NoAnswer
+from gpudebug.capture.options import LEAST_DISK_BYTES
 from gpudebug.capture.probes.vitals import SPACING
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.vitals import registry
@@ -53,6 +54,7 @@ class Collector:
         self._errands: set[asyncio.Task[None]] = set()
         self._transfers = asyncio.Semaphore(TRANSFERS_AT_ONCE)
         self._started = self._ended = False
+        self._lent_bytes = 0
         topics = (f"gpudebug-{number}" for number in range(len(_topics_in_use) + 1))
         self._topic = next(topic for topic in topics if topic not in _topics_in_use)
 
@@ -61,9 +63,10 @@ class Collector:
         agent.recorded_here.add(self._token)
         self._client.subscribe_topic(self._topic, self._hear)
         with suppress(TimeoutError):  # a worker that is stuck starts when it wakes
+            share = self._lend_disk(len(await self._link.addresses()))
             for plugin in (
                 plugins.scheduler_plugin(self._token, self._client.id),
-                plugins.worker_plugin(self._token, self._topic, VERSION),
+                plugins.worker_plugin(self._token, self._topic, VERSION, share),
             ):
                 await self._register(plugin)
             addresses = await self._link.addresses()
@@ -119,6 +122,13 @@ class Collector:
                     f"The recording of worker {run.worker} is missing, apart from its vitals: "
                     f"{reason or 'the worker ' + run.problem}.",
                 )
+
+    def _lend_disk(self, workers: int) -> int:
+        """Sets half of the bound aside for the workers, and returns the share of each."""
+        if self._session.disk.spend(half := self._session.recorder.bound_bytes // 2):
+            self._lent_bytes = half
+        # Not a share of `half`: the workers' disks may have more to spare than this one.
+        return max(self._session.options.max_disk_bytes // 2 // max(workers, 1), LEAST_DISK_BYTES)
 
     async def _register(self, plugin: Any) -> None:
         # A worker that dies meanwhile fails the broadcast, but the others have the plugin.
@@ -209,6 +219,10 @@ class Collector:
         ask, name = self._link.ask, run.about["run"]
         while "busy" in (packed := await ask(address, "pack", run=name)):
             pass
+        repaid = min(packed["nbytes"], self._lent_bytes)
+        if not self._session.disk.spend(packed["nbytes"] - repaid):
+            raise NoAnswer(f"has more than fits within {self._session.disk.description}")
+        self._lent_bytes -= repaid
         blob = f"{BLOB_FOLDER}{list(self._runs).index(name)}"
         skew_ns, error_ns = await self._link.clock_skew(address)
         async with self._transfers:

@@ -27,6 +27,7 @@ from gpudebug.store.trace import Trace
 FREE_CHECKS = 3
 TIME_SHARE = 0.05
 STORED_HOLDERS = 50  # per device and kind; the rest are added up
+_CHECK_TABLES = (CHECKS, DEVICE_STATES, HOLDERS, POOL_STATES)
 
 
 class DiagnosisProbe(Probe):
@@ -85,6 +86,7 @@ class DiagnosisProbe(Probe):
         self._failed = allocator
         began_ns = self.session.now_ns()
         affordable = self._check_count < FREE_CHECKS or self._spent_ns < TIME_SHARE * began_ns
+        affordable = affordable and not any(map(self.session.is_crowded, _CHECK_TABLES))
         if (pool_id in self._examined and not affordable) or not self._lock.acquire(blocking=False):
             return
         try:

@@ -14,7 +14,7 @@ from gpudebug.capture.probe import Probe
 from gpudebug.capture.sources import is_user_file
 from gpudebug.log.layout import short_filename, submodule_of
 from gpudebug.log.levels import name_of
-from gpudebug.store.tables.logs import LOGS, WARNINGS_SUBMODULE
+from gpudebug.store.tables.logs import LOGS, SEVERITY, WARNINGS_SUBMODULE
 
 
 class LogProbe(Probe):
@@ -37,6 +37,9 @@ class LogProbe(Probe):
         if not self.session.running:  # in a forked child
             return
         with self.session.guard("Recording a log record"):
+            if self.session.is_crowded(LOGS) and SEVERITY.get(row["level"], 0) < SEVERITY["ERROR"]:
+                self.session.note_bound("dropped", "later log records are kept only from ERROR up")
+                return
             name = self.session.sources.display_name(filename) if is_user_file(filename) else None
             self.session.append(
                 LOGS,

@@ -5,6 +5,7 @@ from gpudebug.capture.probe import Probe
 from gpudebug.capture.probes.calls import CallsProbe
 from gpudebug.capture.probes.dask import DaskProbe
 from gpudebug.capture.probes.diagnosis import DiagnosisProbe
+from gpudebug.capture.probes.disk import DiskProbe
 from gpudebug.capture.probes.logs import LogProbe
 from gpudebug.capture.probes.rmm_log import RmmLogProbe
 from gpudebug.capture.probes.tensors import TensorProbe
@@ -27,4 +28,5 @@ def probe_types() -> list[type[Probe]]:
         TensorProbe,
         *(adapter.tensor_probe for adapter in adapters if adapter.tensor_probe),
         CallsProbe,
+        DiskProbe,
     ]

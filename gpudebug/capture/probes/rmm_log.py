@@ -6,11 +6,12 @@ import threading
 from pathlib import Path
 from typing import IO, Any
 
+from gpudebug.analysis.memory.folded import folded_event_count
 from gpudebug.capture.probe import Probe
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.errors import UsageError
 from gpudebug.formats.rmm import names, writer
-from gpudebug.store import imported
+from gpudebug.store.tables.folded import FOLDS
 from gpudebug.store.trace import Trace
 
 
@@ -111,7 +112,7 @@ class RmmLogProbe(Probe):
         if not self._targets:
             return
         with self._lock:
-            own, late = imported.split(self.session.snapshot(merged=False))
+            own, late = self.session.snapshot_apart()
             self._copy(0, own, [each for each in self._targets if not self._is_direct(each)])
             self._copy(1, late, self._targets)
 
@@ -146,8 +147,18 @@ class RmmLogProbe(Probe):
                 )
 
     def _copy(self, source: int, trace: Trace, targets: list[_Stream | _Files]) -> None:
-        start, self._copied[source] = self._copied[source], len(trace.events)
+        folded = folded_event_count(trace)
+        start, self._copied[source] = self._copied[source] - folded, len(trace.events) + folded
+        targets = [each for each in targets if each not in self._failed]
         if not targets or start >= len(trace.events):
+            return
+        if folded and start < trace.table(FOLDS)["seq"].max():
+            self._failed += targets
+            self.session.note_bound(
+                "dropped",
+                "events were folded before they reached the RMM log, so that log ends early; "
+                "--auto-flush writes each one at once",
+            )
             return
         for device, text in writer.rows(trace, start):
             for target in (each for each in targets if each not in self._failed):

@@ -48,10 +48,12 @@ class VitalsProbe(Probe):
     def _hear(self, vital: Vital) -> None:
         if vital.worker:  # it is in that worker's own recording
             return
-        if vital.sampled:
-            self._latest[vital.name, vital.attr] = vital
-        else:
-            self._write(vital)
+        if not vital.sampled:
+            if not self.session.is_crowded(VITALS):
+                self._write(vital)
+                return
+            self.session.note_bound("info", "later values of your vitals are only sampled")
+        self._latest[vital.name, vital.attr] = vital
 
     def _write_samples(self) -> None:
         for key, vital in self._latest.copy().items():

@@ -2,6 +2,7 @@
 
 from gpudebug.analysis.tensors.nonfinite.calls import MeasuredCall, Tensor
 from gpudebug.analysis.tensors.nonfinite.operations import spellings
+from gpudebug.capture.disk_bound import FILE_BYTES
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.errors import StorageError
 from gpudebug.formats import dumps
@@ -51,6 +52,10 @@ class Keeper:
         self._files += 1
         forms = [[(t.dtype, t.shape) for t in group] for group in (inputs, outputs)]
         header = dumps.encode_header(op, forms[0], forms[1])
+        nbytes = len(header) + sum(tensor.nbytes for tensor in (*inputs, *outputs))
+        if not self._session.disk.spend(nbytes + FILE_BYTES):
+            self._session.note_bound("dropped", "some tensors were not kept")
+            return
         try:
             with dumps.DumpDataBuilder(op, self._session.blob_path(blob)) as builder:
                 builder.add(header)
@@ -64,7 +69,7 @@ class Keeper:
             return
         for tensor, stored in zip((*inputs, *outputs), builder.result().tensors, strict=True):
             tensor.reading.kept = (blob, stored.payload.offset)
-        self._used_bytes += len(header) + sum(tensor.nbytes for tensor in (*inputs, *outputs))
+        self._used_bytes += nbytes
 
     def report_unmatched(self) -> None:
         for choice in () if self._exhausted else sorted(self._unmatched, key=str):

@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gpudebug.analysis.memory.folded import what_was_folded
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.formats.rmm import _rows, names
 from gpudebug.formats.rmm.layout import RMM_COLUMNS, SPACE_COLUMNS
 from gpudebug.formats.rmm.values import DAY_NS, SECOND_NS
+from gpudebug.log import get_logger
 from gpudebug.store.events import Action
 from gpudebug.store.files import atomic_write
 from gpudebug.store.tables.memory import LANES, POOLS
@@ -39,6 +41,8 @@ def write(trace: Trace, path: Path) -> list[Path]:
             file.write(header(with_worker))
         for device, text in rows(trace, 0, book.delta_bytes):
             files[paths[device]].write(text)
+    if folded := what_was_folded(trace):
+        get_logger("FORMATS").warning("%s The RMM log has only the other blocks.", folded)
     return sorted(files)
 
 

@@ -4,10 +4,10 @@ import gc
 import importlib
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from gpudebug.capture.importer import Importer
 from gpudebug.capture.probe import Probe
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.formats.torch_history import overlap
@@ -16,7 +16,6 @@ from gpudebug.formats.torch_history.state import State
 from gpudebug.libraries.torch import counters, history_switch
 from gpudebug.libraries.torch.counters import Counters
 from gpudebug.libraries.torch.history_switch import lock, switch
-from gpudebug.store import imported
 from gpudebug.store.filenames import is_user_file
 from gpudebug.units import format_count
 
@@ -51,7 +50,7 @@ class TorchProbe(Probe):
         self._after: list[Counters] = []
         self._ring_length = 0
         self._rest_until = 0.0
-        self._staged: Counter[str] = Counter()  # the next row of BATCHES
+        self._importer = Importer(session)
 
     def start(self) -> None:
         global _callback_queued
@@ -109,7 +108,7 @@ class TorchProbe(Probe):
                 finally:
                     self._attached = False
                     switch.remove(self)
-        if lost := self._staged["dropped_events"]:
+        if lost := self._importer.lengths["dropped_events"]:
             self.session.note(
                 "dropped",
                 f"{format_count(lost, 'PyTorch allocation')} went unseen. What "
@@ -153,7 +152,7 @@ class TorchProbe(Probe):
             if first is None or lost > 0 or not tail:
                 gaps[device] = State.before(taken.segments[device], new[device])
             if lost > 0:
-                self._staged["dropped_events"] += lost
+                self._importer.lengths["dropped_events"] += lost
                 whose = "PyTorch's history" if switch.ours else "Your own PyTorch history"
                 self.session.note("dropped", f"{whose} overflowed before it could be read.")
         for device, entry in self._history.in_order(new):
@@ -173,14 +172,9 @@ class TorchProbe(Probe):
         events, rows = self._history.take()
         if not len(events) and not any(rows.values()):
             return
-        for table, added in rows.items():
-            for row in added:
-                self.session.append(imported.STAGED[table], **row)
-            self._staged[table.name] += len(added)
-        with self.session.blob_path(imported.EVENTS_BLOB).open("ab") as file:
-            file.write(events.tobytes())
-        self._staged["events"] += len(events)
-        self.session.append(imported.BATCHES, **self._staged)
+        self._importer.add(events, rows)
+        if self._importer.has_stopped:
+            self.session.note_bound("dropped", "the rest of PyTorch's history was not stored")
 
 
 def _cuda_initialised() -> None:

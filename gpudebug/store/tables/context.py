@@ -5,5 +5,6 @@ from gpudebug.store.schema import Schema
 SOURCES = Schema("sources", filename="str", text="str")
 
 # `kind`: "unseen" (not traced), "dropped" (evidence lost or skipped), "fault" (a bug of ours),
-# or "info". `text` is a full sentence, which the report prints as it is.
+# "folded" (only for readers that do not know the folded tables) or "info".
+# `text` is a full sentence, which the report prints as it is.
 NOTES = Schema("notes", kind="str", text="str")

@@ -7,7 +7,7 @@ function createTimeline({ memory, send, fetchFrame, signal }) {
   const chart = createChart({ memory, send, fetchFrame, onLayout, signal });
   const inspector = createInspector({ send, zoomTo: chart.setRange });
   const listing = createListing({ onPick: (line_id) => highlight(line_id, "line") });
-  const [filters, axes, legend, hint, notice] = ["filters", "group", "legend", "hint", "notice"].map((name) => h(`div.gd-${name}`));
+  const [filters, axes, legend, hint, notice, folded] = ["filters", "group", "legend", "hint", "notice", "folded"].map((name) => h(`div.gd-${name}`));
   const live = h("span.gd-live");
   const reset = h("button.gd-button", { onclick: chart.reset }, "Reset zoom");
   const least = h("input.gd-search.gd-least", {
@@ -21,7 +21,7 @@ function createTimeline({ memory, send, fetchFrame, signal }) {
   const keepEnter = (event) => event.key === "Enter" && !event.shiftKey && !event.ctrlKey && event.stopPropagation();
   const element = h("div.gd-timeline", { onkeydown: keepEnter },
     h("div.gd-toolbar", {}, filters, least, live, notice, h("div.gd-view", {}, hint, chart.map, reset, axes)),
-    chart.element, legend, inspector.element, listing.element);
+    chart.element, legend, folded, inspector.element, listing.element);
 
   function highlight(key, by) {
     const again = by === scene.settings.by && key === state.highlighted;
@@ -67,7 +67,7 @@ function createTimeline({ memory, send, fetchFrame, signal }) {
       };
       return h("button.gd-entry", {
         onclick,
-        disabled: band.kind === "other" ? "" : null,
+        disabled: ["other", "folded"].includes(band.kind) ? "" : null,
         "aria-pressed": band.key === state.highlighted,
         title: older ? "Squeeze it, or show it to scale" : band.label,
       }, swatch(band), band.label);
@@ -82,6 +82,7 @@ function createTimeline({ memory, send, fetchFrame, signal }) {
     [scene, state] = [nextScene, nextState];
     drawToolbar();
     drawLegend();
+    folded.textContent = scene.folded;
     live.hidden = !scene.running;
     live.textContent = `live · ${formatCount(scene.events, "event")}`;
     chart.highlight(scene.bands.findIndex((band) => band.key === state.highlighted));

@@ -149,8 +149,8 @@ def test_the_poller_drains_and_a_crash_keeps_whole_batches(cuda, monkeypatch):
         while not totals(recording):
             assert time.monotonic() < deadline
         running = session.active[-1]
-        with running.blob_path(imported.EVENTS_BLOB).open("ab") as file:
-            file.write(b"\xff" * 50)  # a batch that was begun and never finished
+        unconfirmed = imported.as_recorded(np.array([(1, 1, 0, 8, 8, -1)], imported.EVENT))
+        running.recorder.import_events(unconfirmed, np.zeros(1, np.int32))
         from_disk = gpudebug.Recording(folder.read(running.entry))
         assert totals(from_disk) == [[0, 10, 10]]
 
