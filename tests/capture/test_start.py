@@ -4,11 +4,13 @@ import threading
 import time
 
 import numpy as np
+import pytest
 
 from gpudebug.analysis.timeline.chart import Axis
 from gpudebug.capture import session as sessions
 from gpudebug.capture.options import Options
 from gpudebug.capture.probe import Probe
+from tests.support.subprocesses import run_python
 
 SCRIPT = """
 import sys
@@ -70,3 +72,19 @@ def test_the_timeline_begins_once_the_probes_have_started(monkeypatch):
     session.stop()
     axis = Axis(session.snapshot())
     assert 40e6 < axis.extent[0] < axis.time_ns[0]
+
+
+def test_numpy_learns_of_no_new_types_until_a_tensor_has_one():
+    pytest.importorskip("torch")
+    printed = run_python("""
+        import numpy as np, torch
+        before = set(np.sctypeDict)
+        import gpudebug
+        with gpudebug.record(tensors=True) as rec:
+            torch.full((2,), 1e30).square()
+        print("float32 ends at" in rec.report(), set(np.sctypeDict) == before)
+        with gpudebug.record(tensors=True) as rec:
+            torch.ones(2, dtype=torch.bfloat16)
+        print(rec.tensors["dtype"].item(), rec.tensors["max"].item())
+    """)
+    assert printed.split() == ["True", "True", "bfloat16", "1.0"]

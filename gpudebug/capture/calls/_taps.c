@@ -102,19 +102,35 @@ static inline int is_inert(PyObject *value) {
            type == &PyBool_Type || type == &PyComplex_Type || value == Py_None;
 }
 
-TAP(plain) {
+/* A name without a value is left for the user's code to miss, in its own time. */
+static int is_inert_global(PyObject *name) {
+    PyObject *globals = PyEval_GetGlobals();
+    PyObject *value = globals ? PyDict_GetItem(globals, name) : NULL;
+    return value && is_inert(value);
+}
+
+static PyObject *are_inert(PyObject *names, PyObject *const *values, Py_ssize_t count) {
+    if (!PyTuple_CheckExact(names)) return refuse("plain");
     for (Py_ssize_t i = 0; i < count; i++) {
-        if (!is_inert(args[i]) && state.active) Py_RETURN_FALSE;
+        if (!is_inert(values[i])) Py_RETURN_FALSE;
+    }
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(names); i++) {
+        if (!is_inert_global(PyTuple_GET_ITEM(names, i))) Py_RETURN_FALSE;
     }
     Py_RETURN_TRUE;
 }
 
-CHECKED_TAP(quiet, 1, 0) {
+/* These two start with the names of globals that cannot be read early. */
+CHECKED_TAP(plain, 1, 0) {
+    return state.active ? are_inert(args[0], args + 1, count - 1) : Py_NewRef(Py_True);
+}
+
+CHECKED_TAP(quiet, 2, 0) {
     if (!state.active) Py_RETURN_TRUE;
     Callee callee;
-    if (resolve_callee(args[0], &callee) < 0) return NULL;
+    if (resolve_callee(args[1], &callee) < 0) return NULL;
     if (callee.action != CALLEE_QUIET && callee.action != CALLEE_IF_GIVEN_ARRAYS) Py_RETURN_FALSE;
-    return tap_plain(module, args + 1, count - 1);
+    return are_inert(args[0], args + 2, count - 2);
 }
 
 static PyObject *tap_is_ndarray(PyObject *module, PyObject *value) {
@@ -236,6 +252,16 @@ static PyObject *tap_adopt(PyObject *module, PyObject *function) {
 CHECKED_TAP(settling, 2, 0) {
     if (state.open_calls) settle(args[1] == Py_None ? NULL : args[1]);
     Py_RETURN_NONE;
+}
+
+/* In a handler, or in a `finally` block. */
+TAP(settled) {
+    if (state.open_calls) {
+        PyObject *error = PyErr_GetHandledException();
+        settle(error);
+        Py_XDECREF(error);
+    }
+    return Py_NewRef(count ? args[0] : Py_None);
 }
 
 static int caller_is_tapped(void) {
@@ -415,6 +441,7 @@ static PyMethodDef taps[] = {
     FAST_TAP(spread),
     FAST_TAP(context),
     FAST_TAP(settling),
+    FAST_TAP(settled),
     FAST_TAP(leave),
     FAST_TAP(leaving),
     {"end", tap_end, METH_O},

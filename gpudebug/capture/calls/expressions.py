@@ -7,7 +7,8 @@
     i * i % n        i * i % n if plain(i, n) else <tapped>
 
 The operation stays in the user's frame, so tracebacks, warnings, `super()` and NumPy's reuse of
-temporaries are as they were. Only variables and constants are evaluated twice.
+temporaries are as they were. Only variables and constants are evaluated twice, and in a class body,
+whose namespace may be any mapping, only constants.
 """
 
 import ast
@@ -16,13 +17,14 @@ from typing import Any
 
 from gpudebug.capture.calls import _taps
 from gpudebug.capture.calls.codes import SiteForm
+from gpudebug.capture.calls.lines import after, at, is_one_line, repeated
+from gpudebug.capture.calls.scopes import Scopes
 from gpudebug.capture.calls.syntax import (
     DISPLAYS,
     OPERATORS,
     SiteInfo,
     arithmetic_names,
-    at,
-    can_be_read_twice,
+    names_read_first,
     reading,
     spoken_name,
     tap,
@@ -54,6 +56,7 @@ class ExpressionTapper(ast.NodeTransformer):
     def __init__(self) -> None:
         self.lines = (0, 0)  # of the statement being visited
         self.guarded = self.in_class = False
+        self.scopes = Scopes()
 
     def site(
         self,
@@ -72,14 +75,36 @@ class ExpressionTapper(ast.NodeTransformer):
         )
 
     def guard(
-        self, place: ast.AST, names: list[ast.Name], callee: ast.Name | None = None
-    ) -> ast.expr:
-        """A quick tap that tests whether these variables hold only Python's numbers and strings."""
-        unique = {name.id: name for name in reversed(names)}
-        values = [reading(name, name.id) for name in reversed(unique.values())]
-        if callee:
-            return tap(place, "quiet", reading(callee, callee.id), *values)
-        return tap(place, "plain", *values)
+        self, place: ast.AST, operands: list[ast.expr], is_call: bool = False
+    ) -> ast.expr | None:
+        """A quick tap that tests whether the operands hold only Python's numbers and strings.
+
+        It reads all their variables first. There is none if the user could notice that.
+        """
+        found = list(map(arithmetic_names, operands))
+        if self.guarded or self.scopes.in_class_body or None in found or not is_one_line(place):
+            return None
+        names = [name for names in found for name in names or ()]
+        values, looked_up = [names.pop(0)] if is_call else [], []
+        read_first = names_read_first(operands)
+        for name in {name.id: name for name in reversed(names)}.values():
+            if name.id not in read_first and self.scopes.is_global(name.id):
+                looked_up.append(name.id)
+            elif name.id in read_first or self.scopes.has_value(name.id):
+                values.append(name)
+            else:
+                return None
+        values.sort(key=lambda name: name.col_offset)
+        return tap(
+            place,
+            "quiet" if is_call else "plain",
+            at(place, ast.Constant(tuple(looked_up))),  # type: ignore[arg-type]
+            *(reading(name, name.id) for name in values),
+        )
+
+    def can_be_read_twice(self, node: ast.expr) -> bool:
+        is_variable = isinstance(node, ast.Name) and not self.scopes.in_class_body
+        return is_variable or arithmetic_names(node) == []
 
     def unguarded(self, visit: Any, node: ast.AST) -> Any:
         was, self.guarded = self.guarded, True
@@ -89,12 +114,11 @@ class ExpressionTapper(ast.NodeTransformer):
             self.guarded = was
 
     def _arithmetic(self, node: ast.expr, visit: Any) -> ast.expr:
-        names = None if self.guarded else arithmetic_names(node)
-        if names is None:
-            return visit(node)  # type: ignore[no-any-return]
-        if not names:
+        if not self.guarded and arithmetic_names(node) == []:
             return node
-        return at(node, ast.IfExp(self.guard(node, names), node, self.unguarded(visit, node)))
+        if guard := self.guard(node, [node]):
+            return at(node, ast.IfExp(guard, node, self.unguarded(visit, node)))
+        return visit(node)  # type: ignore[no-any-return]
 
     def _operands(
         self,
@@ -103,10 +127,11 @@ class ExpressionTapper(ast.NodeTransformer):
         name: str,
         operands: list[ast.expr],
         keywords: tuple[str, ...] = (),
+        reported_at: ast.expr | None = None,
     ) -> list[ast.expr]:
         """Puts `begin` on the last operand that cannot be read twice, and `keep` before it."""
-        last = max((i for i, o in enumerate(operands) if not can_be_read_twice(o)), default=0)
-        site = self.site(node, form, name, tuple(operands), last, keywords)
+        last = max((i for i, o in enumerate(operands) if not self.can_be_read_twice(o)), default=0)
+        site = self.site(reported_at or node, form, name, tuple(operands), last, keywords)
         first_key = site * _taps.MOST_KEPT
         return [
             *(
@@ -114,7 +139,7 @@ class ExpressionTapper(ast.NodeTransformer):
                 for i, o in enumerate(operands[:last])
             ),
             tap(node, "begin", site, self.visit(operands[last]), *operands[last + 1 :]),
-            *operands[last + 1 :],
+            *map(repeated, operands[last + 1 :]),
         ]
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
@@ -126,7 +151,7 @@ class ExpressionTapper(ast.NodeTransformer):
         return tap(node, "end", at(node, ast.BinOp(left, node.op, right)))
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
-        return node if can_be_read_twice(node) else self._arithmetic(node, self._unary)
+        return node if arithmetic_names(node) == [] else self._arithmetic(node, self._unary)
 
     def _unary(self, node: ast.UnaryOp) -> ast.expr:
         if isinstance(node.op, ast.Not):
@@ -160,7 +185,9 @@ class ExpressionTapper(ast.NodeTransformer):
         def tapped(node: ast.expr) -> ast.expr:
             return tap(node, "truth", self.site(node, operands=(node,)), self.visit(node))
 
-        return tapped(node) if isinstance(node, ast.Name) else self._arithmetic(node, tapped)
+        # A guard's own jump would be on the statement's first line.
+        is_guardable = not isinstance(node, ast.Name) and node.lineno == self.lines[0]
+        return self._arithmetic(node, tapped) if is_guardable else tapped(node)
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         return at(
@@ -168,17 +195,15 @@ class ExpressionTapper(ast.NodeTransformer):
         )
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
-        if array := _resized_variable(node):
+        if not self.scopes.in_class_body and (array := _resized_variable(node)):
             direct = self.unguarded(self._resize, copy.deepcopy(node))
             is_array = tap(node, "is_ndarray", reading(array, array.id))
             return at(node, ast.IfExp(is_array, direct, self._call(node)))
-        values = [*node.args, *(keyword.value for keyword in node.keywords)]
-        names = [arithmetic_names(value) for value in values]
-        is_spread = any(keyword.arg is None for keyword in node.keywords)
-        if self.guarded or is_spread or None in names or not isinstance(node.func, ast.Name):
-            return self._call(node)
-        guard = self.guard(node, [name for found in names for name in found or ()], node.func)
-        return at(node, ast.IfExp(guard, node, self.unguarded(self._call, node)))
+        operands = [node.func, *node.args, *(keyword.value for keyword in node.keywords)]
+        is_simple = isinstance(node.func, ast.Name) and all(each.arg for each in node.keywords)
+        if is_simple and (guard := self.guard(node, operands, is_call=True)):
+            return at(node, ast.IfExp(guard, node, self.unguarded(self._call, node)))
+        return self._call(node)
 
     def _resize(self, node: ast.Call) -> ast.expr:
         """Calls an array's `resize` straight on its variable.
@@ -188,7 +213,9 @@ class ExpressionTapper(ast.NodeTransformer):
         """
         method = copy.deepcopy(node.func)
         node.func.is_callee = True  # type: ignore[attr-defined]
-        begun = max((i for i, a in enumerate(node.args) if not can_be_read_twice(a)), default=0)
+        begun = max(
+            (i for i, a in enumerate(node.args) if not self.can_be_read_twice(a)), default=0
+        )
         bound, *arguments = self._operands(node, SiteForm.CALL, "", [node.func, *node.args])
         both = at(node, ast.Tuple([bound, arguments[begun]], ast.Load()))
         arguments[begun] = at(node, ast.Subscript(both, at(node, ast.Constant(1)), ast.Load()))
@@ -208,13 +235,16 @@ class ExpressionTapper(ast.NodeTransformer):
                 place = at(node, ast.Call(function, [], []))
                 place.lineno = function.end_lineno or node.lineno
                 place.col_offset = max((function.end_col_offset or 0) - len(function.attr), 0)
-        tapped = self._operands(place, SiteForm.CALL, "", operands, tuple(map(str, names)))
+        tapped = self._operands(node, SiteForm.CALL, "", operands, tuple(map(str, names)), place)
         split = 1 + len(node.args)
         keywords = [
             at(keyword, ast.keyword(keyword.arg, value))
             for keyword, value in zip(node.keywords, tapped[split:], strict=True)
         ]
-        return tap(place, "end", at(place, ast.Call(tapped[0], tapped[1:split], keywords)))
+        call = at(node, ast.Call(tapped[0], tapped[1:split], keywords))
+        ended = tap(node, "end", call)
+        at(place, call)
+        return ended
 
     def place(self, node: ast.Attribute | ast.Subscript, name: str) -> ast.expr:
         owner = node.value
@@ -246,12 +276,13 @@ class ExpressionTapper(ast.NodeTransformer):
         )
         if isinstance(node, DISPLAYS) or callee == "range":
             return self.visit(node)  # type: ignore[no-any-return]
-        if isinstance(node, ast.Call) and callee in ("zip", "enumerate"):
+        is_wrapper = callee in ("zip", "enumerate") and not self.scopes.in_class_body
+        if isinstance(node, ast.Call) and is_wrapper:
             node.args = [
-                argument
-                if isinstance(argument, ast.Starred)
-                else self._iterate(argument, reading(node, callee))
-                for argument in node.args
+                self.visit(argument)
+                if isinstance(argument, ast.Starred) or (position and callee == "enumerate")
+                else self._iterate(argument, reading(after(argument), callee))
+                for position, argument in enumerate(node.args)
             ]
             node.keywords = [self.visit(keyword) for keyword in node.keywords]
             return node
@@ -265,11 +296,23 @@ class ExpressionTapper(ast.NodeTransformer):
         node.value = self.iterable(node.value) if is_load else self.visit(node.value)
         return node
 
-    def visit_comprehension(self, node: ast.comprehension) -> ast.comprehension:
-        node.target = self.visit(node.target)
-        node.iter = self.visit(node.iter) if node.is_async else self.iterable(node.iter)
-        node.ifs = [self.test(condition) for condition in node.ifs]
-        return node
+    def _source(self, loop: ast.comprehension) -> None:
+        loop.iter = self.visit(loop.iter) if loop.is_async else self.iterable(loop.iter)
+
+    def visit_ListComp(self, node: Any) -> ast.expr:
+        self._source(node.generators[0])  # which runs in the scope around it
+        with self.scopes.inside(node):
+            for position, loop in enumerate(node.generators):
+                if position:
+                    self._source(loop)
+                loop.target = self.visit(loop.target)
+                self.scopes.bind(loop.target)
+                loop.ifs = [self.test(condition) for condition in loop.ifs]
+            for field in ("key", "value") if isinstance(node, ast.DictComp) else ("elt",):
+                setattr(node, field, self.visit(getattr(node, field)))
+        return node  # type: ignore[no-any-return]
+
+    visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_ListComp
 
     def visit_Yield(self, node: ast.Yield) -> ast.expr:
         node.value = tap(node, "leave", *([self.visit(node.value)] if node.value else []))

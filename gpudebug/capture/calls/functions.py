@@ -10,6 +10,7 @@ import linecache
 import pickle
 import re
 import sys
+import textwrap
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -107,18 +108,28 @@ class Functions:
         """Inserts taps into the function if it can, and returns whether it now has them."""
         code = _taps.running_code(function)
         can_see_taps = getattr(function, "__builtins__", None) is vars(builtins)
-        if not self.swapping or not can_see_taps:
+        has_plain_globals = type(function.__globals__) is dict  # or it would be asked for the taps
+        if not (self.swapping and can_see_taps and has_plain_globals):
             return False
         if id(code) not in self._seen:
             self._seen[id(code)] = code
-            sources = _sources(code.co_filename, function.__globals__)
-            versions = (
-                _tapped_versions(s, code.co_filename, code.co_flags & _FUTURE_FLAGS)
-                for s in sources
-            )
-            if tapped := next((pairs[code] for pairs in versions if code in pairs), None):
+            if tapped := _tapped_version(code, function.__globals__):
                 self._tapped[id(code)], self._originals[id(tapped)] = tapped, code
         return _taps.swap_code(function) or self.is_tapped(function)
+
+
+def _tapped_version(code: CodeType, module_globals: dict[str, Any]) -> CodeType | None:
+    filename, flags = code.co_filename, code.co_flags & _FUTURE_FLAGS
+    for source in _sources(filename, module_globals):
+        if tapped := _tapped_versions(source, filename, flags).get(code):
+            return tapped
+    if "IPython.extensions.autoreload" in sys.modules:
+        source = "".join(linecache.getlines(filename, module_globals))
+        if in_place := _as_autoreload_compiles(source, filename).get(code):
+            return _tapped_versions(source, filename, in_place.co_flags & _FUTURE_FLAGS).get(
+                in_place
+            )
+    return None
 
 
 def _sources(filename: str, module_globals: dict[str, Any]) -> Iterator[str | bytes]:
@@ -160,6 +171,37 @@ def _tapped_versions(source: str | bytes, filename: str, flags: int) -> dict[Cod
     return {
         original: _defining_originals(code, originals_by_id) for original, code in pairs.items()
     }
+
+
+@lru_cache(maxsize=64)
+def _as_autoreload_compiles(source: str, filename: str) -> dict[CodeType, CodeType]:
+    """Maps the code that %autoreload makes of each function to the code that an import would.
+
+    It compiles an edited function by itself, from text that `ast.unparse` has written anew.
+    """
+    pairs: dict[CodeType, CodeType] = {}
+    with suppress(*_UNCOMPILABLE), warnings.catch_warnings(action="ignore"):
+        tree = ast.parse(source)
+        in_file = list(_nested([_compile(tree, filename, 0)]))
+        for node in ast.walk(tree):
+            if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                continue
+            place = node.name, [*node.decorator_list, node][0].lineno
+            imported = next((c for c in in_file if (c.co_name, c.co_firstlineno) == place), None)
+            text = ast.unparse(node)
+            for alone in (text, f"class __autoreload_class__:\n{textwrap.indent(text, '    ')}"):
+                with suppress(SyntaxError):  # `nonlocal`, in an inner function
+                    codes = _nested([_compile(ast.parse(alone), filename, 0)])
+                    own = next(code for code in codes if code.co_name == node.name)
+                    pairs |= _alike(own, imported)
+    return pairs
+
+
+def _alike(one: CodeType, other: CodeType | None) -> dict[CodeType, CodeType]:
+    """Pairs them unless they use other variables, as where a private name is mangled otherwise."""
+    if other and (one.co_names, one.co_freevars) == (other.co_names, other.co_freevars):
+        return {one: other}
+    return {}
 
 
 def _defining_originals(code: CodeType, originals_by_id: dict[int, CodeType]) -> CodeType:

@@ -5,9 +5,10 @@
     a[i] += y            update(a)[i] += begin(y)
     for row in a: ...    for row in iterate(a): bind(row); ...
     with stream: ...     with context(stream): with settling: ...
+    except Error: ...    except settled(Error): ...
     def f(): ...         def f(): with leaving: ...
 
-An operation that raises never reaches its `end`; `settling` and `leaving` log its exception.
+An operation that raises never reaches its `end`; the last three log its exception.
 """
 
 import ast
@@ -17,18 +18,23 @@ from typing import Any
 
 from gpudebug.capture.calls.codes import SiteForm
 from gpudebug.capture.calls.expressions import ExpressionTapper
+from gpudebug.capture.calls.lines import NOWHERE, after, at, before, first_to_run
 from gpudebug.capture.calls.syntax import (
     DISPLAYS,
     OPERATORS,
-    arithmetic_names,
-    at,
+    TAP_NAMES,
     bound_names,
     header_lines,
     reading,
     tap,
+    tap_itself,
 )
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+def _after_docstring(node: Function | ast.ClassDef) -> int:
+    return 0 if ast.get_docstring(node, clean=False) is None else 1
 
 
 class Tapper(ExpressionTapper):
@@ -53,37 +59,39 @@ class Tapper(ExpressionTapper):
             self.lines = outer
 
     def _block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
-        visited = [self.visit(statement) for statement in statements]
-        return [s for item in visited for s in (item if isinstance(item, list) else [item])]
+        with self.scopes.block():
+            return [self.visit(statement) for statement in statements]
 
-    def _closed_by(self, name: str, statements: list[ast.stmt]) -> list[ast.stmt]:
+    def _closed_by(self, name: str, statements: list[ast.stmt]) -> ast.stmt:
         """Wraps statements in `with`, which unlike `finally` keeps a failure's line number."""
-        first = statements[0]
-        return [at(first, ast.With([ast.withitem(tap(first, name).func)], statements))]
+        return at(NOWHERE, ast.With([ast.withitem(tap_itself(NOWHERE, name))], statements))
 
     @contextmanager
-    def _new_scope(self) -> Iterator[None]:
+    def _new_scope(self, node: ast.AST) -> Iterator[None]:
         outer, self._globals = self._globals, set()
         try:
-            yield
+            with self.scopes.inside(node):
+                yield
         finally:
             self._globals = outer
 
     def _bind(self, name: ast.Name, value: ast.expr) -> ast.expr:
         is_global = self._globals is None or name.id in self._globals
         site = self.site(name, SiteForm.NAME, name.id, scope="global" if is_global else "local")
-        return tap(name, "bind", site, value)
+        return tap(value, "bind", site, value)
 
     def _bindings(self, *targets: ast.expr | None) -> list[ast.stmt]:
         names = [name for target in targets for name in bound_names(target)]
-        return [at(name, ast.Expr(self._bind(name, reading(name, name.id)))) for name in names]
+        taps = [self._bind(name, reading(NOWHERE, name.id)) for name in names]
+        statements: list[ast.stmt] = [at(NOWHERE, ast.Expr(each)) for each in taps]
+        return [] if self.scopes.in_class_body else statements
 
     def _as_one(self, statements: list[ast.stmt]) -> ast.stmt:
         """Joins statements so that IPython does not show the value of the last one."""
-        first = statements[0]
         if len(statements) == 1:
-            return first
-        return at(first, ast.If(at(first, ast.Constant(True)), statements, []))
+            return statements[0]
+        start = before(statements[0])
+        return at(start, ast.If(at(start, ast.Constant(True)), statements, []))
 
     def _assigned(self, target: ast.expr, value: ast.expr) -> ast.expr:
         if not isinstance(target, ast.Name) or isinstance(value, DISPLAYS):
@@ -102,12 +110,14 @@ class Tapper(ExpressionTapper):
                 self.iterable(node.value) if unpacks else self._assigned(target, node.value)
             )
         node.targets = [self.visit(target) for target in node.targets]
+        self.scopes.bind(*node.targets)
         return self._as_one([node, *self._bindings(*node.targets)]) if others or unpacks else node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
         if node.value:
             node.value = self._assigned(node.target, node.value)
             node.target = self.visit(node.target)
+            self.scopes.bind(node.target)
         return node
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
@@ -126,26 +136,35 @@ class Tapper(ExpressionTapper):
                 target.slice = self.visit(target.slice)
             node.value = tap(node, "begin", site, self.visit(node.value))
             return node
-        names, variable = arithmetic_names(node.value), reading(target, target.id)
+        if self.scopes.in_class_body:  # the variable cannot be read again
+            node.value = self.visit(node.value)
+            return node
+        guard, variable = self.guard(node, [target, node.value]), reading(NOWHERE, target.id)
         site = self.site(node, SiteForm.IN_PLACE, operator, operands)
-        value = self.visit(node.value) if names is None else self.unguarded(self.visit, node.value)
+        value = self.unguarded(self.visit, node.value) if guard else self.visit(node.value)
+        again = reading(after(value), target.id)
         tapped: list[ast.stmt] = [
             at(
                 node,
-                ast.AugAssign(target, node.op, tap(node, "begin_swapped", site, value, variable)),
+                ast.AugAssign(target, node.op, tap(node, "begin_swapped", site, value, again)),
             ),
-            at(node, ast.Expr(self._bind(target, tap(node, "end", variable)))),
+            at(NOWHERE, ast.Expr(self._bind(target, tap(NOWHERE, "end", variable)))),
         ]
-        if names is None:
-            return self._as_one(tapped)
-        return at(node, ast.If(self.guard(node, [variable, *names]), [node], tapped))
+        return at(node, ast.If(guard, [node], tapped)) if guard else self._as_one(tapped)
 
     def visit_For(self, node: ast.For) -> ast.stmt:
         counts = isinstance(node.iter, ast.Call) and getattr(node.iter.func, "id", "") == "range"
         node.iter = self.iterable(node.iter)
         node.target = self.visit(node.target)
-        node.body = ([] if counts else self._bindings(node.target)) + self._block(node.body)
+        with self.scopes.block():
+            self.scopes.bind(node.target)
+            node.body = ([] if counts else self._bindings(node.target)) + self._block(node.body)
         node.orelse = self._block(node.orelse)
+        return node
+
+    def visit_AsyncFor(self, node: ast.AsyncFor) -> ast.stmt:
+        node.iter, node.target = self.visit(node.iter), self.visit(node.target)
+        node.body, node.orelse = self._block(node.body), self._block(node.orelse)
         return node
 
     def visit_If(self, node: ast.If | ast.While) -> ast.stmt:
@@ -169,14 +188,23 @@ class Tapper(ExpressionTapper):
                 site = self.site(manager, SiteForm.CALL, operands=(manager,))
                 item.context_expr = tap(manager, "context", site, item.context_expr)
         bindings = self._bindings(*(item.optional_vars for item in node.items))
-        node.body = bindings + self._closed_by("settling", self._block(node.body))
+        node.body = [*bindings, self._closed_by("settling", self._block(node.body))]
         return node
 
     visit_AsyncWith = visit_With
 
     def visit_Try(self, node: ast.Try | ast.TryStar) -> ast.stmt:
-        self.generic_visit(node)
-        node.body = self._closed_by("settling", node.body)
+        blocks = [node.body, *(each.body for each in node.handlers), node.orelse, node.finalbody]
+        first = node.handlers[0] if node.handlers else None
+        after_error = first.body if first else node.finalbody
+        start = first_to_run(after_error)
+        for block in blocks:
+            block[:] = self._block(block)
+        if first and first.type:
+            first.type = tap(first.type, "settled", first.type)
+        else:
+            call = at(start, ast.Call(tap_itself(start, "settled"), [], []))
+            after_error.insert(0, at(start, ast.Expr(call)))
         return node
 
     visit_TryStar = visit_Try
@@ -196,8 +224,10 @@ class Tapper(ExpressionTapper):
 
     def visit_ClassDef(self, node: ast.ClassDef) -> ast.stmt:
         was_in_class, self.in_class = self.in_class, True
-        with self._new_scope():
+        with self._new_scope(node):
             node.body = self._block(node.body)
+        # So that the class's namespace, which may be any mapping, is never asked for a tap.
+        node.body.insert(_after_docstring(node), at(node, ast.Global(TAP_NAMES)))
         self.in_class = was_in_class
         return node
 
@@ -209,15 +239,18 @@ class Tapper(ExpressionTapper):
         self._defaults(node.args)
         node.decorator_list = [
             *(
-                tap(d, "spread", self.site(d, SiteForm.CALL), self.visit(d))
+                at(d, tap(d, "spread", self.site(d, SiteForm.CALL), self.visit(d)))
                 for d in node.decorator_list
             ),
-            tap(node, "adopt").func,
+            tap_itself(NOWHERE if node.decorator_list else node, "adopt"),
         ]
-        start = 0 if ast.get_docstring(node, clean=False) is None else 1
-        if self._in_functions and node.body[start:]:
-            with self._new_scope():
-                node.body[start:] = self._closed_by("leaving", self._block(node.body[start:]))
+        start = _after_docstring(node)
+        if self._in_functions and (body := node.body[start:]):
+            entry = at(first_to_run(body), ast.Pass())
+            with self._new_scope(node):
+                # Python copies a `return` without a line to each branch's end, with that line.
+                body = [*self._block(body), at(NOWHERE, ast.Return())]
+            node.body[start:] = [entry, self._closed_by("leaving", body)]
         return node
 
     visit_AsyncFunctionDef = visit_FunctionDef
@@ -225,6 +258,6 @@ class Tapper(ExpressionTapper):
     def visit_Lambda(self, node: ast.Lambda) -> ast.expr:
         self._defaults(node.args)
         if self._in_functions:
-            with self._new_scope():
+            with self._new_scope(node):
                 node.body = tap(node.body, "leave", self.visit(node.body))
         return tap(node, "adopt", node)

@@ -2,19 +2,19 @@
 
 import ast
 import builtins
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from gpudebug.capture.calls import _taps
-
-N = TypeVar("N", bound=ast.AST)
+from gpudebug.capture.calls.lines import NOWHERE, after, at, before, is_one_line
 
 # Taps are builtins whose names are not identifiers, so they cannot clash with the user's names.
 # They are never removed, because a suspended generator may outlive the recording.
 PREFIX = "@gpudebug."
 _TAPS: dict[str, object] = dict(_taps.TAPS)
 for _name in ("settling", "leaving"):  # these two are the exits of context managers
-    _TAPS[_name] = type(_name, (), {"__enter__": _TAPS["plain"], "__exit__": _TAPS[_name]})()
-vars(builtins).update({PREFIX + name: function for name, function in _TAPS.items()})
+    _TAPS[_name] = type(_name, (), {"__enter__": tuple, "__exit__": _TAPS[_name]})()
+TAP_NAMES = [PREFIX + name for name in _TAPS]
+vars(builtins).update(zip(TAP_NAMES, _TAPS.values(), strict=True))
 
 # Each operator's name in the `operator` module.
 OPERATORS: dict[type[ast.AST], str] = {
@@ -43,13 +43,18 @@ class SiteInfo(NamedTuple):
     operands: tuple[str, ...] = ()  # what each operand is called in the source, or ""
 
 
-def at(place: ast.AST, node: N) -> N:
-    return ast.copy_location(node, place)
-
-
 def tap(place: ast.AST, name: str, *arguments: ast.expr | int) -> ast.Call:
-    values = [at(place, ast.Constant(a)) if isinstance(a, int) else a for a in arguments]
-    return at(place, ast.Call(at(place, ast.Name(PREFIX + name, ast.Load())), values, []))
+    start = end = place
+    if not is_one_line(place):
+        given = [argument for argument in arguments if not isinstance(argument, int)]
+        start = before(given[0]) if given else NOWHERE
+        end = after(given[0]) if len(given) == 1 else NOWHERE
+    values = [at(start, ast.Constant(a)) if isinstance(a, int) else a for a in arguments]
+    return at(end, ast.Call(tap_itself(start, name), values, []))
+
+
+def tap_itself(place: ast.AST, name: str) -> ast.Name:
+    return reading(place, PREFIX + name)
 
 
 def reading(place: ast.AST, name: str) -> ast.Name:
@@ -76,8 +81,18 @@ def arithmetic_names(node: ast.expr) -> list[ast.Name] | None:
     return names
 
 
-def can_be_read_twice(node: ast.expr) -> bool:
-    return isinstance(node, ast.Name) or arithmetic_names(node) == []
+def names_read_first(operands: list[ast.expr]) -> set[str]:
+    """The variables that Python reads before it runs the first operator in these operands."""
+    names, todo = set(), operands[::-1]
+    while todo:
+        match todo.pop():
+            case ast.Name(name):
+                names.add(name)
+            case ast.BinOp(left, _, right) | ast.Compare(left, _, [right]):
+                todo = [right, left]  # its operator comes next, so the rest is too late
+            case ast.UnaryOp(_, operand):
+                todo = [operand]
+    return names
 
 
 def spoken_name(node: ast.expr) -> str:

@@ -63,7 +63,7 @@ class ArrayObserver:
             call.role = Role.COMPUTE
         _scan_arguments(observed, call)
         if role is Role.LOAD or not all(map(cmath.isfinite, call.constants)):
-            call.spelled = line_spells_nonfinite()
+            call.spelled = line_spells_nonfinite(site.lineno)
         observed.state = call, region
         self._log.before(call, (site, target.name), indexing=target.form is Form.GETITEM)
 

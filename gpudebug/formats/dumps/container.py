@@ -95,7 +95,7 @@ def encode_header(
     uncoded = {}
     for io, types in (("input", inputs), ("output", outputs)):
         for slot, (dtype, shape) in enumerate(types):
-            name = dtypes.dtype_name(np.dtype(dtype))
+            name = dtypes.dtype_name(dtypes.as_dtype(dtype))
             if name not in dtypes.CODES:
                 uncoded[f"{io}.{slot}"] = name
             getattr(header, io).add(

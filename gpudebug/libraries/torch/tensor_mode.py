@@ -27,21 +27,18 @@ from gpudebug.errors import NonFiniteError
 from gpudebug.libraries.torch.driver import TorchDriver
 from gpudebug.libraries.torch.operator_sites import OperatorSites
 from gpudebug.libraries.torch.operators import MASKING_NODES, describe
+from gpudebug.store.tensors.dtypes import parse_dtype
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-def _numpy_dtypes() -> dict[Any, np.dtype[Any]]:
-    names = {
-        each: str(each).removeprefix("torch.")
-        for each in vars(torch).values()
-        if isinstance(each, torch.dtype)
-    }
-    known = {each: np.dtype(name) for each, name in names.items() if name in np.sctypeDict}
-    return {each: dtype for each, dtype in known.items() if is_numeric(dtype)}
-
-
-_DTYPES = _numpy_dtypes()
+@functools.cache
+def _numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
+    try:
+        found = parse_dtype(str(dtype).removeprefix("torch."))
+    except ValueError:
+        return None
+    return found if is_numeric(found) else None
 
 
 @dataclass(slots=True, eq=False)
@@ -151,7 +148,7 @@ class TensorMode(TorchDispatchMode):  # type: ignore[misc]
     def _tensor(
         self, log: TensorLog, tensor: Any, written: bool, is_output: bool = False
     ) -> Tensor | None:
-        dtype = _DTYPES.get(tensor.dtype)
+        dtype = _numpy_dtype(tensor.dtype)
         if dtype is None or not _is_plain(tensor):
             if tensor.device.type != "meta":
                 self._session.note(

@@ -1,12 +1,15 @@
 """Element types: their names in our tables, and their codes in DumpData."""
 
 import ast
+import importlib
+import re
+import sys
 from functools import lru_cache
 from typing import Any
 
-import ml_dtypes  # also teaches NumPy the names of bfloat16 and the float8 types
 import numpy as np
 from numpy.lib import format as npy_format
+from numpy.typing import DTypeLike
 
 # Quantised integers (18 to 22) and resources (23) are stored as the plain type given here.
 DECODED = {
@@ -21,6 +24,9 @@ UNDECODED = {
     33: "HIFLOAT8", 37: "FLOAT6_E3M2", 38: "FLOAT6_E2M3", 39: "FLOAT4_E2M1", 40: "FLOAT4_E1M2",
     41: "HIFLOAT4", 42: "HIFLOAT4_SCALE",
 }  # fmt: skip
+# Importing ml_dtypes adds its types to NumPy's tables, which the user's code can see. So that
+# waits until one of them is named.
+_ML_DTYPE = re.compile(r"bfloat16|bcomplex32|complex32|float[468]_|u?int[124]\b")
 CODES = {name: code for code, name in reversed(DECODED.items())}
 
 
@@ -35,6 +41,7 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 @lru_cache(maxsize=256)
 def parse_dtype(name: str) -> np.dtype[Any]:
     """Raises ValueError for an unknown name, and for objects, whose bytes would be pointers."""
+    _make_known(name)
     try:
         descr: Any = ast.literal_eval(name) if name.startswith("[") else name
         dtype = npy_format.descr_to_dtype(descr)
@@ -45,6 +52,20 @@ def parse_dtype(name: str) -> np.dtype[Any]:
     return dtype
 
 
+def as_dtype(described: DTypeLike) -> np.dtype[Any]:
+    """`numpy.dtype`, for the names of ml_dtypes' types too."""
+    if isinstance(described, str):
+        _make_known(described)
+    return np.dtype(described)
+
+
+def _make_known(name: str) -> None:
+    if _ML_DTYPE.search(name):
+        importlib.import_module("ml_dtypes")
+
+
 def float_limits(name: str) -> "np.finfo[Any]":
     """`numpy.finfo`, for ml_dtypes' types too. Raises ValueError for other kinds of dtype."""
-    return ml_dtypes.finfo(parse_dtype(name).newbyteorder("="))  # type: ignore[no-untyped-call]
+    dtype = parse_dtype(name).newbyteorder("=")
+    finfo: Any = sys.modules.get("ml_dtypes", np).finfo
+    return finfo(dtype)  # type: ignore[no-any-return]

@@ -1,7 +1,9 @@
 """The user's functions have taps while tracing lasts, and nobody can tell."""
 
 import gc
+import os
 import sys
+import time
 from types import FunctionType
 
 import pytest
@@ -133,6 +135,33 @@ def test_cells_in_a_kernel(kernel):
     assert kernel.ok("%%trace_api -q\nx, y = a").result is None
     kernel.ok("%%trace_api -q -o rec\n%%time\ndef timed(x): return x * 2\ntimed(a)")
     assert kernel.eval("list(rec.calls.op)") == ["mul"]
+
+
+def test_functions_that_autoreload_has_replaced(kernel):
+    module = kernel.cwd / "edited_model.py"
+    source = """import numpy as np
+
+def f(a):
+    # A comment, which %autoreload leaves out when it compiles the function.
+    return np.{0}(a)
+
+class Model:
+    @staticmethod
+    def g(a):
+        return [np.{0}(x) for x in [a]]
+"""
+    module.write_text(source.format("sin"))
+    kernel.ok("%load_ext autoreload\n%autoreload 2\nimport edited_model as m")
+    cell = "%%trace_api -q -o rec\na = np.ones(2); m.f(a); m.Model.g(a)"
+    try:
+        for edit, name in enumerate(["sin", "tanh", "cos"]):
+            module.write_text(source.format(name))
+            os.utime(module, (0, time.time() + 10 * edit))
+            kernel.ok(cell)
+            calls = kernel.eval("rec.calls[['op', 'lineno']].values.tolist()")
+            assert calls[1:] == [[f"numpy.{name}", 5], [f"numpy.{name}", 10]]
+    finally:
+        kernel.ok("%autoreload 0")
 
 
 def test_a_with_block_says_that_its_own_statements_are_not_traced():

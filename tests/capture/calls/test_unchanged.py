@@ -27,6 +27,61 @@ PROGRAMS = {
         a = np.arange(3)
         out = a + (a := a * 10) + a, np.add(a, (a := a + 1))
     """,
+    "order of errors": """
+        import contextlib
+        z, out = 0, []
+        def unset(z, a):
+            if z: late = 1
+            gone = 1; del gone
+            def inner(): return z // z + late
+            yield inner
+            yield lambda: z // z + gone
+            yield lambda: [z // z + w for _ in a for w in [z // z + w]]
+            try: z // z + late
+            except Exception as error: out.append(repr(error))
+        class Holder:
+            own = 1
+            def method(): return z // z + own
+        for bad in (
+            *unset(0, np.ones(1)), Holder.method, lambda: z // z + missing,
+            lambda: max(z // z, missing), lambda: missing + z // z, lambda: z + z * missing,
+        ):
+            try: bad()
+            except Exception as error: out.append(repr(error))
+        gone = 1; del gone
+        try: z += z // z + gone
+        except Exception as error: out.append(repr(error))
+    """,
+    "when iteration begins": """
+        import collections
+        out = []
+        def later(): out.append("later"); return [1]
+        namespace = {"out": out, "__name__": "collections"}
+        exec("def start(self): out.append('iter'); return iter([1])", namespace)
+        Loader = type("Loader", (), {"__iter__": namespace["start"], "__module__": "collections"})
+        for pair in zip(Loader(), later()): out.append(pair)
+        for pair in enumerate(np.ones(2), np.array(5)): out.append(pair)
+    """,
+    "class namespaces": """
+        out = []
+        class Symbols(dict):
+            def __missing__(self, name):
+                out.append(name)
+                return np.arange(2) + len(out)
+        class Meta(type):
+            def __prepare__(*args): return Symbols(__name__="m", zip=zip)
+        class Table(metaclass=Meta):
+            "Doc."
+            total = left + right * left
+            total += more
+            p, q = pair
+            fresh += 1
+            for r, s in zip(rows, total): pass
+            try: first = rows.sum(rows.ndim - 1)
+            finally: pass
+            def method(self, x=default + 1): return x
+        out.append((Table.total, Table.__doc__, Table().method(), sorted(vars(Table))))
+    """,
     "types": """
         a = np.arange(4.0)
         out = [type(x) for x in (a, a[0], a[1:], a.sum, a.T, iter(a), a.flags, a > 1, *a)]

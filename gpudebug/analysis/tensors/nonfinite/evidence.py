@@ -4,7 +4,6 @@ import cmath
 import re
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from gpudebug.analysis.tensors.nonfinite.calls import (
@@ -17,6 +16,7 @@ from gpudebug.analysis.tensors.nonfinite.calls import (
 )
 from gpudebug.analysis.tensors.nonfinite.operations import family
 from gpudebug.analysis.tensors.nonfinite.origins import Origin
+from gpudebug.store.tensors.dtypes import float_limits
 
 _INPUTS_SHOWN = 6
 _NAN_FROM_INF = {
@@ -113,7 +113,7 @@ def _reason(origin: Origin, call: MeasuredCall, values: list[Any]) -> str:
     if call.role is not Role.ELEMENTWISE and not _ACCUMULATING.search(name):
         return ""
     dtype = call.outputs[origin.slot].dtype
-    largest = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
+    largest = float(float_limits(dtype.name).max)
     return f"an overflow ({dtype.name} ends at {largest:.5g})"
 
 

@@ -115,26 +115,33 @@ static PyTypeObject PlaceType = {
 /* An iterator logs each step over an array as indexing, and over other objects as `next`. */
 
 PyObject *new_iterator(int32_t site, PyObject *iterable) {
+    return new_proxy(&IteratorType, site, iterable);
+}
+
+/* Not before Python asks: `zip` does so only once it has all its arguments. */
+static PyObject *iterator_start(Proxy *self) {
+    if (self->iterator) return Py_NewRef(self);
+    PyObject *iterable = self->object;
     Py_ssize_t length = -1;
     int began = 0;
-    if (kind_of(iterable) == KIND_LIBRARY) {
+    if (state.active && kind_of(iterable) == KIND_LIBRARY) {
         PyObject *answer = ask("indexed_length", "(O)", iterable);
         read_answer(answer, "n", &length);
         Py_XDECREF(answer);
         if (!PyErr_Occurred() && length < 0)
-            began = begin_call(site, builtin_iter, &iterable, 1, NULL);
+            began = begin_call(self->site, builtin_iter, &iterable, 1, NULL);
         if (PyErr_Occurred()) return NULL;
     }
     PyObject *iterator = conclude(began, PyObject_GetIter(iterable));
     if (!iterator) return NULL;
-    Proxy *self = (Proxy *)new_proxy(&IteratorType, site, length < 0 ? iterator : iterable);
-    if (!self) return Py_DECREF(iterator), NULL;
     self->iterator = iterator;
     self->length = length;
-    return (PyObject *)self;
+    if (length < 0) Py_SETREF(self->object, Py_NewRef(iterator));
+    return Py_NewRef(self);
 }
 
 static PyObject *iterator_next(Proxy *self) {
+    if (!self->iterator) return PyErr_Format(PyExc_TypeError, "iteration has not begun");
     int began = 0;
     if (state.active && self->length < 0) {
         began = begin_call(self->site, builtin_next, (PyObject *[]){self->iterator, Py_None}, 2,
@@ -156,7 +163,7 @@ static PyObject *iterator_next(Proxy *self) {
 
 static PyTypeObject IteratorType = {
     PROXY_TYPE("Iterator"),
-    .tp_iter = PyObject_SelfIter,
+    .tp_iter = (getiterfunc)iterator_start,
     .tp_iternext = (iternextfunc)iterator_next,
 };
 
