@@ -251,6 +251,10 @@ static PyObject *py_unmute(PyObject *module, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+static PyObject *py_is_muted(PyObject *module, PyObject *unused) {
+    return PyBool_FromLong(this_thread.muted);
+}
+
 static PyObject *py_set_call(PyObject *module, PyObject *argument) {
     int call_id;
     return PyArg_Parse(argument, "i", &call_id) ? PyLong_FromLong(set_call(call_id)) : NULL;
@@ -288,6 +292,7 @@ static PyTypeObject MutedType = {
 static PyMethodDef functions[] = {
     {"mute", py_mute, METH_NOARGS, NULL},
     {"unmute", py_unmute, METH_NOARGS, NULL},
+    {"is_muted", py_is_muted, METH_NOARGS, NULL},
     {"set_call", py_set_call, METH_O, NULL},
     {"numpy_allocator_name", numpy_allocator_name, METH_NOARGS, NULL},
     {"new_pool_id", py_new_pool_id, METH_NOARGS, NULL},

@@ -106,5 +106,6 @@ def mute() -> None:
     """Until the matching `unmute`, this thread's allocations, and their frees, go unrecorded."""
 
 def unmute() -> None: ...
+def is_muted() -> bool: ...
 def set_call(call_id: int, /) -> int:
     """Tags this thread's events with a call (-1: none), and returns the tag that it replaces."""
