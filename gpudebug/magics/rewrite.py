@@ -89,6 +89,8 @@ def show_as_typed(filename: str, typed_lines: list[str]) -> None:
     header = [f"{line.rstrip()}\n" for line in typed_lines[: header_length(typed_lines)]]
     body = entry[2][len(header) :]
     linecache.cache[filename] = (entry[0], entry[1], header + body, entry[3])
+    # IPython 7 restores the cache from a copy of its own.
+    getattr(linecache, "_ipython_cache", {})[filename] = linecache.cache[filename]
     # IPython parses a cell to highlight what failed, and a magic is not Python: lend it the tree
     # of the cell with the magics as comments. Should that fail, only the highlight is lost.
     with suppress(Exception):

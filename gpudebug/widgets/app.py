@@ -20,6 +20,7 @@ from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes
 from gpudebug.views.report import report_html
 from gpudebug.views.text import report_text
+from gpudebug.widgets import colab
 from gpudebug.widgets.tabs import Tabs
 
 LIVE_AFTER_S = 1.0
@@ -72,7 +73,7 @@ class View:
     def _display(self) -> None:
         self._shown_in = _request()[0]
         if self._tabs.titles and self in _open_views:
-            display(self._widget_bundle(), raw=True)
+            display(self._widget_bundle(), raw=True, metadata=colab.widget_metadata())
             display(self._picture_bundle(), raw=True)
 
     def _widget_bundle(self) -> dict[str, Any]:
@@ -119,6 +120,7 @@ class CellView:
         self._owner = key and ("traced", key)
         self._view: View | None = None
         self._live_output: Any = None
+        self._metadata = colab.widget_metadata()
         self._ended = threading.Event()
         _close_views(lambda owner: key is not None and owner == self._owner)
         # The kernel routes output to a cell by context variables, which a thread does not inherit.
@@ -154,7 +156,9 @@ class CellView:
         view = self._update(trace)
         view._rest()
         if self._live_output is None and view._tabs.titles:
-            self._live_output = display(view._widget_bundle(), raw=True, display_id=True)
+            self._live_output = display(
+                view._widget_bundle(), raw=True, metadata=self._metadata, display_id=True
+            )
         return True
 
     def _grow(self, snapshot: Callable[[], Trace]) -> None:
@@ -210,8 +214,15 @@ def _close_views(is_stale: Callable[[Any], bool]) -> None:
             view.close()
 
 
+def cell_id() -> str | None:
+    """The front end's name for the cell that the kernel is running."""
+    metadata = (get_ipython().get_parent() or {}).get("metadata", {})  # type: ignore[union-attr]
+    found: str | None = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
+    return found
+
+
 def _request() -> tuple[str, str]:
     """The id of the request that the kernel is running, and its cell's id or else its code."""
     message = get_ipython().get_parent() or {}  # type: ignore[union-attr]
-    cell = message.get("metadata", {}).get("cellId") or message.get("content", {}).get("code", "")
+    cell = cell_id() or message.get("content", {}).get("code", "")
     return message.get("header", {}).get("msg_id", ""), cell

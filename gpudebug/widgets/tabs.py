@@ -8,6 +8,7 @@ from typing import Any
 
 import anywidget
 import ipywidgets
+import traitlets
 
 from gpudebug.analysis.timeline.scopes import scopes
 from gpudebug.capture.muting import muted
@@ -53,6 +54,9 @@ class Tabs:
         self._pages: dict[str, Any] = {}
         self._lock = threading.RLock()
         self._tab = ipywidgets.Tab().add_class("gd-tabs")
+        # ipywidgets 7 lacks this trait, and the front end that Colab pairs with it fails without.
+        if not self._tab.has_trait("titles"):
+            self._tab.add_traits(titles=traitlets.Tuple(()).tag(sync=True))
         self.widget = ipywidgets.VBox([Styles(), self._tab]).add_class("gd").add_class("gd-app")
         self._tab.observe(self._open_selected, "selected_index")
         try:
@@ -118,6 +122,8 @@ class Tabs:
         with tab.hold_sync():
             tab.children = [self._pages[title] for title in titles]
             tab.titles, tab.selected_index = titles, titles.index(selected)
+            for index, title in enumerate(titles):  # for the front end of ipywidgets 7 itself
+                tab.set_title(index, title)
             (tab.add_class if titles == [TIMELINE] else tab.remove_class)("gd-single")
         self._open_selected()
 
