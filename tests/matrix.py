@@ -1,7 +1,7 @@
 """Tests gpudebug as installed into clean environments: `python -m tests.matrix [NAME...]`.
 
-It downloads packages, and needs each Python on the PATH. PyTorch, RMM and Dask are not installed,
-so their tests are skipped. The names are those of ENVIRONMENTS, and `binder`.
+It downloads packages, and needs each Python on the PATH. The tests of a library that an
+environment lacks are skipped. The names are those of ENVIRONMENTS, and `binder`.
 """
 
 import os
@@ -10,19 +10,14 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
 TEST_TOOLS = ["pytest", "pytest-timeout", "hypothesis", "ipykernel", "pexpect", "nbclient"]
-TEST_TOOLS += ["cloudpickle", "scipy"]
-OLDEST = ["numpy==1.26.*", "pandas==2.1.*", "pyarrow==15.*", "matplotlib==3.8.*", "ipython==8.*"]
-# Name -> Python, and what to install beside gpudebug. The oldest Python gets the oldest libraries.
-ENVIRONMENTS = {
-    "3.11": ("python3.11", [*OLDEST, "ipykernel==6.*", "cupy-cuda13x==13.6.*"]),
-    "3.12": ("python3.12", ["cupy-cuda13x"]),
-    "3.13": ("python3.13", ["cupy-cuda13x"]),
-    "3.14": ("python3.14", ["cupy-cuda13x"]),
-}
-TESTS = [
+TEST_TOOLS += ["cloudpickle", "nbconvert", "scipy"]
+
+# What depends most on the interpreter.
+CORE_TESTS = [
     "tests/analysis/tensors",
     "tests/capture",
     "tests/heap",
@@ -34,6 +29,53 @@ TESTS = [
     "tests/project/test_docs.py",
 ]
 
+OLDEST = """
+    cupy-cuda13x==13.6.* ipykernel==6.* ipython==8.* matplotlib==3.8.* numpy==1.26.* pandas==2.1.*
+    pyarrow==15.*
+"""
+# The versions on Colab's GPU runtime in August 2026, of what gpudebug and its kernel import.
+# They are listed in pip-freeze.gpu.txt of the repository googlecolab/backend-info.
+COLAB = """
+    anywidget==0.9.21 cloudpickle==3.1.2 cuda-bindings==12.9.7 cupy-cuda12x==14.0.1 decorator==4.4.2
+    ipykernel==6.17.1 ipython==7.34.0 ipywidgets==7.7.1 jupyter_client==7.4.9 jupyter_core==5.9.1
+    jupyterlab_widgets==3.0.16 matplotlib==3.10.0 ml_dtypes==0.6.0 nbformat==5.11.1 numpy==2.1.3
+    nvidia-ml-py==13.610.43 pandas==2.2.3 pillow==11.3.0 platformdirs==4.11.3 protobuf==5.29.6
+    psutil==5.9.5 pyarrow==18.1.0 pygments==2.21.0 pyzmq==26.2.1 rmm-cu12==26.2.0 scipy==1.16.3
+    tornado==6.5.7 tqdm==4.67.3 traitlets==5.7.1 widgetsnbextension==3.6.10 wrapt==2.3.0
+    xxhash==4.0.1
+"""
+
+
+class Environment(NamedTuple):
+    python: str
+    packages: str  # there before gpudebug, whose install must leave them as they are
+    tests: list[str] = CORE_TESTS
+
+
+ENVIRONMENTS = {
+    "3.11": Environment("python3.11", OLDEST),
+    "3.12": Environment("python3.12", "cupy-cuda13x"),
+    "3.13": Environment("python3.13", "cupy-cuda13x"),
+    "3.14": Environment("python3.14", "cupy-cuda13x"),
+    "3.14t": Environment("python3.14t", "", ["tests/test_gil.py"]),
+    "colab": Environment(
+        "python3.13",
+        COLAB,
+        [
+            "tests/capture/test_own_warnings.py",
+            "tests/libraries",
+            "tests/magics",
+            "tests/widgets",
+            "tests/project/test_docs.py",
+        ],
+    ),
+    "rapids-26.2": Environment(
+        "python3.12",
+        "cudf-cu12==26.2.* rmm-cu12==26.2.*",
+        ["tests/libraries/rmm", "tests/store/test_plain_pandas.py"],
+    ),
+}
+
 
 def new_environment(python, folder):
     """Its variables, with a clone of the project's last commit as `folder/clone`."""
@@ -44,13 +86,20 @@ def new_environment(python, folder):
 
 
 def run_tests(name, folder):
-    python, packages = ENVIRONMENTS[name]
+    python, packages, tests = ENVIRONMENTS[name]
     options = {"env": new_environment(python, folder), "cwd": folder / "clone", "check": True}
-    subprocess.run(
-        ["pip", "install", "-q", f"git+file://{ROOT}", *packages, *TEST_TOOLS], **options
-    )
+
+    def install(*requirements):
+        """Returns all that is installed after it."""
+        subprocess.run(["pip", "install", "-q", *requirements], **options)
+        listing = subprocess.run(["pip", "freeze"], stdout=subprocess.PIPE, text=True, **options)
+        return set(listing.stdout.splitlines())
+
+    before = install(*packages.split(), *TEST_TOOLS)
+    replaced = before - install(f"git+file://{folder}/clone")
+    assert not replaced, f"Installing gpudebug replaced {', '.join(sorted(replaced))}."
     shutil.rmtree(folder / "clone/gpudebug")  # so that the installed package is the one tested
-    subprocess.run(["pytest", "-q", *TESTS], **options)
+    subprocess.run(["pytest", "-q", "--ignore=tests/widgets/browser", *tests], **options)
 
 
 def run_binder_steps(folder):
@@ -71,7 +120,7 @@ def can_run(python):
 
 
 def main(names):
-    pythons = {name: python for name, (python, _) in ENVIRONMENTS.items()} | {"binder": "python3"}
+    pythons = {name: each.python for name, each in ENVIRONMENTS.items()} | {"binder": "python3"}
     names = names or list(pythons)
     if unknown := [name for name in names if name not in pythons]:
         return f"Unknown environment: {', '.join(unknown)}. Choose from {', '.join(pythons)}."
@@ -82,16 +131,18 @@ def main(names):
         )
     failed = []
     for name in names:
-        with tempfile.TemporaryDirectory() as scratch:
-            print(f"== {name}", flush=True)
-            try:
-                if name == "binder":
-                    run_binder_steps(Path(scratch))
-                else:
-                    run_tests(name, Path(scratch))
-            except subprocess.CalledProcessError as error:
-                print(error, flush=True)
-                failed.append(name)
+        print(f"== {name}", flush=True)
+        folder = Path(tempfile.mkdtemp(prefix=f"gpudebug-{name}-"))
+        try:
+            if name == "binder":
+                run_binder_steps(folder)
+            else:
+                run_tests(name, folder)
+        except (subprocess.CalledProcessError, AssertionError) as error:
+            print(f"{error}\nThe environment is kept in {folder}.", flush=True)
+            failed.append(name)
+        else:
+            shutil.rmtree(folder)
     return f"Failed: {', '.join(failed)}" if failed else None
 
 
