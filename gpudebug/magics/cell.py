@@ -20,6 +20,7 @@ from gpudebug.magics import frontend, rewrite
 from gpudebug.magics.arguments import help_text, parse, usage_errors
 from gpudebug.magics.header import parser_for
 from gpudebug.magics.traced_cell import TracedCell
+from gpudebug.widgets import request
 
 
 def _cell_magic(name: str) -> Any:
@@ -126,7 +127,8 @@ class TraceMagics(Magics):
     def _new_cell(self, typed: str) -> TracedCell:
         result = self.shell.displayhook.exec_result
         count = getattr(result, "execution_count", None) or self.shell.execution_count
-        cell_id = getattr(getattr(result, "info", None), "cell_id", None)
+        # IPython 7, which Colab has, does not pass the cell's id on.
+        cell_id = getattr(getattr(result, "info", None), "cell_id", request.cell_id(self.shell))
         return TracedCell(self.shell, typed, count, cell_id)
 
     def _callbacks(self) -> dict[str, Callable[..., None]]:

@@ -21,6 +21,7 @@ from gpudebug.units import format_bytes
 from gpudebug.views.report import report_html
 from gpudebug.views.text import report_text
 from gpudebug.widgets import colab
+from gpudebug.widgets.request import cell_id, message
 from gpudebug.widgets.tabs import Tabs
 
 LIVE_AFTER_S = 1.0
@@ -214,15 +215,9 @@ def _close_views(is_stale: Callable[[Any], bool]) -> None:
             view.close()
 
 
-def cell_id() -> str | None:
-    """The front end's name for the cell that the kernel is running."""
-    metadata = (get_ipython().get_parent() or {}).get("metadata", {})  # type: ignore[union-attr]
-    found: str | None = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
-    return found
-
-
 def _request() -> tuple[str, str]:
     """The id of the request that the kernel is running, and its cell's id or else its code."""
-    message = get_ipython().get_parent() or {}  # type: ignore[union-attr]
-    cell = cell_id() or message.get("content", {}).get("code", "")
-    return message.get("header", {}).get("msg_id", ""), cell
+    shell = get_ipython()
+    sent = message(shell)
+    cell = cell_id(shell) or sent.get("content", {}).get("code", "")
+    return sent.get("header", {}).get("msg_id", ""), cell
