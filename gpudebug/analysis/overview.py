@@ -81,7 +81,7 @@ def coverage(trace: Trace) -> list[Finding]:
             sentence = f"Traced: {titles}; {events} in {took}, {lost}."
         found.append(Finding(Severity.REMARK, Kind.COVERAGE, sentence))
     notes = trace.table(NOTES)
-    notes = notes[~notes["kind"].isin(["dropped", "folded"])].drop_duplicates("text")
+    notes = notes[notes["kind"] != "dropped"].drop_duplicates("text")
     return found + untraced.findings(trace) + list(map(_from_note, notes["kind"], notes["text"]))
 
 

@@ -20,10 +20,11 @@ from gpudebug.errors import FormatError
 from gpudebug.store.events import COLUMNS, MAX_EVENTS, Events
 from gpudebug.store.files import atomic_write
 from gpudebug.store.meta import checked_meta
+from gpudebug.store.tables.folded import FOLDS
 from gpudebug.store.trace import Bytes, Trace
 
 DESCRIPTION = "its own recordings"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SUFFIX = ".gpudebug"
 
 MAX_MANIFEST_BYTES = 16 << 20
@@ -40,7 +41,7 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and
 
 
 def save(trace: Trace, path: Path) -> Path:
-    manifest = {"format": "gpudebug", "version": FORMAT_VERSION, "meta": trace.meta}
+    manifest = {"format": "gpudebug", "version": _least_version(trace), "meta": trace.meta}
     manifest |= {"tables": list(trace.tables), "blobs": list(trace.blobs)}
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr(_MANIFEST, json.dumps(manifest, indent=1))
@@ -59,6 +60,11 @@ def save(trace: Trace, path: Path) -> Path:
                 for start in range(0, len(blob), _COPY_BYTES):
                     member.write(np.ascontiguousarray(blob[start : start + _COPY_BYTES]).data)
     return path
+
+
+def _least_version(trace: Trace) -> int:
+    """A reader of version 1 would take the events that a fold left for all that there were."""
+    return 2 if FOLDS.name in trace.tables else 1
 
 
 def _write_events(events: Events, member: IO[bytes]) -> None:

@@ -4,7 +4,6 @@ import functools
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +20,7 @@ from gpudebug.store.files import atomic_write
 from gpudebug.store.merge import merge_traces
 from gpudebug.store.meta import checked_meta
 from gpudebug.store.schema import Schema
-from gpudebug.store.tables.context import NOTES, SOURCES
-from gpudebug.store.tables.folded import FOLDS
+from gpudebug.store.tables.context import SOURCES
 from gpudebug.store.tables.memory import LANES, POOLS, RESERVED, STACKS
 from gpudebug.store.trace import Trace, map_file
 
@@ -33,10 +31,6 @@ POOL_UPDATES = Schema("pool_updates", pool_id="int64", **POOLS.columns)
 FILES = Schema("files", path="str", filename="str", user="bool")
 
 _CELLS = "cells.json"
-_FOLDED_NOTE = {
-    "kind": "folded",
-    "text": "This recording was folded, so its counts are too low here. Upgrade gpudebug.",
-}
 _UNKNOWN_POOL = dict.fromkeys(("device", "allocator", "memory", "pool"), "unknown")
 
 
@@ -73,9 +67,6 @@ def read(entry: Entry, meta: dict[str, Any] | None = None) -> Trace:
         from gpudebug.store import cluster
 
         trace = cluster.merge(trace)
-    if FOLDS.name in trace.tables:
-        notes = pd.concat([trace.table(NOTES), pd.DataFrame([_FOLDED_NOTE])])
-        trace = replace(trace, tables={**trace.tables, NOTES.name: NOTES.build(notes)})
     return trace
 
 

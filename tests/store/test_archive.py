@@ -84,8 +84,8 @@ def test_a_loaded_recording_outlives_its_file(saved):
 
 
 def test_a_newer_version_says_to_upgrade(saved):
-    rewrite(saved, lambda members: members.update({"gpudebug.json": json.dumps({"version": 2})}))
-    with pytest.raises(FormatError, match=r"format version 2.*Upgrade gpudebug"):
+    rewrite(saved, lambda members: members.update({"gpudebug.json": json.dumps({"version": 99})}))
+    with pytest.raises(FormatError, match=r"format version 99.*Upgrade gpudebug"):
         gpudebug.load(saved)
 
 

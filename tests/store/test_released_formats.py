@@ -1,11 +1,15 @@
 """What a release saved opens, whole, for good."""
 
+import json
+import zipfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import gpudebug
 from gpudebug.store import archive
+from tests.support.findings import kinds
 
 FOLDER = Path(__file__).parents[1] / "fixtures/recordings"
 
@@ -38,3 +42,18 @@ def test_the_demo_as_recorded_on_a_real_gpu():
     assert rec.summary()[counts].iloc[0].tolist() == [328643584, 76800000, 115, 381444608, 0]
     assert rec.report().startswith("Memory grows with every pass of a loop: line 26")
     assert "cuda:0" in set(rec.vitals["name"])
+
+
+def test_version_2():
+    rec = gpudebug.load(FOLDER / "version_2.gpudebug")
+    loop = rec.by_line().query("lineno == 8")
+    assert loop[["allocations", "total_bytes"]].values.tolist() == [[4000, 400_000]]
+    assert len(rec.events) < 8000 and {"folded", "out_of_memory", "nan"} <= kinds(rec)
+    assert rec.summary()["peak_bytes"].iloc[0] == 1052672
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_has_the_lowest_version_that_fits_it(version, tmp_path):
+    saved = gpudebug.load(FOLDER / f"version_{version}.gpudebug").save(tmp_path / "again.gpudebug")
+    with zipfile.ZipFile(saved) as members:
+        assert json.loads(members.read("gpudebug.json"))["version"] == version

@@ -355,3 +355,17 @@ def test_cupy_peaks_and_failures_name_their_worker_and_task(client):
     assert failures[["worker", "task"]].to_numpy().tolist() == [["a", "huge"]]
     verdict = rec.report().splitlines()[0]
     assert "worker a" in verdict and "huge" in verdict
+
+
+def test_a_worker_folds_within_its_share_of_the_disk(client):
+    def churn():
+        np.empty(3 * MIB, np.uint8)
+        for _ in range(30_000):
+            np.empty(100, np.uint8)
+
+    with gpudebug.record(dask=client, max_disk_bytes="4MiB") as rec:
+        client.submit(churn, workers=["a"], pure=False).result()
+    assert only(rec, "folded").severity == "note" and len(rec.events) < 10_000
+    lines = rec.by_line().query("worker == 'a' and function.str.endswith('churn')")
+    counts = lines[["allocations", "total_bytes"]].values.tolist()
+    assert counts == [[1, 3 * MIB], [30_000, 3_000_000]]

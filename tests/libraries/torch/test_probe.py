@@ -233,3 +233,15 @@ def test_looking_at_another_gpu_and_releasing_it_leave_the_current_one_alone(cud
     cuda.free(cuda.allocate(MIB, device=1))
     assert gpudebug.release().returned_bytes >= 2 * MIB
     assert (cuda.segments, cuda.device, cuda.contexts) == ({}, 0, {1})
+
+
+def test_a_long_history_is_folded_with_exact_totals(cuda):
+    with gpudebug.record(max_disk_bytes="1MiB") as recording:
+        cuda.free(cuda.allocate(5 * MIB))
+        cuda.allocate(7)
+        for _ in range(10):
+            for _ in range(500):
+                cuda.free(cuda.allocate(512))
+            recording.flush()
+    assert only(recording, "folded").severity == "note" and len(recording.events) < 5000
+    assert totals(recording, "allocations", "peak_bytes", "end_bytes") == [[5002, 5 * MIB, 7]]
