@@ -173,7 +173,9 @@ def load(path: PathLike) -> Recording:
         If the file is damaged, or in no format that gpudebug reads.
     """
     with muted():
-        return Recording(registry.load(Path(path).expanduser()))
+        trace = registry.load(Path(path).expanduser())
+    trace.path = Path(path).expanduser().absolute()
+    return Recording(trace)
 
 
 def holders() -> pd.DataFrame:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from gpudebug.analysis import next_steps
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.folded import folded_until_ns
 from gpudebug.store.calls import Call, CallLog, Layout, Site, Value, read_calls, refs
@@ -83,7 +84,7 @@ def _died_in(trace: Trace, call: Call) -> Finding:
         Kind.CRASH,
         f"The process died in {call.target} (call {call.id}), at {place}.",
         [line for line in _source_lines(trace, [site]) if line],
-        next_step='gpudebug.recover().export_replay("crash.py") writes a replay that ends with it',
+        next_step=next_steps.export_replay("crash.py", "a replay that ends with it"),
         filename=site.filename,
         lineno=site.lineno,
         op=str(call.target),

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from gpudebug.analysis.diagnosis.failures import error_text, is_out_of_memory
+from gpudebug.analysis.diagnosis.errors import error_text, is_out_of_memory
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.lines import source_line
 from gpudebug.analysis.overview import shorten_source

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from gpudebug.analysis import next_steps
 from gpudebug.analysis.findings import Finding, Kind, Severity
+from gpudebug.store.tables.tensors import TENSORS
 from gpudebug.store.tables.vitals import VITALS
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_count, format_duration
@@ -56,7 +58,7 @@ def findings(trace: Trace) -> list[Finding]:
     if trace.meta.get("origin", "capture") != "capture":
         return _listing(own) if len(own) else []
     own = own[(own["name"] != "CUDA") | (own["attr"] != "used")]
-    found = _throttling(rows) + _not_finite(own) + _latest(own)
+    found = _throttling(rows) + _not_finite(trace, own) + _latest(own)
     return found + (_host_nearly_full(rows) if trace.meta.get("status") == "unfinished" else [])
 
 
@@ -113,19 +115,22 @@ def _throttling(rows: pd.DataFrame) -> list[Finding]:
     ]
 
 
-def _not_finite(own: pd.DataFrame) -> list[Finding]:
+def _not_finite(trace: Trace, own: pd.DataFrame) -> list[Finding]:
     """The first vital that went from finite to NaN or inf. One that starts at inf is normal."""
     numeric = own[own["type"].isin(["int", "float"])]
     finite = np.isfinite(numeric["number"])
     if finite.all():
         return []
+    again = next_steps.trace_tensors_again(trace.meta)
     was_finite = finite.groupby([numeric[name] for name in KEY]).cummax()
     return [
         Finding(
             Severity.WARNING,
             Kind.NAN if pd.isna(first.number) else Kind.INF,
             f"The vital {_label(first)} became {first.value} {_when(first)}.",
-            next_step="%%trace_tensors finds the call that produced it.",
+            next_step=""
+            if TENSORS.name in trace.tables
+            else f"{again}, to find the call that made it",
         )
         for first in numeric[was_finite & ~finite].head(1).itertuples()
     ]

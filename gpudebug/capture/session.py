@@ -20,6 +20,7 @@ from gpudebug.capture.muting import muted
 from gpudebug.capture.options import Options
 from gpudebug.capture.probe import Probe
 from gpudebug.capture.probes.order import probe_types
+from gpudebug.capture.reserve import Reserve
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.errors import UsageError
 from gpudebug.store import folder
@@ -61,6 +62,7 @@ class Session(SessionWriter):
         `typed` gives the name to show and the source for file names that are no files.
         """
         self.namespace = namespace
+        self.reserve = Reserve()
         probes = [kind(self) for kind in probe_types()]
         for probe in probes:
             # Its `start` meets the same failure, and notes it.
@@ -93,6 +95,7 @@ class Session(SessionWriter):
         try:
             self.meta["duration_ns"] = self.now_ns()
             self._stopping.set()
+            self.reserve.give_back()
             with self.guard("Describing the error"):
                 self.meta.update(self._outcome(error))
             with self._lock:

@@ -4,7 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import CodeType
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ from gpudebug.capture.disk_bound import DiskBound
 from gpudebug.capture.interrupts import held_back
 from gpudebug.capture.muting import muted
 from gpudebug.capture.options import Options
+from gpudebug.capture.reserve import Reserve
 from gpudebug.capture.sources import Sources
 from gpudebug.errors import StorageError
 from gpudebug.log import get_logger
@@ -33,6 +34,8 @@ active: list["SessionWriter"] = []  # outermost first
 
 class SessionWriter:
     """What a probe writes its evidence through. `Session` adds starting and stopping to it."""
+
+    reserve: Reserve
 
     def __init__(self, options: Options, **meta: Any) -> None:
         self.options = options
@@ -131,6 +134,9 @@ class SessionWriter:
         with held_back(), muted():
             try:
                 yield
+            except MemoryError:  # no fault of ours: the code has taken all there is
+                with suppress(MemoryError):
+                    self.note("unseen", f"{what} was left out, for lack of memory.")
             except Exception as error:
                 get_logger("CAPTURE").debug("%s failed", what, exc_info=True)
                 self.note("fault", f"{what} failed: {type(error).__name__}: {error}")

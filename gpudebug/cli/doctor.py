@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
+from ctypes.util import find_library
 from importlib import metadata
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ class Check(NamedTuple):
     state: str
     fix: str = ""
     is_fatal: bool = False
+    found_gpu: bool = False
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,16 +56,25 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _checks() -> Iterator[Check]:
     gpus, cuda = nvml.gpus(), nvml.cuda_major_version()
-    if not gpus:
+    # NVML may be missing where CUDA works, as in some containers. A trial allocation settles it.
+    has_gpu, checks = bool(gpus), []
+    for library in libraries.LIBRARIES:
+        checks.append(
+            _check_library(library, has_gpu, library.install.format(cuda=min(cuda or 13, 13)))
+        )
+        has_gpu |= checks[-1].found_gpu
+    if not has_gpu:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
         fix = "" if hidden is None else f"CUDA_VISIBLE_DEVICES is {hidden!r}; unset it"
         yield Check("GPU", "none found; NumPy is traced instead, as the device `host`", fix)
+    elif not gpus:
+        state = "CUDA works, but NVML lists no GPU, so the GPU's vitals are missing"
+        yield Check("GPU", state, "make the driver's libnvidia-ml.so.1 available")
     for gpu in gpus:
         memory = nvml.memory(gpu)
         size = f", {format_bytes(memory.total_bytes)}" if memory else ""
         yield Check(gpu.device, f"{gpu.name}{size}; driver {nvml.driver_version()}, CUDA {cuda}")
-    for library in libraries.LIBRARIES:
-        yield _check_library(library, bool(gpus), library.install.format(cuda=min(cuda or 13, 13)))
+    yield from checks
     dask = _installed("distributed")
     yield Check("Dask", f"{dask[0]}; --dask CLIENT traces its workers" if dask else "not installed")
     front_ends = _installed("jupyterlab") + _installed("notebook")
@@ -84,6 +95,9 @@ def _check_library(library: Library, has_gpu: bool, install: str) -> Check:
         return _try_here(library, found)
     if has_gpu:
         return _try_apart(library, found, install)
+    if library.recommended or find_library("cuda"):
+        trial = _try_apart(library, found, install)
+        return trial if trial.found_gpu else Check(title, f"{trial.state}; no GPU memory to trace")
     states = [found, "no GPU memory to trace", library.without_gpu]
     return Check(title, "; ".join(filter(None, states)))
 
@@ -110,7 +124,7 @@ def _try_apart(library: Library, found: str, install: str) -> Check:
     if trial.returncode:
         cause = (trial.stderr.strip().splitlines() or [f"exit status {trial.returncode}"])[-1]
         return Check(title, f"{found}; a trial allocation failed: {cause}", install)
-    return Check(title, f"{found}; traced ({trial.stdout.strip()})")
+    return Check(title, f"{found}; traced ({trial.stdout.strip()})", found_gpu=True)
 
 
 def _installed(module: str) -> list[str]:

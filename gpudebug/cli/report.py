@@ -5,6 +5,8 @@ from pathlib import Path
 
 from gpudebug import api
 from gpudebug.cli import fail_on
+from gpudebug.views import reader
+from gpudebug.views.text import report_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     recording = api.load(arguments.path) if arguments.path else api.recover()
-    print(recording.report())
+    print(report_text(recording._trace, reader.at_shell(recording._trace.path)))
     if arguments.html:
         recording.export(arguments.html, "html")
         print(f"Wrote {arguments.html}.")

@@ -20,6 +20,7 @@ from gpudebug.capture.session import Session
 from gpudebug.cli import fail_on
 from gpudebug.errors import NotFoundError, UsageError
 from gpudebug.store import archive
+from gpudebug.views.reader import at_shell
 from gpudebug.views.text import report_text
 
 
@@ -78,7 +79,8 @@ def _finish(session: Session, ending: BaseException | None, output: Path, quiet:
         session.stop_and_save(ending, lambda: archive.save(session.snapshot(), output))
         if not quiet:
             sys.stdout.flush()
-            print(f"{report_text(session.snapshot())}\nSaved to {output}.", file=sys.stderr)
+            text = report_text(session.snapshot(), at_shell(output))
+            print(f"{text}\nSaved to {output}.", file=sys.stderr)
 
 
 def _become_main(script: Path, argv: list[str]) -> types.ModuleType:

@@ -38,7 +38,7 @@ static PyObject *as_bytes(Vector vector) {
 
 typedef struct {
     int64_t node, address, nbytes, shown_bytes;
-    int64_t base;    /* the node of a foreign owner, or -1 */
+    int64_t owns;    /* NumPy allocated its memory */
     int64_t is_ours; /* made by gpudebug while it was muted */
 } ArrayRow;
 
@@ -145,14 +145,13 @@ static int add_array(Walk *walk, PyArrayObject *array) {
         whole = (PyArrayObject *)base;
     if (!PyArray_SIZE(whole)) return 0;
     ArrayRow row = {walk->current, (intptr_t)PyArray_DATA(whole), PyArray_ITEMSIZE(whole),
-                    PyArray_NBYTES(array), NOT_A_NODE, is_ours(whole)};
+                    PyArray_NBYTES(array), PyArray_CHKFLAGS(whole, NPY_ARRAY_OWNDATA), is_ours(whole)};
     for (int axis = 0; axis < PyArray_NDIM(whole); axis++) {
         npy_intp reach = (PyArray_DIM(whole, axis) - 1) * PyArray_STRIDE(whole, axis);
         row.address += reach < 0 ? reach : 0;
         row.nbytes += reach < 0 ? -reach : reach;
     }
-    if (!PyArray_CHKFLAGS(whole, NPY_ARRAY_OWNDATA)) row.base = node_of(walk, PyArray_BASE(whole));
-    return row.base == FAILED || PUSH(walk->arrays, row);
+    return PUSH(walk->arrays, row);
 }
 
 static int add_all(Walk *walk, PyObject *list, Vector *nodes) {

@@ -1,7 +1,5 @@
 """Finds the objects that stand for memory, and joins those that share it into buffers."""
 
-import mmap
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +8,14 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from gpudebug import libraries
-from gpudebug.heap import inert
+from gpudebug.heap import lenders
 from gpudebug.heap.graph import Graph
 from gpudebug.heap.handle import Handle
-from gpudebug.heap.roots import Tier
+from gpudebug.heap.roots import RELEASABLE, Tier
 
 _NUMPY = ("host", "numpy", "host")
-_OURS = 1  # the place of the second of two NumPy spaces: that of arrays which gpudebug made
+# The places of two more host spaces: arrays that gpudebug made, and owners that lend to NumPy.
+_OURS, _LENDER = 1, 2
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,7 @@ class Buffers:
     """The live ranges of memory, and for each handle its node in the graph and its buffer."""
 
     # By buffer, largest first: address, nbytes, device, allocator, memory, on_gpu, is_ours, pooled,
+    # lent (host memory that no array owns), owner_unknown, has_stale_handle,
     # shown_bytes (by the arrays that are held for their own sake), and of its nearest holder:
     # node, tier, step.
     table: pd.DataFrame
@@ -54,6 +54,9 @@ def find_buffers(graph: Graph) -> Buffers:
         lowest = np.minimum.reduceat((rank << 32 | np.arange(len(rank)))[order], firsts)
         return np.asarray(lowest[by_size] & 0xFFFFFFFF)
 
+    def has(flag: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        return np.bincount(buffer, flag, len(sizes)) > 0
+
     tier = graph.tier[node].astype(np.int64)
     self_held = [libraries.named(space[1]).adapter().holds_its_own_arrays for space in spaces]
     rank = np.where(
@@ -64,6 +67,7 @@ def find_buffers(graph: Graph) -> Buffers:
     owner = best((1 - handles["owns"]) << 8 | handles["space"].clip(max=255))
     names, space = np.array(spaces, object), handles["space"][owner]
     shown = np.where(_held_for_itself(graph, handles, buffer), handles["shown_bytes"], 0)
+    lent = (names[:, 0] == "host")[space] & (handles["owns"][owner] == 0)
     columns = {
         "address": starts[by_size].astype(np.uint64),
         "nbytes": sizes[by_size],
@@ -72,6 +76,9 @@ def find_buffers(graph: Graph) -> Buffers:
         "memory": pd.Series(names[:, 2][space], dtype=object, copy=False),
         "on_gpu": (names[:, 0] != "host")[space],
         "is_ours": space == _OURS,
+        "lent": lent,
+        "owner_unknown": lent & ~has(handles["space"] >= _LENDER),
+        "has_stale_handle": has(np.isin(tier, RELEASABLE)),
         "pooled": handles["pooled"][owner] > 0,
         "shown_bytes": np.bincount(buffer, shown, len(sizes)).astype(np.int64),
         "node": node[holder],
@@ -101,13 +108,15 @@ def _all_handles(
 ) -> tuple[dict[str, NDArray[np.int64]], list[tuple[str, str, str]], list[str]]:
     """A column per field of Handle, with spaces and steps as places in the two lists."""
     arrays = graph.numpy_arrays
-    lent = np.flatnonzero(arrays[:, 4] >= 0)
-    mapped = [row for row in lent if _is_mapping(graph.objects[arrays[row, 4]])]
+    lent = np.flatnonzero(arrays[:, 4] == 0)
+    mapped = [row for row in lent if lenders.is_mapping(graph.objects[arrays[row, 0]])]
     arrays = np.delete(arrays, mapped, axis=0) if mapped else arrays
+    borrowed = arrays[arrays[:, 4] == 0, :3]
+    loans = lenders.loans(graph.objects, borrowed, graph.nodes_of(lenders.ARROW_TYPES))
 
-    spaces: dict[Any, int] = {_NUMPY: 0, None: _OURS}
+    spaces: dict[Any, int] = {_NUMPY: 0, _OURS: _OURS, _LENDER: _LENDER}
     steps = {"": 0}
-    rows = [
+    rows: list[Any] = [
         handle._replace(
             space=spaces.setdefault(handle.space, len(spaces)),  # type: ignore[arg-type]
             step=steps.setdefault(handle.step, len(steps)),  # type: ignore[arg-type]
@@ -116,19 +125,17 @@ def _all_handles(
         for handle in adapter.handles(graph)
         if handle.address and handle.nbytes
     ]
+    rows += [
+        (node, address, nbytes, nbytes, _LENDER if is_owner else 0, False, False, 0)
+        for node, address, nbytes, is_owner in set(loans)
+    ]
     table = np.zeros((len(Handle._fields), len(arrays) + len(rows)), np.int64)
     table[:4, : len(arrays)] = arrays[:, :4].T
     table[Handle._fields.index("space"), : len(arrays)] = arrays[:, 5] * _OURS
-    table[Handle._fields.index("owns"), : len(arrays)] = arrays[:, 4] < 0
+    table[Handle._fields.index("owns"), : len(arrays)] = arrays[:, 4]
     table[:, len(arrays) :] = np.array(rows, np.int64).reshape(-1, len(Handle._fields)).T
     return (
         dict(zip(Handle._fields, table, strict=True)),
-        [key or _NUMPY for key in spaces],
+        [_NUMPY if key in (_OURS, _LENDER) else key for key in spaces],
         list(steps),
     )
-
-
-def _is_mapping(base: Any) -> bool:
-    with suppress(ValueError):  # a released memoryview
-        base = base.obj if type(base) is memoryview else base
-    return inert.is_a(base, mmap.mmap)

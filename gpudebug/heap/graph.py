@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gpudebug import libraries
-from gpudebug.heap import _graph
+from gpudebug.heap import _graph, lenders
 from gpudebug.heap.roots import Root, Tier
 from gpudebug.store.trace import Trace
 
@@ -24,14 +24,15 @@ class Graph:
 
     def __init__(self, roots: list[Root]) -> None:
         leaf_types = tuple(kind for each in libraries.adapters() for kind in each.untracked_types())
+        leaf_types += lenders.SELF_CONTAINED + lenders.ARROW_TYPES
         self.objects, self._types, columns, arrays = _graph.snapshot(
             gc.get_objects, [root.value for root in roots], leaf_types
         )
         held, self._type_id, outside, sources, targets = (
             np.frombuffer(column, np.int32) for column in columns
         )
-        # By NumPy array: node, the address and size of its memory, its own size, the node of a
-        # foreign owner, and whether gpudebug made it.
+        # By NumPy array: node, the address and size of its memory, its own size, whether NumPy
+        # allocated that memory, and whether gpudebug made it.
         self.numpy_arrays = np.frombuffer(arrays, np.int64).reshape(-1, 6)
         placed = [
             (root, node) for root, node in zip(roots, held.tolist(), strict=True) if node >= 0

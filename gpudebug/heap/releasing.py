@@ -13,13 +13,21 @@ import numpy as np
 import pandas as pd
 
 from gpudebug import libraries
-from gpudebug.analysis.diagnosis.holders import grouped, listed, stale_sentences
+from gpudebug.analysis.diagnosis.holders import (
+    STALE_KINDS,
+    grouped,
+    listed,
+    records,
+    stale_sentences,
+)
 from gpudebug.analysis.memory.origins import Source
-from gpudebug.heap import inert, roots
-from gpudebug.heap.roots import Root, Tier
-from gpudebug.heap.search import RELEASABLE, Search, Survey, searching, survey
+from gpudebug.heap import inert, process, roots
+from gpudebug.heap.roots import RELEASABLE, Root, Tier
+from gpudebug.heap.search import Search, Survey, searching, survey
 from gpudebug.libraries.library import ReleaseSteps
 from gpudebug.units import format_bytes
+
+SEARCH_NOISE_BYTES = 4 << 20  # what the search itself may add to the process
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,7 @@ class Release:
 
 def release(traces: Iterable[Source] = (), *, dry_run: bool = False) -> Release:
     """Frees arrays that only history, the last error, cycles or FFT plans hold; empties pools."""
+    held = process.figures()
     with searching() as search:
         before = search.survey(traces)
         if dry_run:
@@ -51,8 +60,10 @@ def release(traces: Iterable[Source] = (), *, dry_run: bool = False) -> Release:
     while steps:
         steps.pop(0).return_idle_blocks()
     del step  # it may hold a pool that nobody else does
-    after = survey()
-    return _outcome(before, after, [address for address, array in watched if array() is not None])
+    now = process.figures()
+    shrunk_bytes = max(held.allocated - now.allocated, held.resident - now.resident)
+    alive = [address for address, array in watched if array() is not None]
+    return _outcome(before, survey(), alive, shrunk_bytes)
 
 
 def _watch_numpy_arrays(search: Search) -> list[tuple[int, "weakref.ref[Any]"]]:
@@ -129,13 +140,14 @@ def _forecast(survey: Survey) -> Release:
     return Release(int(stale["nbytes"].sum()), 0, "\n".join(lines + _still_held(survey)))
 
 
-def _outcome(before: Survey, after: Survey, alive: list[int]) -> Release:
-    stale = before.buffers[before.buffers["releasable"]]
+def _outcome(before: Survey, after: Survey, alive: list[int], shrunk_bytes: int) -> Release:
+    """`shrunk_bytes` is how far the process's own count of its host memory fell."""
+    stale = before.buffers[_is_let_go(before.buffers)]
     seen = pd.MultiIndex.from_frame(after.buffers[["address", "nbytes"]])
     survived = pd.MultiIndex.from_frame(stale[["address", "nbytes"]]).isin(seen)
     survived &= (stale["allocator"] != "numpy").to_numpy()  # their addresses are soon reused
     survived |= stale["address"].isin(np.array(alive, np.uint64)).to_numpy()
-    freed = stale[~survived]
+    freed, unproved = _proved_free(stale[~survived], shrunk_bytes)
     returned = _by_device(before) - _by_device(after)
     lines = stale_sentences(freed, "was")
     for device in _devices(freed, returned):
@@ -144,6 +156,12 @@ def _outcome(before: Survey, after: Survey, alive: list[int]) -> Release:
             line += f"; {format_bytes(returned[device])} came back to the driver"
         lines.append(f"{line}.")
     lines = lines or ["Nothing was released." if len(stale) else "There was nothing to release."]
+    if len(unproved):
+        size, names = format_bytes(unproved["nbytes"].sum()), listed(list(unproved["path"]))
+        lines.append(
+            f"Dropped {names}, but the process did not shrink by the {size} shown there: "
+            "its owner is outside Python's sight, and is not counted."
+        )
     if before.ends_debug:
         lines.append(f"%debug no longer works for {before.ends_debug}.")
     if survived.any():
@@ -161,11 +179,32 @@ def _outcome(before: Survey, after: Survey, alive: list[int]) -> Release:
     return Release(int(freed["nbytes"].sum()), returned.total(), text)
 
 
+def _is_let_go(buffers: pd.DataFrame) -> "pd.Series[bool]":
+    """A release also drops arrays whose memory has an unknown owner, with no promise of a gain."""
+    stale_kind = buffers["kind"].isin(list(STALE_KINDS))
+    return buffers["releasable"] | (buffers["lent"] & buffers["has_stale_handle"] & stale_kind)
+
+
+def _proved_free(gone: pd.DataFrame, shrunk_bytes: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Splits off borrowed memory that the process did not give up: its owner may live on."""
+    own_bytes = gone.loc[~gone["lent"] & (gone["memory"] == "host"), "nbytes"].sum()
+    left = shrunk_bytes - own_bytes + SEARCH_NOISE_BYTES
+    proved = ~gone["lent"]
+    for label, nbytes in gone.loc[gone["lent"], "nbytes"].items():
+        if nbytes <= left and (nbytes > SEARCH_NOISE_BYTES or gone["releasable"][label]):
+            proved[label], left = True, left - nbytes
+    return gone[proved], gone[~proved]
+
+
 def _still_held(survey: Survey) -> list[str]:
     """A flush cannot help with memory that is in use, so say who uses it."""
-    kept = survey.buffers[~survey.buffers["releasable"]]
+    kept = survey.buffers[~_is_let_go(survey.buffers)]
     on_gpus = kept[kept["device"] != "host"]
-    lines = []
+    lines = [
+        f"{format_bytes(row.nbytes)} that an old output or error shows belongs to {row.path}, "
+        "so it stays."
+        for row in records(kept[kept["lent"] & kept["has_stale_handle"]].head(3))
+    ]
     for device, rows in (on_gpus if len(on_gpus) else kept).groupby("device"):
         size, names = format_bytes(rows["nbytes"].sum()), listed(list(grouped(rows)["path"]))
         lines.append(f"{device}: {size} is in use, not cached, so it stays; held by {names}.")

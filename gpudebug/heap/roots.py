@@ -29,6 +29,9 @@ class Tier(IntEnum):
     GARBAGE = 7
 
 
+RELEASABLE = (Tier.HISTORY, Tier.TRACEBACK, Tier.LIBRARY_CACHE, Tier.GARBAGE)
+
+
 @dataclass(frozen=True, eq=False)
 class Root:
     """A named starting point of the search, such as a variable or `Out[3]`."""

@@ -6,10 +6,12 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from gpudebug.analysis.diagnosis.holders import listed
 from gpudebug.analysis.memory.origins import Source, origins
@@ -17,8 +19,10 @@ from gpudebug.gil import require_gil
 from gpudebug.heap import paths, roots, states
 from gpudebug.heap.buffers import Buffers, find_buffers
 from gpudebug.heap.graph import Graph
-from gpudebug.heap.roots import Root, Tier
+from gpudebug.heap.roots import RELEASABLE, Root, Tier
 from gpudebug.libraries.library import Row
+from gpudebug.store.filenames import is_user_file
+from gpudebug.store.tables.diagnosis import HOLDERS
 
 COLUMNS = [
     *["device", "nbytes", "kind", "path", "also_held_by", "view_bytes", "filename", "lineno"],
@@ -30,7 +34,7 @@ LIBRARY_ARRAY_BYTES = 1 << 20  # a library's own host arrays are left out below 
 CRUMB_BYTES = 4096  # and so are these in garbage, of which any closed figure leaves hundreds
 VIEW_WASTE_BYTES = 4096
 
-RELEASABLE = (Tier.HISTORY, Tier.TRACEBACK, Tier.LIBRARY_CACHE, Tier.GARBAGE)
+_FLAGS = ["pooled", "lent", "has_stale_handle"]
 _KINDS = {
     Tier.VARIABLE: "variable",
     Tier.MODULE: "variable",
@@ -42,6 +46,7 @@ _KINDS = {
     Tier.GARBAGE: "cycle",
 }
 _NAMED_LIKE_A_CACHE = re.compile(r"cache|\b_memos?\b", re.IGNORECASE)
+_LOCAL = re.compile(r"\w+\(\): \w+")
 _NOT_FOUND = "(no Python object: C++ code, or a workspace of the library)"
 _one_at_a_time = threading.RLock()
 
@@ -50,9 +55,16 @@ _one_at_a_time = threading.RLock()
 class Survey:
     """What a search found, as plain data that keeps nothing alive."""
 
-    buffers: pd.DataFrame  # COLUMNS, and releasable, pooled, call
+    buffers: pd.DataFrame  # COLUMNS, _FLAGS, variable, releasable and call
     pools: list[Row]
     ends_debug: str  # the cell whose traceback a release would drop, if any
+    searched: bool = True
+
+
+def nothing_found() -> Survey:
+    """Stands in for a search that could not be made."""
+    buffers = HOLDERS.frame(None).assign(address=np.uint64(0))
+    return Survey(buffers, [], "", searched=False)
 
 
 def holders(traces: Iterable[Source] = ()) -> pd.DataFrame:
@@ -164,13 +176,28 @@ class Search:
         also = np.full(len(table), "", object)
         for row, names in enumerate(self._other_holders(table.head(SHARED_LOOKUPS))):
             also[row] = names
-        return table[["device", "nbytes", "allocator", "memory", "address", "pooled"]].assign(
+        return table[["device", "nbytes", "allocator", "memory", "address", *_FLAGS]].assign(
             kind=pd.Series(kind, table.index, object),
             path=pd.Series(path, table.index, object),
+            variable=pd.Series(self._variables(nodes, path), table.index, object),
             also_held_by=pd.Series(also, table.index, object),
             view_bytes=pd.arrays.IntegerArray(shown, ~is_view),
-            releasable=np.isin(tier, RELEASABLE),
+            releasable=np.isin(tier, RELEASABLE) & ~table["owner_unknown"],
         )
+
+    def _variables(self, nodes: NDArray[np.int64], path: NDArray[Any]) -> NDArray[Any]:
+        """The variable of the user's at which each path starts, or "" if it starts elsewhere."""
+        starts, start_of = np.unique(self.graph.origin[nodes], return_inverse=True)
+        found = [self.graph.root_at(start) for start in starts.tolist()]
+        labels = [root.label if root and root.tier == Tier.VARIABLE else "" for root in found]
+        variables = np.array(labels, object)[start_of]
+        for at, root in enumerate(found):
+            frame = root and root.value
+            if type(frame) is FrameType and is_user_file(frame.f_code.co_filename):
+                for row in np.flatnonzero(start_of == at):
+                    local = _LOCAL.search(path[row])
+                    variables[row] = local[0] if local else ""
+        return variables
 
     def _other_holders(self, table: pd.DataFrame) -> Iterator[str]:
         """Deleting one name frees nothing while another is left."""
@@ -207,7 +234,7 @@ def _unexplained(table: pd.DataFrame, pools: list[Row]) -> Iterator[pd.DataFrame
     for space, nbytes in counted.items():
         if (missing := nbytes - int(found.get(space, 0))) > 0:
             row = dict(zip(("device", "allocator", "memory"), space, strict=True))
-            row |= {"kind": "unknown", "path": _NOT_FOUND, "also_held_by": ""}
+            row |= {"kind": "unknown", "path": _NOT_FOUND, "variable": "", "also_held_by": ""}
             counts = {"nbytes": missing, "address": 0, "view_bytes": None}
-            flags = {"pooled": True, "releasable": False}
+            flags = dict.fromkeys([*_FLAGS, "releasable"], False) | {"pooled": True}
             yield pd.DataFrame([row | counts | flags]).astype(table.dtypes)

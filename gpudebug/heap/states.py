@@ -45,17 +45,21 @@ def device_states(used: set[str], may_call_cuda: bool = True) -> list[Row]:
     return rows
 
 
-def host_states() -> tuple[Row, list[Row]]:
-    """The host's row as a device, and one for each limit that the process runs under."""
-    memory, own = psutil.virtual_memory(), psutil.Process().memory_info()
-    device = {"device": "host", "total_bytes": memory.total, "free_bytes": memory.available}
-    limits = [
+def host_state() -> Row:
+    """The host's row as a device."""
+    memory = psutil.virtual_memory()
+    return {"device": "host", "total_bytes": memory.total, "free_bytes": memory.available}
+
+
+def host_limits() -> list[Row]:
+    """A row of POOL_STATES for each limit that the process runs under."""
+    own = psutil.Process().memory_info()
+    return [
         pool_state("host", "numpy", "host", 0, 0)
         | {"failed": True, "limit_bytes": limit, "limited_bytes": used}
         for kind, used in ((resource.RLIMIT_AS, own.vms), (resource.RLIMIT_DATA, own.data))
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
     ]
-    return device, limits
 
 
 def _ask_libraries(device: str) -> tuple[int, int] | None:

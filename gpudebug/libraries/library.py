@@ -116,6 +116,7 @@ class Library:
 
     # Next steps for a verdict.
     raise_limit: str = "raise the limit"
+    copy_method: str = ".copy()"
     share_pool: str = ""  # where it never shrinks, and another library needs its idle bytes
     count_usage: str = ""  # where its pool has no counter
 

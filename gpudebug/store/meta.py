@@ -5,13 +5,14 @@ from typing import Any
 _Rule = type | range | dict[Any, Any]  # in a dictionary, the key `...` stands for any other key
 
 _INT64 = range(-(2**63), 2**63)
+_ERROR = {"type": str, "message": str, "filename": str, "lineno": _INT64}
 _RULES: _Rule = {
     **dict.fromkeys(["origin", "title", "filename", "status", "write_error", "cell_key"], str),
     **dict.fromkeys(["started_ns", "duration_ns", "clock_start_ns", "dropped_events"], _INT64),
     "ready_ns": _INT64,
     "spare_disk_bytes": _INT64,
     "timed": bool,
-    "error": {"type": str, "message": str, "filename": str, "lineno": _INT64},
+    **dict.fromkeys(["error", "memory_error"], _ERROR),
     "versions": {...: str},
     "calls": {
         "calls": _INT64,

@@ -28,6 +28,7 @@ class Trace:
     - `filename`: the traced cell or script, as in the `sources` and `stacks` tables
     - `status`: "running", "ok", "error", "interrupted", or "unfinished" (its process died)
     - `error`: `type`, `message`, `filename` and `lineno` of the exception that ended it
+    - `memory_error`: the same, of an out-of-memory error that is that exception or led to it
     - `started_ns`: the Unix time of `time_ns` 0; `duration_ns`
     - `timed`: false where the source has no clock, and `time_ns` merely repeats `seq`
     - `dropped_events`, `pid`, `versions`
@@ -37,6 +38,7 @@ class Trace:
     events: Events = field(default_factory=Events.from_arrays)
     tables: Mapping[str, pa.Table | Callable[[], pa.Table]] = field(default_factory=dict)
     blobs: Mapping[str, Callable[[], Bytes]] = field(default_factory=dict)
+    path: Path | None = None  # of the file that it was loaded from
     _derived: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 
     def stored_table(self, name: str) -> pa.Table | None:

@@ -5,10 +5,10 @@ from typing import Any
 import pandas as pd
 
 from gpudebug.analysis.findings import Finding
-from gpudebug.analysis.report import report
 from gpudebug.store.calls import has_calls, read_calls
 from gpudebug.store.schema import Schema
 from gpudebug.store.trace import Trace
+from gpudebug.views.reader import report_for
 from gpudebug.views.text import finding_message, terminal_safe
 
 FINDINGS = Schema(
@@ -26,7 +26,7 @@ FINDINGS = Schema(
 
 
 def findings_table(trace: Trace) -> pd.DataFrame:
-    rows = [_row(trace, finding) for finding in report(trace).findings]
+    rows = [_row(trace, finding) for finding in report_for(trace).findings]
     return FINDINGS.frame(FINDINGS.build(rows))
 
 

@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 
 from gpudebug import libraries
-from gpudebug.analysis.diagnosis import balance
+from gpudebug.analysis.diagnosis import advice, balance
 from gpudebug.analysis.diagnosis.holders import (
     grouped,
     printable,
-    release_advice,
     stale_sentences,
     trifling_bytes,
 )
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.origins import Source
+from gpudebug.analysis.next_steps import Reader
 from gpudebug.heap import search, states
 from gpudebug.store.tables.diagnosis import DEVICE_STATES, POOL_STATES
 from gpudebug.units import format_bytes, format_count
@@ -27,7 +27,7 @@ def holders_text(traces: Iterable[Source], limit: int) -> str:
         idle = any(
             nbytes
             for sheet in sheets
-            for name, nbytes in sheet.cached.items()
+            for name, nbytes in sheet.unused.items()
             if not libraries.named(name).never_shrinks
         )
         return "\n".join([*paragraphs, finding_text(_listing(survey, idle, limit))])
@@ -44,7 +44,9 @@ def current_sheets(survey: search.Survey) -> list[balance.Sheet]:
 def _listing(survey: search.Survey, has_idle_blocks: bool, limit: int) -> Finding:
     buffers = survey.buffers
     stale = buffers[buffers["releasable"]]
-    step = release_advice(True, int(stale["nbytes"].sum()), survey.ends_debug)
+    step = advice.release(int(stale["nbytes"].sum()), survey.ends_debug).word(
+        Reader(has_magics=True)
+    )
     trifle = trifling_bytes(buffers)
     if stale["nbytes"].sum() <= trifle:
         step = "%gpu_release (returns idle pool blocks)" if has_idle_blocks else ""

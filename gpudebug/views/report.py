@@ -7,18 +7,20 @@ from importlib.resources import files
 import pandas as pd
 
 from gpudebug.analysis.findings import Finding
-from gpudebug.analysis.report import report
 from gpudebug.store.trace import Trace
+from gpudebug.views.reader import report_for
 from gpudebug.views.text import is_numeric
 
 _STYLE = files(__package__).joinpath("report.css").read_text()
 _CODE_COLUMNS = {"Source", "Held by"}
 _QUOTED_NAME = re.compile(r"`([\w.]+)`")
+_QUOTED_CODE = re.compile(r"`([^`]+)`")
+_AS_CODE = r'<span class="gr-code">\1</span>'
 
 
 def report_html(trace: Trace, *, folded: bool = False) -> str:
     """With `folded`, the lines behind a peak start hidden, for a widget that shows them too."""
-    parts = report(trace)
+    parts = report_for(trace)
     # The verdict comes first; under one, the numbers fold away.
     blocks = [_alert(finding) for finding in parts.alerts]
     blocks += [
@@ -34,7 +36,7 @@ def report_html(trace: Trace, *, folded: bool = False) -> str:
 
 
 def _prose(text: str) -> str:
-    return _QUOTED_NAME.sub(r'<span class="gr-code">\1</span>', escape(text))
+    return _QUOTED_NAME.sub(_AS_CODE, escape(text))
 
 
 def _alert(finding: Finding) -> str:
@@ -67,7 +69,8 @@ def _body(finding: Finding) -> str:
     if finding.table is not None and len(finding.table):
         html += _table(finding.table)
     if finding.next_step:
-        html += f"<div><b>Next:</b> {escape(finding.next_step)}</div>"
+        step = _QUOTED_CODE.sub(_AS_CODE, escape(finding.next_step))
+        html += f"<div><b>Next:</b> {step}</div>"
     return html
 
 

@@ -5,8 +5,9 @@ import re
 import pandas as pd
 
 from gpudebug.analysis.findings import Finding
-from gpudebug.analysis.report import report
+from gpudebug.analysis.next_steps import Reader
 from gpudebug.store.trace import Trace
+from gpudebug.views.reader import report_for
 
 _NUMBER = re.compile(r"([-+]?[\d.,]+( \w+|%)?)?")
 # A loaded file's text must not be able to drive the terminal.
@@ -15,8 +16,8 @@ _CONTROLS = dict.fromkeys(
 )
 
 
-def report_text(trace: Trace) -> str:
-    parts = report(trace)
+def report_text(trace: Trace, reader: Reader | None = None) -> str:
+    parts = report_for(trace, reader)
     paragraphs = [finding_text(finding) for finding in [*parts.alerts, *parts.memory]]
     paragraphs += ["\n".join(map(finding_text, lines)) for lines in (parts.remarks, parts.footer)]
     return "\n\n".join(filter(None, paragraphs))

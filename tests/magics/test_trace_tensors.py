@@ -37,7 +37,7 @@ def test_the_log_of_a_negative_number(xp_kernel):
     assert f"First NaN: `log` on In[{reply.count}] line 3, from a negative input." in reply.text
     assert "has 3 NaN, first at [17, 204]" in reply.text
     assert "The inputs were finite; 3 were negative. There, input 0 was -4.0." in reply.text
-    assert "%export_replay nan.ipynb --reduce nan" in reply.text
+    assert "Next: rec.export_replay('nan.ipynb', reduce='nan')" in reply.text
     assert xp_kernel.eval("rec.tensor(rec.first_nonfinite().name - 1)[17, 204]") == -4
 
 

@@ -139,5 +139,6 @@ class Allocator:
             "requested_bytes": {"all": {"current": sum(nbytes for _, nbytes in live)}},
             "active": {"all": {"allocated": counts["alloc"], "freed": counts["free_completed"]}},
             "reserved_bytes": {"all": reserved},
+            "inactive_split_bytes": {"all": {"current": 0}},
             "num_ooms": counts["oom"],
         }

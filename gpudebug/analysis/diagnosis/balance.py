@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from gpudebug import libraries
-from gpudebug.analysis.diagnosis.holders import records
+from gpudebug.analysis.diagnosis.holders import in_words, records
 from gpudebug.units import format_bytes, format_count
 
 # NVML's total exceeds the sum of its processes by a little. More than this is a hidden process.
@@ -30,6 +30,20 @@ class Sheet:
     other_pids: str
     pools: pd.DataFrame  # its rows of POOL_STATES, managed ones too
 
+    @property
+    def unused(self) -> dict[str, int]:
+        """By allocator, the cached bytes in segments of which nothing is in use."""
+        split = (
+            self.pools[self.pools["memory"] == "device"].groupby("allocator")["split_bytes"].sum()
+        )
+        return {name: nbytes - int(split[name]) for name, nbytes in self.cached.items()}
+
+    @property
+    def unsized_pools(self) -> str:
+        """The libraries whose pool may hold more than is counted here."""
+        names = self.pools.loc[self.pools["size_unknown"], "allocator"]
+        return in_words([libraries.named(name).title for name in dict.fromkeys(names)])
+
 
 def sheets(devices: pd.DataFrame, pools: pd.DataFrame) -> list[Sheet]:
     """From rows of DEVICE_STATES and POOL_STATES."""
@@ -47,10 +61,15 @@ def describe(sheet: Sheet) -> list[str]:
     if sheet.total_bytes is None:
         lines = [f"{sheet.device}  {_sum(terms)}; the rest is unknown without NVML"]
     else:
+        outside, unsplit = "outside any pool (context and libraries)", "outside any pool"
+        if sheet.unsized_pools:
+            outside = unsplit = (
+                f"in {sheet.unsized_pools}'s pool (size unknown) or outside any pool"
+            )
         optional = [
-            (sheet.outside_bytes, "outside any pool (context and libraries)"),
+            (sheet.outside_bytes, outside),
             (sheet.other_process_bytes, "other processes"),
-            (sheet.unsplit_bytes, "outside any pool or in other processes"),
+            (sheet.unsplit_bytes, f"{unsplit} or in other processes"),
             (sheet.driver_bytes, "driver"),
         ]
         terms += [term for term in optional if term[0]] + [(sheet.free_bytes or 0, "free")]

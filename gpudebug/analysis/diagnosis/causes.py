@@ -1,30 +1,36 @@
 """Why an allocation failed. A cause is named only where the evidence supports it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from gpudebug import libraries
+from gpudebug.analysis.diagnosis import advice
+from gpudebug.analysis.diagnosis.advice import SMALLER
 from gpudebug.analysis.diagnosis.balance import other_streams
 from gpudebug.analysis.diagnosis.checks import final_check
-from gpudebug.analysis.diagnosis.failures import Failure, error_text
-from gpudebug.analysis.diagnosis.holders import STALE_KINDS, in_words, place, records, release_step
+from gpudebug.analysis.diagnosis.errors import error_text, memory_error
+from gpudebug.analysis.diagnosis.failures import Failure
+from gpudebug.analysis.diagnosis.holders import STALE_KINDS, in_words, place, records
 from gpudebug.analysis.memory.blocks import allocation_seqs
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.lines import OLDER, lines
+from gpudebug.analysis.memory.usage import usage
 from gpudebug.store.tables.memory import POOLS
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes
 
 # The driver hands out whole pages and keeps a few for itself, so it refuses its very last bytes.
 DRIVER_SLACK_BYTES = 64 << 20
+# A process's size is read after the error, which frees a little, and malloc asks for extra.
+HOST_LIMIT_SLACK_BYTES = 16 << 20
 # Spare memory counts as the cause only if it is at least this share of the memory in use.
 MIN_SHARE = 0.01
-
-_SMALLER = "work in smaller pieces, or use a smaller dtype"
+# Without the size of the request, a device or a limit counts as full from this share on.
+FULL_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -37,12 +43,13 @@ class Cause:
 
 
 def limit_room(failure: Failure) -> int | None:
-    """The bytes left under the pool's limit, or None if the request does not exceed them."""
+    """The bytes left under the pool's limit, or None if they are enough for the request."""
     pool = failure.pool
     if pool is None or pd.isna(pool.limit_bytes) or failure.requested_bytes is None:
         return None
     room = max(int(pool.limit_bytes - pool.limited_bytes), 0)
-    return room if room < failure.requested_bytes else None
+    slack = HOST_LIMIT_SLACK_BYTES if failure.device == "host" else 0
+    return room if room < failure.requested_bytes + slack else None
 
 
 def cause(trace: Trace, failure: Failure) -> Cause:
@@ -53,7 +60,7 @@ def cause(trace: Trace, failure: Failure) -> Cause:
     if total is not None and asked > total and failure.memory != "managed":
         whole = "the host's memory" if failure.device == "host" else "the device"
         text = f"It can never fit: the request is larger than {whole} ({format_bytes(total)})."
-        return Cause(text, f"check the shape; if it is right, {_SMALLER}", about_holders=False)
+        return Cause(text, f"check the shape; if it is right, {SMALLER}", about_holders=False)
 
     device_short = None
     if free is not None and failure.memory in ("device", "host"):
@@ -65,8 +72,10 @@ def cause(trace: Trace, failure: Failure) -> Cause:
     if room is None and device_short is None:
         return _unexplained(trace, failure)
 
-    short = max(device_short or 0, 0 if room is None else asked - room)
+    short = max(device_short or 0, 0 if room is None else asked - room, 1)
     in_use = max(failure.live_bytes, int(failure.holders["nbytes"].sum()))
+    if device_short and sheet and failure.device != "host":
+        in_use = max(in_use, sheet.outside_bytes + sheet.unsplit_bytes)
     for nbytes, found in _avoidable(trace, failure, limited=room is not None):
         if nbytes >= max(short, MIN_SHARE * in_use):
             return found
@@ -79,8 +88,8 @@ def _avoidable(trace: Trace, failure: Failure, limited: bool) -> Iterator[tuple[
     if limited and failure.device != "host":
         holders = holders[holders["allocator"] == failure.allocator]
     stale = holders[holders["releasable"]]
-    stale_bytes, step = int(stale["nbytes"].sum()), _release(trace, failure)
-    yield stale_bytes, Cause(f"It should fit: {_stale(stale)}.", step)
+    stale_bytes = int(stale["nbytes"].sum())
+    yield stale_bytes, Cause(f"It should fit: {_stale(stale)}.", _release(trace, failure, stale))
 
     if not limited:
         idle = _idle_pools(failure)
@@ -89,9 +98,12 @@ def _avoidable(trace: Trace, failure: Failure, limited: bool) -> Iterator[tuple[
         }
         for name, nbytes in idle.items():
             text = f"It should fit: {_idle({name: nbytes})}, which no other pool can use."
-            advice = step if name in returnable else libraries.named(name).share_pool
-            yield nbytes, Cause(text, advice, about_holders=False)
+            step = libraries.named(name).share_pool
+            if name in returnable:
+                step = _release(trace, failure, stale[:0], [name])
+            yield nbytes, Cause(text, step, about_holders=False)
         if stale_bytes and returnable:
+            step = _release(trace, failure, stale, returnable)
             both = Cause(f"It should fit: {_stale(stale)}, and {_idle(returnable)}.", step)
             yield stale_bytes + sum(returnable.values()), both
 
@@ -114,8 +126,7 @@ def _avoidable(trace: Trace, failure: Failure, limited: bool) -> Iterator[tuple[
     views = holders[holders["kind"] == "view"]
     kept, shown = int(views["nbytes"].sum()), int(views["view_bytes"].sum())
     text = f"It should fit: views that show {format_bytes(shown)} keep {format_bytes(kept)} alive."
-    path = views["path"].iloc[0] if len(views) else ""
-    yield kept - shown, Cause(text, f"keep a .copy() of the view in {path}")
+    yield kept - shown, Cause(text, advice.copy_views(views))
 
 
 def _fragmentation(trace: Trace, failure: Failure, cached: int) -> Cause:
@@ -145,14 +156,19 @@ def _limit(failure: Failure) -> Cause:
     pool = failure.pool
     whose = "the process's memory limit" if failure.device == "host" else "the pool limit"
     text = f"The cause is {whose} of {format_bytes(pool.limit_bytes)}"
-    if failure.requested_bytes > pool.limit_bytes:
+    is_larger = (failure.requested_bytes or 0) > pool.limit_bytes
+    if is_larger:
         text += ": the request alone is larger"
     else:
         text += f", of which {format_bytes(pool.limited_bytes)} is taken"
     if failure.free_bytes is not None:
         text += f"; {failure.device} has {format_bytes(failure.free_bytes)} free"
+    room = limit_room(failure)
+    if room is not None and 0 < (failure.requested_bytes or 0) - room <= pool.reserve_bytes:
+        reserve = format_bytes(pool.reserve_bytes)
+        text += f". The request would have fitted in the {reserve} set aside for this report"
     step = libraries.named(pool.allocator).raise_limit
-    return Cause(f"{text}.", step, about_holders=failure.requested_bytes <= pool.limit_bytes)
+    return Cause(f"{text}.", step, about_holders=not is_larger)
 
 
 def _largest_share(trace: Trace, failure: Failure, short: int) -> Cause:
@@ -163,35 +179,37 @@ def _largest_share(trace: Trace, failure: Failure, short: int) -> Cause:
     missing = "The device is full" if nearly_fits else f"It is {format_bytes(short)} short"
     if sheet is None or sheet.total_bytes is None or failure.device == "host":
         if live >= short:
-            return _live_data(trace, failure, live, missing)
+            return _live_data(trace, failure, live, missing, short)
         text = (
             f"{missing}, more than the {format_bytes(live)} of live data. "
             "The evidence cannot tell what has the rest."
         )
-        return Cause(text, _SMALLER)
+        return Cause(text, SMALLER)
     live = max(live, sum(sheet.in_use.values()))
     most = max(live, sheet.other_process_bytes, sheet.outside_bytes, sheet.unsplit_bytes)
     size = format_bytes(most)
     if most == live:
-        return _live_data(trace, failure, live, missing)
+        return _live_data(trace, failure, live, missing, short)
     if most == sheet.other_process_bytes:
         pids = f" (process id {sheet.other_pids})" if sheet.other_pids else ""
         text = f"{missing}: another process holds {size} of {failure.device}{pids}."
         step = "end that process (nvidia-smi lists it; often another kernel), or use another GPU"
         return Cause(text, step, about_holders=False)
+    if unsized := sheet.unsized_pools:
+        text = (
+            f"{missing}: {size} is in {unsized}'s pool, whose size is unknown, or outside any pool."
+        )
+        return Cause(text, f"give {unsized}'s pool a smaller size, or {SMALLER}", False)
     if most == sheet.outside_bytes:
         pooling = in_words([each.title for each in libraries.LIBRARIES if each.needs_gpu])
         text = f"{missing}: this process holds {size} outside the pools of {pooling}."
-        step = f"if another library reserves memory (JAX, TensorFlow), limit it; else {_SMALLER}"
+        step = f"if another library reserves memory (JAX, TensorFlow), limit it; else {SMALLER}"
         return Cause(text, step, about_holders=False)
-    text = (
-        f"{missing}: {size} is outside any pool. "
-        "The evidence cannot tell whether this process or another has it."
-    )
+    text = f"{missing}: {size} is outside any pool, in this process or another."
     return Cause(text, "run nvidia-smi, outside any container, to see who has it", False)
 
 
-def _live_data(trace: Trace, failure: Failure, live: int, missing: str) -> Cause:
+def _live_data(trace: Trace, failure: Failure, live: int, missing: str, short: int) -> Cause:
     cell, holders = trace.meta.get("filename", ""), failure.holders
     wanted = holders[~holders["releasable"]]
     live -= int(holders["nbytes"].sum() - wanted["nbytes"].sum())
@@ -209,9 +227,7 @@ def _live_data(trace: Trace, failure: Failure, live: int, missing: str) -> Cause
     text = f"{missing}: {format_bytes(live)} is live data"
     if top:
         text += f", {in_words(top)}"
-    named = wanted[wanted["kind"].isin(["variable", "view"])]
-    what = named["path"].iloc[0] if len(named) else "the largest arrays"
-    return Cause(f"{text}.", f"let go of {what} before this line, or {_SMALLER}")
+    return Cause(f"{text}.", advice.let_go(trace, failure, short))
 
 
 def _unexplained(trace: Trace, failure: Failure) -> Cause:
@@ -224,7 +240,7 @@ def _unexplained(trace: Trace, failure: Failure) -> Cause:
         return Cause(text, library.raise_limit)
     if pool is not None and pool.counted and pool.reserved_bytes - pool.used_bytes >= asked:
         return _fragmentation(trace, failure, int(pool.reserved_bytes - pool.used_bytes))
-    message = error_text(trace.meta.get("error")) if failure.fatal else ""
+    message = error_text(memory_error(trace.meta)) if failure.fatal else ""
     for limited in libraries.LIBRARIES:  # the failing library may allocate through another
         if limited.limit_error and re.search(limited.limit_error, message):
             says = f"{limited.title} says that its resource may not grow any more"
@@ -245,19 +261,31 @@ def _unexplained(trace: Trace, failure: Failure) -> Cause:
     else:
         text = f"The evidence cannot tell why: {live}, but how much was free is not recorded."
     capture = trace.meta.get("origin") == "capture"
-    step = _SMALLER if capture else "run the code under gpudebug, which reads the device too"
+    step = SMALLER if capture else "run the code under gpudebug, which reads the device too"
     return Cause(text, step)
 
 
 def _without_a_size(trace: Trace, failure: Failure) -> Cause:
     stale, idle = failure.holders[failure.holders["releasable"]], _idle_pools(failure)
+    spare_bytes = int(stale["nbytes"].sum()) + sum(idle.values())
+    sheet, pool = failure.sheet, failure.pool
+    is_limited = pool is not None and not pd.isna(pool.limit_bytes)
+    if is_limited:
+        total, taken = int(pool.limit_bytes), int(pool.limited_bytes)
+    else:
+        total = (sheet and sheet.total_bytes) or 0
+        taken = total - (failure.free_bytes or 0)
+    if total and taken - spare_bytes >= FULL_SHARE * total:
+        return _limit(failure) if is_limited else _largest_share(trace, failure, 1)
+    text = "The error does not say how much was asked for, so the evidence cannot tell the cause."
+    if not spare_bytes or (failure.device != "host" and spare_bytes < MIN_SHARE * taken):
+        return Cause(text, SMALLER)
     spare = [_stale(stale)] if len(stale) else []
     if idle:
         spare.append(_idle(idle))
-    text = "The error does not say how much was asked for, so the evidence cannot tell the cause."
-    if not spare:
-        return Cause(text, _SMALLER)
-    return Cause(f"{text} Meanwhile {', and '.join(spare)}.", _release(trace, failure))
+    returnable = [name for name in idle if not libraries.named(name).never_shrinks]
+    step = _release(trace, failure, stale, returnable) if len(stale) or returnable else SMALLER
+    return Cause(f"{text} Meanwhile {', and '.join(spare)}.", step)
 
 
 def live_lines(trace: Trace, failure: Failure) -> pd.DataFrame:
@@ -283,11 +311,11 @@ def live_lines(trace: Trace, failure: Failure) -> pd.DataFrame:
 
 def _idle_pools(failure: Failure) -> dict[str, int]:
     """By library: the idle bytes of the device's pools other than the one that failed."""
-    idle = dict(failure.sheet.cached) if failure.sheet else {}
+    idle = dict(failure.sheet.unused) if failure.sheet else {}
     if not libraries.named(failure.allocator).has_several_pools:
         idle.pop(failure.allocator, None)
     elif failure.allocator in idle and (pool := failure.pool) is not None:
-        idle[failure.allocator] -= pool.reserved_bytes - pool.used_bytes
+        idle[failure.allocator] -= pool.reserved_bytes - pool.used_bytes - pool.split_bytes
     return {name: int(nbytes) for name, nbytes in idle.items() if nbytes > 0}
 
 
@@ -303,15 +331,26 @@ def _stale(stale: pd.DataFrame) -> str:
     return f"{format_bytes(stale['nbytes'].sum())} is held only by {in_words(kinds)}"
 
 
-def _release(trace: Trace, failure: Failure) -> str:
-    """The advice to release memory. It goes by the state at the end, traceback included."""
+def _release(
+    trace: Trace, failure: Failure, stale: pd.DataFrame, idle: Collection[str] = ()
+) -> str:
+    """The advice to release `stale` holders and the `idle` libraries' pools.
+
+    What the code itself left there would be back on the next run, so the release must be in it.
+    """
     if failure.worker:
-        return "client.run(gpudebug.release)"
+        return advice.release_on_workers()
+    where = advice.before_line(trace, failure.filename, failure.lineno)
+    used = usage(trace).groups
+    used = used[(used["device"] == failure.device) & used["allocator"].isin(idle)]
+    own = stale[stale["run"].eq(failure.check.row.run if failure.check else 0)]
+    if used["allocations"].any() or 2 * own["nbytes"].sum() > stale["nbytes"].sum():
+        return advice.release_in_code(where)
     end = final_check(trace)
     if end is None or not end.row.searched:
-        return release_step(trace)
+        return advice.release(elsewhere=where)
     holders = end.holders[end.holders["device"] == failure.device]
     stale_bytes = int(holders.loc[holders["releasable"], "nbytes"].sum())
-    if not stale_bytes and not _idle_pools(failure):
+    if not stale_bytes and not idle and not (stale["kind"] == "cycle").any():
         return "run it again: what held that memory has gone since"
-    return release_step(trace, stale_bytes, end.row.ends_debug)
+    return advice.release(stale_bytes, end.row.ends_debug, where)

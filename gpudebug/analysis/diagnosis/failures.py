@@ -1,6 +1,5 @@
 """Picks the failed allocations that a report explains, and gathers the evidence for each."""
 
-import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,8 +7,9 @@ import numpy as np
 import pandas as pd
 
 from gpudebug import libraries
+from gpudebug.analysis.diagnosis import errors
 from gpudebug.analysis.diagnosis.balance import Sheet
-from gpudebug.analysis.diagnosis.checks import Check, check_between, final_check
+from gpudebug.analysis.diagnosis.checks import Check, check_between, final_check, rewound
 from gpudebug.analysis.diagnosis.holders import records
 from gpudebug.analysis.memory import segments
 from gpudebug.analysis.memory.ledger import ledger
@@ -20,17 +20,9 @@ from gpudebug.store.tables.folded import FOLDED_TOTALS
 from gpudebug.store.tables.memory import LANES, POOLS, RESERVED
 from gpudebug.store.tables.segments import DEVICE_FREE, SEGMENT_CHANGES
 from gpudebug.store.trace import Trace
-from gpudebug.units import parse_bytes
 
 MAX_FAILURES = 3
 _STRETCH = 1 << 16  # events at a time, so that a long recording needs no more memory
-_OUT_OF_MEMORY = re.compile(
-    r"^\w*MemoryError:|out.of.memory|_ALLOC_FAILED|bad_alloc|ErrorMemoryAllocation"
-    r"|can't allocate memory",
-    re.IGNORECASE,
-)
-_ON_HOST = re.compile(r"^_?(Array)?MemoryError: ($|Unable to allocate)|CPUAllocator")
-_SIZE_IN_MESSAGE = re.compile(r"allocat\w+ (\d[\d,]*\.?\d*) ?(?:bytes|([KMGTP]iB))")
 
 
 @dataclass(frozen=True)
@@ -70,24 +62,18 @@ class Failure:
         return rows
 
 
-def is_out_of_memory(error: dict[str, Any] | None) -> bool:
-    """`error` is as in a trace's metadata."""
-    return bool(error and _OUT_OF_MEMORY.search(error_text(error)))
-
-
-def error_text(error: dict[str, Any] | None) -> str:
-    return f"{error.get('type')}: {error.get('message', '')}" if error else ""
-
-
 def failures(trace: Trace) -> list[Failure]:
     """The failure that ended the code, if any, and then the first of each other pool."""
-    book, error, end = ledger(trace), trace.meta.get("error"), final_check(trace)
+    book, error, end = ledger(trace), errors.memory_error(trace.meta), final_check(trace)
     seqs = np.flatnonzero(book.action == Action.FAILURE)
     pool_ids = book.pool_of_lane[book.lane_id[seqs]]
     found = []
-    if is_out_of_memory(error) or (end and end.row.out_of_memory):
+    # An older recording says only that its last error was raised from a MemoryError.
+    raised_from = not error and end and end.row.out_of_memory and len(seqs)
+    if error or raised_from:
         last = _examine(trace, seqs, int(seqs[-1]), fatal=True) if len(seqs) else None
-        found.append(last if last and _explains(last, error or {}) else _unseen(error or {}, end))
+        explained = last and (raised_from or _explains(last, error))
+        found.append(last if last and explained else _unseen(trace, error, end))
     elif len(seqs) and _may_have_ended_at(trace, int(seqs[-1])):
         found.append(_examine(trace, seqs, int(seqs[-1]), fatal=True))
     told = pool_ids[-1] if found and found[0].seq is not None else -1
@@ -106,18 +92,17 @@ def _may_have_ended_at(trace: Trace, seq: int) -> bool:
 def _explains(failure: Failure, error: dict[str, Any]) -> bool:
     """Whether this failure raised `error`. Code may survive one and die of an untraced one."""
     elsewhere = (failure.filename, failure.lineno) != (error.get("filename"), error.get("lineno"))
-    on_host = bool(_ON_HOST.search(error_text(error)))
     if failure.worker or not elsewhere:
         return True
-    return not failure.retried and on_host == (failure.memory == "host")
+    return not failure.retried and errors.is_on_host(error) == (failure.memory == "host")
 
 
-def _unseen(error: dict[str, Any], check: Check | None) -> Failure:
-    text = error_text(error)
-    size = _SIZE_IN_MESSAGE.search(text)
+def _unseen(trace: Trace, error: dict[str, Any], check: Check | None) -> Failure:
+    if check:
+        check = rewound(trace, check, _before_unwinding(trace, error))
     gpus = [sheet for sheet in check.sheets.values() if sheet.device != "host"] if check else []
     only_gpu = gpus[0].device if len(gpus) == 1 else ""  # the error does not say which GPU
-    device = "host" if _ON_HOST.search(text) else only_gpu
+    device = "host" if errors.is_on_host(error) else only_gpu
     sheet = check.sheets.get(device) if check else None
     return Failure(
         seq=None,
@@ -126,7 +111,7 @@ def _unseen(error: dict[str, Any], check: Check | None) -> Failure:
         device=device,
         allocator="",
         memory="host" if device == "host" else "device",
-        requested_bytes=size and parse_bytes(size[1].replace(",", "") + (size[2] or "")),
+        requested_bytes=errors.requested_bytes(error),
         filename=error.get("filename", ""),
         lineno=error.get("lineno", 0),
         fatal=True,
@@ -134,6 +119,17 @@ def _unseen(error: dict[str, Any], check: Check | None) -> Failure:
         pool=_failed_pool(check, device, "numpy") if device == "host" else None,
         free_bytes=sheet.free_bytes if sheet else None,
     )
+
+
+def _before_unwinding(trace: Trace, error: dict[str, Any]) -> int:
+    """The first of the closing frees of what the error's own line had allocated."""
+    book, table = ledger(trace), lines(trace).table
+    own = (table["filename"] == error.get("filename")) & (table["lineno"] == error.get("lineno"))
+    seq = len(book.action)
+    while seq and book.action[seq - 1] == Action.FREE:
+        seq -= 1
+    unwound = np.flatnonzero(own.to_numpy()[book.line_id[seq:]])
+    return seq + int(unwound[0]) if len(unwound) else len(book.action)
 
 
 def _examine(trace: Trace, seqs: Any, seq: int, fatal: bool) -> Failure:
@@ -151,6 +147,7 @@ def _examine(trace: Trace, seqs: Any, seq: int, fatal: bool) -> Failure:
     check = check_between(trace, space["worker"], seq, until)
     if check is None and (fatal or space["device"] == "host"):
         check = final_check(trace, space["worker"])
+        check = check and rewound(trace, check, seq)
     failure = Failure(
         seq=seq,
         worker=space["worker"],

@@ -1,16 +1,14 @@
 """Memory that piles up: with every pass of a loop, or with every run of a cell."""
 
-import ast
-import functools
 import re
-import textwrap
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gpudebug import libraries
+from gpudebug.analysis.diagnosis import advice, syntax
 from gpudebug.analysis.diagnosis.checks import final_check
 from gpudebug.analysis.diagnosis.holders import (
     SAVED_FOR_BACKWARD,
@@ -21,13 +19,12 @@ from gpudebug.analysis.diagnosis.holders import (
     place,
     printable,
     records,
-    release_step,
 )
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.blocks import allocation_seqs
 from gpudebug.analysis.memory.folded import folded_event_count
 from gpudebug.analysis.memory.ledger import ledger
-from gpudebug.analysis.memory.lines import OLDER, lines, source_texts, stack
+from gpudebug.analysis.memory.lines import OLDER, lines, stack
 from gpudebug.store.events import Action
 from gpudebug.store.tables.diagnosis import HOLDERS, OUTER_LINES
 from gpudebug.store.tables.folded import FOLDED_RUNS
@@ -42,7 +39,6 @@ MIN_SHARE = 0.02
 ALWAYS_BYTES = 16 << 20
 MAX_LINES = 3
 _CANDIDATES = 16
-_MAGIC = re.compile(r"^([ \t]*)(?:[\w, ]+= *)?(?:%%?|!!?)[A-Za-z./].*", re.MULTILINE)
 _SELF_UPDATE = re.compile(r"(?:.*: )?([\w.]+) *= *(?:.*\W)?\1\b|.*\.resize\(")
 _ORDINALS = {2: "second", 3: "third", 4: "fourth", 5: "fifth"}
 
@@ -163,31 +159,11 @@ def _in_a_loop(trace: Trace, stack_id: int) -> bool:
     """
     frames, outer = stack(trace, stack_id), trace.table(OUTER_LINES)
     for frame in records(frames[frames["user"] & ~frames["function"].str.endswith("__init__")]):
-        source = "\n".join(trace.derived(source_texts).get(frame.filename, []))
-        loop = _innermost_loops(source).get(frame.lineno)
+        loop = syntax.innermost_loop(trace, frame.filename, frame.lineno)
         # A loop that encloses the whole recording does not count: only one pass was recorded.
         if loop and not outer["lineno"][outer["filename"] == frame.filename].isin(loop).any():
             return True
     return False
-
-
-@functools.lru_cache(maxsize=16)
-def _innermost_loops(source: str) -> dict[int, range | None]:
-    """Maps each line to the lines of its innermost loop, which must be in the same function."""
-    plain = _MAGIC.sub(lambda line: line[1] and f"{line[1]}pass", source)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(textwrap.dedent(plain))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return {}
-    loops: dict[int, range | None] = {}
-    for node in ast.walk(tree):  # outer nodes come first
-        if isinstance(node, ast.For | ast.AsyncFor | ast.While):
-            body = range(node.body[0].lineno, (node.body[-1].end_lineno or 0) + 1)
-            loops |= dict.fromkeys(body, body)
-        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            loops |= dict.fromkeys(range(node.lineno, (node.end_lineno or 0) + 1))
-    return loops
 
 
 def _loop_finding(trace: Trace, growth: Growth) -> Finding:
@@ -209,7 +185,8 @@ def _loop_finding(trace: Trace, growth: Growth) -> Finding:
             details.append(f"Held by {held_by(row)}.")
             if row.kind == "view":
                 shown, kept = format_bytes(row.view_bytes), format_bytes(row.nbytes)
-                step = f"keep a .copy() of each view: they show {shown} and keep {kept} alive"
+                copy = libraries.named(row.allocator).copy_method
+                step = f"keep a {copy} of each view: they show {shown} and keep {kept} alive"
             elif row.kind == "cycle":
                 step = "break the cycle, or call gc.collect() in the loop"
             elif row.path.endswith(SAVED_FOR_BACKWARD):
@@ -253,10 +230,10 @@ def _rerun_findings(trace: Trace) -> list[Finding]:
         )
     kept = left[~left["releasable"]]
     if 2 * kept["nbytes"].sum() > left["nbytes"].sum():
-        step = f"clear {kept['path'].iloc[0]} before running it again"
+        step = advice.clear(kept, new)
     else:
         stale = check.holders[check.holders["releasable"]]
-        step = release_step(trace, int(stale["nbytes"].sum()), check.row.ends_debug)
+        step = advice.release(int(stale["nbytes"].sum()), check.row.ends_debug, "between the runs")
     filename, lineno = left.iloc[0][["filename", "lineno"]]  # where most of it was made
     return [
         Finding(

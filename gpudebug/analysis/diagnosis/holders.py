@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_count, format_line
 
 STALE_KINDS = {
@@ -29,6 +28,7 @@ def grouped(buffers: pd.DataFrame) -> pd.DataFrame:
     )
     rows = rows.groupby([*_SAME, "pattern"], sort=False, as_index=False).agg(
         path=("path", _common_path),
+        variable=("variable", "first"),
         also_held_by=("also_held_by", "first"),
         buffers=("buffers", "sum"),
         nbytes=("nbytes", "sum"),
@@ -120,18 +120,6 @@ def _shortened(paths: list[str]) -> str:
         names.append(name if colon and start == function else path)
         function = start
     return listed(names, 6)
-
-
-def release_step(trace: Trace, nbytes: int = 0, ends_debug: str = "") -> str:
-    return release_advice("execution_count" in trace.meta, nbytes, ends_debug)
-
-
-def release_advice(in_notebook: bool, nbytes: int, ends_debug: str) -> str:
-    effects = [f"frees {format_bytes(nbytes)}"] if nbytes else []
-    if ends_debug and in_notebook:
-        effects.append(f"ends %debug for {ends_debug}")
-    command = "%gpu_release" if in_notebook else "gpudebug.release()"
-    return f"{command} ({'; '.join(effects)})" if effects else command
 
 
 def listed(names: list[str], limit: int = 3) -> str:

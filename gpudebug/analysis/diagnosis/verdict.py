@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from gpudebug.analysis.diagnosis import balance
-from gpudebug.analysis.diagnosis.causes import cause, limit_room, live_lines
+from gpudebug.analysis.diagnosis.causes import MIN_SHARE, cause, limit_room, live_lines
 from gpudebug.analysis.diagnosis.checks import final_check
 from gpudebug.analysis.diagnosis.failures import Failure, failures
 from gpudebug.analysis.diagnosis.holders import place, printable, records
@@ -30,6 +30,12 @@ def _verdict(trace: Trace, failure: Failure) -> Finding:
     details = [found.text]
     if failure.seq is None:
         details.append("No traced allocator saw the request; this was measured after the error.")
+    if nbytes := _temporary_bytes(trace, failure):
+        details.append(
+            f"The line's own temporary arrays held {format_bytes(nbytes)} at that moment."
+        )
+    if failure.check and not failure.check.row.searched:
+        details.append("Too little memory was left to look for the holders.")
     if failure.count > 1:
         rest = "the code survived the earlier ones" if failure.fatal else "this was the first"
         details.append(f"{failure.count:,} requests failed here; {rest}.")
@@ -51,6 +57,18 @@ def _verdict(trace: Trace, failure: Failure) -> Finding:
         lineno=failure.lineno,
         call_id=_failed_call_id(trace, failure),
     )
+
+
+def _temporary_bytes(trace: Trace, failure: Failure) -> int:
+    """What the failing line had allocated, and the error freed at once. No variable holds it."""
+    if failure.seq is None or not failure.fatal or not failure.filename:
+        return 0
+    book, after = ledger(trace), slice(failure.seq + 1, None)
+    own = book.line_id[after] == book.line_id[failure.seq]
+    own &= (book.action[after] == Action.FREE) & (book.partner[after] < failure.seq)
+    own &= book.pool_of_lane[book.lane_id[after]] == book.pool_of_lane[book.lane_id[failure.seq]]
+    nbytes = -int(book.delta_bytes[after][own].sum())
+    return nbytes if nbytes >= MIN_SHARE * failure.live_bytes else 0
 
 
 def _failed_call_id(trace: Trace, failure: Failure) -> int | None:

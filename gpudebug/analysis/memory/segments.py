@@ -136,7 +136,7 @@ def _fragmentation(severity: Severity, pinned: pd.DataFrame, detail: str) -> Fin
     )
     step = "allocate long-lived tensors before large temporary ones"
     if not worst["expandable"]:
-        step = f"set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or {step}"
+        step = f"start Python with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or {step}"
     return Finding(
         severity,
         Kind.FRAGMENTATION,

@@ -4,6 +4,7 @@ import json
 
 import pandas as pd
 
+from gpudebug.analysis import next_steps
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.lines import source_line
 from gpudebug.store.tables.tensors import (
@@ -68,7 +69,7 @@ def _overflows(trace: Trace) -> list[Finding]:
     )
     where = first["module"] or f"task {first['task_id']} on stream {first['stream_id']}"
     headline = f"The device reported {format_count(len(overflows), 'overflow')}, first in {where}."
-    next_step = "rec.overflows has each record in full"
+    next_step = next_steps.on_recording("overflows", "each record in full")
     return [
         Finding(
             Severity.WARNING,

@@ -1,16 +1,20 @@
 """Examines the running process, but only when memory runs out or seems to pile up."""
 
+import dis
 import sys
 import threading
 import traceback
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from gpudebug import libraries
-from gpudebug.analysis.diagnosis.failures import is_out_of_memory
+from gpudebug.analysis.diagnosis.errors import is_out_of_memory
 from gpudebug.analysis.diagnosis.growth import MIN_BYTES, growing_lines
 from gpudebug.analysis.diagnosis.holders import grouped, records
+from gpudebug.analysis.memory import origins
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.capture import survivors
 from gpudebug.capture.probe import Probe
@@ -26,6 +30,7 @@ from gpudebug.store.trace import Trace
 # may take only this share of the run.
 FREE_CHECKS = 3
 TIME_SHARE = 0.05
+MAX_CAUSES = 50
 STORED_HOLDERS = 50  # per device and kind; the rest are added up
 _CHECK_TABLES = (CHECKS, DEVICE_STATES, HOLDERS, POOL_STATES)
 
@@ -39,6 +44,7 @@ class DiagnosisProbe(Probe):
         self._check_count = 0
         self._spent_ns = 0
         self._failed: Any = None
+        self._host_limits: list[Row] | None = None
         self._out_of_memory = False
         self._survey: search.Survey | None = None
         self._lock = threading.Lock()
@@ -53,11 +59,18 @@ class DiagnosisProbe(Probe):
                     self.session.append(OUTER_LINES, filename=filename, lineno=lineno)
 
     def stop(self, error: BaseException | None) -> None:
-        self._out_of_memory = is_out_of_memory(self.session.meta.get("error")) or (
-            error is not None and isinstance(error.__cause__, MemoryError)
-        )
-        if self._out_of_memory and self.session.options.allocations:
-            self._survey = self._search(self.session.snapshot(), error, self._failed)
+        if described := error and self._memory_error(error):
+            self.session.meta["memory_error"] = described
+            self._out_of_memory = True
+        if self.session.options.allocations:
+            # Now, before the search adds its own memory to them.
+            reserve = self.session.reserve.nbytes
+            self._host_limits = [
+                row | {"limited_bytes": row["limited_bytes"] + reserve, "reserve_bytes": reserve}
+                for row in states.host_limits()
+            ]
+            if self._out_of_memory:
+                self._survey = self._search(self.session.snapshot(), error, self._failed)
         self._failed = None
 
     def finish(self, trace: Trace) -> None:
@@ -81,6 +94,14 @@ class DiagnosisProbe(Probe):
         elif scattered := _scattered_pools():
             self._append(POOL_STATES, self._open_check(moment="end"), scattered)
 
+    def _memory_error(self, error: BaseException) -> dict[str, Any] | None:
+        """The first of the errors that led to `error` which is about running out of memory."""
+        for each in reversed(_causes(error)):
+            described = self.session.sources.describe_error(each)
+            if isinstance(each, MemoryError) or is_out_of_memory(described):
+                return described
+        return None
+
     def _allocation_failed(self, pool_id: int, requested_bytes: int, allocator: Any) -> None:
         """Searches at once, before the error unwinds these frames and replaces the last one."""
         self._failed = allocator
@@ -92,10 +113,11 @@ class DiagnosisProbe(Probe):
         try:
             self._examined.add(pool_id)
             seq, space = self.session.recorder.event_count, self._spaces.get(pool_id, {})
-            survey = self._search(self.session.snapshot(), failed=allocator)
+            trace = self.session.snapshot()
+            survey = self._search(trace, failed=allocator)
             check_id = self._store(
                 survey,
-                runs=0,
+                runs=self._run * _made_in(trace, survey.buffers),
                 moment="failure",
                 seq=seq,
                 time_ns=began_ns,
@@ -111,12 +133,14 @@ class DiagnosisProbe(Probe):
     def _search(
         self, trace: Trace, error: BaseException | None = None, failed: Any = None
     ) -> search.Survey:
-        return search.survey(
-            [trace, *survivors.remembered()], self.session.namespace, error, failed
-        )
+        sources: list[origins.Source] = [trace, *survivors.remembered()]
+        try:
+            return search.survey(sources, self.session.namespace, error, failed)
+        except MemoryError:
+            return search.nothing_found()
 
     def _store(self, survey: search.Survey, runs: Any, **check: Any) -> int:
-        check_id = self._open_check(searched=True, ends_debug=survey.ends_debug, **check)
+        check_id = self._open_check(searched=survey.searched, ends_debug=survey.ends_debug, **check)
         pool_rows = [pool | _pinner(pool, survey.buffers) for pool in survey.pools]
         self._append(POOL_STATES, check_id, pool_rows)
         holders = _shortened(grouped(survey.buffers.assign(run=runs)))
@@ -124,7 +148,7 @@ class DiagnosisProbe(Probe):
         return check_id
 
     def _store_devices(self, check_id: int, survey: search.Survey, failing: str = "host") -> None:
-        host, host_limits = states.host_states()
+        host, host_limits = states.host_state(), self._host_limits or states.host_limits()
         used = {pool["device"] for pool in survey.pools} | {failing}
         self._append(DEVICE_STATES, check_id, [*states.device_states(used), host])
         self._append(POOL_STATES, check_id, host_limits)
@@ -150,6 +174,34 @@ class DiagnosisProbe(Probe):
             )
 
 
+def _causes(error: BaseException) -> list[BaseException]:
+    """`error`, and those that it was raised from or that it groups."""
+    found = [error]
+    for each in found:
+        earlier = [each.__cause__ or _replaced(each)]
+        if isinstance(each, BaseExceptionGroup):
+            earlier += each.exceptions
+        found += [one for one in earlier if one and not any(one is seen for seen in found)]
+        if len(found) > MAX_CAUSES:
+            break
+    return found
+
+
+def _replaced(error: BaseException) -> BaseException | None:
+    """The error whose handler has the `raise` of this one. A bug in a handler replaces nothing."""
+    last, handled = error.__traceback__, error.__context__
+    while last and last.tb_next:
+        last = last.tb_next
+    if not (last and handled and handled.__traceback__):
+        return None
+    is_raise = last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+    return handled if is_raise and handled.__traceback__.tb_frame is last.tb_frame else None
+
+
+def _made_in(trace: Trace, buffers: pd.DataFrame) -> NDArray[np.bool_]:
+    return buffers["address"].isin(origins.survivors(trace).index).to_numpy()
+
+
 def _scattered_pools() -> list[Row]:
     return [row for adapter in libraries.adapters() for row in adapter.scattered_pools(MIN_BYTES)]
 
@@ -159,7 +211,8 @@ def _pinner(pool: Row, buffers: pd.DataFrame) -> Row:
     start = pool.get("segment_address", 0)
     inside = buffers["address"].between(start, start + pool.get("segment_bytes", 0), "left")
     for row in records(buffers[inside].head(1)):
-        return {"pinned_by": row.path, "pinned_filename": row.filename, "pinned_lineno": row.lineno}
+        path = row.path if row.variable else ""  # a library's own name would mean nothing
+        return {"pinned_by": path, "pinned_filename": row.filename, "pinned_lineno": row.lineno}
     return {}
 
 
@@ -169,5 +222,7 @@ def _shortened(holders: pd.DataFrame) -> pd.DataFrame:
     if not minor.any():
         return holders
     rest = holders[minor].groupby(key, as_index=False)[["buffers", "nbytes", "view_bytes"]].sum()
-    rest = rest.assign(path="(others)", also_held_by="", filename="", lineno=0, call="")
+    rest = rest.assign(
+        path="(others)", variable="", also_held_by="", filename="", lineno=0, call=""
+    )
     return pd.concat([holders[~minor], rest], ignore_index=True)

@@ -50,6 +50,7 @@ def of_pool(pool: pools.CupyPool, failed: Any = None) -> Row:
     for block in blocks:
         if block.nbytes < block.segment_bytes:
             idle[block.segment_address, block.segment_bytes] += block.nbytes
+    row["split_bytes"] = idle.total()
     for (address, nbytes), free in idle.most_common(1):
         row |= {"segment_address": address, "segment_bytes": nbytes, "segment_free_bytes": free}
     return row

@@ -17,6 +17,6 @@ LIBRARY = Library(
     never_shrinks=True,
     raise_limit="raise the limit (maximum_pool_size, or that of LimitingResourceAdaptor)",
     share_pool="let both libraries allocate from RMM (rmm.allocators), or shrink its pool",
-    count_usage="call rmm.statistics.enable_statistics() first, and run it again",
+    count_usage="run `import rmm.statistics; rmm.statistics.enable_statistics()`, then the code",
     install="pip install rmm-cu{cuda}",
 )

@@ -50,11 +50,13 @@ def _pools(buffers: pd.DataFrame, others: list[Row], failed: Any) -> Iterator[Ro
         memory = resources.memory_kind(stack)
         counted = resources.used_bytes(stack)
         used = max(counted or 0, found.pop((device, memory), 0))
-        reserved = max(resources.reserved_bytes(stack) or 0, used)
-        row = pool_state(device, "rmm", memory, used, reserved)
+        pooled = buffers["pooled"] & (buffers["allocator"] == "rmm") & (buffers["device"] == device)
+        held = resources.reserved_bytes(stack, buffers["address"][pooled].tolist())
+        reserved = max(held or 0, used)
+        row = pool_state(device, "rmm", memory, used, reserved) | {"size_unknown": held is None}
         if limit := resources.limit(stack):
             row |= {"limit_bytes": limit[0], "limited_bytes": limit[1]}
-        if reserved or has_failed:
+        if reserved or held is None or has_failed:
             yield row | {"failed": has_failed, "counted": counted is not None}
     for (device, memory), nbytes in found.items():
         yield pool_state(device, "rmm", memory, nbytes, nbytes)

@@ -2,17 +2,13 @@
 
 import ctypes
 import gc
-import os
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
-from gpudebug.heap import inert
+from gpudebug.heap import cuda_driver, inert
 from gpudebug.heap.graph import Graph
 from gpudebug.heap.handle import Handle
 from gpudebug.libraries.rmm import resources
-
-_CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
 
 
 def rmm_handles(graph: Graph) -> Iterator[Handle]:
@@ -41,9 +37,4 @@ def _is_built(buffer: Any, resource: Any, kind: type) -> bool:
 
 def _device_of(address: int) -> str:
     """RMM does not tell. The driver does, and needs no context for it."""
-    ordinal = ctypes.c_int(0)
-    with suppress(OSError):
-        ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD).cuPointerGetAttribute(
-            ctypes.byref(ordinal), _CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, ctypes.c_uint64(address)
-        )
-    return f"cuda:{ordinal.value}"
+    return f"cuda:{cuda_driver.pointer_attribute(address, cuda_driver.DEVICE_ORDINAL) or 0}"

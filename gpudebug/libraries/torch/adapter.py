@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from gpudebug.heap import cuda_driver
 from gpudebug.heap.graph import Graph
 from gpudebug.heap.handle import Handle
 from gpudebug.libraries.library import (
@@ -48,8 +49,18 @@ class TorchAdapter(Adapter):
                     yield {
                         **pool_state(f"cuda:{ordinal}", "torch", "device", *sizes),
                         "requested_bytes": counted.requested_bytes,
+                        "split_bytes": counted.split_bytes,
                         **_limit(ordinal, counted.reserved_bytes),
                     }
+
+    def device_memory(self, device: str) -> tuple[int, int] | None:
+        with suppress(RuntimeError, KeyError):
+            # Asking about a GPU that has no context would create one.
+            held = {pool.device for pool in self.counters() if pool.reserved_bytes}
+            if self.uses_gpu() and device in held | cuda_driver.devices_with_context():
+                free, total = sys.modules["torch.cuda"].mem_get_info(device)
+                return free, total
+        return None
 
     def prepare_release(self, graph: Graph, stale_caches: list[Any]) -> ReleaseSteps:
         return ReleaseSteps(return_idle_blocks=_empty_cache)

@@ -10,6 +10,7 @@ class Counters(NamedTuple):
     used_bytes: int
     reserved_bytes: int
     requested_bytes: int  # `used_bytes` before rounding
+    split_bytes: int  # idle in segments that are partly in use
     failures: int
     allocations: int  # since CUDA was initialised
     history_entries: int  # about how many its history has been given since then
@@ -39,6 +40,7 @@ def read() -> list[Counters]:
                 used_bytes=used_bytes,
                 reserved_bytes=reserved["current"],
                 requested_bytes=stats["requested_bytes"]["all"]["current"] or used_bytes,
+                split_bytes=stats["inactive_split_bytes"]["all"]["current"],
                 failures=stats["num_ooms"],
                 allocations=active["allocated"],
                 history_entries=active["allocated"] + active["freed"] + stats["num_ooms"] + pages,

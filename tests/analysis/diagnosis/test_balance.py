@@ -1,13 +1,14 @@
 """The balance sheet, over the ways in which NVML falls short."""
 
+import ctypes
 import os
 
 import pytest
 
 from gpudebug.analysis.diagnosis import balance
-from gpudebug.heap import search
+from gpudebug.heap import cuda_driver, search, states
 from gpudebug.views.holders import current_sheets
-from tests.support import fake_nvml
+from tests.support import fake_nvml, rmm_on_host
 from tests.support.fake_nvml import Card
 
 MIB = 1 << 20
@@ -96,3 +97,58 @@ def test_without_nvml_another_gpu_gets_its_pools_only(cp, array, host_cuda):
     ]
     assert "setDevice" not in [name for name, _ in host_cuda.calls]
     del far
+
+
+@pytest.fixture
+def rmm(cp, host_cuda):
+    rmm = pytest.importorskip("rmm")
+    yield rmm
+    rmm.mr.set_per_device_resource(0, rmm.mr.CudaMemoryResource())
+
+
+def install_pool(rmm, upstream):
+    """Of 128 MiB. It is never destroyed, since the collector may clear its callbacks first."""
+    pool = rmm.mr.FixedSizeMemoryResource(upstream, MIB, 128)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(pool))
+    rmm.mr.set_per_device_resource(0, pool)
+    return pool
+
+
+@pytest.mark.parametrize("counted_below", [True, False])
+def test_an_rmm_pool_with_no_size_of_its_own_is_not_called_context(rmm, counted_below):
+    upstream = rmm_on_host.base_resource()
+    if counted_below:
+        upstream = rmm.mr.StatisticsResourceAdaptor(upstream)
+    install_pool(rmm, upstream)
+    (sheet,) = sheets(card({ME: 1000}))
+    assert sheet.cached == ({"rmm": 128 * MIB} if counted_below else {})
+    assert ("RMM's pool (size unknown)" in balance.describe(sheet)[0]) != counted_below
+    assert ("context and libraries" in balance.describe(sheet)[0]) == counted_below
+
+
+@pytest.mark.parametrize("kind", ["ArenaMemoryResource", "CudaAsyncMemoryResource"])
+def test_the_driver_tells_the_size_of_an_arena_and_of_an_async_pool(rmm, kind, monkeypatch):
+    """Neither can be made without a GPU, so a pool of another kind takes its name."""
+    rmm.mr.set_per_device_resource(0, base := rmm_on_host.base_resource())
+    older = rmm.DeviceBuffer(size=2 * MIB)
+    pool = install_pool(rmm, base)
+    buffer = rmm.DeviceBuffer(size=MIB)
+    answers = {(buffer.ptr, 12): 128 * MIB, (buffer.ptr, 17): 99, (99, 5): 128 * MIB}
+    answers[older.ptr, 12] = 2 * MIB
+    monkeypatch.setattr(rmm.mr, kind, type(pool))
+    for function in ("pointer_attribute", "pool_attribute"):
+        monkeypatch.setattr(cuda_driver, function, lambda *asked: answers.get(asked))
+    (sheet,) = sheets(card({ME: 1000}))
+    assert sheet.outside_bytes == 872 * MIB
+
+
+def test_without_nvml_pytorch_is_asked(monkeypatch):
+    pytest.importorskip("torch")
+    from tests.support.torch_allocator import Allocator
+
+    allocator, asked = Allocator(monkeypatch), []
+    allocator.cudaMemGetInfo = lambda device: asked.append(device) or (5 * MIB, 16 * MIB)
+    allocator.allocate(MIB, device=1)
+    assert states.device_states({"cuda:1"})[0]["free_bytes"] == 5 * MIB
+    states.device_states({"cuda:0"})
+    assert asked == [1]  # asking about the unused GPU would create a context there

@@ -138,3 +138,37 @@ def test_trifles_and_our_own_arrays_are_not_listed(notebook):
         ["80", "B", "(1", "smaller", "buffer)"],
     ]
     assert notebook.ok("%gpu_release").stdout.endswith("held by a.\n")
+
+
+BORROWED = {
+    "bytes": ("bytes(50 * M)", "np.frombuffer(owner)"),
+    "in a dictionary": ("{'raw': bytearray(50 * M)}", "np.frombuffer(memoryview(owner['raw']))"),
+    "ctypes": ("(ctypes.c_char * (50 * M))()", "np.frombuffer(owner)"),
+    "Arrow": ("pa.table({'x': pa.repeat(1.0, 50 * M // 8)})", "owner['x'].chunk(0).to_numpy()"),
+}
+
+
+@pytest.mark.parametrize(("owner", "view"), BORROWED.values(), ids=BORROWED)
+def test_borrowed_memory_counts_only_when_its_owner_goes(notebook, owner, view):
+    notebook.ok(f"import ctypes, pyarrow as pa\nowner = {owner}")
+    notebook.ok("spent = pa.table({'x': [1]}); spent.to_pandas(self_destruct=True);")
+    notebook.ok(view)
+    assert "%gpu_release" not in notebook.ok("%gpu_holders").stdout
+    assert notebook.eval("gpudebug.release(dry_run=True).freed_bytes") == 0
+    notebook.ok("result = gpudebug.release()")
+    assert notebook.eval("result.freed_bytes") == 0
+    assert "belongs to owner" in notebook.eval("result.text")
+    notebook.ok("del owner")
+    assert notebook.eval("gpudebug.release().freed_bytes") == 50 << 20
+
+
+def test_memory_of_an_unknown_owner_is_not_counted(notebook):
+    notebook.ok("""
+        import ctypes
+        owner = bytearray(50 * M)
+        address = np.frombuffer(owner).ctypes.data
+    """)
+    notebook.ok("np.frombuffer((ctypes.c_char * (50 * M)).from_address(address))")
+    notebook.ok("result = gpudebug.release()")
+    assert notebook.eval("result.freed_bytes") == 0
+    assert "did not shrink by the 50.0 MiB" in notebook.eval("result.text")

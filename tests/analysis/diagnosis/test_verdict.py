@@ -11,12 +11,14 @@ import pytest
 import gpudebug
 from gpudebug.analysis.diagnosis import verdict
 from gpudebug.analysis.findings import Severity
+from gpudebug.capture.probes import diagnosis
 from gpudebug.heap import search
 from gpudebug.store.tables.diagnosis import CHECKS
 from gpudebug.store.tables.memory import LANES, RESERVED
 from gpudebug.store.tables.segments import DEVICE_FREE
 from gpudebug.views.text import finding_text
 from tests.support import rmm_on_host
+from tests.support.findings import alarms, kinds, only
 from tests.support.notes import notes
 from tests.support.traces import GPU, make_trace
 
@@ -54,7 +56,7 @@ def test_live_data_is_told_by_line_and_survives_saving(device, tmp_path):
         "  It is 76.0 MiB short: 900.0 MiB is live data, "
         f"600.0 MiB from line {first} and 300.0 MiB from line {first + 1}.",
     ]
-    assert "Next: let go of forward(): hidden" in text and "release" not in text
+    assert "Next: work in smaller pieces" in text  # the failing line uses both variables
     assert rec.report().startswith(text)
     assert told(gpudebug.load(rec.save(tmp_path / "run.gpudebug"))) == text
 
@@ -141,7 +143,7 @@ def test_without_nvml_it_does_not_guess_whose_memory_it_is(cp, device):
     with failing() as rec:
         device(200)
     cp.cuda.runtime.free(foreign)
-    assert "900.0 MiB is outside any pool. The evidence cannot tell whether this" in told(rec)
+    assert "900.0 MiB is outside any pool, in this process or another." in told(rec)
 
 
 def test_a_failure_with_room_to_spare_is_not_explained_away(cp, device):
@@ -237,6 +239,144 @@ def test_a_limit_on_the_process():
     """
     text = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert "The cause is the process's memory limit of" in text and "fault" not in text
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        KeyError("out_of_memory"),
+        KeyError("CUDA out of memory"),
+        AssertionError("we ran out of memory"),
+        FileNotFoundError(2, "No such file", "bad_alloc.log"),
+        RuntimeError("there is no column 'out of memory'"),
+        RuntimeError("set retry_when_out_of_memory first"),
+    ],
+    ids=repr,
+)
+def test_an_error_that_only_repeats_the_words_gets_no_verdict(error):
+    with failing(type(error)) as rec:
+        raise error
+    assert alarms(rec) == [("error", "exception")]
+
+
+def raise_from(error):
+    raise RuntimeError("out of memory in step 3") from error
+
+
+def raise_group(error):
+    raise ExceptionGroup("steps", [error])
+
+
+@pytest.mark.parametrize("wrap", [raise_from, raise_group, None])
+@pytest.mark.parametrize("request_", [lambda: np.empty(1 << 50, "u1"), lambda: bytearray(1 << 50)])
+def test_a_wrapped_error_gets_one_verdict(wrap, request_):
+    with failing(Exception) as rec:
+        try:
+            request_()
+        except MemoryError as error:
+            if wrap:
+                wrap(error)
+            raise ValueError("the step failed") from None
+    assert alarms(rec) == [("error", "out_of_memory")]
+    assert (
+        only(rec, "out_of_memory", "Out of host memory").lineno == request_.__code__.co_firstlineno
+    )
+
+
+def test_a_bug_in_the_handler_is_an_error_of_its_own():
+    with failing(KeyError) as rec:
+        try:
+            np.empty(1 << 50, "u1")
+        except MemoryError:
+            {}["fallback"]
+    assert alarms(rec) == [("error", "exception"), ("warning", "out_of_memory")]
+
+
+@pytest.mark.parametrize("size_known", [False, True])
+def test_a_device_that_is_full_of_what_no_pool_has(cp, device, host_cuda, size_known):
+    device(2)
+    foreign = cp.cuda.runtime.malloc(1016 * MIB)
+    with failing(Exception) as rec:
+        (cp.cuda.Memory if size_known else cp.cuda.runtime.malloc)(7 * MIB)
+    cp.cuda.runtime.free(foreign)
+    found = only(rec, "out_of_memory", "1016.0 MiB is outside any pool")
+    assert "cannot tell" not in found.message and "release" not in found.next_step
+
+
+def test_temporaries_count_when_the_failure_could_not_be_examined(device, pool, monkeypatch):
+    monkeypatch.setattr(diagnosis, "FREE_CHECKS", 0)
+    monkeypatch.setattr(diagnosis, "TIME_SHARE", 0)
+    with failing() as rec:
+        with contextlib.suppress(MemoryError):
+            device(2048)
+        print(device(600), device(600))
+    message = only(rec, "out_of_memory", "600.0 MiB is live data").message
+    assert "600.0 MiB in use + 0 B cached" in message and "temporary arrays held 600.0" in message
+
+
+UNDER_A_LIMIT = """
+import resource, psutil, numpy as np, gpudebug
+with gpudebug.record() as rec:
+    np.ones(9)
+rec.findings
+a = np.ones(200 << 17)
+limit = psutil.Process().memory_info().vms + (400 << 20)
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+def temporaries():
+    cycle = [np.ones(10 << 17)]
+    cycle.append(cycle)
+    del cycle
+    np.sin(a) * np.cos(a)
+
+def untraced():
+    np.sin(a), bytearray(300 << 20)
+
+def only_just():
+    np.empty(limit - psutil.Process().memory_info().vms + (4 << 20), "u1")
+
+def to_the_last_byte():
+    for size in (1 << 24, 1 << 16, 1 << 8):
+        try:
+            while True:
+                kept.append(np.empty(size, "u1"))
+        except MemoryError:
+            if size == 1 << 8:
+                raise
+
+kept = []
+for work in (temporaries, untraced, only_just, to_the_last_byte):
+    try:
+        with gpudebug.record() as rec:
+            work()
+    except MemoryError:
+        kept.clear()
+        rec.save(f"{work.__name__}.gpudebug")
+"""
+
+
+def test_under_a_limit_on_the_process(tmp_path):
+    (tmp_path / "limited.py").write_text(UNDER_A_LIMIT)
+    subprocess.run([sys.executable, "limited.py"], cwd=tmp_path, check=True)
+    only_just, temporaries, untraced, last_byte = (
+        gpudebug.load(tmp_path / f"{name}.gpudebug")
+        for name in ("only_just", "temporaries", "untraced", "to_the_last_byte")
+    )
+    found = only(temporaries, "out_of_memory", "The cause is the process's memory limit")
+    assert "temporary arrays held 200.0 MiB" in found.message
+    assert "set aside" in only(only_just, "out_of_memory").message
+    assert "room" not in only(untraced, "out_of_memory").message
+    assert "kept" in only(last_byte, "out_of_memory", "the process's memory limit").message
+    assert alarms(last_byte)[0] == ("error", "out_of_memory")
+    assert "internal_error" not in kinds(last_byte)
+
+
+def test_a_search_that_runs_out_of_memory_still_leaves_a_verdict(monkeypatch):
+    monkeypatch.setattr(search, "searching", lambda *_: bytearray(1 << 50))
+    with failing() as rec:
+        np.empty(1 << 50, "u1")
+    assert "Too little memory was left" in only(rec, "out_of_memory", "never fit").message
+    assert alarms(rec) == [("error", "out_of_memory")]
 
 
 def test_a_healthy_cell_runs_no_search(cp, monkeypatch):

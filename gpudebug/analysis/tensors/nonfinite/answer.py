@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from gpudebug.analysis import next_steps
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.lines import source_line
 from gpudebug.analysis.tensors.nonfinite.calls import NAN
@@ -20,6 +21,8 @@ from gpudebug.analysis.tensors.nonfinite.origins import (
     source,
 )
 from gpudebug.analysis.tensors.table import public_rows
+from gpudebug.store.calls import read_calls
+from gpudebug.store.calls.summary import summarize_calls
 from gpudebug.store.tables.nonfinite import ORIGINS
 from gpudebug.store.tables.tensors import TENSORS, measured_rows, tensor_listing
 from gpudebug.store.trace import Trace
@@ -75,9 +78,8 @@ def findings(trace: Trace) -> list[Finding]:
                 f"Only the first {search.rows_read:,} of {search.row_count:,} tensors were "
                 "searched for NaN and inf."
             )
-            found.append(
-                Finding(Severity.REMARK, Kind.NOT_CHECKED, title, next_step="rec.first_nonfinite()")
-            )
+            step = next_steps.on_recording("first_nonfinite()", "searches them all")
+            found.append(Finding(Severity.REMARK, Kind.NOT_CHECKED, title, next_step=step))
     return found
 
 
@@ -166,12 +168,22 @@ def _table(others: list[Origin]) -> pd.DataFrame | None:
 
 
 def _next(trace: Trace, origin: Origin) -> str:
-    if _captured(trace) and origin.call_id >= 0:
-        return "%export_replay nan.ipynb --reduce nan (the fewest calls that reproduce it)"
-    label = _label(trace, origin)
-    if label is not None and tensor_listing(trace)["blob"].iloc[label]:
-        return f"rec.tensor({label}) gives its values; its inputs are the rows before it"
+    if (label := _label(trace, origin)) is None:
+        return ""
+    if _is_replayed(trace, origin.call_id):
+        return next_steps.export_replay("nan.ipynb", "the fewest calls that reproduce it", "nan")
+    if tensor_listing(trace)["blob"].iloc[label]:
+        purpose = "its values; its inputs are the rows before it"
+        return next_steps.on_recording(f"tensor({label})", purpose)
     return ""
+
+
+def _is_replayed(trace: Trace, call_id: int) -> bool:
+    if call_id < 0 or (summary := summarize_calls(trace)) is None:
+        return False
+    if not (summary.stopped or summary.skipped.total()):  # so a long log need not be read
+        return True
+    return any(call.id == call_id and not call.skipped for call in read_calls(trace).calls)
 
 
 def _label(trace: Trace, origin: Origin) -> int | None:

@@ -1,0 +1,73 @@
+"""The owners of memory that arrays only borrow, as from `np.frombuffer` or an Arrow column."""
+
+import array
+import mmap
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gpudebug.heap import inert
+
+# Their memory goes when they do.
+SELF_CONTAINED = (bytes, bytearray, array.array)
+ARROW_TYPES = (pa.Table, pa.RecordBatch, pa.ChunkedArray, pa.Array, pa.Buffer)
+MIN_ARROW_BYTES = 64 << 10  # for less, Arrow's objects are not looked through
+
+
+class Loan(NamedTuple):
+    """An object that keeps a borrowed range alive."""
+
+    node: int
+    address: int
+    nbytes: int
+    is_owner: bool  # false: it may itself have the memory from elsewhere
+
+
+def lender(borrower: NDArray[Any]) -> Any:
+    """What an array has its memory from, through any arrays and memoryviews."""
+    base: Any = borrower
+    with suppress(ValueError):  # a released memoryview
+        while inert.is_a(base, (np.ndarray, memoryview)):
+            base = base.obj if type(base) is memoryview else inert.field(np.ndarray, "base", base)
+    return base
+
+
+def is_mapping(borrower: NDArray[Any]) -> bool:
+    return inert.is_a(lender(borrower), mmap.mmap)
+
+
+def loans(
+    objects: list[Any], borrowed: NDArray[np.int64], arrow_nodes: list[int]
+) -> Iterator[Loan]:
+    """`borrowed` has a row per array: its node, and the address and size of its memory."""
+    lenders = [lender(objects[node]) for node in borrowed[:, 0].tolist()]
+    if ids := [id(each) for each in lenders if each is not None]:
+        nodes = np.flatnonzero(np.isin(np.fromiter(map(id, objects), np.int64, len(objects)), ids))
+        node_of = {id(objects[node]): node for node in nodes.tolist()}
+        for each, (_, address, nbytes) in zip(lenders, borrowed.tolist(), strict=True):
+            if id(each) in node_of:
+                yield Loan(node_of[id(each)], address, nbytes, inert.is_a(each, SELF_CONTAINED))
+    # Arrow shares memory in C++, so no reference leads from an array to the table that it shows.
+    starts = np.sort(borrowed[borrowed[:, 2] >= MIN_ARROW_BYTES, 1])
+    for node in arrow_nodes if len(starts) else ():
+        for buffer in _arrow_buffers(objects[node]):
+            first, last = np.searchsorted(starts, [buffer.address, buffer.address + buffer.size])
+            if last > first:
+                yield Loan(node, buffer.address, buffer.size, is_owner=True)
+
+
+def _arrow_buffers(value: Any) -> Iterator[Any]:
+    if inert.field(type, "__module__", type(value)) != "pyarrow.lib":  # a subclass of the user's
+        return
+    if isinstance(value, pa.Buffer):
+        yield value
+    elif isinstance(value, pa.Array):
+        yield from (buffer for buffer in value.buffers() if buffer is not None)
+    # `to_pandas(self_destruct=True)` leaves a table that crashes when it is read.
+    elif isinstance(value, pa.ChunkedArray) or value._is_initialized():
+        for part in value.chunks if isinstance(value, pa.ChunkedArray) else value.columns:
+            yield from _arrow_buffers(part)
