@@ -14,6 +14,7 @@ import torch
 import torch._inductor  # the probe imports it, which fails once we pose as a CUDA build
 
 SEGMENT_BYTES = 2 << 20
+CAPACITY = 1 << 30
 
 
 class Allocator:
@@ -67,6 +68,11 @@ class Allocator:
 
     def fail(self, nbytes, device_free):
         self._log(0, "oom", nbytes, device_free=device_free, frames=self._frames())
+
+    def cudaMemGetInfo(self, device):
+        self.contexts.add(device)
+        held = sum(size for where, size, _ in self.segments.values() if where == device)
+        return CAPACITY - held, CAPACITY
 
     def empty_cache(self):
         for address, (device, size, block) in list(self.segments.items()):

@@ -71,8 +71,8 @@ def let_go(trace: Trace, failure: Failure, short: int) -> str:
             edits.append(f"`{' = '.join(names)} = None` {where}")
         return f"put {in_words(edits)}, if you can do without that; or else {SMALLER}"
     for row in records(rows[rows["nbytes"] >= short]):
-        if (part := _container(row.path)) != row.variable and part.startswith(row.variable):
-            return f"keep less in {part}, or {SMALLER}"
+        if row.path != row.variable and (part := _container(row.path)).startswith(row.variable):
+            return f"keep less in {part}; or else {SMALLER}"
     return SMALLER
 
 

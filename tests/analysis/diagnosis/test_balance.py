@@ -146,9 +146,8 @@ def test_without_nvml_pytorch_is_asked(monkeypatch):
     pytest.importorskip("torch")
     from tests.support.torch_allocator import Allocator
 
-    allocator, asked = Allocator(monkeypatch), []
-    allocator.cudaMemGetInfo = lambda device: asked.append(device) or (5 * MIB, 16 * MIB)
-    allocator.allocate(MIB, device=1)
-    assert states.device_states({"cuda:1"})[0]["free_bytes"] == 5 * MIB
+    allocator = Allocator(monkeypatch)
+    allocator.allocate(2 * MIB, device=1)
+    assert states.device_states({"cuda:1"})[0]["free_bytes"] == 1022 * MIB
     states.device_states({"cuda:0"})
-    assert asked == [1]  # asking about the unused GPU would create a context there
+    assert allocator.contexts == {1}

@@ -98,6 +98,16 @@ def test_events_share_the_clock_and_the_lines(cuda, tmp_path):
     assert not cuda.enabled
 
 
+def test_the_verdict_counts_the_temporaries_that_the_error_freed(cuda):
+    with pytest.raises(RuntimeError), gpudebug.record() as recording:
+        temporary = cuda.allocate(600 * MIB)
+        cuda.fail(600 * MIB, device_free=424 * MIB)
+        cuda.free(temporary)
+        raise RuntimeError("CUDA out of memory. Tried to allocate 600.00 MiB.")
+    assert "176.0 MiB short: 600.0 MiB is live data" in recording.report()
+    assert "1.0 GiB = 600.0 MiB in use + 0 B cached + 424.0 MiB free" in recording.report()
+
+
 def test_cuda_is_not_initialised_for_our_sake(cuda):
     for _ in range(2):
         with gpudebug.record() as unused:
