@@ -81,7 +81,8 @@ def new_environment(python, folder):
     """Its variables, with a clone of the project's last commit as `folder/clone`."""
     subprocess.run([python, "-m", "venv", folder / "venv"], check=True)
     subprocess.run(["git", "clone", "-q", ROOT, folder / "clone"], check=True)
-    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    dropped = {"PYTHONPATH", "PYTHONDONTWRITEBYTECODE"}
+    variables = {name: value for name, value in os.environ.items() if name not in dropped}
     return variables | {"PATH": f"{folder}/venv/bin{os.pathsep}{os.environ['PATH']}"}
 
 
@@ -91,7 +92,7 @@ def run_tests(name, folder):
 
     def install(*requirements):
         """Returns all that is installed after it."""
-        subprocess.run(["pip", "install", "-q", *requirements], **options)
+        subprocess.run(["pip", "install", "-q", "--no-compile", *requirements], **options)
         listing = subprocess.run(["pip", "freeze"], stdout=subprocess.PIPE, text=True, **options)
         return set(listing.stdout.splitlines())
 
