@@ -1,12 +1,12 @@
 """Names the files in a recording and keeps their source, so that it reads the same anywhere."""
 
 import linecache
-import sys
 import traceback
 from pathlib import Path
 from typing import Any
 
 from gpudebug.capture._recorder import Recorder
+from gpudebug.cells import cell_name, cell_names
 from gpudebug.store import folder
 from gpudebug.store.filenames import is_user_file as is_user_file
 from gpudebug.store.journal import Journal
@@ -31,7 +31,7 @@ class Sources:
     def display_name(self, filename: str) -> str:
         """The name to store for a code object's file. The user's source is saved with it."""
         if filename not in self._names:
-            name = cell_names().get(filename, filename)
+            name = cell_name(filename) or filename
             # A cell that another runs, as %%capture does, gets no number of its own.
             self.add(filename, f"{name} (nested)" if name in self._names.values() else name)
         return self._names[filename]
@@ -66,13 +66,6 @@ class Sources:
             "filename": filename and self.display_name(filename),
             "lineno": lineno,
         }
-
-
-def cell_names() -> dict[str, str]:
-    """The file name under which IPython compiled each cell -> "In[3]"."""
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    counts = getattr(getattr(shell, "compile", None), "_filename_map", {})
-    return {filename: f"In[{count}]" for filename, count in list(counts.items())}
 
 
 def _text(filename: str) -> str:

@@ -8,6 +8,7 @@ from enum import IntEnum
 from types import FrameType, TracebackType
 from typing import Any
 
+from gpudebug.cells import cell_name
 from gpudebug.heap import inert
 from gpudebug.store.filenames import OWN_FOLDER, is_user_file
 
@@ -95,12 +96,11 @@ def error_holders(shell: Any) -> list[Any]:
     return [formatter for formatter in formatters if formatter is not None]
 
 
-def cell_of(shell: Any, traceback: TracebackType | None) -> str:
+def cell_of(traceback: TracebackType | None) -> str:
     """ "In[7]" for an error that came out of that cell, else ""."""
-    counts = getattr(getattr(shell, "compile", None), "_filename_map", {})
     for entry in _entries(traceback):
-        if (count := counts.get(entry.tb_frame.f_code.co_filename)) is not None:
-            return f"In[{count}]"
+        if name := cell_name(entry.tb_frame.f_code.co_filename):
+            return name
     return ""
 
 
@@ -165,7 +165,7 @@ def _last_error(shell: Any, error: BaseException | None) -> Iterator[Root]:
                     pending.append(inert.field(BaseException, name, value))
                 if inert.is_a(value, BaseExceptionGroup):
                     pending += inert.field(BaseExceptionGroup, "exceptions", value)
-                if value is start and (cell := cell_of(shell, pending[2])):
+                if value is start and (cell := cell_of(pending[2])):
                     label = f"traceback of {cell}"
                 yield Root(f"{label}, error", value, Tier.TRACEBACK, fence="soft", named=False)
             elif inert.is_a(value, TracebackType):

@@ -3,10 +3,10 @@
 import functools
 import logging
 import sys
-from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
 
+from gpudebug.cells import cell_name
 from gpudebug.log.levels import name_of
 
 
@@ -16,17 +16,7 @@ def submodule_of(record: logging.LogRecord) -> str:
 
 def short_filename(filename: str) -> str:
     """`In[3]` for a cell, else the path from the file's outermost package on."""
-    return _cell_name(filename) or _relative_to_package(filename)
-
-
-def _cell_name(filename: str) -> str | None:
-    get_shell: Callable[[], object] | None = getattr(
-        sys.modules.get("IPython"), "get_ipython", None
-    )
-    shell = get_shell and get_shell()
-    describe = getattr(getattr(shell, "compile", None), "format_code_name", None)
-    description = describe and describe(filename)
-    return description[1] if description else None
+    return cell_name(filename) or _relative_to_package(filename)
 
 
 @functools.lru_cache(maxsize=1024)

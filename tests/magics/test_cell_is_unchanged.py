@@ -5,6 +5,7 @@ import re
 import pytest
 
 MAGICS = ["%%trace_alloc", "%%gpudebug"]
+CELL_NAME = r"In\[\d+\]|ipykernel_\d+/\d+\.py"  # the second in IPython 7
 
 BODIES = {
     "value": "x = np.arange(3)\nx.sum().item()",
@@ -31,7 +32,7 @@ def outcome(kernel, header, body):
     kernel.reset()
     kernel.ok("import numpy as np", store_history=False)
     reply = kernel.run(f"{header}\n{body}")
-    traceback = re.sub(r"In\[\d+\]", "In[n]", reply.traceback).replace(header, "HEADER")
+    traceback = re.sub(CELL_NAME, "In[n]", reply.traceback).replace(header, "HEADER")
     state = kernel.eval(
         f"(sorted(n for n in globals() if n[0] != '_'), repr(globals().get('x')), "
         f"repr(Out.get({reply.count})))"

@@ -176,3 +176,10 @@ def test_a_terminal_gets_text(tmp_path, keys):
         terminal.expect_exact("host (NumPy): peak 1.0 MiB at In[1] line 2")
     finally:
         terminal.close(force=True)
+
+
+@pytest.mark.parametrize("ending", ["", "\n", "\n\n\n"])
+def test_an_earlier_cell_has_its_number_however_it_ends(kernel, ending):
+    earlier = kernel.ok(f"%env GPUDEBUG_CACHE_DIR\ndef make():\n    return np.empty(99){ending}")
+    kernel.ok("%%trace_alloc -q -o rec\nkept = make()")
+    assert kernel.eval("rec.by_line().filename.tolist()") == [f"In[{earlier.count}]"]

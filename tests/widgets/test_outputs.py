@@ -9,7 +9,7 @@ from tests.support.kernel import ROOT
 WIDGET = "application/vnd.jupyter.widget-view+json"
 CELL = "%%trace_alloc -o rec\nprint('working')\nkept = np.ones(1 << 17)"
 RESOURCES = (
-    "(len(__import__('ipywidgets').widget._instances), __import__('threading').active_count(),"
+    "(len(__import__('ipywidgets').Widget.widgets), __import__('threading').active_count(),"
     " len(__import__('os').listdir('/proc/self/fd')))"
 )
 

@@ -166,10 +166,10 @@ class Notes(Panel):
 @pytest.fixture
 def open_tabs(monkeypatch):
     monkeypatch.setattr(tabs_module, "panel_kinds", lambda: [Notes])
-    before, opened = set(ipywidgets.widget._instances), []
+    before, opened = set(ipywidgets.Widget.widgets), []
     yield lambda trace: opened.append(Tabs(trace)) or opened[-1]
     opened[0].close()
-    assert set(ipywidgets.widget._instances) == before
+    assert set(ipywidgets.Widget.widgets) == before
 
 
 def test_a_tab_appears_with_its_content_and_its_panel_when_opened(open_tabs):
