@@ -10,7 +10,7 @@ GPU_EXTRA := $(if $(CUDA),[cuda$(CUDA)])
 # The tests use the real CuPy and RMM wheels with or without a GPU.
 TEST_CUDA := $(or $(CUDA),13)
 
-.PHONY: demo lab test test-gpu test-sanitizers test-matrix lint bench notebooks clean
+.PHONY: demo lab test test-gpu test-sanitizers test-matrix test-suites lint bench notebooks clean
 
 demo: $(VENV)/installed  ## trace a small workload, on the GPU if there is one
 	$(BIN)/gpudebug demo
@@ -30,6 +30,9 @@ test-sanitizers: $(VENV)/dev  ## the tests of the C modules under AddressSanitiz
 
 test-matrix: $(VENV)/dev  ## the built wheel in clean environments
 	$(BIN)/python -m tests.matrix $(ARGS)
+
+test-suites: $(VENV)/dev  ## what tracing changes in NumPy's, SciPy's and pandas' own tests
+	$(BIN)/python -m tests.suites $(ARGS)
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check .

@@ -163,6 +163,16 @@ def test_the_very_edge_of_a_block_does_not_leave_it_recording():
     assert printed == "0"
 
 
+def test_the_last_step_of_entering_a_block_does_not_leave_it_recording(arm, monkeypatch):
+    if sys.version_info >= (3, 14):
+        pytest.skip("Python may raise between any `__enter__` and its block.")
+    interrupt, deliver = arm(TimeoutError), interrupts.deliver
+    monkeypatch.setattr(interrupts, "deliver", lambda: (deliver(), interrupt()))
+    with pytest.raises(TimeoutError), gpudebug.record():
+        os.getpid()
+    assert not session.active
+
+
 def test_handlers_look_and_run_as_usual(on_signal):
     calls = []
 

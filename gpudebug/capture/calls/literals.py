@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpudebug.capture.calls.borrowed import Unreadable, host_bytes
-from gpudebug.capture.calls.names import public_name
+from gpudebug.capture.calls.names import module_of, public_name
 from gpudebug.store.calls import Made, Named, Scalar, Value
 
 SIMPLE_TYPES = (type(None), type(...), bool, int, float, complex, str, bytes)
@@ -54,14 +54,23 @@ def dtype_spec(dtype: np.dtype[Any]) -> Value:
         if hasattr(dtype, "na_object"):
             options["na_object"] = literal(dtype.na_object)
         return Made(Named("numpy.dtypes", "StringDType"), (), tuple(options.items()))
-    if dtype.type.__module__ == "numpy":
+    if module_of(dtype.type) == "numpy":  # a dtype need not have a type
         return dtype.str
     if name := public_name(dtype.type):
         return name
     raise NotCode(f"the dtype {dtype}")
 
 
+def _is_laid_out_as_scalar(kind: Any) -> bool:
+    """`class Text(str, np.generic)` is not, and NumPy's methods would write over its fields."""
+    while kind is not None and module_of(kind) != "numpy":
+        kind = kind.__base__
+    return kind is not None
+
+
 def scalar_bytes(scalar: np.generic) -> bytes:
+    if not _is_laid_out_as_scalar(type(scalar)):
+        raise NotCode(describe(scalar))
     if isinstance(scalar, np.void) and scalar.base is not None:  # a view of one record
         with as_not_code():
             return b"".join(host_bytes(np.asarray(scalar)))

@@ -132,7 +132,8 @@ def _identify(observed: ObservedCall) -> tuple[str, Role]:
     name, function = observed.target.name, observed.function
     if name == "__call__":
         function = observed.args[0]
-        name = getattr(function, "name", None) or getattr(function, "__name__", name)
+        names = (getattr(function, attribute, None) for attribute in ("name", "__name__"))
+        name = next((each for each in names if each and isinstance(each, str)), name)
     if isinstance(function, type) and issubclass(function, np.generic):
         return name, Role.LOAD
     if "." in name:  # `add.reduce`

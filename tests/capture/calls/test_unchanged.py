@@ -52,6 +52,13 @@ PROGRAMS = {
         try: z += z // z + gone
         except Exception as error: out.append(repr(error))
     """,
+    "classes that only claim to be NumPy's scalars": """
+        class Text(str, np.generic): pass
+        class Data(bytes, np.generic): pass
+        out = [b"a" + Data(b"bc"), type(Text("abc") * 2)]
+        try: b"a" + Text("abc")
+        except TypeError: out.append("refused")
+    """,
     "when iteration begins": """
         import collections
         out = []
@@ -232,6 +239,19 @@ def test_warnings_name_the_users_line():
     ours = [warning.lineno for warning in caught if warning.filename.startswith("<ipython")]
     assert ours[0] == 2
     assert ours[-1] == 4
+
+
+def test_a_dtype_without_a_scalar_type():
+    umath = pytest.importorskip("numpy._core._multiarray_umath")
+    scaled = umath._get_sfloat_dtype()(2.0)
+    run = traced("np.ones(2).view(scaled).copy()\nnp.zeros(3)", namespace={"scaled": scaled})
+    assert (run.error, run.notes) == (None, [])
+    assert run.log.calls[-1].args == (3,)
+
+
+def test_a_callable_whose_name_is_no_text():
+    source = "np.dtypes.Float64DType()"
+    assert traced(f"{source}; type(np.dtype('U2'))(3)", tensors=True).error is None
 
 
 def test_allocations_and_frees():
