@@ -13,13 +13,17 @@ from gpudebug.capture import history, interrupts, session, survivors
 from gpudebug.capture.muting import muted
 from gpudebug.capture.options import NAMES, LogTarget, Options
 from gpudebug.capture.session import Session
+from gpudebug.capture.whereabouts import whereabouts
 from gpudebug.errors import NotFoundError, UsageError
 from gpudebug.formats import registry
 from gpudebug.heap import releasing, search
 from gpudebug.keywords import checked_keywords
+from gpudebug.log import get_logger
 from gpudebug.recording import PathLike, Recording
-from gpudebug.store import cache, folder
+from gpudebug.store import recovery
+from gpudebug.store.inputs import check_is_no_input, code_files
 from gpudebug.store.trace import Trace
+from gpudebug.views.recovery import choice_text
 
 if TYPE_CHECKING:
     from gpudebug.views.diff import Diff
@@ -99,9 +103,9 @@ class record:
 
     @interrupts.uninterrupted
     def __enter__(self) -> Recording:
-        if self._save:
-            check_destination(self._save)
         caller = sys._getframe(1)
+        if self._save:
+            check_destination(self._save, Path(caller.f_code.co_filename))
         started = Session(self._options, cell_key=f"{caller.f_code.co_filename}:{caller.f_lineno}")
         recording = Recording(started)
         self._running.append(started)
@@ -121,11 +125,12 @@ class record:
         started.stop_and_save(error, lambda: path and Recording(started).save(path))
 
 
-def check_destination(path: Path) -> None:
+def check_destination(path: Path, *inputs: Path) -> None:
     """Raises if nothing can be saved at `path`, so that this is known before a long run."""
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         problem = "it is a folder" if path.is_dir() else f"{path.parent} is not a writable folder"
         raise UsageError(f"Cannot save to {path}: {problem}.")
+    check_is_no_input(path, [*inputs, *code_files(whereabouts())])
 
 
 def last() -> Recording:
@@ -142,18 +147,30 @@ def last() -> Recording:
     return Recording(source)
 
 
-def recover() -> Recording:
-    """The latest recording that a dead process left unfinished, whole up to its last event.
+def recover(id: str | None = None) -> Recording:
+    """A recording that a dead or restarted process left unfinished, whole up to its last event.
+
+    Its report says when and where it ran.
+
+    Parameters
+    ----------
+    id
+        As `%gpu_recover --list` or `gpudebug recover --list` shows it. The default is this
+        notebook's latest, or else the latest of all.
 
     Raises
     ------
     NotFoundError
-        If the cache holds no unfinished recording.
+        If the cache holds no such recording.
     """
-    if (entry := next(cache.unfinished(), None)) is None:
-        raise NotFoundError(f"There is no unfinished recording in {cache.root()}.")
+    here = whereabouts()
     with muted():
-        return Recording(folder.read(entry))
+        found = recovery.recover(here, id)
+    in_kernel = "kernel" in here
+    if found.skipped or (in_kernel and not (id or found.chosen.is_own)):
+        command = "%gpu_recover" if in_kernel else "gpudebug recover"
+        get_logger("RECOVERY").warning("%s", choice_text(found, in_kernel, command))
+    return Recording(found.trace)
 
 
 def load(path: PathLike) -> Recording:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
@@ -16,6 +17,7 @@ from gpudebug.capture.muting import muted
 from gpudebug.capture.session import Session
 from gpudebug.keywords import checked_keywords
 from gpudebug.store import archive
+from gpudebug.store.inputs import code_files, sparing
 from gpudebug.store.tensors.arrays import tensor_array
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_count
@@ -464,7 +466,9 @@ class Recording:
         path
             The file to write. By convention its name ends in ".gpudebug".
         """
-        return self._call(archive.save, Path(path).expanduser())
+        # A saved recording loses nothing by being saved again over its own file.
+        with self._sparing_inputs(but_itself=True):
+            return self._call(archive.save, Path(path).expanduser())
 
     def export(self, path: PathLike, format: str | None = None) -> list[Path]:
         """Writes the recording in another tool's format, and returns the paths written.
@@ -477,7 +481,8 @@ class Recording:
             "rmm" (.csv), "perfetto" (.json), "html", "npz", "npy" or "dumpdata" (.dump).
             By default it follows from the suffix of `path`.
         """
-        return self._call(export, Path(path).expanduser(), format)
+        with self._sparing_inputs():
+            return self._call(export, Path(path).expanduser(), format)
 
     @checked_keywords
     def export_replay(
@@ -519,16 +524,17 @@ class Recording:
         """
         from gpudebug.replay.export import export_replay
 
-        return self._call(
-            export_replay,
-            Path(path),
-            verify=verify,
-            reduce=reduce,
-            start_at=start_at,
-            on_numpy=on_numpy,
-            synchronize=synchronize,
-            timeout=timeout,
-        )
+        with self._sparing_inputs():
+            return self._call(
+                export_replay,
+                Path(path),
+                verify=verify,
+                reduce=reduce,
+                start_at=start_at,
+                on_numpy=on_numpy,
+                synchronize=synchronize,
+                timeout=timeout,
+            )
 
     def flush(self) -> None:
         """While recording: writes out the RMM log, and fetches what waits on the device."""
@@ -560,6 +566,11 @@ class Recording:
         __tracebackhide__ = True
         with muted():
             return function(self._trace, *args, **kwargs)
+
+    def _sparing_inputs(self, but_itself: bool = False) -> AbstractContextManager[None]:
+        trace = self._trace
+        files = [] if but_itself and trace.is_archive else trace.inputs
+        return sparing([*files, *code_files(trace.meta)])
 
     def _table(self, build: Callable[[Trace], pd.DataFrame]) -> pd.DataFrame:
         """Cached, because `rec.events[rec.events.nbytes > 0]` asks for the table twice."""

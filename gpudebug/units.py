@@ -1,6 +1,7 @@
 """Sizes, durations and counts as people write them."""
 
 import re
+import time
 
 _BYTE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgtp])(i?))?(b?)\s*", re.IGNORECASE)
@@ -32,6 +33,11 @@ def format_duration(nanoseconds: float) -> str:
             value = nanoseconds / scale
             return f"{value:.{0 if abs(value) >= 100 else 1}f} {unit}"
     return f"{nanoseconds:.0f} ns"
+
+
+def format_time(unix_ns: int) -> str:
+    """In the reader's own time zone."""
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(unix_ns // 10**9))
 
 
 def format_count(count: int, noun: str, plural: str | None = None) -> str:

@@ -2,28 +2,19 @@
 
 from typing import Any
 
-import numpy as np
-
 from gpudebug.analysis.cuda_failure import is_cuda_error
 from gpudebug.analysis.findings import Finding, Kind, Severity
-from gpudebug.analysis.memory.ledger import ledger
-from gpudebug.analysis.memory.lines import lines, source_line
-from gpudebug.analysis.memory.usage import usage
+from gpudebug.analysis.memory.lines import source_line
 from gpudebug.analysis.overview import shorten_source
 from gpudebug.errors import NonFiniteError
-from gpudebug.store.events import Action
 from gpudebug.store.trace import Trace
-from gpudebug.units import format_bytes, format_line
-
-
-def findings(trace: Trace) -> list[Finding]:
-    return [_crash(trace)] if trace.meta.get("status") == "unfinished" else []
+from gpudebug.units import format_line
 
 
 def ended_by(trace: Trace, alerts: list[Finding]) -> list[Finding]:
     """The exception that ended the code. It is only a note if an alert reports the same error."""
     error = trace.meta.get("error")
-    if not error:
+    if not error or trace.meta.get("cut_off"):  # which death.py reports
         return []
     filename, lineno = error.get("filename", ""), error.get("lineno", 0)
     source = shorten_source(source_line(trace, filename, lineno))
@@ -37,22 +28,6 @@ def ended_by(trace: Trace, alerts: list[Finding]) -> list[Finding]:
         reported = any(a.severity == Severity.ERROR and a.kind in causes for a in alerts)
         severity, kind = Severity.REMARK if reported else Severity.ERROR, Kind.EXCEPTION
     return [Finding(severity, kind, headline, filename=filename, lineno=lineno)]
-
-
-def _crash(trace: Trace) -> Finding:
-    title = trace.meta.get("title") or "This recording"
-    headline = f"{title} did not finish: its process died."
-    book = ledger(trace)
-    requests = np.flatnonzero(book.action != Action.FREE)
-    if not len(requests):
-        return Finding(Severity.ERROR, Kind.CRASH, headline)
-    line = lines(trace).table.iloc[book.line_id[requests[-1]]]
-    live = format_bytes(usage(trace).groups["end_bytes"].sum())
-    details = [f"Its last allocation was at {line['label']}, and it ended with {live} live."]
-    if line["source"]:
-        details.append(f"    {line['source']}")
-    filename, lineno = line["filename"], line["lineno"]
-    return Finding(Severity.ERROR, Kind.CRASH, headline, details, filename=filename, lineno=lineno)
 
 
 def _at(error: dict[str, Any]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gpudebug.analysis import calls, cuda_failure, ending, logs, overview, vitals
+from gpudebug.analysis import calls, cuda_failure, death, ending, logs, overview, vitals
 from gpudebug.analysis.diagnosis import growth, verdict
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory import cluster, folded, segments
@@ -14,7 +14,7 @@ from gpudebug.store.trace import Trace
 # Findings of equal severity are listed in this order.
 FINDERS: list[Callable[[Trace], list[Finding]]] = [
     cuda_failure.findings,
-    ending.findings,
+    death.findings,
     verdict.findings,
     nonfinite.findings,
     growth.findings,

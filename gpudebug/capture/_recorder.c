@@ -198,6 +198,7 @@ static PyMemberDef recorder_members[] = {
     {"merged_lanes", T_BOOL, offsetof(Recorder, merged_lanes), READONLY, NULL},
     {"shortened_stacks", T_BOOL, offsetof(Recorder, shortened_stacks), READONLY, NULL},
     {"lost_frames", T_BOOL, offsetof(Recorder, lost_frames), READONLY, NULL},
+    {"boundary", T_OBJECT, offsetof(Recorder, boundary), READONLY, NULL},
     {"codes", T_OBJECT, offsetof(Recorder, codes), READONLY, NULL},
     {NULL},
 };

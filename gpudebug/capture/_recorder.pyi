@@ -15,6 +15,7 @@ class Recorder:
     event_count: int  # with those that were folded
     dropped: int
     error: int  # the errno that stopped the log, or 0
+    boundary: CodeType | None
     codes: list[CodeType]  # each that has been in a stack, in order of appearance
     bound_bytes: int  # the most that the folder may hold
     used_bytes: int

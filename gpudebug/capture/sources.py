@@ -10,9 +10,8 @@ from gpudebug.cells import cell_name, cell_names
 from gpudebug.store import folder
 from gpudebug.store.filenames import is_user_file as is_user_file
 from gpudebug.store.journal import Journal
-from gpudebug.store.tables.context import SOURCES
+from gpudebug.store.tables.context import MAX_SOURCE_CHARACTERS, SOURCES
 
-MAX_SOURCE_CHARACTERS = 1_000_000
 MAX_MESSAGE_CHARACTERS = 2_000
 
 

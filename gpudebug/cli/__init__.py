@@ -12,6 +12,7 @@ from gpudebug.version import VERSION
 COMMANDS = {
     "run": "record a Python script",
     "report": "print the report of a recording, or of another tool's file",
+    "recover": "list and open what killed processes left unfinished",
     "export": "write a recording in another tool's format",
     "replay": "turn recorded calls into a script or notebook",
     "diff": "compare two runs: the lines that grew and the tensors that differ",
@@ -57,6 +58,10 @@ def _command(name: str) -> Command:
             from gpudebug.cli import report
 
             return report
+        case "recover":
+            from gpudebug.cli import recover
+
+            return recover
         case "export":
             from gpudebug.cli import export
 

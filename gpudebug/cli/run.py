@@ -18,8 +18,10 @@ from gpudebug.capture.calls import rewrite
 from gpudebug.capture.options import NAMES, Options, add_flags, given_flags
 from gpudebug.capture.session import Session
 from gpudebug.cli import fail_on
-from gpudebug.errors import NotFoundError, UsageError
+from gpudebug.errors import NotFoundError
+from gpudebug.formats.rmm import names as rmm_names
 from gpudebug.store import archive
+from gpudebug.store.inputs import check_is_no_input
 from gpudebug.views.reader import at_shell
 from gpudebug.views.text import report_text
 
@@ -43,10 +45,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise NotFoundError(f"There is no script {words[0]}." if words else "Name a script to run.")
     script = Path(words[0]).absolute()
     output = Path(arguments.output or script.stem + archive.SUFFIX).absolute()
-    check_destination(output)
-    if output.resolve() == script.resolve():
-        raise UsageError(f"-o {output} would overwrite the script.")
+    inputs = [script, *_named_files(words[1:])]
+    check_destination(output, *inputs)
     session = Session(Options(**flags))
+    if isinstance(log_file := session.options.log_file, str | Path):
+        for file in rmm_names.members(Path(log_file).expanduser().absolute()):
+            check_is_no_input(file, inputs)
     try:
         tree = ast.parse(script.read_bytes(), str(script))
         tree = rewrite(tree) if session.options.api else tree
@@ -71,6 +75,11 @@ def run(arguments: argparse.Namespace) -> int:
     if os.getpid() == process:  # not a child that the script forked
         status = status or fail_on.exit_status(session.snapshot(), arguments.fail_on)
     return status
+
+
+def _named_files(arguments: list[str]) -> list[Path]:
+    """What the script may read: each argument, and the value in `--flag=value`."""
+    return [Path(name) for word in arguments for name in (word, word.partition("=")[2]) if name]
 
 
 @interrupts.uninterrupted

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from gpudebug.errors import FormatError, NotFoundError, StorageError
-from gpudebug.store import archive
+from gpudebug.store import archive, recovery
 from gpudebug.store.trace import Trace
 
 HEAD_BYTES = 1 << 20
@@ -25,6 +25,7 @@ class Reader(Protocol):
 def readers() -> Iterator[Reader]:
     """The readers, in the order in which they are asked. Each is imported when its turn comes."""
     yield archive
+    yield recovery
 
     from gpudebug.formats import torch_snapshot
 
@@ -55,7 +56,10 @@ def load(path: Path) -> Trace:
                 head = file.read(HEAD_BYTES)
         for reader in readers():
             if reader.claims(path, head):
-                return reader.read(path)
+                trace = reader.read(path)
+                trace.inputs = [file.absolute() for file in trace.inputs or [path]]
+                trace.is_archive = reader is archive
+                return trace
     except (NotFoundError, StorageError):
         raise
     except MemoryError:

@@ -4,19 +4,18 @@ from typing import Any
 
 from gpudebug.magics.cell import TraceMagics
 from gpudebug.magics.memory import MemoryMagics
+from gpudebug.magics.recovery import RecoveryMagics, remind
 from gpudebug.magics.replay import ReplayMagics
 from gpudebug.magics.vitals import VitalsMagics, stop_panel
-from gpudebug.store import cache
 
 
 def load_ipython_extension(shell: Any) -> None:
     """Adds the magics. IPython calls this for `%load_ext gpudebug`."""
     unload_ipython_extension(shell)
     magics = TraceMagics(shell)
-    shell.register_magics(magics, MemoryMagics, ReplayMagics, VitalsMagics)
+    shell.register_magics(magics, MemoryMagics, RecoveryMagics, ReplayMagics, VitalsMagics)
     magics.install()
-    if (left := next(cache.unfinished(), None)) and left.mention():
-        print("A traced cell did not finish, because its process died. %gpu_recover opens it.")
+    remind()
 
 
 def unload_ipython_extension(shell: Any) -> None:

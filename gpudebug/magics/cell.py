@@ -1,6 +1,5 @@
 """The cell magics: start with the cell's first line, and stop when IPython says that it ended."""
 
-import argparse
 import ast
 import sys
 import threading
@@ -11,13 +10,11 @@ from types import CodeType
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 
-from gpudebug import api
 from gpudebug.capture import interrupts
-from gpudebug.capture.muting import muted
-from gpudebug.magics import frontend, rewrite
-from gpudebug.magics.arguments import help_text, parse, usage_errors
+from gpudebug.magics import rewrite
+from gpudebug.magics.arguments import help_text, usage_errors
 from gpudebug.magics.header import parser_for
 from gpudebug.magics.traced_cell import TracedCell
 from gpudebug.widgets import request
@@ -54,25 +51,6 @@ class TraceMagics(Magics):
         # The running cells, each with the IPython result that marks its end, and its thread.
         self._cells: list[tuple[TracedCell, Any, int]] = []
         self._taps = rewrite.CallTaps()
-
-    @line_magic
-    @no_var_expand
-    def gpu_recover(self, line: str) -> None:
-        """Open what a killed kernel left of its last traced cell.
-
-        -o NAME binds the recording; `gpudebug.recover()` returns it too. -q shows nothing.
-        """
-        parser = argparse.ArgumentParser("%gpu_recover", add_help=False)
-        parser.add_argument("-o", "--output", metavar="NAME")
-        parser.add_argument("-q", "--quiet", action="store_true")
-        arguments = parse(parser, line)
-        with usage_errors(), muted():
-            recording = api.recover()
-            if arguments.output:
-                self.shell.user_ns[arguments.output] = recording
-            if not arguments.quiet:
-                trace = recording._trace
-                frontend.cell_view(self.shell)(lambda: trace, "%gpu_recover").finish(trace)
 
     def install(self) -> None:
         self.shell.input_transformers_cleanup.append(rewrite.transform_lines)

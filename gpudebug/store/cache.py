@@ -2,6 +2,7 @@
 
 Two lock files say what a recording's folder is doing, and the kernel releases them when a process
 dies: `writing.lock` is held by the session that writes it, and `using.lock` by whoever has it open.
+A third, `cut-off.lock`, is there for a moment after an interrupt, and stays if the process ends.
 """
 
 import fcntl
@@ -11,7 +12,7 @@ import shutil
 import tempfile
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,13 +20,15 @@ from typing import Any
 import platformdirs
 
 from gpudebug.errors import UsageError
+from gpudebug.store import last_stack
+from gpudebug.store.meta import checked_meta
 from gpudebug.units import parse_bytes
 
 META = "meta.json"
 DEFAULT_MAX_BYTES = "4GiB"
 MAX_FINISHED = 20
 
-_WRITING, _USING = "writing.lock", "using.lock"
+_WRITING, _USING, _CUT_OFF = "writing.lock", "using.lock", "cut-off.lock"
 _SETTLED_AFTER_S = 60  # a younger folder with no metadata is still being set up
 _writers: "weakref.WeakSet[Entry]" = weakref.WeakSet()
 
@@ -37,6 +40,7 @@ class Entry:
         self.path = path
         weakref.finalize(self, os.close, _lock(path / _USING, fcntl.LOCK_SH)).atexit = False
         self._writing = _lock(path / _WRITING, fcntl.LOCK_EX) if writing else None
+        self._cut_off: int | None = None
         if writing:
             _writers.add(self)
 
@@ -51,16 +55,24 @@ class Entry:
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
 
-    def mention(self) -> bool:
-        """Marks the folder as mentioned to the user.
+    def mark_cut_off(self) -> Callable[[], None]:
+        """Makes the recording count as unfinished if this process ends before the returned call."""
+        self._cut_off = _lock(self.path / _CUT_OFF, fcntl.LOCK_EX)
 
-        Returns True only the first time, in any process.
-        """
-        try:
-            (self.path / "mentioned").touch(exist_ok=False)
-        except OSError:
-            return False
-        return True
+        def unmark() -> None:
+            with suppress(OSError):
+                (self.path / _CUT_OFF).unlink()
+            self._let_go_of_mark()
+
+        return unmark
+
+    def _let_go_of_mark(self) -> None:
+        held, self._cut_off = self._cut_off, None
+        if held is not None:
+            os.close(held)
+
+    def was_cut_off(self) -> bool:
+        return _was_cut_off(self.path)
 
 
 def root() -> Path:
@@ -77,18 +89,28 @@ def create_entry() -> Entry:
     return Entry(Path(tempfile.mkdtemp(prefix=f"{time.time_ns()}-", dir=root())), writing=True)
 
 
-def unfinished(*, of_workers: bool = False) -> Iterator[Entry]:
-    """The recordings that dead processes left, newest first.
+def unfinished() -> Iterator[tuple[Path, dict[str, Any]]]:
+    """The folders that ended processes left unfinished, newest first, each with its metadata.
 
-    Those of Dask workers belong to their client's recording, so they are listed apart, with
-    `of_workers`.
+    That is empty if it is damaged. A Dask worker's folder belongs to its client's recording.
     """
     for path in reversed(_folders()):
         meta = _read_meta(path)
-        abandoned = meta.get("status") == "running" and not _is_held(path / _WRITING)
-        if abandoned and ("dask_worker" in meta) == of_workers:
-            with suppress(OSError):
-                yield Entry(path)
+        if _is_abandoned(path, meta) and "dask_worker" not in meta:
+            yield path, meta
+
+
+def mention(path: Path, mark: str) -> bool:
+    """Marks a folder as mentioned to the user. It is True only once a mark, in any process."""
+    try:
+        (path / mark).touch(exist_ok=False)
+    except OSError:
+        return False
+    return True
+
+
+def is_entry(path: Path) -> bool:
+    return (path / _USING).is_file() and (path / _WRITING).is_file()
 
 
 def evict() -> None:
@@ -101,11 +123,10 @@ def evict() -> None:
     except ValueError as error:
         raise UsageError(f"GPUDEBUG_CACHE_MAX_BYTES: {error}.") from None
     sizes = {path: _size(path) for path in _folders()}
-    crashed = [path for path in sizes if _read_meta(path).get("status") == "running"]
-    finished = [path for path in sizes if path not in crashed]
+    dead = [path for path in sizes if _is_abandoned(path, _read_meta(path))]
+    finished = [path for path in sizes if path not in dead and not _is_held(path / _WRITING)]
     total, surplus = sum(sizes.values()), len(finished) + 1 - MAX_FINISHED
     # The latest crash is kept whatever its size, since the user may want to recover it.
-    dead = [path for path in crashed if not _is_held(path / _WRITING)]
     for path in finished + dead[:-1]:
         if (total > max_bytes or (surplus > 0 and path in finished)) and _remove_if_idle(path):
             total, surplus = total - sizes[path], surplus - 1
@@ -118,9 +139,21 @@ def _folders() -> list[Path]:
 
 def _read_meta(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads((path / META).read_bytes()))
-    except (OSError, TypeError, ValueError):
+        return checked_meta(json.loads((path / META).read_bytes()))
+    except (OSError, RecursionError, ValueError):
         return {}
+
+
+def _is_abandoned(path: Path, meta: dict[str, Any]) -> bool:
+    # Finishing removes the file of the stack, so that tells even if the metadata is damaged.
+    is_open = meta.get("status") == "running" or (
+        "status" not in meta and os.path.lexists(path / last_stack.FILE)
+    )
+    return (is_open or _was_cut_off(path)) and not _is_held(path / _WRITING)
+
+
+def _was_cut_off(path: Path) -> bool:
+    return not _is_held(path / _CUT_OFF) and os.path.lexists(path / _CUT_OFF)
 
 
 def _size(path: Path) -> int:
@@ -146,8 +179,8 @@ def _remove_if_idle(path: Path) -> bool:
     return True
 
 
-def _lock(path: Path, mode: int) -> int:
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+def _lock(path: Path, mode: int, create: int = os.O_CREAT) -> int:
+    descriptor = os.open(path, os.O_RDWR | create, 0o600)
     try:
         fcntl.flock(descriptor, mode)
     except OSError:
@@ -158,7 +191,7 @@ def _lock(path: Path, mode: int) -> int:
 
 def _is_held(path: Path) -> bool:
     try:
-        os.close(_lock(path, fcntl.LOCK_SH | fcntl.LOCK_NB))
+        os.close(_lock(path, fcntl.LOCK_SH | fcntl.LOCK_NB, create=0))
     except BlockingIOError:
         return True
     except OSError:
@@ -170,6 +203,7 @@ def _let_go_in_child() -> None:
     """Drops the locks in a forked child, which would make a dead recording look alive."""
     for entry in list(_writers):
         entry.finish()
+        entry._let_go_of_mark()
 
 
 os.register_at_fork(after_in_child=_let_go_in_child)

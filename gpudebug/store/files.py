@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from gpudebug.errors import StorageError
+from gpudebug.store.inputs import check_is_no_input
 
 
 @contextmanager
 def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """Whatever was at `path` stays until the new content is complete."""
+    check_is_no_input(path)
     target = path.resolve()
     partial = target.with_name(f".{target.name[:200]}.{secrets.token_hex(4)}.partial")
     with storage_errors(f"Cannot write {path}"):

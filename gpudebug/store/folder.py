@@ -3,7 +3,8 @@
 import functools
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib.util import decode_source
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 
 from gpudebug.errors import FormatError
-from gpudebug.store import imported, journal, recorder_files
+from gpudebug.store import imported, journal, last_stack, recorder_files
 from gpudebug.store.cache import META, Entry
 from gpudebug.store.event_file import EventFile
 from gpudebug.store.filenames import is_user_file
@@ -20,7 +21,8 @@ from gpudebug.store.files import atomic_write
 from gpudebug.store.merge import merge_traces
 from gpudebug.store.meta import checked_meta
 from gpudebug.store.schema import Schema
-from gpudebug.store.tables.context import SOURCES
+from gpudebug.store.tables.context import MAX_SOURCE_CHARACTERS, SOURCES
+from gpudebug.store.tables.endings import DEATHS, LAST_STACK
 from gpudebug.store.tables.memory import LANES, POOLS, RESERVED, STACKS
 from gpudebug.store.trace import Trace, map_file
 
@@ -54,8 +56,9 @@ def write_cells(
 
 
 def finish(folder: Path, meta: dict[str, Any]) -> None:
-    (folder / _CELLS).unlink(missing_ok=True)
     write_meta(folder, meta)
+    (folder / _CELLS).unlink(missing_ok=True)
+    (folder / last_stack.FILE).unlink(missing_ok=True)
 
 
 def read(entry: Entry, meta: dict[str, Any] | None = None) -> Trace:
@@ -118,13 +121,23 @@ def _read(entry: Entry, meta: dict[str, Any] | None, log: EventFile) -> Trace:
 
     files = {row["path"]: row for row in take_rows(FILES)}
     sources = take_rows(SOURCES)
+    endings = {}
     if meta is None:
-        meta = _stored_meta(entry, int(events.read("time_ns", -1).sum()))
-        _name_unsaved_cells(path, {filename for filename, _ in codes}, files, sources)
+        meta = _stored_meta(entry)
+        deaths, last = last_stack.read(path) if meta.get("status") == "unfinished" else ([], [])
+        times = [int(events.read("time_ns", -1).sum()), *(death["alive_ns"] for death in deaths)]
+        meta.setdefault("duration_ns", max(times))
+        used = {filename for filename, _ in codes} | {frame.path for frame in last}
+        _name_unsaved_cells(path, used, files, sources)
+        _read_unsaved_files(used - set(files), meta.get("started_ns", 0), sources)
+        if deaths:
+            rows = [{**frame._asdict(), **_named(frame.path, files)} for frame in last]
+            endings = {DEATHS.name: DEATHS.build(deaths), LAST_STACK.name: LAST_STACK.build(rows)}
 
     tables: dict[str, Any] = {
         file.stem: functools.partial(_read_journal, log, file, size) for file, size in sizes.items()
     }
+    tables |= endings
     tables[POOLS.name] = POOLS.build(list(pools.values()))
     lanes, reserved = (t.assign(pool_id=t["pool_id"].map(row_of_pool)) for t in (lanes, reserved))
     tables[LANES.name] = LANES.build(lanes)
@@ -151,13 +164,14 @@ def _read_blob(keeps_folder: Entry, file: Path) -> Any:
         return map_file(file)
 
 
-def _stored_meta(entry: Entry, last_event_ns: int) -> dict[str, Any]:
+def _stored_meta(entry: Entry) -> dict[str, Any]:
     meta = checked_meta(json.loads((entry.path / META).read_bytes()))
     if meta.pop("layout", None) != LAYOUT:
         raise ValueError("a newer gpudebug wrote it; upgrade to open it")
     if meta.get("status") == "running" and not entry.is_running():
         meta["status"] = "unfinished"
-    meta.setdefault("duration_ns", last_event_ns)
+    elif entry.was_cut_off():
+        meta["cut_off"] = True
     return meta
 
 
@@ -171,8 +185,22 @@ def _name_unsaved_cells(
                 sources.append({"filename": label, "text": text})
 
 
+def _read_unsaved_files(paths: set[str], started_ns: int, sources: list[dict[str, Any]]) -> None:
+    """Adds the source of the user's files that have not changed since the recording began."""
+    for path in sorted(paths):
+        with suppress(OSError, SyntaxError, ValueError):
+            file, status = Path(path), Path(path).stat()
+            is_same = file.is_absolute() and file.is_file() and status.st_ctime_ns < started_ns
+            if is_same and is_user_file(path) and status.st_size <= MAX_SOURCE_CHARACTERS:
+                sources.append({"filename": path, "text": decode_source(file.read_bytes())})
+
+
+def _named(path: str, files: dict[str, Any]) -> dict[str, Any]:
+    return files.get(path) or {"filename": path, "user": is_user_file(path)}
+
+
 def _stacks(frames: Any, codes: list[tuple[str, str]], files: dict[str, Any]) -> pd.DataFrame:
-    named = [files.get(path) or {"filename": path, "user": is_user_file(path)} for path, _ in codes]
+    named = [_named(path, files) for path, _ in codes]
     code_table = pd.DataFrame(named, columns=["filename", "user"])
     code_table["function"] = [function for _, function in codes]
     rows: pd.DataFrame = code_table.iloc[frames["code_id"]]

@@ -10,6 +10,9 @@ _RULES: _Rule = {
     **dict.fromkeys(["origin", "title", "filename", "status", "write_error", "cell_key"], str),
     **dict.fromkeys(["started_ns", "duration_ns", "clock_start_ns", "dropped_events"], _INT64),
     "ready_ns": _INT64,
+    **dict.fromkeys(["host", "folder", "notebook", "kernel"], str),
+    "thread": _INT64,
+    "cut_off": bool,
     "spare_disk_bytes": _INT64,
     "timed": bool,
     **dict.fromkeys(["error", "memory_error"], _ERROR),
@@ -26,6 +29,16 @@ _RULES: _Rule = {
 def checked_meta(meta: Any) -> dict[str, Any]:
     """Any key may be absent or unknown. Raises ValueError for one with an impossible value."""
     return dict(_checked(meta, _RULES, "meta"))
+
+
+def where_it_ran(meta: dict[str, Any]) -> str:
+    """Completes "It ran in ..."."""
+    if "notebook" in meta:
+        return str(meta["notebook"])
+    if meta.get("filename", "").startswith("/"):
+        return str(meta["filename"])
+    what = "a notebook" if "execution_count" in meta or "kernel" in meta else "a process"
+    return f"{what} in {meta['folder']}" if "folder" in meta else what
 
 
 def _checked(value: Any, rule: _Rule, name: str) -> Any:

@@ -27,6 +27,8 @@ class Trace:
     - `title`: "In[3]", a script or a file name
     - `filename`: the traced cell or script, as in the `sources` and `stacks` tables
     - `status`: "running", "ok", "error", "interrupted", or "unfinished" (its process died)
+    - `cut_off`: true if its kernel was restarted or shut down under it
+    - `host`, `folder`, `notebook`, `kernel`: where it ran
     - `error`: `type`, `message`, `filename` and `lineno` of the exception that ended it
     - `memory_error`: the same, of an out-of-memory error that is that exception or led to it
     - `started_ns`: the Unix time of `time_ns` 0; `duration_ns`
@@ -39,6 +41,8 @@ class Trace:
     tables: Mapping[str, pa.Table | Callable[[], pa.Table]] = field(default_factory=dict)
     blobs: Mapping[str, Callable[[], Bytes]] = field(default_factory=dict)
     path: Path | None = None  # of the file that it was loaded from
+    inputs: list[Path] = field(default_factory=list)  # every file that it was read from
+    is_archive: bool = False  # that is one saved recording
     _derived: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 
     def stored_table(self, name: str) -> pa.Table | None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpudebug.errors import UsageError
+from gpudebug.store.inputs import check_is_no_input
 from gpudebug.store.trace import Trace
 
 
@@ -68,4 +69,5 @@ def export(trace: Trace, path: Path, format: str | None = None) -> list[Path]:
         known = ", ".join(f"{name} ({suffix})" for suffix, name in by_suffix.items())
         problem = f"Unknown format {format!r}" if format else f"No format goes by {path.name!r}"
         raise UsageError(f"{problem}. Name one of: {known}.")
+    check_is_no_input(path)  # before the work; a writer checks each file again
     return WRITERS[name].write(trace, path)

@@ -51,7 +51,7 @@ def test_demo_then_report_and_export(tmp_path, capsys):
     ("words", "status", "message"),
     [
         (["run", "absent.py"], 1, "no script absent.py"),
-        (["run", "-o", __file__, __file__], 2, "would overwrite the script"),
+        (["run", "-o", __file__, __file__], 2, "would overwrite the input"),
         (["run", "--log-file", __file__], 2, "GPUDEBUG_LOG_FILE is not set"),
         (["report", "absent"], 1, "no file or folder absent"),
         (["report"], 1, "no unfinished recording"),

@@ -1,5 +1,4 @@
 import os
-import signal
 import sys
 
 import pexpect
@@ -132,27 +131,6 @@ def test_reloading_and_unloading(kernel):
         assert "not found" in kernel.run("%%trace_alloc\n1").error
     finally:
         kernel.ok("%load_ext gpudebug")
-
-
-def test_a_killed_kernel_is_recovered_and_mentioned_once(new_kernel):
-    doomed, fresh = new_kernel(), new_kernel(load=False)
-    doomed.ok("import numpy as np, time\ndef grow():\n    return np.empty(1 << 20, 'u1')")
-    cell = (
-        "%%trace_alloc -q\nkept = [grow() for _ in range(5)]\n"
-        "print('go', flush=True); time.sleep(99)"
-    )
-    doomed.collect(doomed.send(cell), until="go")
-    assert fresh.ok("%load_ext gpudebug").stdout == ""  # still running, in the other kernel
-    assert "no unfinished recording" in fresh.run("%gpu_recover").error
-    os.kill(doomed.pid, signal.SIGKILL)
-    doomed.manager.provisioner.process.wait()
-
-    assert "%gpu_recover opens it" in fresh.ok("%reload_ext gpudebug").stdout
-    assert fresh.ok("%reload_ext gpudebug").stdout == ""
-    text = fresh.ok("%gpu_recover -o rec").text
-    assert "In[3] did not finish: its process died." in text
-    assert "at In[2] line 3, and it ended with 5.0 MiB live" in text
-    assert fresh.eval("rec.stack(0).source.tolist()")[0] == "kept = [grow() for _ in range(5)]"
 
 
 @pytest.mark.parametrize("keys", ["{}", "\x1b[200~{}\x1b[201~\r\r"], ids=["typed", "pasted"])

@@ -6,21 +6,7 @@
 #define Py_BUILD_CORE_MODULE
 #include "recorder.h"
 
-#if PY_VERSION_HEX >= 0x030E0000
-#include <internal/pycore_interpframe.h>
-#else
-#include <internal/pycore_frame.h>
-#endif
-
-#if PY_VERSION_HEX >= 0x030D0000
-#define TOP_FRAME(state) ((state)->current_frame)
-#define CODE_OF(frame) _PyFrame_GetCode(frame)
-#define INSTRUCTION_OF(frame) ((frame)->instr_ptr)
-#else
-#define TOP_FRAME(state) ((state)->cframe->current_frame)
-#define CODE_OF(frame) ((frame)->f_code)
-#define INSTRUCTION_OF(frame) ((frame)->prev_instr)
-#endif
+#include "interpreter_frames.h"
 
 typedef struct {
     int32_t caller_id, code_id, lineno;

@@ -6,6 +6,7 @@ from gpudebug.capture.probes.calls import CallsProbe
 from gpudebug.capture.probes.dask import DaskProbe
 from gpudebug.capture.probes.diagnosis import DiagnosisProbe
 from gpudebug.capture.probes.disk import DiskProbe
+from gpudebug.capture.probes.ending import EndingProbe
 from gpudebug.capture.probes.logs import LogProbe
 from gpudebug.capture.probes.rmm_log import RmmLogProbe
 from gpudebug.capture.probes.tensors import TensorProbe
@@ -29,4 +30,5 @@ def probe_types() -> list[type[Probe]]:
         *(adapter.tensor_probe for adapter in adapters if adapter.tensor_probe),
         CallsProbe,
         DiskProbe,
+        EndingProbe,
     ]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from gpudebug.formats import large_file
 from gpudebug.formats.dumps import names
 
+MAPPING = "mapping.csv"
 MAX_NAMES_BYTES = 256 << 20  # of mapping.csv, and of a file with the execution order
 _HEAD_BYTES = 64 << 10
 
@@ -91,7 +92,7 @@ def _head(path: Path) -> bytes:
 
 
 def _full_names(folder: Path) -> dict[str, str]:
-    mapping = folder / "mapping.csv"
+    mapping = folder / MAPPING
     if not mapping.is_file():
         return {}
     check_names_file(mapping)

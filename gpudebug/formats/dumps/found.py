@@ -53,3 +53,4 @@ class Found:
     overflows: list[tuple[Path, dict[str, Any]]] = field(default_factory=list)  # rows of OVERFLOWS
     problems: list[tuple[Path, str]] = field(default_factory=list)  # what was skipped, and why
     remarks: list[str] = field(default_factory=list)
+    files: list[Path] = field(default_factory=list)  # all that were read

@@ -54,7 +54,7 @@ def read(path: Path) -> Trace:
         OVERFLOWS.name: OVERFLOWS.build(_overflow_rows(found, runs, root)),
         NOTES.name: NOTES.build(_note_rows(problems, found.remarks)),
     }
-    return Trace(meta, tables=tables, blobs=blobs)
+    return Trace(meta, tables=tables, blobs=blobs, inputs=found.files)
 
 
 def _list_file(path: Path) -> Found:
@@ -80,6 +80,7 @@ def _list_folder(root: Path) -> Found:
             _list(file, found)
         except OSError as error:
             skip(file.path, error)
+    found.files += [folder / files.MAPPING for folder in {file.path.parent for file in dumps}]
     return found
 
 
@@ -90,6 +91,7 @@ def _check_statistics(source: Path, dumps: list[files.DumpFile]) -> None:
 
 
 def _list(file: files.DumpFile, found: Found) -> None:
+    found.files.append(file.path)
     try:
         _lister(file.kind)(file.path, _text(file.name), found)
     except ValueError as error:

@@ -67,6 +67,7 @@ def read(path: Path) -> Trace:
         meta["timed"] = not periods
     trace = parts[0] if len(parts) == 1 else merge_traces(parts, offsets)
     trace.meta = meta | {"duration_ns": int(trace.events.read("time_ns", -1).sum())}
+    trace.inputs = files
     notes += _unpaired(trace) + _unread_siblings(path)
     rows = [{"kind": kind, "text": text} for kind, text in notes]
     trace.tables = {**trace.tables, NOTES.name: NOTES.build(rows)}

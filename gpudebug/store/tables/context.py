@@ -2,6 +2,8 @@
 
 from gpudebug.store.schema import Schema
 
+MAX_SOURCE_CHARACTERS = 1_000_000
+
 SOURCES = Schema("sources", filename="str", text="str")
 
 # `kind`: "unseen" (not traced), "dropped" (evidence lost or skipped), "fault" (a bug of ours),
