@@ -79,12 +79,13 @@ def findings(trace: Trace) -> list[Finding]:
 def _died_in(trace: Trace, call: Call) -> Finding:
     site = call.site
     place = f"{site.filename} line {site.lineno}"
+    replay = next_steps.export_replay("crash.py", "a replay that ends with it")
     return Finding(
         Severity.ERROR,
         Kind.CRASH,
         f"The process died in {call.target} (call {call.id}), at {place}.",
         [line for line in _source_lines(trace, [site]) if line],
-        next_step=next_steps.export_replay("crash.py", "a replay that ends with it"),
+        next_step="" if call.skipped else replay,
         filename=site.filename,
         lineno=site.lineno,
         op=str(call.target),

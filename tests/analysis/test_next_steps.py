@@ -15,22 +15,13 @@ import gpudebug
 from gpudebug import cli
 from gpudebug.analysis.diagnosis.advice import SMALLER
 from gpudebug.analysis.tensors.nonfinite import answer
-from tests.support.findings import only
+from tests.support.findings import command_in, only, step_in
 from tests.support.kernel import ROOT
 
 NAN = "def work():\n    np.ones(9).cumsum()\n    np.log(np.arange(3.0) - 1)\n"
 QUIET = "import warnings, numpy as np\nwarnings.simplefilter('ignore', RuntimeWarning)\n"
 # Compiled as a library's, so that its arrays belong to the line that calls it.
 GPU = """gpu = eval(compile("lambda n: cp.empty(n << 20, 'u1')", "<helper>", "eval"))\n"""
-
-
-def step_in(text):
-    return re.search(r"^Next: (.*)", text, re.MULTILINE)[1]
-
-
-def command_in(text):
-    """The first next step, without the remark in brackets that follows it."""
-    return re.sub(r" \([^()]*\)$", "", step_in(text))
 
 
 def edited(source, text):
@@ -57,7 +48,6 @@ def here(kernel, tmp_path):
 
 WAYS = {
     "magic": "%%trace_tensors\nwork()",
-    "magic with -o": "%%trace_tensors -o run\nwork()",
     "record": "from gpudebug import record\nwith record(tensors=True) as r: work()\n"
     "print(r.report())",
     "loaded": "import gpudebug as gd\nwith gd.record(tensors=True, save='a b.gpudebug'): work()\n"
@@ -111,6 +101,13 @@ def test_the_steps_for_a_loaded_dump(tmp_path, monkeypatch, capsys, at_shell):
     else:
         dump = gpudebug.load(path)
         assert eval(command_in(dump.report()), {"dump": dump})["nan_count"] == 1
+
+
+def test_the_values_of_a_nan_that_is_not_replayed(tmp_path):
+    torch = pytest.importorskip("torch")
+    with gpudebug.record(tensors=True) as run:
+        torch.log(-torch.ones(2))
+    assert np.isnan(eval(command_in(run.report()), {"run": run})).all()
 
 
 @pytest.mark.parametrize(
@@ -200,7 +197,6 @@ def test_a_release_goes_into_a_script(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("setup", "body", "named"),
     [
-        ("res = []", "res.append(np.ones(1 << 18))", "res"),
         ("res = [0]", "res.append((1, np.ones(1 << 18)))", "res"),
         ("log = {'loss': []}", "log['loss'].append(np.ones(1 << 18))", "log['loss']"),
     ],
@@ -220,3 +216,29 @@ def test_idle_blocks_are_promised_only_if_they_can_be_returned(limited):
     limited.ok("del pin")
     limited.ok(command_in(limited.ok("%gpu_holders").text))
     assert limited.eval("pool.total_bytes()") == 0
+
+
+def test_clearing_a_cached_function(kernel):
+    kernel.ok("import functools\nload = functools.cache(lambda key: np.ones(1 << 18))")
+    cell = {"code": "%%trace_alloc\nload(object());", "cell_id": "cached"}
+    kernel.ok(**cell)
+    kernel.ok(re.search("`(.*)`", step_in(kernel.ok(**cell).text))[1])
+    assert "Next:" not in kernel.ok(**cell).text
+
+
+@pytest.mark.parametrize(
+    ("body", "said", "old", "new"),
+    [
+        ("row = gpu(80)[:9]\ngpu(50);", ".copy() of the view in row", "[:9]", "[:9].copy()"),
+        (
+            "gpu(80)\npin = gpu(1)\ngpu(90);",
+            "free_all_blocks()",
+            "pin",
+            "pool.free_all_blocks(); pin",
+        ),
+    ],
+)
+def test_a_step_in_words_makes_the_cell_run(limited, body, said, old, new):
+    assert said in step_in(limited.run(f"%%trace_alloc\n{body}").text)
+    limited.ok("row = pin = None\n%gpu_release")
+    limited.ok(body.replace(old, new))

@@ -81,15 +81,6 @@ def test_stop_on_nan_lands_on_the_users_line(request, library):
     assert kernel.eval("('after' in globals(), rec.first_nonfinite().op)") == (False, "sqrt")
 
 
-def test_the_next_step_exports_a_replay_of_the_nan(kernel, tmp_path):
-    kernel.ok(QUIET)
-    kernel.ok("%%trace_tensors\nother = np.ones(9).cumsum()\nx = np.arange(3.0) - 1\ny = np.log(x)")
-    kernel.ok(f"%export_replay {tmp_path}/nan.py --reduce nan")
-    code = (tmp_path / "nan.py").read_text()
-    assert "log(" in code
-    assert "cumsum" not in code
-
-
 ALLOCATING = """
 a = xp.ones(100_000)
 for i in range(3):

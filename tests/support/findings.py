@@ -1,4 +1,6 @@
-"""Short ways to read `rec.findings`."""
+"""Short ways to read `rec.findings` and a report."""
+
+import re
 
 
 def only(rec, kind, saying=""):
@@ -17,3 +19,12 @@ def alarms(rec):
     """(severity, kind) of each error and warning."""
     rows = rec.findings.query("severity != 'note'")
     return list(zip(rows["severity"], rows["kind"], strict=True))
+
+
+def step_in(text):
+    return re.search(r"^Next: (.*)", text, re.MULTILINE)[1]
+
+
+def command_in(text):
+    """The first next step, without the remark in brackets that follows it."""
+    return re.sub(r" \([^()]*\)$", "", step_in(text))

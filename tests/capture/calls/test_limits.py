@@ -1,5 +1,6 @@
 """Caps, crashes, forks and damaged logs."""
 
+import contextlib
 import errno
 import os
 import random
@@ -18,7 +19,7 @@ from gpudebug.errors import FormatError
 from gpudebug.store.calls import Load, read_calls
 from gpudebug.store.calls.encoding import LOG_BLOB
 from gpudebug.store.trace import Trace
-from tests.support.findings import only
+from tests.support.findings import command_in, only
 from tests.support.traced_calls import traced
 
 LOOP = "a = np.zeros(2)\nfor _ in range(50): a = a + 1"
@@ -69,6 +70,10 @@ def test_after_a_segfault_the_log_ends_with_the_fatal_call(tmp_path):
     (load,) = (step for step in log.steps if type(step) is Load)
     assert list(log.read(load.data).view(float)) == [0, 1, 2, 3]
     assert only(recording, "crash", "The process died in").op == "numpy.add"
+    (tmp_path / "replay").mkdir()
+    with contextlib.chdir(tmp_path / "replay"):
+        eval(command_in(recording.report()))
+    assert "np.add(wild, old)" in (tmp_path / "replay/crash.py").read_text()
 
 
 def test_a_forked_child_leaves_the_log_alone():

@@ -17,7 +17,7 @@ from gpudebug.errors import UsageError
 from gpudebug.store.tables.cluster import WORKERS
 from gpudebug.store.tables.context import NOTES
 from tests.support import cuda_on_host
-from tests.support.findings import only
+from tests.support.findings import command_in, only
 
 distributed = pytest.importorskip("distributed")
 dask = pytest.importorskip("dask")
@@ -355,6 +355,25 @@ def test_cupy_peaks_and_failures_name_their_worker_and_task(client):
     assert failures[["worker", "task"]].to_numpy().tolist() == [["a", "huge"]]
     verdict = rec.report().splitlines()[0]
     assert "worker a" in verdict and "huge" in verdict
+
+
+def test_the_step_that_releases_a_workers_memory(client):
+    def leave_idle():
+        import cupy
+
+        cupy.get_default_memory_pool().set_limit(0)
+        pool = cuda_on_host.idle_pool = cupy.cuda.MemoryPool()
+        pool.malloc(cupy.cuda.runtime.memGetInfo()[0] - 50 * MIB)
+
+    def fill():
+        return sys.modules["cupy"].empty(100 * MIB, "u1").nbytes
+
+    set_up_cupy(client)
+    client.submit(leave_idle, workers=["a"]).result()
+    with pytest.raises(MemoryError), recorded(client) as rec:
+        client.submit(fill, workers=["a"], pure=False).result()
+    exec(command_in(rec.report()), {})
+    assert client.submit(fill, workers=["a"], pure=False).result() == 100 * MIB
 
 
 def test_a_worker_folds_within_its_share_of_the_disk(client):

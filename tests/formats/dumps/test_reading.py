@@ -15,7 +15,7 @@ from gpudebug import progress
 from gpudebug.errors import FormatError, UsageError
 from gpudebug.formats.dumps import measuring
 from tests.support.dumps import STAMP, container, header, pack, tensor, write_iteration
-from tests.support.findings import only
+from tests.support.findings import command_in, only
 
 X = np.array([[1, 0, -3], [4, 5, 6]], np.float32)
 BAD = np.array([[1, np.nan, -np.inf], [4, 5, 6]], np.float32)
@@ -346,6 +346,7 @@ def test_overflow_records_name_the_operator_that_overflowed(tmp_path):
     assert found["record"][1]["acc_list"]["data"]["status"] == [0, 0, 16, 0]
     assert found["record"][3]["acc_list"]["data"]["dst_addr"] == "0xd0"
     assert only(rec, "device_overflow", "4 overflows").op == "Default/Add-op1"
+    assert len(eval(command_in(rec.report()))) == 4
     assert len(rec.tensors) == 1
 
 
