@@ -59,7 +59,7 @@ def byte_values(dtype: np.dtype[Any]) -> bytes:
 
 @functools.lru_cache(maxsize=256)
 def _loop(dtype: np.dtype[Any]) -> tuple[int, bytes] | None:
-    if dtype.type.__module__ == "ml_dtypes":
+    if getattr(dtype.type, "__module__", "") == "ml_dtypes":  # a dtype need not have a type
         if dtype.itemsize == 1:
             return _KINDS.index("byte-coded"), byte_values(dtype)
         name = dtype.name

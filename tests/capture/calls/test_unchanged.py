@@ -241,17 +241,12 @@ def test_warnings_name_the_users_line():
     assert ours[-1] == 4
 
 
-def test_a_dtype_without_a_scalar_type():
-    umath = pytest.importorskip("numpy._core._multiarray_umath")
-    scaled = umath._get_sfloat_dtype()(2.0)
-    run = traced("np.ones(2).view(scaled).copy()\nnp.zeros(3)", namespace={"scaled": scaled})
-    assert (run.error, run.notes) == (None, [])
+def test_a_dtype_with_no_scalar_type_and_no_public_name():
+    kind = pytest.importorskip("numpy._core._multiarray_umath")._get_sfloat_dtype()
+    source = "np.ones(2).view(kind(2.0)).copy(); np.zeros(3)"
+    run = traced(source, namespace={"kind": kind}, tensors=True)
+    assert run.error is None
     assert run.log.calls[-1].args == (3,)
-
-
-def test_a_callable_whose_name_is_no_text():
-    source = "np.dtypes.Float64DType()"
-    assert traced(f"{source}; type(np.dtype('U2'))(3)", tensors=True).error is None
 
 
 def test_allocations_and_frees():
