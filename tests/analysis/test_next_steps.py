@@ -158,6 +158,11 @@ def test_a_variable_that_is_updated_later_is_not_let_go(limited):
     assert step_in(text) == SMALLER
 
 
+def test_a_collection_that_fills_the_device_is_named(limited):
+    text = limited.run("%%trace_alloc\nres = []\nwhile True: res.append(gpu(30))").text
+    assert step_in(text).startswith("keep less in res;")
+
+
 def test_a_variable_of_a_library_is_never_named(limited):
     library = "def solve(make):\n    work = make(60)\n    return make(60)"
     limited.ok(f"exec(compile({library!r}, '/site-packages/solver.py', 'exec'))")

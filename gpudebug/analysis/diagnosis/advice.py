@@ -95,7 +95,7 @@ def clear(kept: pd.DataFrame, new: pd.DataFrame) -> str:
         return (
             f"clear {_container(path) if '<' in collection else collection} before running it again"
         )
-    return "look in that library's documentation for a way to clear what it keeps"
+    return "clear what holds it; if that is a library's, its documentation may say how"
 
 
 def _container(path: str) -> str:
