@@ -1,6 +1,8 @@
 """The `gpudebug` command."""
 
 import argparse
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import Protocol
@@ -41,7 +43,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             _command(name).add_arguments(command)
     arguments = parser.parse_args(words)
     try:
-        return _command(arguments.command).run(arguments)
+        status = _command(arguments.command).run(arguments)
+        if arguments.command != "run":  # whose script may have closed its output
+            sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as after `| head`. Python would try to flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except GpudebugError as error:
         print(f"gpudebug: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1

@@ -18,13 +18,20 @@ from tests.support.subprocesses import run_python
 
 # One process forks a child for each death, which saves importing everything each time.
 DEATHS = """
-    import ctypes, faulthandler, os, resource, signal, subprocess, sys, threading, time
-    import gpudebug, numpy as np
+    import contextlib, ctypes, faulthandler, linecache, os, pathlib, resource, signal, sys
+    import threading, time, gpudebug, numpy as np
+    from gpudebug.store import last_stack
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     libc, with_gil = ctypes.CDLL(None), ctypes.PyDLL(None)
 
-    def kill_once_sampled(number):
-        subprocess.Popen(["sh", "-c", f"sleep 0.6; kill -{number} {os.getpid()}"])
+    def kill_once_sampled(name, number):
+        while True:
+            time.sleep(0.02)
+            for file in pathlib.Path(sys.argv[1], name).rglob(last_stack.FILE):
+                with contextlib.suppress(LookupError, ValueError):  # it is being written
+                    path, lineno, _ = last_stack.read(file.parent)[1][-1]
+                    if linecache.getline(path, lineno).rstrip().endswith(f"# {name}"):
+                        return os.kill(children[name], number)
     def segfault():
         ctypes.string_at(8)  # segfault
     def abort():
@@ -48,10 +55,8 @@ DEATHS = """
     def recursion(depth=500):
         return recursion(depth - 1) if depth else libc.strlen(8)  # recursion
     def term():
-        kill_once_sampled(15)
         with_gil.sleep(99)  # term
     def killed_with_gil():
-        kill_once_sampled(9)
         with_gil.sleep(99)  # killed_with_gil
     def killed_after_survived_signals():
         if not os.fork():
@@ -59,7 +64,6 @@ DEATHS = """
         os.wait()
         signal.signal(signal.SIGTERM, lambda *_: None)
         os.kill(os.getpid(), signal.SIGTERM)
-        kill_once_sampled(9)
         time.sleep(99)  # killed_after_survived_signals
     def killed_at_once():
         time.sleep(0.1)
@@ -75,6 +79,9 @@ DEATHS = """
                 early = np.empty(1000)
                 globals()[name]()
         children[name] = child
+    kill_once_sampled("term", 15)
+    kill_once_sampled("killed_with_gil", 9)
+    kill_once_sampled("killed_after_survived_signals", 9)
     for name, child in children.items():
         print(name, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 """

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -85,3 +86,12 @@ def test_fail_on_goes_by_severity(tmp_path, capsys, meta, statuses):
     levels = [[], ["--fail-on", "error"], ["--fail-on", "warning"]]
     assert [main(["report", str(path), *level]) for level in levels] == statuses
     assert capsys.readouterr().err.count("failed by --fail-on") == statuses.count(3)
+
+
+def test_a_reader_that_has_left_gets_no_traceback():
+    read, write = os.pipe()
+    os.close(read)
+    command = [sys.executable, "-m", "gpudebug", "recover", "--list"]
+    done = subprocess.run(command, stdout=write, stderr=subprocess.PIPE)
+    os.close(write)
+    assert (done.returncode, done.stderr) == (141, b"")

@@ -32,12 +32,12 @@ def restart(kernel):
 def test_each_notebook_gets_its_own_crash_and_can_choose(new_kernel, tmp_path):
     first, second = (new_kernel(env={"JPY_SESSION_NAME": f"/nb/{name}.ipynb"}) for name in "ab")
     first.ok("import numpy as np, time\ndef grow():\n    return np.empty(1 << 20, 'u1')")
-    first.ok("def wait():\n    time.sleep(99)")
-    cell = f"%%trace_alloc -q\nkept = [grow() for _ in range(5)]\n{GO}\nwait()"
+    first.ok("def linger():\n    time.sleep(99)")
+    cell = f"%%trace_alloc -q\nkept = [grow() for _ in range(5)]\n{GO}\nlinger()"
     first.collect(first.send(cell), until="go")
     assert "no unfinished recording" in second.run("%gpu_recover").error  # it is still running
     (folder,) = cache.root().iterdir()
-    while b"wait" not in (folder / "stack.bin").read_bytes():
+    while b"linger" not in (folder / "stack.bin").read_bytes():
         time.sleep(0.05)
     time.sleep(0.05)  # the rest of that sample
     os.kill(first.pid, signal.SIGKILL)
@@ -58,7 +58,7 @@ def test_each_notebook_gets_its_own_crash_and_can_choose(new_kernel, tmp_path):
     text = again.ok("%gpu_recover -o rec").text
     assert "in this notebook. %gpu_recover --list shows 1 other." in text
     assert "In[4] did not finish: its process died. It was last seen at In[3] line 2." in text
-    assert "Called from In[4] line 4: wait()" in text
+    assert "Called from In[4] line 4: linger()" in text
     assert "at In[2] line 3, and it ended with 5.0 MiB live" in text
     assert again.eval("rec.stack(0).source.tolist()")[0] == "kept = [grow() for _ in range(5)]"
     _, own, other, _ = again.ok("%gpu_recover --list").stdout.splitlines()
