@@ -38,7 +38,8 @@ def compare(library, paths, modes):
                     lines.append(
                         f"{name}\n    untraced: {before!s:.600}\n    traced: {after!s:.600}"
                     )
-            print(f"{library}, {mode}: {traced.calls:,} calls traced, {len(lines)} differences")
+            calls = f", calls traced: {traced.calls:,}" if MODES[mode] else ""
+            print(f"{library}, {mode}: differences: {len(lines)}{calls}")
             for line in lines[:MOST_SHOWN]:
                 print(f"  {line}")
             unexpected += len(lines)
