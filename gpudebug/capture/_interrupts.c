@@ -232,7 +232,12 @@ static PyObject *deliver(PyObject *module, PyObject *unused) {
     if (depth) int_map_put(&holding_threads, PyThread_get_thread_ident(), 0, 0);
     if (type) return PyErr_SetNone(type), Py_DECREF(type), NULL;
     if (PyThread_get_thread_ident() != main_thread) Py_RETURN_NONE;
-    return run_held_handlers() < 0 ? NULL : Py_NewRef(Py_None);
+    /* A handler may send another signal. Left for later, that one would arrive on Python 3.14
+     * between `__enter__` and the body of a `with`, where no `__exit__` follows. */
+    while (has_held_handlers) {
+        if (run_held_handlers() < 0) return NULL;
+    }
+    Py_RETURN_NONE;
 }
 
 typedef struct {
