@@ -176,6 +176,7 @@ CHECKED_TAP(begin_swapped, 3, 1) {
 }
 
 static PyObject *tap_end(PyObject *module, PyObject *result) {
+    if (state.origin >= 0 && state.origin_frame == running_frame()) state.origin = -1;
     return state.open_calls && end_if_open(result) < 0 ? NULL : Py_NewRef(result);
 }
 
@@ -183,8 +184,10 @@ SITE_TAP(bind) {
     Tracked *entry = state.active && !is_inert(args[1]) ? find_tracked(args[1]) : NULL;
     if (entry) {
         int32_t record[] = {entry->id, is_paused() ? -1 : site_constant(site_of(args[0]))};
-        if (record[1] >= 0) write_record(RECORD_BIND, record, sizeof record);
-        else if (PyErr_Occurred()) return NULL;
+        if (record[1] < 0) return PyErr_Occurred() ? NULL : Py_NewRef(args[1]);
+        write_record(RECORD_BIND, record, sizeof record);
+        int is_local = sites[site_of(args[0])].target > 0;
+        if (is_local && (entry = find_tracked(args[1]))) entry->is_local = 1;
     }
     return Py_NewRef(args[1]);
 }
@@ -219,7 +222,7 @@ SITE_TAP(iterate) {
     int is_iterable = Py_TYPE(value)->tp_iter || PySequence_Check(value);
     int is_wanted =
         count < 3 || args[2] == (PyObject *)&PyZip_Type || args[2] == (PyObject *)&PyEnum_Type;
-    if ((kind != KIND_LIBRARY && kind != KIND_FOREIGN) || !is_iterable || !is_wanted ||
+    if ((kind < KIND_LIBRARY && kind != KIND_FOREIGN) || !is_iterable || !is_wanted ||
         is_paused()) {
         return Py_NewRef(value);
     }
@@ -229,7 +232,8 @@ SITE_TAP(iterate) {
 SITE_TAP(spread) {
     Callee callee = {CALLEE_QUIET};
     if (state.active && resolve_callee(args[1], &callee) < 0) return NULL;
-    if (callee.action == CALLEE_QUIET) return Py_NewRef(args[1]);
+    int is_lazy = callee.special && PyType_Check(args[1]) && ((PyTypeObject *)args[1])->tp_iternext;
+    if (callee.action == CALLEE_QUIET && !is_lazy) return Py_NewRef(args[1]);
     return new_callable(site_of(args[0]), args[1], 0);
 }
 
@@ -331,6 +335,7 @@ static PyObject *py_start(PyObject *module, PyObject *arguments) {
     state.max_calls = max_calls;
     state.observed = observed;
     state.call_count = state.used_since_untraced = 0;
+    state.origin = state.last_origin = -1;
     state.active = 1;
     Py_RETURN_NONE;
 }
@@ -357,6 +362,7 @@ static PyObject *py_stop(PyObject *module, PyObject *unused) {
     state.callee_count = 0;
     int_map_clear(&state.constants);
     int_map_clear(&state.kept);
+    int_map_clear(&state.origins);
     memset(state.recent_kinds, 0, sizeof state.recent_kinds);
     memset(recent, 0, sizeof recent);
     older_used = 0;
@@ -489,6 +495,7 @@ PyMODINIT_FUNC PyInit__taps(void) {
         PyModule_AddIntMacro(module, MOST_KEPT) < 0 ||
         PyModule_AddFunctions(module, object_functions) < 0 ||
         PyModule_AddFunctions(module, memory_functions) < 0 ||
+        PyModule_AddFunctions(module, untraced_functions) < 0 ||
         PyModule_AddFunctions(module, function_functions) < 0) {
         Py_CLEAR(module);
     }

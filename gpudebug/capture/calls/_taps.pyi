@@ -40,6 +40,15 @@ def refresh(thing: object, /) -> _Entry | None:
 
 def forget(thing: object, /) -> None: ...
 def mark_written(thing: object, /) -> None: ...
+def mark_used(thing: object, /) -> None:
+    """Its fingerprint is taken anew, as after a write, but its version stays."""
+
+def last_origin() -> int:
+    """What `Tracer.origin` answered for the latest untraced call, or -1."""
+
+def origin_of(array: object, /) -> int:
+    """The same for the call in which an array was born."""
+
 def watch_births(array_type: type, /) -> None: ...
 def was_born(array: object, /) -> bool: ...
 def members(key: int, limit: int = ..., /) -> list[Any]:

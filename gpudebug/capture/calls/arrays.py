@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,7 @@ from gpudebug.capture.calls.memory import (
 )
 from gpudebug.capture.calls.names import package_of, type_name
 from gpudebug.capture.calls.writer import Writer
-from gpudebug.store.calls import ArrayView, Fill, Layout, Load, Object, Overwrite, Saved, Value
+from gpudebug.store.calls import ArrayView, Fill, Layout, Load, Object, Origin, Overwrite, Saved, Value
 
 MADE_UNSEEN = "made by untraced code"
 WRITTEN_UNSEEN = "written by untraced code"
@@ -42,9 +42,18 @@ class StorageState:
     """What is known about one buffer, which several arrays may share."""
 
     saved: Extent | None = None  # the part that was saved, if not all of it was
-    fingerprint: object = None
+    fingerprint: Any = None
+    suspects: dict[Origin, None] = field(default_factory=dict)  # untraced calls that were given it
+    has_masks: bool = False
     has_stale_parts: bool = False  # untraced code wrote to bytes outside every traced array
     loaded_version: int = -1
+
+
+def state_of_storage(key: int) -> StorageState:
+    state: StorageState | None = _taps.get_state(key)
+    if state is None:
+        _taps.set_state(key, state := StorageState(), False)
+    return state
 
 
 class Arrays:
@@ -77,10 +86,7 @@ class Arrays:
         key, layout, scalar, place = id(thing), None, None, None
         if is_array(thing):
             layout, place = self._layout_reference(thing), place_of(thing)
-            key, watched = (
-                place.key,
-                isinstance(thing, np.ndarray) and holds_only_bytes(thing.dtype),
-            )
+            key, watched = place.key, isinstance(thing, np.ndarray)
         elif isinstance(thing, np.void):
             key = id(thing) if thing.base is None else place_of(thing.base).key
         elif isinstance(thing, np.generic):
@@ -88,6 +94,9 @@ class Arrays:
         if place and (state := _taps.get_state(key)) and state.saved:
             self._extend(place, state)
         object_id, storage, _, _ = _taps.track(thing, key, watched)
+        if isinstance(thing, np.ma.MaskedArray):
+            state_of_storage(key).has_masks = True
+            _taps.mark_used(thing)
         self._writer.write(
             Object(object_id, self._references[kind], layout, storage, made_by, scalar)
         )
@@ -109,6 +118,11 @@ class Arrays:
         owner = place_of(array).owner
         is_watched = isinstance(owner, tuple(self._birth_watched))
         return _taps.was_born(owner) or not is_watched
+
+    def origins(self, array: Any) -> tuple[Origin, ...]:
+        """The untraced call in which the array's memory was allocated, if that is known."""
+        index = _taps.origin_of(place_of(array).owner)
+        return (self._writer.untraced_calls[index],) if index >= 0 else ()
 
     def bring_in(self, array: Any, name: str, snapshot: str | None) -> int:
         """Logs an array that no traced call made, and returns its id.
@@ -132,10 +146,11 @@ class Arrays:
         data = self._save(array, part)
         object_id = self.follow(array)
         start, offset = part.low - buffer.low, place.first - buffer.low
+        origins = self.origins(array) if snapshot == MADE_UNSEEN else ()
         with self._writer.ahead_of(
             None if isinstance(array, np.ndarray) else self._cuda.capture_call
         ):
-            self._writer.step(Load(object_id, data, buffer.nbytes, start, offset, name, snapshot))
+            self._writer.step(Load(object_id, data, buffer.nbytes, start, offset, name, snapshot, origins))
         version = (_taps.find(array) or (0, 0, 0))[2]
         state = StorageState(None if is_mostly_used else part, loaded_version=version)
         _taps.set_state(place.key, state, not is_mostly_used)

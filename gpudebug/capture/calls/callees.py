@@ -13,7 +13,14 @@ import numpy as np
 from gpudebug.capture.calls import _taps, effects
 from gpudebug.capture.calls.codes import Action, Kind, Scope
 from gpudebug.capture.calls.memory import is_array
-from gpudebug.capture.calls.names import LIBRARIES, module_of, package_of, public_name
+from gpudebug.capture.calls.names import (
+    LIBRARIES,
+    is_importable_in_replay,
+    is_installed,
+    module_of,
+    package_of,
+    public_name,
+)
 from gpudebug.capture.calls.randomness import global_generator
 from gpudebug.capture.sources import is_user_file
 from gpudebug.store.calls import Form, Target
@@ -45,9 +52,9 @@ class Callee(NamedTuple):
 
     scope: Scope
     action: Action
-    target: Target | None = None
+    target: Target | None = None  # for untraced code, only what to call it
     written: int = 0  # a bit for each positional operand
-    special: bool = False
+    special: bool = False  # if quiet: it is Python's own, and may run a callable that it is given
     takes_self: bool = False
 
 
@@ -67,7 +74,11 @@ def kind_of_type(kind: type) -> Kind:
         return Kind.FOREIGN
     if package_of(kind) in _QUIET_PACKAGES and kind not in _WRITABLE_BUILTINS:
         return Kind.PLAIN
-    return Kind.USER if _is_users_class(kind) else Kind.FOREIGN
+    if _is_users_class(kind):
+        return Kind.USER
+    if is_installed(kind) and all(map(is_importable_in_replay, kind.__mro__)):
+        return Kind.PLAIN if is_named_tuple(kind) else Kind.INSTALLED
+    return Kind.FOREIGN
 
 
 def is_foreign_context(kind: type) -> bool:
@@ -94,6 +105,22 @@ def users_function(callee: Any) -> FunctionType | None:
 
 def classify(callee: Any) -> Callee:
     """Decides how to treat a callable that is not a function of the user's."""
+    found = _classify(callee)
+    is_untraced = found.action is Action.FOREIGN and not found.target
+    return found._replace(target=label(callee)) if is_untraced else found
+
+
+def label(callee: Any) -> Target:
+    """What to call untraced code. Finding that out runs none of it."""
+    is_named = issubclass(type(callee), type | FunctionType | BuiltinFunctionType)
+    if type(callee) is MethodType:
+        return Target(Form.FUNCTION, label(callee.__func__).name)
+    named = callee if is_named else type(callee)
+    module = module_of(named).lstrip("_")
+    return Target(Form.FUNCTION, named.__qualname__, "" if module == "main__" else module)
+
+
+def _classify(callee: Any) -> Callee:
     # Even asking for its name would run the user's code.
     if kind_of_type(type(callee)) is Kind.USER:
         return Callee(Scope.SHARED, Action.FOREIGN)
@@ -108,26 +135,34 @@ def classify(callee: Any) -> Callee:
             return Callee(Scope.OBJECT, Action.FOREIGN)
         return _traced(Scope.OBJECT, Target(Form.FUNCTION, name.name, name.module), callee)
     if name:
-        return _standard_function(callee, Target(Form.FUNCTION, name.name, name.module))
+        target = Target(Form.FUNCTION, name.name, name.module)
+        if is_installed(callee):
+            return Callee(Scope.OBJECT, Action.IF_ADMITTED, target)
+        return _standard_function(target)
+    if kind_of_type(type(callee)) is Kind.INSTALLED:
+        target = Target(Form.METHOD, "__call__")
+        return Callee(Scope.SHARED, Action.IF_ADMITTED, target, takes_self=True)
     if kind_of_type(type(callee)) is Kind.LIBRARY:
         return _traced(Scope.SHARED, Target(Form.METHOD, "__call__"), callee, callee)
     if _is_traced(callee) or _is_traced(type(callee)):  # a closure, or a ufunc made by the user
         return _traced(Scope.NONE, Target(Form.METHOD, "__call__"), callee, callee)
+    if type(callee) is FunctionType and "__wrapped__" in vars(callee):
+        return Callee(Scope.NONE, Action.FOREIGN)  # its code may also wrap a public function
     return Callee(
         Scope.OBJECT if isinstance(callee, type | BuiltinFunctionType) else Scope.SHARED,
         Action.FOREIGN,
     )
 
 
-def _standard_function(callee: Any, target: Target) -> Callee:
+def _standard_function(target: Target) -> Callee:
     module, name = target.module, target.name
     if module in ("operator", "copy") or (module == "builtins" and name in _BUILTINS_ON_ARRAYS):
         written = int(name in effects.WRITING_OPERATORS)
         return Callee(Scope.OBJECT, Action.IF_GIVEN_ARRAYS, target, written)
     is_quiet = module in _QUIET_PACKAGES or (module, name.removesuffix("_ns")) in _QUIET_FUNCTIONS
-    return Callee(
-        Scope.OBJECT, Action.QUIET if is_quiet and name not in _RUNS_OTHER_CODE else Action.FOREIGN
-    )
+    if is_quiet and name not in _RUNS_OTHER_CODE:
+        return Callee(Scope.OBJECT, Action.QUIET, special=True)
+    return Callee(Scope.OBJECT, Action.FOREIGN, target)
 
 
 def _method(callee: Any, receiver: Any) -> Callee:
@@ -143,12 +178,15 @@ def _method(callee: Any, receiver: Any) -> Callee:
             else Callee(Scope.NONE, Action.FOREIGN)
         )
     kind = kind_of_type(owner)
+    scope = Scope.METHOD if type(callee) is MethodType else Scope.SHARED
+    if kind is Kind.INSTALLED:
+        return Callee(scope, Action.IF_ADMITTED, Target(Form.METHOD, name), takes_self=True)
     if kind >= Kind.SCALAR or (owner.__name__ == "ufunc" and _is_traced(owner)):
         # `numpy.random.rand` is a method of a RandomState too, so no answer can be shared.
-        scope = Scope.NONE if isinstance(receiver, np.random.RandomState) else Scope.SHARED
+        scope = Scope.NONE if isinstance(receiver, np.random.RandomState) else scope
         return _traced(scope, Target(Form.METHOD, name), callee, receiver)
     is_quiet = kind is Kind.PLAIN or (owner is random.Random and name != "shuffle")
-    return Callee(Scope.SHARED, Action.QUIET if is_quiet else Action.FOREIGN)
+    return Callee(scope, Action.QUIET if is_quiet else Action.FOREIGN, special=is_quiet)
 
 
 def _method_name(callee: Any, owner: type) -> str:

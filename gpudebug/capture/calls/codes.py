@@ -8,9 +8,10 @@ class Kind(IntEnum):
 
     PLAIN = 0  # Python's own, or a constant such as a dtype
     USER = 1  # its methods have taps of their own
-    FOREIGN = 2  # another library's: its methods may write to arrays unseen
+    FOREIGN = 2  # its methods may write to arrays unseen
     SCALAR = 3
     LIBRARY = 4
+    INSTALLED = 5  # of an installed library that is not traced in full; see installed.py
 
 
 class Action(IntEnum):
@@ -20,6 +21,15 @@ class Action(IntEnum):
     FOREIGN = 1
     TRACED = 2
     IF_GIVEN_ARRAYS = 3  # `float`, `abs`, `copy.copy`
+    IF_ADMITTED = 4  # an installed library's
+
+
+class Admission(IntEnum):
+    """What to do about one call that involves an installed library."""
+
+    NOT = 0  # it runs as untraced code
+    GUARDED = 1  # it is logged, and what it does is watched
+    PLAINLY = 2  # it is NumPy's, say, and is logged in any case
 
 
 class Scope(IntEnum):
@@ -28,6 +38,7 @@ class Scope(IntEnum):
     NONE = 0
     OBJECT = 1
     SHARED = 2  # those with the same code or type, and the same type of receiver
+    METHOD = 3  # the same function and type of receiver: decorated methods share their code
 
 
 class SiteForm(IntEnum):

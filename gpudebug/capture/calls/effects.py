@@ -12,6 +12,9 @@ from gpudebug.capture.calls.names import package_of
 from gpudebug.store.calls import Form, Target
 
 RAW_POINTER = "a raw pointer"
+READS_A_FILE, WRITES_A_FILE = "reads a file", "writes a file"
+# The writes that can be foretold, so that a tensor is measured and kept before it is overwritten.
+# No replay relies on these lists: `Watch` and replay/writes.py learn what a call really wrote.
 WRITING_METHODS = frozenset(
     {"sort", "partition", "fill", "put", "resize", "itemset", "setfield", "setflags", "set"}
     | {"scatter_add", "scatter_max", "scatter_min", "harden_mask", "soften_mask", "shrink_mask"}
@@ -26,11 +29,6 @@ WRITING_FUNCTIONS = frozenset(
 WRITING_OPERATORS = frozenset(
     {"setitem", "setattr", "next", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod"}
     | {"ipow", "imatmul", "iand", "ior", "ixor", "ilshift", "irshift"}
-)
-# These write to an argument only if another argument says so.
-_SOMETIMES_WRITING = frozenset(
-    {"nan_to_num", "byteswap", "median", "nanmedian", "percentile", "nanpercentile", "quantile"}
-    | {"nanquantile", "masked_where", "masked_invalid", "fix_invalid", "recursive_fill_fields"}
 )
 _FILE_READERS = frozenset(
     {"load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "memmap", "open_memmap", "load_npz"}
@@ -62,7 +60,7 @@ def package(target: Target, receiver: Any) -> str:
 def is_special(target: Target, receiver: Any) -> bool:
     """Whether such a call may have an effect that this module describes, or use random state."""
     name = short_name(target)
-    listed = name in _SOMETIMES_WRITING or name in _FILE_READERS or name in _FILE_WRITERS
+    listed = name in _FILE_READERS or name in _FILE_WRITERS
     is_random = target.module in ("numpy.random", "numpy.matlib")
     is_plain_cupy = is_device_array(receiver) or target.module in _PLAIN_CUPY_MODULES
     is_plain = is_plain_cupy or package(target, receiver) == "numpy"
@@ -72,11 +70,11 @@ def is_special(target: Target, receiver: Any) -> bool:
 def skip_reason(target: Target, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
     name = short_name(target)
     if name in _FILE_WRITERS:
-        return "writes a file"
+        return WRITES_A_FILE
     if name in _FILE_READERS or target.module.startswith(_FILE_MODULES):
-        return "reads a file"
+        return READS_A_FILE
     if name == "RawModule" and kwargs.get("path"):
-        return "reads a file"
+        return READS_A_FILE
     if name == "ids":  # a masked array's addresses
         return RAW_POINTER
     if name == "datetime64":
@@ -117,30 +115,29 @@ def further_writes(target: Target, args: Sequence[Any], kwargs: dict[str, Any]) 
     if is_kernel(receiver) and target.name == "__call__":
         outputs = [args[1 + getattr(receiver, "nin", 0) :], kwargs]
         return [value for value in leaves(outputs) if is_device_array(value)]
-    name = short_name(target)
-    flags = [value for key, value in kwargs.items() if key.startswith(("overwrite_", "inplace"))]
-    if name in _SOMETIMES_WRITING:
-        flags += [kwargs.get("copy") is False, *(type(value) is bool for value in args)]
-    changed = (
-        [args, kwargs]
-        if any(flag is True or flag == 1 for flag in flags)
-        else [kwargs.get("output")]
-    )
     generators = np.random.Generator | np.random.RandomState | np.random.BitGenerator
     return [
-        *(value for value in leaves(changed) if is_array(value)),
+        *(value for value in leaves(kwargs.get("output")) if is_array(value)),
         *(value for value in (*args, *kwargs.values()) if isinstance(value, generators)),
     ]
+
+
+def has_switch(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether an argument could be a flag that tells the call to work in place."""
+    return any(type(value) in (bool, int) and value in (0, 1) for value in (*args, *kwargs.values()))
 
 
 def is_kernel(value: Any) -> bool:
     return type(value).__name__ in _KERNEL_TYPES and package_of(type(value)) == "cupy"
 
 
-def leaves(value: Any, depth: int = 4) -> Iterator[Any]:
-    """The items inside a container, or the value itself if it is not a container."""
-    if isinstance(value, tuple | list | dict) and depth:
+def leaves(value: Any, depth: int = 4, whole: bool = False) -> Iterator[Any]:
+    """The items inside a container, or the value itself if it is not a container.
+
+    `whole`: a traced object that is also a container, such as a SciPy result, counts as an item.
+    """
+    if isinstance(value, tuple | list | dict) and depth and not (whole and _taps.find(value)):
         for item in list(value.values() if isinstance(value, dict) else value):
-            yield from leaves(item, depth - 1)
+            yield from leaves(item, depth - 1, whole)
     else:
         yield value

@@ -9,20 +9,23 @@ from typing import Any
 import numpy as np
 
 from gpudebug.capture.calls import _taps
-from gpudebug.capture.calls.arrays import WRITTEN_UNSEEN, Arrays
+from gpudebug.capture.calls.arrays import Arrays
 from gpudebug.capture.calls.borrowed import Unreadable
 from gpudebug.capture.calls.callees import is_named_tuple
 from gpudebug.capture.calls.codes import Kind
+from gpudebug.capture.calls.holders import TOO_LARGE, Holders
 from gpudebug.capture.calls.literals import NotCode
 from gpudebug.capture.calls.memory import holds_only_bytes, is_array, place_of
+from gpudebug.capture.calls.names import package_of
 from gpudebug.capture.calls.objects import Objects
 from gpudebug.capture.calls.watch import Watch
 from gpudebug.capture.calls.writer import OverBudget, Writer
-from gpudebug.store.calls import Final, Saved, refs
+from gpudebug.store.calls import CUPY_PACKAGES, Final, Saved, refs
 from gpudebug.store.calls.digests import FINAL_SAMPLE, sample_indices
 
 MOST_HELD_ARRAYS = 1000  # checked inside containers and attributes
 MOST_CHECKED_BYTES = 2 << 30
+MOST_SAVED_HELD_BYTES = 256 << 20  # of untraced code's results inside containers and attributes
 
 
 class Finals:
@@ -33,17 +36,22 @@ class Finals:
         writer: Writer,
         arrays: Arrays,
         objects: Objects,
+        holders: Holders,
         watch: Watch,
         namespace: dict[str, Any],
     ) -> None:
         self._writer = writer
         self._arrays = arrays
         self._objects = objects
+        self._holders = holders
         self._watch = watch
         self._namespace = namespace
         self._ids_at_start = {name: id(value) for name, value in list(namespace.items())}
         self._bytes_left = MOST_CHECKED_BYTES
-        self._checks: dict[int, tuple[int | None, Saved | None]] = {}
+        self._held_bytes_left = MOST_SAVED_HELD_BYTES
+        self._checks: dict[int, tuple[int | None, Saved | None, int | None]] = {}
+        self._logged: set[int] = set()  # the addresses of the objects that have a `Final`
+        self._unchecked: dict[str, str] = {}
         self.unsaved: list[str] = []
         self.unread: dict[str, list[str]] = {}  # names, by the reason
 
@@ -52,14 +60,21 @@ class Finals:
         variables = {
             name: value for name, value in list(self._namespace.items()) if self._is_users(name)
         }
-        for name, value in variables.items():
-            if is_array(value) and not _taps.find(value):
-                self._bring_in(name, value)
-        for name, value in variables.items():
-            self._final(name, value)
         held = (pair for name, value in variables.items() for pair in self._held(name, value, 3))
-        for path, array in itertools.islice(held, MOST_HELD_ARRAYS):
-            self._final(path, array)
+        inside = list(itertools.islice(held, MOST_HELD_ARRAYS))
+        for _, value in (*variables.items(), *inside):
+            _taps.refresh(value)  # which forgets an object that untraced code has changed
+        for name, value in variables.items():
+            if self._holders.kind(value) >= Kind.LIBRARY and not _taps.find(value):
+                self._bring_in(name, value)
+        for path, value in inside:
+            if not _taps.find(value):
+                self._bring_in_held(path, value)
+        for name, value in (*variables.items(), *inside):
+            self._final(name, value)
+        for name, value in variables.items():
+            self._note_missing(name, value)
+        self._writer.amend(-1, "unchecked", self._unchecked)
         containers = {name: self._container(name, value) for name, value in variables.items()}
         self._writer.amend(
             -1, "containers", {name: value for name, value in containers.items() if value}
@@ -75,19 +90,42 @@ class Finals:
             return False
         return not (name[0] == "_" and (not name.strip("_") or name.lstrip("_i").isdigit()))
 
-    def _bring_in(self, name: str, array: Any) -> None:
-        """Logs an array that the cell bound or changed, but that no traced call used."""
-        key = place_of(array).key
+    def _is_bound(self, name: str, value: Any) -> bool:
+        return self._ids_at_start.get(name) != id(value) or _taps.was_born(value)
+
+    def _bring_in(self, name: str, value: Any) -> None:
+        """Logs an array or its holder that the cell bound or changed, but no traced call used."""
+        if self._is_bound(name, value) or self._was_changed(value):
+            if not is_array(value) and not self._holders.holdings(value).arrays:
+                return
+            try:
+                self._objects.argument(value, name)
+            except (NotCode, OverBudget):
+                self.unsaved += [name] if is_array(value) else []
+
+    def _was_changed(self, value: Any) -> bool:
+        if self._watch.note_change_on_loan(value) or id(value) in self._objects.snapshot_reasons:
+            return True
+        if not is_array(value):
+            return False
+        key = place_of(value).key
         entry = next(map(_taps.refresh, _taps.members(key, 1)), None)
         state = _taps.get_state(key)
-        shares_changes = entry is not None and (state is None or state.loaded_version != entry[2])
-        was_written = self._watch.changed_on_loan(array)
-        is_bound = self._ids_at_start.get(name) != id(array) or _taps.was_born(array)
-        if is_bound or shares_changes or was_written:
-            try:
-                self._objects.argument(array, name, WRITTEN_UNSEEN if was_written else None)
-            except (NotCode, OverBudget):
-                self.unsaved.append(name)
+        return entry is not None and (state is None or state.loaded_version != entry[2])
+
+    def _bring_in_held(self, path: str, value: Any) -> None:
+        nbytes = self._holders.holdings(value).nbytes
+        if nbytes <= self._held_bytes_left:
+            self._held_bytes_left -= nbytes
+            with suppress(NotCode, OverBudget):
+                self._objects.argument(value, path)
+
+    def _note_missing(self, name: str, value: Any) -> None:
+        """Names a variable if the cell made arrays in it that no `Final` covers."""
+        if self._is_bound(name, value) or any(self._held(name, value, 3)):
+            arrays = self._holders.holdings(value, self._logged).arrays
+            if any(_taps.was_born(array) or _taps.find(array) for array in arrays):
+                self._unchecked[name] = "the replay lacks some or all of its arrays"
 
     def _final(self, name: str, value: Any) -> None:
         if not (entry := _taps.refresh(value)):
@@ -95,13 +133,33 @@ class Finals:
         has_layout = is_array(value) or (
             isinstance(value, np.generic) and not isinstance(value, np.void)
         )
-        if has_layout and entry[0] not in self._checks:
+        if entry[0] not in self._checks:
+            self._checks[entry[0]] = None, None, None
             try:
-                self._checks[entry[0]] = self._check(value)
+                crc32, sample = self._check(value) if has_layout else (None, None)
+                self._checks[entry[0]] = crc32, sample, self._checksum(name, value, crc32)
             except Unreadable as error:
                 self.unread.setdefault(str(error), []).append(name)
         layout = self._arrays.layout(value) if has_layout else None
-        self._writer.write(Final(name, entry[0], layout, *self._checks.get(entry[0], ())))
+        self._writer.write(Final(name, entry[0], layout, *self._checks[entry[0]]))
+        self._logged.add(id(value))
+
+    def _checksum(self, name: str, value: Any, crc32: int | None) -> int | None:
+        """For whatever holds numbers and is more than the bytes that `crc32` is of."""
+        if crc32 is not None and not isinstance(value, np.ma.MaskedArray):
+            return None
+        held = self._holders.holdings(value)
+        is_handle = package_of(type(value)) in CUPY_PACKAGES or hasattr(type(value), "__enter__")
+        if is_handle and not held.has_numbers:  # a stream, a kernel or `np.errstate`
+            return None
+        if held.nbytes > self._bytes_left or held.obstacle == TOO_LARGE:
+            self._unchecked[name] = "it is too large"
+            return None
+        self._bytes_left -= held.nbytes
+        if (checksum := self._holders.checksum(value)) is None:
+            self._unchecked[name] = f"its type, {type(value).__name__}, hides its contents"
+        is_idle = self._holders.kind(value) is Kind.INSTALLED and not held.has_numbers
+        return None if is_idle else checksum
 
     def _check(self, value: Any) -> tuple[int | None, Saved | None]:
         if not holds_only_bytes(value.dtype) or value.nbytes > self._bytes_left:
@@ -134,8 +192,9 @@ class Finals:
                 attributes = object.__getattribute__(value, "__dict__")
                 items = ((f".{name}", item) for name, item in list(attributes.items()))
         for step, item in itertools.islice(items, MOST_HELD_ARRAYS >> 3 * (3 - depth)):
-            if is_array(item) and _taps.find(item):
-                yield path + step, item
+            if self._holders.kind(item) >= Kind.LIBRARY:
+                if _taps.find(item) or _taps.was_born(item) or id(item) in self._objects.snapshot_reasons:
+                    yield path + step, item
             elif depth > 1:
                 yield from self._held(path + step, item, depth - 1)
 

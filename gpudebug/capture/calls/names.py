@@ -6,8 +6,16 @@ from types import ModuleType
 from typing import Any
 
 from gpudebug.store.calls import CUPY_PACKAGES, Named
+from gpudebug.store.filenames import is_user_file
 
 LIBRARIES = ("numpy", "scipy", *CUPY_PACKAGES, "ml_dtypes")
+# Installed packages whose calls are never repeated. They draw, belong to the notebook or the test
+# run, hand work to other machines, or keep state of their own that no argument shows.
+_NEVER_REPLAYED = frozenset(
+    {"matplotlib", "mpl_toolkits", "seaborn", "plotly", "bokeh", "altair", "holoviews"}
+    | {"gpudebug", "IPython", "ipykernel", "ipywidgets", "anywidget", "traitlets", "_pytest"}
+    | {"dask", "distributed", "mpi4py", "ray", "torch", "rmm", "numba", "cuda", "pynvml"}
+)
 _PUBLIC_MODULES = {"_operator": "operator", "cupy_backends.cuda.api.runtime": "cupy.cuda.runtime"}
 
 _names_by_id: dict[int, list[tuple[str, str]]] = {}
@@ -24,9 +32,20 @@ def package_of(thing: Any) -> str:
     return module_of(thing).partition(".")[0]
 
 
+def is_installed(thing: Any) -> bool:
+    """Whether it is from an installed library, other than `LIBRARIES`, that a replay may call."""
+    package = package_of(thing)
+    if package in LIBRARIES or package in _NEVER_REPLAYED or package in sys.stdlib_module_names:
+        return False
+    modules = (sys.modules.get(name) for name in (module_of(thing), package))
+    filenames = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
+    filename = next((name for name in filenames if isinstance(name, str)), None)
+    return package != "__main__" and filename is not None and not is_user_file(filename)
+
+
 def is_importable_in_replay(thing: Any) -> bool:
     package = package_of(thing)
-    return package in LIBRARIES or package in sys.stdlib_module_names
+    return package in LIBRARIES or package in sys.stdlib_module_names or is_installed(thing)
 
 
 def type_name(kind: type) -> Named:
@@ -34,7 +53,7 @@ def type_name(kind: type) -> Named:
 
 
 def public_name(thing: Any) -> Named | None:
-    """The object's shortest name in the traced libraries or in the standard library."""
+    """The object's shortest name in an installed library or in the standard library."""
     if isinstance(thing, enum.Enum):
         owner = public_name(type(thing))
         is_member = type(thing).__members__.get(thing.name) is thing
@@ -57,9 +76,18 @@ def _name_near_home(thing: Any) -> Named | None:
     parts = module.split(".")
     for length in range(1, len(parts) + 1):
         candidate = Named(".".join(parts[:length]), str(name))
-        if _look_up(candidate) is thing:
+        if _look_up(candidate) is thing or _lazily_exported(candidate) is thing:
             return candidate
     return None
+
+
+def _lazily_exported(name: Named) -> Any:
+    """Some packages hand out their public names only when asked, as scikit-image does."""
+    module = sys.modules.get(name.module)
+    members = getattr(module, "__dict__", {})
+    is_lazy = "__getattr__" in members and name.module.partition(".")[0] not in LIBRARIES
+    is_listed = is_lazy and name.name in members.get("__all__", ())
+    return getattr(module, name.name, None) if is_listed else None
 
 
 def _look_up(name: Named) -> Any:

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from gpudebug.capture.calls import _taps, device
-from gpudebug.capture.calls.arrays import Arrays, is_plain_array
+from gpudebug.capture.calls.arrays import MADE_UNSEEN, Arrays, is_plain_array
 from gpudebug.capture.calls.borrowed import host_bytes
-from gpudebug.capture.calls.callees import is_foreign_context, is_named_tuple, kind_of_type
+from gpudebug.capture.calls.callees import is_foreign_context, is_named_tuple
 from gpudebug.capture.calls.codes import Kind
+from gpudebug.capture.calls.holders import TOO_LARGE, Holders
 from gpudebug.capture.calls.literals import SIMPLE_TYPES, NotCode, as_not_code, describe, literal
 from gpudebug.capture.calls.memory import holds_only_bytes, is_array
 from gpudebug.capture.calls.names import (
@@ -21,30 +22,73 @@ from gpudebug.capture.calls.names import (
     package_of,
     public_name,
 )
-from gpudebug.capture.calls.randomness import GENERATORS, UNKNOWN_DEVICE_STATE, global_generator
+from gpudebug.capture.calls.randomness import UNKNOWN_DEVICE_STATE, global_generator
 from gpudebug.capture.calls.writer import OverBudget, Writer
-from gpudebug.store.calls import CUPY_PACKAGES, Build, Made, Named, Opaque, Pickled, Ref, Value
+from gpudebug.store.calls import CUPY_PACKAGES, Build, Made, Named, Opaque, Origin, Pickled, Ref, Value
 
 MAX_DEPTH = 40
 LONGEST_PLAIN_RESULT = 64
+LARGEST_SAVED_OBJECT_BYTES = 256 << 20
 
 
 class Objects:
     """Describes arguments and results as log values, and saves what a replay cannot make."""
 
-    def __init__(self, writer: Writer, arrays: Arrays, namespace: dict[str, Any]) -> None:
+    def __init__(self, writer: Writer, arrays: Arrays, holders: Holders, namespace: dict[str, Any]) -> None:
         self._writer = writer
         self._arrays = arrays
         self._namespace = namespace
-        self._kinds: dict[type, Kind] = {}
+        self._holders = holders
+        self.kind = holders.kind
+        self._obstacles: dict[tuple[int, type], str] = {}  # of objects that were refused
         self._pickling: set[int] = set()
         # The reason for saving each object that a replay lacks, or has only in an earlier state.
-        self.snapshot_reasons: dict[int, str] = {}
+        self.snapshot_reasons: dict[int, tuple[str, tuple[Origin, ...]]] = {}
 
-    def kind(self, value: Any) -> Kind:
-        if type(value) not in self._kinds:
-            self._kinds[type(value)] = kind_of_type(type(value))
-        return self._kinds[type(value)]
+    def forget(self, value: Any, reason: str, origins: tuple[Origin, ...]) -> None:
+        """A replay's copy of the object is out of date, so it is saved again at its next use."""
+        _taps.forget(value)
+        self.snapshot_reasons[id(value)] = reason, origins
+
+    def can_rebuild(self, value: Any, depth: int = 0) -> bool:
+        """Whether `argument` would succeed, at a fair cost. It logs nothing."""
+        kind = type(value)
+        if kind in SIMPLE_TYPES or _taps.find(value):
+            return True
+        if is_plain_array(value):
+            return bool(value.nbytes <= self._writer.bytes_left // 4)
+        if self.kind(value) >= Kind.LIBRARY:
+            return bool(public_name(value)) or not self.obstacle(value, to_save=True)
+        if kind is slice:
+            return self.can_rebuild((value.start, value.stop, value.step), depth)
+        if _is_container(value) or kind in (set, frozenset):
+            items = list(value.items() if kind is dict else value)
+            return depth < MAX_DEPTH and all(self.can_rebuild(item, depth + 1) for item in items)
+        try:
+            literal(value)
+        except NotCode:
+            return False
+        return True
+
+    def obstacle(self, value: Any, to_save: bool) -> str:
+        """Why a replay cannot have a library's object, or "" if it can."""
+        key = id(value), type(value)
+        if key in self._obstacles and to_save:
+            return self._obstacles[key]
+        if not self._holders.has_time():
+            return TOO_LARGE
+        with self._holders.timed():
+            held = self._holders.holdings(value)
+            most_bytes = min(LARGEST_SAVED_OBJECT_BYTES, self._writer.bytes_left // 4)
+            obstacle = TOO_LARGE if to_save and held.nbytes > most_bytes else held.obstacle
+            try:
+                if not obstacle:  # what holds a file or a connection refuses to be pickled
+                    _Pickler(io.BytesIO(), value, []).dump(value)
+            except Exception as error:
+                obstacle = str(error) if isinstance(error, NotCode) else describe(value)
+        if obstacle:
+            self._obstacles[key] = obstacle
+        return obstacle
 
     def argument(
         self, value: Any, name: str = "", snapshot: str | None = None, depth: int = 0
@@ -68,8 +112,10 @@ class Objects:
             return slice(inner(value.start), inner(value.stop), inner(value.step))
         if kind in (set, frozenset):
             return Made(Named("builtins", kind.__name__), ([inner(item) for item in value],))
-        if self.kind(value) is Kind.LIBRARY:
-            return self._library_object(value, name, snapshot)
+        if self.kind(value) >= Kind.LIBRARY:
+            snapshot, origins = self.snapshot_reasons.pop(id(value), (snapshot, ()))
+            with self._writer.blaming(origins):
+                return self._library_object(value, name, snapshot)
         if isinstance(value, dict) and kind.__getitem__ is dict.__getitem__:
             pairs = [(inner(key), inner(item)) for key, item in list(value.items())]
             if any(isinstance(key, Made) for key, _ in pairs):  # which may not be hashable
@@ -90,7 +136,6 @@ class Objects:
             ),
             name,
         )
-        snapshot = self.snapshot_reasons.pop(id(value), snapshot)
         if is_plain_array(value):
             return Ref(self._arrays.bring_in(value, name, snapshot))
         if public := public_name(value):
@@ -101,13 +146,24 @@ class Objects:
             built = device.recipe(value)
             if isinstance(built, Named):
                 return built
-        built = built or self._pickled(value, parts, snapshot or "")
-        object_id = self.follow(value)
-        self._writer.step(Build(object_id, built, name, snapshot or ""))
+        if self.kind(value) is Kind.INSTALLED and (obstacle := self.obstacle(value, to_save=True)):
+            raise NotCode(obstacle)
+        origins: tuple[Origin, ...] = ()
+        if snapshot is None and not built:
+            new = next(filter(self._is_unaccounted, self._holders.holdings(value).arrays), None)
+            snapshot, origins = ("", ()) if new is None else (MADE_UNSEEN, self._arrays.origins(new))
+        with self._writer.blaming(origins):
+            built = built or self._pickled(value, parts, snapshot or "")
+            object_id = self.follow(value)
+            self._writer.step(Build(object_id, built, name, snapshot or ""))
         return Ref(object_id)
 
+    def _is_unaccounted(self, array: Any) -> bool:
+        return self._arrays.is_new(array) and not _taps.find(array)
+
     def follow(self, value: Any, made_by: int = -1) -> int:
-        return self._arrays.follow(value, made_by, watched=isinstance(value, GENERATORS))
+        on_host = package_of(type(value)) not in CUPY_PACKAGES
+        return self._arrays.follow(value, made_by, on_host and self.kind(value) >= Kind.LIBRARY and not isinstance(value, np.void))
 
     def _pickled(self, value: Any, parts: list[Any], snapshot: str) -> Pickled:
         if id(value) in self._pickling:
@@ -132,7 +188,7 @@ class Objects:
         if _is_container(result) and depth < 3:
             for item in _items(result) if self._may_hold_objects(result) else ():
                 self.snapshot(item, reason, depth + 1)
-        elif kind is Kind.LIBRARY:
+        elif kind >= Kind.LIBRARY:
             try:
                 self.argument(result, "", reason)
             except NotCode:
@@ -155,12 +211,14 @@ class Objects:
             return items if type(value) is list else tuple(items)
         try:
             kind = self.kind(value)
-            if kind is Kind.LIBRARY and not is_array(value) and (public := public_name(value)):
+            if kind >= Kind.LIBRARY and not is_array(value) and (public := public_name(value)):
                 return public
             if value is np.ma.masked:
                 return Named("numpy.ma", "masked")
             is_object = kind >= Kind.SCALAR and not isinstance(value, np.bool_)
             is_object = is_object and is_importable_in_replay(type(value))
+            if is_object and made_by is not None and kind is Kind.INSTALLED:
+                is_object = not self.obstacle(value, to_save=False)
             if made_by is not None and (is_object or is_foreign_context(type(value))):
                 return Ref(self.follow(value, made_by))
             if not isinstance(value, str | bytes | bytearray) or len(value) <= LONGEST_PLAIN_RESULT:

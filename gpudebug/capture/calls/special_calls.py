@@ -1,5 +1,6 @@
 """Calls that need more than a line in the log: snapshots, random state, kernels, observers."""
 
+import itertools
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,15 +11,19 @@ import numpy as np
 from gpudebug.capture.calls import _taps, effects
 from gpudebug.capture.calls.arrays import Arrays
 from gpudebug.capture.calls.borrowed import Unreadable
+from gpudebug.capture.calls.codes import Kind
 from gpudebug.capture.calls.device import Cuda, Launch
+from gpudebug.capture.calls.holders import Holders
+from gpudebug.capture.calls.installed import Guard, Installed
 from gpudebug.capture.calls.literals import NotCode
 from gpudebug.capture.calls.memory import holds_only_bytes, is_array, is_device_array
-from gpudebug.capture.calls.names import module_of, package_of
-from gpudebug.capture.calls.objects import Objects
+from gpudebug.capture.calls.names import LIBRARIES, module_of, package_of
+from gpudebug.capture.calls.objects import LONGEST_PLAIN_RESULT, Objects
 from gpudebug.capture.calls.observer import ObservedCall
 from gpudebug.capture.calls.randomness import UNKNOWN_DEVICE_STATE, Randomness
+from gpudebug.capture.calls.watch import ALWAYS_HASHED_BYTES, Fingerprint, Watch
 from gpudebug.capture.calls.writer import Writer
-from gpudebug.store.calls import CUPY_PACKAGES, Call, Form, Made, Named, Site, Target
+from gpudebug.store.calls import CUPY_PACKAGES, Call, Form, Made, Named, Origin, Site, Target
 
 # Saved kernel outputs let a replay run on NumPy. They are optional, so they get only a part of
 # --max-saved-bytes.
@@ -40,27 +45,37 @@ class OpenCall:
     observed: ObservedCall | None = None
     on_device: bool = False
     device_inputs: list[Any] = field(default_factory=list)
+    guard: Guard | None = None
+    fingerprints: dict[int, Fingerprint] = field(default_factory=dict)  # of its arguments
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(str(self.target), self.site)
 
 
 class SpecialCalls:
     """The extra work around calls that are skipped, draw random numbers or use the GPU."""
 
-    def __init__(self, writer: Writer, arrays: Arrays, objects: Objects, cuda: Cuda) -> None:
+    def __init__(self, writer: Writer, arrays: Arrays, objects: Objects, holders: Holders, watch: Watch, cuda: Cuda) -> None:
         self._writer = writer
         self._arrays = arrays
         self._objects = objects
+        self._holders = holders
+        self._watch = watch
         self._cuda = cuda
+        self.installed = Installed(writer, objects, holders)
         self._output_bytes_left = min(MOST_OUTPUT_BYTES, writer.bytes_left // 4)
         self._has_met_cupy = False
         self._captured: set[int] = set()  # arrays that captured calls make or write
         self._versions_before_capture: dict[int, int] = {}
         self.randomness = Randomness(writer, lambda state: objects.argument(state, "", ""))
 
-    def before(self, call: OpenCall, args: list[Any], kwargs: dict[str, Any]) -> None:
+    def before(self, call: OpenCall, args: list[Any], kwargs: dict[str, Any], guarded: bool, observed: bool) -> None:
         target, receiver = call.target, args[0] if args else None
+        given = [*args, *kwargs.values()]
         package = effects.package(target, receiver)
         call.on_device = package in CUPY_PACKAGES
-        if target.form in (Form.FUNCTION, Form.METHOD):
+        if target.form in (Form.FUNCTION, Form.METHOD) and (package in LIBRARIES or not guarded):
             call.skipped = effects.skip_reason(target, args, kwargs) or call.skipped
             self._note_writes(call, effects.further_writes(target, args, kwargs))
         if call.on_device:
@@ -69,11 +84,25 @@ class SpecialCalls:
             self._writer.amend(call.id, "skipped", call.skipped)
             if not call.skipped.endswith(" a file"):
                 call.device_inputs = _may_be_written(call, args, kwargs)
+            self._watch.lend(call.origin, given)
             _taps.untraced_code_runs()
-        elif package == "scipy" or target.module in ("numpy.random", "numpy.matlib"):
+            return
+        if guarded:
+            self._guard(call, given)
+        elif package == "scipy":
+            arrays = [x for x in effects.leaves(given) if isinstance(x, np.ndarray)]
+            is_cheap = sum(array.nbytes for array in arrays) <= ALWAYS_HASHED_BYTES
+            call.fingerprints = self._watch.before_call(arrays if is_cheap or observed else ())
+        if guarded or package == "scipy" or target.module in ("numpy.random", "numpy.matlib"):
             draws = target.module == "numpy.random" and hasattr(np.random.RandomState, target.name)
-            given = [*args, *kwargs.values()]
             call.random_state = self.randomness.before_host_call(call.id, target, draws, given)
+
+    def _guard(self, call: OpenCall, given: list[Any]) -> None:
+        with self._holders.timed():
+            call.fingerprints = self._watch.before_call(given)
+            call.guard = self.installed.guard(call.id, call.site, call.target, given)
+        if any(map(is_device_array, effects.leaves(given))):
+            call.on_device = call.saves_outputs = True
 
     def _note_writes(self, call: OpenCall, written: list[Any]) -> None:
         if ids := tuple(entry[0] for entry in map(_taps.find, written) if entry):
@@ -134,21 +163,52 @@ class SpecialCalls:
         """Runs when the call has returned, before its result is logged."""
         if call.launch:
             self._cuda.wait(call.launch)
+        if call.skipped:
+            for written in call.written:
+                _taps.mark_written(written)
+            with self._writer.blaming([call.origin]):
+                self._snapshot_changes(call)
+                self._objects.snapshot(result, call.skipped)
+        else:
+            self.ended(call, result)
+
+    def ended(self, call: OpenCall, result: Any = None, obstacle: str = "") -> None:
+        """Learns what a logged call did, however it ended. `obstacle` forbids repeating it."""
+        with self._holders.timed():
+            if call.guard and (reason := self.installed.release(call.guard) or obstacle):
+                return self._withdraw(call, result, reason)
+            self._note_writes(call, self._watch.changed_by_call(call.fingerprints))
+            if call.guard:
+                self.installed.note_use(call.guard, result, bool(call.written))
         for written in call.written:
             _taps.mark_written(written)
         if call.random_state is not None:
             self.randomness.after_host_call(call.id, call.random_state)
-        if call.skipped:
-            self._snapshot_changes(call)
-            self._objects.snapshot(result, call.skipped)
+
+    def _withdraw(self, call: OpenCall, result: Any, reason: str) -> None:
+        """Makes untraced code of a guarded call. Its results are saved only once they are used."""
+        call.skipped = reason
+        self._writer.amend(call.id, "skipped", reason)
+        for key, fingerprint in call.fingerprints.items():
+            self._watch.save_changes(key, fingerprint, reason, [call.origin])
+        for value in [result, *itertools.islice(effects.leaves(result), LONGEST_PLAIN_RESULT)]:
+            is_new = not is_array(value) or self._arrays.is_new(value)
+            if self._objects.kind(value) >= Kind.LIBRARY and is_new and not _taps.find(value):
+                self._objects.snapshot_reasons[id(value)] = reason, (call.origin,)
+
+    def note_returned_argument(self, call: OpenCall, observed: ObservedCall, result: Any) -> None:
+        """A call that hands back its argument when told to, as by `copy=False`, worked in place."""
+        same = [operand for operand in observed.inputs if operand.array is result]
+        if same and observed.function and effects.has_switch(observed.args, observed.kwargs):
+            self._note_writes(call, [result])
+            _taps.mark_written(result)
 
     def _snapshot_changes(self, call: OpenCall) -> None:
         for changed in {id(value): value for value in call.written + call.device_inputs}.values():
             if is_array(changed) and holds_only_bytes(changed.dtype):
                 self._arrays.overwrite(changed, call.skipped)
             elif package_of(type(changed)) not in CUPY_PACKAGES and _taps.find(changed):
-                _taps.forget(changed)
-                self._objects.snapshot_reasons[id(changed)] = call.skipped
+                self._objects.forget(changed, call.skipped, (call.origin,))
 
     def concluded(self, call: OpenCall, result: Any) -> None:
         """Runs after the call's result is logged."""

@@ -13,11 +13,12 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import numpy as np
 
 from gpudebug.capture.calls import _taps, callees
-from gpudebug.capture.calls.arrays import WRITTEN_UNSEEN, Arrays
-from gpudebug.capture.calls.codes import Action, Scope
+from gpudebug.capture.calls.arrays import Arrays
+from gpudebug.capture.calls.codes import Action, Admission, Scope
 from gpudebug.capture.calls.device import Cuda
 from gpudebug.capture.calls.finals import Finals
 from gpudebug.capture.calls.functions import Functions
+from gpudebug.capture.calls.holders import Holders
 from gpudebug.capture.calls.literals import NotCode, dtype_spec
 from gpudebug.capture.calls.memory import is_array, is_device_array
 from gpudebug.capture.calls.names import LIBRARIES, package_of, type_name
@@ -37,6 +38,7 @@ from gpudebug.store.calls import (
     Layout,
     Named,
     Opaque,
+    Origin,
     Raised,
     Site,
     Target,
@@ -102,10 +104,11 @@ class Tracer:
         cap = format_bytes(options.max_saved_bytes)
         self.over_budget = f"their saved inputs would pass {cap} (--max-saved-bytes)"
         self._arrays = Arrays(self._writer, self._cuda)
-        self._objects = Objects(self._writer, self._arrays, session.namespace)
-        parts = self._writer, self._arrays, self._objects
+        holders = Holders(self._cuda)
+        self._objects = Objects(self._writer, self._arrays, holders, session.namespace)
+        parts = self._writer, self._arrays, self._objects, holders
         self._watch = Watch(*parts, self._note_unchecked)
-        self._special = SpecialCalls(*parts, self._cuda)
+        self._special = SpecialCalls(*parts, self._watch, self._cuda)
         self._finals = Finals(*parts, self._watch, session.namespace)
 
     def start(self) -> None:
@@ -164,6 +167,7 @@ class Tracer:
     def _write_environment(self, devices: dict[str, str] | None = None) -> None:
         loaded = {name: getattr(sys.modules.get(name), "__version__", "") for name in LIBRARIES}
         versions = {"python": sys.version.split()[0]} | {k: v for k, v in loaded.items() if v}
+        versions |= self._special.installed.versions()
         self._writer.amend(-1, "environment", versions | (devices or {}))
 
     def close_log(self, reason: str) -> None:
@@ -177,8 +181,8 @@ class Tracer:
     def _note_unchecked(self) -> None:
         self._session.note(
             "unseen",
-            "Large arrays were not checked for writes after every untraced call, which would have "
-            "taken too long. Verify the replay.",
+            "Large arrays and objects were not checked for writes after every untraced call, which "
+            "would have taken too long. Verify the replay.",
         )
 
     # The taps call the methods from here on.
@@ -221,8 +225,10 @@ class Tracer:
 
     @_saving
     def site(self, info: SiteInfo, frame: FrameType) -> tuple[int, int]:
+        """The site's constant, and its operator's. For a variable: whether it is a local one."""
         if info.scope:
-            return self._writer.constant((info.name, info.scope == "global")), -1
+            is_global = info.scope == "global"
+            return self._writer.constant((info.name, is_global)), not is_global
         filename = self._session.sources.display_name(frame.f_code.co_filename)
         site = Site(
             filename, info.lineno, info.first_line, info.last_line, frame.f_code.co_qualname
@@ -245,7 +251,7 @@ class Tracer:
         self._functions.make_way_for_torch(callee)
         if function := callees.users_function(callee):
             if not self._functions.swapping:
-                return Scope.SHARED, Action.FOREIGN, -1, 0, False, False
+                return self._untraced(function)
             if self._functions.is_tapped(function):
                 return Scope.SHARED, Action.QUIET, -1, 0, False, False
             # Its code has just changed, so this answer must not be cached.
@@ -256,11 +262,34 @@ class Tracer:
                 f"Calls inside {function.__qualname__} were not traced: its source is missing or "
                 "has changed. What it did to arrays is saved as snapshots.",
             )
-            return Scope.SHARED, Action.FOREIGN, -1, 0, False, False
+            return self._untraced(function)
         scope, action, target, written, special, takes_self = callees.classify(callee)
-        if target and target.module.startswith(CUPY_PACKAGES):
+        if action is Action.TRACED and target and target.module.startswith(CUPY_PACKAGES):
             self._special.meet_cupy()
         return scope, action, self._target(target) if target else -1, written, special, takes_self
+
+    def _untraced(self, function: FunctionType) -> tuple[int, int, int, int, bool, bool]:
+        return Scope.SHARED, Action.FOREIGN, self._target(callees.label(function)), 0, False, False
+
+    @_saving
+    def origin(self, site: int, target: int) -> int:
+        """A number for an untraced call, by which its snapshots are put down to it."""
+        self._writer.untraced_calls.append(Origin(str(self._targets[target]), self._sites[site]))
+        return len(self._writer.untraced_calls) - 1
+
+    @_saving
+    def admit(self, site: int, target: int, values: list[Any]) -> Admission:
+        return self._special.installed.admit(self._sites[site], self._targets[target], values)
+
+    def audited(self, event: str, arguments: tuple[Any, ...]) -> None:
+        self._special.installed.audited(event, arguments)
+
+    @_saving
+    def abandon(self, call: OpenCall) -> None:
+        """A guarded call is running the user's code, which is traced in its place."""
+        self._special.ended(call, obstacle="a callback")
+        self._count_if_skipped(call)
+        self._writer.amend(call.id, "finished", True)
 
     @_saving
     def adopt_function(self, function: FunctionType) -> FunctionType:
@@ -281,9 +310,9 @@ class Tracer:
         name = info.operands[position] if 0 <= position < len(info.operands) else ""
         if package_of(type(value)) in CUPY_PACKAGES:
             self._special.meet_cupy()
-        snapshot = WRITTEN_UNSEEN if self._watch.changed_on_loan(value) else None
+        self._watch.note_change_on_loan(value)
         try:
-            described = self._objects.argument(value, name, snapshot)
+            described = self._objects.argument(value, name)
         except NotCode as error:
             label = value.__qualname__ if type(value) is FunctionType else type(value).__qualname__
             return encode(Opaque(label if label.startswith("<") else f"<{label}>")), str(error)
@@ -306,8 +335,8 @@ class Tracer:
         self._watch.check(key)
 
     @_saving
-    def lend(self, arguments: list[Any]) -> None:
-        self._watch.lend(arguments)
+    def lend(self, origin: int, arguments: list[Any]) -> None:
+        self._watch.lend(self._writer.untraced_calls[origin], arguments)
 
     def indexed_length(self, iterable: Any) -> int:
         """The number of items, if iterating gives the same items as indexing; otherwise -1."""
@@ -330,11 +359,12 @@ class Tracer:
         reason: str | None,
         written: list[Any],
         reusable: list[Any],
+        guarded: bool,
     ) -> OpenCall | None:
         target, split = self._targets[target_index], len(values) - len(keywords or ())
         args, kwargs = values[:split], dict(zip(keywords or (), values[split:], strict=True))
         call = OpenCall(call_id, target, self._sites[site], written, reason or "")
-        self._before(call, args, kwargs)
+        self._before(call, args, kwargs, guarded)
         if target.name == "resize":  # `resize` refuses an array that we also refer to
             call.written = []
         elif self.observer:
@@ -351,15 +381,21 @@ class Tracer:
         return call
 
     @_saving
-    def _before(self, call: OpenCall, args: list[Any], kwargs: dict[str, Any]) -> None:
-        self._special.before(call, args, kwargs)
-        if call.skipped:
+    def _before(self, call: OpenCall, args: list[Any], kwargs: dict[str, Any], guarded: bool) -> None:
+        self._special.before(call, args, kwargs, guarded, self.observer is not None)
+        self._count_if_skipped(call)
+
+    def _count_if_skipped(self, call: OpenCall) -> None:
+        if call.skipped and call.id not in self._skipped_calls:
             self._skipped_calls.add(call.id)
             self._writer.summary.skipped[call.skipped] += not self._writer.closed
 
     @_saving
     def returned(self, call: OpenCall, result: Any) -> None:
         self._special.returned(call, result)
+        self._count_if_skipped(call)
+        if call.observed:
+            self._special.note_returned_argument(call, call.observed, result)
 
     def conclude(self, call: OpenCall, result: Any) -> None:
         self._skipped_calls.discard(call.id)
@@ -370,6 +406,9 @@ class Tracer:
             returned = {id(operand.array) for operand in results}
             changed = [array for array in call.written if id(array) not in returned]
             call.observed.outputs = results + operands(changed)
+            storages = {entry[1] for entry in map(_taps.find, call.written) if entry}
+            for operand in call.observed.inputs:  # some writes are known only afterwards
+                operand.written |= operand.storage in storages
             try:
                 self._observe(self.observer.after, call.observed)
             finally:  # Python frees operands first to last, but a list frees its last item first.
@@ -396,6 +435,11 @@ class Tracer:
         self._writer.amend(call_id, "raised", _describe(error))
         self._writer.amend(call_id, "finished", True)
         self._writer.amend(call_id, "duration_ns", duration_ns)
+        if call and not call.skipped:
+            # Left to run on, a call that was cut short might go on to write files.
+            obstacle = "" if isinstance(error, Exception | None) else "it was interrupted"
+            self._special.ended(call, obstacle=obstacle)
+            self._count_if_skipped(call)
         if call and call.target.name == "end_capture":
             self._special.end_capture()
 

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gpudebug.capture.calls import _taps
-from gpudebug.store.calls import Saved, Step, Value
+from gpudebug.store.calls import Build, Load, Origin, Overwrite, Saved, Step, Value
 from gpudebug.store.calls.encoding import (
     Amendment,
     Constant,
@@ -36,11 +37,15 @@ class Writer:
         self._length = 0
         self._constants: dict[bytes, int] = {}
         self._ahead_of: int | None = None
+        self._origins: tuple[Origin, ...] = ()
+        self.untraced_calls: list[Origin] = []  # the taps know each by its position
 
     def write(self, record: Value) -> None:
         _taps.write(RecordKind.VALUE, encode(record))
 
     def step(self, step: Step) -> None:
+        if isinstance(step, Load | Build | Overwrite) and step.snapshot and not step.origins:
+            step = replace(step, origins=self._origins)
         if not self.closed:
             self.summary.count(step)
         self.write(step if self._ahead_of is None else Amendment(self._ahead_of, "before", step))
@@ -57,6 +62,16 @@ class Writer:
             yield
         finally:
             self._ahead_of = outer
+
+    @contextmanager
+    def blaming(self, origins: Iterable[Origin]) -> Iterator[None]:
+        """Snapshots written meanwhile stand for these calls."""
+        outer = self._origins
+        self._origins = tuple(origins) or outer
+        try:
+            yield
+        finally:
+            self._origins = outer
 
     def constant(self, value: Value) -> int:
         data = encode(value)

@@ -1,6 +1,13 @@
-"""Fingerprints of results, by which a replay is checked."""
+"""Fingerprints of results, by which a replay is checked.
 
+A replay gets a copy of the functions that it uses, so they rely on NumPy and the standard library
+only.
+"""
+
+import copyreg
+import inspect
 import struct
+import zlib
 from typing import Any
 
 import numpy as np
@@ -24,3 +31,64 @@ def quick_digest(array: NDArray[Any]) -> int:
         digest = (digest ^ word) * 0x9E3779B97F4A7C15 % 2**64
         digest ^= digest >> 32
     return digest
+
+
+def checksum_of(value: Any, look: Any = None, known: Any = None) -> int:
+    """A CRC-32 of all that an object holds, the same in any process. Raises if it cannot be had.
+
+    `look` is given each object on the way, and returns what to take in its place.
+    """
+    known = {} if known is None else known
+    if id(value) not in known:
+        known[id(value)] = 0, value  # which keeps its id taken, and ends a cycle
+        atoms = (type(None), bool, int, float, complex, str)
+        seen = value if look is None or type(value) in atoms else look(value)
+        is_unordered = type(seen) in (dict, set, frozenset)
+        texts = [
+            repr(part) if type(part) in atoms else f"#{checksum_of(part, look, known)}"
+            for part in ([seen] if type(seen) in atoms else parts_of(seen))
+        ]
+        text = " ".join(sorted(texts) if is_unordered else texts)
+        known[id(value)] = zlib.crc32(text.encode()), value
+    return int(known[id(value)][0])
+
+
+def parts_of(value: Any) -> Any:
+    """What an object consists of: what pickling it would save."""
+    kind = type(value)
+    if kind in (tuple, list, set, frozenset):
+        return value
+    if kind is bytes:
+        return [len(value), zlib.crc32(value)]
+    if kind is dict:  # without private flags, which note what has been worked out so far
+        flags = (type(None), bool)
+        return [x for x in value.items() if str(x[0])[:1] != "_" or type(x[1]) not in flags]
+    if kind.__name__ == "ndarray" and kind.__module__ == "cupy":
+        value.device.synchronize()
+        return parts_of_array(value.get())
+    if isinstance(value, np.ma.MaskedArray):
+        return [np.asarray(value), np.ma.getmaskarray(value)]
+    if isinstance(value, np.ndarray | np.generic):
+        is_numpys = kind.__module__.startswith("numpy")
+        return parts_of_array(np.asarray(value)) + ([] if is_numpys else [vars(value)])
+    if isinstance(value, type) or inspect.isfunction(value) or inspect.ismodule(value):
+        return [value.__name__]
+    if value is np.random.mtrand._rand:  # the global generator is no part of the object
+        return []
+    reduced = copyreg.dispatch_table.get(kind, lambda x: x.__reduce_ex__(4))(value)
+    if isinstance(reduced, str):
+        return [reduced]
+    return [*reduced[:3], *(list(items or ()) for items in reduced[3:5])]
+
+
+def parts_of_array(array: Any) -> list[Any]:
+    if array.dtype.names is not None:  # field by field, since the gaps hold anything
+        return [array.shape, *((name, array[name]) for name in array.dtype.names)]
+    if array.dtype.kind in "OT":
+        return [array.shape, *array.ravel().tolist()]
+    if array.dtype.char in "gG":  # long doubles have gaps too
+        return [array.shape, *array.ravel().astype(str).tolist()]
+    crc32 = 0
+    for start in range(0, array.size, 65536):
+        crc32 = zlib.crc32(array.flat[start : start + 65536].tobytes(), crc32)
+    return [array.shape, array.dtype.str, crc32]

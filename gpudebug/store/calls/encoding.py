@@ -61,6 +61,7 @@ CLASSES: list[Any] = [
         records.Overwrite,
     ),
     records.Final,
+    records.Origin,
 ]
 FIELDS = {kind: [field.name for field in fields(kind)] for kind in CLASSES}
 _NUMBERS = {kind: number for number, kind in enumerate(CLASSES)}

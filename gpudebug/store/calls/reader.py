@@ -26,6 +26,7 @@ from gpudebug.store.calls.records import (
     Form,
     Layout,
     Object,
+    Origin,
     Release,
     Site,
     Step,
@@ -49,6 +50,7 @@ _REF, _END, _INT, _FLOAT, _NEW_ARRAY, _NEW_SCALAR, _CONSTANT, _RECORD = b"r)idan
 _HOST_ARRAY, _DEVICE_ARRAY = Named("numpy", "ndarray"), Named("cupy", "ndarray")
 _DEVICE = re.compile(r"host|cuda:-?\d{1,9}")
 _LOG_FIELDS = {"complete": bool, "stopped": str, "environment": dict, "containers": dict}
+_LOG_FIELDS["unchecked"] = dict
 
 
 def _checkable(annotation: Any) -> Any:
@@ -130,7 +132,8 @@ class _Reader:
                 (object_id,) = _INT32(data, start)
                 self.refs.pop(object_id, None)
                 if object_id in self.log.objects:
-                    steps.append(Release(object_id))
+                    crc32 = _UINT32(data, start + 4)[0] if length >= 8 else None
+                    steps.append(Release(object_id, crc32))
             elif kind == bind:
                 object_id, name = _TWO_INT32(data, start)
                 steps.append(Bind(object_id, *constants[name]))
@@ -282,6 +285,8 @@ class _Reader:
         record = kind(*items[: len(FIELDS[kind])])
         if kind is Layout and not _DEVICE.fullmatch(record.device):
             raise ValueError("not a device")
+        if any(type(origin) is not Origin for origin in getattr(record, "origins", ())):
+            raise ValueError("not an origin")
         for name in _OBJECT_FIELDS[kind]:
             self.mentions[getattr(record, name)] = self.record_start
         return record, at

@@ -23,6 +23,15 @@ class Site:
     function: str = "<module>"
 
 
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """A call that a replay does not make, and that a snapshot stands for."""
+
+    op: str  # "random.shuffle"
+    site: Site
+    is_suspect: bool = True  # False: it is only the last untraced call before the snapshot
+
+
 class Form(StrEnum):
     """How a call is written. `args[0]` is the receiver in all but FUNCTION."""
 
@@ -114,10 +123,14 @@ class Call:
     time_ns: int = 0
     duration_ns: int = 0
     thread: int = 0
+    # A call into an installed library that gave no array and changed nothing. A replay makes it
+    # only if a later call needs an object that it returned.
+    is_idle: bool = False
 
 
 # In the next steps `snapshot` says why the value could not be code ("written by untraced code"),
 # and is "" for what merely predates the cell. `name` is the user's name for it, if one is known.
+# `origins` are the calls that may have made or changed it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,6 +144,7 @@ class Load:
     offset: int = 0
     name: str = ""
     snapshot: str = ""
+    origins: tuple[Origin, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,6 +174,7 @@ class Build:
     value: Value
     name: str = ""
     snapshot: str = ""
+    origins: tuple[Origin, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,6 +186,7 @@ class Overwrite:
     dtype: Value
     shape: tuple[int, ...]
     snapshot: str
+    origins: tuple[Origin, ...] = ()
 
 
 @dataclass(slots=True)
@@ -187,6 +203,7 @@ class Release:
     """The object died. An array outlives its last variable while NumPy views of it remain."""
 
     object: int
+    crc32: int | None = None  # of a host array that a local variable held, as in `Final`
 
 
 Step = Call | Load | ArrayView | Fill | Build | Overwrite | Bind | Release
@@ -201,6 +218,7 @@ class Final:
     layout: Layout | None = None
     crc32: int | None = None  # of the bytes in C order; None if they were not or cannot be read
     sample: Saved | None = None  # the items at `digests.sample_indices(size, FINAL_SAMPLE)`
+    checksum: int | None = None  # `digests.checksum_of` what is more than its bytes, such as a mask
 
 
 @dataclass(eq=False)
@@ -212,6 +230,8 @@ class CallLog:
     finals: list[Final] = field(default_factory=list)
     # Globals that ended as tuples, lists or dicts with traced objects in them.
     containers: dict[str, Value] = field(default_factory=dict)
+    # Globals with arrays in them that `finals` cannot vouch for, each with the reason.
+    unchecked: dict[str, str] = field(default_factory=dict)
     data: Bytes = field(default_factory=lambda: np.empty(0, np.uint8))
     complete: bool = True  # False: cut by a crash, a cap or a full disk, or still being written
     stopped: str = ""  # why tracing ended before the cell did

@@ -16,6 +16,7 @@ typedef struct {
     PyObject *token;
     PyObject *reusable[2], *written[MOST_REMEMBERED_WRITES]; /* only ever looked up */
     int written_count;
+    int is_guarded; /* it runs code of an installed library, which installed.py watches */
 } OpenCall;
 
 static __thread struct {
@@ -24,7 +25,9 @@ static __thread struct {
     uint32_t id;
 } thread;
 
-static int64_t now_ns(void) {
+int is_busy(void) { return thread.busy; }
+
+int64_t now_ns(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * 1000000000LL + now.tv_nsec - state.origin_ns;
@@ -156,6 +159,7 @@ static OpenCall close_call(void) {
     thread.call.session = 0;
     thread.call.token = NULL;
     state.open_calls--;
+    state.guarded_calls -= call.is_guarded;
     state.recorder->set_call(call.outer_tag);
     /* Again, since another thread may have taken fingerprints while the call was writing. */
     for (int i = 0; i < call.written_count; i++) mark_written(find_tracked(call.written[i]));
@@ -202,6 +206,12 @@ int is_paused(void) {
     if (!state.active || thread.busy) return 1;
     if (!state.open_calls || !has_open_call()) return 0;
     settle(NULL);
+    if (has_open_call() && thread.call.is_guarded) { /* it has found the user's code by itself */
+        OpenCall call = close_call();
+        if (call.token) tell(ask("abandon", "(O)", call.token));
+        postpone_interrupt();
+        Py_XDECREF(call.token);
+    }
     return has_open_call() || !state.active;
 }
 
@@ -269,12 +279,31 @@ PyObject *list_of(PyObject *const *items, Py_ssize_t count) {
 
 PyObject *or_none(PyObject *object) { return object ? object : Py_None; }
 
+static int admission(const Operation *operation, int32_t site) {
+    int is_installed = operation->callee.action == CALLEE_IF_ADMITTED;
+    for (Py_ssize_t i = 0; i < operation->count; i++) {
+        PyObject *operand = operation->operands[i];
+        is_installed |= !PyArray_CheckExact(operand) && kind_of(operand) == KIND_INSTALLED;
+    }
+    if (!is_installed) return ADMIT_PLAINLY;
+    return take_number(ask("admit", "(iiN)", site, operation->callee.target,
+                           list_of(operation->operands, operation->count)));
+}
+
 /* Returns 1 once the call is open, 0 if it is not traced. */
 int begin(const Operation *operation) {
     if (state.call_count >= state.max_calls || state.log.error) return tell(ask("full", "()"));
     int32_t site = site_constant(operation->site);
     if (site < 0) return tell(NULL);
+    int admitted = admission(operation, site);
+    if (admitted < 0) return tell(NULL);
+    if (admitted == ADMIT_NOT) {
+        int only_reads = !operation->function && !operation->callee.written;
+        return only_reads ? note_origin(operation) : before_untraced(operation);
+    }
     OpenCall call = {.session = state.session, .frame = running_frame()};
+    call.is_guarded = admitted == ADMIT_GUARDED;
+    if (call.is_guarded && (listen_to_audits() < 0 || note_origin(operation) < 0)) return -1;
     int may_reuse = operation->function || sites[operation->site].form == SITE_OPERATOR;
     for (int i = 0; may_reuse && i < 2 && i < operation->count; i++) {
         if (is_reusable(operation->operands[i])) call.reusable[i] = operation->operands[i];
@@ -289,6 +318,7 @@ int begin(const Operation *operation) {
     Buffer buffer;
     buffer_start(&buffer, operation->site);
     buffer.length = sizeof head;
+    buffer.may_write = operation->function && !operation->callee.written;
     int status = encode_operands(&buffer, operation, &call);
     if (status == 0 && state.active && (buffer.length > BIG_RECORD || buffer.failed)) {
         status = tell(ask("count_saved", "(n)", buffer.failed ? -1 : (Py_ssize_t)buffer.length));
@@ -299,12 +329,12 @@ int begin(const Operation *operation) {
     memcpy(buffer.data, &head, sizeof head);
     write_record(RECORD_CALL, buffer.data, buffer.length);
 
-    if (operation->callee.special || buffer.reason || state.observed) {
+    if (operation->callee.special || buffer.reason || state.observed || call.is_guarded) {
         call.token =
-            ask("prepare", "(iiiONOONN)", call.id, site, head.target, or_none(operation->function),
+            ask("prepare", "(iiiONOONNi)", call.id, site, head.target, or_none(operation->function),
                 list_of(operation->operands, operation->count), or_none(operation->keywords),
                 or_none(buffer.reason), list_of(call.written, call.written_count),
-                list_of(call.reusable, 2));
+                list_of(call.reusable, 2), call.is_guarded);
         if (call.token == Py_None) Py_CLEAR(call.token);
         call.start_ns = now_ns();
     }
@@ -319,6 +349,7 @@ int begin(const Operation *operation) {
     call.outer_tag = state.recorder->set_call(call.id);
     thread.call = call;
     state.open_calls++;
+    state.guarded_calls += call.is_guarded;
     return 1;
 }
 

@@ -4,10 +4,6 @@
 static Callee *callees;
 static int32_t callee_capacity;
 
-static int before_foreign_code(void) {
-    return state.used_since_untraced && !is_paused() ? untraced_code_runs() : 0;
-}
-
 static PyObject *receiver_of(PyObject *function) {
     if (PyMethod_Check(function)) return PyMethod_GET_SELF(function);
     PyObject *self = PyCFunction_Check(function) ? ((PyCFunctionObject *)function)->m_self : NULL;
@@ -27,6 +23,7 @@ int resolve_callee(PyObject *function, Callee *callee) {
     }
     int32_t index = int_map_get(&state.callees, first, second);
     if (index < 0) index = int_map_get(&state.callees, address(function), 0);
+    if (index < 0 && plain != function) index = int_map_get(&state.callees, address(plain), second);
     if (index >= 0) return *callee = callees[index], 0;
 
     *callee = (Callee){CALLEE_QUIET};
@@ -39,6 +36,7 @@ int resolve_callee(PyObject *function, Callee *callee) {
     *callee = told;
     if (scope == SCOPE_NONE || !state.pins) return 0;
     if (scope == SCOPE_OBJECT) first = address(shared = function), second = 0;
+    if (scope == SCOPE_METHOD) first = address(shared = plain);
     if (PyList_Append(state.pins, shared) < 0) return -1;
     if (second > 1 && PyList_Append(state.pins, (PyObject *)(uintptr_t)second) < 0) return -1;
     if (reserve_slot(&callees, &callee_capacity, state.callee_count, sizeof(Callee)) < 0) return 0;
@@ -47,45 +45,26 @@ int resolve_callee(PyObject *function, Callee *callee) {
     return 0;
 }
 
-static int holds_library_object(PyObject *value) {
-    if (!PyList_CheckExact(value) && !PyTuple_CheckExact(value)) {
-        return kind_of(value) >= KIND_SCALAR;
-    }
-    /* The ends stand for the whole, so that `max(long_list)` is not scanned twice. */
-    Py_ssize_t last = PySequence_Fast_GET_SIZE(value) - 1;
-    return last >= 0 && (kind_of(PySequence_Fast_GET_ITEM(value, last)) >= KIND_SCALAR ||
-                         (PySequence_Fast_GET_SIZE(value) &&
-                          kind_of(PySequence_Fast_GET_ITEM(value, 0)) >= KIND_SCALAR));
-}
-
 int begin_call(int32_t site, PyObject *function, PyObject *const *operands, Py_ssize_t count,
                PyObject *keywords) {
     Operation operation = {site, {0}, function, operands, count, keywords};
     if (resolve_callee(function, &operation.callee) < 0) return -1;
     int action = operation.callee.action;
-    if (action == CALLEE_QUIET) return 0;
-    if (action == CALLEE_FOREIGN) {
-        int given_arrays = 0;
-        for (Py_ssize_t i = 0; i < count; i++) {
-            given_arrays |= PyArray_Check(operands[i]) && !find_tracked(operands[i]);
-        }
-        if (given_arrays && !is_paused() &&
-            tell(ask("lend", "(N)", list_of(operands, count))) < 0) {
-            return -1;
-        }
-        return before_foreign_code();
-    }
+    if (action == CALLEE_QUIET) return operation.callee.special ? before_pythons_own(&operation) : 0;
+    if (action == CALLEE_FOREIGN) return before_untraced(&operation);
     if (action == CALLEE_IF_GIVEN_ARRAYS) {
         int given = 0, foreign = 0;
         for (Py_ssize_t i = 0; i < count; i++) {
             PyObject *operand = operands[i];
-            given |= holds_library_object(operand);
+            given |= holds_kind(operand, KIND_SCALAR, 1);
             foreign |= kind_of(operand) == KIND_FOREIGN;
             /* The user's own code is better traced than taken for a callback. */
-            if (PyFunction_Check(operand) || kind_of(operand) == KIND_USER) return 0;
+            if (PyFunction_Check(operand) || kind_of(operand) == KIND_USER) {
+                return before_pythons_own(&operation);
+            }
         }
-        if (foreign) return before_foreign_code();
-        if (!given) return 0;
+        if (foreign) return before_untraced(&operation);
+        if (!given) return before_pythons_own(&operation);
     }
     if (is_paused()) return 0;
     if (!operation.callee.takes_self) return begin(&operation);
@@ -105,22 +84,22 @@ int begin_operator(int32_t site, PyObject *const *operands, Py_ssize_t count) {
     int left = kind_of(operands[0]), right = count > 1 ? kind_of(operands[1]) : left;
     if (left == KIND_USER || right == KIND_USER) return 0; /* its own methods are traced */
     int in_place = sites[site].form == SITE_IN_PLACE;
-    if (left == KIND_FOREIGN && in_place) return before_foreign_code();
-    if (left < KIND_SCALAR && right < KIND_SCALAR) return 0;
+    int is_untraced = left == KIND_FOREIGN && in_place;
+    if (left < KIND_SCALAR && right < KIND_SCALAR && !is_untraced) return 0;
     /* Formatting, repeating, extending and searching are Python's work, whatever the items. */
-    if (PyUnicode_CheckExact(operands[0]) && right == KIND_SCALAR) return 0;
+    if (PyUnicode_CheckExact(operands[0]) && right != KIND_LIBRARY) return 0;
     if (left == KIND_PLAIN && in_place && PyList_Check(operands[0])) return 0;
     if (is_paused() || site_constant(site) < 0) return tell(NULL);
-    Callee callee = {CALLEE_TRACED, sites[site].target, in_place};
-    return begin(&(Operation){site, callee, NULL, operands, count, NULL});
+    Operation operation = {site, {CALLEE_TRACED, sites[site].target, in_place}, NULL, operands, count};
+    return is_untraced ? before_untraced(&operation) : begin(&operation);
 }
 
 /* `form` is a value of `Form`, or "truth"; `name` is the attribute, if it is one. */
 int begin_access(int32_t site, const char *form, PyObject *name, PyObject *const *operands,
                  Py_ssize_t count) {
     int writes = form[0] == 's' || form[0] == 'd', kind = kind_of(operands[0]);
-    if (kind == KIND_FOREIGN && writes) return before_foreign_code();
-    if (kind < KIND_SCALAR || is_paused()) return 0;
+    int is_untraced = kind == KIND_FOREIGN && writes;
+    if ((kind < KIND_SCALAR && !is_untraced) || is_paused()) return 0;
     int32_t target = int_map_get(&state.constants, address(form), address(name) + 2);
     if (target < 0) {
         target = take_number(ask("access_target", "(sO)", form, or_none(name)));
@@ -129,6 +108,6 @@ int begin_access(int32_t site, const char *form, PyObject *name, PyObject *const
         }
         int_map_put(&state.constants, address(form), address(name) + 2, target);
     }
-    Callee callee = {CALLEE_TRACED, target, writes};
-    return begin(&(Operation){site, callee, NULL, operands, count, NULL});
+    Operation operation = {site, {CALLEE_TRACED, target, writes}, NULL, operands, count};
+    return is_untraced ? before_untraced(&operation) : begin(&operation);
 }

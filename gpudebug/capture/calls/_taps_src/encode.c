@@ -8,7 +8,7 @@ enum { MAX_DEPTH = 40, QUICK_SAMPLE = 32, LONGEST_PLAIN_RESULT = 64, LARGEST_SAM
 void buffer_start(Buffer *buffer, int32_t site) {
     buffer->data = buffer->small;
     buffer->capacity = sizeof buffer->small;
-    buffer->length = buffer->failed = buffer->too_deep = 0;
+    buffer->length = buffer->failed = buffer->too_deep = buffer->may_write = 0;
     buffer->site = site;
     buffer->operand = -1;
     buffer->reason = NULL;
@@ -110,7 +110,10 @@ int encode_argument(Buffer *buffer, PyObject *value, int depth) {
     Tracked *entry = find_tracked(value);
     if (entry) {
         if (refresh(entry) < 0) return -1;
-        if ((entry = find_tracked(value))) return put_tagged(buffer, 'r', &entry->id, 4), 0;
+        if ((entry = find_tracked(value))) {
+            if (buffer->may_write || !PyArray_CheckExact(value)) mark_used(entry);
+            return put_tagged(buffer, 'r', &entry->id, 4), 0;
+        }
     }
     int32_t constant = int_map_get(&state.constants, address(value), 0);
     if (constant >= 0) return put_tagged(buffer, 'k', &constant, 4), 0;
@@ -164,8 +167,6 @@ static uint64_t quick_digest(PyArrayObject *array) {
     }
     return digest;
 }
-
-static int has_padding(int type) { return type == NPY_LONGDOUBLE || type == NPY_CLONGDOUBLE; }
 
 typedef struct __attribute__((packed)) {
     int32_t id, storage;

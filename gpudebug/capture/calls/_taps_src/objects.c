@@ -23,13 +23,58 @@ Storage *find_storage(uint64_t key) {
     return slot < 0 ? NULL : &storages[slot];
 }
 
-void forget(PyObject *object) {
+/* A local variable's array is gone by the end of the cell, so it is summed as it dies. Large ones
+ * are rationed to about a tenth of the time. */
+enum { ALWAYS_SUMMED_BYTES = 16 << 10, FREELY_SUMMED_BYTES = 256 << 20, NS_PER_SUMMED_BYTE = 10 };
+static int64_t summed_bytes;
+
+static PyObject *bytes_of_dying(PyArrayObject *array) {
+    if (PyArray_IS_C_CONTIGUOUS(array)) {
+        return PyMemoryView_FromMemory(PyArray_BYTES(array), PyArray_NBYTES(array), PyBUF_READ);
+    }
+    /* Its own count is zero, so nothing may take a reference to it. */
+    PyObject *twin = PyArray_NewFromDescr(
+        &PyArray_Type, (PyArray_Descr *)Py_NewRef(PyArray_DESCR(array)), PyArray_NDIM(array),
+        PyArray_DIMS(array), PyArray_STRIDES(array), PyArray_DATA(array), 0, NULL);
+    PyObject *bytes = twin ? PyArray_ToString((PyArrayObject *)twin, NPY_CORDER) : NULL;
+    Py_XDECREF(twin);
+    return bytes;
+}
+
+/* The CRC-32 of the bytes in C order, or -1. */
+static int64_t last_checksum(PyArrayObject *array) {
+    static PyObject *crc32;
+    npy_intp nbytes = PyArray_NBYTES(array);
+    int type = PyArray_TYPE(array);
+    if (!PyTypeNum_ISNUMBER(type) || has_padding(type) || !owner_of(array)) return -1;
+    if (nbytes > ALWAYS_SUMMED_BYTES) {
+        if (summed_bytes + nbytes > FREELY_SUMMED_BYTES + now_ns() / NS_PER_SUMMED_BYTE) return -1;
+        summed_bytes += nbytes;
+    }
+    PyObject *error_type, *error, *traceback;
+    PyErr_Fetch(&error_type, &error, &traceback);
+    if (!crc32) {
+        PyObject *zlib = PyImport_ImportModule("zlib");
+        crc32 = zlib ? PyObject_GetAttrString(zlib, "crc32") : NULL;
+        Py_XDECREF(zlib);
+    }
+    PyObject *bytes = crc32 ? bytes_of_dying(array) : NULL;
+    PyObject *sum = bytes ? PyObject_CallOneArg(crc32, bytes) : NULL;
+    int64_t checksum = sum ? PyLong_AsLongLong(sum) : -1;
+    Py_XDECREF(bytes);
+    Py_XDECREF(sum);
+    PyErr_Restore(error_type, error, traceback);
+    return checksum;
+}
+
+static void release(PyObject *object, int64_t checksum) {
     int32_t slot = int_map_pop(&slot_by_address, address(object), 0);
     if (slot < 0) return;
     Tracked entry = tracked[slot];
     tracked[slot] = (Tracked){.next = free_tracked};
     free_tracked = slot;
-    write_record(RECORD_RELEASE, &entry.id, sizeof entry.id);
+    uint32_t record[] = {(uint32_t)entry.id, (uint32_t)checksum};
+    write_record(RECORD_RELEASE, record, checksum < 0 ? sizeof *record : sizeof record);
     if (entry.storage < 0) return;
     Storage *storage = &storages[entry.storage];
     if (entry.next >= 0) tracked[entry.next].previous = entry.previous;
@@ -43,6 +88,8 @@ void forget(PyObject *object) {
     Py_CLEAR(storage->state);
 }
 
+void forget(PyObject *object) { release(object, -1); }
+
 /* Hooks. A type made while tracing may inherit one, so each stays bound to its original for good.
  */
 
@@ -51,7 +98,11 @@ static destructor originals[HOOK_COUNT];
 
 static void died(PyObject *object, int hook) {
     int_map_pop(&born, address(object), 0);
-    forget(object);
+    Tracked *entry = find_tracked(object);
+    if (entry) {
+        int is_summed = entry->is_local && PyArray_CheckExact(object);
+        release(object, is_summed ? last_checksum((PyArrayObject *)object) : -1);
+    }
     originals[hook](object);
 }
 
@@ -72,7 +123,7 @@ typedef struct {
 static Patch *patches;
 static int32_t patch_capacity, patch_count;
 
-static int patch(void *slot, void *hook) {
+int patch(void *slot, void *hook) {
     if (reserve_slot(&patches, &patch_capacity, patch_count, sizeof(Patch)) < 0) return -1;
     patches[patch_count++] = (Patch){slot, *(void **)slot, hook};
     *(void **)slot = hook;
@@ -118,7 +169,7 @@ static allocfunc allocators[2];
 
 static PyObject *note_birth(PyObject *object) {
     if (object && state.active && int_map_get(&hooked_types, address(Py_TYPE(object)), 0) >= 0) {
-        if (int_map_put(&born, address(object), 0, 0) < 0) note_lack_of_memory();
+        if (int_map_put(&born, address(object), 0, state.origin + 1) < 0) note_lack_of_memory();
     }
     return object;
 }
@@ -147,9 +198,8 @@ static PyObject *py_watch_births(PyObject *module, PyObject *argument) {
 /* Storages. One is dirty from a traced write until its fingerprint is taken, and suspect once
  * untraced code has run since, which is when its epoch falls behind. */
 
-static void mark_dirty(int32_t slot) {
+static void outdate_fingerprint(int32_t slot) {
     Storage *storage = &storages[slot];
-    storage->version = ++write_clock;
     if (!storage->watched) return;
     storage->epoch = state.epoch;
     storage->dirty = state.used_since_untraced = 1;
@@ -157,6 +207,16 @@ static void mark_dirty(int32_t slot) {
     if (reserve_slot(&dirty, &dirty_capacity, dirty_count, 4) < 0) return note_lack_of_memory();
     storage->listed = 1;
     dirty[dirty_count++] = slot;
+}
+
+static void mark_dirty(int32_t slot) {
+    storages[slot].version = ++write_clock;
+    outdate_fingerprint(slot);
+}
+
+/* A traced call may change it in a way that we do not know of. A replay will do the same. */
+void mark_used(Tracked *entry) {
+    if (entry && entry->storage >= 0) outdate_fingerprint(entry->storage);
 }
 
 void mark_written(Tracked *entry) {
@@ -240,7 +300,7 @@ void clear_objects(void) {
         storage_used--;
         Py_CLEAR(storages[storage_used].state);
     }
-    tracked_used = dirty_count = next_object_id = next_storage_id = 0;
+    summed_bytes = tracked_used = dirty_count = next_object_id = next_storage_id = 0;
     free_tracked = free_storage = -1;
 }
 
@@ -285,6 +345,16 @@ static PyObject *py_mark_written(PyObject *module, PyObject *object) {
 
 static PyObject *py_was_born(PyObject *module, PyObject *object) {
     return PyBool_FromLong(int_map_get(&born, address(object), 0) >= 0);
+}
+
+static PyObject *py_origin_of(PyObject *module, PyObject *object) {
+    int32_t noted = int_map_get(&born, address(object), 0);
+    return PyLong_FromLong(noted > 0 ? noted - 1 : -1);
+}
+
+static PyObject *py_mark_used(PyObject *module, PyObject *object) {
+    mark_used(find_tracked(object));
+    Py_RETURN_NONE;
 }
 
 static PyObject *py_members(PyObject *module, PyObject *arguments) {
@@ -340,6 +410,8 @@ PyMethodDef object_functions[] = {
     {"mark_written", py_mark_written, METH_O},
     {"watch_births", py_watch_births, METH_O},
     {"was_born", py_was_born, METH_O},
+    {"origin_of", py_origin_of, METH_O},
+    {"mark_used", py_mark_used, METH_O},
     {"members", py_members, METH_VARARGS},
     {"all_tracked", py_all_tracked, METH_NOARGS},
     {"get_state", py_get_state, METH_O},

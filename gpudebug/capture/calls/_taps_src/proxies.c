@@ -124,7 +124,7 @@ static PyObject *iterator_start(Proxy *self) {
     PyObject *iterable = self->object;
     Py_ssize_t length = -1;
     int began = 0;
-    if (state.active && kind_of(iterable) == KIND_LIBRARY) {
+    if (state.active && kind_of(iterable) >= KIND_LIBRARY) {
         PyObject *answer = ask("indexed_length", "(O)", iterable);
         read_answer(answer, "n", &length);
         Py_XDECREF(answer);

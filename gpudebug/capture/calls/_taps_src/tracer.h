@@ -16,10 +16,11 @@
 #include "mapped_log.h"
 #include "recorder_api.h"
 
-/* These four enums are mirrored in codes.py, and the records in store/calls/encoding.py. */
-enum { KIND_PLAIN, KIND_USER, KIND_FOREIGN, KIND_SCALAR, KIND_LIBRARY };
-enum { CALLEE_QUIET, CALLEE_FOREIGN, CALLEE_TRACED, CALLEE_IF_GIVEN_ARRAYS };
-enum { SCOPE_NONE, SCOPE_OBJECT, SCOPE_SHARED };
+/* These five enums are mirrored in codes.py, and the records in store/calls/encoding.py. */
+enum { KIND_PLAIN, KIND_USER, KIND_FOREIGN, KIND_SCALAR, KIND_LIBRARY, KIND_INSTALLED };
+enum { CALLEE_QUIET, CALLEE_FOREIGN, CALLEE_TRACED, CALLEE_IF_GIVEN_ARRAYS, CALLEE_IF_ADMITTED };
+enum { ADMIT_NOT, ADMIT_GUARDED, ADMIT_PLAINLY };
+enum { SCOPE_NONE, SCOPE_OBJECT, SCOPE_SHARED, SCOPE_METHOD };
 enum { SITE_CALL, SITE_OPERATOR, SITE_IN_PLACE, SITE_ACCESS, SITE_NAME };
 enum { RECORD_CALL = 1, RECORD_RETURN, RECORD_RELEASE, RECORD_BIND };
 
@@ -37,7 +38,7 @@ typedef struct {
     int action;
     int32_t target;
     uint32_t written; /* a bit for each positional operand that it writes to */
-    int special;      /* Python has to see each call */
+    int special;      /* Python has to see each call. If quiet: it may run a callable argument */
     int takes_self;   /* the receiver, or the callable object itself, is the first operand */
 } Callee;
 
@@ -62,12 +63,14 @@ typedef struct {
 typedef struct {
     PyObject *object;
     int32_t id, storage, previous, next; /* `storage` is a slot, or -1 */
+    char is_local;                       /* a function's variable has held it */
 } Tracked;
 
 typedef struct {
     char *data;
     size_t length, capacity;
     int failed, too_deep;
+    int may_write;         /* to any array among the operands, for all that we know */
     int32_t site, operand; /* what is being encoded, for naming it */
     PyObject *reason;      /* why the call cannot be code */
     char small[512];
@@ -83,13 +86,15 @@ typedef struct {
     int active, observed;
     uint64_t session, epoch;
     int used_since_untraced; /* some storage was made, written or checked in this epoch */
-    int open_calls;
+    int open_calls, guarded_calls;
+    int32_t origin, last_origin; /* of the untraced call that is running, and of the latest; or -1 */
+    uint64_t origin_frame;
     int32_t call_count, max_calls, callee_count;
     int64_t origin_ns;
     PyObject *tracer, *pins;
     PyTypeObject *device_array_type;
     MappedLog log;
-    IntMap kinds, callees, constants, kept;
+    IntMap kinds, callees, constants, kept, origins;
     RecentKind recent_kinds[RECENT_KINDS];
     RecorderApi *recorder;
     InterruptsApi *interrupts;
@@ -99,6 +104,8 @@ extern State state;
 extern Site *sites;
 
 static inline uint64_t address(const void *pointer) { return (uint64_t)(uintptr_t)pointer; }
+
+static inline int has_padding(int type) { return type == NPY_LONGDOUBLE || type == NPY_CLONGDOUBLE; }
 
 /* Identifies the running frame without making a frame object for it. */
 static inline uint64_t running_frame(void) {
@@ -140,6 +147,8 @@ int end_if_open(PyObject *result);
 PyObject *conclude(int began, PyObject *result);
 void settle(PyObject *error);
 int32_t current_call(void);
+int64_t now_ns(void);
+int is_busy(void);
 int untraced_code_runs(void);
 void clear_calls(void);
 
@@ -161,6 +170,14 @@ int begin_access(int32_t site, const char *form, PyObject *name, PyObject *const
                  Py_ssize_t count);
 int resolve_callee(PyObject *function, Callee *callee);
 
+/* untraced.c */
+extern PyMethodDef untraced_functions[];
+int note_origin(const Operation *operation);
+int before_untraced(const Operation *operation);
+int before_pythons_own(const Operation *operation);
+int holds_kind(PyObject *value, int least, int depth);
+int listen_to_audits(void);
+
 /* objects.c */
 extern Tracked *tracked;
 extern Storage *storages;
@@ -170,6 +187,8 @@ Storage *find_storage(uint64_t key);
 Tracked *track(PyObject *object, uint64_t key, int watched);
 void forget(PyObject *object);
 void mark_written(Tracked *entry);
+void mark_used(Tracked *entry);
+int patch(void *slot, void *hook);
 int refresh(Tracked *entry);
 PyObject *take_dirty_keys(void);
 void clear_objects(void);

@@ -1,0 +1,178 @@
+"""Looks inside objects that hold arrays: sparse matrices, estimators, masks, object arrays."""
+
+import collections
+import functools
+import gc
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64
+
+from gpudebug.capture.calls import _taps
+from gpudebug.capture.calls.borrowed import host_bytes
+from gpudebug.capture.calls.callees import kind_of_type
+from gpudebug.capture.calls.codes import Kind
+from gpudebug.capture.calls.device import Cuda
+from gpudebug.capture.calls.literals import SIMPLE_TYPES, NotCode, describe
+from gpudebug.capture.calls.memory import holds_only_bytes, is_device_array
+from gpudebug.capture.calls.names import is_importable_in_replay
+from gpudebug.store.calls.digests import checksum_of
+
+# Looking inside objects is slow, so it gets a second of CPU time and then a quarter of the cell's.
+FREE_NS = 10**9
+SHARE_OF_TIME = 0.25
+MOST_OBJECTS = 50_000
+MOST_ITEMS = 2_000_000  # in an array of objects or strings
+TOO_LARGE = "an object that is too large to look through"
+
+_CONTAINERS = (tuple, list, dict, set, frozenset, collections.deque, SimpleNamespace)
+_BOUND_CODE = (functools.partial, MethodType)
+
+
+@dataclass
+class Holdings:
+    """What an object refers to."""
+
+    arrays: list[Any] = field(default_factory=list)
+    has_scalars: bool = False
+    obstacle: str = ""  # something in it that no replay can have
+
+    @property
+    def has_numbers(self) -> bool:
+        return self.has_scalars or bool(self.arrays)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays)
+
+
+class Contents(NamedTuple):
+    """A fingerprint of an object, with one of its own for each array or traced object inside."""
+
+    rest: int
+    parts: tuple[object, ...]
+
+
+class Holders:
+    """Finds the arrays in objects and takes fingerprints of them, within a share of the time."""
+
+    def __init__(self, cuda: Cuda) -> None:
+        self._cuda = cuda
+        self._kinds: dict[type, Kind] = {}
+        self._started_ns = time.monotonic_ns()
+        self._ns_left: float = FREE_NS
+        self._is_timing = False
+
+    def kind(self, value: Any) -> Kind:
+        if type(value) not in self._kinds:
+            self._kinds[type(value)] = kind_of_type(type(value))
+        return self._kinds[type(value)]
+
+    def has_time(self) -> bool:
+        return self._ns_left + (time.monotonic_ns() - self._started_ns) * SHARE_OF_TIME > 0
+
+    def allow_everything(self) -> None:
+        self._ns_left = float("inf")
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        was_timing, self._is_timing, start = self._is_timing, True, time.thread_time_ns()
+        try:
+            yield
+        finally:
+            self._is_timing = was_timing
+            if not was_timing:
+                self._ns_left -= time.thread_time_ns() - start
+
+    def holdings(self, value: Any, skipped: Collection[int] = ()) -> Holdings:
+        """Follows references, which runs no code of the objects. `skipped` are ids to stop at."""
+        found, waiting, seen = Holdings(), [value], {}
+        while waiting:
+            item = waiting.pop()
+            if id(item) in seen or id(item) in skipped:
+                continue
+            seen[id(item)] = item
+            if len(seen) > MOST_OBJECTS:
+                found.obstacle = TOO_LARGE
+                break
+            waiting += [x for x in self._referents(item, found) if type(x) not in SIMPLE_TYPES]
+        return found
+
+    def _referents(self, item: Any, found: Holdings) -> list[Any]:
+        kind = type(item)
+        if issubclass(kind, np.generic | np.dtype | ModuleType):
+            found.has_scalars |= issubclass(kind, np.generic)
+            return []
+        is_code = issubclass(kind, type | FunctionType)
+        if not is_importable_in_replay(item if is_code else kind):
+            found.obstacle = found.obstacle or describe(item)
+        if issubclass(kind, np.ndarray) or (self.kind(item) is Kind.LIBRARY and is_device_array(item)):
+            found.arrays.append(item)
+            if not holds_only_bytes(item.dtype) and item.size > MOST_ITEMS:
+                found.obstacle = TOO_LARGE
+            elif item.dtype.kind == "O":
+                return list(np.asarray(item).flat)
+            return []
+        is_open = self.kind(item) in (Kind.USER, Kind.LIBRARY, Kind.INSTALLED)
+        if not is_code and (is_open or issubclass(kind, _CONTAINERS + _BOUND_CODE)):
+            return gc.get_referents(item)
+        return []
+
+    def contents(self, value: Any) -> tuple[Contents | None, list[Any]]:
+        """The fingerprint, if it can be had, and the objects that its `parts` are of."""
+        with self.timed():
+            try:
+                return self._contents(value, ())
+            except Exception:  # whatever a library raises to refuse being pickled
+                return None, []
+
+    def _contents(self, value: Any, outer: tuple[int, ...]) -> tuple[Contents, list[Any]]:
+        inner: list[Any] = []
+        parts: list[object] = []
+
+        def look(item: Any) -> Any:
+            if is_device_array(item):
+                return item.shape
+            if type(item) is np.ndarray and holds_only_bytes(item.dtype):
+                digest = xxh3_64()
+                collections.deque(map(digest.update, host_bytes(item)), 0)
+                inner.append(item)
+                parts.append(digest.intdigest())
+                return item.shape, item.dtype.str
+            if item is value or isinstance(item, np.generic) or not _taps.find(item):
+                return _vetted(item)
+            if id(item) not in outer:
+                inner.append(item)
+                parts.append(self._contents(item, (*outer, id(value)))[0])
+            return None
+
+        return Contents(checksum_of(value, look), tuple(parts)), inner
+
+    def checksum(self, value: Any) -> int | None:
+        """What `checksum_of` will give in a replay, or None if the object cannot be compared."""
+
+        def look(item: Any) -> Any:
+            if is_device_array(item):
+                return self._cuda.to_host(item)
+            if isinstance(item, np.ndarray) and holds_only_bytes(item.dtype):
+                collections.deque(host_bytes(item), 0)  # raises if its memory is gone
+            return _vetted(item)
+
+        try:
+            return checksum_of(value, look)
+        except Exception:
+            return None
+
+
+def _vetted(item: Any) -> Any:
+    """Taking an object of the user's apart would run the user's code."""
+    if not is_importable_in_replay(type(item)):
+        raise NotCode(describe(item))
+    if isinstance(item, np.ndarray) and not holds_only_bytes(item.dtype) and item.size > MOST_ITEMS:
+        raise NotCode(TOO_LARGE)
+    return item
