@@ -9,6 +9,7 @@ import numpy as np
 
 from gpudebug.errors import GpudebugError
 from gpudebug.replay import documents, process
+from gpudebug.replay.coverage import INTERMEDIATE
 from gpudebug.replay.generate import generate
 from gpudebug.replay.reduce import GLOBAL_RANDOM, Goal, Slicer
 from gpudebug.replay.scenario import Scenario
@@ -28,8 +29,6 @@ from gpudebug.store.calls import (
 )
 from gpudebug.store.trace import Bytes, map_file
 
-REASON = "an intermediate value"
-
 
 @dataclass(eq=False)
 class _ExtendedLog(CallLog):
@@ -48,7 +47,7 @@ def start_from(log: CallLog, goal: Goal, cut: int, sources: Sources, timeout: fl
     found = slicer.slice(goal, cut)
     if not found.saved:
         return slicer.reduced(found)
-    early = replace(log, steps=log.steps[:cut], finals=[], containers={})
+    early = replace(log, steps=log.steps[:cut], finals=[], containers={}, unchecked={})
     if GLOBAL_RANDOM not in found.saved:
         early_slicer = Slicer(early)
         early = early_slicer.reduced(early_slicer.slice(Goal(contents=found.saved)))
@@ -76,7 +75,7 @@ def start_from(log: CallLog, goal: Goal, cut: int, sources: Sources, timeout: fl
             objects[i] = replace(objects[i], layout=layout, made_by=-1)
             if first is None:
                 data, first = Saved(base + buffer["offset"], size), (i, offset)
-                restored.append(Load(i, data, size, offset=offset, snapshot=REASON))
+                restored.append(Load(i, data, size, offset=offset, snapshot=INTERMEDIATE))
             else:
                 restored.append(ArrayView(i, first[0], offset - first[1]))
     for i, (offset, nbytes) in pickled.items():
@@ -84,6 +83,6 @@ def start_from(log: CallLog, goal: Goal, cut: int, sources: Sources, timeout: fl
         if i == GLOBAL_RANDOM:
             restored.append(Call(-1, Target(Form.FUNCTION, "set_state", "numpy.random"), (value,)))
         else:
-            restored.append(Build(i, value, snapshot=REASON))
+            restored.append(Build(i, value, snapshot=INTERMEDIATE))
     reduced = replace(slicer.reduced(found, restored), objects=objects)
     return _ExtendedLog(**{f.name: getattr(reduced, f.name) for f in fields(CallLog)}, more=more)

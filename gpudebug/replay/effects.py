@@ -14,7 +14,7 @@ def is_generator(item: Object) -> bool:
 def may_hold_arrays(item: Object) -> bool:
     """True of iterators, flags and sparse matrices; false of generators, kernels and streams."""
     if item.layout is not None:
-        return item.type.name == "MaskedArray"
+        return item.type.name == "MaskedArray" or item.layout.dtype_name == "object"
     module = item.type.module
     return not is_generator(item) and (not is_cupy(module) or module.startswith("cupyx"))
 
@@ -52,6 +52,8 @@ class Effects:
 
         A call may change any object that it uses, other than an array or a plain kernel.
         """
+        if type(step) is Call and step.is_idle:
+            return set()
         objects, states = self._log.objects, {self.state(i) for i in written_by(step)}
         for i in used_by(step):
             item = objects[i]

@@ -11,6 +11,7 @@ from gpudebug.replay.checkpoint import start_from
 from gpudebug.replay.data_file import data_path
 from gpudebug.replay.destination import check_destination
 from gpudebug.replay.generate import generate
+from gpudebug.replay.idle import without_idle_calls
 from gpudebug.replay.on_numpy import on_numpy as convert_to_numpy
 from gpudebug.replay.program import Program
 from gpudebug.replay.reduce import Goal, Slicer
@@ -21,10 +22,12 @@ from gpudebug.replay.scenario import (
     error_name,
     position_of,
     sticky_error_of,
+    until_failure,
 )
 from gpudebug.replay.sources import Sources
+from gpudebug.replay.survey import survey
 from gpudebug.replay.text import one_line
-from gpudebug.replay.verify import DIFFERS, Verdict, describe_call
+from gpudebug.replay.verify import DIFFERS, Verdict, describe_call, some_of
 from gpudebug.replay.verify import verify as run_and_compare
 from gpudebug.store.calls import has_calls, read_calls
 from gpudebug.store.trace import Trace
@@ -75,23 +78,24 @@ def export_replay(
             "%%gpudebug, record(api=True) and `gpudebug run --api`."
         )
     whole = replace(as_recorded(trace), synchronize=synchronize)
-    exporter = _Exporter(trace, path, on_numpy, timeout)
+    whole = without_idle_calls(whole, {str(reduce), str(start_at)})
+    exporter = _Exporter(trace, whole, path, on_numpy, timeout)
     if (reduce is None or reduce is False) and start_at is None:
-        return exporter.write(_until_failure(whole), verify)
-    return exporter.write_reduced(whole, None if reduce is False else reduce, start_at)
-
-
-def _until_failure(whole: Scenario) -> Scenario:
-    return replace(whole, log=ending_at(whole.log, whole.failure)) if whole.failure else whole
+        return exporter.write(until_failure(whole), verify)
+    return exporter.write_reduced(None if reduce is False else reduce, start_at)
 
 
 class _Exporter:
     """Writes one export, and may write it again with more calls until it reproduces."""
 
-    def __init__(self, trace: Trace, path: Path, on_numpy: bool, timeout: float) -> None:
+    def __init__(
+        self, trace: Trace, whole: Scenario, path: Path, on_numpy: bool, timeout: float
+    ) -> None:
+        self._whole = whole
         self._trace, self._path, self._on_numpy, self._timeout = trace, path, on_numpy, timeout
         self._sources = Sources(trace)
         self._log = read_calls(trace)
+        self._met_differences = False  # in the latest run
 
     def write(self, scenario: Scenario, verify: bool = True) -> ReplayExport:
         recorded = len(self._log.calls)
@@ -109,31 +113,54 @@ class _Exporter:
         summary = [f"Wrote {self._path} ({count}) and {document.data_path} ({size}).", *remarks]
         verdict = None
         if verify:
-            verdict = run_and_compare(scenario, program, document, self._sources, self._timeout)
-            summary.append(
-                f"{'Verified' if verdict.reproduced else 'Not verified'}. {verdict.text}"
+            verdict, self._met_differences = run_and_compare(
+                scenario, program, document, self._sources, self._timeout
             )
+            summary.append(f"{verdict.headline}. {verdict.text}")
         text = "\n".join(one_line(line, 2000) for line in summary)
         snapshots = program.snapshots.total()
         return ReplayExport(self._path, document.data_path, calls, snapshots, verdict, text)
 
-    def write_reduced(
+    def write_reduced(self, choice: targets.Choice | None, start_at: int | None) -> ReplayExport:
+        """The recorded writes are tried first, if a mistake in them would be sure to show."""
+        whole = self._whole
+        scenario, goal = self._aim(whole, choice, start_at)
+        if sticky_error_of(scenario.failure):
+            return self._write_cuda_fault(scenario, goal, choice, start_at)
+        lacking, first = scenario.unrecorded_targets, None
+        if start_at is None and not lacking:
+            first = self.write(self._sliced(scenario, goal, start_at))
+            is_right = not self._met_differences and not _differs(first)
+            if is_right or first.calls == sum(not call.skipped for call in whole.log.calls):
+                return first
+        end = len(scenario.log.steps)
+        found = survey(whole, lacking, end, self._sources, self._on_numpy, self._timeout)
+        if found.writes or first is None:
+            scenario, goal = self._aim(found.applied_to(whole), choice, start_at)
+            if not set(lacking).issuperset(scenario.unrecorded_targets):
+                lacking = scenario.unrecorded_targets  # the writes have shown more of them
+                found = survey(whole, lacking, end, self._sources, self._on_numpy, self._timeout)
+            scenario = targets.with_checksums(scenario, found.checksums)
+            first = self.write(self._sliced(scenario, goal, start_at))
+        return self._widened(scenario, goal, start_at, first)
+
+    def _aim(
         self, whole: Scenario, choice: targets.Choice | None, start_at: int | None
+    ) -> tuple[Scenario, Goal]:
+        if choice is not None:
+            return targets.aim(whole, choice, self._trace)
+        scenario = until_failure(whole)
+        return scenario, Goal(calls={x.id for x in scenario.log.calls if x.id >= (start_at or 0)})
+
+    def _write_cuda_fault(
+        self, scenario: Scenario, goal: Goal, choice: targets.Choice | None, start_at: int | None
     ) -> ReplayExport:
-        if choice is None:
-            scenario = _until_failure(whole)
-            later = {call.id for call in scenario.log.calls if call.id >= (start_at or 0)}
-            goal = Goal(calls=later)
-        else:
-            scenario, goal = targets.aim(whole, choice, self._trace)
-        if choice is not None and scenario.synchronize and sticky_error_of(scenario.failure):
+        if choice is not None and scenario.synchronize:
             full = self.write(scenario)
             if full.verdict is None or not full.verdict.reproduced:
                 return _not_reduced(full)
             scenario, goal = self._pinned(scenario, goal, full.verdict)
         first = self.write(self._sliced(scenario, goal, start_at))
-        if first.verdict is None or first.verdict.status != DIFFERS or scenario.failure is None:
-            return first
         return self._widened(scenario, goal, start_at, first)
 
     def _pinned(self, scenario: Scenario, goal: Goal, verdict: Verdict) -> tuple[Scenario, Goal]:
@@ -164,7 +191,7 @@ class _Exporter:
             wider = replace(goal, calls={*goal.calls, *ids[-last:]})
             return self.write(self._sliced(noted, wider, start_at))
 
-        if first.calls >= len(ids):
+        if not _differs(first) or scenario.failure is None or first.calls >= len(ids):
             return first
         if not _reproduced(full := attempt(len(ids), scenario)):
             if sticky_error_of(scenario.failure):  # the slice may lack the kernel
@@ -184,9 +211,14 @@ class _Exporter:
         log = scenario.log
         if start_at is None:
             slicer = Slicer(log)
-            return replace(scenario, log=slicer.reduced(slicer.slice(goal)))
-        cut = position_of(log, targets.find_call(log, start_at))
-        return replace(scenario, log=start_from(log, goal, cut, self._sources, self._timeout))
+            sliced = slicer.reduced(slicer.slice(goal))
+        else:
+            cut = position_of(log, targets.find_call(log, start_at))
+            sliced = start_from(log, goal, cut, self._sources, self._timeout)
+        wanted = scenario.targets.values()
+        if gaps := {k: v for k, v in (log.unchecked or {}).items() if k in wanted or not wanted}:
+            sliced.unchecked = (sliced.unchecked or {}) | gaps
+        return replace(scenario, log=sliced)
 
     def _origin(self, count: str) -> list[str]:
         meta = self._trace.meta
@@ -210,20 +242,22 @@ class _Exporter:
             remarks.append(
                 f"{format_count(total, 'value is a snapshot', 'values are snapshots')}: {reasons}."
             )
+        if program.left_out:
+            remarks.append(f"Left out: {some_of(program.left_out)}.")
         if log.stopped:
             remarks.append(
                 f"Tracing stopped early, so the replay does too: {log.stopped.rstrip('.')}."
             )
-        error = self._trace.meta.get("error")
+        error, is_whole = self._trace.meta.get("error"), log is self._whole.log
         if failure is not None:
             how = (
                 f"raised {error_name(failure.raised)}" if failure.raised else "the process died in"
             )
             last = describe_call(failure, log, self._sources)
             remarks.append(f"It ends with {last}, which {how}.")
-        elif self._trace.meta.get("status") == "unfinished" and log is self._log:
+        elif self._trace.meta.get("status") == "unfinished" and is_whole:
             remarks.append("The original's process died, but not in a replayed call.")
-        elif error and log is self._log:
+        elif error and is_whole:
             remarks.append(
                 f"The original ended with {error.get('type')}, which no replayed call raised."
             )
@@ -237,3 +271,7 @@ def _not_reduced(full: ReplayExport) -> ReplayExport:
 
 def _reproduced(result: ReplayExport) -> bool:
     return result.verdict is not None and result.verdict.reproduced
+
+
+def _differs(result: ReplayExport) -> bool:
+    return result.verdict is not None and result.verdict.status == DIFFERS

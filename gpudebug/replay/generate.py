@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import replace
 
 from gpudebug.replay import steps
+from gpudebug.replay.coverage import as_snapshot, coverage, describe_snapshot
 from gpudebug.replay.data_file import DataFile
-from gpudebug.replay.effects import never_written
 from gpudebug.replay.literals import Code, Literals, is_plain
 from gpudebug.replay.names import RESERVED, Names
 from gpudebug.replay.program import Line, Program
@@ -27,7 +27,6 @@ from gpudebug.store.calls import (
     Ref,
     Release,
     Site,
-    Step,
     refs,
 )
 from gpudebug.store.calls.digests import FINAL_SAMPLE
@@ -35,16 +34,24 @@ from gpudebug.store.calls.digests import FINAL_SAMPLE
 MAX_DEPTH = 16  # Python refuses blocks nested more than 20 deep
 
 
-def generate(scenario: Scenario, sources: Sources, *, line_per_call: bool = False) -> Program:
+def generate(
+    scenario: Scenario,
+    sources: Sources,
+    *,
+    line_per_call: bool = False,
+    with_operands: bool = False,
+) -> Program:
     """`line_per_call` gives a line even to the call that leaves a `with` block."""
-    return _Generator(scenario, sources, line_per_call).run()
+    return _Generator(scenario, sources, line_per_call, with_operands).run()
 
 
 class _Generator:
     """Goes through the steps once, and groups their code under the source lines that ran them."""
 
-    def __init__(self, scenario: Scenario, sources: Sources, line_per_call: bool) -> None:
-        self._line_per_call = line_per_call
+    def __init__(
+        self, scenario: Scenario, sources: Sources, line_per_call: bool, with_operands: bool
+    ) -> None:
+        self._line_per_call, self._with_operands = line_per_call, with_operands
         self._scenario, self._log, self._sources = scenario, scenario.log, sources
         self._names, self._data = Names(self._log), DataFile(self._log)
         self._code = Literals(self._names, self._data)
@@ -55,6 +62,7 @@ class _Generator:
         self._site: Site | None = None
         self._dead: list[str] = []
         self._snapshots: Counter[str] = Counter()
+        self._left_out: dict[str, None] = {}
         self._capturing_graph = False
 
     def run(self) -> Program:
@@ -68,7 +76,7 @@ class _Generator:
                 self._site = None  # the statement is over, so a loop quotes it again
             else:
                 self._flush_dead()
-                if position > next_call and not (after_skipped and _snapshot_reason(step)):
+                if position > next_call and not (after_skipped and as_snapshot(step)):
                     next_call = self._start_statement(position)
                 if isinstance(step, Call):
                     if step is failure and ends_in_failure:
@@ -121,10 +129,14 @@ class _Generator:
 
     def _bring_in(self, step: Load | ArrayView | Fill | Build | Overwrite) -> None:
         first, *rest = self._statements.data(step)
-        reason = one_line(_snapshot_reason(step))
-        if reason:
-            self._snapshots[reason] += 1
-        self._add(first, remark=reason and f"snapshot: {reason}")
+        remark = ""
+        if snapshot := as_snapshot(step):
+            self._snapshots[one_line(snapshot.snapshot)] += 1
+            described = describe_snapshot(snapshot, self._sources)
+            remark = f"snapshot: {described}"
+            if snapshot.origins:
+                self._left_out[described] = None
+        self._add(first, remark=remark)
         self._add_all(rest)
 
     def _call(self, call: Call, position: int) -> None:
@@ -183,13 +195,22 @@ class _Generator:
         if contexts:
             self._add(f"with {', '.join(contexts)}:")
         new = list(steps.defined_by(call, self._log))
+        operands = self._operands(call) if self._with_operands else ()
         first, *rest = self._statements.call(seeded, new)
         line = self._add(first, call, remark, deeper=bool(contexts))
+        line.operands = operands
         for code in rest:
             line = self._add(code, call, deeper=bool(contexts))
         if call.outputs:
             new += [i for i, _ in call.outputs if i not in new and i in self._names]
         line.results = tuple((i, self._names[i]) for i in new)
+
+    def _operands(self, call: Call) -> tuple[tuple[int, str], ...]:
+        """Operators and indexing write only where the recording says that they do."""
+        if call.target.form not in (Form.FUNCTION, Form.METHOD):
+            return ()
+        used = (i for i in dict.fromkeys(steps.used_by(call)) if i not in call.writes)
+        return tuple((i, self._names[i]) for i in used if self._log.objects[i].scalar is None)
 
     def _synchronize(self, call: Call) -> None:
         if steps.is_method(call, "begin_capture", "end_capture"):
@@ -210,20 +231,10 @@ class _Generator:
         return bindings
 
     def _finish(self, bindings: list[str]) -> Program:
-        checks, checked, notes = [], [], []
-        unwritten, seen = never_written(self._log), set()
-        for final in self._log.finals:
-            if final.layout is None or final.object in seen or final.object not in self._names:
-                continue
-            seen.add(final.object)
-            label = one_line(final.name or self._names[final.object], 80)
-            if final.object in unwritten:
-                notes.append(f"# {label} is not checked: nothing wrote to its memory")
-            elif final.crc32 is None:
-                notes.append(f"# {label} is not checked: its contents were not recorded")
-            else:
-                checks.append(self._comparison(label, final))
-                checked.append(final.object)
+        found = coverage(self._scenario, self._names.alive, self._sources)
+        reasons = dict.fromkeys(found.unwritten, "nothing wrote to its memory") | found.unchecked
+        notes = [f"# {label} is not checked: {reason}" for label, reason in reasons.items()]
+        checks = [self._comparison(label, final) for label, final in found.compared.items()]
         if arrays := self._scenario.nonfinite:
             label = self._names[arrays[0]]
             checks.append(self._code.helper("expect_nonfinite", label, *map(Ref, arrays)))
@@ -241,12 +252,24 @@ class _Generator:
             ending,
             self._data,
             self._snapshots,
-            checked,
+            list(self._left_out),
+            [final.object for final in found.compared.values()],
+            found.unchecked,
             self._names.alive,
         )
 
     def _comparison(self, label: str, final: Final) -> str:
-        assert final.layout is not None and final.crc32 is not None
+        """Its bytes, if the recording has their checksum, and then whatever else it holds."""
+        checks = []
+        if final.layout is not None and final.crc32 is not None:
+            checks.append(self._array_comparison(label, final))
+        if final.checksum is not None and self._scenario.exact:
+            checksum = Code(f"{final.checksum:#010x}")
+            checks.append(self._code.helper("compare_object", label, Ref(final.object), checksum))
+        return " or ".join(checks)
+
+    def _array_comparison(self, label: str, final: Final) -> str:
+        assert final.layout is not None
         shape, dtype, sample = final.layout.shape, final.layout.dtype, None
         if final.sample is not None:
             count = min(math.prod(shape), FINAL_SAMPLE)
@@ -257,10 +280,6 @@ class _Generator:
         return self._code.helper(
             "compare", label, array, shape, dtype_code, checksum, sample, exact=exact
         )
-
-
-def _snapshot_reason(step: Step) -> str:
-    return step.snapshot if isinstance(step, Load | Build | Overwrite) else ""
 
 
 def _same_statement(site: Site, other: Site | None) -> bool:

@@ -5,8 +5,10 @@ import functools
 import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
+from types import ModuleType
 
 from gpudebug.replay import runtime
+from gpudebug.store.calls import digests
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,11 @@ class _Definition:
 
 @functools.cache
 def _definitions() -> dict[str, _Definition]:
-    text = inspect.getsource(runtime)
+    return _definitions_in(runtime) | _definitions_in(digests)  # which replace their imports
+
+
+def _definitions_in(module: ModuleType) -> dict[str, _Definition]:
+    text = inspect.getsource(module)
     lines, found = text.splitlines(), {}
     for node in ast.parse(text).body:
         if isinstance(node, ast.Import | ast.ImportFrom):

@@ -35,6 +35,13 @@ class Outcome:
     first_different_kernel: int | None = None  # it may merely leave some memory unwritten
     checked_calls: int = 0
     differences: list[str] = field(default_factory=list)  # per final check; "" where it passed
+    # For lines with `operands`: each call that changed some, and the checksums of `summed_call`'s.
+    writes: list[tuple[int, list[int]]] = field(default_factory=list)
+    checksums: list[tuple[int, int]] = field(default_factory=list)
+
+    @property
+    def has_differences(self) -> bool:
+        return self.first_different is not None or any(self.differences)
 
 
 def run(
@@ -43,9 +50,11 @@ def run(
     folder: Path,
     timeout: float,
     save: dict[int, str] | None = None,
+    summed_call: int | None = None,
 ) -> Outcome:
     """`folder` is for scratch files. `save` names variables for `runner.save_values`."""
     objects, values = _expectations(scenario, document.cells)
+    lines = (line for cell in document.cells for line in cell.lines)
     plan = {
         "path": str(document.path.resolve()),
         "positions": [cell.position for cell in document.cells],
@@ -56,6 +65,8 @@ def run(
         "failure": scenario.failure and scenario.failure.id,
         "digests": digests.__file__,
         "save": save,
+        "operands": {x.call.id: x.operands for x in lines if x.call and x.operands},
+        "summed_call": summed_call,
     }
     (folder / "plan.pickle").write_bytes(pickle.dumps(plan))
     (folder / "progress").write_bytes(struct.pack("<q", runner.NO_CALL))
@@ -83,11 +94,11 @@ def launch(folder: Path, working_folder: Path, timeout: float) -> int | None:
             return None
 
 
-def _watched_lines(cell: Cell) -> dict[int, tuple[int, bool]]:
+def _watched_lines(cell: Cell) -> dict[int, tuple[int, bool, bool]]:
     watched, lineno = {}, 1
     for line in cell.lines:
         if line.call is not None and line.call.id >= 0:
-            watched[lineno] = (line.call.id, line.results is not None)
+            watched[lineno] = (line.call.id, line.results is not None, bool(line.operands))
         lineno += 1 + line.code.count("\n")
     return watched
 

@@ -18,6 +18,7 @@ class Line:
     # On the line after which a call is complete: each object that it made, or whose contents
     # after it were saved, with the variable that holds it.
     results: tuple[tuple[int, str], ...] | None = None
+    operands: tuple[tuple[int, str], ...] = ()  # likewise, those that it may write to unrecorded
 
     @property
     def text(self) -> str:
@@ -34,5 +35,7 @@ class Program:
     ending: list[Line]  # checks the results
     data: DataFile
     snapshots: Counter[str]  # reason -> how many values
-    checked: list[int]  # the arrays that the ending compares, in its order
+    left_out: list[str]  # the calls that snapshots stand for, each with its line
+    checked: list[int]  # the objects that the ending compares, in its order
+    unchecked: dict[str, str]  # final values that it cannot vouch for, each with the reason
     variables: dict[int, str]  # object -> name, for those alive at the end

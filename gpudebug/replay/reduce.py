@@ -157,4 +157,4 @@ def _signature(step: Step) -> object:
 def _restorable(item: Object) -> bool:
     if item.layout is None:
         return is_generator(item) and not is_cupy(item.type.module)
-    return not may_hold_arrays(item) and item.layout.dtype_name != "object"
+    return not may_hold_arrays(item)

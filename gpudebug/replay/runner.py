@@ -32,8 +32,11 @@ class Watcher:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.plan = pickle.loads((folder / "plan.pickle").read_bytes())
-        self.digest: Callable[[Any], int] = runpy.run_path(self.plan["digests"])["quick_digest"]
-        self.outcome: dict[str, Any] = {"differences": [], "checked_calls": 0}
+        digests = runpy.run_path(self.plan["digests"])
+        self.digest: Callable[[Any], int] = digests["quick_digest"]
+        self.checksum_of: Callable[[Any], int] = digests["checksum_of"]
+        self.outcome: dict[str, Any] = {"differences": [], "checked_calls": 0, "writes": []}
+        self.lent: list[tuple[int, Any, int | None]] = []  # to the running call, with checksums
         with (folder / "progress").open("r+b") as file:
             self.progress = mmap.mmap(file.fileno(), 8)
         self.namespace = {"__name__": "__main__", "__file__": self.plan["path"], "__watcher": self}
@@ -47,6 +50,7 @@ class Watcher:
         except Exception as error:
             self.outcome["error"] = _describe(error)
             self.outcome["error"]["call_id"] = struct.unpack("<q", self.progress)[0]
+        self._note_writes()
         self._save()
         if self.outcome.get("error", {}).get("call_id") == self.plan["failure"]:
             self._end(ending)
@@ -54,7 +58,27 @@ class Watcher:
         self._save()
 
     def begin(self, call_id: int) -> None:
+        self._note_writes()
+        if call_id == self.plan["failure"]:
+            self._save()  # the process may die in it
         struct.pack_into("<q", self.progress, 0, call_id)
+
+    def lend(self, call_id: int) -> None:
+        operands = ((i, self.namespace[name]) for i, name in self.plan["operands"][call_id])
+        self.lent = [(i, value, self._checksum(value)) for i, value in operands]
+        if call_id == self.plan["summed_call"]:
+            self.outcome["checksums"] = [(i, x) for i, _, x in self.lent if x is not None]
+
+    def _note_writes(self) -> None:
+        lent, self.lent = self.lent, []
+        if changed := [i for i, value, before in lent if self._checksum(value) != before]:
+            self.outcome["writes"].append((struct.unpack("<q", self.progress)[0], changed))
+
+    def _checksum(self, value: Any) -> int | None:
+        try:
+            return self.checksum_of(value)
+        except Exception:  # reducing takes any use of such an object for a write
+            return None
 
     def returned(self, call_id: int, value: Any) -> None:
         self._judge(call_id, _plain(value) == _plain(self.plan["values"][call_id]))
@@ -111,11 +135,10 @@ class Watcher:
     def _watching(self, body: list[ast.stmt], watched: dict[int, Any]) -> list[ast.stmt]:
         statements: list[ast.stmt] = []
         for statement in body:
-            call_id, completes = watched.get(statement.lineno, (NO_CALL, False))
-            statements += [
-                ast.Expr(_hook(statement, "begin", call_id), **_at(statement)),
-                statement,
-            ]
+            call_id, completes, lends = watched.get(statement.lineno, (NO_CALL, False, False))
+            for method in ("begin", "lend") if lends else ("begin",):
+                statements.append(ast.Expr(_hook(statement, method, call_id), **_at(statement)))
+            statements.append(statement)
             if isinstance(statement, ast.With):
                 statement.body = self._watching(statement.body, watched)
             elif completes and call_id in self.plan["objects"]:

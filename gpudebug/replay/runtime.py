@@ -1,6 +1,7 @@
 """The helpers of exported code. A replay gets a copy of those that it uses, and nothing else.
 
 They may rely on NumPy and the standard library only, and on CuPy once they meet a device array.
+What they import from `digests` is copied as well.
 """
 
 import io
@@ -15,6 +16,8 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+
+from gpudebug.store.calls.digests import checksum_of
 
 DATA_FILE = Path()  # a replay sets it with `find_data`
 
@@ -158,6 +161,11 @@ def compare(
     first = same.argmin()
     index = ", ".join(map(str, np.unravel_index(first * step, shape)))
     return f"{name}[{index or '()'}] is {values[first]!s}, not {sample[first]!s}"
+
+
+def compare_object(name: str, value: Any, checksum: int) -> str:
+    """For a mask, an array of objects, a sparse matrix or anything else that holds numbers."""
+    return "" if checksum_of(value) == checksum else f"{name} has other contents"
 
 
 def expect_nonfinite(name: str, *arrays: Any) -> str:

@@ -1,10 +1,10 @@
 """What one export replays, and how it is meant to end."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gpudebug.cuda_errors import Sticky, sticky_in
-from gpudebug.replay.effects import Effects
+from gpudebug.replay.effects import Effects, may_hold_arrays
 from gpudebug.replay.steps import defined_by, used_by
 from gpudebug.store.calls import (
     Call,
@@ -29,9 +29,18 @@ class Scenario:
     log: CallLog
     failure: Call | None = None  # the call that raised the cell's error, or that it died in
     nonfinite: tuple[int, ...] = ()  # objects of which one must end up with a NaN or inf
+    # What a reduced replay is for: each object, with the name by which the user knows it.
+    targets: dict[int, str] = field(default_factory=dict)
     exact: bool = True  # False: another library computes, so rounding may differ
     synchronize: bool = False
     notes: tuple[str, ...] = ()  # sentences for the header and the summary
+
+    @property
+    def unrecorded_targets(self) -> list[int]:
+        """The targets that the log has nothing to compare with in full."""
+        known = {final.object for final in self.log.finals}
+        items = (self.log.objects[i] for i in self.targets if i not in known)
+        return [x.id for x in items if x.scalar is None and (x.layout or may_hold_arrays(x))]
 
     def noting(self, note: str) -> "Scenario":
         return replace(self, notes=(*self.notes, note))
@@ -98,6 +107,10 @@ def ending_at(log: CallLog, last: Step) -> CallLog:
     return cut_short(log, position_of(log, last) + 1)
 
 
+def until_failure(whole: Scenario) -> Scenario:
+    return replace(whole, log=ending_at(whole.log, whole.failure)) if whole.failure else whole
+
+
 def cut_short(log: CallLog, length: int) -> CallLog:
     """The log's first steps, with the final values that the later steps do not change."""
     stale: set[int] = set()
@@ -113,4 +126,6 @@ def keeping(log: CallLog, kept: list[Step], stale: set[int]) -> CallLog:
     made = {i for step in kept for i in defined_by(step, log)} - stale
     finals = [final for final in log.finals if final.object in made]
     containers = {name: v for name, v in log.containers.items() if made.issuperset(refs(v))}
-    return replace(log, steps=kept, finals=finals, containers=containers)
+    names = {final.name for final in finals}
+    unchecked = log.unchecked and {k: v for k, v in log.unchecked.items() if k in names}
+    return replace(log, steps=kept, finals=finals, containers=containers, unchecked=unchecked)

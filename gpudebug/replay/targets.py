@@ -4,10 +4,11 @@ import difflib
 from dataclasses import replace
 
 from gpudebug.errors import UsageError
+from gpudebug.replay.effects import changes_form
 from gpudebug.replay.reduce import Goal
 from gpudebug.replay.scenario import Scenario, cut_short, ending_at, error_name, position_of
 from gpudebug.replay.steps import defined_by, used_by
-from gpudebug.store.calls import Bind, Call, CallLog, Release, refs
+from gpudebug.store.calls import Bind, Call, CallLog, Final, Release, refs
 from gpudebug.store.trace import Trace
 
 Choice = bool | int | str
@@ -53,11 +54,14 @@ def _at_call(whole: Scenario, call: Call) -> tuple[Scenario, Goal]:
     if call.raised or call is whole.failure:
         return at_failure(replace(whole, failure=call))
     steps = whole.log.steps
-    end = position_of(whole.log, call) + 1
+    start = end = position_of(whole.log, call) + 1
     while end < len(steps) and type(steps[end]) is Bind:
         end += 1
     log = cut_short(whole.log, end)
-    return replace(whole, log=log, failure=None), Goal(calls={call.id})
+    bound = {step.object: step.name for step in steps[start:end] if type(step) is Bind}
+    made = dict.fromkeys((*defined_by(call, log), *call.writes), f"the result of call {call.id}")
+    names = {i: bound.get(i, name) for i, name in made.items()}
+    return replace(whole, log=log, failure=None, targets=names), Goal({call.id}, names)
 
 
 def _at_first_nonfinite(whole: Scenario, trace: Trace) -> tuple[Scenario, Goal]:
@@ -84,7 +88,8 @@ def _at_variable(whole: Scenario, name: str) -> tuple[Scenario, Goal]:
     log = whole.log
     wanted = [final.object for final in log.finals if final.name == name]
     wanted += refs(log.containers.get(name))
-    end = len(log.steps)
+    wanted += [x.object for x in log.finals if x.name.startswith((f"{name}[", f"{name}."))]
+    end, release = len(log.steps), None
     if not wanted:
         binds = [step for step in log.steps if type(step) is Bind]
         wanted = [bind.object for bind in binds if bind.name == name][-1:]
@@ -93,6 +98,28 @@ def _at_variable(whole: Scenario, name: str) -> tuple[Scenario, Goal]:
             close = difflib.get_close_matches(name, known, n=1)
             hint = f" Did you mean {close[0]!r}?" if close else ""
             raise UsageError(f"The traced code bound no array to {name!r}.{hint}")
-        end = next((i for i, step in enumerate(log.steps) if step == Release(wanted[0])), end)
+        ends = (
+            (i, x) for i, x in enumerate(log.steps) if type(x) is Release and x.object in wanted
+        )
+        end, release = next(ends, (end, None))
     log = cut_short(log, end)
-    return replace(whole, log=log, failure=None), Goal(contents=wanted)
+    if release and release.crc32 is not None and not any(map(changes_form, log.steps)):
+        last = Final(name, release.object, log.objects[release.object].layout, release.crc32)
+        log.finals.append(last)
+    if reason := (whole.log.unchecked or {}).get(name):
+        log.unchecked = {**(log.unchecked or {}), name: reason}
+    aimed = replace(whole, log=log, failure=None, targets=dict.fromkeys(wanted, name))
+    return aimed, Goal(contents=wanted)
+
+
+def with_checksums(scenario: Scenario, checksums: dict[int, int]) -> Scenario:
+    """Has the replay check its targets against these, which a run of all the calls gave."""
+    summed = (i for i in scenario.unrecorded_targets if i in checksums)
+    finals = [Final(scenario.targets[i], i, checksum=checksums[i]) for i in summed]
+    if not finals:
+        return scenario
+    log = replace(scenario.log, finals=[*scenario.log.finals, *finals])
+    return replace(scenario, log=log).noting(
+        f"The recording has only samples of {finals[0].name}, so it is compared in full with its "
+        "value in a run of all the calls, which agreed with the recording."
+    )

@@ -18,36 +18,42 @@ from gpudebug.replay.text import one_line
 from gpudebug.store.calls import Call, CallLog
 from gpudebug.units import format_count
 
-SAME_RESULTS, SAME_FAILURE, DIFFERS, UNDECIDED = (
-    "same results",
-    "same failure",
-    "differs",
-    "undecided",
-)
+SAME_RESULTS, SAME_IN_PART, SAME_FAILURE = "same results", "same in part", "same failure"
+DIFFERS, UNDECIDED = "differs", "undecided"
+MOST_NAMED = 5
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`status` is "same results", "same failure", "differs" or "undecided".
+    """`status` is "same results", "same in part", "same failure", "differs" or "undecided".
 
-    `call_id` is the call that failed or the first that differs, where that is known.
+    `call_id` is the call that failed or the first that differs, where that is known. `unchecked`
+    names the values that keep the status from being "same results".
     """
 
     status: str
     text: str
     call_id: int | None = None
+    unchecked: tuple[str, ...] = ()
 
     @property
     def reproduced(self) -> bool:
-        return self.status in (SAME_RESULTS, SAME_FAILURE)
+        return self.status in (SAME_RESULTS, SAME_IN_PART, SAME_FAILURE)
+
+    @property
+    def headline(self) -> str:
+        if self.status == SAME_IN_PART:
+            return "Verified in part"
+        return "Verified" if self.reproduced else "Not verified"
 
 
 def verify(
     scenario: Scenario, program: Program, document: Document, sources: Sources, timeout: float
-) -> Verdict:
+) -> tuple[Verdict, bool]:
+    """Also says whether any value differed, which the verdict on a failure does not."""
     with tempfile.TemporaryDirectory(prefix="gpudebug-verify-") as folder:
         outcome = process.run(scenario, document, Path(folder), timeout)
-    return Judge(scenario, program, sources, outcome).verdict(timeout)
+    return Judge(scenario, program, sources, outcome).verdict(timeout), outcome.has_differences
 
 
 class Judge:
@@ -138,18 +144,27 @@ class Judge:
         if differences := self._differences():
             pairs = zip(self._program.checked, outcome.differences, strict=False)
             return self._blame([object_id for object_id, text in pairs if text], differences)
-        arrays, calls = len(self._program.checked), outcome.checked_calls
+        objects = [self._scenario.log.objects[i] for i in self._program.checked]
+        arrays = sum(item.layout is not None for item in objects)
         counts = [format_count(arrays, "final array")] if arrays else []
-        if calls:
-            counts.append(f"the results of {format_count(calls, 'call')}")
+        if arrays < len(objects):
+            counts.append(format_count(len(objects) - arrays, "final object"))
+        if calls := outcome.checked_calls:
+            counts.append(f"samples of the results of {format_count(calls, 'call')}")
         if self._scenario.nonfinite:
             counts.append("the NaN or inf")
+        unchecked = tuple(self._program.unchecked)
+        gaps = some_of([f"{name}, as {why}" for name, why in self._program.unchecked.items()])
+        gaps = gaps and f" Not checked: {gaps}."
         if not counts:
-            return Verdict(
-                UNDECIDED, "The replay runs, but the recording has no results to compare."
-            )
-        how = "" if self._scenario.exact else ", by samples and within rounding"
-        return Verdict(SAME_RESULTS, f"The same results: compared {', '.join(counts)}{how}.")
+            text = f"The replay runs, but the recording has no results to compare.{gaps}"
+            return Verdict(UNDECIDED, text, unchecked=unchecked)
+        compared = ", ".join(counts)
+        compared += "" if self._scenario.exact else ", by samples and within rounding"
+        if unchecked:
+            text = f"No difference in what was compared: {compared}.{gaps}"
+            return Verdict(SAME_IN_PART, text, unchecked=unchecked)
+        return Verdict(SAME_RESULTS, f"The same results: compared {compared}.")
 
     def _blame(self, objects: list[int], differences: list[str]) -> Verdict:
         """Names the earliest call that last wrote one of the differing arrays.
@@ -200,6 +215,11 @@ class Judge:
 
 def describe_call(call: Call, log: CallLog, sources: Sources) -> str:
     return f"call {call.id} ({callee(call, log)}, {sources.place(call.site)})"
+
+
+def some_of(items: list[str]) -> str:
+    rest = [f"{len(items) - MOST_NAMED:,} more"] if len(items) > MOST_NAMED else []
+    return "; ".join([*items[:MOST_NAMED], *rest])
 
 
 def _said(error: dict[str, str]) -> str:

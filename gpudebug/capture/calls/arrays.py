@@ -29,7 +29,17 @@ from gpudebug.capture.calls.memory import (
 )
 from gpudebug.capture.calls.names import package_of, type_name
 from gpudebug.capture.calls.writer import Writer
-from gpudebug.store.calls import ArrayView, Fill, Layout, Load, Object, Origin, Overwrite, Saved, Value
+from gpudebug.store.calls import (
+    ArrayView,
+    Fill,
+    Layout,
+    Load,
+    Object,
+    Origin,
+    Overwrite,
+    Saved,
+    Value,
+)
 
 MADE_UNSEEN = "made by untraced code"
 WRITTEN_UNSEEN = "written by untraced code"
@@ -150,7 +160,9 @@ class Arrays:
         with self._writer.ahead_of(
             None if isinstance(array, np.ndarray) else self._cuda.capture_call
         ):
-            self._writer.step(Load(object_id, data, buffer.nbytes, start, offset, name, snapshot, origins))
+            self._writer.step(
+                Load(object_id, data, buffer.nbytes, start, offset, name, snapshot, origins)
+            )
         version = (_taps.find(array) or (0, 0, 0))[2]
         state = StorageState(None if is_mostly_used else part, loaded_version=version)
         _taps.set_state(place.key, state, not is_mostly_used)

@@ -9,12 +9,11 @@ import numpy as np
 from gpudebug.capture.calls import _taps
 from gpudebug.capture.calls.memory import is_array, is_device_array, place_of
 from gpudebug.capture.calls.names import package_of
-from gpudebug.store.calls import Form, Target
+from gpudebug.store.calls import READS_A_FILE, WRITES_A_FILE, Form, Target
 
 RAW_POINTER = "a raw pointer"
-READS_A_FILE, WRITES_A_FILE = "reads a file", "writes a file"
 # The writes that can be foretold, so that a tensor is measured and kept before it is overwritten.
-# No replay relies on these lists: `Watch` and replay/writes.py learn what a call really wrote.
+# No replay relies on these lists: `Watch` and replay/survey.py learn what a call really wrote.
 WRITING_METHODS = frozenset(
     {"sort", "partition", "fill", "put", "resize", "itemset", "setfield", "setflags", "set"}
     | {"scatter_add", "scatter_max", "scatter_min", "harden_mask", "soften_mask", "shrink_mask"}
@@ -124,7 +123,9 @@ def further_writes(target: Target, args: Sequence[Any], kwargs: dict[str, Any]) 
 
 def has_switch(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether an argument could be a flag that tells the call to work in place."""
-    return any(type(value) in (bool, int) and value in (0, 1) for value in (*args, *kwargs.values()))
+    return any(
+        type(value) in (bool, int) and value in (0, 1) for value in (*args, *kwargs.values())
+    )
 
 
 def is_kernel(value: Any) -> bool:

@@ -193,7 +193,11 @@ class Finals:
                 items = ((f".{name}", item) for name, item in list(attributes.items()))
         for step, item in itertools.islice(items, MOST_HELD_ARRAYS >> 3 * (3 - depth)):
             if self._holders.kind(item) >= Kind.LIBRARY:
-                if _taps.find(item) or _taps.was_born(item) or id(item) in self._objects.snapshot_reasons:
+                if (
+                    _taps.find(item)
+                    or _taps.was_born(item)
+                    or id(item) in self._objects.snapshot_reasons
+                ):
                     yield path + step, item
             elif depth > 1:
                 yield from self._held(path + step, item, depth - 1)

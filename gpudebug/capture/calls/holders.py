@@ -111,7 +111,9 @@ class Holders:
         is_code = issubclass(kind, type | FunctionType)
         if not is_importable_in_replay(item if is_code else kind):
             found.obstacle = found.obstacle or describe(item)
-        if issubclass(kind, np.ndarray) or (self.kind(item) is Kind.LIBRARY and is_device_array(item)):
+        if issubclass(kind, np.ndarray) or (
+            self.kind(item) is Kind.LIBRARY and is_device_array(item)
+        ):
             found.arrays.append(item)
             if not holds_only_bytes(item.dtype) and item.size > MOST_ITEMS:
                 found.obstacle = TOO_LARGE

@@ -1,8 +1,8 @@
 """Decides which calls into installed libraries, such as scikit-learn, a replay repeats.
 
 Such a call is *admitted* to the log if a replay can rebuild all its arguments. Otherwise it runs as
-untraced code, and the user's callbacks beneath it are traced. An admitted call is *guarded* while it
-runs: if it reaches outside the process, snapshots take its place.
+untraced code, and the user's callbacks beneath it are traced. An admitted call is *guarded* while
+it runs: if it reaches outside the process, snapshots take its place.
 """
 
 import itertools
@@ -19,7 +19,7 @@ from gpudebug.capture.calls.holders import Holders
 from gpudebug.capture.calls.names import LIBRARIES, package_of
 from gpudebug.capture.calls.objects import Objects
 from gpudebug.capture.calls.writer import Writer
-from gpudebug.store.calls import Form, Site, Target
+from gpudebug.store.calls import READS_A_FILE, Form, Site, Target
 
 MOST_IDLE_CALLS = 20  # in a row on one line; after that, its calls are not worth logging
 MOST_LOOKED_AT_ITEMS = 1000
@@ -84,7 +84,7 @@ class Installed:
         """An event in another thread counts too, since the call may have started that thread."""
         effect = outside.effect_of(event, arguments)
         for guard in list(self._guards.values()) if effect else ():
-            is_news = guard.effect in ("", effects.READS_A_FILE) and guard.effect != effect
+            is_news = guard.effect in ("", READS_A_FILE) and guard.effect != effect
             if is_news and not outside.is_incidental(guard.thread == threading.get_ident()):
                 guard.effect = effect
                 self._writer.amend(guard.call_id, "skipped", effect)  # the process may die in it
@@ -98,7 +98,9 @@ class Installed:
             return guard.effect
         if outside.names_a_file(guard.texts):
             return "uses a file"
-        return "draws from Python's random module" if random.getstate() != guard.random_state else ""
+        return (
+            "draws from Python's random module" if random.getstate() != guard.random_state else ""
+        )
 
     def note_use(self, guard: Guard, result: Any, changed: bool) -> None:
         """Marks a call that gave no array and changed nothing. A score counts as an array."""
@@ -114,5 +116,8 @@ class Installed:
 
     def versions(self) -> dict[str, str]:
         others = sorted(self._packages - sys.stdlib_module_names)
-        found = {name: getattr(sys.modules.get(name), "__dict__", {}).get("__version__") for name in others}
+        found = {
+            name: getattr(sys.modules.get(name), "__dict__", {}).get("__version__")
+            for name in others
+        }
         return {name: version for name, version in found.items() if type(version) is str}

@@ -24,7 +24,17 @@ from gpudebug.capture.calls.names import (
 )
 from gpudebug.capture.calls.randomness import UNKNOWN_DEVICE_STATE, global_generator
 from gpudebug.capture.calls.writer import OverBudget, Writer
-from gpudebug.store.calls import CUPY_PACKAGES, Build, Made, Named, Opaque, Origin, Pickled, Ref, Value
+from gpudebug.store.calls import (
+    CUPY_PACKAGES,
+    Build,
+    Made,
+    Named,
+    Opaque,
+    Origin,
+    Pickled,
+    Ref,
+    Value,
+)
 
 MAX_DEPTH = 40
 LONGEST_PLAIN_RESULT = 64
@@ -34,7 +44,9 @@ LARGEST_SAVED_OBJECT_BYTES = 256 << 20
 class Objects:
     """Describes arguments and results as log values, and saves what a replay cannot make."""
 
-    def __init__(self, writer: Writer, arrays: Arrays, holders: Holders, namespace: dict[str, Any]) -> None:
+    def __init__(
+        self, writer: Writer, arrays: Arrays, holders: Holders, namespace: dict[str, Any]
+    ) -> None:
         self._writer = writer
         self._arrays = arrays
         self._namespace = namespace
@@ -151,7 +163,9 @@ class Objects:
         origins: tuple[Origin, ...] = ()
         if snapshot is None and not built:
             new = next(filter(self._is_unaccounted, self._holders.holdings(value).arrays), None)
-            snapshot, origins = ("", ()) if new is None else (MADE_UNSEEN, self._arrays.origins(new))
+            snapshot, origins = (
+                ("", ()) if new is None else (MADE_UNSEEN, self._arrays.origins(new))
+            )
         with self._writer.blaming(origins):
             built = built or self._pickled(value, parts, snapshot or "")
             object_id = self.follow(value)
@@ -163,7 +177,11 @@ class Objects:
 
     def follow(self, value: Any, made_by: int = -1) -> int:
         on_host = package_of(type(value)) not in CUPY_PACKAGES
-        return self._arrays.follow(value, made_by, on_host and self.kind(value) >= Kind.LIBRARY and not isinstance(value, np.void))
+        return self._arrays.follow(
+            value,
+            made_by,
+            on_host and self.kind(value) >= Kind.LIBRARY and not isinstance(value, np.void),
+        )
 
     def _pickled(self, value: Any, parts: list[Any], snapshot: str) -> Pickled:
         if id(value) in self._pickling:

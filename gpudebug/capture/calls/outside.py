@@ -4,9 +4,10 @@ import os
 import sys
 import traceback
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
-from gpudebug.capture.calls.effects import READS_A_FILE, WRITES_A_FILE
+from gpudebug.store.calls import READS_A_FILE, WRITES_A_FILE
 from gpudebug.store.filenames import OWN_FOLDER, is_user_file
 
 USES_THE_NETWORK, STARTS_A_PROCESS, PLOTS = "uses the network", "starts a process", "plots"
@@ -23,13 +24,15 @@ _LONGEST_PATH = 4096
 def effect_of(event: str, arguments: tuple[Any, ...]) -> str:
     """What one of Python's audit events says about a call, or "" if it is harmless."""
     if event == "open":
-        path = os.fsdecode(arguments[0]) if isinstance(arguments[0], str | bytes | os.PathLike) else ""
+        path = (
+            os.fsdecode(arguments[0]) if isinstance(arguments[0], str | bytes | os.PathLike) else ""
+        )
         if arguments[2] & _WRITING_FLAGS:
             return "" if path == os.devnull else WRITES_A_FILE
         return READS_A_FILE if path and _is_users_data(path) else ""
     if event in _HARMLESS_EVENTS or event == "socket.gethostname":
         return ""
-    if event == "os.mkdir" and os.path.isdir(arguments[0]):
+    if event == "os.mkdir" and os.access(arguments[0], os.F_OK):
         return ""
     if event.startswith(_PROCESS_EVENTS):
         return STARTS_A_PROCESS
@@ -51,11 +54,16 @@ def is_incidental(is_calling_thread: bool) -> bool:
 
 def names_a_file(texts: Iterable[str]) -> bool:
     """Compiled code opens files without an audit event, so the arguments are looked at too."""
-    paths = (text for text in texts if 1 < len(text) < _LONGEST_PATH)
-    return any(
-        "://" in path or ((os.path.isfile(path) or (os.sep in path and os.path.isdir(path))) and _is_users_data(path))
-        for path in paths
-    )
+    return any("://" in text or _is_path(text) for text in texts if 1 < len(text) < _LONGEST_PATH)
+
+
+def _is_path(text: str) -> bool:
+    """A bare word that happens to name a folder, such as "data", is not taken for it."""
+    try:
+        exists = Path(text).is_file() or (os.sep in text and Path(text).is_dir())
+    except OSError:  # no file could have such a name
+        return False
+    return exists and _is_users_data(text)
 
 
 def figures() -> list[object]:
@@ -70,5 +78,5 @@ def figures() -> list[object]:
 
 def _is_users_data(path: str) -> bool:
     """A replay may read what was installed with a library. Warnings quote source files."""
-    path = os.path.abspath(path)
+    path = os.path.normpath(Path(path).absolute())
     return is_user_file(path) and not path.startswith(_SYSTEM_FOLDERS) and not path.endswith(".py")

@@ -56,7 +56,15 @@ class OpenCall:
 class SpecialCalls:
     """The extra work around calls that are skipped, draw random numbers or use the GPU."""
 
-    def __init__(self, writer: Writer, arrays: Arrays, objects: Objects, holders: Holders, watch: Watch, cuda: Cuda) -> None:
+    def __init__(
+        self,
+        writer: Writer,
+        arrays: Arrays,
+        objects: Objects,
+        holders: Holders,
+        watch: Watch,
+        cuda: Cuda,
+    ) -> None:
         self._writer = writer
         self._arrays = arrays
         self._objects = objects
@@ -70,7 +78,9 @@ class SpecialCalls:
         self._versions_before_capture: dict[int, int] = {}
         self.randomness = Randomness(writer, lambda state: objects.argument(state, "", ""))
 
-    def before(self, call: OpenCall, args: list[Any], kwargs: dict[str, Any], guarded: bool, observed: bool) -> None:
+    def before(
+        self, call: OpenCall, args: list[Any], kwargs: dict[str, Any], guarded: bool, observed: bool
+    ) -> None:
         target, receiver = call.target, args[0] if args else None
         given = [*args, *kwargs.values()]
         package = effects.package(target, receiver)

@@ -381,7 +381,9 @@ class Tracer:
         return call
 
     @_saving
-    def _before(self, call: OpenCall, args: list[Any], kwargs: dict[str, Any], guarded: bool) -> None:
+    def _before(
+        self, call: OpenCall, args: list[Any], kwargs: dict[str, Any], guarded: bool
+    ) -> None:
         self._special.before(call, args, kwargs, guarded, self.observer is not None)
         self._count_if_skipped(call)
 

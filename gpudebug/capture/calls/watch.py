@@ -111,13 +111,14 @@ class Watch:
     def lend(self, origin: Origin, arguments: Iterable[Any]) -> None:
         """Notes what an untraced call is given."""
         for value in _watchable(arguments):
+            if self._holders.kind(value) < Kind.LIBRARY:
+                continue
             if entry := _taps.find(value):
                 suspects = state_of_storage(entry[3]).suspects if entry[3] else {}
                 if len(suspects) < MOST_SUSPECTS:
                     suspects[origin] = None
             elif id(value) not in self._lent and not _taps.was_born(value):
-                if self._holders.kind(value) >= Kind.LIBRARY:
-                    self._lent[id(value)] = self._of_untraced(value), origin
+                self._lent[id(value)] = self._of_untraced(value), origin
 
     def note_change_on_loan(self, value: Any) -> bool:
         """Whether untraced code changed an older object. If so, saving it will be a snapshot."""
@@ -169,13 +170,14 @@ class Watch:
     def _lacks_change(
         self, key: int, old: Contents | None, new: Contents | None, inner: list[Any]
     ) -> bool:
-        """Whether an object changed in more than its traced parts, which are checked on their own."""
+        """Whether an object changed in more than its traced parts, which are checked apart."""
         if old is None or new is None:  # past the budget, its own calls run untraced as well
             return any(self._holders.kind(x) is Kind.INSTALLED for x in _taps.members(key, 1))
         if old.rest != new.rest or len(old.parts) != len(new.parts):
             return True
         parts = _changed_parts(old, new, inner)
-        return not all([any(map(_taps.refresh, _traced_over(part))) for part in parts])
+        # A list, since refreshing a part is what saves it.
+        return bool([part for part in parts if not any(map(_taps.refresh, _traced_over(part)))])
 
     def _save_data(self, key: int, state: StorageState, reason: str) -> None:
         for member in _taps.members(key, 1):
@@ -259,4 +261,6 @@ def _traced_over(part: Any, whole: bool = True) -> list[Any]:
         return []
     place = place_of(part)
     arrays = [x for x in _taps.members(place.key, 8) if isinstance(x, np.ndarray)]
-    return [x for x in arrays if not whole or (x.flags.forc and place_of(x).span.holds(place.span))][:1]
+    return [
+        x for x in arrays if not whole or (x.flags.forc and place_of(x).span.holds(place.span))
+    ][:1]

@@ -3,6 +3,8 @@
 from gpudebug.store.calls.reader import has_calls, read_calls
 from gpudebug.store.calls.records import (
     CUPY_PACKAGES,
+    READS_A_FILE,
+    WRITES_A_FILE,
     ArrayView,
     Bind,
     Build,
@@ -36,6 +38,8 @@ from gpudebug.store.calls.values import (
 
 __all__ = [
     "CUPY_PACKAGES",
+    "READS_A_FILE",
+    "WRITES_A_FILE",
     "ArrayView",
     "Bind",
     "Build",

@@ -10,6 +10,7 @@ from gpudebug.store.trace import Bytes
 
 # A call or a type belongs to CuPy if its module is in one of these packages.
 CUPY_PACKAGES = ("cupy", "cupyx", "cupy_backends")
+READS_A_FILE, WRITES_A_FILE = "reads a file", "writes a file"  # reasons for skipping a call
 
 
 @dataclass(frozen=True, slots=True)
@@ -231,7 +232,8 @@ class CallLog:
     # Globals that ended as tuples, lists or dicts with traced objects in them.
     containers: dict[str, Value] = field(default_factory=dict)
     # Globals with arrays in them that `finals` cannot vouch for, each with the reason.
-    unchecked: dict[str, str] = field(default_factory=dict)
+    # None: the log does not say, and its `finals` have no `checksum`.
+    unchecked: dict[str, str] | None = None
     data: Bytes = field(default_factory=lambda: np.empty(0, np.uint8))
     complete: bool = True  # False: cut by a crash, a cap or a full disk, or still being written
     stopped: str = ""  # why tracing ended before the cell did

@@ -164,7 +164,8 @@ class ExportRow:
             self._say(f"The export ended with {type(error).__name__}: {error}", "error")
             raise
         else:
-            doubtful = written.verdict is not None and not written.verdict.reproduced
+            verdict = written.verdict
+            doubtful = verdict is not None and (verdict.unchecked or not verdict.reproduced)
             self._say(written.summary, "warning" if doubtful else "fg")
         finally:
             self.button.disabled = False
