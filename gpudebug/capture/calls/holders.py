@@ -14,7 +14,7 @@ import numpy as np
 from xxhash import xxh3_64
 
 from gpudebug.capture.calls import _taps
-from gpudebug.capture.calls.borrowed import host_bytes
+from gpudebug.capture.calls.borrowed import host_bytes, is_borrowed
 from gpudebug.capture.calls.callees import kind_of_type
 from gpudebug.capture.calls.codes import Kind
 from gpudebug.capture.calls.device import Cuda
@@ -159,11 +159,7 @@ class Holders:
         """What `checksum_of` will give in a replay, or None if the object cannot be compared."""
 
         def look(item: Any) -> Any:
-            if is_device_array(item):
-                return self._cuda.to_host(item)
-            if isinstance(item, np.ndarray) and holds_only_bytes(item.dtype):
-                collections.deque(host_bytes(item), 0)  # raises if its memory is gone
-            return _vetted(item)
+            return self._cuda.to_host(item) if is_device_array(item) else _vetted(item)
 
         try:
             return checksum_of(value, look)
@@ -172,9 +168,12 @@ class Holders:
 
 
 def _vetted(item: Any) -> Any:
-    """Taking an object of the user's apart would run the user's code."""
+    """Refuses what would run the user's code, or read memory that is gone, if taken apart."""
     if not is_importable_in_replay(type(item)):
         raise NotCode(describe(item))
     if isinstance(item, np.ndarray) and not holds_only_bytes(item.dtype) and item.size > MOST_ITEMS:
         raise NotCode(TOO_LARGE)
+    has_bytes = isinstance(item, np.ndarray | np.void) and holds_only_bytes(item.dtype)
+    if has_bytes and is_borrowed(np.asarray(item)):
+        collections.deque(host_bytes(item), 0)
     return item
