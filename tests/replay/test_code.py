@@ -225,7 +225,9 @@ def test_snapshots_are_labelled_and_files_are_left_alone(replay, tmp_path):
         os.remove("out.npy")
         """,
         before="import os",
+        expect="same in part",
     )
+    assert done.verdict.unchecked == ("a",)
     assert done.code.count("  # snapshot: ") == done.written.snapshots == 2
     assert "2 values are snapshots" in done.written.summary
     assert "# not run: numpy.save (" in done.code
@@ -234,7 +236,9 @@ def test_snapshots_are_labelled_and_files_are_left_alone(replay, tmp_path):
 
 def test_a_write_by_untraced_code_is_a_snapshot(replay):
     done = replay(
-        "a = np.zeros(4)\nstruct.pack_into('d', a, 8, 2.5)\nb = a * 2", before="import struct"
+        "a = np.zeros(4)\nstruct.pack_into('d', a, 8, 2.5)\nb = a * 2",
+        before="import struct",
+        expect="same in part",
     )
     assert done.variables()["b"].tolist() == [0, 5, 0, 0]
     assert done.written.snapshots == 1
@@ -242,7 +246,7 @@ def test_a_write_by_untraced_code_is_a_snapshot(replay):
 
 def test_a_cap_is_stated(replay):
     source = "x = np.ones(2)\nfor _ in range(50):\n    x = x + 1"
-    done = replay(source, capture={"max_calls": 10})
+    done = replay(source, capture={"max_calls": 10}, expect="same in part")
     assert done.written.calls == 10
     assert "Tracing stopped early" in done.written.summary
     assert "# Tracing stopped early" in done.text

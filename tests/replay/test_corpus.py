@@ -6,8 +6,8 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 import pytest
 
-from tests.support import docstrings
-from tests.support.random_programs import NAMES, random_program
+from tests.support import docstrings, sameness
+from tests.support.random_programs import HARD_NAMES, NAMES, random_program
 
 # Each takes seconds. The benchmark replays them, and every other example.
 SLOW = {f"numpy.{name}" for name in ("cumsum", "cumulative_sum", "einsum", "shares_memory")}
@@ -29,6 +29,26 @@ def test_random_programs(replay, seed):
         for other in finals:
             shared = np.shares_memory(original[name], original[other])
             assert np.shares_memory(found[name], found[other]) == shared
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_no_hard_program_is_wrongly_verified(replay, export, seed):
+    before, source = random_program(seed, hard=True)
+    done = replay(source, before, expect=None)
+    original, names = done.run.namespace, NAMES + HARD_NAMES
+    assert done.run.error is None and done.verdict.reproduced, f"{source}\n{done.written}"
+
+    untouched = {}
+    exec(before, untouched)
+    # The replay may lack a variable only if the cell left it as it was.
+    found = {name: untouched[name] for name in names if name in untouched} | done.variables()
+    assert not sameness.mismatches(original, found, names), source
+
+    finals = [final.name for final in done.run.log.finals if final.name in names]
+    target = finals[seed % len(finals)]
+    reduced = export(done.run.trace, "reduced.py", reduce=target)
+    assert reduced.verdict.reproduced, f"{source}\n{reduced}"
+    assert not sameness.mismatches(original, sameness.variables_of(reduced.path), [target]), source
 
 
 @pytest.mark.timeout(900)

@@ -67,7 +67,7 @@ def test_an_input_is_loaded_without_the_pools_padding(cp, replay):
 
 
 def test_on_numpy_needs_no_cupy(cp, replay):
-    done = replay(EVERYTHING, BEFORE, on_numpy=True)
+    done = replay(EVERYTHING, BEFORE, on_numpy=True, expect="same in part")
     assert done.written.snapshots == done.code.count("# snapshot: computed on the GPU") == 3
     assert "import cupy as" not in done.text
     found = done.variables()

@@ -370,6 +370,6 @@ def test_replays_exactly(replay, name):
     if name == "strings" and not hasattr(np.dtypes, "StringDType"):
         pytest.skip("needs NumPy 2")
     before, source, needs_snapshots = CASES[name]
-    done = replay(source, before)
-    assert done.run.error is None
+    done = replay(source, before, expect=None if needs_snapshots else "same results")
+    assert done.run.error is None and done.verdict.reproduced, done.written
     assert bool(done.written.snapshots) == needs_snapshots

@@ -1,4 +1,4 @@
-"""The examples in the installed NumPy's and SciPy's docstrings, as programs to trace."""
+"""The examples in the docstrings of installed libraries, as programs to trace."""
 
 import ast
 import contextlib
@@ -33,9 +33,10 @@ MODULES = [
 # An example is cut at its first statement that draws, downloads, times, prompts or changes a
 # setting of the process. Nothing is left out for being hard to trace.
 _OUT_OF_BOUNDS = re.compile(
-    r"matplotlib|plt\.|datasets|mpmath|sympy|timeit|\binput\(|\bhelp\(|np\.info|show_config"
+    r"matplotlib|plt\.|scipy\.datasets|scipy import .*datasets"
+    r"|mpmath|sympy|timeit|\binput\(|\bhelp\(|np\.info|show_config"
     r"|show_runtime|set_printoptions|seterr|setbufsize|set_default_printstyle|_backend\("
-    r"|\.test\(|DataSource|urllib|^%"
+    r"|\.test\(|DataSource|urllib|^%|fetch_|download|://|_data_home|set_config|imshow|Display"
 )
 
 # SciPy leaves the end of these results unset, so two untraced runs differ as well.
@@ -47,11 +48,16 @@ def examples(modules=MODULES):
     seen = set()
     for module_name in modules:
         module = importlib.import_module(module_name)
-        for name in sorted(module.__all__):
+        for name in sorted(getattr(module, "__all__", None) or _defined_in(module)):
             source = _program(getattr(getattr(module, name, None), "__doc__", None))
             if source and source not in seen:
                 seen.add(source)
                 yield f"{module_name}.{name}", source
+
+
+def _defined_in(module):
+    own = (k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__)
+    return [name for name in own if not name.startswith("_")]
 
 
 def _program(docstring):
@@ -89,13 +95,13 @@ class Tally:
     unusable: list = field(default_factory=list)  # they fail untraced, or make no call to compare
 
 
-def replay_examples(folder, every=1, skip=()):
-    """Traces each example, exports it, and verifies it in a process without gpudebug."""
+@contextlib.contextmanager
+def replaying(folder, modules):
+    """Meanwhile recordings are quick and quiet, and replays run in processes without gpudebug."""
     from gpudebug.replay import process
     from tests.support.replays import ForkServer, calls_only
 
-    tally = Tally()
-    server = ForkServer(f"import unittest.mock, {', '.join(MODULES)}")
+    server = ForkServer(f"import unittest.mock, {', '.join(modules)}")
     with (
         contextlib.closing(server),
         contextlib.chdir(folder),
@@ -105,14 +111,29 @@ def replay_examples(folder, every=1, skip=()):
         warnings.catch_warnings(action="ignore"),
         mock.patch.object(process, "launch", server.launch),
     ):
-        chosen = [example for example in examples() if example[0] not in skip][::every]
         gc.freeze()  # each recording looks through the collector's objects for functions to trace
         try:
-            for name, source in chosen:
-                _replay_example(name, source, folder, tally)
+            yield
         finally:
             gc.unfreeze()
+
+
+def replay_examples(folder, every=1, skip=()):
+    """Traces, exports and verifies each of NumPy's and SciPy's examples."""
+    tally = Tally()
+    chosen = [example for example in examples() if example[0] not in skip][::every]
+    with replaying(folder, MODULES):
+        for name, source in chosen:
+            _replay_example(name, source, folder, tally)
     return tally
+
+
+def fails_untraced(source):
+    try:
+        exec(source, {})
+    except Exception:
+        return True
+    return False
 
 
 def _replay_example(name, source, folder, tally):
@@ -121,9 +142,7 @@ def _replay_example(name, source, folder, tally):
 
     run = traced(source)
     if run.error is not None:
-        try:
-            exec(source, {})
-        except Exception:
+        if fails_untraced(source):
             tally.unusable.append(name)
         else:
             tally.wrong[name] = f"it fails only when traced: {run.error!r}"

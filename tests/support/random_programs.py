@@ -62,6 +62,60 @@ TEMPLATES = [
 ]
 
 
+# Writes that a tracer cannot foretell, or cannot see, and values that are more than their bytes.
+HARD_PRELUDE = """\
+import functools, random
+import pandas as pd
+import scipy.ndimage, scipy.sparse
+from scipy.linalg import blas
+rng = np.random.default_rng(0)
+shuffler = random.Random(0)
+long = np.linspace(-1, 1, 5000)
+masked = np.ma.masked_less(np.arange(16.0).reshape(4, 4), 3)
+labels = np.array([*"abc", 1, None], object)
+matrix = scipy.sparse.csr_array(np.eye(4))
+curve = np.polynomial.Polynomial([1.0, 2, 3, 4])
+frame = pd.DataFrame(np.eye(4))
+def untraced(code, **names):
+    exec(code, names)
+"""
+HARD_NAMES = ["block", "kept", "long", "masked", "labels", "matrix", "curve", "frame"]
+HARD_TEMPLATES = [
+    "blas.dscal({f}, long[{i}::1])",
+    "blas.daxpy({x}[{i}].astype(float), long[77:81])",
+    "long[77 + {i}] = np.nan\nnp.nan_to_num(long, copy=0, nan={f})",
+    "{t}[{i}, {j}] = np.inf\nnp.nan_to_num({t}, False, posinf={f})",
+    "np.median({t}, axis={axis}, overwrite_input=1)",
+    "scipy.ndimage.uniform_filter1d({x}.copy(), 3, output={t})",
+    "{t} = {x} + long[76:80]",
+    "long = long[::-1] * {f}",
+    "list(map(np.ndarray.sort, [{t}]))",
+    "{t} = {x} + sum(map(rng.random, [4, 4]))",
+    "{t} = {x} * rng.random()",
+    "functools.reduce(np.ndarray.__iadd__, [{t}, {f}])",
+    "{t} = np.apply_along_axis(lambda row: np.multiply(row, {f}, out=row), {axis}, {x})",
+    "{t} = scipy.ndimage.generic_filter({x}, lambda near: near.max(), 2)",
+    "untraced('x[{i}, {j}] = {f}', x={t})",
+    "masked[{i}, {j}] = np.ma.masked",
+    "masked = np.ma.masked_greater({x}, {f}, copy=False)",
+    "masked[{i}] = {x}[{j}]",
+    "untraced('x.mask = [{axis}, 0, 1, 0] * 4', x=masked)",
+    "{t} = masked.filled({f})",
+    "shuffler.shuffle(labels)",
+    "labels[{i}] = {f}",
+    "labels = labels[::-1]",
+    "matrix = matrix + scipy.sparse.csr_array({x})",
+    "matrix.data[:1] = {f}",
+    "untraced('x.data *= {f}', x=matrix)",
+    "{t} = matrix @ {x}",
+    "curve = curve * {f}",
+    "untraced('x.coef[{i}] = {f}', x=curve)",
+    "{t} = curve(np.tanh({x}))",
+    "frame = frame + {x}",
+    "frame.iloc[{i}, {j}] = {f}",
+    "{t} = frame.to_numpy(copy=True)",
+]
+
 # What CuPy lacks, or leaves undefined where a kernel's output overlaps its input.
 _NOT_ON_GPU = (
     "out=",
@@ -76,10 +130,11 @@ _NOT_ON_GPU = (
 )
 
 
-def random_program(seed, length=25, gpu=False):
+def random_program(seed, length=25, gpu=False, hard=False):
     """Returns code to run untraced first, and the code to trace after it."""
     rng = random.Random(seed)
     templates = [t for t in TEMPLATES if not (gpu and any(x in t for x in _NOT_ON_GPU))]
+    templates += HARD_TEMPLATES * 2 if hard else []
     statements = []
     for _ in range(length):
         t, x, y = rng.choices(NAMES, k=3)
@@ -89,4 +144,5 @@ def random_program(seed, length=25, gpu=False):
         )
     body = "\n".join(statements) + "\n"
     prelude = PRELUDE.replace("import numpy", "import cupy") if gpu else PRELUDE
+    prelude += HARD_PRELUDE if hard else ""
     return (prelude, body) if seed % 2 else ("", prelude + body)

@@ -162,7 +162,7 @@ def _standard_function(target: Target) -> Callee:
     is_quiet = module in _QUIET_PACKAGES or (module, name.removesuffix("_ns")) in _QUIET_FUNCTIONS
     if is_quiet and name not in _RUNS_OTHER_CODE:
         return Callee(Scope.OBJECT, Action.QUIET, special=True)
-    return Callee(Scope.OBJECT, Action.FOREIGN, target)
+    return Callee(Scope.OBJECT, Action.FOREIGN)
 
 
 def _method(callee: Any, receiver: Any) -> Callee:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ from gpudebug.capture.calls.device import Cuda
 from gpudebug.capture.calls.literals import SIMPLE_TYPES, NotCode, describe
 from gpudebug.capture.calls.memory import holds_only_bytes, is_device_array
 from gpudebug.capture.calls.names import is_importable_in_replay
-from gpudebug.store.calls.digests import checksum_of
+from gpudebug.store.calls.digests import checksum_of, is_function_or_class
 
 # Looking inside objects is slow, so it gets a second of CPU time and then a quarter of the cell's.
 FREE_NS = 10**9
@@ -108,7 +108,7 @@ class Holders:
         if issubclass(kind, np.generic | np.dtype | ModuleType):
             found.has_scalars |= issubclass(kind, np.generic)
             return []
-        is_code = issubclass(kind, type | FunctionType)
+        is_code = is_function_or_class(kind)
         if not is_importable_in_replay(item if is_code else kind):
             found.obstacle = found.obstacle or describe(item)
         if issubclass(kind, np.ndarray) or (
@@ -169,7 +169,7 @@ class Holders:
 
 def _vetted(item: Any) -> Any:
     """Refuses what would run the user's code, or read memory that is gone, if taken apart."""
-    if not is_importable_in_replay(type(item)):
+    if not (is_function_or_class(type(item)) or is_importable_in_replay(type(item))):
         raise NotCode(describe(item))
     if isinstance(item, np.ndarray) and not holds_only_bytes(item.dtype) and item.size > MOST_ITEMS:
         raise NotCode(TOO_LARGE)

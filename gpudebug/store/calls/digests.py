@@ -5,7 +5,6 @@ only.
 """
 
 import copyreg
-import inspect
 import struct
 import zlib
 from typing import Any
@@ -71,7 +70,7 @@ def parts_of(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         is_numpys = kind.__module__.startswith("numpy")
         return parts_of_array(np.asarray(value)) + ([] if is_numpys else [vars(value)])
-    if isinstance(value, type) or inspect.isfunction(value) or inspect.ismodule(value):
+    if is_function_or_class(kind) or kind.__name__ == "module":
         return [value.__name__]
     if value is np.random.mtrand._rand:  # the global generator is no part of the object
         return []
@@ -79,6 +78,11 @@ def parts_of(value: Any) -> Any:
     if isinstance(reduced, str):
         return [reduced]
     return [*reduced[:3], *(list(items or ()) for items in reduced[3:5])]
+
+
+def is_function_or_class(kind: type) -> bool:
+    functions = ("function", "cython_function_or_method", "fused_cython_function")
+    return issubclass(kind, type) or kind.__name__ in functions
 
 
 def parts_of_array(array: Any) -> list[Any]:
