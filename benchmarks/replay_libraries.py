@@ -4,6 +4,7 @@ Each replay that is verified is run once more and compared with the original, ar
 Arguments narrow the run to the examples whose names start with one of them.
 """
 
+import pkgutil
 import sys
 import tempfile
 from collections import defaultdict
@@ -54,7 +55,11 @@ def judge(name: str, source: str, folder: Path) -> tuple[str, str]:
 
 def main(prefixes: tuple[str, ...]) -> None:
     outcomes = defaultdict(list)
-    examples = [x for x in docstrings.examples(MODULES) if x[0].startswith(prefixes or "")]
+    examples = [
+        (name, source)
+        for name, source in docstrings.examples(MODULES)
+        if name.startswith(prefixes or "") and callable(pkgutil.resolve_name(name))
+    ]
     with tempfile.TemporaryDirectory() as folder, docstrings.replaying(Path(folder), MODULES):
         for name, source in examples:
             outcome, why = judge(name, source, Path(folder))

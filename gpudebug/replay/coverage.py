@@ -7,13 +7,23 @@ from gpudebug.replay.scenario import Scenario
 from gpudebug.replay.sources import Sources
 from gpudebug.replay.steps import written_by
 from gpudebug.replay.text import one_line
-from gpudebug.store.calls import READS_A_FILE, Build, CallLog, Final, Load, Overwrite, Step
+from gpudebug.store.calls import (
+    READS_A_FILE,
+    Build,
+    Call,
+    CallLog,
+    Final,
+    Load,
+    Object,
+    Overwrite,
+    Step,
+)
 
 INTERMEDIATE = "an intermediate value"
 # These snapshots leave no computation out. Comparing them shows that the input was right.
-_INPUTS = (READS_A_FILE, INTERMEDIATE)
+_INPUTS = (READS_A_FILE, "reads the clock", INTERMEDIATE)
 
-Snapshot = Load | Build | Overwrite
+Snapshot = Load | Build | Overwrite | Call
 
 
 @dataclass
@@ -39,7 +49,7 @@ def coverage(scenario: Scenario, variables: dict[int, str], sources: Sources) ->
         item = log.objects[final.object]
         if final.object in unwritten:
             found.unwritten.append(label)
-        elif snapshot := loaded.get(item.storage if item.storage >= 0 else ~item.id):
+        elif snapshot := loaded.get(_storage(item)):
             found.unchecked[label] = f"it is a snapshot, {describe_snapshot(snapshot, sources)}"
         elif final.crc32 is not None or (final.checksum is not None and scenario.exact):
             found.compared[label] = final
@@ -79,6 +89,10 @@ def _only_loaded(log: CallLog) -> dict[int, Snapshot]:
             for i in written_by(step):
                 loaded.pop(log.objects[i].storage, None)
         if (snapshot := as_snapshot(step)) and snapshot.snapshot not in _INPUTS:
-            item = log.objects[snapshot.object]
-            loaded[item.storage if item.storage >= 0 else ~item.id] = snapshot
+            saved = snapshot.writes if isinstance(snapshot, Call) else (snapshot.object,)
+            loaded.update((_storage(log.objects[i]), snapshot) for i in saved)
     return loaded
+
+
+def _storage(item: Object) -> int:
+    return item.storage if item.storage >= 0 else ~item.id

@@ -27,6 +27,7 @@ from gpudebug.store.calls import (
     Ref,
     Release,
     Site,
+    Step,
     refs,
 )
 from gpudebug.store.calls.digests import FINAL_SAMPLE
@@ -129,15 +130,18 @@ class _Generator:
 
     def _bring_in(self, step: Load | ArrayView | Fill | Build | Overwrite) -> None:
         first, *rest = self._statements.data(step)
-        remark = ""
-        if snapshot := as_snapshot(step):
-            self._snapshots[one_line(snapshot.snapshot)] += 1
-            described = describe_snapshot(snapshot, self._sources)
-            remark = f"snapshot: {described}"
-            if snapshot.origins:
-                self._left_out[described] = None
-        self._add(first, remark=remark)
+        self._add(first, remark=self._note_snapshot(step))
         self._add_all(rest)
+
+    def _note_snapshot(self, step: Step) -> str:
+        """Counts the step if it is a snapshot, and returns the remark for its line."""
+        if not (snapshot := as_snapshot(step)):
+            return ""
+        self._snapshots[one_line(snapshot.snapshot)] += 1
+        described = describe_snapshot(snapshot, self._sources)
+        if snapshot.origins:
+            self._left_out[described] = None
+        return f"snapshot: {described}"
 
     def _call(self, call: Call, position: int) -> None:
         if reason := call.skipped or self._accident(call):
@@ -177,7 +181,7 @@ class _Generator:
         self._open_blocks.pop()
 
     def _run(self, call: Call) -> None:
-        contexts, remark = [], ""
+        contexts, remark = [], call.snapshot and self._note_snapshot(call)
         if call.raised:
             remark = one_line(f"raises {error_name(call.raised)}: {call.raised.message}", 120)
             if call is not self._scenario.failure:
@@ -255,6 +259,7 @@ class _Generator:
             list(self._left_out),
             [final.object for final in found.compared.values()],
             found.unchecked,
+            found.unwritten,
             self._names.alive,
         )
 

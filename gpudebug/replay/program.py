@@ -38,4 +38,5 @@ class Program:
     left_out: list[str]  # the calls that snapshots stand for, each with its line
     checked: list[int]  # the objects that the ending compares, in its order
     unchecked: dict[str, str]  # final values that it cannot vouch for, each with the reason
+    unwritten: list[str]  # final arrays that hold only what `empty` gave them
     variables: dict[int, str]  # object -> name, for those alive at the end

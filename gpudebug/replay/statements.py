@@ -76,8 +76,9 @@ class Statements:
                 return self._operator(name, args)
             case Form.GETATTR:
                 return self._dot(args[0], name)
-            case Form.SETATTR if is_name(name):
-                return f"{self._dot(args[0], name)} = {code.value(args[1])}"
+            case Form.SETATTR if all(map(is_name, name.split("."))):  # `bit_generator.state`
+                first, dot, rest = name.partition(".")
+                return f"{self._dot(args[0], first)}{dot}{rest} = {code.value(args[1])}"
             case Form.SETATTR:
                 return f"setattr({code.arguments((args[0], name, args[1]))})"
         item = f"{code.operand(args[0])}[{code.subscript(args[1])}]"

@@ -156,6 +156,8 @@ class Judge:
         unchecked = tuple(self._program.unchecked)
         gaps = some_of([f"{name}, as {why}" for name, why in self._program.unchecked.items()])
         gaps = gaps and f" Not checked: {gaps}."
+        if unwritten := some_of(self._program.unwritten):
+            gaps += f" Never written, and so not compared: {unwritten}."
         if not counts:
             text = f"The replay runs, but the recording has no results to compare.{gaps}"
             return Verdict(UNDECIDED, text, unchecked=unchecked)
@@ -164,7 +166,7 @@ class Judge:
         if unchecked:
             text = f"No difference in what was compared: {compared}.{gaps}"
             return Verdict(SAME_IN_PART, text, unchecked=unchecked)
-        return Verdict(SAME_RESULTS, f"The same results: compared {compared}.")
+        return Verdict(SAME_RESULTS, f"The same results: compared {compared}.{gaps}")
 
     def _blame(self, objects: list[int], differences: list[str]) -> Verdict:
         """Names the earliest call that last wrote one of the differing arrays.

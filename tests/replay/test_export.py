@@ -16,7 +16,7 @@ from gpudebug.errors import FormatError, StorageError, UsageError
 from gpudebug.replay import runtime
 from gpudebug.replay.export import export_replay
 from gpudebug.store import archive
-from gpudebug.store.calls import Bind, Load, Named, Raised, read_calls
+from gpudebug.store.calls import Bind, Load, Named, Origin, Raised, Site, read_calls
 from gpudebug.store.tables.context import SOURCES
 from gpudebug.store.trace import Trace
 from tests.support.subprocesses import run_cli
@@ -135,12 +135,14 @@ def test_a_recordings_text_stays_text(export, tmp_path, name):
     log = read_calls(trace)
     trace.meta.update(title=text, versions={text: text}, filename="")
     trace.table(SOURCES)["text"] = text
-    log.stopped = text
+    log.stopped, log.unchecked = text, {text: text}
     log.finals[:] = [replace(final, name=text) for final in log.finals]
     log.containers[text] = []
     for position, step in enumerate(log.steps):
         if isinstance(step, Load):
-            log.steps[position] = replace(step, name=text, snapshot=text)
+            log.steps[position] = replace(
+                step, name=text, snapshot=text, origins=(Origin(text, Site(text)),)
+            )
         elif isinstance(step, Bind):
             step.name = text
     for call in log.calls:
@@ -148,7 +150,7 @@ def test_a_recordings_text_stays_text(export, tmp_path, name):
         call.raised = call.raised and Raised(call.raised.type, text)
 
     written = export(trace, name)
-    assert written.verdict.status == "same results"
+    assert written.verdict.reproduced
     assert not (tmp_path / "escaped").exists()
     if name.endswith(".ipynb"):
         header = nbformat.read(written, as_version=4).cells[0].source

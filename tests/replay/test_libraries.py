@@ -370,6 +370,8 @@ def test_replays_exactly(replay, name):
     if name == "strings" and not hasattr(np.dtypes, "StringDType"):
         pytest.skip("needs NumPy 2")
     before, source, needs_snapshots = CASES[name]
-    done = replay(source, before, expect=None if needs_snapshots else "same results")
+    done = replay(source, before, expect=None)
     assert done.run.error is None and done.verdict.reproduced, done.written
     assert bool(done.written.snapshots) == needs_snapshots
+    if not needs_snapshots:  # SuperLU cannot be pickled
+        assert done.verdict.unchecked == (("lu",) if name == "older scipy objects" else ())

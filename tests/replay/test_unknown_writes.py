@@ -96,10 +96,10 @@ def test_starting_later(replay):
 
 
 @pytest.mark.cupy
-def test_on_a_device(replay, cp):
-    source = "y = cp.asarray([1.0, np.nan])\ncp.nan_to_num(y, copy=0)\ncp.ones(2)\nz = y + 1"
+def test_on_a_device(replay, cp, computing):
+    source = "y = cp.asarray([1.0, np.nan])\ncp.nan_to_num(y, copy=0)\ncp.empty(2)\nz = y.copy()"
     done = replay(source, "import cupy as cp", reduce="z")
-    assert "nan_to_num" in done.code and "ones" not in done.code
+    assert "nan_to_num" in done.code and "empty" not in done.code
 
 
 def test_a_recording_that_cannot_vouch_for_an_object_says_so(export):

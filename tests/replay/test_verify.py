@@ -97,7 +97,7 @@ def test_an_error_of_the_users_own_is_not_the_replays(replay):
 def test_uninitialised_memory(replay, export):
     done = replay("scratch = np.empty(50)\nview = scratch[1:]\nfull = np.empty(9)\nfull[:] = 1")
     assert "# scratch is not checked: nothing wrote to its memory" in done.code
-    assert 'compare("full"' in done.code
+    assert 'compare("full"' in done.code and "not compared: scratch; view." in done.verdict.text
 
     trace = traced("import numpy as np\nhalf = np.empty(50)\nhalf[:25] = 1").trace
     finals = read_calls(trace).finals

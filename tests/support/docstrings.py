@@ -49,7 +49,10 @@ def examples(modules=MODULES):
     for module_name in modules:
         module = importlib.import_module(module_name)
         for name in sorted(getattr(module, "__all__", None) or _defined_in(module)):
-            source = _program(getattr(getattr(module, name, None), "__doc__", None))
+            try:
+                source = _program(getattr(getattr(module, name, None), "__doc__", None))
+            except ImportError:  # an experimental name, which has to be enabled
+                continue
             if source and source not in seen:
                 seen.add(source)
                 yield f"{module_name}.{name}", source

@@ -74,6 +74,7 @@ class Arrays:
         self._cuda = cuda
         self._references: dict[object, Value] = {}
         self._birth_watched: set[type] = set()
+        self.reasons: dict[Origin, str] = {}  # why a replay leaves out a call that was logged
 
     def watch_births(self) -> None:
         for array_type in (np.ndarray, getattr(sys.modules.get("cupy"), "ndarray", None)):
@@ -129,10 +130,12 @@ class Arrays:
         is_watched = isinstance(owner, tuple(self._birth_watched))
         return _taps.was_born(owner) or not is_watched
 
-    def origins(self, array: Any) -> tuple[Origin, ...]:
-        """The untraced call in which the array's memory was allocated, if that is known."""
-        index = _taps.origin_of(place_of(array).owner)
-        return (self._writer.untraced_calls[index],) if index >= 0 else ()
+    def provenance(self, array: Any) -> tuple[str, tuple[Origin, ...]]:
+        """Why new memory must be saved, and the call that allocated it, if that is known."""
+        if (index := _taps.origin_of(place_of(array).owner)) < 0:
+            return MADE_UNSEEN, ()
+        origin = self._writer.untraced_calls[index]
+        return self.reasons.get(origin, MADE_UNSEEN), (origin,)
 
     def bring_in(self, array: Any, name: str, snapshot: str | None) -> int:
         """Logs an array that no traced call made, and returns its id.
@@ -148,15 +151,15 @@ class Arrays:
         place = place_of(array)
         if (anchor := self._anchor(place.key)) is not None:
             return self._view(array, place, anchor, name)
+        origins: tuple[Origin, ...] = ()
         if snapshot is None:
-            snapshot = MADE_UNSEEN if self.is_new(array) else ""
+            snapshot, origins = self.provenance(array) if self.is_new(array) else ("", ())
         buffer = place.buffer
         is_mostly_used = buffer.nbytes <= max(SMALL_BUFFER_BYTES, 2 * place.span.nbytes)
         part = buffer if is_mostly_used else place.span
         data = self._save(array, part)
         object_id = self.follow(array)
         start, offset = part.low - buffer.low, place.first - buffer.low
-        origins = self.origins(array) if snapshot == MADE_UNSEEN else ()
         with self._writer.ahead_of(
             None if isinstance(array, np.ndarray) else self._cuda.capture_call
         ):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpudebug.capture.calls import _taps, device
-from gpudebug.capture.calls.arrays import MADE_UNSEEN, Arrays, is_plain_array
+from gpudebug.capture.calls.arrays import Arrays, is_plain_array
 from gpudebug.capture.calls.borrowed import host_bytes
 from gpudebug.capture.calls.callees import is_foreign_context, is_named_tuple
 from gpudebug.capture.calls.codes import Kind
@@ -158,14 +158,17 @@ class Objects:
             built = device.recipe(value)
             if isinstance(built, Named):
                 return built
+        elif (
+            isinstance(value, np.void) and value.base is not None and holds_only_bytes(value.dtype)
+        ):
+            parts.append(np.asarray(value))  # a record is a view, but unpickles as a frozen copy
+            built = Made(Named("operator", "getitem"), (self.argument(parts[0], "", snapshot), ()))
         if self.kind(value) is Kind.INSTALLED and (obstacle := self.obstacle(value, to_save=True)):
             raise NotCode(obstacle)
         origins: tuple[Origin, ...] = ()
         if snapshot is None and not built:
             new = next(filter(self._is_unaccounted, self._holders.holdings(value).arrays), None)
-            snapshot, origins = (
-                ("", ()) if new is None else (MADE_UNSEEN, self._arrays.origins(new))
-            )
+            snapshot, origins = ("", ()) if new is None else self._arrays.provenance(new)
         with self._writer.blaming(origins):
             built = built or self._pickled(value, parts, snapshot or "")
             object_id = self.follow(value)

@@ -52,14 +52,14 @@ def _global_fingerprint() -> bytes:
     )
 
 
-def restoring_call(generator: Any, reference: Value, state: Value) -> Call:
+def restoring_call(generator: Any, reference: Value, state: Value, snapshot: str) -> Call:
     if isinstance(generator, np.random.RandomState):
         target = Target(Form.METHOD, "set_state")
     elif isinstance(generator, np.random.Generator):
         target = Target(Form.SETATTR, "bit_generator.state")
     else:
         target = Target(Form.SETATTR, "state")
-    return Call(-1, target, (reference, state), writes=(reference.id,))
+    return Call(-1, target, (reference, state), writes=(reference.id,), snapshot=snapshot)
 
 
 class Randomness:

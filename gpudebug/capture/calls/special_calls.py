@@ -1,6 +1,5 @@
 """Calls that need more than a line in the log: snapshots, random state, kernels, observers."""
 
-import itertools
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,14 +10,13 @@ import numpy as np
 from gpudebug.capture.calls import _taps, effects
 from gpudebug.capture.calls.arrays import Arrays
 from gpudebug.capture.calls.borrowed import Unreadable
-from gpudebug.capture.calls.codes import Kind
 from gpudebug.capture.calls.device import Cuda, Launch
 from gpudebug.capture.calls.holders import Holders
 from gpudebug.capture.calls.installed import Guard, Installed
 from gpudebug.capture.calls.literals import NotCode
 from gpudebug.capture.calls.memory import holds_only_bytes, is_array, is_device_array
 from gpudebug.capture.calls.names import LIBRARIES, module_of, package_of
-from gpudebug.capture.calls.objects import LONGEST_PLAIN_RESULT, Objects
+from gpudebug.capture.calls.objects import Objects
 from gpudebug.capture.calls.observer import ObservedCall
 from gpudebug.capture.calls.randomness import UNKNOWN_DEVICE_STATE, Randomness
 from gpudebug.capture.calls.watch import ALWAYS_HASHED_BYTES, Fingerprint, Watch
@@ -186,7 +184,7 @@ class SpecialCalls:
         """Learns what a logged call did, however it ended. `obstacle` forbids repeating it."""
         with self._holders.timed():
             if call.guard and (reason := self.installed.release(call.guard) or obstacle):
-                return self._withdraw(call, result, reason)
+                return self._withdraw(call, reason)
             self._note_writes(call, self._watch.changed_by_call(call.fingerprints))
             if call.guard:
                 self.installed.note_use(call.guard, result, bool(call.written))
@@ -195,16 +193,13 @@ class SpecialCalls:
         if call.random_state is not None:
             self.randomness.after_host_call(call.id, call.random_state)
 
-    def _withdraw(self, call: OpenCall, result: Any, reason: str) -> None:
+    def _withdraw(self, call: OpenCall, reason: str) -> None:
         """Makes untraced code of a guarded call. Its results are saved only once they are used."""
         call.skipped = reason
         self._writer.amend(call.id, "skipped", reason)
         for key, fingerprint in call.fingerprints.items():
             self._watch.save_changes(key, fingerprint, reason, [call.origin])
-        for value in [result, *itertools.islice(effects.leaves(result), LONGEST_PLAIN_RESULT)]:
-            is_new = not is_array(value) or self._arrays.is_new(value)
-            if self._objects.kind(value) >= Kind.LIBRARY and is_new and not _taps.find(value):
-                self._objects.snapshot_reasons[id(value)] = reason, (call.origin,)
+        self._arrays.reasons[call.origin] = reason
 
     def note_returned_argument(self, call: OpenCall, observed: ObservedCall, result: Any) -> None:
         """A call that hands back its argument when told to, as by `copy=False`, worked in place."""

@@ -393,11 +393,13 @@ class Tracer:
             self._writer.summary.skipped[call.skipped] += not self._writer.closed
 
     @_saving
-    def returned(self, call: OpenCall, result: Any) -> None:
+    def returned(self, call: OpenCall, result: Any) -> bool:
+        """Whether a replay leaves the call out."""
         self._special.returned(call, result)
         self._count_if_skipped(call)
         if call.observed:
             self._special.note_returned_argument(call, call.observed, result)
+        return bool(call.skipped)
 
     def conclude(self, call: OpenCall, result: Any) -> None:
         self._skipped_calls.discard(call.id)

@@ -183,8 +183,8 @@ class Watch:
         for member in _taps.members(key, 1):
             if isinstance(member, GENERATORS):
                 current = state_of(member)
-                described = map(self._objects.argument, (member, current), ("", ""), ("", ""))
-                self._writer.step(restoring_call(member, *described))
+                reference, saved = (self._objects.argument(x, "", "") for x in (member, current))
+                self._writer.step(restoring_call(member, reference, saved, reason))
             else:
                 self._overwrite(key, state, reason)
 

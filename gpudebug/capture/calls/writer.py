@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gpudebug.capture.calls import _taps
-from gpudebug.store.calls import Build, Load, Origin, Overwrite, Saved, Step, Value
+from gpudebug.store.calls import Build, Call, Load, Origin, Overwrite, Saved, Step, Value
 from gpudebug.store.calls.encoding import (
     Amendment,
     Constant,
@@ -44,7 +44,7 @@ class Writer:
         _taps.write(RecordKind.VALUE, encode(record))
 
     def step(self, step: Step) -> None:
-        if isinstance(step, Load | Build | Overwrite) and step.snapshot and not step.origins:
+        if isinstance(step, Load | Build | Overwrite | Call) and step.snapshot and not step.origins:
             step = replace(step, origins=self._origins)
         if not self.closed:
             self.summary.count(step)

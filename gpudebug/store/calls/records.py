@@ -127,6 +127,9 @@ class Call:
     # A call into an installed library that gave no array and changed nothing. A replay makes it
     # only if a later call needs an object that it returned.
     is_idle: bool = False
+    # As in the steps below, for a call of the tracer's that restores a generator's saved state.
+    snapshot: str = ""
+    origins: tuple[Origin, ...] = ()
 
 
 # In the next steps `snapshot` says why the value could not be code ("written by untraced code"),

@@ -24,7 +24,7 @@ class CallSummary:
             self.calls += step.id >= 0
             if step.skipped:
                 self.skipped[step.skipped] += 1
-        elif reason := getattr(step, "snapshot", ""):
+        if reason := getattr(step, "snapshot", ""):
             self.snapshots[reason] += 1
 
 

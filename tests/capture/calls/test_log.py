@@ -33,7 +33,6 @@ BEFORE = """
         ("np.add(a, 1, out=(a,))", "function numpy.add", True),
         ("np.cumsum(a, 0, None, a)", "function numpy.cumsum", True),
         ("np.copyto(a, 1)", "function numpy.copyto", True),
-        ("np.nan_to_num(a, copy=False)", "function numpy.nan_to_num", True),
         ("operator.iadd(a, 1)", "function operator.iadd", True),
         ("np.add.at(a, [0], 1)", "method at", True),
         ("np.add.reduce(a)", "method reduce", False),

@@ -362,12 +362,15 @@ static int finish(PyObject *result) {
         int32_t id;
         int64_t duration_ns;
     } head = {call.id, end_ns - call.start_ns};
-    int status = 0;
-    if (call.token) status = tell(ask("returned", "(OO)", call.token, result));
+    PyObject *answer = call.token ? ask("returned", "(OO)", call.token, result) : NULL;
+    int is_skipped = answer == Py_True, status = call.token ? tell(answer) : 0;
     Buffer buffer;
     buffer_start(&buffer, 0);
     buffer_put(&buffer, &head, sizeof head);
-    if (status == 0 && state.active) status = encode_result(&buffer, result, call.id, 0);
+    if (status == 0 && state.active) {
+        status = is_skipped ? ask_about_result(&buffer, result, call.id)
+                            : encode_result(&buffer, result, call.id, 0);
+    }
     if (status == 0 && state.active && !buffer.failed) {
         write_record(RECORD_RETURN, buffer.data, buffer.length);
         if (call.token) status = tell(ask("conclude", "(OO)", call.token, result));

@@ -267,6 +267,10 @@ static int put_new_scalar(Buffer *buffer, PyObject *scalar) {
     return 1;
 }
 
+int ask_about_result(Buffer *buffer, PyObject *value, int32_t call_id) {
+    return put_answer(buffer, ask("result", "(Oi)", value, call_id));
+}
+
 int encode_result(Buffer *buffer, PyObject *value, int32_t call_id, int depth) {
     int is_long_text = PyUnicode_Check(value) && PyUnicode_GET_LENGTH(value) > LONGEST_PLAIN_RESULT;
     if (buffer->failed || (!is_long_text && put_simple(buffer, value))) return 0;
@@ -284,5 +288,5 @@ int encode_result(Buffer *buffer, PyObject *value, int32_t call_id, int depth) {
         }
         return put_tagged(buffer, ')', NULL, 0), 0;
     }
-    return put_answer(buffer, ask("result", "(Oi)", value, call_id));
+    return ask_about_result(buffer, value, call_id);
 }

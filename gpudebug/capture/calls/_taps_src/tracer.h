@@ -203,6 +203,7 @@ void buffer_put(Buffer *buffer, const void *data, size_t size);
 void buffer_free(Buffer *buffer);
 void write_record(uint8_t kind, const void *data, size_t size);
 int encode_argument(Buffer *buffer, PyObject *value, int depth);
+int ask_about_result(Buffer *buffer, PyObject *value, int32_t call_id);
 int encode_result(Buffer *buffer, PyObject *value, int32_t call_id, int depth);
 
 /* proxies.c */
