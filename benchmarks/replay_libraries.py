@@ -8,6 +8,7 @@ import pkgutil
 import sys
 import tempfile
 from collections import defaultdict
+from inspect import ismodule
 from pathlib import Path
 
 from benchmarks.harness import print_row
@@ -30,12 +31,15 @@ WHOLE, WRONG, UNUSABLE = "replayed in full", "wrongly verified", "not counted"
 
 def judge(name: str, source: str, folder: Path) -> tuple[str, str]:
     """The outcome of one example, and why."""
-    run = traced(source)
+    # A doctest can use what its module defines or imports.
+    home = vars(sys.modules[pkgutil.resolve_name(name).__module__])
+    given = {key: value for key, value in home.items() if callable(value) or ismodule(value)}
+    run = traced(source, namespace=given)
     if run.error is not None:
-        if docstrings.fails_untraced(source):
+        if docstrings.fails_untraced(source, given):
             return UNUSABLE, "it fails untraced"
         return "fails only when traced", repr(run.error)
-    names = [key for key in run.namespace if not key.startswith("__")]
+    names = [k for k, v in run.namespace.items() if k[:2] != "__" and v is not given.get(k)]
     has_arrays = any(any(sameness.arrays_in(run.namespace[key])) for key in names)
     if not run.log.calls:
         return ("left out", "no call was traced") if has_arrays else (UNUSABLE, "no arrays")

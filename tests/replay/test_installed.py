@@ -148,10 +148,11 @@ def test_pandas(replay):
 
 def test_scikit_learn(replay):
     pytest.importorskip("sklearn")
-    before = "from sklearn import decomposition, preprocessing\nfrom scipy import sparse"
+    before = "from sklearn import cluster, decomposition, preprocessing\nfrom scipy import sparse"
     source = """
         A = sparse.csr_array(np.arange(12.0).reshape(4, 3))
         preprocessing.normalize(A, copy=False)
         pca = decomposition.PCA(2).fit(A.toarray())
+        labels = cluster.KMeans(2).fit_predict(A.toarray())
         """
     assert is_whole(replay(source, before))

@@ -131,9 +131,9 @@ def replay_examples(folder, every=1, skip=()):
     return tally
 
 
-def fails_untraced(source):
+def fails_untraced(source, namespace=()):
     try:
-        exec(source, {})
+        exec(source, dict(namespace))
     except Exception:
         return True
     return False

@@ -1,6 +1,7 @@
 """Compares a replay's variables with the original's, by means that the product does not share."""
 
 import inspect
+import re
 import sys
 
 import numpy as np
@@ -12,6 +13,10 @@ def arrays_in(value, path="", depth=5):
     if isinstance(value, np.ma.MaskedArray):
         yield from arrays_in(np.ma.getmaskarray(value), f"{path}.mask")
         yield from arrays_in(np.asarray(value), path)
+    elif isinstance(value, np.ndarray) and value.dtype == object:
+        items = value.ravel().tolist()
+        yield path, (value.shape, re.sub("0x[0-9a-fA-F]+", "", repr(items)))
+        yield from arrays_in(items, path, depth - 1) if depth else ()
     elif isinstance(value, np.ndarray):
         is_exact = value.dtype.kind in "biufcmMSU" and value.dtype.char not in "gG"
         items = value.tobytes() if is_exact else repr(value.tolist())

@@ -166,7 +166,7 @@ class Arrays:
             self._writer.step(
                 Load(object_id, data, buffer.nbytes, start, offset, name, snapshot, origins)
             )
-        version = (_taps.find(array) or (0, 0, 0))[2]
+        version = -1 if snapshot == WRITTEN_UNSEEN else (_taps.find(array) or (0, 0, 0))[2]
         state = StorageState(None if is_mostly_used else part, loaded_version=version)
         _taps.set_state(place.key, state, not is_mostly_used)
         return object_id

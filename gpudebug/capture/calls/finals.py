@@ -64,8 +64,10 @@ class Finals:
         inside = list(itertools.islice(held, MOST_HELD_ARRAYS))
         for _, value in (*variables.items(), *inside):
             _taps.refresh(value)  # which forgets an object that untraced code has changed
-        for name, value in variables.items():
-            if self._holders.kind(value) >= Kind.LIBRARY and not _taps.find(value):
+        # Twice, since it may be a later variable that shows a change of an earlier one's buffer.
+        for name, value in [*variables.items()] * 2:
+            is_wanted = self._holders.kind(value) >= Kind.LIBRARY and name not in self.unsaved
+            if is_wanted and not _taps.find(value):
                 self._bring_in(name, value)
         for path, value in inside:
             if not _taps.find(value):

@@ -19,6 +19,8 @@ _HARMLESS_EVENTS = ("os.listdir", "os.scandir", "os.walk", "os.fwalk", "os.puten
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/etc/", "/usr/share/", "/dev/null", "/dev/urandom")
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _LONGEST_PATH = 4096
+# Code that only finds out what is installed. The last runs `lscpu` for scikit-learn's first fit.
+_LOOKING_AROUND = ("<frozen importlib", "/importlib/metadata/", "/loky/backend/context.py")
 
 
 def effect_of(event: str, arguments: tuple[Any, ...]) -> str:
@@ -42,10 +44,10 @@ def effect_of(event: str, arguments: tuple[Any, ...]) -> str:
 
 
 def is_incidental(is_calling_thread: bool) -> bool:
-    """Whether the running code is an import, or a thread of ours or of the notebook's."""
+    """Whether the running code only looks around, or is a thread of ours or the notebook's."""
     frames = traceback.walk_stack(sys._getframe())
     filenames = [frame.f_code.co_filename for frame, _ in frames]
-    if any(name.startswith("<frozen importlib") for name in filenames):
+    if any(part in name for name in filenames for part in _LOOKING_AROUND):
         return True
     outermost = [name for name in filenames if not name.endswith("threading.py")][-1]
     is_background = outermost.startswith(OWN_FOLDER) or "/ipykernel/" in outermost

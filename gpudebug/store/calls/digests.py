@@ -59,9 +59,8 @@ def parts_of(value: Any) -> Any:
         return value
     if kind is bytes:
         return [len(value), zlib.crc32(value)]
-    if kind is dict:  # without private flags, which note what has been worked out so far
-        flags = (type(None), bool)
-        return [x for x in value.items() if str(x[0])[:1] != "_" or type(x[1]) not in flags]
+    if kind is dict:
+        return [item for item in value.items() if not is_private_note(*item)]
     if kind.__name__ == "ndarray" and kind.__module__ == "cupy":
         value.device.synchronize()
         return parts_of_array(value.get())
@@ -78,6 +77,12 @@ def parts_of(value: Any) -> Any:
     if isinstance(reduced, str):
         return [reduced]
     return [*reduced[:3], *(list(items or ()) for items in reduced[3:5])]
+
+
+def is_private_note(key: Any, value: Any) -> bool:
+    """A flag for what an object has worked out so far, or the address of something that it saw."""
+    is_private = isinstance(key, str) and key.startswith("_")
+    return is_private and (value is None or type(value) is bool or key.endswith("_id"))
 
 
 def is_function_or_class(kind: type) -> bool:

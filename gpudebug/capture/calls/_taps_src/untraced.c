@@ -1,7 +1,7 @@
 /* Code that runs without taps: which call started it, and what it does outside the process. */
 #include "tracer.h"
 
-enum { MOST_LAZY_TYPES = 32 };
+enum { MOST_LAZY_TYPES = 32, MOST_SCANNED_ITEMS = 32 };
 
 /* The ends stand for the whole, so that `max(long_list)` is not scanned twice. */
 int holds_kind(PyObject *value, int least, int depth) {
@@ -11,6 +11,25 @@ int holds_kind(PyObject *value, int least, int depth) {
            (holds_kind(PySequence_Fast_GET_ITEM(value, last), least, depth - 1) ||
             (PySequence_Fast_GET_SIZE(value) &&
              holds_kind(PySequence_Fast_GET_ITEM(value, 0), least, depth - 1)));
+}
+
+/* Whether untraced code is handed an array or a library's object, be it inside a container. */
+static int is_lent(PyObject *value, int depth) {
+    int is_dict = PyDict_CheckExact(value);
+    if (!is_dict && !PyList_CheckExact(value) && !PyTuple_CheckExact(value)) {
+        return kind_of(value) >= KIND_LIBRARY;
+    }
+    int found = 0;
+    Py_ssize_t position = 0;
+    for (int i = 0; depth && !found && i < MOST_SCANNED_ITEMS; i++) {
+        PyObject *item = NULL;
+        if (is_dict) PyDict_Next(value, &position, NULL, &item);
+        else if (i < PySequence_Fast_GET_SIZE(value)) item = PySequence_Fast_GET_ITEM(value, i);
+        if (!item) break;
+        found = is_lent(Py_NewRef(item), depth - 1);
+        Py_DECREF(item);
+    }
+    return found;
 }
 
 static void enter_origin(int32_t origin) {
@@ -41,7 +60,7 @@ int before_untraced(const Operation *operation) {
     if (note_origin(operation) < 0) return -1;
     int given = 0;
     for (Py_ssize_t i = 0; i < operation->count; i++) {
-        given |= holds_kind(operation->operands[i], KIND_LIBRARY, 2);
+        given = given || is_lent(operation->operands[i], 2);
     }
     if (given && tell(ask("lend", "(iN)", state.origin,
                           list_of(operation->operands, operation->count))) < 0) {
