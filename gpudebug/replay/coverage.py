@@ -73,7 +73,7 @@ def describe_snapshot(step: Snapshot, sources: Sources) -> str:
     calls = [f"{one_line(x.op, 80)} ({sources.place(x.site)})" for x in step.origins]
     if not calls:
         return one_line(step.snapshot)
-    where = "in" if step.origins[0].is_suspect else "in or before"
+    where = "in" if step.origins[0].is_suspect else "perhaps in"
     return f"{one_line(step.snapshot)}, {where} {' or '.join(calls)}"
 
 

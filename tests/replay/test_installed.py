@@ -24,6 +24,9 @@ def noisy(x):
 def mapped(f, x):
     return np.array([f(item) for item in x])
 
+def halves(x):
+    yield from (x[:2] + 0, x[2:] + 0)
+
 def greeting():
     return "hello"
 
@@ -116,6 +119,11 @@ def test_a_call_that_gives_no_array_is_left_out(run):
 def test_a_callback_makes_a_snapshot_that_is_named(run):
     done = run("x = np.ones(3)\nout = shelf.mapped(lambda v: v + 1, x)", expect="same in part")
     assert "shelf.mapped (line 2)" in done.verdict.text
+
+
+def test_the_items_of_a_generator_are_snapshots_that_name_it(run):
+    done = run("for half in shelf.halves(np.ones(4)):\n    y = half * 2", expect="same in part")
+    assert "perhaps in shelf.halves (line 1)" in done.verdict.text
 
 
 @pytest.mark.parametrize(

@@ -93,3 +93,14 @@ def test_arrays_that_no_variable_of_the_replay_has_are_named(replay):
 def test_a_log_that_stopped_early_vouches_for_no_final_value(replay):
     done = replay("a = np.ones(3)\na += 1\na += 1", capture={"max_calls": 2}, expect="same in part")
     assert "the final values, as tracing stopped early" in done.verdict.text
+
+
+def test_an_older_array_that_was_changed_through_a_view_that_is_gone(replay):
+    done = replay("view += 1\ndel view", "whole = np.zeros(9)\nview = whole[2:]")
+    assert same_as_original(done, "whole") and 'compare("whole"' in done.code
+
+
+def test_an_older_object_that_only_untraced_code_was_given(replay):
+    source = "untraced('x.coef[0] = 5', x=curve)\nnp.ones(2)"
+    done = replay(source, f"{BEFORE}curve = np.polynomial.Polynomial([1.0])", expect="same in part")
+    assert done.verdict.unchecked == ("curve",)

@@ -75,6 +75,8 @@ class Arrays:
         self._references: dict[object, Value] = {}
         self._birth_watched: set[type] = set()
         self.reasons: dict[Origin, str] = {}  # why a replay leaves out a call that was logged
+        # The latest call that gave an iterator, whose steps make arrays outside of any call.
+        self.lazy_origins: tuple[Origin, ...] = ()
 
     def watch_births(self) -> None:
         for array_type in (np.ndarray, getattr(sys.modules.get("cupy"), "ndarray", None)):
@@ -133,7 +135,7 @@ class Arrays:
     def provenance(self, array: Any) -> tuple[str, tuple[Origin, ...]]:
         """Why new memory must be saved, and the call that allocated it, if that is known."""
         if (index := _taps.origin_of(place_of(array).owner)) < 0:
-            return MADE_UNSEEN, ()
+            return MADE_UNSEEN, self.lazy_origins
         origin = self._writer.untraced_calls[index]
         return self.reasons.get(origin, MADE_UNSEEN), (origin,)
 

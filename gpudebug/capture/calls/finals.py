@@ -64,7 +64,7 @@ class Finals:
         inside = list(itertools.islice(held, MOST_HELD_ARRAYS))
         for _, value in (*variables.items(), *inside):
             _taps.refresh(value)  # which forgets an object that untraced code has changed
-        # Twice, since it may be a later variable that shows a change of an earlier one's buffer.
+        # Twice: a later variable may be the one that shows a change of an earlier one's buffer.
         for name, value in [*variables.items()] * 2:
             is_wanted = self._holders.kind(value) >= Kind.LIBRARY and name not in self.unsaved
             if is_wanted and not _taps.find(value):

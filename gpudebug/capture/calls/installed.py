@@ -105,7 +105,8 @@ class Installed:
     def note_use(self, guard: Guard, result: Any, changed: bool) -> None:
         """Marks a call that gave no array and changed nothing. A score counts as an array."""
         target = guard.place[1]
-        is_score = guard.has_numbers and any(type(x) is float for x in effects.leaves(result))
+        scores = (float, int, bool) if target.form in (Form.FUNCTION, Form.METHOD) else (float,)
+        is_score = guard.has_numbers and any(type(x) in scores for x in effects.leaves(result))
         is_setting = target.form is Form.FUNCTION and target.name.startswith(("set_", "seed"))
         held = self._holders.holdings(result)
         if changed or is_score or is_setting or (held.has_numbers and not held.obstacle):

@@ -4,6 +4,7 @@ import io
 import pickle
 import pkgutil
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from gpudebug.capture.calls.callees import is_foreign_context, is_named_tuple
 from gpudebug.capture.calls.codes import Kind
 from gpudebug.capture.calls.holders import TOO_LARGE, Holders
 from gpudebug.capture.calls.literals import SIMPLE_TYPES, NotCode, as_not_code, describe, literal
-from gpudebug.capture.calls.memory import holds_only_bytes, is_array
+from gpudebug.capture.calls.memory import holds_only_bytes, is_array, place_of
 from gpudebug.capture.calls.names import (
     is_importable_in_replay,
     module_of,
@@ -139,17 +140,24 @@ class Objects:
             return tuple(map(inner, value))
         return literal(value)
 
+    def _name_of(self, value: Any) -> str:
+        variables = list(self._namespace.items())
+        return next((key for key, item in variables if item is value and key[:1] != "_"), "")
+
+    def _plain_array(self, array: Any, name: str, snapshot: str | None) -> Ref:
+        """The variable that a view is of comes in too, since it may outlive the view."""
+        found, place = Ref(self._arrays.bring_in(array, name, snapshot)), place_of(array)
+        is_whole = not getattr(_taps.get_state(place.key), "saved", None)
+        is_unknown = is_whole and is_plain_array(place.owner) and not _taps.find(place.owner)
+        if is_unknown and (owner_name := self._name_of(place.owner)):
+            with suppress(NotCode):
+                self._arrays.bring_in(place.owner, owner_name, snapshot)
+        return found
+
     def _library_object(self, value: Any, name: str, snapshot: str | None) -> Value:
-        name = next(
-            (
-                key
-                for key, item in list(self._namespace.items())
-                if item is value and key[:1] != "_"
-            ),
-            name,
-        )
+        name = self._name_of(value) or name
         if is_plain_array(value):
-            return Ref(self._arrays.bring_in(value, name, snapshot))
+            return self._plain_array(value, name, snapshot)
         if public := public_name(value):
             return public
         built: Value = None

@@ -2,7 +2,8 @@
 
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from types import GeneratorType
 from typing import Any
 
 import numpy as np
@@ -188,6 +189,8 @@ class SpecialCalls:
             self._note_writes(call, self._watch.changed_by_call(call.fingerprints))
             if call.guard:
                 self.installed.note_use(call.guard, result, bool(call.written))
+                if type(result) in (GeneratorType, map):
+                    self._arrays.lazy_origins = (replace(call.origin, is_suspect=False),)
         for written in call.written:
             _taps.mark_written(written)
         if call.random_state is not None:

@@ -30,7 +30,7 @@ class Origin:
 
     op: str  # "random.shuffle"
     site: Site
-    is_suspect: bool = True  # False: it is only the last untraced call before the snapshot
+    is_suspect: bool = True  # False: it is only the latest call that could have been the cause
 
 
 class Form(StrEnum):
