@@ -18,8 +18,8 @@ def _calls_only():
 @pytest.fixture(scope="session")
 def numpy_server():
     server = ForkServer(
-        "import sys, numpy.random, pandas, scipy.linalg, scipy.ndimage, scipy.sparse, unittest.mock\n"
-        "sys.modules['cupy'] = None"
+        "import sys, numpy.random, pandas, scipy.linalg, scipy.ndimage, scipy.sparse\n"
+        "import unittest.mock; sys.modules['cupy'] = None"
     )
     yield server
     server.close()

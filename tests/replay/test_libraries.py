@@ -139,7 +139,7 @@ CASES = {
         s.iloc[0] = 9
         d = a + 1
         """,
-        True,
+        False,
     ),
     "bytearray": (
         "",

@@ -74,7 +74,7 @@ class Installed:
 
     def guard(self, call_id: int, site: Site, target: Target, values: list[Any]) -> Guard:
         self._packages |= {target.module.partition(".")[0], *map(package_of, map(type, values))}
-        given = itertools.islice(effects.leaves(values), MOST_LOOKED_AT_ITEMS)
+        given = itertools.islice(effects.leaves(values, whole=True), MOST_LOOKED_AT_ITEMS)
         texts = [value for value in given if type(value) is str]
         guard = Guard(call_id, (site, target), self._holders.holdings(values).has_numbers, texts)
         self._guards[call_id] = guard

@@ -1,6 +1,7 @@
 """Tells whether a library's call reached outside the process, so that no replay may repeat it."""
 
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterable
@@ -19,6 +20,7 @@ _HARMLESS_EVENTS = ("os.listdir", "os.scandir", "os.walk", "os.fwalk", "os.puten
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/etc/", "/usr/share/", "/dev/null", "/dev/urandom")
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _LONGEST_PATH = 4096
+_URL = re.compile(r"[\w+:.-]+://")
 # Code that only finds out what is installed. The last runs `lscpu` for scikit-learn's first fit.
 _LOOKING_AROUND = ("<frozen importlib", "/importlib/metadata/", "/loky/backend/context.py")
 
@@ -56,7 +58,9 @@ def is_incidental(is_calling_thread: bool) -> bool:
 
 def names_a_file(texts: Iterable[str]) -> bool:
     """Compiled code opens files without an audit event, so the arguments are looked at too."""
-    return any("://" in text or _is_path(text) for text in texts if 1 < len(text) < _LONGEST_PATH)
+    return any(
+        _URL.match(text) or _is_path(text) for text in texts if 1 < len(text) < _LONGEST_PATH
+    )
 
 
 def _is_path(text: str) -> bool:
