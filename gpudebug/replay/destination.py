@@ -5,6 +5,7 @@ A replay carries a checksum of its own code. Running and saving a notebook does 
 
 import json
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +22,20 @@ _CHECKSUM_LINE = "# Checksum "  # a script's second line
 _WAY_OUT = "Delete it or pick another name."
 
 
-def check_destination(path: Path) -> None:
+def check_destination(path: Path, libraries: Collection[str] = ()) -> None:
     if path.suffix.lower() not in SUFFIXES:
         raise UsageError(
             f"A replay is a notebook or a script: end {str(path)!r} with .ipynb or .py."
         )
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Give the name of a file.")
-    if path.suffix.lower() == ".py" and path.stem in ("numpy", "cupy", "cupyx", "scipy"):
+    if path.suffix.lower() == ".py" and path.stem in (
+        "numpy",
+        "cupy",
+        "cupyx",
+        "scipy",
+        *libraries,
+    ):
         raise UsageError(f"A script named {path.name} would hide that library. Rename it.")
     data = data_path(path)
     with storage_errors(f"Cannot write {path}"):

@@ -67,7 +67,7 @@ def export_replay(
 ) -> ReplayExport:
     """`reduce` and `start_at` imply `verify`. `timeout` is in seconds, for each run."""
     path = path.expanduser()
-    check_destination(path)
+    check_destination(path, read_calls(trace).environment.keys() - {"python"})
     if not 0 < timeout < math.inf:
         raise UsageError(f"The timeout must be a positive number of seconds, not {timeout}.")
     if on_numpy and synchronize:

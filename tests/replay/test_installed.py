@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from gpudebug.capture.calls import holders
 from tests.support import sameness
 
 LIBRARY = """
@@ -145,6 +146,18 @@ def test_what_reaches_outside_is_never_repeated(run, tmp_path, how, reason):
     assert f"Left out: {reason}, in shelf.reaching (line 1)." in done.written.summary
     if how in ("file", "thread"):
         assert [path.read_text() for path in tmp_path.rglob("log.txt")] == ["x"]
+
+
+def test_a_plot_leaves_nothing_unchecked(replay):
+    source = "figure, axes = plt.subplots(2)\naxes[0].plot(np.ones(3))\nplt.close(figure)"
+    assert "matplotlib" not in replay(source, "import matplotlib.pyplot as plt").code
+
+
+def test_memory_that_only_a_copy_would_show_is_left_alone(replay, monkeypatch):
+    monkeypatch.setattr(holders, "MOST_HIDDEN_BYTES", 5000)
+    before = "import pyarrow as pa\nsmall, large = pa.array(range(9)), pa.array(range(999))"
+    done = replay("a = small.to_numpy() + 1\nb = large.to_numpy() + 1", before)
+    assert "small.to_numpy()" in " ".join(done.statements) and done.written.snapshots == 1
 
 
 def test_pandas(replay):

@@ -10,6 +10,9 @@ import numpy as np
 def arrays_in(value, path="", depth=5):
     """Yields `(path, contents)` for every array in the value, and every mask."""
     sparse = sys.modules.get("scipy.sparse")
+    first = value.flat[0] if isinstance(value, np.ndarray) and value.size else value
+    if type(first).__module__.startswith("matplotlib"):  # plots are not replayed
+        return
     if isinstance(value, np.ma.MaskedArray):
         yield from arrays_in(np.ma.getmaskarray(value), f"{path}.mask")
         yield from arrays_in(np.asarray(value), path)

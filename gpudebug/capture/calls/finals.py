@@ -126,8 +126,14 @@ class Finals:
         """Names a variable if the cell made arrays in it that no `Final` covers."""
         if self._is_bound(name, value) or any(self._held(name, value, 3)):
             arrays = self._holders.holdings(value, self._logged).arrays
-            if any(_taps.was_born(array) or _taps.find(array) for array in arrays):
+            made = (array for array in arrays if _taps.was_born(array) or _taps.find(array))
+            if not all(map(self._holds_no_data, made)):
                 self._unchecked[name] = "the replay lacks some or all of its arrays"
+
+    def _holds_no_data(self, array: Any) -> bool:
+        """True of the axes that `plt.subplots` returns."""
+        is_of_objects = array.dtype == object and array.size > 0
+        return is_of_objects and all(self._holders.kind(x) is Kind.FOREIGN for x in array.flat)
 
     def _final(self, name: str, value: Any) -> None:
         if not (entry := _taps.refresh(value)):

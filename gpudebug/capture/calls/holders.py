@@ -3,6 +3,7 @@
 import collections
 import functools
 import gc
+import sys
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ FREE_NS = 10**9
 SHARE_OF_TIME = 0.25
 MOST_OBJECTS = 50_000
 MOST_ITEMS = 2_000_000  # in an array of objects or strings
+MOST_HIDDEN_BYTES = 64 << 20
 TOO_LARGE = "an object that is too large to look through"
 
 _CONTAINERS = (tuple, list, dict, set, frozenset, collections.deque, SimpleNamespace)
@@ -40,6 +42,7 @@ class Holdings:
 
     arrays: list[Any] = field(default_factory=list)
     has_scalars: bool = False
+    hidden_bytes: int = 0  # in compiled objects, such as Arrow's columns
     obstacle: str = ""  # something in it that no replay can have
 
     @property
@@ -90,7 +93,7 @@ class Holders:
                 self._ns_left -= time.thread_time_ns() - start
 
     def holdings(self, value: Any, skipped: Collection[int] = ()) -> Holdings:
-        """Follows references, which runs no code of the objects. `skipped` are ids to stop at."""
+        """Follows references, asking objects only for their size. `skipped` are ids to stop at."""
         found, waiting, seen = Holdings(), [value], {}
         while waiting:
             item = waiting.pop()
@@ -120,10 +123,21 @@ class Holders:
             elif item.dtype.kind == "O":
                 return list(np.asarray(item).flat)
             return []
+        if self.kind(item) is Kind.INSTALLED and not is_code:
+            self._note_hidden_memory(item, found)
         is_open = self.kind(item) in (Kind.USER, Kind.LIBRARY, Kind.INSTALLED)
         if not is_code and (is_open or issubclass(kind, _CONTAINERS + _BOUND_CODE)):
             return gc.get_referents(item)
         return []
+
+    def _note_hidden_memory(self, item: Any, found: Holdings) -> None:
+        """Only pickling shows what a compiled object holds, and that makes a copy of it all."""
+        if hasattr(type(item), "__cuda_array_interface__"):
+            found.obstacle = found.obstacle or describe(item)
+        elif not type(item).__dictoffset__:
+            found.hidden_bytes += sys.getsizeof(item, 0)
+            if found.hidden_bytes > MOST_HIDDEN_BYTES:
+                found.obstacle = TOO_LARGE
 
     def contents(self, value: Any) -> tuple[Contents | None, list[Any]]:
         """The fingerprint, if it can be had, and the objects that its `parts` are of."""

@@ -10,11 +10,12 @@ from gpudebug.store.filenames import is_user_file
 
 LIBRARIES = ("numpy", "scipy", *CUPY_PACKAGES, "ml_dtypes")
 # Installed packages whose calls are never repeated. They draw, belong to the notebook or the test
-# run, hand work to other machines, or keep state of their own that no argument shows.
+# run, hand work to other machines, or keep state or device memory that no argument shows.
 _NEVER_REPLAYED = frozenset(
     {"matplotlib", "mpl_toolkits", "seaborn", "plotly", "bokeh", "altair", "holoviews"}
     | {"gpudebug", "IPython", "ipykernel", "ipywidgets", "anywidget", "traitlets", "_pytest"}
     | {"dask", "distributed", "mpi4py", "ray", "torch", "rmm", "numba", "cuda", "pynvml"}
+    | {"cudf", "pylibcudf", "cugraph", "jax", "jaxlib", "tensorflow", "keras"}
 )
 _PUBLIC_MODULES = {"_operator": "operator", "cupy_backends.cuda.api.runtime": "cupy.cuda.runtime"}
 
