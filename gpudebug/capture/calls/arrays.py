@@ -25,6 +25,7 @@ from gpudebug.capture.calls.memory import (
     Place,
     holds_only_bytes,
     is_array,
+    is_writeable,
     place_of,
 )
 from gpudebug.capture.calls.names import package_of, type_name
@@ -87,7 +88,7 @@ class Arrays:
     def layout(self, array: Any) -> Layout:
         described = dtype_spec(array.dtype), array.dtype.name, array.shape, array.strides
         if isinstance(array, np.ndarray | np.generic):
-            return Layout(*described, "host", bool(array.flags.writeable))
+            return Layout(*described, "host", is_writeable(array))
         self._cuda.devices.add(array.data.device_id)
         return Layout(*described, f"cuda:{array.data.device_id}")
 
@@ -117,7 +118,7 @@ class Arrays:
 
     def _layout_reference(self, array: Any) -> Value:
         where = (
-            array.flags.writeable
+            is_writeable(array)
             if isinstance(array, np.ndarray | np.generic)
             else (array.data.device_id,)
         )

@@ -11,6 +11,7 @@ from gpudebug.capture.calls import _taps
 from gpudebug.capture.tensors.kernels import DeviceArray
 
 CHUNK_BYTES = 16 << 20
+_WRITEABLE = 0x400  # NPY_ARRAY_WRITEABLE
 
 
 class Extent(NamedTuple):
@@ -45,6 +46,11 @@ def is_device_array(value: Any) -> bool:
 
 def is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) or is_device_array(value)
+
+
+def is_writeable(array: NDArray[Any] | np.generic) -> bool:
+    """Not `flags.writeable`, which warns for a result of `broadcast_arrays`."""
+    return bool(array.flags.num & _WRITEABLE)
 
 
 def holds_only_bytes(dtype: np.dtype[Any]) -> bool:

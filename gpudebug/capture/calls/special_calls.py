@@ -45,11 +45,21 @@ class OpenCall:
     on_device: bool = False
     device_inputs: list[Any] = field(default_factory=list)
     guard: Guard | None = None
+    writes_receiver: bool = False  # which `written` leaves out
     fingerprints: dict[int, Fingerprint] = field(default_factory=dict)  # of its arguments
 
     @property
     def origin(self) -> Origin:
         return Origin(str(self.target), self.site)
+
+    def let_go_of(self, receiver: Any) -> None:
+        """pandas counts the references to an object, to warn of `df["a"][0] = 1`."""
+        others = [value for value in self.written if value is not receiver]
+        self.writes_receiver, self.written = len(others) < len(self.written), others
+        if self.observed:
+            function = self.observed.function
+            self.observed.args[0] = None
+            self.observed.function = getattr(function, "__func__", function)
 
 
 class SpecialCalls:
@@ -188,7 +198,8 @@ class SpecialCalls:
                 return self._withdraw(call, reason)
             self._note_writes(call, self._watch.changed_by_call(call.fingerprints))
             if call.guard:
-                self.installed.note_use(call.guard, result, bool(call.written))
+                changed = bool(call.written) or call.writes_receiver
+                self.installed.note_use(call.guard, result, changed)
                 if type(result) in (GeneratorType, map):
                     self._arrays.lazy_origins = (replace(call.origin, is_suspect=False),)
         for written in call.written:

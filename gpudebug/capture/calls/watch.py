@@ -16,7 +16,13 @@ from gpudebug.capture.calls.codes import Kind
 from gpudebug.capture.calls.effects import leaves
 from gpudebug.capture.calls.holders import Contents, Holders
 from gpudebug.capture.calls.literals import NotCode
-from gpudebug.capture.calls.memory import Extent, holds_only_bytes, is_device_array, place_of
+from gpudebug.capture.calls.memory import (
+    Extent,
+    holds_only_bytes,
+    is_device_array,
+    is_writeable,
+    place_of,
+)
 from gpudebug.capture.calls.objects import Objects
 from gpudebug.capture.calls.randomness import GENERATORS, restoring_call, state_of
 from gpudebug.capture.calls.writer import Writer
@@ -197,7 +203,7 @@ class Watch:
                 self._objects.forget(member, reason, tuple(origins))
 
     def _refill(self, array: Any, reason: str) -> bool:
-        if not array.flags.writeable or not (entry := _taps.find(array)):
+        if not is_writeable(array) or not (entry := _taps.find(array)):
             return False
         copy = array.copy()
         try:

@@ -241,6 +241,28 @@ def test_warnings_name_the_users_line():
     assert ours[-1] == 4
 
 
+@pytest.mark.parametrize("tensors", [False, True])
+def test_warnings_that_depend_on_who_looks_at_an_object(tensors):
+    source = """
+        import pandas as pd
+        old, new = np.broadcast_arrays(np.ones(2), np.ones((3, 1), np.longdouble))
+        df = pd.DataFrame({"a": np.array([1, np.nan]), "b": 1})
+        df["a"][0] = 1
+        df[df.b > 0]["a"] = 1
+        df["a"].fillna(0, inplace=True)
+        df["a"] = 2
+    """
+
+    def warned(run):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            run(source)
+        return [(warning.category, warning.lineno) for warning in caught]
+
+    expected = warned(untraced)
+    assert expected
+    assert warned(lambda source: traced(source, tensors=tensors)) == expected
+
+
 def test_a_dtype_with_no_scalar_type_and_no_public_name():
     kind = pytest.importorskip("numpy._core._multiarray_umath")._get_sfloat_dtype()
     source = "np.ones(2).view(kind(2.0)).copy(); np.zeros(3)"
