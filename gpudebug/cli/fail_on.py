@@ -1,7 +1,7 @@
 """`--fail-on`, which turns a report's findings into the exit status of `run` and `report`."""
 
 import argparse
-import sys
+from collections.abc import Callable
 
 from gpudebug.analysis.findings import Severity
 from gpudebug.analysis.report import report
@@ -19,13 +19,12 @@ def add_flag(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def exit_status(trace: Trace, level: str | None) -> int:
-    """Names on stderr each finding that fails the run."""
+def exit_status(trace: Trace, level: str | None, tell: Callable[[str], None]) -> int:
+    """Names each finding that fails the run, through `tell`."""
     if level is None:
         return 0
     failing = [f for f in report(trace).findings if f.severity <= Severity[level.upper()]]
-    sys.stdout.flush()
     for finding in failing:
         what = f"{finding.severity.label} ({finding.kind}): {terminal_safe(finding.headline)}"
-        print(f"gpudebug: failed by --fail-on {level}: {what}", file=sys.stderr)
+        tell(f"gpudebug: failed by --fail-on {level}: {what}")
     return FAILED_STATUS if failing else 0

@@ -1,6 +1,8 @@
 """`gpudebug report`."""
 
 import argparse
+import sys
+from functools import partial
 from pathlib import Path
 
 from gpudebug import api
@@ -23,4 +25,5 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.html:
         recording.export(arguments.html, "html")
         print(f"Wrote {arguments.html}.")
-    return fail_on.exit_status(recording._trace, arguments.fail_on)
+    sys.stdout.flush()
+    return fail_on.exit_status(recording._trace, arguments.fail_on, partial(print, file=sys.stderr))

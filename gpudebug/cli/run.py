@@ -9,8 +9,12 @@ import signal
 import sys
 import threading
 import types
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from typing import TextIO
 
 from gpudebug.api import check_destination
 from gpudebug.capture import interrupts
@@ -60,6 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     main = _become_main(script, words)
     process = os.getpid()
+    tell = partial(_tell, sys.stderr)
     ending = None
     session.start(vars(main), str(script), _execute.__code__)
     try:
@@ -68,12 +73,12 @@ def run(arguments: argparse.Namespace) -> int:
             status = _exit_status(ending)
             _wait_for_threads()
         finally:
-            _finish(session, ending, output, arguments.quiet)
+            _finish(session, ending, output, None if arguments.quiet else tell)
         interrupts.deliver()
     except KeyboardInterrupt:  # after the script had ended
         return 128 + signal.SIGINT
     if os.getpid() == process:  # not a child that the script forked
-        status = status or fail_on.exit_status(session.snapshot(), arguments.fail_on)
+        status = status or fail_on.exit_status(session.snapshot(), arguments.fail_on, tell)
     return status
 
 
@@ -83,13 +88,24 @@ def _named_files(arguments: list[str]) -> list[Path]:
 
 
 @interrupts.uninterrupted
-def _finish(session: Session, ending: BaseException | None, output: Path, quiet: bool) -> None:
+def _finish(
+    session: Session, ending: BaseException | None, output: Path, tell: Callable[[str], None] | None
+) -> None:
     if session.running:  # not in a child that the script forked
         session.stop_and_save(ending, lambda: archive.save(session.snapshot(), output))
-        if not quiet:
-            sys.stdout.flush()
+        if tell:
             text = report_text(session.snapshot(), at_shell(output))
-            print(f"{text}\nSaved to {output}.", file=sys.stderr)
+            tell(f"{text}\nSaved to {output}.")
+
+
+def _tell(stderr: TextIO, text: str) -> None:
+    """Prints on the command's own stderr, though the script may have replaced or closed streams."""
+    with suppress(Exception):  # Python tries again at exit, and reports what it would
+        sys.stdout.flush()
+    for stream in filter(None, (stderr, sys.stderr)):  # the second may have detached the first
+        with suppress(ValueError, OSError):
+            print(text, file=stream, flush=True)
+            return
 
 
 def _become_main(script: Path, argv: list[str]) -> types.ModuleType:

@@ -78,6 +78,21 @@ def test_fail_on_fails_a_run_that_would_have_passed(tmp_path, ending, status, na
 
 
 @pytest.mark.parametrize(
+    "meddling",
+    [
+        "sys.stdout.close(); sys.stderr = io.StringIO()",
+        "sys.stdout = None; sys.stderr = io.TextIOWrapper(sys.stderr.detach())",
+    ],
+)
+def test_the_report_and_the_verdict_survive_what_a_script_does_to_its_streams(tmp_path, meddling):
+    script = f"import io, sys, gpudebug\ngpudebug.get_logger('job').error('bad')\n{meddling}"
+    (tmp_path / "job.py").write_text(script)
+    ran = run_cli("run", "--fail-on", "warning", "job.py", cwd=tmp_path)
+    assert ran.returncode == 3, ran.stderr
+    assert "Saved to" in ran.stderr and "failed by --fail-on warning" in ran.stderr
+
+
+@pytest.mark.parametrize(
     ("meta", "statuses"),
     [({}, [0, 0, 0]), ({"dropped_events": 1}, [0, 0, 3]), ({"status": "unfinished"}, [0, 3, 3])],
 )
