@@ -17,7 +17,9 @@ TESTS = [
     "tests/native",
     "tests/capture/calls",  # _taps
     "tests/capture/test_interrupts.py",  # _interrupts
-    "tests/capture/test_hazards.py",  # _recorder, and the next three
+    "tests/capture/test_watcher.py",  # _watcher
+    "tests/capture/test_hazards.py",  # _recorder, and the next four
+    "tests/capture/test_folding.py",
     "tests/libraries/numpy",
     "tests/libraries/cupy",
     "tests/libraries/rmm",

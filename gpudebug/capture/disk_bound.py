@@ -1,10 +1,11 @@
 """How much of the disk a running recording may take, and what it says when that is reached."""
 
+import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from gpudebug.capture._recorder import Recorder
+from gpudebug.capture._recorder import OVER_BUDGET, Recorder
 from gpudebug.store.schema import Schema
 from gpudebug.store.tables.context import NOTES
 from gpudebug.units import format_bytes
@@ -70,6 +71,10 @@ class DiskBound:
         if self.is_short_of_space:
             return f"the {size} that the disk can spare"
         return f"{size} on disk (--max-disk-bytes)"
+
+    def refusal(self, code: int) -> str:
+        """Why a log stopped with this errno."""
+        return f"it reached {self.description}" if code == OVER_BUDGET else os.strerror(code)
 
     def spend(self, nbytes: int) -> bool:
         """Counts bytes that are about to be written, or returns False if they do not fit."""

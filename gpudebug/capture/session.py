@@ -15,7 +15,6 @@ import wrapt
 
 from gpudebug.analysis.memory.usage import MEMORY_ANALYSES
 from gpudebug.capture import history, interrupts, session_writer
-from gpudebug.capture._recorder import OVER_BUDGET
 from gpudebug.capture.muting import muted
 from gpudebug.capture.options import Options
 from gpudebug.capture.probe import Probe
@@ -197,8 +196,7 @@ class Session(SessionWriter):
         self.meta["dropped_events"] = self.recorder.dropped + self.dropped_events
         if code := self.recorder.error or self._journal.error:
             # In the metadata, because a note would have to go to the same full disk.
-            over = f"it reached {self.disk.description}"
-            self.meta["write_error"] = over if code == OVER_BUDGET else os.strerror(code)
+            self.meta["write_error"] = self.disk.refusal(code)
 
 
 @interrupts.uninterrupted

@@ -46,6 +46,7 @@ class SessionWriter:
         # (pool id, requested bytes, the allocator), in the thread whose allocation just failed.
         self.failure_listeners: list[Callable[[int, int, Any], None]] = []
         self.dropped_events = 0  # by probes; the recorder counts its own
+        self.cuda_has_failed = False  # set by the probe that sees it; then none calls CUDA
         self._finished: Trace | None = None
         self._probes: list[Any] = []  # those that have started
         self._noted: set[str] = set()

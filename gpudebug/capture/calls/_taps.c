@@ -314,21 +314,23 @@ static PyObject *py_add_site(PyObject *module, PyObject *arguments) {
 }
 
 static PyObject *py_start(PyObject *module, PyObject *arguments) {
-    PyObject *tracer;
+    PyObject *tracer, *recorder;
     const char *path;
     long long origin_ns;
     int max_calls, observed;
-    if (!PyArg_ParseTuple(arguments, "OyLip", &tracer, &path, &origin_ns, &max_calls, &observed)) {
+    if (!PyArg_ParseTuple(arguments, "OOyLip", &tracer, &recorder, &path, &origin_ns, &max_calls, &observed)) {
         return NULL;
     }
     if (state.tracer) return PyErr_Format(PyExc_RuntimeError, "calls are already being traced");
     if (!state.recorder && !(state.recorder = PyCapsule_Import(RECORDER_API_NAME, 0))) return NULL;
-    if (!(state.pins = PyList_New(0))) return NULL;
+    DiskBudget *budget = state.recorder->budget_of(recorder); /* the tracer keeps it alive */
+    if (!budget || !(state.pins = PyList_New(0))) return NULL;
     if (mapped_log_open(&state.log, path) < 0) {
         PyErr_SetFromErrnoWithFilename(PyExc_OSError, path);
         Py_CLEAR(state.pins);
         return NULL;
     }
+    state.log.budget = budget;
     state.tracer = Py_NewRef(tracer);
     state.session++;
     state.origin_ns = origin_ns;

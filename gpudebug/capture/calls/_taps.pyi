@@ -12,7 +12,7 @@ _Entry = tuple[int, int, int, int]
 
 def add_site(form: int, kept: int, keywords: tuple[str, ...], info: object, /) -> int: ...
 def start(
-    tracer: object, path: bytes, origin_ns: int, max_calls: int, observed: bool, /
+    tracer: object, recorder: object, path: bytes, origin_ns: int, max_calls: int, observed: bool, /
 ) -> None: ...
 def halt() -> None:
     """The taps go quiet; objects are still followed."""

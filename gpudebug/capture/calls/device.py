@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 
 from gpudebug.capture.calls.borrowed import Unreadable, check_mapped, is_borrowed_on_device
 from gpudebug.capture.calls.memory import CHUNK_BYTES, Extent, place_of
+from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.cuda_errors import sticky_raised
 from gpudebug.libraries.cupy.driver import CupyDriver
 from gpudebug.store.calls import Made, Named
+from gpudebug.store.tables.endings import CUDA_FAULTS
 
 _DEVICE_TO_HOST = 2
 
@@ -33,8 +35,8 @@ class Cuda:
     the user's pools.
     """
 
-    def __init__(self, record_fault: Callable[..., object]) -> None:
-        self._record_fault = record_fault
+    def __init__(self, session: SessionWriter) -> None:
+        self._session = session
         self.broken = False
         self.capture_call: int | None = None  # the traced `begin_capture` that is in force
         self.after_capture: list[Callable[[], object]] = []
@@ -42,9 +44,9 @@ class Cuda:
 
     def note_error(self, error: BaseException | None, cause: Launch | None = None) -> None:
         if not self.broken and (sticky := sticky_raised(error)):
-            self.broken = True
+            self.broken = self._session.cuda_has_failed = True
             known = cause._asdict() if cause else {}
-            self._record_fault(code=sticky.code, message=str(error), **known)
+            self._session.append(CUDA_FAULTS, code=sticky.code, message=str(error), **known)
 
     def wait(self, cause: Launch | None = None) -> bool:
         """Waits for the current device if that is allowed, and returns whether all went well.

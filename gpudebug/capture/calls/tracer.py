@@ -28,6 +28,7 @@ from gpudebug.capture.calls.special_calls import OpenCall, SpecialCalls
 from gpudebug.capture.calls.syntax import SiteInfo
 from gpudebug.capture.calls.watch import Watch
 from gpudebug.capture.calls.writer import OverBudget, Writer
+from gpudebug.capture.disk_bound import FILE_BYTES
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.errors import GpudebugError
 from gpudebug.log import get_logger
@@ -45,8 +46,6 @@ from gpudebug.store.calls import (
 )
 from gpudebug.store.calls.encoding import DATA_BLOB, FORMAT_VERSION, LOG_BLOB, encode
 from gpudebug.store.calls.summary import META_KEY
-from gpudebug.store.tables.endings import CUDA_FAULTS
-from gpudebug.units import format_bytes
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -62,10 +61,10 @@ def _saving(method: Callable[Concatenate["Tracer", P], R]) -> Callable[Concatena
         with self.lock:
             try:
                 return method(self, *args, **kwargs)
-            except OverBudget:
+            except OverBudget as error:
                 if not self.observer:
                     raise
-                self.close_log(self.over_budget)  # the observer needs no saved inputs
+                self.close_log(str(error))  # the observer needs no saved inputs
                 return method(self, *args, **kwargs)
 
     return locked
@@ -95,14 +94,13 @@ class Tracer:
         self.observer = observer
         self._session = session
         self._options = options = session.options
-        self._writer = Writer(session.blob_path(DATA_BLOB), options.max_saved_bytes)
+        self._writer = Writer(session.blob_path(DATA_BLOB), options.max_saved_bytes, session.disk)
+        self._max_calls = min(options.max_calls, 2**31 - 1)
         self._functions = Functions(functools.partial(session.note, "unseen"))
-        self._cuda = Cuda(functools.partial(session.append, CUDA_FAULTS))
+        self._cuda = Cuda(session)
         self._sites: dict[int, Site] = {}
         self._targets: dict[int, Target] = {}
         self._skipped_calls: set[int] = set()
-        cap = format_bytes(options.max_saved_bytes)
-        self.over_budget = f"their saved inputs would pass {cap} (--max-saved-bytes)"
         self._arrays = Arrays(self._writer, self._cuda)
         holders = Holders(self._cuda)
         self._objects = Objects(self._writer, self._arrays, holders, session.namespace)
@@ -113,11 +111,10 @@ class Tracer:
 
     def start(self) -> None:
         path = os.fsencode(self._session.blob_path(LOG_BLOB))
-        origin_ns, max_calls = (
-            self._session.recorder.origin_ns,
-            min(self._options.max_calls, 2**31 - 1),
+        recorder = self._session.recorder
+        _taps.start(
+            self, recorder, path, recorder.origin_ns, self._max_calls, self.observer is not None
         )
-        _taps.start(self, path, origin_ns, max_calls, self.observer is not None)
         self._arrays.watch_births()
         self._writer.amend(-1, "version", FORMAT_VERSION)
         self._write_environment()
@@ -146,8 +143,8 @@ class Tracer:
         try:
             _taps.untraced_code_runs()  # the cell may have ended in untraced code
             self._finals.write()
-        except OverBudget:
-            return self.close_log(self.over_budget)
+        except OverBudget as error:
+            return self.close_log(str(error))
         if names := ", ".join(self._finals.unsaved):
             self._session.note(
                 "dropped",
@@ -161,8 +158,12 @@ class Tracer:
             )
         self._write_environment(self._cuda.names())
         self._writer.amend(-1, "complete", True)
+        self._close_file()
+
+    def _close_file(self) -> None:
         if code := _taps.close_log():
-            self._session.note("dropped", f"The call log is cut short: {os.strerror(code)}.")
+            cause = self._session.disk.refusal(code)
+            self._session.note("dropped", f"The call log is cut short: {cause}.")
 
     def _write_environment(self, devices: dict[str, str] | None = None) -> None:
         loaded = {name: getattr(sys.modules.get(name), "__version__", "") for name in LIBRARIES}
@@ -175,8 +176,7 @@ class Tracer:
             self._writer.amend(-1, "stopped", reason)
             self._writer.summary.stopped = reason
             self._writer.close()
-            if code := _taps.close_log():
-                self._session.note("dropped", f"The call log is cut short: {os.strerror(code)}.")
+            self._close_file()
 
     def _note_unchecked(self) -> None:
         self._session.note(
@@ -193,7 +193,7 @@ class Tracer:
             return True
         _taps.halt()
         if isinstance(error, OverBudget):
-            self.close_log(self.over_budget)
+            self.close_log(str(error))
         elif isinstance(error, OSError) and error.errno in (
             errno.ENOSPC,
             errno.EDQUOT,
@@ -207,14 +207,15 @@ class Tracer:
         return False
 
     def full(self) -> None:
-        _taps.halt()
-        limit = self._options.max_calls
-        is_capped = _taps.call_count() >= limit
-        self.close_log(
-            f"their number reached {limit:,} (--max-calls)"
-            if is_capped
-            else "the log could not be written"
-        )
+        is_capped = _taps.call_count() >= self._max_calls
+        if is_capped or not self.observer:  # the observer needs no log
+            _taps.halt()
+        if is_capped:
+            self.close_log(f"their number reached {self._max_calls:,} (--max-calls)")
+        elif not self._session.disk.spend(FILE_BYTES):
+            self.close_log(f"their log would pass {self._session.disk.description}")
+        else:
+            self.close_log("the log could not be written")
 
     @_saving
     def count_saved(self, nbytes: int) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gpudebug.capture.calls import _taps
+from gpudebug.capture.disk_bound import DiskBound
 from gpudebug.store.calls import Build, Call, Load, Origin, Overwrite, Saved, Step, Value
 from gpudebug.store.calls.encoding import (
     Amendment,
@@ -18,18 +19,20 @@ from gpudebug.store.calls.encoding import (
     encode,
 )
 from gpudebug.store.calls.summary import CallSummary
+from gpudebug.units import format_bytes
 
 ALIGNMENT = 64
 
 
 class OverBudget(Exception):
-    """Saving this would pass `max_saved_bytes`."""
+    """Saving this would pass a limit. Its text says which, after "Tracing stopped: "."""
 
 
 class Writer:
     """Appends records to the call log, and saved bytes to their file, up to the limit."""
 
-    def __init__(self, data_path: Path, max_saved_bytes: int) -> None:
+    def __init__(self, data_path: Path, max_saved_bytes: int, disk: DiskBound) -> None:
+        self._max_saved_bytes, self._disk = max_saved_bytes, disk
         self.bytes_left = max_saved_bytes
         self.closed = False
         self.summary = CallSummary()
@@ -85,12 +88,16 @@ class Writer:
 
     def spend(self, nbytes: int) -> None:
         if nbytes > self.bytes_left and not self.closed:
-            raise OverBudget
+            cap = format_bytes(self._max_saved_bytes)
+            raise OverBudget(f"their saved inputs would pass {cap} (--max-saved-bytes)")
         self.bytes_left -= nbytes
 
     def reserve(self, nbytes: int) -> Saved:
         self.spend(nbytes)
         offset = self._length + -self._length % ALIGNMENT
+        if not self.closed and not self._disk.spend(offset + nbytes - self._length):
+            self.bytes_left += nbytes
+            raise OverBudget(f"their saved inputs would pass {self._disk.description}")
         self._length = offset + nbytes
         return Saved(offset, nbytes)
 

@@ -57,7 +57,7 @@ class UnseenProbe(Probe):
             self.session.note("unseen", f"Not traced: {', '.join(loaded)}.")
 
     def _store(self, may_call_cuda: bool) -> None:
-        gpus = _gpu_states(may_call_cuda)
+        gpus = _gpu_states(may_call_cuda and not self.session.cuda_has_failed)
         new_context = bool(cuda_driver.devices_with_context() - self._contexts)
         rows = [_gpu_growth(self._gpus.get(device), now) for device, now in gpus.items()]
         if self._imports:

@@ -44,7 +44,7 @@ class TensorLog:
     """
 
     def __init__(self, session: SessionWriter) -> None:
-        self.meter = Meter(session.note)
+        self.meter = Meter(session)
         self._session = session
         self._keeper = Keeper(session)
         self._lineage = Lineage()
@@ -190,6 +190,9 @@ class TensorLog:
 
     def _write(self, call: MeasuredCall, origins: list[Origin]) -> None:
         if not (origins or call.listed or call.selected):
+            return
+        if not origins and self._session.is_crowded(TENSORS):
+            self._session.note_bound("info", "later tensors are checked for NaN, but not listed")
             return
         append = self._session.append
         shared = {

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpudebug.analysis.tensors.nonfinite.calls import HostValues, Reading, Tensor, Values
 from gpudebug.capture.calls.borrowed import Unreadable, check_mapped
+from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors.borrowed_values import MAX_HOST_COPY_BYTES
 from gpudebug.capture.tensors.driver import Driver
 from gpudebug.capture.tensors.kernels import DeviceArray
@@ -29,8 +30,8 @@ INDEXED = "not measured again: a large array that is indexed in a loop"
 class Meter:
     """Computes the statistics of tensors, and remembers them until an array is written again."""
 
-    def __init__(self, note: Callable[[str, str], None]) -> None:
-        self._note = note
+    def __init__(self, session: SessionWriter) -> None:
+        self._session = session
         self._readings: OrderedDict[Hashable, Reading] = OrderedDict()
         self._indexings: dict[Hashable, int] = {}  # by buffer
         self._workspaces: dict[Hashable, Workspace] = {}
@@ -61,7 +62,7 @@ class Meter:
 
     def unreadable(self, error: Unreadable) -> str:
         """Tells the report of a tensor that could not be read, and returns the note for its row."""
-        self._note(
+        self._session.note(
             "unseen",
             f"An array was not checked for NaN or inf: it could not be read {error}. "
             "The `note` column of rec.tensors marks each such array.",
@@ -123,9 +124,11 @@ class Meter:
 
     def fail(self, error: BaseException) -> None:
         if not self.failed and self._workspaces:
-            self.failed = True
+            self.failed = self._session.cuda_has_failed = True
             cause = str(error).partition("\n")[0]
-            self._note("dropped", f"Tensor statistics on the GPU ended at an error: {cause}")
+            self._session.note(
+                "dropped", f"Tensor statistics on the GPU ended at an error: {cause}"
+            )
 
     def close(self) -> None:
         """Frees our device memory, except after a failure or during a graph capture.
@@ -198,13 +201,17 @@ class Meter:
             return 0, DEVICE_FAILED
         stream = space.driver.current_stream()
         if space.driver.is_capturing(stream):
-            self._note("unseen", "Calls that went into a CUDA graph have no tensor statistics.")
+            self._session.note(
+                "unseen", "Calls that went into a CUDA graph have no tensor statistics."
+            )
             return stream, CAPTURING
         if not space.is_open:
             try:
                 space.open()
             except MemoryError:
-                self._note("dropped", "Some tensors have no statistics: the GPU had no room left.")
+                self._session.note(
+                    "dropped", "Some tensors have no statistics: the GPU had no room left."
+                )
                 return stream, NO_MEMORY
         return stream, ""
 

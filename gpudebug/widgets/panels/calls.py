@@ -119,7 +119,7 @@ class ExportRow:
     def __init__(self, panel: CallsPanel) -> None:
         self._panel = panel
         self.path = ipywidgets.Text(
-            "replay.ipynb", tooltip="File to write", layout={"width": "180px"}
+            "replay.ipynb", placeholder="File to write", layout={"width": "180px"}
         )
         scopes = [
             ("All calls", None),

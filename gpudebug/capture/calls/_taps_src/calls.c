@@ -292,7 +292,12 @@ static int admission(const Operation *operation, int32_t site) {
 
 /* Returns 1 once the call is open, 0 if it is not traced. */
 int begin(const Operation *operation) {
-    if (state.call_count >= state.max_calls || state.log.error) return tell(ask("full", "()"));
+    /* Stopping at the share of bulk leaves room for the records that end the log. */
+    int is_crowded = state.log.fd >= 0 && disk_budget_room(state.log.budget, FOR_BULK) < 0;
+    if (state.call_count >= state.max_calls || state.log.error || is_crowded) {
+        if (tell(ask("full", "()")) < 0) return -1;
+        if (!state.active) return 0;
+    }
     int32_t site = site_constant(operation->site);
     if (site < 0) return tell(NULL);
     int admitted = admission(operation, site);
