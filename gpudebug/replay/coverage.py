@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from gpudebug.replay.effects import may_hold_arrays, never_written
 from gpudebug.replay.scenario import Scenario
 from gpudebug.replay.sources import Sources
-from gpudebug.replay.steps import written_by
+from gpudebug.replay.steps import used_by, written_by
 from gpudebug.replay.text import one_line
 from gpudebug.store.calls import (
     READS_A_FILE,
@@ -13,6 +13,7 @@ from gpudebug.store.calls import (
     Call,
     CallLog,
     Final,
+    Form,
     Load,
     Object,
     Overwrite,
@@ -85,9 +86,13 @@ def _only_loaded(log: CallLog) -> dict[int, Snapshot]:
     """The storages that end as a snapshot left them, and so could only equal themselves."""
     loaded: dict[int, Snapshot] = {}
     for step in log.steps:
-        if loaded:
-            for i in written_by(step):
-                loaded.pop(log.objects[i].storage, None)
+        # An array of objects is refilled from a snapshot by an assignment of the tracer's.
+        is_refill = type(step) is Call and step.id < 0 and step.target.form is Form.SETITEM
+        source = loaded.get(log.objects[used_by(step)[-1]].storage) if is_refill else None
+        for i in written_by(step) if loaded else ():
+            loaded.pop(log.objects[i].storage, None)
+            if source:
+                loaded[log.objects[i].storage] = source
         if (snapshot := as_snapshot(step)) and snapshot.snapshot not in _INPUTS:
             saved = snapshot.writes if isinstance(snapshot, Call) else (snapshot.object,)
             loaded.update((_storage(log.objects[i]), snapshot) for i in saved)

@@ -44,7 +44,9 @@ def test_an_untraced_write_inside_is_saved_and_named(replay, kind):
     make, _, change = HOLDERS[kind]
     change = f"untraced({change!r}, x=x)" if "=" in change else change
     done = replay(f"x = {make}\n{change}\ny = x.copy()", BEFORE, expect=None)
-    assert done.verdict.reproduced and done.written.snapshots, done.written
+    is_partly_computed = kind in ("sparse", "polynomial")  # only one of its arrays is a snapshot
+    assert done.verdict.reproduced, done.written
+    assert done.verdict.unchecked == (() if is_partly_computed else ("x",))
     assert same_as_original(done, "x", "y")
     assert "Left out: written by untraced code, in " in done.written.summary
 
@@ -104,3 +106,8 @@ def test_an_older_object_that_only_untraced_code_was_given(replay):
     source = "untraced('x.coef[0] = 5', x=curve)\nnp.ones(2)"
     done = replay(source, f"{BEFORE}curve = np.polynomial.Polynomial([1.0])", expect="same in part")
     assert done.verdict.unchecked == ("curve",)
+
+
+def test_a_list_inside_an_array_of_objects(replay):
+    source = "a = np.array([1, [2, 3]], object)\nb = a.copy()\nb[1][0] = 9\nc = a.copy()"
+    assert same_as_original(replay(source, expect="same in part"), "a", "b", "c")

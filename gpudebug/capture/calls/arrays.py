@@ -75,6 +75,7 @@ class Arrays:
         self._cuda = cuda
         self._references: dict[object, Value] = {}
         self._birth_watched: set[type] = set()
+        self.met_object_arrays = False
         self.reasons: dict[Origin, str] = {}  # why a replay leaves out a call that was logged
         # The latest call that gave an iterator, whose steps make arrays outside of any call.
         self.lazy_origins: tuple[Origin, ...] = ()
@@ -101,6 +102,7 @@ class Arrays:
         if is_array(thing):
             layout, place = self._layout_reference(thing), place_of(thing)
             key, watched = place.key, isinstance(thing, np.ndarray)
+            self.met_object_arrays |= thing.dtype.hasobject
         elif isinstance(thing, np.void):
             key = id(thing) if thing.base is None else place_of(thing.base).key
         elif isinstance(thing, np.generic):

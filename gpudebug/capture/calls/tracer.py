@@ -324,6 +324,8 @@ class Tracer:
     @_saving
     def result(self, value: Any, call_id: int) -> bytes:
         made_by = None if call_id in self._skipped_calls else call_id
+        if type(value) in (list, dict, set, bytearray) and self._arrays.met_object_arrays:
+            _taps.untraced_code_runs()  # it may be an item of one, which plain Python can change
         return encode(self._objects.result(value, made_by))
 
     @_saving
