@@ -6,9 +6,10 @@ from typing import Any
 import pandas as pd
 
 from gpudebug.analysis.findings import Finding, Kind, Severity
+from gpudebug.analysis.gaps import gaps, unmeasured_results
 from gpudebug.analysis.memory.diff import diff_lines, diff_spaces
 from gpudebug.analysis.overview import space_name
-from gpudebug.analysis.tensors.compare import compare_tensors, describe
+from gpudebug.analysis.tensors.compare import compare_tensors, describe, differs
 from gpudebug.store.tables.memory import SPACE
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_count, format_line
@@ -17,6 +18,7 @@ from gpudebug.views.text import finding_text
 MAX_SPACES = 6
 MAX_LINES = 10
 MAX_SOURCE_WIDTH = 60
+_NOTHING = "Neither run has allocations or tensors."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,7 +51,7 @@ class Diff:
     verdict
         "same", "rounding", "different", "only before", "only after" or "not compared".
     basis
-        What was compared: "values", "statistics" or "shape".
+        What was compared: "values", "statistics", "shape" or "index".
     max_abs_error, max_rel_error, cosine
         The largest differences, and the cosine similarity.
     mismatches, first_index
@@ -67,19 +69,36 @@ class Diff:
     lines: pd.DataFrame
     tensors: pd.DataFrame
     _spaces: pd.DataFrame = field(default_factory=pd.DataFrame)
+    _gaps: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
         findings = _memory(self._spaces, self.lines)
         if len(self.tensors):
-            findings.insert(0, Finding(Severity.REMARK, Kind.TENSORS, describe(self.tensors)))
-        return "\n\n".join(map(finding_text, findings)) or "Neither run has allocations or tensors."
+            verdict = describe(self.tensors, has_gaps=bool(self._gaps))
+            findings.insert(0, Finding(Severity.REMARK, Kind.TENSORS, verdict))
+        if not findings:
+            findings = [Finding(Severity.REMARK, Kind.MEMORY, _NOTHING)]
+        if self._gaps:
+            findings.append(Finding(Severity.REMARK, Kind.NOT_CHECKED, "Not compared:", self._gaps))
+        return "\n\n".join(map(finding_text, findings))
 
 
 def diff(
     before: Trace, after: Trace, *, rtol: float | None = None, atol: float | None = None
 ) -> Diff:
     tensors = compare_tensors(before, after, rtol, atol)
-    return Diff(diff_lines(before, after), tensors, diff_spaces(before, after))
+    # A long call log is slow to read, and a divergence stands whatever else went unmeasured.
+    ours, theirs = (
+        gaps(trace) + ([] if differs(tensors) else unmeasured_results(trace))
+        for trace in (before, after)
+    )
+    unseen = [
+        text if text in ours and text in theirs else f"{side}: {text}"
+        for side, texts in (("Before", ours), ("After", theirs))
+        for text in texts
+    ]
+    spaces = diff_spaces(before, after)
+    return Diff(diff_lines(before, after), tensors, spaces, list(dict.fromkeys(unseen)))
 
 
 def _memory(spaces: pd.DataFrame, lines: pd.DataFrame) -> list[Finding]:

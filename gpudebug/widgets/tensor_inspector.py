@@ -130,7 +130,7 @@ def _values(trace: Trace, label: int, row: dict[Any, Any]) -> tuple[NDArray[Any]
     if not array.size:
         return None, "The tensor is empty."
     if not is_numeric(array.dtype):
-        return None, f"Its values are not numbers; rec.tensor({label}) returns them."
+        return None, f"Its values are not numbers; the recording's tensor({label}) returns them."
     return array, ""
 
 

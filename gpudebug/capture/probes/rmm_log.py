@@ -169,7 +169,7 @@ class RmmLogProbe(Probe):
                     self.session.note(
                         "dropped",
                         f"The RMM log in {target.name} is incomplete ({error}). "
-                        "rec.export() writes a whole one.",
+                        "Exporting the recording writes a whole one.",
                     )
 
     def _close(self) -> None:

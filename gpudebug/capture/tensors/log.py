@@ -216,8 +216,8 @@ class TensorLog:
             return True
         if ordinal < FULL_CALLS + STRETCH_CALLS:
             self._session.note(
-                "info",
-                f"After {FULL_CALLS:,} calls, rec.tensors lists only a sample. "
+                "unseen",
+                f"After {FULL_CALLS:,} calls, the table of tensors lists only a sample. "
                 "Every call was still checked for NaN and inf.",
             )
         stride = 4 << (ordinal // FULL_CALLS).bit_length()

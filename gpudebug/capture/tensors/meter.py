@@ -65,7 +65,7 @@ class Meter:
         self._session.note(
             "unseen",
             f"An array was not checked for NaN or inf: it could not be read {error}. "
-            "The `note` column of rec.tensors marks each such array.",
+            "The `note` column of the recording's tensors marks each such array.",
         )
         return f"not measured: it could not be read {error}"
 

@@ -26,7 +26,7 @@ def tensor_array(trace: Trace, label: int) -> NDArray[Any]:
         position = -1
     if not 0 <= position < len(listing):
         labels = f"the labels 0 to {len(listing) - 1}" if len(listing) else "no rows"
-        raise UsageError(f"There is no tensor {reprlib.repr(label)}. `rec.tensors` has {labels}.")
+        raise UsageError(f"There is no tensor {reprlib.repr(label)}. The table has {labels}.")
     row = listing.iloc[position].to_dict()
     if not row["blob"]:
         why = row["note"] or "only its statistics were recorded"

@@ -12,6 +12,7 @@ from gpudebug.errors import UsageError
 from gpudebug.store.tables.tensors import TENSORS
 from gpudebug.store.tensors.payload import Payload
 from gpudebug.store.trace import Trace
+from gpudebug.views.diff import diff
 from tests.support.dumps import write_iteration
 
 RNG = np.random.default_rng(0)
@@ -243,7 +244,7 @@ def test_recordings_in_float16_and_float64_through_the_command(tmp_path, capsys,
     for name, dtype, scale in (("wide", "f8", 0.5), ("half", "f2", 0.5), ("wrong", "f2", 0.55)):
         recorded(X.astype(dtype), scale, keep_all=keep).save(tmp_path / name)
     main(["diff", str(tmp_path / "wide"), str(tmp_path / "half")])
-    assert "The tensors agree within rounding." in capsys.readouterr().out
+    assert "could be compared agree within rounding." in capsys.readouterr().out
     main(["diff", str(tmp_path / "wide"), str(tmp_path / "wrong")])
     assert "First divergence: output 0 of mul on test_compare.py" in capsys.readouterr().out
 
@@ -352,7 +353,7 @@ def test_two_shuffles_of_a_real_run_differ(cp, computing):
             program(xp, axis)
         return rec
 
-    assert str(gpudebug.diff(record(np, 0), record(cp, 0))).startswith("The tensors agree.")
+    assert set(gpudebug.diff(record(np, 0), record(cp, 0)).tensors["verdict"]) == {"same"}
     assert str(gpudebug.diff(record(np, 0), record(cp, 1))).startswith(
         "First divergence: output 0 of roll"
     )
@@ -363,3 +364,61 @@ def test_without_a_checksum_only_the_statistics_are_said_to_agree():
     old.tables["tensors"] = old.stored_table("tensors").drop_columns("checksum")
     said = describe(compare_tensors(old, new))
     assert said.startswith("The statistics of the tensors agree. Only statistics were compared")
+
+
+def diff_of(program, *arguments, **options):
+    recordings = []
+    for argument in arguments:
+        with gpudebug.record(tensors=True, **options) as rec:
+            program(argument)
+        recordings.append(rec)
+    return gpudebug.diff(*recordings)
+
+
+@pytest.mark.parametrize(
+    ("keys", "detail"),
+    [
+        (((1, 2), (2, 1)), "written to [1, 2] before, [2, 1] after"),
+        ((np.int64(0), -1), "written to [0, 0:4] before, [3, 0:4] after"),
+        ((np.s_[..., ::2], np.s_[:, 1::2]), "written to [0:4, 0:4:2] before, [0:4, 1:4:2] after"),
+        ((np.s_[-1, None], np.s_[3:, ...]), None),
+        (([0, 1], [1, 0]), None),
+    ],
+)
+def test_the_same_values_written_to_another_place_differ(keys, detail):
+    def program(key):
+        np.zeros((4, 4))[key] = 1
+
+    last = diff_of(program, *keys).tensors.iloc[-1]
+    assert (last.verdict, last.detail) == (("different", detail) if detail else ("same", ""))
+
+
+def test_an_agreement_names_the_results_that_have_no_statistics():
+    import scipy.sparse
+
+    def program(shift):
+        np.random.default_rng(0).random(2)
+        np.roll(np.arange(5).astype("M8[D]"), shift)
+        scipy.sparse.eye_array(3, k=shift)
+
+    text = str(diff_of(program, 1, 2))
+    assert text.startswith("The tensors that could be compared agree.")
+    assert "have no statistics: dtype datetime64[D], dia_array." in text
+
+
+def test_an_agreement_names_the_calls_that_were_not_traced():
+    def program(shift):
+        for step in range(8):
+            np.roll(X, shift * (step > 5))
+
+    text = str(diff_of(program, 1, 2, max_calls=4))
+    assert text.startswith("The tensors that could be compared agree.")
+    assert "Tracing stopped after 4 calls" in text.partition("Not compared:")[2]
+
+
+def test_a_gap_in_one_run_is_named_with_its_side():
+    whole, cut = run(("f", 1, [], X)), run(("f", 1, [], X))
+    assert str(diff(whole, whole)).startswith("The tensors agree.")
+    assert "Not compared" not in str(diff(whole, whole))
+    cut.meta["dropped_events"] = 7
+    assert "After: The recording lacks 7 events" in str(diff(whole, cut))

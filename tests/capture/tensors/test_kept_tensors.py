@@ -107,7 +107,7 @@ def test_a_long_loop_is_sampled_but_its_nan_is_found(monkeypatch):
     rec = run("a = np.ones(1)\nfor i in range(3000):\n    b = a / (2777 - i)")
     assert rec.tensors["call_id"].nunique() < 350
     assert rec.first_nonfinite().step == 2777
-    assert only(rec, "info", "only a sample").severity == "note"
+    assert only(rec, "not_checked", "only a sample").severity == "note"
 
 
 def test_arrays_without_numbers_and_odd_arrays_are_harmless():

@@ -31,7 +31,8 @@ def differs(table: pd.DataFrame) -> bool:
     return bool((table["verdict"] == DIFFERENT).any())
 
 
-def describe(table: pd.DataFrame) -> str:
+def describe(table: pd.DataFrame, has_gaps: bool = False) -> str:
+    """With `has_gaps`, the runs may have had tensors that are not in the table."""
     if table.empty:
         return "Neither run has tensors."
     different = table[table["verdict"] == DIFFERENT]
@@ -41,10 +42,10 @@ def describe(table: pd.DataFrame) -> str:
         if len(rounded) and rounded.index[0] < different.index[0]:
             lines.append(f"Rounding differences start at {_place(rounded.iloc[0], table)}.")
     elif len(rounded):
-        lines = [_agreement(table, " within rounding")]
+        lines = [_agreement(table, " within rounding", has_gaps)]
         lines += _account("First difference", rounded.iloc[0], table)
     elif (table["verdict"] == SAME).any():
-        lines = [_agreement(table, "")]
+        lines = [_agreement(table, "", has_gaps)]
     else:
         lines = ["No tensor of one run could be compared with a tensor of the other."]
     lines += ["", *_counts(table)]
@@ -53,8 +54,8 @@ def describe(table: pd.DataFrame) -> str:
     return "\n".join(lines)
 
 
-def _agreement(table: pd.DataFrame, how: str) -> str:
-    whole = table["verdict"].isin([SAME, ROUNDING]).all()
+def _agreement(table: pd.DataFrame, how: str, has_gaps: bool) -> str:
+    whole = not has_gaps and table["verdict"].isin([SAME, ROUNDING]).all()
     tensors = "tensors" if whole else "tensors that could be compared"
     if unchecked := (table["detail"] == ORDER_UNCHECKED).sum():
         return (

@@ -9,6 +9,7 @@ import pandas as pd
 from gpudebug.analysis.tensors.compare import errors, reference, tolerance
 from gpudebug.analysis.tensors.compare.alignment import ComparedCall, Row, align, calls_of
 from gpudebug.analysis.tensors.compare.errors import DIFFERENT, ROUNDING, SAME, Errors
+from gpudebug.analysis.tensors.compare.regions import region_text, written_regions
 from gpudebug.analysis.tensors.compare.tolerance import Tolerance, precision
 from gpudebug.errors import GpudebugError, UsageError
 from gpudebug.progress import Progress
@@ -60,6 +61,7 @@ class _Comparer:
     """Compares the tensors of paired calls, and carries tolerances from call to call."""
 
     def __init__(self, before: Trace, after: Trace, rtol: float | None, atol: float | None) -> None:
+        self._traces = before, after
         self._blobs = before.blobs, after.blobs
         self._rtol, self._atol = rtol, atol
         # Each output's tolerance, by its statistics. It applies again when that is an input.
@@ -88,6 +90,8 @@ class _Comparer:
         if a["shape"] != b["shape"]:
             shapes = f"shape {parse_shape(a['shape'])} before, {parse_shape(b['shape'])} after"
             return row | {"verdict": DIFFERENT, "basis": "shape", "detail": shapes}
+        if moved := self._written_elsewhere(a, b):
+            return row | {"verdict": DIFFERENT, "basis": "index", "detail": moved}
         try:
             if a["blob"] and b["blob"]:
                 ours, theirs = row_array(self._blobs[0], a), row_array(self._blobs[1], b)
@@ -108,6 +112,15 @@ class _Comparer:
             return row | {"verdict": NOT_COMPARED, "detail": str(error)}
         basis = "values" if a["blob"] and b["blob"] else "statistics"
         return row | vars(found) | allowed._asdict() | {"basis": basis}
+
+    def _written_elsewhere(self, a: Row, b: Row) -> str:
+        if (a["op"], a["io"]) != ("setitem", "output"):
+            return ""
+        ours = written_regions(self._traces[0]).get(a["call_id"])
+        theirs = written_regions(self._traces[1]).get(b["call_id"])
+        if ours is None or theirs is None or len(ours) != len(theirs) or ours == theirs:
+            return ""
+        return f"written to {region_text(ours)} before, {region_text(theirs)} after"
 
     def _tolerance(
         self,
