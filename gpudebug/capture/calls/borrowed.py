@@ -17,6 +17,8 @@ from gpudebug.capture.calls.memory import CHUNK_BYTES, Extent, place_of
 
 GONE = "because its memory is gone"
 OUT_OF_BOUNDS = "because it reaches outside its buffer"
+VAST = "in fair time, because it is a mapped file or a broadcast view of over 1 GiB"
+VAST_BYTES = 1 << 30
 _COPIED_WITH_GAPS_BYTES = 64 << 10
 _DEVICE_PAGE_BYTES = 2 << 20  # CUDA maps and unmaps no less at a time
 _CUPY_OWNERS = frozenset(
@@ -34,6 +36,8 @@ def buffer_bytes(array: NDArray[Any], part: Extent) -> Iterator[memoryview]:
     place = place_of(array)
     if place.is_released:
         raise Unreadable(GONE)
+    if place.is_mapped and part.nbytes > VAST_BYTES:
+        raise Unreadable(VAST)
     if _is_lasting(place.owner) and place.buffer.holds(part):
         yield _taps.memory(*part)
         return
@@ -44,12 +48,21 @@ def buffer_bytes(array: NDArray[Any], part: Extent) -> Iterator[memoryview]:
 def host_bytes(array: NDArray[Any]) -> Iterator[memoryview]:
     """The array's bytes in C order, in chunks of whole items."""
     array = np.asarray(array)
+    refuse_if_vast(array)
     borrowed = is_borrowed(array)
     if array.flags.c_contiguous and not borrowed:
         yield _taps.memory(*_taps.span(array)[1:])
         return
     for piece in pieces(array, max(CHUNK_BYTES // max(array.itemsize, 1), 1)):
         yield memoryview((copy_of(piece) if borrowed else piece).tobytes())
+
+
+def refuse_if_vast(array: NDArray[Any]) -> None:
+    """Such an array takes no memory, so it may be of any size while the user reads one item."""
+    if array.nbytes > VAST_BYTES:
+        place = place_of(array)
+        if place.is_mapped or array.nbytes > place.span.nbytes:
+            raise Unreadable(VAST)
 
 
 def is_borrowed(array: NDArray[Any]) -> bool:

@@ -15,13 +15,14 @@ import numpy as np
 from xxhash import xxh3_64
 
 from gpudebug.capture.calls import _taps
-from gpudebug.capture.calls.borrowed import host_bytes, is_borrowed
+from gpudebug.capture.calls.borrowed import host_bytes
 from gpudebug.capture.calls.callees import kind_of_type
 from gpudebug.capture.calls.codes import Kind
 from gpudebug.capture.calls.device import Cuda
 from gpudebug.capture.calls.literals import SIMPLE_TYPES, NotCode, describe
 from gpudebug.capture.calls.memory import holds_only_bytes, is_device_array
 from gpudebug.capture.calls.names import is_importable_in_replay
+from gpudebug.capture.calls.vetting import check_safe_to_pickle
 from gpudebug.store.calls.digests import checksum_of, is_function_or_class
 
 # Looking inside objects is slow, so it gets a second of CPU time and then a quarter of the cell's.
@@ -33,6 +34,7 @@ MOST_HIDDEN_BYTES = 64 << 20
 TOO_LARGE = "an object that is too large to look through"
 
 _CONTAINERS = (tuple, list, dict, set, frozenset, collections.deque, SimpleNamespace)
+_RAW_MEMORY = ("__cuda_array_interface__", "__array_interface__")  # only its library can read it
 _BOUND_CODE = (functools.partial, MethodType)
 
 
@@ -132,7 +134,7 @@ class Holders:
 
     def _note_hidden_memory(self, item: Any, found: Holdings) -> None:
         """Only pickling shows what a compiled object holds, and that makes a copy of it all."""
-        if hasattr(type(item), "__cuda_array_interface__"):
+        if any(hasattr(type(item), name) for name in _RAW_MEMORY):
             found.obstacle = found.obstacle or describe(item)
         elif not type(item).__dictoffset__:
             found.hidden_bytes += sys.getsizeof(item, 0)
@@ -187,7 +189,5 @@ def _vetted(item: Any) -> Any:
         raise NotCode(describe(item))
     if isinstance(item, np.ndarray) and not holds_only_bytes(item.dtype) and item.size > MOST_ITEMS:
         raise NotCode(TOO_LARGE)
-    has_bytes = isinstance(item, np.ndarray | np.void) and holds_only_bytes(item.dtype)
-    if has_bytes and is_borrowed(np.asarray(item)):
-        collections.deque(host_bytes(item), 0)
+    check_safe_to_pickle(item)
     return item

@@ -37,6 +37,7 @@ class Place(NamedTuple):
     span: Extent
     owner: Any  # the array that all others in the buffer are views of
     is_released: bool = False  # the object that lent the buffer has been closed
+    is_mapped: bool = False  # the buffer is a mapped file or shared memory
 
 
 def is_device_array(value: Any) -> bool:
@@ -86,7 +87,7 @@ def _host_place(array: NDArray[Any]) -> Place:
                 key = id(exporter)
     low = min(max(low, buffer.low), buffer.high)
     span = Extent(low, max(low, min(high, buffer.high)))
-    return Place(key, buffer, first, span, owner, is_released)
+    return Place(key, buffer, first, span, owner, is_released, isinstance(exporter, mmap.mmap))
 
 
 def _device_place(array: Any) -> Place:

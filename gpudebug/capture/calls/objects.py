@@ -3,7 +3,6 @@
 import io
 import pickle
 import pkgutil
-from collections import deque
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +10,6 @@ import numpy as np
 
 from gpudebug.capture.calls import _taps, device
 from gpudebug.capture.calls.arrays import Arrays, is_plain_array
-from gpudebug.capture.calls.borrowed import host_bytes
 from gpudebug.capture.calls.callees import is_foreign_context, is_named_tuple
 from gpudebug.capture.calls.codes import Kind
 from gpudebug.capture.calls.holders import TOO_LARGE, Holders
@@ -24,6 +22,7 @@ from gpudebug.capture.calls.names import (
     public_name,
 )
 from gpudebug.capture.calls.randomness import UNKNOWN_DEVICE_STATE, global_generator
+from gpudebug.capture.calls.vetting import check_safe_to_pickle
 from gpudebug.capture.calls.writer import OverBudget, Writer
 from gpudebug.store.calls import (
     CUPY_PACKAGES,
@@ -299,9 +298,6 @@ class _Pickler(pickle.Pickler):
             state = vars(value)
             mask = np.ma.getmask(value)
             return _rebuilding_masked(value.data, mask, state["_fill_value"], value.hardmask)
-        if isinstance(value, np.ndarray | np.void) and holds_only_bytes(value.dtype):
-            with as_not_code():  # NumPy is about to read it
-                deque(host_bytes(np.asarray(value)), 0)
         if module_of(type(value)).startswith("cupy.random"):
             raise NotCode(UNKNOWN_DEVICE_STATE)
         if module_of(type(value)).startswith(("cupy.cuda", "cupy_backends")):
@@ -309,6 +305,8 @@ class _Pickler(pickle.Pickler):
         is_code = callable(value) and hasattr(value, "__qualname__")
         if not is_importable_in_replay(value if is_code and module_of(value) else type(value)):
             raise NotCode(describe(value))
+        with as_not_code():
+            check_safe_to_pickle(value)
         return NotImplemented
 
 

@@ -11,7 +11,7 @@ from xxhash import xxh3_64
 
 from gpudebug.capture.calls import _taps
 from gpudebug.capture.calls.arrays import WRITTEN_UNSEEN, Arrays, StorageState, state_of_storage
-from gpudebug.capture.calls.borrowed import Unreadable, buffer_bytes
+from gpudebug.capture.calls.borrowed import VAST, Unreadable, buffer_bytes
 from gpudebug.capture.calls.codes import Kind
 from gpudebug.capture.calls.effects import leaves
 from gpudebug.capture.calls.holders import Contents, Holders
@@ -221,12 +221,14 @@ class Watch:
             if self._hashed_bytes > allowed:
                 self._on_skip()
                 return None
-            self._hashed_bytes += extent.nbytes
         digest = xxh3_64()
         try:
             for chunk in buffer_bytes(array, extent):
                 digest.update(chunk)
-        except Unreadable:
+                self._hashed_bytes += len(chunk) if extent.nbytes > ALWAYS_HASHED_BYTES else 0
+        except Unreadable as error:
+            if str(error) == VAST:
+                self._on_skip()
             return None
         return extent.nbytes, digest.intdigest()
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from gpudebug.analysis.tensors.nonfinite.calls import CHUNK_ELEMENTS, HostValues
 from gpudebug.analysis.tensors.statistics import Statistics, host_statistics
-from gpudebug.capture.calls.borrowed import copy_of, is_borrowed, pieces
+from gpudebug.capture.calls.borrowed import copy_of, is_borrowed, pieces, refuse_if_vast
 
 MAX_HOST_COPY_BYTES = 64 * 2**20
 
@@ -46,4 +46,5 @@ class BorrowedValues(HostValues):
 
 def values_of(array: NDArray[Any]) -> HostValues:
     """May raise Unreadable."""
+    refuse_if_vast(array)
     return (BorrowedValues if is_borrowed(array) else HostValues)(np.asarray(array))

@@ -67,6 +67,45 @@ def test_memory_that_goes_away(loss, is_older, options, tmp_path):
         assert 10 in list(rows["max"])
 
 
+# How a library's object is made over `a`, and a call on it that reads none of its values.
+HOLDERS = {
+    "Arrow": ("import pyarrow as pa", "pa.table({'a': a})", "x.select(['a'])"),
+    "Arrow in pandas": (
+        "import pandas as pd, pyarrow as pa",
+        "pd.Series(pd.arrays.ArrowExtensionArray(pa.array(a)))",
+        "x.rename('b')",
+    ),
+    "Pillow": ("from PIL import Image", "Image.fromarray(a.view('u1'))", "x.getbands()"),
+    "SciPy": ("from scipy import spatial", "spatial.KDTree(a.reshape(2, -1))", "x.maxes"),
+}
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_memory_that_goes_away_under_an_object(holder, is_older):
+    imports, build, use = HOLDERS[holder]
+    make, lose = LOSSES["freed pointer"]
+    steps = [IMPORTS + imports, f"{make}\nx = {build}\ny = {use}\n{lose}", f"z = {use}"]
+    split = 2 if is_older else 1
+    run = traced("\n".join(steps[split:]), "\n".join(steps[:split]))
+    error, has_finished = run.error, "z" in run.namespace
+    del run
+    assert (error, has_finished) == (None, True)
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize(
+    "vast",
+    ["np.memmap(path, 'f8', 'w+', shape=(2**34,))", "np.broadcast_to(np.zeros(1), (2**34,))"],
+)
+def test_a_vast_array_is_not_read_for_the_sake_of_one_item(vast, tmp_path):
+    source = f"a = {vast}\ntotal = a[:4].sum() + pd.Series(a, copy=False).iloc[0]"
+    run = traced(source, "import pandas as pd", {"path": tmp_path / "sparse"}, tensors=True)
+    (tmp_path / "sparse").unlink(missing_ok=True)
+    assert (run.error, run.namespace["total"]) == (None, 0)
+    assert any(borrowed.VAST in note for note in run.notes)
+
+
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize("is_older", [False, True])
 def test_a_view_that_reaches_past_its_buffer(is_older, options):
