@@ -3,7 +3,7 @@
 from gpudebug.analysis import overview
 from gpudebug.analysis.findings import Kind
 from gpudebug.analysis.tensors.statistics import is_numeric
-from gpudebug.store.calls import Object, read_calls
+from gpudebug.store.calls import Object, read_calls, refs
 from gpudebug.store.calls.summary import summarize_calls
 from gpudebug.store.tables.tensors import TENSORS
 from gpudebug.store.tensors.dtypes import parse_dtype
@@ -31,7 +31,10 @@ def unmeasured_results(trace: Trace) -> list[str]:
     """A sentence on the results of calls that have no row among the tensors, if there are any."""
     if TENSORS.name not in trace.tables:
         return []
-    results = (each for each in read_calls(trace).objects.values() if each.made_by >= 0)
+    log = read_calls(trace)
+    entered = (call.args[:1] for call in log.calls if call.target.name == "__enter__")
+    managers = set(refs(list(entered)))  # such as `np.errstate(...)`
+    results = (x for x in log.objects.values() if x.made_by >= 0 and x.id not in managers)
     kinds = list(dict.fromkeys(filter(None, map(_unmeasured_kind, results))))
     named = ", ".join(kinds[:MAX_KINDS_NAMED]) + (", ..." if kinds[MAX_KINDS_NAMED:] else "")
     return [f"Results that are not arrays of numbers have no statistics: {named}."] if kinds else []

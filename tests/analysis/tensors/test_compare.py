@@ -397,7 +397,8 @@ def test_an_agreement_names_the_results_that_have_no_statistics():
     import scipy.sparse
 
     def program(shift):
-        np.random.default_rng(0).random(2)
+        with np.errstate(all="ignore"):
+            np.random.default_rng(0).random(2)
         np.roll(np.arange(5).astype("M8[D]"), shift)
         scipy.sparse.eye_array(3, k=shift)
 
