@@ -112,7 +112,20 @@ def _all_handles(
     mapped = [row for row in lent if lenders.is_mapping(graph.objects[arrays[row, 0]])]
     arrays = np.delete(arrays, mapped, axis=0) if mapped else arrays
     borrowed = arrays[arrays[:, 4] == 0, :3]
-    loans = lenders.loans(graph.objects, borrowed, graph.nodes_of(lenders.ARROW_TYPES))
+    handles = [
+        handle
+        for adapter in libraries.adapters()
+        for handle in adapter.handles(graph)
+        if handle.address and handle.nbytes
+    ]
+    others = [each[:3] for each in handles if each.space[0] == "host" and not each.owns]
+    all_borrowed = np.concatenate([borrowed, np.array(others, np.int64).reshape(-1, 3)])
+    # A NumPy array refers to any owner but Arrow's, and a heap may have millions of `bytes`.
+    owners = graph.nodes_of(lenders.OWNER_TYPES if others else lenders.ARROW_TYPES)
+    loans = {
+        *lenders.loans(graph.objects, borrowed),
+        *lenders.loans_by_address(graph.objects, all_borrowed, owners),
+    }
 
     spaces: dict[Any, int] = {_NUMPY: 0, _OURS: _OURS, _LENDER: _LENDER}
     steps = {"": 0}
@@ -121,13 +134,11 @@ def _all_handles(
             space=spaces.setdefault(handle.space, len(spaces)),  # type: ignore[arg-type]
             step=steps.setdefault(handle.step, len(steps)),  # type: ignore[arg-type]
         )
-        for adapter in libraries.adapters()
-        for handle in adapter.handles(graph)
-        if handle.address and handle.nbytes
+        for handle in handles
     ]
     rows += [
         (node, address, nbytes, nbytes, _LENDER if is_owner else 0, False, False, 0)
-        for node, address, nbytes, is_owner in set(loans)
+        for node, address, nbytes, is_owner in loans
     ]
     table = np.zeros((len(Handle._fields), len(arrays) + len(rows)), np.int64)
     table[:4, : len(arrays)] = arrays[:, :4].T

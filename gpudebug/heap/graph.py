@@ -24,7 +24,7 @@ class Graph:
 
     def __init__(self, roots: list[Root]) -> None:
         leaf_types = tuple(kind for each in libraries.adapters() for kind in each.untracked_types())
-        leaf_types += lenders.SELF_CONTAINED + lenders.ARROW_TYPES
+        leaf_types += lenders.OWNER_TYPES
         self.objects, self._types, columns, arrays = _graph.snapshot(
             gc.get_objects, [root.value for root in roots], leaf_types
         )

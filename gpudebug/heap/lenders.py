@@ -15,7 +15,9 @@ from gpudebug.heap import inert
 # Their memory goes when they do.
 SELF_CONTAINED = (bytes, bytearray, array.array)
 ARROW_TYPES = (pa.Table, pa.RecordBatch, pa.ChunkedArray, pa.Array, pa.Buffer)
-MIN_ARROW_BYTES = 64 << 10  # for less, Arrow's objects are not looked through
+_FLAT_TYPES = (*SELF_CONTAINED, mmap.mmap)
+OWNER_TYPES = (*_FLAT_TYPES, *ARROW_TYPES)
+MIN_MATCHED_BYTES = 64 << 10  # for less, no owner is looked for by its address
 
 
 class Loan(NamedTuple):
@@ -40,9 +42,7 @@ def is_mapping(borrower: NDArray[Any]) -> bool:
     return inert.is_a(lender(borrower), mmap.mmap)
 
 
-def loans(
-    objects: list[Any], borrowed: NDArray[np.int64], arrow_nodes: list[int]
-) -> Iterator[Loan]:
+def loans(objects: list[Any], borrowed: NDArray[np.int64]) -> Iterator[Loan]:
     """`borrowed` has a row per array: its node, and the address and size of its memory."""
     lenders = [lender(objects[node]) for node in borrowed[:, 0].tolist()]
     if ids := [id(each) for each in lenders if each is not None]:
@@ -51,13 +51,28 @@ def loans(
         for each, (_, address, nbytes) in zip(lenders, borrowed.tolist(), strict=True):
             if id(each) in node_of:
                 yield Loan(node_of[id(each)], address, nbytes, inert.is_a(each, SELF_CONTAINED))
-    # Arrow shares memory in C++, so no reference leads from an array to the table that it shows.
-    starts = np.sort(borrowed[borrowed[:, 2] >= MIN_ARROW_BYTES, 1])
-    for node in arrow_nodes if len(starts) else ():
-        for buffer in _arrow_buffers(objects[node]):
-            first, last = np.searchsorted(starts, [buffer.address, buffer.address + buffer.size])
+
+
+def loans_by_address(
+    objects: list[Any], borrowed: NDArray[np.int64], owner_nodes: list[int]
+) -> Iterator[Loan]:
+    """Arrow and PyTorch share memory in C++, so no reference leads from a borrower to the owner."""
+    starts = np.sort(borrowed[borrowed[:, 2] >= MIN_MATCHED_BYTES, 1])
+    for node in owner_nodes if len(starts) else ():
+        for address, nbytes in _ranges(objects[node]):
+            first, last = np.searchsorted(starts, [address, address + nbytes])
             if last > first:
-                yield Loan(node, buffer.address, buffer.size, is_owner=True)
+                yield Loan(node, address, nbytes, is_owner=True)
+
+
+def _ranges(owner: Any) -> list[tuple[int, int]]:
+    if not inert.is_a(owner, _FLAT_TYPES):
+        return [(buffer.address, buffer.size) for buffer in _arrow_buffers(owner)]
+    if type(owner) in _FLAT_TYPES:  # a subclass could run the user's code
+        with suppress(ValueError), memoryview(owner) as view:  # a closed mapping
+            if view.nbytes >= MIN_MATCHED_BYTES:
+                return [(np.frombuffer(view, np.uint8).ctypes.data, view.nbytes)]
+    return []
 
 
 def _arrow_buffers(value: Any) -> Iterator[Any]:

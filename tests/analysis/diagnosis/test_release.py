@@ -1,6 +1,12 @@
 """History and tracebacks in a real kernel: what counts as stale, and what a release touches."""
 
+import gc
+import mmap
+import re
+
 import pytest
+
+import gpudebug
 
 FAILING = """
     def step(given=None):
@@ -160,6 +166,22 @@ def test_borrowed_memory_counts_only_when_its_owner_goes(notebook, owner, view):
     assert "belongs to owner" in notebook.eval("result.text")
     notebook.ok("del owner")
     assert notebook.eval("gpudebug.release().freed_bytes") == 50 << 20
+
+
+@pytest.mark.parametrize("make", [bytearray, lambda size: mmap.mmap(-1, size)])
+def test_a_stale_tensor_over_memory_that_a_variable_owns_is_not_promised(make):
+    torch = pytest.importorskip("torch")
+    owner = make(7 << 20)
+    gc.collect()
+    gc.disable()
+    try:
+        cycle = [torch.frombuffer(owner, dtype=torch.uint8)]
+        cycle.append(cycle)
+        del cycle
+        forecast = gpudebug.release(dry_run=True)
+    finally:
+        gc.enable()
+    assert re.search(r"7.0 MiB that an old output or error shows belongs to .*owner", forecast.text)
 
 
 def test_memory_of_an_unknown_owner_is_not_counted(notebook):
