@@ -19,6 +19,7 @@ _ON_HOST = re.compile(
     r"|^ArrowMemoryError"
 )
 _SIZE = re.compile(r"allocat\w+ (\d[\d,]*\.?\d*) ?(?:bytes|([KMGTP]iB))")
+_BARE_SIZE = re.compile(r"alloc of size (\d+) failed")  # Arrow's
 
 
 def is_out_of_memory(error: dict[str, Any] | None) -> bool:
@@ -51,5 +52,7 @@ def is_on_host(error: dict[str, Any]) -> bool:
 
 
 def requested_bytes(error: dict[str, Any]) -> int | None:
+    if size := _BARE_SIZE.search(error_text(error)):
+        return int(size[1])
     size = _SIZE.search(error_text(error))
     return parse_bytes(size[1].replace(",", "") + (size[2] or "")) if size else None

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import gpudebug
@@ -312,6 +313,40 @@ def test_temporaries_count_when_the_failure_could_not_be_examined(device, pool, 
         print(device(600), device(600))
     message = only(rec, "out_of_memory", "600.0 MiB is live data").message
     assert "600.0 MiB in use + 0 B cached" in message and "temporary arrays held 600.0" in message
+
+
+@pytest.mark.parametrize("examined", [True, False])
+def test_rmm_temporaries_count_as_live_at_the_failure(cp, device, monkeypatch, examined):
+    rmm = pytest.importorskip("rmm")
+    if not examined:
+        monkeypatch.setattr(diagnosis, "FREE_CHECKS", 0)
+        monkeypatch.setattr(diagnosis, "TIME_SHARE", 0)
+
+    def take(nbytes, stream):
+        try:
+            return cp.cuda.runtime.malloc(nbytes)
+        except cp.cuda.runtime.CUDARuntimeError:
+            raise MemoryError("out of memory") from None
+
+    rmm_on_host.base_resource()
+    driver = rmm.mr.CallbackMemoryResource(take, lambda at, *_: cp.cuda.runtime.free(at))
+    rmm.mr.set_per_device_resource(0, driver)
+    try:
+        with failing() as rec:
+            with contextlib.suppress(MemoryError):
+                rmm.DeviceBuffer(size=2048 * MIB)
+            print(rmm.DeviceBuffer(size=600 * MIB), rmm.DeviceBuffer(size=600 * MIB))
+    finally:
+        rmm.mr.set_per_device_resource(0, rmm.mr.CudaMemoryResource())
+    message = only(rec, "out_of_memory", "600.0 MiB is live data").message
+    assert "asked for 600.0 MiB, 424.0 MiB free" in message
+    assert "temporary arrays held 600.0 MiB" in message
+
+
+def test_the_size_of_a_request_that_arrow_refused():
+    with failing() as rec:
+        pa.allocate_buffer(1 << 50)
+    assert "asked for 1.0 PiB" in only(rec, "out_of_memory", "Out of host memory").message
 
 
 UNDER_A_LIMIT = """
