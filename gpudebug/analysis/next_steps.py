@@ -24,6 +24,7 @@ class Reader:
     path: str = ""  # of the file that holds the recording
     opened_by: str = ""  # "last()" or "recover()", if that gives the recording
     ran_here: bool = True  # the reader's process ran the recorded code
+    free_name: Callable[[str], str] = str  # a replay's name -> one like it that an export accepts
 
     def call(self, function: str) -> str:
         """Code for `gpudebug.<function>`."""
@@ -45,6 +46,7 @@ class Reader:
         return self.call(f"{opener}.{member}") if opener else f"this recording's {member}"
 
     def export_replay(self, filename: str, reduce: str = "") -> str:
+        filename = self.free_name(filename)
         flags = f"{filename} --reduce {reduce}" if reduce else filename
         if self.command:
             recording = f"{shlex.quote(self.path)} " if self.path else ""

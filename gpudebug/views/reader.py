@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,14 @@ import psutil
 from gpudebug.analysis.next_steps import Reader, for_reader
 from gpudebug.analysis.report import Report, report
 from gpudebug.capture import history, session_writer
+from gpudebug.errors import GpudebugError
 from gpudebug.heap import inert, roots
+from gpudebug.replay import destination
+from gpudebug.replay.data_file import data_path
 from gpudebug.store.filenames import is_user_file
 from gpudebug.store.trace import Trace
+
+MAX_NAMES_TRIED = 100
 
 
 def report_for(trace: Trace, reader: Reader | None = None) -> Report:
@@ -30,7 +36,14 @@ def at_shell(path: Path | None) -> Reader:
     if not shutil.which(command):
         command = shlex.join([sys.executable, "-m", command])
     opened_by = "" if path else "recover()"
-    return Reader(command, package="", path=str(path or ""), opened_by=opened_by, ran_here=False)
+    return Reader(
+        command,
+        package="",
+        path=str(path or ""),
+        opened_by=opened_by,
+        ran_here=False,
+        free_name=_free_name,
+    )
 
 
 def in_python(trace: Trace) -> Reader:
@@ -51,7 +64,20 @@ def in_python(trace: Trace) -> Reader:
         path=str(trace.path or ""),
         opened_by=opened_by,
         ran_here=_ran_here(trace),
+        free_name=_free_name,
     )
+
+
+def _free_name(name: str) -> str:
+    """`nan-2.ipynb`, if the user has made `nan.ipynb` their own."""
+    wanted = Path(name)
+    for number in range(1, MAX_NAMES_TRIED):
+        path = wanted.with_stem(f"{wanted.stem}-{number}") if number > 1 else wanted
+        with suppress(GpudebugError, OSError):
+            destination.check_destination(path)
+            destination.check_data_is_unshared(path, data_path(path), new_mark="")
+            return str(path)
+    return name
 
 
 def _visible_names(shell: Any) -> list[tuple[str, Any]]:

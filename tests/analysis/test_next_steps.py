@@ -75,6 +75,22 @@ def test_the_replay_of_a_nan_at_the_shell(tmp_path, capsys):
     assert step_in(capsys.readouterr().out) == step_in(told)
 
 
+def test_the_step_does_not_name_a_replay_that_was_edited_or_copied(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def work():
+        np.log(-np.ones(2))
+
+    with np.errstate(all="ignore"), gpudebug.record(tensors=True) as rec:
+        work()
+    rec.export_replay("nan.ipynb")
+    assert "'nan.ipynb'" in command_in(rec.report())
+    (tmp_path / "nan.ipynb").rename("kept.ipynb")
+    (tmp_path / "nan-2.ipynb").write_text("{}")
+    assert "'nan-3.ipynb'" in command_in(rec.report())
+    rec.export_replay("nan-3.ipynb")
+
+
 def test_no_replay_is_offered_of_a_call_that_is_not_replayed(tmp_path):
     (tmp_path / "x.txt").write_text("1 missing")
 
