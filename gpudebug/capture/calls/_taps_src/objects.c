@@ -24,8 +24,8 @@ Storage *find_storage(uint64_t key) {
 }
 
 /* A local variable's array is gone by the end of the cell, so it is summed as it dies. Large ones
- * are rationed to about a tenth of the time. */
-enum { ALWAYS_SUMMED_BYTES = 16 << 10, FREELY_SUMMED_BYTES = 256 << 20, NS_PER_SUMMED_BYTE = 10 };
+ * are rationed to a few percent of the time; replay/survey.py makes up for those left out. */
+enum { ALWAYS_SUMMED_BYTES = 512, FREELY_SUMMED_BYTES = 8 << 20, NS_PER_SUMMED_BYTE = 20 };
 static int64_t summed_bytes;
 
 static PyObject *bytes_of_dying(PyArrayObject *array) {
