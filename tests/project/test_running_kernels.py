@@ -88,6 +88,30 @@ def test_barriers_shuffles_and_shared_memory(cp):
     assert out.get().tolist() == [expected] * 2
 
 
+def test_vector_types_and_a_kernels_own_integer_types(cp):
+    source = """typedef unsigned long long uint64_t;
+    extern "C" __global__ void turn(float4 *a, uint64_t *layout) {
+        *a = make_float4(a->w, a->z, a->y, a->x);
+        layout[0] = alignof(uchar4), layout[1] = alignof(double2), layout[2] = sizeof(int3);
+    }"""
+    a, layout = cp.asarray([1, 2, 3, 4], "f4"), cp.empty(3, "u8")
+    cp.RawKernel(source, "turn")((1,), (1,), (a, layout))
+    assert (a.get().tolist(), layout.get().tolist()) == ([4, 3, 2, 1], [4, 16, 12])
+
+
+@pytest.mark.filterwarnings("ignore:cupyx.jit")
+def test_a_kernel_written_in_python(cp):
+    from cupyx import jit
+
+    @jit.rawkernel()
+    def square(a):
+        a[jit.threadIdx.x] *= a[jit.threadIdx.x]
+
+    a = cp.asarray([1, 2, 3], "f4")
+    square((1,), (3,), (a,))
+    assert a.get().tolist() == [1, 4, 9]
+
+
 def test_a_graph_runs_at_each_launch_and_not_before(cp):
     a = cp.asarray([1.0, 2.0])
     a += a

@@ -19,6 +19,15 @@ _INCLUDES = ["", "cupy/_cccl/thrust", "cupy/_cccl/libcudacxx", "cupy/_cccl/cub"]
 # The kernels that CuPy generates all start with the same headers, which take longest to compile.
 _CUPY_HEADERS = re.compile(r"(#include <cupy/complex.cuh>\n(#include <cupy/.*>\n)*)?")
 _DYNAMIC_SHARED = re.compile(r"extern\s+__shared__\s+([^;]*?)(\w+)\s*\[\s*\]\s*;")
+# NVRTC has these built in. They are added only for a kernel that needs them, to keep builds short.
+_BUILT_IN = {
+    r"\b(u?(char|short|int|long|longlong)|float|double)[1-4]\b": (
+        _FOLDER / "vectors.h"
+    ).read_text(),
+    r"-DCUPY_JIT_MODE": "#include <tuple>\n",
+}
+# NVRTC has no stdint.h, so kernels define these themselves, and differently from the host's.
+_OWN_INT64 = re.compile(r"typedef\s[\w\s]+\su?int64_t\s*;")
 _ENTRY = """
 extern "C" void on_host_call(void **arguments) {{ on_host::Entry<&{name}>::call(arguments); }}
 extern "C" const size_t *on_host_sizes() {{ return on_host::Entry<&{name}>::sizes; }}
@@ -57,10 +66,11 @@ class Kernel:
         import cupy
 
         start = _CUPY_HEADERS.match(self.source)
-        headers = _CUDA + start[0]
-        rest = _DYNAMIC_SHARED.sub(
-            r"\1 *\2 = on_host::DynamicShared();", self.source[start.end() :]
-        )
+        given = " ".join([self.source, *self.options])
+        built_in = [text for sign, text in _BUILT_IN.items() if re.search(sign, given)]
+        headers = "".join([_CUDA, *built_in, start[0]])
+        rest = _OWN_INT64.sub("", self.source[start.end() :])
+        rest = _DYNAMIC_SHARED.sub(r"\1 *\2 = on_host::DynamicShared();", rest)
         macros = [option for option in self.options if option.startswith("-D")]
         try:
             path = builds.build(
