@@ -8,6 +8,7 @@ import pytest
 import gpudebug
 from gpudebug import cli, libraries
 from gpudebug.capture.probe import Probe
+from gpudebug.capture.probes import unseen
 from gpudebug.heap.handle import Handle
 from gpudebug.libraries.library import Adapter, Library, PoolCounters, ReleaseSteps, pool_state
 from gpudebug.store.events import Action
@@ -80,6 +81,14 @@ def test_its_holders_are_found_and_its_pool_is_released():
     (row,) = gpudebug.holders().query("allocator == 'toy'").itertuples()
     assert (row.nbytes, row.path.rpartition(" ")[2]) == (weights.nbytes, "weights")
     assert gpudebug.release().returned_bytes == 3 * MIB
+
+
+def test_it_is_no_longer_called_untraced(monkeypatch):
+    monkeypatch.setattr(unseen, "UNTRACED", {"toy": "ToyLib", "pytest": "Another"})
+    monkeypatch.setitem(sys.modules, "toy", sys.modules[__name__])
+    with gpudebug.record() as rec:
+        pass
+    assert "Not traced: Another." in rec.findings["message"].tolist()
 
 
 def test_doctor_has_a_line_for_it(capsys):

@@ -53,7 +53,9 @@ class UnseenProbe(Probe):
         if self._imports:
             self._imports.close()
         self._store(may_call_cuda=error is None)
-        if loaded := [library for module, library in UNTRACED.items() if module in sys.modules]:
+        traced = {library.name for library in libraries.LIBRARIES}
+        untraced = [module for module in UNTRACED if module not in traced]
+        if loaded := [UNTRACED[module] for module in untraced if module in sys.modules]:
             self.session.note("unseen", f"Not traced: {', '.join(loaded)}.")
 
     def _store(self, may_call_cuda: bool) -> None:
