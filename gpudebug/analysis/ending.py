@@ -7,6 +7,7 @@ from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.lines import source_line
 from gpudebug.analysis.overview import shorten_source
 from gpudebug.errors import NonFiniteError
+from gpudebug.store.calls import has_calls, read_calls
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_line
 
@@ -28,6 +29,19 @@ def ended_by(trace: Trace, alerts: list[Finding]) -> list[Finding]:
         reported = any(a.severity == Severity.ERROR and a.kind in causes for a in alerts)
         severity, kind = Severity.REMARK if reported else Severity.ERROR, Kind.EXCEPTION
     return [Finding(severity, kind, headline, filename=filename, lineno=lineno)]
+
+
+def call_that_raised(trace: Trace) -> int | None:
+    """The last traced call that raised the error which ended the code. It reads the whole log."""
+    error = trace.meta.get("error") or {}
+    if not has_calls(trace):
+        return None
+    ending = tuple(error.get(key) for key in ("type", "message", "filename", "lineno"))
+    for call in reversed(read_calls(trace).calls):
+        raised, site = call.raised, call.site
+        if raised and (raised.type.name, raised.message, site.filename, site.lineno) == ending:
+            return call.id
+    return None
 
 
 def _at(error: dict[str, Any]) -> str:

@@ -116,13 +116,18 @@ def _throttling(rows: pd.DataFrame) -> list[Finding]:
 
 
 def _not_finite(trace: Trace, own: pd.DataFrame) -> list[Finding]:
-    """The first vital that went from finite to NaN or inf. One that starts at inf is normal."""
+    """The first vital that went from finite to NaN or inf, or was NaN from first to last.
+
+    One that only starts so is normal, such as a best loss so far.
+    """
     numeric = own[own["type"].isin(["int", "float"])]
     finite = np.isfinite(numeric["number"])
     if finite.all():
         return []
     again = next_steps.trace_tensors_again(trace.meta)
-    was_finite = finite.groupby([numeric[name] for name in KEY]).cummax()
+    vital = [numeric[name] for name in KEY]
+    was_finite = finite.groupby(vital).cummax()
+    always_nan = numeric["number"].isna().groupby(vital).transform("all")
     return [
         Finding(
             Severity.WARNING,
@@ -132,7 +137,7 @@ def _not_finite(trace: Trace, own: pd.DataFrame) -> list[Finding]:
             if TENSORS.name in trace.tables
             else f"{again}, to find the call that made it",
         )
-        for first in numeric[was_finite & ~finite].head(1).itertuples()
+        for first in numeric[was_finite & ~finite | always_nan].head(1).itertuples()
     ]
 
 

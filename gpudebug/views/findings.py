@@ -4,7 +4,8 @@ from typing import Any
 
 import pandas as pd
 
-from gpudebug.analysis.findings import Finding
+from gpudebug.analysis.ending import call_that_raised
+from gpudebug.analysis.findings import Finding, Kind
 from gpudebug.store.calls import has_calls, read_calls
 from gpudebug.store.schema import Schema
 from gpudebug.store.trace import Trace
@@ -31,18 +32,19 @@ def findings_table(trace: Trace) -> pd.DataFrame:
 
 
 def _row(trace: Trace, finding: Finding) -> dict[str, Any]:
+    call_id = call_that_raised(trace) if finding.kind == Kind.EXCEPTION else finding.call_id
     texts = {
         "severity": finding.severity.label,
         "kind": finding.kind.value,
         "message": finding_message(finding),
         "next_step": terminal_safe(finding.next_step),
         "filename": finding.filename,
-        "op": finding.op or _op_of_call(trace, finding.call_id),
+        "op": finding.op or _op_of_call(trace, call_id),
     }
     # A file name may hold lone surrogates, which a string column cannot.
     row = {name: text.encode(errors="backslashreplace").decode() for name, text in texts.items()}
     lineno = finding.lineno if finding.filename else None
-    return {**row, "lineno": lineno, "call_id": finding.call_id, "step": finding.step}
+    return {**row, "lineno": lineno, "call_id": call_id, "step": finding.step}
 
 
 def _op_of_call(trace: Trace, call_id: int | None) -> str:

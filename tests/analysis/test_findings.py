@@ -121,6 +121,36 @@ def test_a_cuda_error_names_the_call_that_raised_it(cp):
     assert error.op == "use" and rec.calls["op"][error.call_id] == error.op, rec.calls
 
 
+@pytest.mark.parametrize("caught", [False, True])
+def test_an_exception_names_the_call_that_raised_it_and_no_other(caught):
+    def invert():
+        try:
+            np.linalg.inv(np.zeros((2, 2)))
+        except np.linalg.LinAlgError:
+            if not caught:
+                raise
+        raise np.linalg.LinAlgError("Singular matrix")
+
+    with pytest.raises(np.linalg.LinAlgError), gpudebug.record(api=True) as rec:
+        invert()
+    error = only(rec, "exception")
+    if caught:
+        assert error.op == "" and pd.isna(error.call_id)
+    else:
+        assert error.op == rec.calls["op"][error.call_id] == "numpy.linalg.inv"
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [([np.nan, np.nan], [("warning", "nan")]), ([np.nan, 1.0], []), ([np.inf], [])],
+)
+def test_a_vital_that_is_nan_throughout_is_a_warning(values, expected):
+    with gpudebug.record() as rec:
+        for value in values:
+            gpudebug.set_vital("Train", "loss", value)
+    assert alarms(rec) == expected
+
+
 def test_an_interrupt_is_a_warning_and_a_dead_process_an_error():
     assert alarms(ended_by("KeyboardInterrupt", "", "interrupted")) == [("warning", "interrupted")]
     assert alarms(Recording(make_trace(EVENTS, status="unfinished"))) == [("error", "crash")]
