@@ -73,6 +73,9 @@ def _restart(trace: Trace) -> Finding:
     if error.get("filename"):
         line = Line(error["filename"], error.get("lineno", 0))
         place, stack = f"It was interrupted at {format_line(*line)}.", _source(trace, line)
+    elif not line.filename and (allocation := _last_allocation(trace)):  # it was in an `await`
+        line, stack = allocation.line, _source(trace, allocation.line)
+        place = f"No line of it was running. Its last allocation was at {format_line(*line)}."
     headline = f"{_title(trace)} did not finish, and its kernel was restarted or shut down. {place}"
     return Finding(
         Severity.WARNING,

@@ -16,6 +16,7 @@ from gpudebug.errors import FormatError, NotFoundError
 from gpudebug.store import cache
 from tests.support.findings import alarms, only
 from tests.support.subprocesses import start_python
+from tests.support.traces import make_trace
 
 GO = "print('go', flush=True)"
 
@@ -144,3 +145,11 @@ def two_crashes(tmp_path_factory):
     """
     start_python(code, env=os.environ | {"GPUDEBUG_CACHE_DIR": str(made)})
     return lambda to: sorted(shutil.copytree(made / "recordings", to / "recordings").iterdir())
+
+
+def test_a_restart_during_an_await_shows_the_last_allocation():
+    trace = make_trace([("+", 1, 8, 1)], source="a = new()\nawait b", cut_off=True)
+    found = only(
+        gpudebug.Recording(trace), "interrupted", "Its last allocation was at In[1] line 1"
+    )
+    assert found.lineno == 1 and "a = new()" in found.message
