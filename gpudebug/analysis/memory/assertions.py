@@ -12,7 +12,8 @@ from gpudebug.analysis.memory.usage import usage
 from gpudebug.analysis.overview import space_name
 from gpudebug.errors import UsageError
 from gpudebug.log import get_logger
-from gpudebug.store.tables.cluster import WORKERS
+from gpudebug.store.tables.cluster import WORKERS, WORKERS_NOT_TRACED
+from gpudebug.store.tables.context import NOTES
 from gpudebug.store.tables.memory import POOLS, SPACE
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_count, parse_bytes
@@ -102,6 +103,8 @@ def _untraced(trace: Trace, space: dict[str, str]) -> list[Untraced]:
             "Only traced memory was checked on %s: the recording has no figures for the rest.",
             f"{worker} {device}".strip(),
         )
+    if "worker" not in space and WORKERS_NOT_TRACED in set(trace.table(NOTES)["text"]):
+        get_logger("CAPTURE").warning("Only this process was checked. %s", WORKERS_NOT_TRACED)
     if any(each.new_context for each in measured):
         get_logger("CAPTURE").warning(
             "The code started CUDA, so up to %s of untraced memory was put down to that.",

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpudebug.capture.probe import Probe
 from gpudebug.errors import UsageError
+from gpudebug.store.tables.cluster import WORKERS_NOT_TRACED
 
 if TYPE_CHECKING:
     from gpudebug.capture.cluster.collector import Collector
@@ -66,11 +67,7 @@ class DaskProbe(Probe):
 
     def _note_untraced(self) -> None:
         if not self.session.meta.get("dask_worker") and any(map(_has_own_processes, _clients())):
-            self.session.note(
-                "unseen",
-                "A Dask client is active, and its workers are not traced. "
-                "Add --dask CLIENT, or dask=client in record().",
-            )
+            self.session.note("unseen", WORKERS_NOT_TRACED)
 
 
 def _client_class() -> Any:

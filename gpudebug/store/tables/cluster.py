@@ -14,3 +14,9 @@ WORKERS = Schema(
     offset_ns="int64",  # when its recording began
     clock_error_ns="int64",  # the most by which its times can be off
 )
+
+# A note, by which the assertions also know that they see only the client.
+WORKERS_NOT_TRACED = (
+    "A Dask client is active, and its workers are not traced. "
+    "Add --dask CLIENT, or dask=client in record()."
+)

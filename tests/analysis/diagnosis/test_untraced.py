@@ -13,7 +13,8 @@ import pyarrow as pa
 import pytest
 
 import gpudebug
-from gpudebug.store.tables.cluster import WORKERS
+from gpudebug.store.tables.cluster import WORKERS, WORKERS_NOT_TRACED
+from gpudebug.store.tables.context import NOTES
 from tests.support import fake_nvml
 from tests.support.findings import only
 from tests.support.traces import make_trace
@@ -168,3 +169,12 @@ def test_lost_events_prove_nothing(loss):
 def test_a_recording_without_figures_says_what_was_checked(capfd):
     gpudebug.Recording(make_trace([("+", 1, 8, 1), ("-", 1, 0, 1)])).assert_no_leaks()
     assert "Only traced memory was checked on cuda:0" in capfd.readouterr().err
+
+
+def test_an_assertion_says_that_it_saw_no_dask_worker(capfd):
+    tables = {NOTES.name: NOTES.build([{"kind": "unseen", "text": WORKERS_NOT_TRACED}])}
+    rec = gpudebug.Recording(make_trace([("+", 1, 8, 1), ("-", 1, 0, 1)], tables=tables))
+    rec.assert_no_leaks(worker="")
+    assert "Dask" not in capfd.readouterr().err
+    rec.assert_no_leaks()
+    assert "Only this process was checked. A Dask client" in capfd.readouterr().err
