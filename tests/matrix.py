@@ -30,8 +30,8 @@ CORE_TESTS = [
 ]
 
 OLDEST = """
-    cupy-cuda13x==13.6.* ipykernel==6.* ipython==8.* matplotlib==3.8.* numpy==1.26.* pandas==2.1.*
-    pyarrow==15.*
+    cupy-cuda13x==13.6.* ipykernel==6.* ipython==8.* matplotlib==3.8.* ml_dtypes==0.5.*
+    numpy==1.26.* pandas==2.1.* pyarrow==15.*
 """
 # The versions on Colab's GPU runtime in August 2026, of what gpudebug and its kernel import.
 # They are listed in pip-freeze.gpu.txt of the repository googlecolab/backend-info.
