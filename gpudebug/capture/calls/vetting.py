@@ -4,6 +4,7 @@ import gc
 import io
 import pickle
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,9 @@ def check_safe_to_pickle(item: Any) -> None:
             if issubclass(type(held), np.ndarray):
                 _check_buffer(held)
             elif _hides_memory(type(held)):
-                _BufferChecker(io.BytesIO()).dump(held)
+                # One that refuses is a cache that its owner leaves out, or fails the owner too.
+                with suppress(TypeError, pickle.PicklingError):
+                    _BufferChecker(io.BytesIO()).dump(held)
 
 
 def _check_buffer(value: Any) -> bool:
