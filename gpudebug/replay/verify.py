@@ -192,6 +192,11 @@ class Judge:
             differences.append(
                 f"Memory from {self._describe(origin.id)} may have been left uninitialised."
             )
+        elif all(log.objects[i].layout is None for i in objects):
+            differences.append(
+                "No plain array differs. An object may differ only in a timing, or in work space "
+                "that its library never filled."
+            )
         return Verdict(DIFFERS, " ".join(["The results differ:", *differences]), self._id(call_id))
 
     def _differences(self) -> list[str]:

@@ -12,6 +12,10 @@ import warnings
 from dataclasses import dataclass, field
 from unittest import mock
 
+import numpy as np
+
+from tests.support import sameness
+
 MODULES = [
     "numpy",
     "numpy.fft",
@@ -38,9 +42,6 @@ _OUT_OF_BOUNDS = re.compile(
     r"|show_runtime|set_printoptions|seterr|setbufsize|set_default_printstyle|_backend\("
     r"|\.test\(|DataSource|urllib|^%|fetch_|download|://|_data_home|set_config|imshow|Display"
 )
-
-# SciPy leaves the end of these results unset, so two untraced runs differ as well.
-RETURN_UNSET_MEMORY = {"scipy.interpolate.insert"}
 
 
 def examples(modules=MODULES):
@@ -94,7 +95,7 @@ class Tally:
     exact: list = field(default_factory=list)
     with_snapshots: dict = field(default_factory=dict)  # those of `exact` that needed any
     wrong: dict = field(default_factory=dict)
-    uninitialised: list = field(default_factory=list)  # they show memory from `empty`
+    uninitialised: list = field(default_factory=list)  # they show memory that nothing wrote
     unusable: list = field(default_factory=list)  # they fail untraced, or make no call to compare
 
 
@@ -139,6 +140,19 @@ def fails_untraced(source, namespace=()):
     return False
 
 
+def shows_unset_memory(source):
+    """Whether two untraced runs differ that differ only in what freed memory held before them."""
+    runs = []
+    for byte in (1, 2):
+        litter = [np.full(size, byte, np.uint8) for size in range(8, 4096, 8) for _ in range(8)]
+        del litter
+        np.random.seed(0)
+        with mock.patch("numpy.random.bit_generator.randbits", return_value=0):
+            exec(source, namespace := {})
+        runs.append(namespace)
+    return bool(sameness.mismatches(*runs, runs[0].keys() - {"__builtins__"}))
+
+
 def _replay_example(name, source, folder, tally):
     from gpudebug.replay.export import export_replay
     from tests.support.traced_calls import traced
@@ -161,7 +175,7 @@ def _replay_example(name, source, folder, tally):
             tally.with_snapshots[name] = written.summary.splitlines()[1]
     elif "no results to compare" in written.verdict.text:
         tally.unusable.append(name)
-    elif "uninitialised" in written.verdict.text or name in RETURN_UNSET_MEMORY:
+    elif "uninitialised" in written.verdict.text or shows_unset_memory(source):
         tally.uninitialised.append(name)
     else:
         tally.wrong[name] = written.verdict.text
