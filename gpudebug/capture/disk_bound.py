@@ -80,9 +80,9 @@ class DiskBound:
         """Counts bytes that are about to be written, or returns False if they do not fit."""
         return self._recorder.spend(nbytes, False)
 
-    def admit_row(self, schema: Schema, size: int, nbytes: int) -> bool:
+    def admit_row(self, schema: Schema, size: int, nbytes: int, essential: bool) -> bool:
         bound, grown = self._recorder.bound_bytes, size + nbytes
-        essential = schema is NOTES or grown <= ESSENTIAL_TABLE_SHARE * bound
+        essential |= schema is NOTES or grown <= ESSENTIAL_TABLE_SHARE * bound
         cost = nbytes if size else nbytes + FILE_BYTES
         return grown <= TABLE_SHARE * bound and self._recorder.spend(cost, essential)
 

@@ -59,9 +59,12 @@ class SessionWriter:
     def now_ns(self) -> int:
         return time.monotonic_ns() - self.recorder.origin_ns
 
-    def append(self, schema: Schema, **row: Any) -> bool:
-        """Adds a row, which is on disk when this returns True. Any thread may call it."""
-        return self._journal.append(schema, row)
+    def append(self, schema: Schema, essential: bool = False, /, **row: Any) -> bool:
+        """Adds a row, which is on disk when this returns True. Any thread may call it.
+
+        An essential row is one of the few that an answer rests on. It may use the last of the room.
+        """
+        return self._journal.append(schema, row, essential)
 
     def is_crowded(self, schema: Schema) -> bool:
         """Whether this table should from now on get only the rows that matter most."""

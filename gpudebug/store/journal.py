@@ -19,11 +19,12 @@ _BYTES_PER_READ = 4 << 20  # parsed rows take many times their size
 class Journal:
     """Appends rows to the tables of a running recording, one file for each table.
 
-    `admit(schema, size, nbytes)` says whether a table of `size` bytes may grow by `nbytes`. Once
-    it has refused a row, that table takes no more, so that positions stay ids.
+    `admit(schema, size, nbytes, essential)` says whether a table of `size` bytes may grow by
+    `nbytes`. Once it has refused a row, that table takes no more, so that positions stay ids.
+    Only an essential row is still offered, so a table whose positions are ids must have none.
     """
 
-    def __init__(self, folder: Path, admit: Callable[[Schema, int, int], bool]) -> None:
+    def __init__(self, folder: Path, admit: Callable[[Schema, int, int, bool], bool]) -> None:
         self.error = 0  # the errno that stopped it, or 0
         self.sizes: Counter[str] = Counter()  # in bytes, by table
         self.full: set[str] = set()
@@ -32,17 +33,17 @@ class Journal:
         self._closed = False
         self._lock = threading.RLock()
 
-    def append(self, schema: Schema, row: Mapping[str, Any]) -> bool:
+    def append(self, schema: Schema, row: Mapping[str, Any], essential: bool = False) -> bool:
         """Returns whether the row was written."""
-        if self._closed or self.error or schema.name in self.full:
+        if self.error or self._refuses(schema, essential):
             return False
         line = _encode(row)
         with self._lock:
-            if self._closed or schema.name in self.full:
+            if self._refuses(schema, essential):
                 return False
             if schema.name not in self._files:
                 line = _encode(schema.columns) + line
-            if not self._admit(schema, self.sizes[schema.name], len(line)):
+            if not self._admit(schema, self.sizes[schema.name], len(line), essential):
                 self.full.add(schema.name)
                 return False
             self.sizes[schema.name] += len(line)
@@ -56,6 +57,9 @@ class Journal:
             except OSError as error:
                 self.error = error.errno or -1
         return not line
+
+    def _refuses(self, schema: Schema, essential: bool) -> bool:
+        return self._closed or (schema.name in self.full and not essential)
 
     def close(self) -> None:
         with self._lock:

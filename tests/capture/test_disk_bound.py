@@ -13,6 +13,7 @@ import pytest
 import gpudebug
 from gpudebug.capture import disk_bound
 from gpudebug.errors import UsageError
+from gpudebug.store.tables.tensors import TENSORS
 from tests.support.findings import kinds
 
 MIB = 1 << 20
@@ -170,3 +171,16 @@ def test_a_nan_is_still_found_after_the_calls_and_tensors_have_filled_their_shar
     assert 0 < len(rec.calls) < 12_000 and "internal_error" not in kinds(rec)
     assert (rec.first_nonfinite().op, rec.first_nonfinite().first_index) == ("sqrt", (0,))
     assert "First NaN: `sqrt`" in rec.report()
+
+
+def test_the_first_nan_has_its_row_in_a_table_that_took_no_more(monkeypatch):
+    admit = disk_bound.DiskBound.admit_row
+
+    def no_room_for_bulk(self, schema, size, nbytes, essential):
+        return (essential or schema is not TENSORS) and admit(self, schema, size, nbytes, essential)
+
+    monkeypatch.setattr(disk_bound.DiskBound, "admit_row", no_room_for_bulk)
+    with gpudebug.record(tensors=True) as rec:
+        calls(0)
+        new_nans(0)
+    assert set(rec.tensors["op"]) == {"sqrt"} and rec.first_nonfinite().op == "sqrt"

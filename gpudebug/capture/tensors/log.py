@@ -150,13 +150,14 @@ class TensorLog:
         first = None
         while self._waiting:
             call = self._waiting.popleft()
-            origins = self._judge(call)
+            origins, urgent = self._judge(call)
             first = first or next((origin for origin in origins if origin.alarming), None)
-            self._write(call, origins)
+            self._write(call, origins, urgent)
         self.meter.next_batch()
         return first
 
-    def _judge(self, call: MeasuredCall) -> list[Origin]:
+    def _judge(self, call: MeasuredCall) -> tuple[list[Origin], bool]:
+        """The call's origins, and whether one is the first of its kind and cause."""
         if self.meter.failed:
             for tensor in (*call.inputs, *call.outputs):
                 if isinstance(tensor.values, DeviceValues):
@@ -165,7 +166,7 @@ class TensorLog:
             origins = self._lineage.add(call)
         except Unreadable as error:  # since it was measured
             self.meter.unreadable(error)
-            return []
+            return [], False
         firsts = {
             (origin.cause, origin.kind)
             for origin in origins
@@ -178,7 +179,7 @@ class TensorLog:
                     tensor.note = OVERWRITTEN
         if urgent or call.selected:
             self._keep(call.op, call.inputs, call.outputs, bool(urgent))
-        return origins
+        return origins, bool(urgent)
 
     def _keep(self, op: str, inputs: list[Tensor], outputs: list[Tensor], urgent: bool) -> None:
         try:
@@ -188,7 +189,7 @@ class TensorLog:
         except Unreadable as error:
             self._session.note("dropped", f"Tensors were not kept: one could not be read {error}.")
 
-    def _write(self, call: MeasuredCall, origins: list[Origin]) -> None:
+    def _write(self, call: MeasuredCall, origins: list[Origin], urgent: bool) -> None:
         if not (origins or call.listed or call.selected):
             return
         if not origins and self._session.is_crowded(TENSORS):
@@ -207,9 +208,9 @@ class TensorLog:
             shared["module"] = call.module
         for io, tensors in (("input", call.inputs), ("output", call.outputs)):
             for slot, tensor in enumerate(tensors):
-                append(TENSORS, io=io, slot=slot, **shared, **_columns(tensor))
+                append(TENSORS, urgent, io=io, slot=slot, **shared, **_columns(tensor))
         for origin in origins:
-            append(ORIGINS, **origin.to_row())
+            append(ORIGINS, urgent, **origin.to_row())
 
     def _is_listed(self, ordinal: int) -> bool:
         if ordinal < FULL_CALLS:
