@@ -8,7 +8,7 @@ from typing import Any
 from gpudebug.capture._recorder import Recorder
 from gpudebug.cells import cell_name, cell_names
 from gpudebug.store import folder
-from gpudebug.store.filenames import is_user_file as is_user_file
+from gpudebug.store.filenames import is_user_code, is_user_file
 from gpudebug.store.journal import Journal
 from gpudebug.store.tables.context import MAX_SOURCE_CHARACTERS, SOURCES
 
@@ -53,8 +53,9 @@ class Sources:
 
     def describe_error(self, error: BaseException) -> dict[str, Any]:
         """Its type, its message and the innermost line of the user's that it passed through."""
-        places = [(f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__)]
-        filename, lineno = next((p for p in reversed(places) if is_user_file(p[0])), ("", 0))
+        frames = traceback.walk_tb(error.__traceback__)
+        places = [(f.f_code.co_filename, n) for f, n in frames if is_user_code(f.f_code)]
+        filename, lineno = places[-1] if places else ("", 0)
         try:
             message = str(error)[:MAX_MESSAGE_CHARACTERS]
         except Exception:

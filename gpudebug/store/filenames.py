@@ -5,6 +5,7 @@ import os
 import sys
 import sysconfig
 from pathlib import Path
+from types import CodeType
 
 OWN_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
 _STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}{os.sep}"
@@ -19,3 +20,9 @@ def is_user_file(filename: str) -> bool:
     installed = "/site-packages/" in filename or "/dist-packages/" in filename
     ours_or_pythons = filename.startswith((OWN_FOLDER, _STANDARD_LIBRARY))
     return not (installed or ours_or_pythons or filename.endswith((".pyx", ".pxd", ".pxi")))
+
+
+def is_user_code(code: CodeType) -> bool:
+    """For tracebacks, to which compiled code adds empty frames named after its own sources."""
+    is_empty = not (code.co_consts or code.co_names or code.co_varnames)
+    return not is_empty and is_user_file(code.co_filename)

@@ -22,8 +22,8 @@ from gpudebug.capture.calls.names import (
     public_name,
 )
 from gpudebug.capture.calls.randomness import global_generator
-from gpudebug.capture.sources import is_user_file
 from gpudebug.store.calls import Form, Target
+from gpudebug.store.filenames import is_user_file
 
 # Code from these modules never writes to an array that it is given.
 _QUIET_PACKAGES = frozenset(

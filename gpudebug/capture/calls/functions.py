@@ -23,7 +23,7 @@ from typing import Any
 from gpudebug.capture.calls import _taps
 from gpudebug.capture.calls.statements import Tapper
 from gpudebug.capture.interrupts import uninterrupted
-from gpudebug.capture.sources import is_user_file
+from gpudebug.store.filenames import is_user_file
 
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
 _DYNAMO_FILE = "torch/_dynamo/eval_frame.py"

@@ -7,8 +7,8 @@ from types import CodeType
 from typing import Any
 
 from gpudebug.capture.session_writer import SessionWriter
-from gpudebug.capture.sources import is_user_file
 from gpudebug.store.cluster import NO_FILE, SHIPPED_LINES
+from gpudebug.store.filenames import is_user_file
 
 
 class ShippedCode:

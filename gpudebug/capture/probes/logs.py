@@ -11,9 +11,9 @@ from typing import Any
 from gpudebug import log
 from gpudebug.capture.interrupts import uninterrupted
 from gpudebug.capture.probe import Probe
-from gpudebug.capture.sources import is_user_file
 from gpudebug.log.layout import short_filename, submodule_of
 from gpudebug.log.levels import name_of
+from gpudebug.store.filenames import is_user_file
 from gpudebug.store.tables.logs import LOGS, SEVERITY, WARNINGS_SUBMODULE
 
 

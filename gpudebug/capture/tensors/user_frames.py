@@ -7,7 +7,7 @@ import re
 import sys
 from types import CodeType, FrameType
 
-from gpudebug.capture.sources import is_user_file
+from gpudebug.store.filenames import is_user_file
 
 _NONFINITE_WORD = re.compile(r"(?<![a-z])(n?inf(inity|ty)?|nan)(?![a-z])", re.IGNORECASE)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpudebug.capture.sources import is_user_file
+from gpudebug.store.filenames import is_user_file
 
 GRAD = "grad"
 

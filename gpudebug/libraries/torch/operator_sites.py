@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gpudebug.capture.sources import Sources, is_user_file
+from gpudebug.capture.sources import Sources
 from gpudebug.capture.tensors.user_frames import user_frame
+from gpudebug.store.filenames import is_user_file
 
 MAX_NODES = 200_000
 _CALL_MODULE = torch.nn.Module._call_impl.__code__

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from gpudebug.capture.probe import Probe
 from gpudebug.capture.probes.tensors import TensorProbe
 from gpudebug.capture.session_writer import SessionWriter
-from gpudebug.capture.sources import is_user_file
 from gpudebug.errors import NonFiniteError
+from gpudebug.store.filenames import is_user_code
 
 if TYPE_CHECKING:
     from gpudebug.libraries.torch.tensor_mode import TensorMode
@@ -71,7 +71,7 @@ def _end_at_users_line(error: BaseException) -> None:
     """So that `%debug` opens there, and not inside PyTorch."""
     entry, last = error.__traceback__, None
     while entry:
-        last = entry if is_user_file(entry.tb_frame.f_code.co_filename) else last
+        last = entry if is_user_code(entry.tb_frame.f_code) else last
         entry = entry.tb_next
     if last:
         last.tb_next = None
