@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 
 import numpy as np
 import pytest
@@ -50,11 +51,13 @@ def arm(request, on_signal):
     return arm
 
 
-def interrupt_in(monkeypatch, owner, name, interrupt):
+def interrupt_in(monkeypatch, owner, name, interrupt, when=lambda: True):
     """The first call of this method is interrupted. The list that is returned shows if it ended."""
     real, ended = getattr(owner, name), []
 
     def interrupted(*args, **kwargs):
+        if not when():
+            return real(*args, **kwargs)
         monkeypatch.setattr(owner, name, real)
         interrupt()
         result = real(*args, **kwargs)
@@ -65,6 +68,11 @@ def interrupt_in(monkeypatch, owner, name, interrupt):
     return ended
 
 
+def in_a_cell():
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_filename.startswith("<ipython") for frame, _ in frames)
+
+
 @pytest.mark.parametrize("kind", [TimeoutError, SystemExit])
 @pytest.mark.parametrize(
     "place",
@@ -72,7 +80,7 @@ def interrupt_in(monkeypatch, owner, name, interrupt):
     ids=lambda place: place[1],
 )
 def test_the_user_gets_the_exception_and_tracing_goes_on(arm, kind, place, monkeypatch):
-    ended = interrupt_in(monkeypatch, *place, arm(kind))
+    ended = interrupt_in(monkeypatch, *place, arm(kind), when=in_a_cell)
     source = """
     try:
         try:

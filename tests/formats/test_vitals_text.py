@@ -62,6 +62,8 @@ def test_pytorchs_own_output_is_read_and_written_back_the_same(samples, monkeypa
     assert (len(table), (table["value"] == "").sum()) == (5, 1)
     monkeypatch.setenv("TORCH_VITAL", "1")
     monkeypatch.setattr("gpudebug.capture.vitals.registry.notice_cuda", lambda ask_driver: None)
+    monkeypatch.setattr("gpudebug.capture.vitals.registry._current", {})
+    monkeypatch.setattr("gpudebug.capture.vitals.registry._environment_seen", False)
     for row in table.itertuples():
         gpudebug.set_vital(row.name, row.attr, row.value)
     written = gpudebug.read_vitals().splitlines(True)

@@ -124,9 +124,11 @@ class Kernel:
         return ast.literal_eval(_PlainScalars().visit(ast.parse(reply.stdout.strip(), mode="eval")))
 
     def reset(self):
-        """No variables, history or saved traceback."""
+        """No variables, history, saved traceback or warning filters."""
         self.ok(
             "%reset -f\n"
+            "__import__('warnings').filters[:] = get_ipython().meta.setdefault("
+            "'filters', list(__import__('warnings').filters))\n"
             "(lambda sys, shell: ("
             "[vars(sys).pop(f'last_{x}', None) for x in ('type', 'value', 'traceback', 'exc')], "
             "setattr(shell.InteractiveTB, 'tb', None), __import__('gc').collect(), None"

@@ -98,7 +98,9 @@ def test_events_share_the_clock_and_the_lines(cuda, tmp_path):
     assert not cuda.enabled
 
 
-def test_the_verdict_counts_the_temporaries_that_the_error_freed(cuda):
+def test_the_verdict_counts_the_temporaries_that_the_error_freed(cuda, monkeypatch):
+    for other in ("cupy", "rmm"):  # their stand-in is another device than this allocator's
+        monkeypatch.delitem(sys.modules, other, raising=False)
     with pytest.raises(RuntimeError), gpudebug.record() as recording:
         temporary = cuda.allocate(600 * MIB)
         cuda.fail(600 * MIB, device_free=424 * MIB)
