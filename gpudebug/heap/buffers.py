@@ -1,5 +1,6 @@
 """Finds the objects that stand for memory, and joins those that share it into buffers."""
 
+import io
 from dataclasses import dataclass
 from typing import Any
 
@@ -123,7 +124,7 @@ def _all_handles(
     # A NumPy array refers to any owner but Arrow's, and a heap may have millions of `bytes`.
     owners = graph.nodes_of(lenders.OWNER_TYPES if others else lenders.ARROW_TYPES)
     loans = {
-        *lenders.loans(graph.objects, borrowed),
+        *lenders.loans(graph.objects, borrowed, graph.nodes_of((io.BytesIO,))),
         *lenders.loans_by_address(graph.objects, all_borrowed, owners),
     }
 

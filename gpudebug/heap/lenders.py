@@ -1,6 +1,9 @@
 """The owners of memory that arrays only borrow, as from `np.frombuffer` or an Arrow column."""
 
 import array
+import ctypes
+import gc
+import io
 import mmap
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,6 +20,7 @@ SELF_CONTAINED = (bytes, bytearray, array.array)
 ARROW_TYPES = (pa.Table, pa.RecordBatch, pa.ChunkedArray, pa.Array, pa.Buffer)
 _FLAT_TYPES = (*SELF_CONTAINED, mmap.mmap)
 OWNER_TYPES = (*_FLAT_TYPES, *ARROW_TYPES)
+_STREAM_EXPORT = type(io.BytesIO().getbuffer().obj)
 MIN_MATCHED_BYTES = 64 << 10  # for less, no owner is looked for by its address
 
 
@@ -35,22 +39,31 @@ def lender(borrower: NDArray[Any]) -> Any:
     with suppress(ValueError):  # a released memoryview
         while inert.is_a(base, (np.ndarray, memoryview)):
             base = base.obj if type(base) is memoryview else inert.field(np.ndarray, "base", base)
-    return base
+    return gc.get_referents(base)[-1] if type(base) is _STREAM_EXPORT else base
 
 
 def is_mapping(borrower: NDArray[Any]) -> bool:
     return inert.is_a(lender(borrower), mmap.mmap)
 
 
-def loans(objects: list[Any], borrowed: NDArray[np.int64]) -> Iterator[Loan]:
+def loans(
+    objects: list[Any], borrowed: NDArray[np.int64], stream_nodes: list[int]
+) -> Iterator[Loan]:
     """`borrowed` has a row per array: its node, and the address and size of its memory."""
     lenders = [lender(objects[node]) for node in borrowed[:, 0].tolist()]
     if ids := [id(each) for each in lenders if each is not None]:
         nodes = np.flatnonzero(np.isin(np.fromiter(map(id, objects), np.int64, len(objects)), ids))
-        node_of = {id(objects[node]): node for node in nodes.tolist()}
+        keepers = {id(objects[node]): [node] for node in nodes.tolist()}
+        for node in stream_nodes:
+            keepers.setdefault(_id_of_contents(objects[node]), []).append(node)
         for each, (_, address, nbytes) in zip(lenders, borrowed.tolist(), strict=True):
-            if id(each) in node_of:
-                yield Loan(node_of[id(each)], address, nbytes, inert.is_a(each, SELF_CONTAINED))
+            is_owner = inert.is_a(each, (*SELF_CONTAINED, io.BytesIO))
+            yield from (Loan(node, address, nbytes, is_owner) for node in keepers.get(id(each), ()))
+
+
+def _id_of_contents(stream: io.BytesIO) -> int:
+    """Its first field is a `bytes`, which the collector is not shown and its methods may copy."""
+    return ctypes.c_size_t.from_address(id(stream) + object.__basicsize__).value
 
 
 def loans_by_address(

@@ -149,6 +149,8 @@ def test_trifles_and_our_own_arrays_are_not_listed(notebook):
 BORROWED = {
     "bytes": ("bytes(50 * M)", "np.frombuffer(owner)"),
     "in a dictionary": ("{'raw': bytearray(50 * M)}", "np.frombuffer(memoryview(owner['raw']))"),
+    "a stream's buffer": ("io.BytesIO(bytes(50 * M))", "np.frombuffer(owner.getbuffer())"),
+    "a stream's value": ("io.BytesIO(bytes(50 * M))", "np.frombuffer(owner.getvalue())"),
     "ctypes": ("(ctypes.c_char * (50 * M))()", "np.frombuffer(owner)"),
     "Arrow": ("pa.table({'x': pa.repeat(1.0, 50 * M // 8)})", "owner['x'].chunk(0).to_numpy()"),
 }
@@ -156,7 +158,7 @@ BORROWED = {
 
 @pytest.mark.parametrize(("owner", "view"), BORROWED.values(), ids=BORROWED)
 def test_borrowed_memory_counts_only_when_its_owner_goes(notebook, owner, view):
-    notebook.ok(f"import ctypes, pyarrow as pa\nowner = {owner}")
+    notebook.ok(f"import ctypes, io, pyarrow as pa\nowner = {owner}")
     notebook.ok("spent = pa.table({'x': [1]}); spent.to_pandas(self_destruct=True);")
     notebook.ok(view)
     assert "%gpu_release" not in notebook.ok("%gpu_holders").stdout
