@@ -366,6 +366,18 @@ def test_without_a_checksum_only_the_statistics_are_said_to_agree():
     assert said.startswith("The statistics of the tensors agree. Only statistics were compared")
 
 
+def test_statistics_do_not_vouch_for_values_beside_an_outlier():
+    masked = (np.append(values, -1e9).astype("f4") for values in (X, X[::-1]))
+    said = describe(compare_tensors(*(run(("f", 1, [], a), keep=False) for a in masked)))
+    assert said.startswith("The statistics of the tensors agree within rounding. The values of 1")
+
+
+def test_the_order_of_integers_that_are_too_large_for_the_checksum_is_not_vouched_for():
+    ids = np.arange(1000) + 2**60
+    said = describe(compare_tensors(*(run(("f", 1, [], a), keep=False) for a in (ids, ids[::-1]))))
+    assert "values may have changed places" in said
+
+
 def diff_of(program, *arguments, **options):
     recordings = []
     for argument in arguments:

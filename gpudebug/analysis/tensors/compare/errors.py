@@ -15,7 +15,7 @@ from gpudebug.store.tensors.pieces import pieces, sample, widened
 SAME, ROUNDING, DIFFERENT = "same", "rounding", "different"
 _NONFINITE = {"nan_count": "NaN", "posinf_count": "+inf", "neginf_count": "-inf"}
 _TYPICAL_SAMPLE = 4096
-ORDER_UNCHECKED = "no checksum: the order of the values was not compared"
+ORDER_UNCHECKED = "no usable checksum: the order of the values was not compared"
 # Errors move the checksum with a standard deviation of 0.58 times their norm. Allow seven of those.
 _CHECKSUM_SPREAD = 4
 
@@ -155,7 +155,10 @@ def _compare_order(before: Row, after: Row, tolerance: Tolerance, errors: Errors
         errors.detail = ORDER_UNCHECKED if count > 1 else ""
         return
     norm = rms(before) * math.sqrt(count)
-    if gap <= 1e-13 * norm:  # the order of summing
+    noise = 1e-13 * norm  # from the order of summing
+    if gap <= noise:
+        if noise >= 1 and "int" in before["dtype"] and count > 1:  # it hides whole steps
+            errors.detail = ORDER_UNCHECKED
         return
     parts = 2 * count if "complex" in before["dtype"] + after["dtype"] else count
     errors.verdict, errors.max_abs_error = ROUNDING, max(errors.max_abs_error, gap / parts)

@@ -60,8 +60,15 @@ def _agreement(table: pd.DataFrame, how: str, has_gaps: bool) -> str:
     if unchecked := (table["detail"] == ORDER_UNCHECKED).sum():
         return (
             f"The statistics of the {tensors} agree{how}. Only statistics were compared for "
-            f"{format_count(unchecked, 'tensor')} with no checksum, so values may have changed "
-            "places."
+            f"{format_count(unchecked, 'tensor')} with no usable checksum, so values may have "
+            "changed places."
+        )
+    rounded = table[(table["verdict"] == ROUNDING) & (table["basis"] == "statistics")]
+    if unequal := sum(math.prod(shape) > 1 for shape in rounded["shape"]):
+        return (
+            f"The statistics of the {tensors} agree{how}. The values of "
+            f"{format_count(unequal, 'tensor')} changed but were not kept, so some may be "
+            "further apart."
         )
     return f"The {tensors} agree{how}."
 
@@ -114,7 +121,9 @@ def _counts(table: pd.DataFrame) -> list[str]:
         lines.append(f"Compared {' and '.join(used)}.")
     if "statistics" in bases:
         unchecked = (table["detail"] == ORDER_UNCHECKED).sum()
-        order = f"{unchecked:,} of those have no checksum of their order. " if unchecked else ""
+        order = (
+            f"{unchecked:,} of those have no usable checksum of their order. " if unchecked else ""
+        )
         lines[-1] += (
             f" {order}Statistics can miss a change; keep the values (--keep-all) to be sure."
         )
