@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import gpudebug
 from gpudebug.errors import NonFiniteError
 from gpudebug.recording import Recording
 from tests.support.findings import alarms, only
@@ -212,3 +213,14 @@ def test_a_view_on_another_stream_is_measured_after_its_writer(run):
         before=f"slow = xp.RawKernel({code!r}, 'slow')",
     )
     assert rec.tensors["max"].iloc[-1] == 7
+
+
+def test_an_inf_from_a_function_that_we_do_not_know_may_be_a_pole():
+    special = pytest.importorskip("scipy.special")
+
+    def work():
+        special.logit(np.zeros(2))
+
+    with gpudebug.record(tensors=True) as rec:
+        work()
+    assert "from a pole or an overflow" in rec.first_nonfinite()["explanation"]

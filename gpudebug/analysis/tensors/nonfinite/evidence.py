@@ -14,7 +14,7 @@ from gpudebug.analysis.tensors.nonfinite.calls import (
     Role,
     Tensor,
 )
-from gpudebug.analysis.tensors.nonfinite.operations import family
+from gpudebug.analysis.tensors.nonfinite.operations import family, role_of
 from gpudebug.analysis.tensors.nonfinite.origins import Origin
 from gpudebug.store.tensors.dtypes import float_limits
 
@@ -114,7 +114,8 @@ def _reason(origin: Origin, call: MeasuredCall, values: list[Any]) -> str:
         return ""
     dtype = call.outputs[origin.slot].dtype
     largest = float(float_limits(dtype.name).max)
-    return f"an overflow ({dtype.name} ends at {largest:.5g})"
+    is_unknown = call.role is Role.ELEMENTWISE and role_of(call.op) is not Role.ELEMENTWISE
+    return f"{'a pole or ' if is_unknown else ''}an overflow ({dtype.name} ends at {largest:.5g})"
 
 
 def _may_hold_zero(tensor: Tensor) -> bool:
