@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from gpudebug.analysis.diagnosis.errors import error_text, is_out_of_memory
+from gpudebug.analysis.diagnosis.errors import is_out_of_memory, library_words
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.lines import source_line
 from gpudebug.analysis.overview import shorten_source
@@ -16,6 +16,8 @@ from gpudebug.units import format_line
 # Libraries wrap CUDA's errors in types of their own, but pass on the name of the status
 # (cudaErrorIllegalAddress, CUDA_ERROR_LAUNCH_FAILED, CUBLAS_STATUS_...) or say "CUDA error".
 _CUDA_ERROR = re.compile(r"\bcudaError[A-Z]|\bCUDA_ERROR_|\bCU[A-Z]+_STATUS_|\bCUDA error\b")
+# Unless it is sticky, a status that CUDA has a name for is about the call that returned it.
+_NAMED_STATUS = re.compile(r"\b(cudaError(?!Unknown)[A-Z]|CUDA_ERROR_(?!UNKNOWN))")
 _BLOCKING = "run it in a new process with CUDA_LAUNCH_BLOCKING=1, to stop at the cause"
 
 
@@ -40,7 +42,7 @@ def findings(trace: Trace) -> list[Finding]:
 
 
 def is_cuda_error(error: dict[str, Any]) -> bool:
-    return bool(_CUDA_ERROR.search(error_text(error))) and not is_out_of_memory(error)
+    return bool(_CUDA_ERROR.search(library_words(error))) and not is_out_of_memory(error)
 
 
 def _kernel_fault(
@@ -85,12 +87,13 @@ def _where_raised(trace: Trace, after_fault: bool) -> Finding | None:
 
 def _raised(message: str, filename: str, lineno: int, call_id: int | None) -> Finding:
     at = f" at {format_line(filename, lineno)}" if filename else ""
+    may_be_late = sticky_in(message) or not _NAMED_STATUS.search(message)
     return Finding(
         Severity.ERROR,
         Kind.CUDA_ERROR,
         f"A CUDA error was raised{at}: {message}",
-        ["Kernels run asynchronously, so the cause may be an earlier line."],
-        next_step=_BLOCKING,
+        ["Kernels run asynchronously, so the cause may be an earlier line."] if may_be_late else [],
+        next_step=_BLOCKING if may_be_late else "",
         filename=filename,
         lineno=lineno,
         call_id=call_id,

@@ -97,6 +97,7 @@ def test_stopping_at_a_nan_is_one_error():
     ("name", "message", "kind"),
     [
         ("KeyError", "'cuda'", "exception"),
+        ("KeyError", "'cudaErrorIllegalAddress'", "exception"),
         ("SystemExit", "4", "exception"),
         ("CUDARuntimeError", "cudaErrorIllegalAddress: an illegal memory access", "cuda_error"),
         ("CUDADriverError", "CUDA_ERROR_LAUNCH_FAILED: unspecified launch failure", "cuda_error"),
@@ -118,6 +119,7 @@ def test_a_cuda_error_names_the_call_that_raised_it(cp):
     with pytest.raises(cp.cuda.runtime.CUDARuntimeError), gpudebug.record(api=True) as rec:
         choose_a_gpu()
     error = only(rec, "cuda_error", "cudaErrorInvalidDevice")
+    assert "earlier line" not in error.message and not error.next_step
     assert error.op == "use" and rec.calls["op"][error.call_id] == error.op, rec.calls
 
 

@@ -23,18 +23,24 @@ _BARE_SIZE = re.compile(r"alloc of size (\d+) failed")  # Arrow's
 
 
 def is_out_of_memory(error: dict[str, Any] | None) -> bool:
-    """Libraries raise a MemoryError, a RuntimeError or a type of their own.
-
-    Python's other errors, and anything in quotes, merely repeat the user's keys, names and values.
-    """
+    """Libraries raise a MemoryError, a RuntimeError or a type of their own."""
     if not error:
         return False
     kind, message = error.get("type", ""), error.get("message", "")
     if kind.endswith("MemoryError") or _STATUS.match(message):
         return True
+    return bool(_WORDS.search(library_words(error)))
+
+
+def library_words(error: dict[str, Any]) -> str:
+    """The part of the message that can be a library's own account of a failure.
+
+    Python's other errors, and anything in quotes, merely repeat the user's keys, names and values.
+    """
+    kind = error.get("type", "")
     if kind != "RuntimeError" and hasattr(builtins, kind):
-        return False
-    return bool(_WORDS.search(_QUOTED.sub("", message)))
+        return ""
+    return _QUOTED.sub("", error.get("message", ""))
 
 
 def error_text(error: dict[str, Any] | None) -> str:
