@@ -22,7 +22,7 @@ class Reader:
     package: str = "gpudebug"  # its name in the reader's code; "" if it is not imported
     variable: str = ""  # that holds the recording
     path: str = ""  # of the file that holds the recording
-    opened_by: str = ""  # "last()" or "recover()", if that gives the recording
+    is_last: bool = False  # `last()` gives the recording
     ran_here: bool = True  # the reader's process ran the recorded code
     free_name: Callable[[str], str] = str  # a replay's name -> one like it that an export accepts
 
@@ -37,7 +37,7 @@ class Reader:
 
     def on_recording(self, member: str) -> str:
         """The command that shows `rec.<member>`."""
-        opener = self.opened_by or (self.path and f"load({self.path!r})")
+        opener = "last()" if self.is_last else self.path and f"load({self.path!r})"
         if self.command:
             code = f"import gpudebug; print(gpudebug.{opener}.{member})"
             return shlex.join([sys.executable, "-c", code])
@@ -51,7 +51,7 @@ class Reader:
         if self.command:
             recording = f"{shlex.quote(self.path)} " if self.path else ""
             return f"{self.command} replay {recording}{flags}"
-        if self.has_magics and self.opened_by == "last()" and not self.variable:
+        if self.has_magics and self.is_last and not self.variable:
             return f"%export_replay {flags}"
         keyword = f", reduce={reduce!r}" if reduce else ""
         return self.on_recording(f"export_replay({filename!r}{keyword})")

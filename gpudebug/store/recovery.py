@@ -60,8 +60,7 @@ def recover(here: Mapping[str, str], wanted: str | None = None) -> Recovery:
         except FormatError as error:
             skipped.append(error)
         else:
-            if wanted or trace.meta.get("cut_off"):  # a next step then opens it by its path
-                trace.path = leftover.path
+            trace.path = leftover.path  # for next steps, since the latest may be another by then
             return Recovery(trace, leftover, len(found) - 1, skipped)
     if skipped:
         raise skipped[0]

@@ -31,19 +31,11 @@ def report_for(trace: Trace, reader: Reader | None = None) -> Report:
 
 
 def at_shell(path: Path | None) -> Reader:
-    """The reader of a command's output. Without a path, the recording was recovered."""
+    """The reader of a command's output."""
     command = "gpudebug"
     if not shutil.which(command):
         command = shlex.join([sys.executable, "-m", command])
-    opened_by = "" if path else "recover()"
-    return Reader(
-        command,
-        package="",
-        path=str(path or ""),
-        opened_by=opened_by,
-        ran_here=False,
-        free_name=_free_name,
-    )
+    return Reader(command, package="", path=str(path or ""), ran_here=False, free_name=_free_name)
 
 
 def in_python(trace: Trace) -> Reader:
@@ -54,15 +46,12 @@ def in_python(trace: Trace) -> Reader:
     kinds = inert.loaded("gpudebug.recording", "Recording")
     recordings = [(name, value._source) for name, value in names if inert.is_a(value, kinds)]
     latest = next(reversed(session_writer.active), None) or next(history.recent(), None)
-    opened_by = "last()" if latest and _is_same(latest, trace) else ""
-    if trace.meta.get("status") == "unfinished" and not trace.path:
-        opened_by = "recover()"
     return Reader(
         has_magics=has_magics,
         package=package,
         variable=next((name for name, source in recordings if _is_same(source, trace)), ""),
         path=str(trace.path or ""),
-        opened_by=opened_by,
+        is_last=bool(latest and _is_same(latest, trace)),
         ran_here=_ran_here(trace),
         free_name=_free_name,
     )

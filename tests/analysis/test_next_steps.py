@@ -75,6 +75,21 @@ def test_the_replay_of_a_nan_at_the_shell(tmp_path, capsys):
     assert step_in(capsys.readouterr().out) == step_in(told)
 
 
+def test_the_step_for_a_crash_stays_with_it_after_a_later_crash(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def crash(code):
+        (tmp_path / "job.py").write_text(f"{QUIET}{NAN}{code}\nimport os; os._exit(1)")
+        subprocess.run([sys.executable, "-m", "gpudebug", "run", "--tensors", "job.py"])
+
+    crash("work()")
+    cli.main(["recover"])
+    words = shlex.split(command_in(capsys.readouterr().out))
+    crash("np.ones(1)")
+    assert cli.main(words[words.index("replay") :]) == 0
+    assert reproduces_only_the_nan(tmp_path)
+
+
 def test_the_step_does_not_name_a_replay_that_was_edited_or_copied(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
@@ -160,6 +175,8 @@ def limited(cupy_kernel):
         "a = b = gpu(60)\nout = (\n    gpu(50)\n)",
         "needed, spare = gpu(50), gpu(30)\nout = gpu(40)\nprint(needed.size)",
         "def f():\n    h = gpu(60)\n    for _ in range(2):\n        gpu(50)\nf()",
+        "a = gpu(60)\nif False:\n    pass\nelif gpu(50).size:\n    pass",
+        "a = gpu(60)\nif False: pass\nelse: gpu(50)",
     ],
 )
 def test_letting_go_makes_the_cell_run(limited, body):
@@ -169,9 +186,17 @@ def test_letting_go_makes_the_cell_run(limited, body):
     limited.ok(edited(cell, text))
 
 
-def test_a_variable_that_is_updated_later_is_not_let_go(limited):
-    text = limited.run("%%trace_alloc\ntotal = gpu(60)\ngpu(50)\ntotal += 1").text
-    assert step_in(text) == SMALLER
+@pytest.mark.parametrize(
+    "body",
+    [
+        "total = gpu(60)\ngpu(50)\ntotal += 1",
+        "a = gpu(60)\ngpu(50)\n%time a.size",
+        "a = gpu(60); gpu(50)",
+        "for batch in map(gpu, [60, 50]):\n    pass",
+    ],
+)
+def test_a_variable_is_not_let_go_where_that_would_not_work(limited, body):
+    assert step_in(limited.run(f"%%trace_alloc\n{body}").text) == SMALLER
 
 
 def test_a_collection_that_fills_the_device_is_named(limited):

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import keyword
 import re
 import textwrap
 import warnings
@@ -27,7 +28,10 @@ def innermost_loop(trace: Trace, filename: str, lineno: int) -> range | None:
 
 
 def names_still_used(trace: Trace, filename: str, lineno: int) -> set[str] | None:
-    """What the line's function or module may read from that line on; None if that is unknown."""
+    """The names that cannot be cleared at `statement_start`; None if that is unknown.
+
+    The line's function or module may read them from there on, or bind them on the way to the line.
+    """
     around = _around(trace, filename, lineno)
     if len(around) < 2:
         return None
@@ -35,10 +39,16 @@ def names_still_used(trace: Trace, filename: str, lineno: int) -> set[str] | Non
     scope, *blocks = around[start:]
     # A loop comes back to its first line, and a function may be called from anywhere.
     repeated = [node for node in blocks if isinstance(node, _Loop)]
-    first = getattr((repeated or around[-1:])[0], "lineno", lineno)
+    passed = _from_last_gap(trace, filename, lineno)
+    first = min(map(_first_line, repeated + passed))
     inner = [node for node in ast.walk(scope) if isinstance(node, _Function | ast.Lambda)]
     updated = {node.target for node in ast.walk(scope) if isinstance(node, ast.AugAssign)}
-    return {
+    bound = set()
+    if len(passed) > 1 or hasattr(passed[0], "body"):
+        nodes = [node for statement in passed for node in ast.walk(statement)]
+        bound = {node.arg for node in nodes if isinstance(node, ast.arg)}
+        bound |= {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    return bound | {
         name.id
         for part in [scope, *(node for node in inner if node is not scope)]
         for name in ast.walk(part)
@@ -49,25 +59,61 @@ def names_still_used(trace: Trace, filename: str, lineno: int) -> set[str] | Non
 
 
 def statement_start(trace: Trace, filename: str, lineno: int) -> int:
-    """The first line of the statement that a line belongs to."""
+    """The nearest line, up to this one, before which a statement can be put."""
+    passed = _from_last_gap(trace, filename, lineno)
+    return _first_line(passed[0]) if passed else lineno
+
+
+def may_be_raise(trace: Trace, filename: str, lineno: int) -> bool:
     around = _around(trace, filename, lineno)
-    return getattr(around[-1], "lineno", lineno) if around else lineno
+    return len(around) < 2 or any(isinstance(node, ast.Raise) for node in around)
+
+
+def _from_last_gap(trace: Trace, filename: str, lineno: int) -> list[ast.stmt]:
+    """The statements around a line, from the innermost that begins a line and is no `elif`."""
+    around = [node for node in _around(trace, filename, lineno) if isinstance(node, ast.stmt)]
+    texts = _plain(_source(trace, filename)).split("\n")
+    for at, node in reversed(list(enumerate(around))):
+        text = texts[node.lineno - 1]
+        if not text[: node.col_offset].strip() and not re.match(r"\s*elif\b", text):
+            return around[at:]
+    return around
+
+
+def _first_line(node: ast.stmt) -> int:
+    return min(each.lineno for each in [node, *getattr(node, "decorator_list", [])])
 
 
 def _around(trace: Trace, filename: str, lineno: int) -> list[ast.Module | ast.stmt]:
     """The module, and the statements that contain a line, outermost first."""
-    tree = _parsed("\n".join(trace.derived(source_texts).get(filename, [])))
+    tree = _parsed(_source(trace, filename))
     if tree is None:
         return []
     statements = (node for node in ast.walk(tree) if isinstance(node, ast.stmt))
-    return [tree, *(node for node in statements if node.lineno <= lineno <= (node.end_lineno or 0))]
+    return [tree, *(n for n in statements if _first_line(n) <= lineno <= (n.end_lineno or 0))]
+
+
+def _source(trace: Trace, filename: str) -> str:
+    return "\n".join(trace.derived(source_texts).get(filename, []))
 
 
 @functools.lru_cache(maxsize=4)
 def _parsed(source: str) -> ast.Module | None:
-    plain = _MAGIC.sub(lambda line: line[1] and f"{line[1]}pass", source)
     try:
         with warnings.catch_warnings(action="ignore"):
-            return ast.parse(textwrap.dedent(plain))
+            return ast.parse(_plain(source))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
+
+
+@functools.lru_cache(maxsize=4)
+def _plain(source: str) -> str:
+    """As Python. A line magic becomes a list of its words, since it may read any of them."""
+
+    def as_python(line: re.Match[str]) -> str:
+        if line[0].startswith("%%"):
+            return ""
+        words = [word for word in re.findall(r"\w+", line[0]) if word.isidentifier()]
+        return f"{line[1]}[{', '.join(word for word in words if not keyword.iskeyword(word))}]"
+
+    return textwrap.dedent(_MAGIC.sub(as_python, source))
