@@ -16,6 +16,7 @@ from gpudebug.capture.muting import muted
 from gpudebug.capture.options import Options
 from gpudebug.capture.session import Session
 from gpudebug.errors import GpudebugError, StorageError
+from gpudebug.heap import arrow_arena
 from gpudebug.log import get_logger
 from gpudebug.magics import frontend
 from gpudebug.magics.header import header_length, read_request
@@ -47,6 +48,7 @@ class TracedCell:
         self.session = Session(Options(**options), **meta)
 
     def start(self, filename: str, boundary: CodeType = InteractiveShell.run_code.__code__) -> None:
+        arrow_arena.start_small()
         make_view = self._import_view()
         recording = Recording(self.session)
         # First, so that an earlier recording under these names is freed outside this one.

@@ -7,9 +7,8 @@ import pandas as pd
 
 from gpudebug import libraries
 from gpudebug.analysis.diagnosis import syntax
-from gpudebug.analysis.diagnosis.failures import Failure
+from gpudebug.analysis.diagnosis.failures import Failure, user_frames
 from gpudebug.analysis.diagnosis.holders import grouped, in_words, place, records
-from gpudebug.analysis.memory.lines import stack
 from gpudebug.analysis.next_steps import NextStep, Reader
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes
@@ -106,10 +105,7 @@ def _container(path: str) -> str:
 
 def _finished_with(trace: Trace, failure: Failure) -> Callable[[str], str]:
     """A function from a variable to where the code could clear it, or to "" if it is needed."""
-    frames = []
-    if failure.seq is not None:
-        running = stack(trace, int(trace.events.take("stack_id", [failure.seq])[0]))
-        frames = records(running[running["user"]])
+    frames = user_frames(trace, failure)
     used = [syntax.names_still_used(trace, frame.filename, frame.lineno) for frame in frames]
 
     def where(variable: str) -> str:

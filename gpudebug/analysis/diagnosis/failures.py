@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 
 from gpudebug import libraries
-from gpudebug.analysis.diagnosis import errors
+from gpudebug.analysis.diagnosis import errors, syntax
 from gpudebug.analysis.diagnosis.balance import Sheet
 from gpudebug.analysis.diagnosis.checks import Check, check_between, final_check, rewound
 from gpudebug.analysis.diagnosis.holders import records
 from gpudebug.analysis.memory import segments
 from gpudebug.analysis.memory.ledger import ledger
-from gpudebug.analysis.memory.lines import lines
+from gpudebug.analysis.memory.lines import lines, stack
 from gpudebug.store.events import Action
 from gpudebug.store.tables.diagnosis import HOLDERS, POOL_STATES
 from gpudebug.store.tables.folded import FOLDED_TOTALS
@@ -72,7 +72,10 @@ def failures(trace: Trace) -> list[Failure]:
     raised_from = not error and end and end.row.out_of_memory and len(seqs)
     if error or raised_from:
         last = _examine(trace, seqs, int(seqs[-1]), fatal=True) if len(seqs) else None
-        explained = last and (raised_from or _explains(last, error))
+        explained = last and (raised_from or _explains(trace, last, error))
+        if last and error.get("filename") and not (last.worker or user_frames(trace, last)):
+            # A thread of a pool has no line of the user's, but its error reached one.
+            last = replace(last, filename=error["filename"], lineno=error.get("lineno", 0))
         found.append(last if last and explained else _unseen(trace, error, end))
     elif len(seqs) and _may_have_ended_at(trace, int(seqs[-1])):
         found.append(_examine(trace, seqs, int(seqs[-1]), fatal=True))
@@ -83,17 +86,28 @@ def failures(trace: Trace) -> list[Failure]:
     return found
 
 
+def user_frames(trace: Trace, failure: Failure) -> list[Any]:
+    """The user's frames that were running at the request, outermost first."""
+    if failure.seq is None:
+        return []
+    running = stack(trace, int(trace.events.take("stack_id", [failure.seq])[0]))
+    return records(running[running["user"]])
+
+
 def _may_have_ended_at(trace: Trace, seq: int) -> bool:
     """Whether the ending was not recorded and no allocation came after this failure."""
     told = trace.meta.get("origin") == "capture" and trace.meta.get("status") != "unfinished"
     return not told and not (ledger(trace).action[seq:] == Action.ALLOCATE).any()
 
 
-def _explains(failure: Failure, error: dict[str, Any]) -> bool:
+def _explains(trace: Trace, failure: Failure, error: dict[str, Any]) -> bool:
     """Whether this failure raised `error`. Code may survive one and die of an untraced one."""
-    elsewhere = (failure.filename, failure.lineno) != (error.get("filename"), error.get("lineno"))
-    if failure.worker or not elsewhere:
+    raised_at = error.get("filename", ""), error.get("lineno", 0)
+    if failure.worker or raised_at == (failure.filename, failure.lineno):
         return True
+    running = [(frame.filename, frame.lineno) for frame in user_frames(trace, failure)]
+    if running and raised_at not in running and not syntax.may_be_raise(trace, *raised_at):
+        return False
     return not failure.retried and errors.is_on_host(error) == (failure.memory == "host")
 
 

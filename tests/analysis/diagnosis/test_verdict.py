@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -293,6 +294,24 @@ def test_a_bug_in_the_handler_is_an_error_of_its_own():
     assert alarms(rec) == [("error", "exception"), ("warning", "out_of_memory")]
 
 
+def test_a_failure_that_was_survived_is_not_blamed_for_a_later_one():
+    with failing() as rec:
+        with contextlib.suppress(MemoryError):
+            np.empty(1 << 50, "u1")
+        lineno = sys._getframe().f_lineno + 1
+        bytearray(1 << 51)
+    assert alarms(rec) == [("error", "out_of_memory"), ("warning", "out_of_memory")]
+    assert rec.findings["lineno"][:2].tolist() == [lineno, lineno - 2]
+
+
+def test_a_failure_in_a_thread_pool_is_told_at_the_line_that_it_reached():
+    with failing() as rec, ThreadPoolExecutor(1) as threads:
+        lineno = sys._getframe().f_lineno + 1
+        threads.submit(np.ones, 1 << 50, "u1").result()
+    found = only(rec, "out_of_memory", "asked for 1.0 PiB")
+    assert (found.filename, found.lineno) == (__file__, lineno)
+
+
 @pytest.mark.parametrize("size_known", [False, True])
 def test_a_device_that_is_full_of_what_no_pool_has(cp, device, host_cuda, size_known):
     device(2)
@@ -404,6 +423,22 @@ def test_under_a_limit_on_the_process(tmp_path):
     assert "kept" in only(last_byte, "out_of_memory", "the process's memory limit").message
     assert alarms(last_byte)[0] == ("error", "out_of_memory")
     assert "internal_error" not in kinds(last_byte)
+
+
+AFTER_A_TRACED_CELL = """
+import resource, psutil, numpy as np, IPython
+shell = IPython.InteractiveShell.instance()
+shell.run_line_magic("load_ext", "gpudebug")
+limit = psutil.Process().memory_info().vms + (2000 << 20)
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+shell.run_cell("%%trace_alloc\\nimport numpy; numpy.ones(9);").raise_error()
+np.empty(1200 << 20, "u1")
+"""
+
+
+def test_a_traced_cell_leaves_most_of_a_limit_to_later_cells(tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    subprocess.run([sys.executable, "-c", AFTER_A_TRACED_CELL], check=True)
 
 
 def test_a_search_that_runs_out_of_memory_still_leaves_a_verdict(monkeypatch):
