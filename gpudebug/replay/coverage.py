@@ -8,7 +8,7 @@ from gpudebug.replay.sources import Sources
 from gpudebug.replay.steps import used_by, written_by
 from gpudebug.replay.text import one_line
 from gpudebug.store.calls import (
-    READS_A_FILE,
+    INPUTS,
     Build,
     Call,
     CallLog,
@@ -21,8 +21,6 @@ from gpudebug.store.calls import (
 )
 
 INTERMEDIATE = "an intermediate value"
-# These snapshots leave no computation out. Comparing them shows that the input was right.
-_INPUTS = (READS_A_FILE, "reads the clock", INTERMEDIATE)
 
 Snapshot = Load | Build | Overwrite | Call
 
@@ -93,7 +91,7 @@ def _only_loaded(log: CallLog) -> dict[int, Snapshot]:
             loaded.pop(log.objects[i].storage, None)
             if source:
                 loaded[log.objects[i].storage] = source
-        if (snapshot := as_snapshot(step)) and snapshot.snapshot not in _INPUTS:
+        if (snapshot := as_snapshot(step)) and snapshot.snapshot not in (*INPUTS, INTERMEDIATE):
             saved = snapshot.writes if isinstance(snapshot, Call) else (snapshot.object,)
             loaded.update((_storage(log.objects[i]), snapshot) for i in saved)
     return loaded

@@ -61,6 +61,7 @@ class _Generator:
         self._open_blocks: list[tuple[int, Line]] = []  # where each ends, and its `with` line
         self._groups: list[list[Line]] = [[]]
         self._site: Site | None = None
+        self._next_call: Call | None = None  # of the user's
         self._dead: list[str] = []
         self._snapshots: Counter[str] = Counter()
         self._left_out: dict[str, None] = {}
@@ -125,7 +126,9 @@ class _Generator:
                         self._groups.append([])
                     self._add_all(self._sources.comments(call.site))
                 self._site = None if leaving else call.site
+                self._next_call = call
                 return ahead
+        self._next_call = None
         return len(all_steps)
 
     def _bring_in(self, step: Load | ArrayView | Fill | Build | Overwrite) -> None:
@@ -141,6 +144,9 @@ class _Generator:
         described = describe_snapshot(snapshot, self._sources)
         if snapshot.origins:
             self._left_out[described] = None
+        elif snapshot.snapshot.endswith("untraced code") and (user := self._next_call):
+            use = f"{steps.callee(user, self._log)} ({self._sources.place(user.site)})"
+            self._left_out[f"{described}, first used by {use}"] = None
         return f"snapshot: {described}"
 
     def _call(self, call: Call, position: int) -> None:

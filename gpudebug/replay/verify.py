@@ -166,6 +166,8 @@ class Judge:
         if unchecked:
             text = f"No difference in what was compared: {compared}.{gaps}"
             return Verdict(SAME_IN_PART, text, unchecked=unchecked)
+        if count := self._program.snapshots.total():
+            gaps += f" It relies on {format_count(count, 'snapshot')}."
         return Verdict(SAME_RESULTS, f"The same results: compared {compared}.{gaps}")
 
     def _blame(self, objects: list[int], differences: list[str]) -> Verdict:
@@ -194,8 +196,8 @@ class Judge:
             )
         elif all(log.objects[i].layout is None for i in objects):
             differences.append(
-                "No plain array differs. An object may differ only in a timing, or in work space "
-                "that its library never filled."
+                "An object differs if anything in it does, even a timing or work space that its "
+                "library never filled."
             )
         return Verdict(DIFFERS, " ".join(["The results differ:", *differences]), self._id(call_id))
 

@@ -28,6 +28,9 @@ def mapped(f, x):
 def halves(x):
     yield from (x[:2] + 0, x[2:] + 0)
 
+def accuracy(a, b):
+    return float(np.mean(np.equal(a, b)))
+
 def greeting():
     return "hello"
 
@@ -40,6 +43,12 @@ class Scaler:
 
     def transform(self, x):
         return x - self.mean_
+
+    __call__ = transform
+
+    @property
+    def inverse(self):
+        return Scaler().fit(-self.mean_[None])
 
 def reaching(how, x):
     if how == "file":
@@ -94,6 +103,25 @@ def test_an_object_from_an_earlier_cell(run):
     assert is_whole(
         run("out = model.transform(np.ones(2))", "model = shelf.Scaler().fit(np.eye(2))")
     )
+
+
+def test_a_score_of_plain_lists(run):
+    assert (
+        "shelf.accuracy([0, 1], [0, 0])  # gave 0.5" in run("shelf.accuracy([0, 1], [0, 0])").code
+    )
+
+
+def test_a_result_that_is_an_array_of_another_library(run):
+    done = run(
+        "twice = pc.multiply(pa.array([1.0, 2]), 2)", "import pyarrow as pa, pyarrow.compute as pc"
+    )
+    assert done.variables()["twice"].to_pylist() == [2, 4]
+
+
+def test_a_snapshot_from_no_known_call_is_named_by_its_use(run):
+    done = run("model = shelf.Scaler().fit(np.eye(2))\nout = model.inverse(np.ones(2))")
+    assert "Left out: made by untraced code, first used by " in done.written.summary
+    assert "(line 2)." in done.written.summary
 
 
 def test_random_numbers_drawn_inside(run):

@@ -111,3 +111,48 @@ def test_an_older_object_that_only_untraced_code_was_given(replay):
 def test_a_list_inside_an_array_of_objects(replay):
     source = "a = np.array([1, [2, 3]], object)\nb = a.copy()\nb[1][0] = 9\nc = a.copy()"
     assert same_as_original(replay(source, expect="same in part"), "a", "b", "c")
+
+
+OLDER = """
+import collections, pickle
+import pyarrow as pa
+import scipy.integrate
+a = np.array([3.0, 1, 2])
+queue, by_pair, listed = collections.deque(), {}, [a.copy()]
+class Net:
+    def __init__(self):
+        self.layers = [{"weights": [np.ones(3)]}]
+class Tensor:
+    def __array__(self):
+        return a
+Tensor.__module__ = "statistics"  # a library that is not traced
+net, column = Net(), pa.array([1.0])
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "unchecked"),
+    [
+        ("queue.append(a * 2)", "queue"),
+        ("by_pair[1, 2] = a * 2", "by_pair"),
+        ("net.layers[0]['weights'][0] += a", "net"),
+        ("list(map(np.ndarray.sort, listed))", "listed[0]"),
+        ("total = sum(x * 2 for x in a)", "total"),
+        ("tensor = Tensor()", "tensor"),
+        ("new = pickle.loads(pickle.dumps(column))\nnew.to_numpy()", "new"),
+        ("area = scipy.integrate.quad(lambda x: x, 0, 1)[0]", "scipy.integrate.quad"),
+        ("import statistics\nmean = statistics.fmean(a)", "statistics.fmean"),
+        ("net.layers[0]['weights'][0] * column.to_numpy()\nt = float(a.sum())", None),
+    ],
+)
+def test_a_result_that_the_replay_does_not_compute_is_named(replay, source, unchecked):
+    verdict = replay(f"b = a + 1\n{source}", OLDER, expect=None).verdict
+    if unchecked and "." in unchecked:
+        unchecked = f"the result of {unchecked} (line {source.count(chr(10)) + 2})"
+    assert verdict.unchecked == ((unchecked,) if unchecked else ())
+    assert verdict.status == ("same in part" if unchecked else "same results")
+
+
+def test_a_verdict_says_that_it_relies_on_a_snapshot(replay):
+    done = replay("out = np.apply_along_axis(lambda x: x * 2, 0, np.ones((2, 3))) + 1")
+    assert done.verdict.text.endswith("It relies on 1 snapshot.")

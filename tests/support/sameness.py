@@ -8,7 +8,7 @@ import numpy as np
 
 
 def arrays_in(value, path="", depth=5):
-    """Yields `(path, contents)` for every array in the value, and every mask."""
+    """Yields `(path, contents)` for every array and NumPy number in the value, and every mask."""
     sparse = sys.modules.get("scipy.sparse")
     first = value.flat[0] if isinstance(value, np.ndarray) and value.size else value
     if type(first).__module__.startswith("matplotlib"):  # plots are not replayed
@@ -24,6 +24,8 @@ def arrays_in(value, path="", depth=5):
         is_exact = value.dtype.kind in "biufcmMSU" and value.dtype.char not in "gG"
         items = value.tobytes() if is_exact else repr(value.tolist())
         yield path, (value.shape, str(value.dtype), items)
+    elif isinstance(value, np.number):
+        yield from arrays_in(np.asarray(value), path)
     elif sparse and sparse.issparse(value):
         yield from arrays_in(value.toarray(), path)
     elif type(value).__name__ in ("DataFrame", "Series", "Index"):

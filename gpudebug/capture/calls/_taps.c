@@ -176,8 +176,10 @@ CHECKED_TAP(begin_swapped, 3, 1) {
 }
 
 static PyObject *tap_end(PyObject *module, PyObject *result) {
-    if (state.origin >= 0 && state.origin_frame == running_frame()) state.origin = -1;
-    return state.open_calls && end_if_open(result) < 0 ? NULL : Py_NewRef(result);
+    int32_t ended = state.origin >= 0 && state.origin_frame == running_frame() ? state.origin : -1;
+    if (ended >= 0) state.origin = -1;
+    if (state.open_calls && end_if_open(result) < 0) return NULL;
+    return ended >= 0 && after_untraced(ended, result) < 0 ? NULL : Py_NewRef(result);
 }
 
 SITE_TAP(bind) {

@@ -24,6 +24,7 @@ from gpudebug.store.calls import CUPY_PACKAGES, Final, Saved, refs
 from gpudebug.store.calls.digests import FINAL_SAMPLE, sample_indices
 
 MOST_HELD_ARRAYS = 1000  # checked inside containers and attributes
+MOST_OLDER_OBJECTS = 5000  # looked at in each variable that the cell did not bind
 MOST_CHECKED_BYTES = 2 << 30
 MOST_SAVED_HELD_BYTES = 256 << 20  # of untraced code's results inside containers and attributes
 
@@ -55,7 +56,7 @@ class Finals:
         self.unsaved: list[str] = []
         self.unread: dict[str, list[str]] = {}  # names, by the reason
 
-    def write(self) -> None:
+    def write(self, lost_numbers: dict[str, str]) -> None:
         self._watch.allow_everything()
         variables = {
             name: value for name, value in list(self._namespace.items()) if self._is_users(name)
@@ -76,7 +77,7 @@ class Finals:
             self._final(name, value)
         for name, value in variables.items():
             self._note_missing(name, value)
-        self._writer.amend(-1, "unchecked", self._unchecked)
+        self._writer.amend(-1, "unchecked", self._unchecked | lost_numbers)
         containers = {name: self._container(name, value) for name, value in variables.items()}
         self._writer.amend(
             -1, "containers", {name: value for name, value in containers.items() if value}
@@ -123,12 +124,24 @@ class Finals:
                 self._objects.argument(value, path)
 
     def _note_missing(self, name: str, value: Any) -> None:
-        """Names a variable if the cell made arrays in it that no `Final` covers."""
-        if self._is_bound(name, value) or any(self._held(name, value, 3)):
-            arrays = self._holders.holdings(value, self._logged).arrays
-            made = (array for array in arrays if _taps.was_born(array) or _taps.find(array))
-            if not all(map(self._holds_no_data, made)):
-                self._unchecked[name] = "the replay lacks some or all of its arrays"
+        """Names a variable if the cell made or changed arrays in it that no `Final` covers."""
+        is_bound = self._is_bound(name, value)
+        if is_bound or any(self._held(name, value, 3)):
+            held = self._holders.holdings(value, self._logged)
+            lost = [x for x in held.arrays if _taps.was_born(x) or _taps.find(x)]
+        else:
+            held = self._holders.holdings(value, self._logged, MOST_OLDER_OBJECTS)
+            if self._holders.kind(value) >= Kind.LIBRARY and not held.obstacle:
+                return  # its fingerprint has told, and that ignores what it merely caches
+            lost = [x for x in held.arrays if _taps.was_born(x) or self._was_changed(x)]
+        if not all(map(self._holds_no_data, lost)) or (is_bound and held.has_other_arrays):
+            self._unchecked[name] = "the replay lacks some or all of its arrays"
+        elif is_bound and any(map(self._is_untraced_number, held.scalars)):
+            self._unchecked[name] = "untraced code made numbers in it"
+
+    def _is_untraced_number(self, scalar: Any) -> bool:
+        is_number = isinstance(scalar, np.number)
+        return is_number and not _taps.find(scalar) and not self._objects.is_older(scalar)
 
     def _holds_no_data(self, array: Any) -> bool:
         """True of the axes that `plt.subplots` returns."""
@@ -205,6 +218,7 @@ class Finals:
                     _taps.find(item)
                     or _taps.was_born(item)
                     or id(item) in self._objects.snapshot_reasons
+                    or self._watch.note_change_on_loan(item)
                 ):
                     yield path + step, item
             elif depth > 1:

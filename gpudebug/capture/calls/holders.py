@@ -35,6 +35,7 @@ TOO_LARGE = "an object that is too large to look through"
 
 _CONTAINERS = (tuple, list, dict, set, frozenset, collections.deque, SimpleNamespace)
 _RAW_MEMORY = ("__cuda_array_interface__", "__array_interface__")  # only its library can read it
+_ARRAY_PROTOCOLS = ("__array__", *_RAW_MEMORY)
 _BOUND_CODE = (functools.partial, MethodType)
 
 
@@ -43,13 +44,14 @@ class Holdings:
     """What an object refers to."""
 
     arrays: list[Any] = field(default_factory=list)
-    has_scalars: bool = False
+    scalars: list[Any] = field(default_factory=list)
+    has_other_arrays: bool = False  # of another library, such as Arrow or PyTorch
     hidden_bytes: int = 0  # in compiled objects, such as Arrow's columns
     obstacle: str = ""  # something in it that no replay can have
 
     @property
     def has_numbers(self) -> bool:
-        return self.has_scalars or bool(self.arrays)
+        return bool(self.scalars or self.arrays or self.has_other_arrays)
 
     @property
     def nbytes(self) -> int:
@@ -94,7 +96,9 @@ class Holders:
             if not was_timing:
                 self._ns_left -= time.thread_time_ns() - start
 
-    def holdings(self, value: Any, skipped: Collection[int] = ()) -> Holdings:
+    def holdings(
+        self, value: Any, skipped: Collection[int] = (), most: int = MOST_OBJECTS
+    ) -> Holdings:
         """Follows references, asking objects only for their size. `skipped` are ids to stop at."""
         found, waiting, seen = Holdings(), [value], {}
         while waiting:
@@ -102,7 +106,7 @@ class Holders:
             if id(item) in seen or id(item) in skipped:
                 continue
             seen[id(item)] = item
-            if len(seen) > MOST_OBJECTS:
+            if len(seen) > most:
                 found.obstacle = TOO_LARGE
                 break
             waiting += [x for x in self._referents(item, found) if type(x) not in SIMPLE_TYPES]
@@ -111,7 +115,7 @@ class Holders:
     def _referents(self, item: Any, found: Holdings) -> list[Any]:
         kind = type(item)
         if issubclass(kind, np.generic | np.dtype | ModuleType):
-            found.has_scalars |= issubclass(kind, np.generic)
+            found.scalars += [item] if issubclass(kind, np.generic) else []
             return []
         is_code = is_function_or_class(kind)
         if not is_importable_in_replay(item if is_code else kind):
@@ -125,6 +129,8 @@ class Holders:
             elif item.dtype.kind == "O":
                 return list(np.asarray(item).flat)
             return []
+        if self.kind(item) in (Kind.INSTALLED, Kind.FOREIGN) and not found.has_other_arrays:
+            found.has_other_arrays = _is_array_type(kind)
         if self.kind(item) is Kind.INSTALLED and not is_code:
             self._note_hidden_memory(item, found)
         is_open = self.kind(item) in (Kind.USER, Kind.LIBRARY, Kind.INSTALLED)
@@ -181,6 +187,11 @@ class Holders:
             return checksum_of(value, look)
         except Exception:
             return None
+
+
+def _is_array_type(kind: type) -> bool:
+    """Without `hasattr`, which can run the code of a metaclass."""
+    return any(name in vars(base) for base in kind.__mro__ for name in _ARRAY_PROTOCOLS)
 
 
 def _vetted(item: Any) -> Any:

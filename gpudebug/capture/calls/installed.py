@@ -76,7 +76,9 @@ class Installed:
         self._packages |= {target.module.partition(".")[0], *map(package_of, map(type, values))}
         given = itertools.islice(effects.leaves(values, whole=True), MOST_LOOKED_AT_ITEMS)
         texts = [value for value in given if type(value) is str]
-        guard = Guard(call_id, (site, target), self._holders.holdings(values).has_numbers, texts)
+        has_list = any(type(value) is list and value for value in values)  # in place of an array
+        has_numbers = has_list or self._holders.holdings(values).has_numbers
+        guard = Guard(call_id, (site, target), has_numbers, texts)
         self._guards[call_id] = guard
         return guard
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpudebug.capture.calls import _taps, device
-from gpudebug.capture.calls.arrays import Arrays, is_plain_array
+from gpudebug.capture.calls.arrays import MADE_UNSEEN, Arrays, is_plain_array
 from gpudebug.capture.calls.callees import is_foreign_context, is_named_tuple
 from gpudebug.capture.calls.codes import Kind
 from gpudebug.capture.calls.holders import TOO_LARGE, Holders
@@ -50,6 +50,7 @@ class Objects:
         self._writer = writer
         self._arrays = arrays
         self._namespace = namespace
+        self._older_ids = set(map(id, list(namespace.values())))
         self._holders = holders
         self.kind = holders.kind
         self._obstacles: dict[tuple[int, type], str] = {}  # of objects that were refused
@@ -174,13 +175,25 @@ class Objects:
             raise NotCode(obstacle)
         origins: tuple[Origin, ...] = ()
         if snapshot is None and not built:
-            new = next(filter(self._is_unaccounted, self._holders.holdings(value).arrays), None)
-            snapshot, origins = ("", ()) if new is None else self._arrays.provenance(new)
+            snapshot, origins = self._provenance(value)
         with self._writer.blaming(origins):
             built = built or self._pickled(value, parts, snapshot or "")
             object_id = self.follow(value)
             self._writer.step(Build(object_id, built, name, snapshot or ""))
         return Ref(object_id)
+
+    def is_older(self, value: Any) -> bool:
+        """Whether a variable had this very object before the cell."""
+        return id(value) in self._older_ids
+
+    def _provenance(self, value: Any) -> tuple[str, tuple[Origin, ...]]:
+        held = self._holders.holdings(value)
+        if (new := next(filter(self._is_unaccounted, held.arrays), None)) is not None:
+            return self._arrays.provenance(new)
+        # The births of other libraries' arrays are not seen, but a new variable gives one away.
+        is_opaque = held.has_other_arrays and not held.arrays
+        is_new = is_opaque and not self.is_older(value) and self._name_of(value)
+        return MADE_UNSEEN if is_new else "", ()
 
     def _is_unaccounted(self, array: Any) -> bool:
         return self._arrays.is_new(array) and not _taps.find(array)

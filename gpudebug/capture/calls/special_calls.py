@@ -22,7 +22,17 @@ from gpudebug.capture.calls.observer import ObservedCall
 from gpudebug.capture.calls.randomness import UNKNOWN_DEVICE_STATE, Randomness
 from gpudebug.capture.calls.watch import ALWAYS_HASHED_BYTES, Fingerprint, Watch
 from gpudebug.capture.calls.writer import Writer
-from gpudebug.store.calls import CUPY_PACKAGES, Call, Form, Made, Named, Origin, Site, Target
+from gpudebug.store.calls import (
+    CUPY_PACKAGES,
+    INPUTS,
+    Call,
+    Form,
+    Made,
+    Named,
+    Origin,
+    Site,
+    Target,
+)
 
 # Saved kernel outputs let a replay run on NumPy. They are optional, so they get only a part of
 # --max-saved-bytes.
@@ -85,6 +95,7 @@ class SpecialCalls:
         self._has_met_cupy = False
         self._captured: set[int] = set()  # arrays that captured calls make or write
         self._versions_before_capture: dict[int, int] = {}
+        self.lost_numbers: dict[str, str] = {}  # results that no replay computes, with the reason
         self.randomness = Randomness(writer, lambda state: objects.argument(state, "", ""))
 
     def before(
@@ -188,8 +199,16 @@ class SpecialCalls:
             with self._writer.blaming([call.origin]):
                 self._snapshot_changes(call)
                 self._objects.snapshot(result, call.skipped)
+            if any(type(x) in (float, complex) for x in effects.leaves(result, whole=True)):
+                self.note_number(call.origin, call.skipped)
         else:
             self.ended(call, result)
+
+    def note_number(self, origin: Origin, reason: str) -> None:
+        """A call that a replay leaves out gave a float, which later calls carry as a literal."""
+        if reason not in INPUTS:
+            place = f"the result of {origin.op} (line {origin.site.lineno})"
+            self.lost_numbers[place] = f"it is a number from a call that was left out ({reason})"
 
     def ended(self, call: OpenCall, result: Any = None, obstacle: str = "") -> None:
         """Learns what a logged call did, however it ended. `obstacle` forbids repeating it."""

@@ -142,7 +142,7 @@ class Tracer:
     def _finish_log(self) -> None:
         try:
             _taps.untraced_code_runs()  # the cell may have ended in untraced code
-            self._finals.write()
+            self._finals.write(self._special.lost_numbers)
         except OverBudget as error:
             return self.close_log(str(error))
         if names := ", ".join(self._finals.unsaved):
@@ -340,6 +340,12 @@ class Tracer:
     @_saving
     def lend(self, origin: int, arguments: list[Any]) -> None:
         self._watch.lend(self._writer.untraced_calls[origin], arguments)
+
+    @_saving
+    def gave_number(self, index: int) -> None:
+        origin = self._writer.untraced_calls[index]
+        if origin in self._watch.borrowers or origin in self._arrays.reasons:
+            self._special.note_number(origin, self._arrays.reasons.get(origin, "untraced code"))
 
     def indexed_length(self, iterable: Any) -> int:
         """The number of items, if iterating gives the same items as indexing; otherwise -1."""

@@ -65,6 +65,7 @@ class Watch:
         self._hashed_bytes = 0
         # Fingerprints of older objects that untraced code got before any traced call used them.
         self._lent: dict[int, tuple[object, Origin]] = {}
+        self.borrowers: set[Origin] = set()  # the untraced calls that were given arrays
 
     def take_fingerprints(self, keys: list[int]) -> None:
         for key in keys:
@@ -116,6 +117,7 @@ class Watch:
 
     def lend(self, origin: Origin, arguments: Iterable[Any]) -> None:
         """Notes what an untraced call is given."""
+        self.borrowers.add(origin)
         for value in _watchable(arguments):
             if self._holders.kind(value) < Kind.LIBRARY:
                 continue

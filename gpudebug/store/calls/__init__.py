@@ -3,6 +3,7 @@
 from gpudebug.store.calls.reader import has_calls, read_calls
 from gpudebug.store.calls.records import (
     CUPY_PACKAGES,
+    INPUTS,
     READS_A_FILE,
     WRITES_A_FILE,
     ArrayView,
@@ -38,6 +39,7 @@ from gpudebug.store.calls.values import (
 
 __all__ = [
     "CUPY_PACKAGES",
+    "INPUTS",
     "READS_A_FILE",
     "WRITES_A_FILE",
     "ArrayView",

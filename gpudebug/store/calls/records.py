@@ -11,6 +11,8 @@ from gpudebug.store.trace import Bytes
 # A call or a type belongs to CuPy if its module is in one of these packages.
 CUPY_PACKAGES = ("cupy", "cupyx", "cupy_backends")
 READS_A_FILE, WRITES_A_FILE = "reads a file", "writes a file"  # reasons for skipping a call
+# These reasons leave no computation out: what such a call gives is an input.
+INPUTS = (READS_A_FILE, "reads the clock", "measures the device")
 
 
 @dataclass(frozen=True, slots=True)

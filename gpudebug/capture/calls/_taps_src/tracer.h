@@ -174,6 +174,7 @@ int resolve_callee(PyObject *function, Callee *callee);
 extern PyMethodDef untraced_functions[];
 int note_origin(const Operation *operation);
 int before_untraced(const Operation *operation);
+int after_untraced(int32_t origin, PyObject *result);
 int before_pythons_own(const Operation *operation);
 int holds_kind(PyObject *value, int least, int depth);
 int listen_to_audits(void);

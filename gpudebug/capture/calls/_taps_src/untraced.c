@@ -69,6 +69,24 @@ int before_untraced(const Operation *operation) {
     return fingerprint_if_needed();
 }
 
+/* The first item stands for a container. */
+static int holds_float(PyObject *value, int depth) {
+    if (PyFloat_Check(value) || PyComplex_Check(value)) return 1;
+    PyObject *first = NULL;
+    Py_ssize_t position = 0;
+    if (PyDict_Check(value)) PyDict_Next(value, &position, NULL, &first);
+    else if ((PyList_Check(value) || PyTuple_Check(value)) && PySequence_Fast_GET_SIZE(value)) {
+        first = PySequence_Fast_GET_ITEM(value, 0);
+    }
+    return first && depth && holds_float(first, depth - 1);
+}
+
+/* A number leaves no snapshot to show that it came from a call that a replay lacks. */
+int after_untraced(int32_t origin, PyObject *result) {
+    if (!state.active || !holds_float(result, 2) || is_paused()) return 0;
+    return tell(ask("gave_number", "(i)", origin));
+}
+
 /* An iterator such as `map` calls its function whenever it is stepped, by whatever code. Once one
  * has been given a function without taps, each step of its type counts as untraced code. A subclass
  * may inherit the hook, so the originals are kept for good. */
