@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -59,9 +60,7 @@ def _checks() -> Iterator[Check]:
     # NVML may be missing where CUDA works, as in some containers. A trial allocation settles it.
     has_gpu, checks = bool(gpus), []
     for library in libraries.LIBRARIES:
-        checks.append(
-            _check_library(library, has_gpu, library.install.format(cuda=min(cuda or 13, 13)))
-        )
+        checks.append(_check_library(library, has_gpu, cuda))
         has_gpu |= checks[-1].found_gpu
     if not has_gpu:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -82,8 +81,8 @@ def _checks() -> Iterator[Check]:
     yield Check("Jupyter", ", ".join(front_ends + _installed("IPython")), fix)
 
 
-def _check_library(library: Library, has_gpu: bool, install: str) -> Check:
-    title, installed = library.title, _installed(library.name)
+def _check_library(library: Library, has_gpu: bool, cuda: int | None) -> Check:
+    title, installed, install = library.title, _installed(library.name), _install(library, cuda)
     if not installed:
         return Check(title, "not installed", install if has_gpu and library.recommended else "")
     if library.has_rival_wheels and len(installed) > 1:
@@ -94,9 +93,9 @@ def _check_library(library: Library, has_gpu: bool, install: str) -> Check:
     if not library.needs_gpu:
         return _try_here(library, found)
     if has_gpu:
-        return _try_apart(library, found, install)
+        return _try_apart(library, found, cuda)
     if library.recommended or find_library("cuda"):
-        trial = _try_apart(library, found, install)
+        trial = _try_apart(library, found, cuda)
         return trial if trial.found_gpu else Check(title, f"{trial.state}; no GPU memory to trace")
     states = [found, "no GPU memory to trace", library.without_gpu]
     return Check(title, "; ".join(filter(None, states)))
@@ -114,7 +113,7 @@ def _try_here(library: Library, found: str) -> Check:
     return Check(library.title, f"{found}; traced. Recordings go to {cache.root()}")
 
 
-def _try_apart(library: Library, found: str, install: str) -> Check:
+def _try_apart(library: Library, found: str, cuda: int | None) -> Check:
     title = library.title
     command = [sys.executable, "-c", _TRIAL.format(name=library.name, nbytes=TRIAL_BYTES)]
     try:
@@ -123,8 +122,24 @@ def _try_apart(library: Library, found: str, install: str) -> Check:
         return Check(title, f"{found}; a trial allocation hung", "check the GPU with nvidia-smi")
     if trial.returncode:
         cause = (trial.stderr.strip().splitlines() or [f"exit status {trial.returncode}"])[-1]
-        return Check(title, f"{found}; a trial allocation failed: {cause}", install)
+        fix = _fix_for_failure(library, found.split()[0], cause, cuda)
+        return Check(title, f"{found}; a trial allocation failed: {cause}", fix)
     return Check(title, f"{found}; traced ({trial.stdout.strip()})", found_gpu=True)
+
+
+def _fix_for_failure(library: Library, wheel: str, cause: str, cuda: int | None) -> str:
+    install = _install(library, cuda)
+    if re.search(r"out.?of.?memory|MemoryAllocation", cause, re.IGNORECASE):
+        return "free some of the GPU's memory; nvidia-smi lists the processes that hold it"
+    if not library.has_rival_wheels:
+        return install
+    if cuda is None or wheel in install.split():  # nothing says that another wheel would do better
+        return f"check that the driver and CUDA's libraries are installed, and suit {wheel}"
+    return f"uninstall {wheel}, then {install}"
+
+
+def _install(library: Library, cuda: int | None) -> str:
+    return library.install.format(cuda=min(cuda or 13, 13))
 
 
 def _installed(module: str) -> list[str]:

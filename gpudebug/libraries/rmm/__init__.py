@@ -19,4 +19,5 @@ LIBRARY = Library(
     share_pool="let both libraries allocate from RMM (rmm.allocators), or shrink its pool",
     count_usage="run `import rmm.statistics; rmm.statistics.enable_statistics()`, then the code",
     install="pip install rmm-cu{cuda}",
+    has_rival_wheels=True,
 )
