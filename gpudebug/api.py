@@ -189,6 +189,8 @@ def load(path: PathLike) -> Recording:
     FormatError
         If the file is damaged, or in no format that gpudebug reads.
     """
+    if path == "":  # as from an unset variable; Path would take it for the current folder
+        raise NotFoundError("The path to open is empty.")
     with muted():
         trace = registry.load(Path(path).expanduser())
     trace.path = Path(path).expanduser().absolute()

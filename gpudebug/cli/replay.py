@@ -21,9 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not arguments.recording and Path(arguments.path).suffix.lower() not in SUFFIXES:
+    if arguments.recording is None and Path(arguments.path).suffix.lower() not in SUFFIXES:
         raise UsageError("Also name the file to write: gpudebug replay RECORDING replay.ipynb")
-    recording = api.load(arguments.recording) if arguments.recording else api.recover()
+    recording = api.recover() if arguments.recording is None else api.load(arguments.recording)
     written = recording.export_replay(arguments.path, **flags.given_flags(arguments))
     print(written)
     return int(written.verdict is not None and not written.verdict.reproduced)

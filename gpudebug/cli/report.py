@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    recording = api.load(arguments.path) if arguments.path else api.recover()
+    recording = api.recover() if arguments.path is None else api.load(arguments.path)
     print(report_text(recording._trace, reader.at_shell(recording._trace.path)))
     if arguments.html:
         recording.export(arguments.html, "html")

@@ -77,9 +77,11 @@ def run(arguments: argparse.Namespace) -> int:
         interrupts.deliver()
     except KeyboardInterrupt:  # after the script had ended
         return 128 + signal.SIGINT
-    if os.getpid() == process:  # not a child that the script forked
-        status = status or fail_on.exit_status(session.snapshot(), arguments.fail_on, tell)
-    return status
+    # The system keeps a status's last byte, so `sys.exit(os.system(...))` may pass for a success.
+    if status % 256 or os.getpid() != process:  # or a child that the script forked
+        return status
+    unchecked = [] if session.options.tensors else ["NaN and inf are only found with --tensors."]
+    return fail_on.exit_status(session.snapshot(), arguments.fail_on, tell, unchecked)
 
 
 def _named_files(arguments: list[str]) -> list[Path]:
@@ -124,8 +126,12 @@ def _execute(code: types.CodeType, namespace: dict[str, object]) -> BaseExceptio
     try:
         exec(code, namespace)
     except BaseException as error:
-        return error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+        return _without_our_frame(error)
     return None
+
+
+def _without_our_frame(error: BaseException) -> BaseException:
+    return error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
 
 
 def _exit_status(ending: BaseException | None) -> int:
@@ -138,7 +144,18 @@ def _exit_status(ending: BaseException | None) -> int:
         print(ending.code, file=sys.stderr)
         return 1
     sys.last_type, sys.last_value, sys.last_traceback = type(ending), ending, ending.__traceback__
-    sys.excepthook(type(ending), ending, ending.__traceback__)
+    try:
+        sys.excepthook(type(ending), ending, ending.__traceback__)
+    except SystemExit as exiting:
+        return _exit_status(exiting)
+    except BaseException as fault:
+        _without_our_frame(fault)
+        for title, error in (
+            ("Error in sys.excepthook", fault),
+            ("\nOriginal exception was", ending),
+        ):
+            print(f"{title}:", file=sys.stderr)
+            sys.__excepthook__(type(error), error, error.__traceback__)
     return 128 + signal.SIGINT if isinstance(ending, KeyboardInterrupt) else 1
 
 

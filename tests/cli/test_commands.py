@@ -20,7 +20,10 @@ print(__name__, __file__, sys.argv, type(pickle.loads(pickle.dumps(Point()))))
 """
 
 
-@pytest.mark.parametrize("ending", ["", "sys.exit(3)", "sys.exit('why')", "kept[5000]", "x = = 1"])
+@pytest.mark.parametrize(
+    "ending",
+    ["", "sys.exit(3)", "sys.exit('why')", "kept[5000]", "x = = 1", "sys.excepthook = late; 1 / 0"],
+)
 def test_run_behaves_as_python_does(tmp_path, ending):
     (tmp_path / "job").mkdir()
     (tmp_path / "job/sibling.py").touch()
@@ -55,6 +58,7 @@ def test_demo_then_report_and_export(tmp_path, capsys):
         (["run", "-o", __file__, __file__], 2, "would overwrite the input"),
         (["run", "--log-file", __file__], 2, "GPUDEBUG_LOG_FILE is not set"),
         (["report", "absent"], 1, "no file or folder absent"),
+        (["report", ""], 1, "path to open is empty"),
         (["report"], 1, "no unfinished recording"),
     ],
 )
@@ -66,7 +70,12 @@ def test_mistakes_get_one_line(capsys, words, status, message):
 
 @pytest.mark.parametrize(
     ("ending", "status", "named"),
-    [("", 3, True), ("raise SystemExit(5)", 5, False)],
+    [
+        ("", 3, True),
+        ("raise SystemExit(5)", 5, False),
+        ("raise SystemExit(256)", 3, True),
+        ("import sys; sys.excepthook = lambda *_: sys.exit(); 1 / 0", 3, True),
+    ],
 )
 def test_fail_on_fails_a_run_that_would_have_passed(tmp_path, ending, status, named):
     (tmp_path / "job.py").write_text(f"import numpy as np\nnp.log(-np.ones(2))\n{ending}")
@@ -101,6 +110,18 @@ def test_fail_on_goes_by_severity(tmp_path, capsys, meta, statuses):
     levels = [[], ["--fail-on", "error"], ["--fail-on", "warning"]]
     assert [main(["report", str(path), *level]) for level in levels] == statuses
     assert capsys.readouterr().err.count("failed by --fail-on") == statuses.count(3)
+
+
+@pytest.mark.parametrize(
+    ("flags", "gap"),
+    [([], "only found with --tensors"), (["--tensors", "--max-calls", "1"], "--max-calls")],
+)
+def test_a_run_that_passes_says_what_was_not_checked(tmp_path, flags, gap):
+    (tmp_path / "job.py").write_text("import numpy as np\nnp.seterr('ignore')\nnp.log(-np.ones(2))")
+    ran = run_cli("run", "-q", *flags, "--fail-on", "error", "job.py", cwd=tmp_path)
+    assert ran.returncode == 0
+    assert ran.stderr.startswith("gpudebug: passed --fail-on error, with a gap:")
+    assert gap in ran.stderr
 
 
 def test_a_reader_that_has_left_gets_no_traceback():
