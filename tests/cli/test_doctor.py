@@ -1,6 +1,7 @@
 """`gpudebug doctor`: its trials, and the fixes that it gives."""
 
 import subprocess
+from importlib.util import find_spec
 
 import pytest
 
@@ -21,7 +22,8 @@ from gpudebug.heap import nvml
     ],
 )
 def test_cupy_is_tried_without_nvml(monkeypatch, capsys, request, setup, about_gpu, about_cupy):
-    pytest.importorskip("cupy")
+    if not find_spec("cupy"):  # an import here would come before the stand-in of later tests
+        pytest.skip("CuPy is not installed")
     monkeypatch.chdir(request.config.rootpath)
     monkeypatch.setattr(nvml, "gpus", list)
     monkeypatch.setattr(libraries, "LIBRARIES", [libraries.named("cupy")])

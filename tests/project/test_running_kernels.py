@@ -19,6 +19,7 @@ CASES = {
     "mask": lambda xp, a: a[a > 0],
     "half": lambda xp, a: a.astype("float16") * 2,
     "complex": lambda xp, a: xp.abs(a * 1j),
+    "round": lambda xp, a: xp.round((a * 100).astype("i4"), -1),
     "gather": lambda xp, a: a[xp.array([1, 3, 5])],
     "product": lambda xp, a: a @ a[:7].T,
     "turned product": lambda xp, a: a.T @ a,
@@ -63,6 +64,56 @@ def test_random_numbers_follow_their_seed_and_distribution(cp, maker):
     drawn = [each.standard_normal(4000).get() for each in (first, again, other, first)]
     assert [np.array_equal(drawn[0], each) for each in drawn[1:]] == [True, False, False]
     assert (drawn[0].mean(), drawn[0].std()) == pytest.approx((0, 1), abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "mean"),
+    [
+        ("uniform", (2, 4), 3),
+        ("beta", (1, 3), 0.25),
+        ("standard_exponential", (), 1),
+        ("gamma", (3, 2), 6),
+        ("binomial", (10, 0.3), 3),
+        ("geometric", (0.25,), 4),
+        ("hypergeometric", (6, 4, 5), 3),
+        ("logseries", (0.5,), 1 / np.log(2)),
+        ("poisson", (5,), 5),
+    ],
+)
+def test_every_distribution_of_a_generator_is_drawn(cp, name, parameters, mean):
+    drawn = getattr(cp.random.default_rng(0), name)(*parameters, size=4000).get()
+    assert drawn.dtype == getattr(np.random.default_rng(), name)(*parameters, size=1).dtype
+    assert drawn.mean() == pytest.approx(mean, rel=0.1)
+
+
+def test_a_distribution_takes_an_array_of_parameters(cp):
+    drawn = cp.random.default_rng(0).poisson(cp.asarray([0.0, 7, 1e6, 7])[::2]).get()
+    assert drawn == pytest.approx([0, 1e6], rel=0.01)
+
+
+def test_cudas_own_math_functions(cp):
+    from scipy import special
+
+    x = np.array([-0.999, -0.3, 1e-9, 0.6])
+    expected = {
+        "sinpi(x)": np.sin(np.pi * x),
+        "cospi(x)": np.cos(np.pi * x),
+        "erfinv(x)": special.erfinv(x),
+        "erfcinv(x + 1)": special.erfcinv(x + 1),
+        "erfcx(x * 200)": special.erfcx(x * 200),
+        "normcdfinv(normcdf(x * 5))": x * 5,
+        "cyl_bessel_i0(x * 9)": special.i0(x * 9),
+        "cyl_bessel_i1(x * 9)": special.i1(x * 9),
+        "__expf(x)": np.exp(x),
+        "__double2int_rd(x * 3e9)": np.floor(x * 3e9).clip(-(2**31)),
+    }
+    source = f"""extern "C" __global__ void all(double *given, double *out) {{
+        double x = given[threadIdx.x], values[] = {{{", ".join(expected)}}};
+        memcpy(out + threadIdx.x * {len(expected)}, values, sizeof values);
+    }}"""
+    out = cp.empty((len(x), len(expected)))
+    cp.RawKernel(source, "all")((1,), (len(x),), (cp.asarray(x), out))
+    np.testing.assert_allclose(out.get().T, list(expected.values()), rtol=1e-6)
 
 
 def test_the_closed_libraries_leave_no_trace_of_numpy(cp):

@@ -29,10 +29,10 @@ memory around the segment. A far one may hit this process's own memory, so write
 Each new kernel, which means each new operation, dtype or number of axes, costs a build of about
 0.1 s when the cache of builds.py is cold. Tests of accounting alone should leave the switch off.
 
-Not covered: cuSOLVER, cuSPARSE, CUB, textures, cooperative groups, PTX, math functions that the
-host lacks (such as erfcinv), and variables that several kernels of a module share. Rounding is the
-host's, an integer division by zero is an error, and nothing runs concurrently, so no race or timing
-shows.
+Not covered: cuSOLVER, cuSPARSE, CUB, textures, cooperative groups, PTX, intrinsics beyond those of
+cuda.h and functions.h, variables that several kernels of a module share, and kernels that need a
+warp to move in lockstep, such as that of a long `partition`. Rounding is the host's, an integer
+division by zero is an error, and nothing runs concurrently, so no race or timing shows.
 """
 
 import os

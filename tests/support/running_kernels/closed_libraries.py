@@ -7,8 +7,10 @@ made up. Each piece of work counts as one launch.
 
 import ctypes
 import functools
+import inspect
 import itertools
 import math
+import operator
 import sys
 import types
 
@@ -186,8 +188,13 @@ class Curand(_Library):
     generateLogNormalDouble = functools.partialmethod(_draw, "f8", np.random.Generator.lognormal)
 
 
+# The methods of a Generator that launch a kernel themselves. The others are built on these.
+_DRAWS_FLOATS = "random uniform beta standard_exponential standard_gamma standard_normal"
+_DRAWS_INTEGERS = "integers binomial geometric hypergeometric logseries poisson"
+
+
 def _replace_generator(machine):
-    """The kernels of `default_rng()` are linked into CuPy, so three of its methods are replaced.
+    """The kernels of `default_rng()` are linked into CuPy, so its methods are replaced.
 
     The state stays in the device memory that CuPy allocates for it: a seed and a count of draws.
     """
@@ -196,34 +203,53 @@ def _replace_generator(machine):
 
     launch = _Library(machine)._launch
 
+    def on_host(value):
+        if not isinstance(value, cupy.ndarray):
+            return value
+        steps = [stride // value.itemsize for stride in value.strides]
+        return view(value.data.ptr, value.dtype, value.shape, steps or None)
+
     def seed(kind, state, seed, size):
         launch(lambda: np.copyto(view(state, "u8", [2]), [seed, 0], "unsafe"))
 
-    def drawn(generator, size, dtype, out, draw):
-        out = cupy.empty(() if size is None else size, dtype) if out is None else out
-        state = view(generator.bit_generator.state(), "u8", [2])
-        values = view(out.data.ptr, out.dtype, [out.size])
+    def fill(bit_generator, out, draw):
+        state = view(bit_generator.state(), "u8", [2])
 
         def work():
-            values[:] = draw(np.random.default_rng(state.tolist()), values.size, values.dtype)
+            np.copyto(on_host(out), draw(np.random.default_rng(state.tolist())), "unsafe")
             state[1] += 1
 
-        launch(work)
+        if out.size:
+            launch(work)
         return out
 
-    def random(self, size=None, dtype=np.float64, out=None):
-        return drawn(self, size, dtype, out, np.random.Generator.random)
+    def replace(name, default_dtype):
+        original = getattr(api.Generator, name)
+        signature = inspect.signature(original)
 
-    def standard_normal(self, size=None, dtype=np.float64, out=None):
-        return drawn(self, size, dtype, out, np.random.Generator.standard_normal)
+        @functools.wraps(original)
+        def method(*arguments, **keywords):
+            given = signature.bind(*arguments, **keywords).arguments
+            self, size, out = (given.pop(key, None) for key in ("self", "size", "out"))
+            dtype = given.pop("dtype", default_dtype)
+            if out is not None:
+                self._check_output_array(dtype, size, out)
+            given = {key: on_host(value) for key, value in given.items()}
+            if size is None:
+                size = np.broadcast_shapes(*(getattr(each, "shape", ()) for each in given.values()))
+            out = cupy.empty(size, dtype) if out is None else out
+            if name in ("random", "standard_normal", "integers"):  # which a cast would spoil
+                given["dtype"] = out.dtype
+            draw = operator.methodcaller(name, size=out.shape, **given)
+            return fill(self.bit_generator, out, draw)
 
-    def integers(self, low, high=None, size=None, dtype=np.int64, endpoint=False):
-        return drawn(self, size, dtype, None, lambda r, *a: r.integers(low, high, *a, endpoint))
+        setattr(api.Generator, name, method)
 
     api.init_curand = seed
-    for method in (random, standard_normal, integers):
-        original = getattr(api.Generator, method.__name__)
-        setattr(api.Generator, method.__name__, functools.wraps(original)(method))
+    api.random_raw = lambda bits, out: fill(bits, out, lambda r: r.integers(2**32, size=out.shape))
+    for names, dtype in (_DRAWS_FLOATS, "f8"), (_DRAWS_INTEGERS, "i8"):
+        for name in names.split():
+            replace(name, dtype)
 
 
 # CuPy's own cufft module links to this library, so its plans and their cache are the real ones.

@@ -24,6 +24,9 @@ _BUILT_IN = {
     r"\b(u?(char|short|int|long|longlong)|float|double)[1-4]\b": (
         _FOLDER / "vectors.h"
     ).read_text(),
+    r"\b(sinpi|cospi|rcbrt|normcdf|erfcx|erfc?inv|cyl_bessel_i)|\b__\w+(_r[nzud]|f|mulhi)\b": (
+        _FOLDER / "functions.h"
+    ).read_text(),
     r"-DCUPY_JIT_MODE": "#include <tuple>\n",
 }
 # NVRTC has no stdint.h, so kernels define these themselves, and differently from the host's.
