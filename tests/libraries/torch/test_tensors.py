@@ -76,6 +76,7 @@ def test_backward_is_blamed_on_its_forward_line(device):
         == "error"
     )
     assert "from 0 * inf" in only(rec, "nan").message
+    assert rec.tensors.query(f"call_id == {only(rec, 'nan').call_id}")["nan_count"].sum() > 0
 
 
 def test_a_custom_backward_is_blamed_on_its_own_line(device):

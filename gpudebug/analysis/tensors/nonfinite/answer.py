@@ -92,7 +92,7 @@ def _located(trace: Trace, finding: Finding, origin: Origin) -> Finding:
     step = None
     if not _captured(trace) and origin.module and (label := _label(trace, origin)) is not None:
         step = int(tensor_listing(trace)["step"].iloc[label])
-    call_id = origin.call_id if origin.call_id >= 0 else None
+    call_id = None if origin.call_id == -1 else origin.call_id  # PyTorch's count down from -2
     return replace(
         finding,
         filename=origin.filename,
