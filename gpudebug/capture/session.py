@@ -17,6 +17,7 @@ from gpudebug.analysis.memory.usage import MEMORY_ANALYSES
 from gpudebug.capture import history, interrupts, session_writer
 from gpudebug.capture.muting import muted
 from gpudebug.capture.options import Options
+from gpudebug.capture.poller import Poller
 from gpudebug.capture.probe import Probe
 from gpudebug.capture.probes.order import probe_types
 from gpudebug.capture.reserve import Reserve
@@ -46,8 +47,8 @@ class Session(SessionWriter):
         super().__init__(options, **meta)
         self._waiting: list[Probe] = []
         self._lock = threading.RLock()
-        self._stopping = threading.Event()
-        self._poller = threading.Thread(target=self._poll, name="gpudebug-poll", daemon=True)
+        self._poller = Poller(self._poll, POLL_INTERVAL_S)
+        self._stopping = self._poller.stopping
 
     def start(
         self,
@@ -156,12 +157,11 @@ class Session(SessionWriter):
             raise interrupt
 
     def _poll(self) -> None:
-        while not self._stopping.wait(POLL_INTERVAL_S):
-            with self._lock:
-                if not self._stopping.is_set():
-                    self._call_each(self._probes, "poll")
-                    with self.guard("Saving source lines"):
-                        self.sources.catch_up()
+        with self._lock:
+            if not self._stopping.is_set():
+                self._call_each(self._probes, "poll")
+                with self.guard("Saving source lines"):
+                    self.sources.catch_up()
 
     def _outcome(self, error: BaseException | None) -> dict[str, Any]:
         if error is None or (isinstance(error, SystemExit) and not error.code):
@@ -173,8 +173,7 @@ class Session(SessionWriter):
     def _finish(self) -> None:
         captured = None
         try:
-            if self._poller.ident and self._poller is not threading.current_thread():
-                self._poller.join()
+            self._poller.join()
             with self.guard("Finishing the recording"):
                 self._report_losses()
                 captured = self.snapshot()

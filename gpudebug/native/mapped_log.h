@@ -13,6 +13,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "disk_budget.h"
@@ -30,9 +31,20 @@ typedef struct {
     DiskBudget *budget; /* pays for the file. Set it after opening, or leave it NULL. */
 } MappedLog;
 
+/* A program may close descriptors that it did not open, as a daemon does. Its next files then get
+ * the lowest numbers, and if one of those had been ours we would write into its file. */
+static inline int set_aside(int fd) {
+    struct rlimit limit;
+    if (fd < 0 || getrlimit(RLIMIT_NOFILE, &limit) < 0) return fd;
+    int moved = fcntl(fd, F_DUPFD_CLOEXEC, limit.rlim_cur < 1024 ? (int)limit.rlim_cur / 2 : 512);
+    if (moved < 0) return fd;
+    close(fd);
+    return moved;
+}
+
 /* Creates the file. Returns -1 and sets errno on failure. */
 static inline int mapped_log_open(MappedLog *log, const char *path) {
-    *log = (MappedLog){.fd = open(path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600)};
+    *log = (MappedLog){.fd = set_aside(open(path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600))};
     return log->fd < 0 ? -1 : 0;
 }
 

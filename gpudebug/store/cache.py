@@ -20,7 +20,7 @@ from typing import Any
 import platformdirs
 
 from gpudebug.errors import UsageError
-from gpudebug.store import last_stack
+from gpudebug.store import descriptors, last_stack
 from gpudebug.store.meta import checked_meta
 from gpudebug.units import parse_bytes
 
@@ -38,7 +38,8 @@ class Entry:
 
     def __init__(self, path: Path, *, writing: bool = False) -> None:
         self.path = path
-        weakref.finalize(self, os.close, _lock(path / _USING, fcntl.LOCK_SH)).atexit = False
+        using = _lock(path / _USING, fcntl.LOCK_SH)
+        weakref.finalize(self, descriptors.close, using).atexit = False
         self._writing = _lock(path / _WRITING, fcntl.LOCK_EX) if writing else None
         self._cut_off: int | None = None
         if writing:
@@ -49,7 +50,7 @@ class Entry:
 
     def finish(self) -> None:
         if self._writing is not None:
-            os.close(self._writing)
+            descriptors.close(self._writing)
         self._writing = None
 
     def remove(self) -> None:
@@ -69,7 +70,7 @@ class Entry:
     def _let_go_of_mark(self) -> None:
         held, self._cut_off = self._cut_off, None
         if held is not None:
-            os.close(held)
+            descriptors.close(held)
 
     def was_cut_off(self) -> bool:
         return _was_cut_off(self.path)
@@ -180,7 +181,7 @@ def _remove_if_idle(path: Path) -> bool:
 
 
 def _lock(path: Path, mode: int, create: int = os.O_CREAT) -> int:
-    descriptor = os.open(path, os.O_RDWR | create, 0o600)
+    descriptor = descriptors.open_aside(path, os.O_RDWR | create)
     try:
         fcntl.flock(descriptor, mode)
     except OSError:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from gpudebug.errors import StorageError
-from gpudebug.store import recorder_files
+from gpudebug.store import descriptors, recorder_files
 from gpudebug.store.cache import Entry
 from gpudebug.store.events import COLUMNS, Action, Events
 from gpudebug.store.recorder_files import EVENT, FOLD_HEADER, FOLD_MARKER, LEVEL, ORIGIN, TOTALS
@@ -29,8 +29,8 @@ class EventFile:
         self._entry, self._path = entry, entry.path / name
         self._descriptor = None
         if entry.is_running():  # a fold may put another file in its place
-            self._descriptor = os.open(self._path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._descriptor).atexit = False
+            self._descriptor = descriptors.open_aside(self._path, os.O_RDONLY)
+            weakref.finalize(self, descriptors.close, self._descriptor).atexit = False
         with self._opened() as descriptor:
             head = os.pread(descriptor, FOLD_HEADER.itemsize, 0).ljust(FOLD_HEADER.itemsize, b"\0")
             self.is_folded = np.frombuffer(head, FOLD_HEADER)[0]["marker"] == FOLD_MARKER

@@ -10,6 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from gpudebug.store import descriptors
 from gpudebug.store.schema import Schema
 
 SUFFIX = ".jsonl"
@@ -51,7 +52,7 @@ class Journal:
                 if schema.name not in self._files:
                     flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
                     path = self._folder / f"{schema.name}{SUFFIX}"
-                    self._files[schema.name] = os.open(path, flags, 0o600)
+                    self._files[schema.name] = descriptors.open_aside(path, flags)
                 while line:
                     line = line[os.write(self._files[schema.name], line) :]
             except OSError as error:
@@ -69,7 +70,7 @@ class Journal:
         """Closes without taking the lock, which in a forked child may never be released."""
         self._closed = True
         while self._files:
-            os.close(self._files.popitem()[1])
+            descriptors.close(self._files.popitem()[1])
 
 
 def read_rows(path: Path, size: int) -> list[dict[str, Any]]:

@@ -109,3 +109,61 @@ def test_exit_while_recording_with_a_thread_still_allocating():
     assert (finished.returncode, finished.stderr) == (0, "")
     with pytest.raises(FileNotFoundError, match="no unfinished recording"):
         gpudebug.recover()
+
+
+def test_a_script_that_joins_every_thread_does_not_meet_ours():
+    code = """
+        import logging, threading, gpudebug
+        from gpudebug.capture import session
+        from gpudebug.capture.probes.disk import DiskProbe
+        session.POLL_INTERVAL_S = 0.001
+        polled = threading.Semaphore(0)
+        def poll(self):
+            print(threading.active_count(), end=" ")
+            if self.session.meta.setdefault("polls", 0):
+                self.session._stopping.set()
+                polled.release()
+            else:
+                self.session.meta["polls"] = logging.makeLogRecord({}).thread
+        DiskProbe.poll = poll
+        with gpudebug.record():
+            polled.acquire()
+            print([thread.name for thread in threading.enumerate()])
+    """
+    assert run_python(code, timeout=60) == "1 1 ['MainThread']"
+
+
+def test_a_signal_that_the_script_has_blocked_stays_pending():
+    code = """
+        import os
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its threads would take the signal
+        import signal, gpudebug
+        with gpudebug.record():
+            print(signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM}))
+            os.kill(os.getpid(), signal.SIGTERM)
+            os.system("sleep 0.05")
+            print(signal.SIGTERM in signal.sigpending())
+    """
+    assert run_python(code).splitlines() == ["set()", "True"]
+
+
+@pytest.mark.parametrize(("closed_below", "is_whole"), [(256, True), (4096, False)])
+def test_nothing_is_written_to_files_that_follow_closed_descriptors(
+    tmp_path, closed_below, is_whole
+):
+    code = f"""
+        import os, gpudebug, numpy as np
+        def work(values):
+            for _ in range(1500):
+                np.empty(10)
+            return values + 1
+        with gpudebug.record(keep_line=6, log_file="log.csv", auto_flush=True) as rec:
+            work(np.ones(100))
+            os.closerange(3, {closed_below})
+            files = [open(f"{{n}}.txt", "w+") for n in range(20)]
+            work(np.frombuffer(os.urandom(8000), "u1"))
+            gpudebug.set_vital("a", "b", 1)
+        print({{os.fstat(file.fileno()).st_size for file in files}})
+        print(rec.by_line()["allocations"].max() == 3000, "stops early" not in str(rec.report()))
+    """
+    assert run_python(code, cwd=tmp_path).splitlines() == ["{0}", f"{is_whole} {is_whole}"]

@@ -9,6 +9,7 @@ from typing import Any
 
 from gpudebug.capture.calls import _taps
 from gpudebug.capture.disk_bound import DiskBound
+from gpudebug.store import descriptors
 from gpudebug.store.calls import Build, Call, Load, Origin, Overwrite, Saved, Step, Value
 from gpudebug.store.calls.encoding import (
     Amendment,
@@ -36,7 +37,7 @@ class Writer:
         self.bytes_left = max_saved_bytes
         self.closed = False
         self.summary = CallSummary()
-        self._file = data_path.open("xb", buffering=0)
+        self._file = descriptors.open_aside(data_path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
         self._length = 0
         self._constants: dict[bytes, int] = {}
         self._ahead_of: int | None = None
@@ -106,7 +107,7 @@ class Writer:
         for chunk in () if self.closed else chunks:
             rest = memoryview(chunk)
             while rest:
-                written = os.pwrite(self._file.fileno(), rest, offset)
+                written = os.pwrite(self._file, rest, offset)
                 rest, offset = rest[written:], offset + written
         return saved
 
@@ -117,5 +118,5 @@ class Writer:
     def close(self) -> None:
         if not self.closed:
             self.summary.calls = _taps.call_count()
+            descriptors.close(self._file)
         self.closed = True
-        self._file.close()

@@ -3,6 +3,8 @@
 import io
 import os
 import threading
+from functools import partial
+from io import FileIO
 from pathlib import Path
 from typing import IO, Any
 
@@ -11,6 +13,7 @@ from gpudebug.capture.probe import Probe
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.errors import UsageError
 from gpudebug.formats.rmm import names, writer
+from gpudebug.store.descriptors import open_aside, set_aside
 from gpudebug.store.tables.folded import FOLDS
 from gpudebug.store.trace import Trace
 
@@ -65,7 +68,7 @@ class _Files:
         with self._lock:
             if path not in self._files:
                 # Unbuffered, so that a forked child has nothing to write again when it exits.
-                self._files[path] = path.open("wb", buffering=0)
+                self._files[path] = FileIO(path, "w", opener=partial(open_aside, mode=0o666))
                 self.write(device, writer.header())
             return self._files[path]
 
@@ -141,7 +144,7 @@ class RmmLogProbe(Probe):
             target.add_device(pool["device"])
             if self._is_direct(target):
                 # Our own copy, in case the traced code closes its stream and the number is reused.
-                self._descriptors.append(os.dup(target.descriptor(pool["device"])))
+                self._descriptors.append(set_aside(os.dup(target.descriptor(pool["device"]))))
                 self.session.recorder.add_sink(
                     self._descriptors[-1], pool_id, writer.row_ending(pool)
                 )
