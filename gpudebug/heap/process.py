@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+STATUS = "/proc/self/status"
 _SIZE = re.compile(rb"^(\w+):\s+(\d+) kB$", re.MULTILINE)
 _WRITABLE = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) rw", re.MULTILINE)
 # A mapping of no file, or of one that exists only in memory, and how much of it is resident.
@@ -52,7 +53,7 @@ def figures() -> Figures:
 
 
 def resident_bytes() -> int:
-    sizes = _status()
+    sizes = sizes_in(STATUS)
     return sum(sizes.get(name, 0) for name in (b"RssAnon", b"RssShmem", b"VmSwap"))
 
 
@@ -65,7 +66,7 @@ class HighWater(NamedTuple):
 
 
 def high_water() -> HighWater:
-    sizes, faults = _status(), resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    sizes, faults = sizes_in(STATUS), resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     touched = faults * os.sysconf("SC_PAGESIZE")
     return HighWater(sizes.get(b"VmHWM", 0), sizes.get(b"VmRSS", 0), touched)
 
@@ -88,6 +89,7 @@ def resident_since(earlier: bytes) -> int:
     return total
 
 
-def _status() -> dict[bytes, int]:
-    text = Path("/proc/self/status").read_bytes()
+def sizes_in(path: str) -> dict[bytes, int]:
+    """The bytes by name in a file such as /proc/meminfo."""
+    text = Path(path).read_bytes()
     return {name: int(kib) << 10 for name, kib in _SIZE.findall(text)}

@@ -1,14 +1,18 @@
-"""Samples the GPUs, the pools, the process and the host, with no CUDA call."""
+"""Samples the GPUs, the pools, the process and the host, with no CUDA call.
 
+It does not use psutil, which calls the builtin `open`: a test that has mocked that would get our
+calls from the background.
+"""
+
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-
-import psutil
+from pathlib import Path
 
 from gpudebug import libraries
 from gpudebug.capture.vitals import registry as vitals
-from gpudebug.heap import nvml
+from gpudebug.heap import nvml, process
 from gpudebug.log import get_logger
 
 INTERVAL_S = 0.5
@@ -23,7 +27,6 @@ class Sampler:
     """Publishes its readings to the registry's listeners. Its owner supplies the thread."""
 
     def __init__(self) -> None:
-        self._process = psutil.Process()
         self._cpu_before = _cpu_clocks()
         self._due = 0.0
         self._cost_s = 0.0
@@ -46,10 +49,11 @@ class Sampler:
         self._due = began + min(max(INTERVAL_S, affordable_s), MAX_INTERVAL_S)
 
     def _memory(self) -> Iterator[Reading]:
-        yield "process", "rss_bytes", self._process.memory_info().rss
-        memory = psutil.virtual_memory()
-        yield "host", "memory_used_bytes", memory.total - memory.available
-        yield "host", "memory_total_bytes", memory.total
+        yield "process", "rss_bytes", process.sizes_in(process.STATUS).get(b"VmRSS")
+        host = process.sizes_in("/proc/meminfo")
+        total, available = host.get(b"MemTotal"), host.get(b"MemAvailable")
+        yield "host", "memory_used_bytes", total and available and total - available
+        yield "host", "memory_total_bytes", total
 
     def _cpu(self) -> Iterator[Reading]:
         now = _cpu_clocks()
@@ -67,15 +71,17 @@ def _publish(gauge: Callable[[], Iterator[Reading]]) -> None:
             if value is not None:
                 text, kind = vitals.describe(value, attr)
                 vitals.publish(vitals.Vital(name, attr, text, kind, sampled=True))
-    except (psutil.Error, OSError, RuntimeError) as error:  # no /proc; an allocator with no counts
+    except (OSError, RuntimeError) as error:  # no /proc; an allocator with no counts
         get_logger("VITALS").debug("A reading is not available: %s", error)
 
 
 def _cpu_clocks() -> tuple[float, float, float, float]:
     """Seconds: wall time, this process's CPU time, and the host's idle and total CPU time."""
     try:
-        times = psutil.cpu_times()
-        idle, total = times.idle + times.iowait, sum(times) - times.guest - times.guest_nice
+        # user, nice, system, idle, iowait, irq, softirq, steal
+        ticks = Path("/proc/stat").read_bytes().partition(b"\n")[0].split()[1:9]
+        times = [int(count) / os.sysconf("SC_CLK_TCK") for count in ticks]
+        idle, total = sum(times[3:5]), sum(times)
     except OSError:
         idle = total = 0.0
     return time.monotonic(), time.process_time(), idle, total

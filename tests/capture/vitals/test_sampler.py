@@ -2,6 +2,7 @@ import gc
 import mmap
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -78,6 +79,14 @@ def test_with_no_gpu_the_process_and_the_host_are_sampled_and_the_report_says_no
     assert host["memory_used_bytes"] < host["memory_total_bytes"] == psutil.virtual_memory().total
     assert 0 <= host["utilization_percent"] <= 100
     assert headlines(rec._trace) == []
+
+
+def test_a_mock_of_open_gets_none_of_our_calls():
+    with gpudebug.record() as rec, mock.patch("builtins.open", mock.mock_open()) as opened:
+        session.active[-1]._poll()
+        session.active[-1].probe(VitalsProbe).flush()
+    opened.assert_not_called()
+    assert last_samples(rec, "host")["memory_total_bytes"] == psutil.virtual_memory().total
 
 
 def test_a_running_recording_is_sampled_in_the_background_and_only_changes_are_written():
