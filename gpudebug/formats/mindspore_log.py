@@ -1,10 +1,15 @@
 """Reads MindSpore's logs, and gpudebug's own, which share their layout."""
 
 import functools
+import io
 import re
+from collections.abc import Iterator
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import pyarrow as pa
 
 from gpudebug.errors import FormatError
 from gpudebug.formats import large_file, vitals_text
@@ -14,6 +19,8 @@ from gpudebug.store.trace import Trace
 
 DESCRIPTION = "MindSpore logs"
 MAX_BYTES = 2 << 30
+_RECORDS_PER_BATCH = 10_000  # as Python objects, records take many times their size
+_CUT = "Cut out the part that you need, with grep or tail."
 
 # Not anchored: launchers and log collectors put a rank or a time in front.
 _HEADER = re.compile(
@@ -30,33 +37,48 @@ def claims(path: Path, head: bytes) -> bool:
 
 
 def read(path: Path) -> Trace:
-    large_file.check_size(path, MAX_BYTES, "Cut out the part that you need, with grep or tail.")
-    records: list[dict[str, Any]] = []
-    messages: list[list[str]] = []
-    vitals = []
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        for number, raw in enumerate(file, 1):
-            line = vitals_text.plain(raw.rstrip("\n"))
-            if header := _HEADER.search(line):
-                record, text = _record(header, f"{path} line {number}")
-                records.append(record)
-                messages.append([text])
-            elif vitals_text.MARK in line and (vital := vitals_text.parse_line(line)):
-                vitals.append(vital)
-            elif messages:
-                messages[-1].append(line)
-    if not records:
+    large_file.check_size(path, MAX_BYTES, _CUT)
+    vitals: list[dict[str, Any]] = []
+    records, batches = _records(path, vitals), []
+    while batch := list(islice(records, _RECORDS_PER_BATCH)):
+        batches.append(LOGS.build(batch))
+    if not batches:
         raise FormatError(f"{path} has no line that starts a MindSpore log record.")
-    started_ns = min(record["time_ns"] for record in records)
-    for record, lines in zip(records, messages, strict=True):
-        record.update(time_ns=record["time_ns"] - started_ns, message="\n".join(lines).rstrip())
-    duration_ns = max(record["time_ns"] for record in records)
+    logs = pa.concat_tables(batches)
+    times = logs["time_ns"].to_numpy()
+    started_ns, duration_ns = int(times.min()), int(times.max() - times.min())
+    position = logs.column_names.index("time_ns")
     meta = {"origin": "mindspore log", "title": path.name, "status": "ok"}
     tables = {
-        LOGS.name: LOGS.build(records),
+        LOGS.name: logs.set_column(position, "time_ns", pa.array(times - started_ns)),
         VITALS.name: VITALS.build([vital | {"time_ns": duration_ns} for vital in vitals]),
     }
     return Trace(meta | {"started_ns": started_ns, "duration_ns": duration_ns}, tables=tables)
+
+
+def _records(path: Path, vitals: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Rows with Unix time. The lines among them that are vitals go to `vitals`."""
+    record, message = None, io.StringIO()
+    longest = vitals_text.MAX_LINE_CHARACTERS
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for number, raw in enumerate(iter(functools.partial(file.readline, longest + 1), ""), 1):
+            if len(raw) > longest:
+                raise FormatError(
+                    f"{path} line {number} is longer than the limit of {longest:,} characters. {_CUT}"
+                )
+            line = vitals_text.plain(raw.rstrip("\n"))
+            if header := _HEADER.search(line):
+                if record:
+                    yield record | {"message": message.getvalue().rstrip()}
+                record, text = _record(header, f"{path} line {number}")
+                message = io.StringIO()
+                message.write(text)
+            elif vitals_text.MARK in line and (vital := vitals_text.parse_line(line)):
+                vitals.append(vital)
+            elif record:
+                message.write("\n" + line)
+    if record:
+        yield record | {"message": message.getvalue().rstrip()}
 
 
 def _record(header: re.Match[str], place: str) -> tuple[dict[str, Any], str]:

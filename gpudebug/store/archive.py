@@ -1,5 +1,6 @@
 """The saved recording: one zip file of JSON, Parquet and raw blobs (docs/recording-format.md)."""
 
+import errno
 import functools
 import json
 import mmap
@@ -130,6 +131,10 @@ def _damage_reported(name: object) -> Iterator[None]:
         *(zipfile.BadZipFile, zlib.error, struct.error, pa.ArrowException),
         *(EOFError, KeyError, OSError, OverflowError, RuntimeError, TypeError, ValueError),
     ) as error:
+        if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+            raise FormatError(
+                f"{name} cannot be mapped into this process. Raise its limit on memory (ulimit -v)."
+            ) from None
         raise FormatError(
             f"{name} is damaged or cut short ({error}). Copy or save it again."
         ) from error

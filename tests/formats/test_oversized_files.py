@@ -106,14 +106,23 @@ def test_a_compressed_array_past_the_limit_is_listed_and_not_unpacked(tmp_path, 
 
 def test_a_file_within_its_limit_that_does_not_fit_in_memory(tmp_path):
     (tmp_path / "small.log").write_bytes(LOG)
-    huge(tmp_path / "large.log", LOG, size=1 << 30)
+    huge(tmp_path / "large.pickle", pickle.dumps({"segments": []}), size=1 << 30)
+    huge(tmp_path / "large.gpudebug", size=1 << 30)
     code = """
         import gpudebug, psutil, resource
         gpudebug.load("small.log")
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 10**8, -1))
-        try:
-            gpudebug.load("large.log")
-        except gpudebug.errors.FormatError as error:
-            print(error)
+        for name in ("large.pickle", "large.gpudebug"):
+            try:
+                gpudebug.load(name)
+            except gpudebug.errors.FormatError as error:
+                print(error)
     """
-    assert "does not fit in this process's memory" in run_python(code, cwd=tmp_path)
+    snapshot, recording = run_python(code, cwd=tmp_path).splitlines()
+    assert "does not fit in this process's memory" in snapshot
+    assert "ulimit -v" in recording
+
+
+def test_a_line_without_end_in_a_log_is_refused_at_its_limit(tmp_path):
+    path = huge(tmp_path / "mindspore.log", LOG, size=1 << 30)
+    assert_refused(path, "line 2 is longer than the limit")

@@ -113,7 +113,8 @@ def from_header(line: str) -> Layout | None:
                 if columns.count(name) > 1:
                     raise values.AmbiguousValueError(f"two columns are named {name!r}. Remove one")
             return Layout(tuple(columns), separator)
-        if len(missing := [name for name in RMM_COLUMNS if name not in columns]) == 1:
+        expected = _NEEDED if "eventtype" in names and "device" in columns else RMM_COLUMNS
+        if len(missing := [name for name in expected if name not in columns]) == 1:
             raise values.AmbiguousValueError(f"the RMM log has no {missing[0].title()} column")
     return None
 
@@ -156,7 +157,8 @@ def _lane(named: dict[str, str]) -> Lane:
         memory = ""  # someone else's column of the same name
     elif "memory" in named and memory not in MEMORY_KINDS:
         raise ValueError(f"{memory[:40]!r} is not a kind of memory")
-    device = f"cuda:{device}" if device.isdigit() else device
+    if (number := device.removesuffix(".0")).isdigit():  # pandas may have saved it as a float
+        device = f"cuda:{number}"
     worker = named.get("worker", "").removeprefix("'")
     return Lane(
         thread % 2**63, stream, named.get("location", ""), device, allocator, memory, worker

@@ -136,6 +136,17 @@ Free,0,0x100,0,0,0,0,1,1.5,1.6,0.1,/app/c.py:1
 """  # noqa: E501
 
 
+def test_a_legacy_log_without_its_addresses_is_not_read_by_position(load):
+    with pytest.raises(FormatError, match="line 1: the RMM log has no Pointer column"):
+        load(re.sub(r"Address,|0x\w+,", "", LEGACY))
+
+
+def test_a_device_number_that_was_saved_as_a_float(load):
+    saved = re.sub(r"(?m)^(\w+,\d)\b", r"\1.0", LEGACY)
+    assert saved != LEGACY
+    assert load(saved).events["device"].tolist() == load(LEGACY).events["device"].tolist()
+
+
 @pytest.mark.parametrize("with_location", [True, False])
 def test_the_legacy_csv_log(load, with_location):
     recording = load(LEGACY if with_location else re.sub(r",[^,]*\n", "\n", LEGACY))
