@@ -20,7 +20,7 @@ class Poller:
     def __init__(self, poll: Callable[[], None], interval_s: float) -> None:
         self.stopping = threading.Event()
         self._poll, self._interval_s = poll, interval_s
-        self._ended = threading.Event()
+        self._began, self._ended = threading.Event(), threading.Event()
         self._ident: int | None = None
 
     def start(self) -> None:
@@ -29,12 +29,15 @@ class Poller:
             self._ident = _thread.start_new_thread(self._run, ())
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        # Until it runs it has this thread's id, and would take an asynchronous exception for it.
+        self._began.wait()
 
     def join(self) -> None:
         if self._ident not in (None, _thread.get_ident()):
             self._ended.wait()
 
     def _run(self) -> None:
+        self._began.set()
         try:
             while not self.stopping.wait(self._interval_s):
                 self._poll()

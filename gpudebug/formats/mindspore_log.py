@@ -64,7 +64,8 @@ def _records(path: Path, vitals: list[dict[str, Any]]) -> Iterator[dict[str, Any
         for number, raw in enumerate(iter(functools.partial(file.readline, longest + 1), ""), 1):
             if len(raw) > longest:
                 raise FormatError(
-                    f"{path} line {number} is longer than the limit of {longest:,} characters. {_CUT}"
+                    f"{path} line {number} is longer than the limit of {longest:,} characters. "
+                    + _CUT
                 )
             line = vitals_text.plain(raw.rstrip("\n"))
             if header := _HEADER.search(line):
