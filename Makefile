@@ -20,6 +20,7 @@ lab: $(VENV)/installed  ## open the tour in JupyterLab
 	$(BIN)/jupyter lab notebooks/tour.ipynb
 
 test: $(VENV)/dev  ## everything that needs no GPU
+	$(BIN)/python -m compileall -q gpudebug tests/support  # hundreds of processes import them
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-gpu: $(VENV)/dev  ## the CuPy, RMM and PyTorch tests on a real device
