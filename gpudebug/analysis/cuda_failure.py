@@ -76,7 +76,7 @@ def _where_raised(trace: Trace, after_fault: bool) -> Finding | None:
     for call, text in _failed_calls(trace) if after_fault else ():
         if sticky_in(text):
             return _raised(_first_line(text), call.site.filename, call.site.lineno, call.id)
-    error = trace.meta.get("error") or {}
+    error = trace.meta.get("cuda_error") or trace.meta.get("error") or {}
     if not is_cuda_error(error):
         return None
     message = _first_line(error.get("message", ""))

@@ -15,7 +15,7 @@ _RULES: _Rule = {
     "cut_off": bool,
     "spare_disk_bytes": _INT64,
     "timed": bool,
-    **dict.fromkeys(["error", "memory_error"], _ERROR),
+    **dict.fromkeys(["error", "memory_error", "cuda_error"], _ERROR),
     "versions": {...: str},
     "calls": {
         "calls": _INT64,

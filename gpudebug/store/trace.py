@@ -30,7 +30,7 @@ class Trace:
     - `cut_off`: true if its kernel was restarted or shut down under it
     - `host`, `folder`, `notebook`, `kernel`: where it ran
     - `error`: `type`, `message`, `filename` and `lineno` of the exception that ended it
-    - `memory_error`: the same, of an out-of-memory error that is that exception or led to it
+    - `memory_error`, `cuda_error`: the same, of such an error that is that exception or led to it
     - `started_ns`: the Unix time of `time_ns` 0; `duration_ns`
     - `timed`: false where the source has no clock, and `time_ns` merely repeats `seq`
     - `dropped_events`, `pid`, `versions`

@@ -11,6 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from gpudebug import libraries
+from gpudebug.analysis.cuda_failure import is_cuda_error
 from gpudebug.analysis.diagnosis.errors import is_out_of_memory
 from gpudebug.analysis.diagnosis.growth import MIN_BYTES, growing_lines
 from gpudebug.analysis.diagnosis.holders import grouped, records
@@ -62,6 +63,9 @@ class DiagnosisProbe(Probe):
         if described := error and self._memory_error(error):
             self.session.meta["memory_error"] = described
             self._out_of_memory = True
+        causes = map(self.session.sources.describe_error, reversed(_causes(error)) if error else ())
+        if described := next(filter(is_cuda_error, causes), None):
+            self.session.meta["cuda_error"] = described
         if self.session.options.allocations:
             # Now, before the search adds its own memory to them.
             reserve = self.session.reserve.nbytes
