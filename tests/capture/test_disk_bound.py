@@ -14,7 +14,7 @@ import gpudebug
 from gpudebug.capture import disk_bound
 from gpudebug.errors import UsageError
 from gpudebug.store.tables.tensors import TENSORS
-from tests.support.findings import kinds
+from tests.support.findings import kinds, only
 
 MIB = 1 << 20
 BOUND = 2 * MIB
@@ -184,3 +184,11 @@ def test_the_first_nan_has_its_row_in_a_table_that_took_no_more(monkeypatch):
         calls(0)
         new_nans(0)
     assert set(rec.tensors["op"]) == {"sqrt"} and rec.first_nonfinite().op == "sqrt"
+
+
+def test_a_log_that_stopped_claims_nothing_about_the_rest():
+    with gpudebug.record(max_disk_bytes=MIB) as rec:
+        kept = [np.ones(160) for _ in range(60_000)]
+    assert rec.summary()["peak_bytes"].item() < len(kept) * 1280
+    assert "exact up to where the recording stops" in only(rec, "folded").message
+    assert "lost_data" in kinds(rec) and "not traced grew" not in rec.report()

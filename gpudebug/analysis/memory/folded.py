@@ -95,8 +95,10 @@ def findings(trace: Trace) -> list[Finding]:
     stretch_ns, large_bytes = (
         int(folds[name].to_numpy().max(initial=0)) for name in ("stretch_ns", "large_bytes")
     )
+    extent = " up to where the recording stops" if trace.meta.get("dropped_events") else ""
     details = [
-        "Counts and totals by line, each memory space's peak and what is still live are exact.",
+        "Counts and totals by line, each memory space's peak and what is still live "
+        f"are exact{extent}.",
         f"That part of the timeline shows the highest point of every {format_duration(stretch_ns)}"
         f", and has every block of {format_bytes(large_bytes)} or more.",
     ]

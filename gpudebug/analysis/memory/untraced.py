@@ -41,7 +41,8 @@ class Untraced:
 
 def untraced(trace: Trace) -> list[Untraced]:
     """For each device that has figures. Other tools' files and older recordings have none."""
-    if PROCESS_GROWTH.name not in trace.tables:
+    # What dropped events allocated could not be told from what is not traced.
+    if PROCESS_GROWTH.name not in trace.tables or trace.meta.get("dropped_events"):
         return []
     rows = trace.table(PROCESS_GROWTH).drop_duplicates(["worker", "device"], keep="last")
     return [_untraced(trace, row) for row in rows.itertuples()]
