@@ -23,6 +23,7 @@ from gpudebug.capture.probes.order import probe_types
 from gpudebug.capture.reserve import Reserve
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.errors import UsageError
+from gpudebug.heap import arrow_arena
 from gpudebug.store import folder
 
 POLL_INTERVAL_S = 0.25
@@ -96,6 +97,8 @@ class Session(SessionWriter):
             self.meta["duration_ns"] = self.now_ns()
             self._stopping.set()
             self.reserve.give_back()
+            with self.guard("Preparing the tables"):
+                arrow_arena.start_small()
             with self.guard("Describing the error"):
                 self.meta.update(self._outcome(error))
             with self._lock:

@@ -426,19 +426,26 @@ def test_under_a_limit_on_the_process(tmp_path):
 
 
 AFTER_A_TRACED_CELL = """
-import resource, psutil, numpy as np, IPython
+import resource, sys, psutil, numpy as np, IPython
 shell = IPython.InteractiveShell.instance()
 shell.run_line_magic("load_ext", "gpudebug")
 limit = psutil.Process().memory_info().vms + (2000 << 20)
 resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-shell.run_cell("%%trace_alloc\\nimport numpy; numpy.ones(9);").raise_error()
+shell.run_cell(sys.argv[1]).raise_error()
 np.empty(1200 << 20, "u1")
 """
 
 
-def test_a_traced_cell_leaves_most_of_a_limit_to_later_cells(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "%%trace_alloc\nimport numpy; numpy.ones(9);",
+        "import gpudebug, numpy\nwith gpudebug.record() as rec:\n  numpy.ones(9)\nrec.report();",
+    ],
+)
+def test_a_traced_cell_leaves_most_of_a_limit_to_later_cells(cell, tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    subprocess.run([sys.executable, "-c", AFTER_A_TRACED_CELL], check=True)
+    subprocess.run([sys.executable, "-c", AFTER_A_TRACED_CELL, cell], check=True)
 
 
 def test_a_search_that_runs_out_of_memory_still_leaves_a_verdict(monkeypatch):
