@@ -47,8 +47,12 @@ ASAN_OPTIONS = [
     "handle_segv=0",  # tests crash on purpose, and expect the signal
     "malloc_context_size=4",
 ]
-# The one message that reports no error: the refusal that `allocator_may_return_null` allows.
-REFUSED_ALLOCATION = re.compile(r"==\d+==WARNING: AddressSanitizer failed to allocate .*\n")
+# The two messages that report no error: the refusal that `allocator_may_return_null` allows, and
+# the warning about the stacks that tests/support/running_kernels/threads.cpp jumps between.
+HARMLESS = re.compile(
+    r"==\d+==WARNING: AddressSanitizer failed to allocate .*\n"
+    r"|==\d+==WARNING: ASan is ignoring requested __asan_handle_no_return.*\nFalse .*\nFor .*\n"
+)
 
 
 def build_copy(copy):
@@ -83,7 +87,7 @@ def main(arguments):
         variables = run_variables(copy, reports)
         status = subprocess.call([*command, *(arguments or TESTS)], cwd=copy, env=variables)
         texts = [path.read_text(errors="replace") for path in sorted(reports.iterdir())]
-    found = [text for text in texts if REFUSED_ALLOCATION.sub("", text)]
+    found = [text for text in texts if HARMLESS.sub("", text)]
     print(*found, f"Sanitizer reports: {len(found)}", sep="\n")
     return 1 if found or status else 0
 
