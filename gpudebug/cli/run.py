@@ -116,6 +116,8 @@ def _become_main(script: Path, argv: list[str]) -> types.ModuleType:
     vars(main).update(
         __file__=str(script), __loader__=loader, __builtins__=builtins, __cached__=None
     )
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
     sys.argv = argv
     sys.path[: 0 if sys.flags.safe_path else 1] = [str(script.resolve().parent)]
     importlib.invalidate_caches()
