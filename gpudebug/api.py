@@ -2,11 +2,12 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from gpudebug.capture import history, interrupts, session, survivors
@@ -65,7 +66,7 @@ class record:
     stop_on_nan
         Raise `NonFiniteError` at the call that produces the first NaN or inf.
     keep
-        Keep the values of the tensors of calls with these names, for `rec.tensor`.
+        Keep the values of the tensors of calls with these names, such as "exp", for `rec.tensor`.
     keep_line
         Keep those of the calls on these lines.
     keep_every
@@ -90,14 +91,18 @@ class record:
         max_saved_bytes: int | str = "2GiB",
         tensors: bool = False,
         stop_on_nan: bool = False,
-        keep: str | Sequence[str] = (),
-        keep_line: int | Sequence[int] = (),
+        keep: str | Iterable[str] = (),
+        keep_line: int | Iterable[int] = (),
         keep_every: int = 0,
         keep_all: bool = False,
         tensor_budget: int | str = "1GiB",
     ) -> None:
+        keep = _listed(keep, str, "keep= takes names of calls, such as 'exp'")
+        keep_line = _listed(keep_line, int, "keep_line= takes line numbers")
         # Every keyword but `save` is a field of Options, with the same name and default.
-        self._options = Options(**{name: v for name, v in locals().items() if name in NAMES})
+        self._options = Options(
+            **{name: _plain(v) for name, v in locals().items() if name in NAMES}
+        )
         self._save = None if save is None else Path(save).expanduser().absolute()
         self._running: list[Session] = []
 
@@ -123,6 +128,20 @@ class record:
     ) -> None:
         started, path = self._running.pop(), self._save
         started.stop_and_save(error, lambda: path and Recording(started).save(path))
+
+
+def _plain(value: Any) -> Any:
+    """A value that was taken from one of our tables is a NumPy scalar."""
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _listed(given: object, kind: type, rule: str) -> list[Any]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        given = [] if given is None else [given]
+    values = [_plain(value) for value in given]
+    if wrong := [value for value in values if not isinstance(value, kind)]:
+        raise UsageError(f"{rule}, not {wrong[0]!r}.")
+    return values
 
 
 def check_destination(path: Path, *inputs: Path) -> None:

@@ -338,6 +338,7 @@ class Recording:
         -------
         op, call_id, time_ns, module, rank
             The call, its PyTorch module or its full name in a dump, and a dump's rank.
+            A PyTorch call has a negative `call_id`, and no row in `calls`.
         io, slot
             "input" or "output", and which of them, from 0.
         step

@@ -5,6 +5,7 @@ import re
 from dataclasses import fields
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import gpudebug
@@ -90,3 +91,29 @@ def test_a_mistyped_keyword_is_named_with_the_right_ones(rec):
         with pytest.raises(UsageError, match=f"'{typed}'.*mean '{meant}'.*, {meant}") as raised:
             function(**{typed: True})
         assert isinstance(raised.value, TypeError)
+
+
+def test_record_takes_values_from_the_tables():
+    def spoil():
+        with np.errstate(invalid="ignore"):
+            np.log(-np.ones(2))
+        np.exp(np.ones(2))
+
+    with gpudebug.record(tensors=True) as first:
+        spoil()
+    exp = first.calls.query("op == 'numpy.exp'")
+    for options in [
+        {"keep_line": exp["lineno"].iloc[0]},
+        {"keep_line": exp["lineno"]},
+        {"keep": exp["op"], "max_calls": np.int64(99)},
+    ]:
+        with gpudebug.record(**options) as again:
+            spoil()
+        assert again.findings.query("severity != 'note'")["kind"].tolist() == ["nan"]
+        assert again.tensors.query("op == 'exp'")["kept"].tolist() == [True, True]
+
+
+@pytest.mark.parametrize("options", [{"keep": np.exp}, {"keep": [3]}, {"keep_line": "3"}])
+def test_a_keep_option_of_the_wrong_type_is_refused(options):
+    with pytest.raises(UsageError, match=f"{next(iter(options))}= takes"):
+        gpudebug.record(**options)
