@@ -123,6 +123,19 @@ def test_a_cuda_error_names_the_call_that_raised_it(cp):
     assert error.op == "use" and rec.calls["op"][error.call_id] == error.op, rec.calls
 
 
+@pytest.mark.parametrize("named_as_cause", [False, True])
+def test_a_cuda_error_is_found_beneath_the_one_that_wraps_it(cp, named_as_cause):
+    with pytest.raises(ValueError), gpudebug.record() as rec:
+        try:
+            cp.cuda.Device(99).use()
+        except RuntimeError as error:
+            if named_as_cause:
+                raise ValueError("no such GPU") from error
+            raise ValueError("no such GPU")  # noqa: B904
+    assert alarms(rec) == [("error", "cuda_error"), ("error", "exception")]
+    assert "cudaErrorInvalidDevice" in only(rec, "cuda_error").message
+
+
 @pytest.mark.parametrize("caught", [False, True])
 def test_an_exception_names_the_call_that_raised_it_and_no_other(caught):
     def invert():

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import os
+import re
 import signal
 import sys
 import threading
@@ -254,5 +255,6 @@ def test_the_command_saves_and_reports_through_further_interrupts(tmp_path):
     done = run_cli("run", "job.py", cwd=tmp_path)
     assert done.returncode == 130
     assert "Saved to" in done.stderr
-    assert "Traceback" not in done.stderr
+    # Python too prints the interrupt of the script's own hook. No frame of ours may be in it.
+    assert set(re.findall(r'File "(.*)"', done.stderr)) == {str(tmp_path / "job.py")}
     assert len(gpudebug.load(tmp_path / "job.gpudebug").events)

@@ -76,14 +76,6 @@ def test_another_error_after_the_fault_is_reported_too(run):
     assert alarms(rec) == [("error", "cuda_error"), ("error", "exception")]
 
 
-@pytest.mark.parametrize("cause", ["", " from error"])
-def test_a_cuda_error_is_found_beneath_the_one_that_wraps_it(run, cause):
-    wrapped = f"try:\n    x.get()\nexcept RuntimeError as error:\n    raise ValueError(1){cause}"
-    rec = Recording(run(FAULT + wrapped, api=False).trace)
-    assert alarms(rec) == [("error", "cuda_error"), ("error", "exception")]
-    assert only(rec, "cuda_error", "cudaErrorIllegalAddress").lineno == 5
-
-
 @pytest.mark.parametrize("ending", ["scale((1,), (32,), near)", "y = x"])
 def test_a_sound_kernel_is_not_blamed_for_earlier_work(run, ending):
     source = f"scale((1,), (32,), near)\nexec('scale((1,), (32,), far)')\n{ending}"
