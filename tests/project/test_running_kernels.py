@@ -26,6 +26,8 @@ CASES = {
     "stacked product": lambda xp, a: a.reshape(4, 5, 30) @ a.reshape(4, 30, 5),
     "broadcast product": lambda xp, a: a.reshape(4, 5, 30) @ a.reshape(30, 20),
     "Fortran's order": lambda xp, a: xp.asfortranarray(a),
+    "partition": lambda xp, a: xp.partition(a.ravel(), 5)[5:6],
+    "argpartition": lambda xp, a: xp.argpartition(a.ravel(), 5)[5:6],
     "sort": lambda xp, a: xp.sort(a),
     "argsort": lambda xp, a: xp.argsort(a, axis=0),
     "lexsort": lambda xp, a: xp.lexsort(a),
@@ -56,6 +58,14 @@ def test_a_library_built_on_kernels(cp):
 
     found = cupyx.scipy.ndimage.gaussian_filter(cp.asarray(MIXED), 1.5).get()
     np.testing.assert_allclose(found, scipy.ndimage.gaussian_filter(MIXED, 1.5))
+
+
+@pytest.mark.filterwarnings("ignore:cupyx.jit.rawkernel is experimental")
+def test_a_library_that_only_imports_cusparse(cp):
+    import cupyx.scipy.signal
+
+    found = cupyx.scipy.signal.convolve(cp.asarray(X[0]), cp.asarray(X[1, :5]), method="direct")
+    np.testing.assert_allclose(found.get(), np.convolve(X[0], X[1, :5]))
 
 
 @pytest.mark.parametrize("maker", ["RandomState", "default_rng"])

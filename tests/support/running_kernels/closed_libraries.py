@@ -26,6 +26,7 @@ def install(machine):
     from cupy_backends.cuda import libs
 
     libs.cublas, libs.curand = Cublas(machine), Curand(machine)
+    libs.cusparse = Absent("cuSPARSE")
     sorting = Thrust(machine)
     thrust.sort, thrust.argsort, thrust.lexsort = sorting.sort, sorting.argsort, sorting.lexsort
     machine.cufft = Cufft(machine)
@@ -50,6 +51,16 @@ def view(address, dtype, shape, steps=None):
     layout = {"data": (address, False), "typestr": dtype.str, "shape": tuple(shape)}
     interface = {**layout, "strides": strides, "version": 3}
     return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+
+class Absent:
+    """A library that can be imported and not used. `cupyx.scipy.signal` only imports cuSPARSE."""
+
+    def __init__(self, name):
+        self._name = name
+
+    def __getattr__(self, name):
+        raise AttributeError(f"The stand-in has no {self._name}, and so no {name}.")
 
 
 class _Library:

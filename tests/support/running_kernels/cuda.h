@@ -14,6 +14,7 @@
 #define __constant__
 #define __shared__ alignas(16) static
 #define __forceinline__ inline
+#define __noinline__
 #define __launch_bounds__(...)
 #define __align__(n) __attribute__((aligned(n)))
 
@@ -51,6 +52,7 @@ inline void __threadfence() {}
 inline void __threadfence_block() {}
 inline unsigned __ballot_sync(unsigned, int vote) { return on_host::ballot(vote); }
 inline int __any_sync(unsigned, int vote) { return on_host::ballot(vote) != 0; }
+inline int __any(int vote) { return __any_sync(~0u, vote); }
 inline int __all_sync(unsigned, int vote) { return on_host::ballot(!vote) == 0; }
 template <class T> T __shfl_sync(unsigned, T v, int from, int width = 32) {
     return on_host::shuffle(v, on_host::lane / width * width + from % width);

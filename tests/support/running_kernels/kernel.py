@@ -31,6 +31,8 @@ _BUILT_IN = {
 }
 # NVRTC has no stdint.h, so kernels define these themselves, and differently from the host's.
 _OWN_INT64 = re.compile(r"typedef\s[\w\s]+\su?int64_t\s*;")
+# `partition` and `argpartition` count on a warp's lanes finishing each step of a sort together.
+_IN_LOCKSTEP = re.compile(r"\bbitonic_sort_step<.*;")
 _ENTRY = """
 extern "C" void on_host_call(void **arguments) {{ on_host::Entry<&{name}>::call(arguments); }}
 extern "C" const size_t *on_host_sizes() {{ return on_host::Entry<&{name}>::sizes; }}
@@ -74,6 +76,7 @@ class Kernel:
         headers = "".join([_CUDA, *built_in, start[0]])
         rest = _OWN_INT64.sub("", self.source[start.end() :])
         rest = _DYNAMIC_SHARED.sub(r"\1 *\2 = on_host::DynamicShared();", rest)
+        rest = _IN_LOCKSTEP.sub(r"__syncwarp(); \g<0> __syncwarp();", rest)
         macros = [option for option in self.options if option.startswith("-D")]
         try:
             path = builds.build(
