@@ -1,5 +1,6 @@
 """How the recorded code ended, if it did not end well."""
 
+import textwrap
 from typing import Any
 
 from gpudebug.analysis.cuda_failure import is_cuda_error
@@ -10,6 +11,8 @@ from gpudebug.errors import NonFiniteError
 from gpudebug.store.calls import has_calls, read_calls
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_line
+
+MESSAGE_WIDTH = 200
 
 
 def ended_by(trace: Trace, alerts: list[Finding]) -> list[Finding]:
@@ -28,7 +31,9 @@ def ended_by(trace: Trace, alerts: list[Finding]) -> list[Finding]:
             causes |= {Kind.NAN, Kind.INF}
         reported = any(a.severity == Severity.ERROR and a.kind in causes for a in alerts)
         severity, kind = Severity.REMARK if reported else Severity.ERROR, Kind.EXCEPTION
-    return [Finding(severity, kind, headline, filename=filename, lineno=lineno)]
+    message = textwrap.shorten(str(error.get("message") or ""), MESSAGE_WIDTH, placeholder=" ...")
+    details = [message] if message and severity == Severity.ERROR else []
+    return [Finding(severity, kind, headline, details, filename=filename, lineno=lineno)]
 
 
 def call_that_raised(trace: Trace) -> int | None:

@@ -1,11 +1,14 @@
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import gpudebug
 from gpudebug.cli import main
+from tests.support.findings import only
 from tests.support.subprocesses import run_cli
 from tests.support.traces import make_trace
 
@@ -122,6 +125,33 @@ def test_a_run_that_passes_says_what_was_not_checked(tmp_path, flags, gap):
     assert ran.returncode == 0
     assert ran.stderr.startswith("gpudebug: passed --fail-on error, with a gap:")
     assert gap in ran.stderr
+
+
+def test_a_run_that_passes_names_the_code_that_exec_ran(tmp_path):
+    for name in ("by_path", "by_name", "by_hand", "imported"):
+        (tmp_path / f"{name}.py").write_text("import numpy as np\nclass Empty: ...\nnp.ones(2)")
+    (tmp_path / "classes.py").write_text("import os\nclass Empty: ...")
+    script = """\
+import collections, pathlib, runpy, imported
+exec(pathlib.Path("imported.py").read_text())
+eval("imported")
+runpy.run_path("by_path.py")
+runpy.run_path("classes.py")
+runpy.run_module("by_name")
+exec(compile(pathlib.Path("by_hand.py").read_text(), "by_hand.py", "exec"))
+collections.namedtuple("Point", "x y")
+"""
+    (tmp_path / "job.py").write_text(script)
+    ran = run_cli("run", "-q", "--tensors", "--fail-on", "error", "job.py", cwd=tmp_path)
+    named = re.findall(r"with a gap: Calls in (.*) were not traced", ran.stderr)
+    assert [Path(each).name for each in named][1:] == ["by_path.py", "by_hand.py"]
+    assert named[0].endswith("job.py line 2 runs")
+
+
+def test_an_exception_is_reported_with_its_message(tmp_path):
+    (tmp_path / "job.py").write_text("import numpy as np\nnp.linalg.inv(np.zeros((2, 2)))")
+    run_cli("run", "-q", "job.py", cwd=tmp_path)
+    assert "Singular matrix" in only(gpudebug.load(tmp_path / "job.gpudebug"), "exception").message
 
 
 def test_a_reader_that_has_left_gets_no_traceback():

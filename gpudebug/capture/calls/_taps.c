@@ -325,6 +325,7 @@ static PyObject *py_start(PyObject *module, PyObject *arguments) {
     }
     if (state.tracer) return PyErr_Format(PyExc_RuntimeError, "calls are already being traced");
     if (!state.recorder && !(state.recorder = PyCapsule_Import(RECORDER_API_NAME, 0))) return NULL;
+    if (listen_to_audits() < 0) return NULL;
     DiskBudget *budget = state.recorder->budget_of(recorder); /* the tracer keeps it alive */
     if (!budget || !(state.pins = PyList_New(0))) return NULL;
     if (mapped_log_open(&state.log, path) < 0) {

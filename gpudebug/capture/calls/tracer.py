@@ -12,7 +12,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from gpudebug.capture.calls import _taps, callees
+from gpudebug.capture.calls import _taps, callees, untapped
 from gpudebug.capture.calls.arrays import Arrays
 from gpudebug.capture.calls.codes import Action, Admission, Scope
 from gpudebug.capture.calls.device import Cuda
@@ -284,6 +284,11 @@ class Tracer:
 
     def audited(self, event: str, arguments: tuple[Any, ...]) -> None:
         self._special.installed.audited(event, arguments)
+
+    def executes(self, arguments: tuple[Any, ...]) -> None:
+        """`exec` or `eval` is about to run code, which by then cannot be given taps."""
+        if gap := untapped.gap(arguments[0], sys._getframe().f_back, self._session.sources):
+            self._session.note("unseen", gap)
 
     @_saving
     def abandon(self, call: OpenCall) -> None:

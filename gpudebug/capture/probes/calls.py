@@ -6,6 +6,7 @@ from types import FrameType
 from typing import TYPE_CHECKING
 
 from gpudebug.capture import session_writer
+from gpudebug.capture.calls.untapped import has_taps
 from gpudebug.capture.probe import Probe
 from gpudebug.capture.probes.tensors import TensorProbe
 
@@ -51,5 +52,5 @@ def _untapped_block() -> FrameType | None:
     """The frame that holds `with gpudebug.record(...)`, if there is one and it has no taps."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_qualname == "record.__enter__" and (caller := frame.f_back):
-            return None if any(name[0] == "@" for name in caller.f_code.co_names) else caller
+            return None if has_taps(caller.f_code) else caller
     return None

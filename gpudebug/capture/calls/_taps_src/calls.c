@@ -308,7 +308,7 @@ int begin(const Operation *operation) {
     }
     OpenCall call = {.session = state.session, .frame = running_frame()};
     call.is_guarded = admitted == ADMIT_GUARDED;
-    if (call.is_guarded && (listen_to_audits() < 0 || note_origin(operation) < 0)) return -1;
+    if (call.is_guarded && note_origin(operation) < 0) return -1;
     int may_reuse = operation->function || sites[operation->site].form == SITE_OPERATOR;
     for (int i = 0; may_reuse && i < 2 && i < operation->count; i++) {
         if (is_reusable(operation->operands[i])) call.reusable[i] = operation->operands[i];

@@ -157,7 +157,9 @@ int before_pythons_own(const Operation *operation) {
 static int audited(const char *event, PyObject *arguments, void *unused) {
     static const char *families[] = {"open",    "os.",      "socket.",     "subprocess.",
                                      "shutil.", "sqlite3.", "webbrowser.", "builtins.input"};
-    if (!state.guarded_calls || !state.active || is_busy()) return 0;
+    if (!state.active) return 0;
+    if (strcmp(event, "exec") == 0 && !is_busy()) return tell(ask("executes", "(O)", arguments));
+    if (!state.guarded_calls || is_busy()) return 0;
     for (size_t i = 0; i < sizeof families / sizeof *families; i++) {
         if (strncmp(event, families[i], strlen(families[i])) == 0) {
             return tell(ask("audited", "(sO)", event, arguments));
