@@ -24,6 +24,8 @@ class Operand:
     # A temporary whose memory NumPy may take for the result. Holding it would stop that, and so
     # change the cell's allocations: look at it, or copy it, in `before`.
     reusable: bool = False
+    # In a tuple that the log follows as a whole, such as a SciPy result: its id, and the position.
+    home: tuple[int, int] | None = None
 
 
 @dataclass(slots=True)
@@ -62,13 +64,21 @@ def operands(
 ) -> list[Operand]:
     """The arrays and NumPy scalars among these values, and in the containers among them."""
     written_ids, reusable_ids = set(map(id, written)), set(map(id, reusable))
+    values = list(values)
+    homes = {
+        id(item): (entry[0], position)
+        for value in values
+        if isinstance(value, tuple) and (entry := _taps.find(value))
+        for position, item in enumerate(leaves([value]))
+    }
     return [
         Operand(
             array,
             *(_taps.find(array) or (-1, -1, 0))[:3],
             id(array) in written_ids,
             id(array) in reusable_ids,
+            homes.get(id(array)),
         )
-        for array in leaves(list(values))
+        for array in leaves(values)
         if is_array(array) or isinstance(array, np.generic)
     ]

@@ -1,6 +1,7 @@
 """Turns the CuPy and NumPy calls that the tracer sees into calls for the tensor log."""
 
 import cmath
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -86,8 +87,9 @@ class ArrayObserver:
         if not is_numeric(dtype):
             return None
         version = (operand.object_id, operand.version) if operand.object_id >= 0 else None
+        unfollowed = ("item", *operand.home) if operand.home else object()
         if isinstance(array, np.generic):
-            buffer = object() if version is None else version
+            buffer = version or unfollowed
             return Tensor(dtype, (), "host", buffer, version, values_of(np.asarray(array)))
         device = "host" if isinstance(array, np.ndarray) else f"cuda:{array.data.device_id}"
         try:
@@ -95,7 +97,7 @@ class ArrayObserver:
         except Unreadable as error:
             values, note = None, self._log.meter.unreadable(error)
         whole = array.base is None or array.nbytes >= getattr(array.base, "nbytes", 0)
-        buffer = operand.storage if operand.storage >= 0 else object()
+        buffer = operand.storage if operand.storage >= 0 else unfollowed
         return Tensor(dtype, array.shape, device, buffer, version, values, whole, written, note)
 
     def _values(self, array: Any) -> tuple[Values | None, str]:
@@ -179,6 +181,7 @@ def _scan_arguments(observed: ObservedCall, call: MeasuredCall) -> None:
     indexing = indexing and id(observed.args[0]) in arrays  # not `np.r_[...]`
     items = observed.args[2:] if indexing else [*observed.args, *observed.kwargs.values()]
     constants: list[complex] = []
+    given = list(items)
     for item in items:
         if id(item) in arrays:
             continue
@@ -191,3 +194,12 @@ def _scan_arguments(observed: ObservedCall, call: MeasuredCall) -> None:
         ):
             call.foreign = True
     call.constants = constants
+    if call.role is Role.ELEMENTWISE and len(items) > len(given) and not call.foreign:
+        with suppress(ValueError, OverflowError):  # the call itself will say what is wrong
+            call.constant_arrays = [np.array(item, complex) for item in given if _is_numbers(item)]
+
+
+def _is_numbers(item: Any) -> bool:
+    if type(item) in (list, tuple):
+        return all(map(_is_numbers, item))
+    return type(item) in (bool, int, float, complex)

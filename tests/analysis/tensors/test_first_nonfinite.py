@@ -54,6 +54,28 @@ def test_the_producer_is_told_from_those_that_pass_it_on(run, expression, op, va
     assert rec.tensors.loc[row.name, "op"] == op
 
 
+@pytest.mark.parametrize(
+    ("expression", "reason"),
+    [
+        ("np.sqrt([4, -1, np.inf])", "a negative input"),
+        ("np.divide([1e308, 0], [1e-10, 1])", "an overflow"),
+        ("np.divide(np.ones((2, 2)), [[1], [0]])", "a division by zero"),
+        ("np.subtract([1, np.inf], (2, np.inf))", "inf - inf"),
+    ],
+)
+def test_of_a_list_only_the_item_at_the_index_explains_it(expression, reason):
+    assert reason in Recording(traced(expression, tensors=True).trace).first_nonfinite().explanation
+
+
+@pytest.mark.parametrize("shape", [(5,), (2, 5)])
+@pytest.mark.parametrize("use", ["res.pvalue * 2", "res[1] * 2", "r, p = res; p * 2; res.pvalue"])
+def test_a_nan_in_a_result_of_scipys_stays_with_the_call_that_made_it(shape, use):
+    source = f"res = pearsonr(np.ones({shape}), np.ones({shape}), axis=-1)\n{use}"
+    rec = Recording(traced(source, "from scipy.stats import pearsonr", tensors=True).trace)
+    assert alarms(rec) == [("error", "nan")]
+    assert only(rec, "nan").op == "pearsonr"
+
+
 @pytest.mark.parametrize("size", [4, 100_000])  # NumPy reuses the memory of a large temporary
 @pytest.mark.parametrize(
     "line", ["x /= x * 0", "y = (x * 1) / 0", "xp.divide(x, 0, out=x)", "xp.divide(x, 0, x)"]

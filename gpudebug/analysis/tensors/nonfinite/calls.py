@@ -119,6 +119,8 @@ class MeasuredCall:
     inputs: list[Tensor]  # what it reads, so not a mere destination
     outputs: list[Tensor] = field(default_factory=list)
     constants: Sequence[Any] = ()  # Python numbers among the arguments
+    # For an elementwise call that is given a list: each argument that is made of Python numbers.
+    constant_arrays: Sequence[NDArray[Any]] = ()
     spelled: bool = False  # its source text says "nan" or "inf"
     module: str = ""
     # Set within a formula that computes NaN or inf and then masks it. Equal for all its calls.

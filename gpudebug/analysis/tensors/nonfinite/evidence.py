@@ -2,6 +2,7 @@
 
 import cmath
 import re
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -92,7 +93,7 @@ def _value_at(tensor: Tensor, position: tuple[int, ...], output: Tensor) -> Any:
 def _reason(origin: Origin, call: MeasuredCall, values: list[Any]) -> str:
     name = family(call.op)
     known = [complex(value) for value in values if value is not None]
-    known += [value for value in call.constants if not isinstance(value, int) or not value]
+    known += _constants_at(origin, call)
     complete = all(value is not None for value in values)
     if origin.kind == NAN:
         if complete and not any(map(cmath.isinf, known)):
@@ -116,6 +117,15 @@ def _reason(origin: Origin, call: MeasuredCall, values: list[Any]) -> str:
     largest = float(float_limits(dtype.name).max)
     is_unknown = call.role is Role.ELEMENTWISE and role_of(call.op) is not Role.ELEMENTWISE
     return f"{'a pole or ' if is_unknown else ''}an overflow ({dtype.name} ends at {largest:.5g})"
+
+
+def _constants_at(origin: Origin, call: MeasuredCall) -> list[complex]:
+    """The Python numbers that went into the origin's first element."""
+    if call.constant_arrays and origin.index >= 0:
+        shape = call.outputs[origin.slot].shape
+        with suppress(ValueError):  # an argument that is no operand, such as a shape
+            return [np.broadcast_to(a, shape).flat[origin.index] for a in call.constant_arrays]
+    return [value for value in call.constants if not isinstance(value, int) or not value]
 
 
 def _may_hold_zero(tensor: Tensor) -> bool:
