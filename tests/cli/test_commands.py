@@ -131,8 +131,11 @@ def test_a_run_that_passes_names_the_code_that_exec_ran(tmp_path):
     for name in ("by_path", "by_name", "by_hand", "imported"):
         (tmp_path / f"{name}.py").write_text("import numpy as np\nclass Empty: ...\nnp.ones(2)")
     (tmp_path / "classes.py").write_text("import os\nclass Empty: ...")
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package/__init__.py").write_text("from . import part")
+    (tmp_path / "package/part.py").touch()
     script = """\
-import collections, pathlib, runpy, imported
+import collections, pathlib, runpy, imported, package
 exec(pathlib.Path("imported.py").read_text())
 eval("imported")
 runpy.run_path("by_path.py")

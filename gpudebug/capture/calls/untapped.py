@@ -11,24 +11,23 @@ _OPERATIONS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX", "BINARY_OP")
 
 
 def has_taps(code: CodeType) -> bool:
-    return any(name[0] == "@" for name in code.co_names)
+    return any(name.startswith("@") for name in code.co_names)
 
 
 def gap(code: object, caller: FrameType | None, sources: Sources) -> str:
     """What the report should say of code that `caller` hands to `exec` or `eval`, if anything."""
-    if not isinstance(code, CodeType) or has_taps(code):
+    if not (isinstance(code, CodeType) and caller):
         return ""
-    if is_user_file(code.co_filename) and not code.co_filename.startswith("<"):
-        what = f"Calls in {sources.display_name(code.co_filename)}"
-        remedy = "Import it, or run it with `gpudebug run`."
-    elif caller and is_user_file(caller.f_code.co_filename) and code.co_filename.startswith("<"):
-        filename = sources.display_name(caller.f_code.co_filename)
-        what = f"Calls in the text that {filename} line {caller.f_lineno} runs"
+    is_text = code.co_filename.startswith("<")  # which is the user's if their code runs it
+    owner = caller.f_code.co_filename if is_text else code.co_filename
+    if not is_user_file(owner) or has_taps(code) or not _computes(code):
+        return ""
+    name = sources.display_name(owner)
+    if is_text:
+        what = f"Calls in the text that {name} line {caller.f_lineno} runs"
         remedy = "Move them into a function."
     else:
-        return ""
-    if not _computes(code):
-        return ""
+        what, remedy = f"Calls in {name}", "Import it, or run it with `gpudebug run`."
     return f"{what} were not traced, since `exec` or `eval` ran them. {remedy}"
 
 
