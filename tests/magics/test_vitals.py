@@ -1,7 +1,16 @@
 import subprocess
 import sys
 
-THREADS = "[t.name for t in __import__('threading').enumerate() if 'gpudebug' in t.name]"
+import pytest
+
+THREADS = "[t.name for t in threading.enumerate() if 'gpudebug' in t.name and t not in earlier]"
+
+
+@pytest.fixture
+def kernel(kernel):
+    """An interrupt in an earlier test leaves a timer behind for ten seconds."""
+    kernel.ok("import threading; earlier = threading.enumerate()", store_history=False)
+    return kernel
 
 
 def test_the_cell_magic_leaves_a_lasting_picture_and_no_thread_even_after_an_error(kernel):
