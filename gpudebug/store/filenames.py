@@ -24,5 +24,6 @@ def is_user_file(filename: str) -> bool:
 
 def is_user_code(code: CodeType) -> bool:
     """For tracebacks, to which compiled code adds empty frames named after its own sources."""
-    is_empty = not (code.co_consts or code.co_names or code.co_varnames)
+    # Built for the stable ABI, Cython makes such a frame by evaluating `_getframe()`.
+    is_empty = not (code.co_consts or code.co_varnames or set(code.co_names) - {"_getframe"})
     return not is_empty and is_user_file(code.co_filename)

@@ -113,7 +113,8 @@ def test_inside_cupys_allocator(arm, cp, monkeypatch):
     with gpudebug.record() as rec:
         ended = interrupt_in(monkeypatch, SessionWriter, "add_pool", arm(TimeoutError))
         with pytest.raises(TimeoutError):
-            cp.cuda.MemoryPool().malloc(512).mem.free()
+            pool = cp.cuda.MemoryPool()  # held: the stand-in's Python would run in its destructor
+            pool.malloc(512).mem.free()
     assert ended
     assert not notes(rec, "fault")
 

@@ -187,9 +187,10 @@ def test_samples_of_changing_code_name_only_real_lines(tmp_path):
                 seen.add(tuple(frames[:2]))
     finally:
         _watcher.stop(watch)
+    # Each frame is checked by itself: a sampler that is held up may read the next at a later time.
     for module, function in seen:
-        lineno = int(module.path.strip("<>"))
-        assert (module.lineno, *function) == (lineno + 1, module.path, lineno, f"f{lineno}")
+        assert module.lineno == int(module.path.strip("<>")) + 1
+        assert function[::2] == (f"<{function.lineno}>", f"f{function.lineno}")
 
 
 def _settled(folder):

@@ -1,5 +1,6 @@
 """A verdict of "same results" means that every value was computed again and compared."""
 
+import numpy as np
 import pytest
 
 from gpudebug.store.calls import read_calls
@@ -22,6 +23,8 @@ HOLDERS = {
     "sparse": ("scipy.sparse.csr_array(np.eye(99))", "x[77, 77] = 5", "x.data[70] = 2"),
     "polynomial": ("np.polynomial.Polynomial(np.ones(99))", "x.coef[77] = 5", "x.coef[70] = 2"),
 }
+if not hasattr(np.dtypes, "StringDType"):
+    del HOLDERS["strings"]
 
 
 def same_as_original(done, *names):

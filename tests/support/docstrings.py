@@ -40,6 +40,7 @@ _OUT_OF_BOUNDS = re.compile(
     r"matplotlib|plt\.|scipy\.datasets|scipy import .*datasets"
     r"|mpmath|sympy|timeit|\binput\(|\bhelp\(|np\.info|show_config"
     r"|show_runtime|set_printoptions|seterr|setbufsize|set_default_printstyle|_backend\("
+    r"|set_numeric_ops"
     r"|\.test\(|DataSource|urllib|^%|fetch_|download|://|_data_home|set_config|imshow|Display"
 )
 
