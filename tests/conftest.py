@@ -1,4 +1,5 @@
 import gc
+import importlib
 import os
 from pathlib import Path
 
@@ -8,6 +9,10 @@ from hypothesis import HealthCheck, settings
 from tests.support import cuda_on_host, running_kernels
 
 ROOT = Path(__file__).parents[1]
+LARGE_LIBRARIES = [
+    *("IPython", "distributed", "ipywidgets", "matplotlib.figure", "nbconvert", "pandas"),
+    *("playwright.sync_api", "scipy.stats", "torch"),
+]
 
 settings.register_profile(
     "seeded",
@@ -25,6 +30,15 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.g
 _STARTING_ENVIRONMENT = {"PYTHONPATH": os.environ["PYTHONPATH"], running_kernels.SWITCH: "0"}
 
 
+def pytest_collection(session):
+    """Sets the large libraries aside, since every trace and collection looks at all other objects."""
+    if session.config.args_source is pytest.Config.ArgsSource.TESTPATHS:
+        for name in LARGE_LIBRARIES:
+            importlib.import_module(name)
+        gc.collect()
+        gc.freeze()
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if {"cp", "cupy_kernel", "computing"} & set(item.fixturenames):
@@ -37,6 +51,16 @@ def pytest_collection_modifyitems(items):
 def _shared_cache(tmp_path_factory):
     """For fixtures that outlive a test."""
     os.environ["GPUDEBUG_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_garbage():
+    """Or a collection in this test would free an earlier one's arrays, and run its finalizers.
+
+    A full collection before each test would take minutes, so old objects are left alone instead.
+    """
+    gc.set_threshold(*gc.get_threshold()[:2], 2**30)
+    gc.collect(1)
 
 
 @pytest.fixture(autouse=True)
