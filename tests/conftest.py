@@ -31,7 +31,7 @@ _STARTING_ENVIRONMENT = {"PYTHONPATH": os.environ["PYTHONPATH"], running_kernels
 
 
 def pytest_collection(session):
-    """Sets the large libraries aside, since every trace and collection looks at all other objects."""
+    """Sets the large libraries aside: each trace and collection looks at every other object."""
     if session.config.args_source is pytest.Config.ArgsSource.TESTPATHS:
         for name in LARGE_LIBRARIES:
             importlib.import_module(name)
