@@ -39,6 +39,26 @@ def repeated(node: N) -> N:
     return node
 
 
+def returning(block: list[ast.stmt]) -> list[ast.stmt]:
+    """A function's body with a `return` at each of its ends, which inherits the line that ran last.
+
+    Python does so itself, but not inside a `with`: there the ends meet and lose their lines.
+    """
+    match block[-1]:
+        case ast.If() as last:
+            last.body = returning(last.body)
+            last.orelse = last.orelse and returning(last.orelse)
+        case ast.For(orelse=[_, *_]) | ast.While(orelse=[_, *_]) as last:
+            last.orelse = returning(last.orelse)
+        case ast.Match(cases=cases):
+            for case in cases:
+                case.body = returning(case.body)
+        case ast.Try(finalbody=[]) as last:
+            for part in [last.orelse or last.body, *(each.body for each in last.handlers)]:
+                part[:] = returning(part)
+    return [*block, at(NOWHERE, ast.Return())]
+
+
 def first_to_run(statements: list[ast.stmt]) -> ast.AST:
     """The place where a block begins to run."""
     runs = (s for s in statements if not isinstance(s, ast.Global | ast.Nonlocal))

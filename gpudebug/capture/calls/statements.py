@@ -18,7 +18,7 @@ from typing import Any
 
 from gpudebug.capture.calls.codes import SiteForm
 from gpudebug.capture.calls.expressions import ExpressionTapper
-from gpudebug.capture.calls.lines import NOWHERE, after, at, before, first_to_run
+from gpudebug.capture.calls.lines import NOWHERE, after, at, before, first_to_run, returning
 from gpudebug.capture.calls.syntax import (
     DISPLAYS,
     OPERATORS,
@@ -99,6 +99,14 @@ class Tapper(ExpressionTapper):
         if isinstance(value, ast.Name):
             return self._bind(target, value)
         return self._arithmetic(value, lambda value: self._bind(target, self.visit(value)))
+
+    def visit_Expr(self, node: ast.Expr) -> ast.stmt:
+        written, node.value = node.value, self.visit(node.value)
+        is_guarded = isinstance(node.value, ast.IfExp) and not isinstance(written, ast.IfExp)
+        if is_guarded and self._globals is not None:  # at the top level, IPython shows the value
+            # Dropping a value has no line, so the guard's branches meet at a tuple that has one.
+            node.value = at(written, ast.Tuple([node.value], ast.Load()))
+        return node
 
     def visit_Assign(self, node: ast.Assign) -> ast.stmt:
         target, *others = node.targets
@@ -248,8 +256,7 @@ class Tapper(ExpressionTapper):
         if self._in_functions and (body := node.body[start:]):
             entry = at(first_to_run(body), ast.Pass())
             with self._new_scope(node):
-                # Python copies a `return` without a line to each branch's end, with that line.
-                body = [*self._block(body), at(NOWHERE, ast.Return())]
+                body = returning(self._block(body))
             node.body[start:] = [entry, self._closed_by("leaving", body)]
         return node
 

@@ -4,6 +4,7 @@ import io
 import pdb
 import re
 import sys
+import textwrap
 
 import numpy as np
 import pytest
@@ -147,6 +148,38 @@ del SOURCES["resize"]  # which a debugger's copy of the variables forbids
 @pytest.mark.parametrize("name", SOURCES)
 def test_line_events(name, wrap):
     source = wrap(SOURCES[name])
+    assert events(source, is_traced=True) == events(source, is_traced=False)
+
+
+LAST_STATEMENTS = [
+    "a // 1",
+    "b = a // 1",
+    "a //= 1",
+    "np.add(\n  a, a // 1\n)",
+    "try:\n  b = a // z\nexcept Exception:\n  b = 0",
+    "try:\n  a // z\nexcept Exception as error:\n  a + z",
+    "try:\n  a // z\nexcept KeyError:\n  pass\nexcept:\n  a += z\nelse:\n  b = 1",
+    "try:\n  a // z\nexcept Exception:\n  b = 0\nfinally:\n  b = a + z",
+    "try:\n  b = 0\nfinally:\n  a + z",
+]
+LAST_BLOCKS = [
+    "if a:",
+    "if not a:\n  pass\nelse:",
+    "match a:\n  case 1:",
+    "try:\n  1 / 0\nexcept Exception:",
+    "with np.errstate():",
+    "for i in (1, 2):",
+    "for i in (1, 2):\n  if z: break\nelse:",
+]
+
+
+@pytest.mark.parametrize("block", LAST_BLOCKS)
+def test_a_function_without_a_return_ends_on_the_same_line(block):
+    bodies = [f"{block}\n{textwrap.indent(last, '    ')}" for last in LAST_STATEMENTS]
+    source = "".join(
+        f"def f(a, z):\n{textwrap.indent(body, '  ')}\nf(1, 1)\nf(1, 0)\n"
+        for body in LAST_STATEMENTS + bodies
+    )
     assert events(source, is_traced=True) == events(source, is_traced=False)
 
 
