@@ -1,5 +1,6 @@
 """Calls into other installed libraries are replayed, unless they reach outside the process."""
 
+import itertools
 import sys
 
 import pytest
@@ -205,3 +206,28 @@ def test_scikit_learn(replay):
         labels = cluster.KMeans(2).fit_predict(A.toarray())
         """
     assert is_whole(replay(source, before))
+
+
+@pytest.mark.parametrize("tensors", [False, True])
+def test_the_time_for_other_libraries_may_run_out_at_any_point(replay, monkeypatch, tensors):
+    before = """
+        import operator, warnings, pandas as pd
+        df = pd.DataFrame({"a": np.arange(3.0)})
+        untraced = operator.itemgetter("a")
+    """
+    source = """
+        column = pd.Series(np.ones(3))
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            untraced(df)[0] = 7.0
+        column[:] = untraced(df)
+        out = np.cumsum(column.to_numpy())
+    """
+    for refused in itertools.count():
+        asked = itertools.count(-refused)
+        monkeypatch.setattr(holders.Holders, "has_time", lambda _, asked=asked: next(asked) != 0)
+        done = replay(source, before, capture={"tensors": tensors}, expect=None, verify=False)
+        caught = done.run.namespace["caught"]
+        assert [warning.category.__name__ for warning in caught] == ["ChainedAssignmentError"]
+        assert done.variables(check=False)["out"].tolist() == [0, 1, 3]
+        if next(asked) <= 0:  # the time never ran out
+            break

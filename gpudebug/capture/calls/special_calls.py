@@ -62,15 +62,6 @@ class OpenCall:
     def origin(self) -> Origin:
         return Origin(str(self.target), self.site)
 
-    def let_go_of(self, receiver: Any) -> None:
-        """pandas counts the references to an object, to warn of `df["a"][0] = 1`."""
-        others = [value for value in self.written if value is not receiver]
-        self.writes_receiver, self.written = len(others) < len(self.written), others
-        if self.observed:
-            function = self.observed.function
-            self.observed.args[0] = None
-            self.observed.function = getattr(function, "__func__", function)
-
 
 class SpecialCalls:
     """The extra work around calls that are skipped, draw random numbers or use the GPU."""
@@ -126,6 +117,16 @@ class SpecialCalls:
         if guarded or package == "scipy" or target.module in ("numpy.random", "numpy.matlib"):
             draws = target.module == "numpy.random" and hasattr(np.random.RandomState, target.name)
             call.random_state = self.randomness.before_host_call(call.id, target, draws, given)
+
+    def let_go_of(self, call: OpenCall, receiver: Any) -> None:
+        """pandas counts the references to an object, to warn of `df["a"][0] = 1`."""
+        others = [value for value in call.written if value is not receiver]
+        call.writes_receiver, call.written = len(others) < len(call.written), others
+        if call.skipped and call.writes_receiver:
+            self._forget_changed(call, receiver)
+        if observed := call.observed:
+            observed.args[0] = None
+            observed.function = getattr(observed.function, "__func__", observed.function)
 
     def _guard(self, call: OpenCall, given: list[Any]) -> None:
         with self._holders.timed():
@@ -245,8 +246,12 @@ class SpecialCalls:
         for changed in {id(value): value for value in call.written + call.device_inputs}.values():
             if is_array(changed) and holds_only_bytes(changed.dtype):
                 self._arrays.overwrite(changed, call.skipped)
-            elif package_of(type(changed)) not in CUPY_PACKAGES and _taps.find(changed):
-                self._objects.forget(changed, call.skipped, (call.origin,))
+            else:
+                self._forget_changed(call, changed)
+
+    def _forget_changed(self, call: OpenCall, changed: Any) -> None:
+        if package_of(type(changed)) not in CUPY_PACKAGES and _taps.find(changed):
+            self._objects.forget(changed, call.skipped, (call.origin,))
 
     def concluded(self, call: OpenCall, result: Any) -> None:
         """Runs after the call's result is logged."""

@@ -393,8 +393,8 @@ class Tracer:
                     args[:] = [None if value is operand.array else value for value in args]
                     operand.array = None
         is_on_object = target.form in (Form.SETITEM, Form.METHOD) and target.name != "__call__"
-        if call.guard and is_on_object and args and not is_array(args[0]):
-            call.let_go_of(args[0])
+        if guarded and is_on_object and args and not is_array(args[0]):
+            self._special.let_go_of(call, args[0])
         return call
 
     @_saving
