@@ -126,7 +126,8 @@ class Kernel:
     def reset(self):
         """No variables, history, saved traceback or warning filters."""
         self.ok(
-            "%reset -f\n"
+            # The collection inside %reset comes too early to help, so it is given nothing to do.
+            "__import__('gc').freeze()\n%reset -f\n__import__('gc').unfreeze()\n"
             "__import__('warnings').filters[:] = get_ipython().meta.setdefault("
             "'filters', list(__import__('warnings').filters))\n"
             "(lambda sys, shell: ("
