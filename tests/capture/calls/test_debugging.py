@@ -142,6 +142,8 @@ def events(source, is_traced):
 
 SOURCES = STEPPED | PROGRAMS
 del SOURCES["resize"]  # which a debugger's copy of the variables forbids
+if sys.version_info[:3] == (3, 13, 0):  # it closes an untraced generator without any event
+    del SOURCES["generators"]
 
 
 @pytest.mark.parametrize("wrap", [str, as_function])
