@@ -53,18 +53,24 @@ class record:
     max_disk_bytes
         Keep the running recording within this size on disk. A long run is folded to fit: totals,
         peaks and live blocks stay exact, and most short-lived blocks leave `rec.events`.
+    into
+        Treat these installed packages or modules as your own code: their lines are named, and
+        their calls are traced.
     api
         Also record NumPy and CuPy calls, for `rec.calls` and `rec.export_replay`. Calls in
         your functions are traced, but not those written directly in the `with` block.
     max_calls
-        Stop tracing calls after this many. The code runs on.
+        Stop logging calls for replay after this many. They are still checked for NaN and inf.
     max_saved_bytes
         Stop tracing calls once their saved inputs reach this size.
     tensors
         Also record calls and the statistics of their tensors, which finds the first NaN.
-        `stop_on_nan` and the `keep` options turn this on.
+        `stop_on_nan`, `ignore` and the `keep` options turn this on.
     stop_on_nan
         Raise `NonFiniteError` at the call that produces the first NaN or inf.
+    ignore
+        Expect NaN, inf and wrapped integers on these lines (12, or "model.py:12"), or in the calls,
+        modules and variables of these names. They raise no alarm, and do not stop the code.
     keep
         Keep the values of the tensors of calls with these names, such as "exp", for `rec.tensor`.
     keep_line
@@ -86,17 +92,21 @@ class record:
         auto_flush: bool = False,
         dask: Any = None,
         max_disk_bytes: int | str = "4GiB",
+        into: str | Iterable[str] = (),
         api: bool = False,
         max_calls: int = 2_000_000,
         max_saved_bytes: int | str = "2GiB",
         tensors: bool = False,
         stop_on_nan: bool = False,
+        ignore: str | int | Iterable[str | int] = (),
         keep: str | Iterable[str] = (),
         keep_line: int | Iterable[int] = (),
         keep_every: int = 0,
         keep_all: bool = False,
         tensor_budget: int | str = "1GiB",
     ) -> None:
+        into = _listed(into, str, "into= takes names of packages")
+        ignore = _listed(ignore, (str, int), "ignore= takes names and line numbers")
         keep = _listed(keep, str, "keep= takes names of calls, such as 'exp'")
         keep_line = _listed(keep_line, int, "keep_line= takes line numbers")
         # Every keyword but `save` is a field of Options, with the same name and default.
@@ -135,7 +145,7 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _listed(given: object, kind: type, rule: str) -> list[Any]:
+def _listed(given: object, kind: type | tuple[type, ...], rule: str) -> list[Any]:
     if isinstance(given, str) or not isinstance(given, Iterable):
         given = [] if given is None else [given]
     values = [_plain(value) for value in given]

@@ -24,6 +24,10 @@ class Kind(StrEnum):
 
     NAN = auto()
     INF = auto()
+    INTEGER_OVERFLOW = auto()
+    LOSSY_CAST = auto()
+    PROMOTION = auto()
+    CHANGED_IN_PLACE = auto()
     UNINITIALISED = auto()
     DEVICE_OVERFLOW = auto()
 

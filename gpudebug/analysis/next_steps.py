@@ -85,6 +85,18 @@ def trace_tensors_again(meta: dict[str, object]) -> str:
     return "run it again with `gpudebug run --tensors`"
 
 
+def trace_into(meta: dict[str, object], package: str) -> str:
+    """Running the code again with a package treated as the user's own."""
+    flag = f"--into {package}"
+    if "execution_count" in meta:
+        again = f"run the cell again under `%%trace_tensors {flag}`"
+    elif "cell_key" in meta:
+        again = f"run it again with `record(tensors=True, into={package!r})` ({flag})"
+    else:
+        again = f"run it again with `gpudebug run --tensors {flag}`"
+    return f"{again}, to see the line inside {package}"
+
+
 def for_reader(finding: Finding, reader: Reader) -> Finding:
     if isinstance(finding.next_step, NextStep):
         return replace(finding, next_step=finding.next_step.word(reader))

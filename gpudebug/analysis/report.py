@@ -7,7 +7,7 @@ from gpudebug.analysis import calls, cuda_failure, death, ending, logs, overview
 from gpudebug.analysis.diagnosis import growth, verdict
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory import cluster, folded, segments
-from gpudebug.analysis.tensors import nonfinite
+from gpudebug.analysis.tensors import nonfinite, wrong_numbers
 from gpudebug.analysis.tensors import table as tensors
 from gpudebug.store.trace import Trace
 
@@ -17,6 +17,7 @@ FINDERS: list[Callable[[Trace], list[Finding]]] = [
     death.findings,
     verdict.findings,
     nonfinite.findings,
+    wrong_numbers.findings,
     growth.findings,
     cluster.findings,
     segments.findings,

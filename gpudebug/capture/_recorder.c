@@ -252,8 +252,10 @@ static PyObject *py_unmute(PyObject *module, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+static int is_muted(void) { return this_thread.muted != 0; }
+
 static PyObject *py_is_muted(PyObject *module, PyObject *unused) {
-    return PyBool_FromLong(this_thread.muted);
+    return PyBool_FromLong(is_muted());
 }
 
 static PyObject *py_set_call(PyObject *module, PyObject *argument) {
@@ -303,7 +305,7 @@ static PyMethodDef functions[] = {
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_recorder", NULL, -1, functions};
 
 PyMODINIT_FUNC PyInit__recorder(void) {
-    static RecorderApi api = {set_call, mute, unmute, budget_of};
+    static RecorderApi api = {set_call, mute, unmute, is_muted, budget_of};
     PyObject *module = PyModule_Create(&definition);
     PyObject *capsule = PyCapsule_New(&api, RECORDER_API_NAME, NULL);
     int ready = module && capsule && (open_recorders = PyList_New(0)) &&

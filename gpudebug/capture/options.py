@@ -12,7 +12,7 @@ from gpudebug.units import parse_bytes
 LogTarget = str | os.PathLike[str] | IO[str]
 
 # Each of these turns on the recording of tensors, and so of calls.
-TENSOR_OPTIONS = ("tensors", "stop_on_nan", "keep", "keep_line", "keep_every", "keep_all")
+TENSOR_OPTIONS = ("tensors", "stop_on_nan", "ignore", "keep", "keep_line", "keep_every", "keep_all")
 CALL_OPTIONS = ("api", *TENSOR_OPTIONS)
 LEAST_DISK_BYTES = 1 << 20
 
@@ -44,6 +44,13 @@ class Options:
         "4GiB", "fold the recording as it runs, to keep it within SIZE on disk", metavar="SIZE"
     )
 
+    into: Sequence[str] = _option(
+        (),
+        "treat this installed package as your own code (repeatable)",
+        action="append",
+        metavar="PACKAGE",
+    )
+
     api: bool = _option(False, "record calls, for replay")
     max_calls: int = _option(2_000_000, "stop tracing calls after N", type=int, metavar="N")
     max_saved_bytes: Any = _option(
@@ -52,6 +59,12 @@ class Options:
 
     tensors: bool = _option(False, "record calls and statistics of their tensors")
     stop_on_nan: bool = _option(False, "raise at the call that produces the first NaN or inf")
+    ignore: Sequence[str | int] = _option(
+        (),
+        "expect NaN, inf and wrapped integers on this line, or in this call, module or variable (repeatable)",
+        action="append",
+        metavar="WHAT",
+    )
     keep: Sequence[str] = _option(
         (), "keep the tensors of calls with this name (repeatable)", action="append", metavar="NAME"
     )
@@ -77,6 +90,8 @@ class Options:
             )
         self.keep = [self.keep] if isinstance(self.keep, str) else self.keep
         self.keep_line = [self.keep_line] if isinstance(self.keep_line, int) else self.keep_line
+        self.into = [self.into] if isinstance(self.into, str) else self.into
+        self.ignore = [self.ignore] if isinstance(self.ignore, str | int) else self.ignore
         self.tensors = any(getattr(self, name) for name in TENSOR_OPTIONS)
         self.api = self.api or self.tensors
         if self.log_file is True:

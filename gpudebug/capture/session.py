@@ -24,7 +24,7 @@ from gpudebug.capture.reserve import Reserve
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.errors import UsageError
 from gpudebug.heap import arrow_arena
-from gpudebug.store import folder
+from gpudebug.store import filenames, folder
 
 POLL_INTERVAL_S = 0.25
 LOCK_RETRY_S = 0.05
@@ -47,6 +47,7 @@ class Session(SessionWriter):
     def __init__(self, options: Options, **meta: Any) -> None:
         super().__init__(options, **meta)
         self._waiting: list[Probe] = []
+        self._entered: list[str] = []
         self._lock = threading.RLock()
         self._poller = Poller(self._poll, POLL_INTERVAL_S)
         self._stopping = self._poller.stopping
@@ -62,6 +63,7 @@ class Session(SessionWriter):
 
         `typed` gives the name to show and the source for file names that are no files.
         """
+        entered = [path for name in self.options.into for path in filenames.package_paths(name)]
         self.namespace = namespace
         self.reserve = Reserve()
         probes = [kind(self) for kind in probe_types()]
@@ -73,6 +75,8 @@ class Session(SessionWriter):
             with interrupts.held_back():
                 self._open_folder(filename, boundary, typed or {})
                 active.append(self)
+                filenames.enter(entered)
+                self._entered = entered
                 for probe in probes:
                     self._start_when_ready(probe)
                 self.meta["ready_ns"] = self.now_ns()
@@ -184,6 +188,7 @@ class Session(SessionWriter):
         finally:
             self._probes, self._waiting, self.namespace = [], [], {}
             self.pool_listeners, self.failure_listeners = [], []
+            filenames.leave(self._entered)
             with self.guard("Closing the recording"):
                 folder.finish(self.entry.path, self.meta)
             self._journal.close()

@@ -66,9 +66,9 @@ class SessionWriter:
         """
         return self._journal.append(schema, row, essential)
 
-    def is_crowded(self, schema: Schema) -> bool:
+    def is_crowded(self, schema: Schema, other_bytes: int = 0) -> bool:
         """Whether this table should from now on get only the rows that matter most."""
-        return self.disk.is_crowded(self._journal.sizes[schema.name])
+        return self.disk.is_crowded(self._journal.sizes[schema.name] + other_bytes)
 
     @property
     def full_tables(self) -> list[str]:

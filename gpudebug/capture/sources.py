@@ -1,6 +1,7 @@
 """Names the files in a recording and keeps their source, so that it reads the same anywhere."""
 
 import linecache
+import re
 import traceback
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ class Sources:
         self._codes = recorder.codes
         self._codes_seen = 0
         self._names: dict[str, str] = {}
+        self._texts: dict[str, str] = {}
         # A killed process gets no chance to name the earlier cells that it had just called.
         cells = {name: (label, _text(name)) for name, label in cell_names().items()}
         folder.write_cells(path, cells, lambda nbytes: recorder.spend(nbytes, False))
@@ -39,10 +41,18 @@ class Sources:
         name = name.encode(errors="backslashreplace").decode()
         is_new = name not in self._names.values()
         self._names[filename] = name
+        if text and not linecache.getlines(filename):  # as under %%time
+            self._texts[filename] = text
         user = is_user_file(filename)
         self._journal.append(folder.FILES, {"path": filename, "filename": name, "user": user})
         if user and is_new and (text := text or _text(filename)):
             self._journal.append(SOURCES, {"filename": name, "text": text})
+
+    def text(self, filename: str) -> str:
+        """The source that a code object's positions refer to, or ""."""
+        if filename not in self._texts:
+            self._texts[filename] = _text(filename)
+        return self._texts[filename]
 
     def catch_up(self) -> None:
         """Names the files that have appeared in stacks."""
@@ -66,6 +76,10 @@ class Sources:
             "filename": filename and self.display_name(filename),
             "lineno": lineno,
         }
+
+
+def without_cell_magics(source: str) -> str:
+    return re.sub(r"\A(\s*%%.*\n)+", lambda header: "\n" * header[0].count("\n"), source)
 
 
 def _text(filename: str) -> str:

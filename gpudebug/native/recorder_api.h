@@ -12,5 +12,6 @@ typedef struct {
     int32_t (*set_call)(int32_t call_id);
     void (*mute)(void);
     void (*unmute)(void);
+    int (*is_muted)(void);
     DiskBudget *(*budget_of)(PyObject *recorder); /* valid while the recorder is alive */
 } RecorderApi;

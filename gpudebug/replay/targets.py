@@ -74,7 +74,11 @@ def _at_first_nonfinite(whole: Scenario, trace: Trace) -> tuple[Scenario, Goal]:
             "%%gpudebug and `gpudebug run --tensors`."
         )
     if row["call_id"] < 0:
-        raise UsageError("The first NaN or inf is in a PyTorch call, and those are not replayed.")
+        raise UsageError(
+            "The first NaN or inf is in a call that is not replayed: one of PyTorch's, one in a "
+            "callback, one that cannot be repeated, or one past --max-calls. Its inputs are the "
+            "rows before it in `rec.tensors`."
+        )
     call = find_call(whole.log, int(row["call_id"]))
     scenario, goal = _at_call(whole, call)
     involved = used_by(call) if row["io"] == "input" else (*refs(call.result), *call.writes)

@@ -12,6 +12,7 @@
 #include <fenv.h>
 
 #include "_statistics_src/blocks.h"
+#include "statistics_api.h"
 
 #define RELEASE_GIL_FROM 65536
 #define SHORT_ROW 32 /* out of order, each row has a checksum of its own, which would cost more */
@@ -19,6 +20,7 @@
 static void gather(char *to, const char *from, npy_intp count, npy_intp stride, int itemsize) {
 #define GATHER(size) \
     for (npy_intp i = 0; i < count; i++) memcpy(to + i * (size), from + i * stride, (size))
+    if (stride == itemsize) return (void)memcpy(to, from, count * itemsize);
     switch (itemsize) {
     case 1: GATHER(1); break;
     case 2: GATHER(2); break;
@@ -80,7 +82,7 @@ static int is_in_order(const Walk *walk) {
 
 /* With `until_found`, stops once it has met the kinds of non-finite value that those totals count. */
 static void scan(PyArrayObject *array, const Walk *walk, Kind kind, const float *table,
-                 Totals *totals, const Totals *until_found) {
+                 int with_checksum, Totals *totals, const Totals *until_found) {
     _Alignas(64) char block[BLOCK_BYTES];
     int itemsize = PyArray_ITEMSIZE(array), inner = walk->ndim - 1;
     int swapped = PyArray_ISBYTESWAPPED(array), in_order = is_in_order(walk);
@@ -104,15 +106,16 @@ static void scan(PyArrayObject *array, const Walk *walk, Kind kind, const float 
             done += count;
             if (direct) {
                 add_block(totals, kind, from, count, table);
-                add_checksum(totals, kind, from, count, table, index, step);
+                if (with_checksum) add_checksum(totals, kind, from, count, table, index, step);
             } else {
                 char *to = block + filled * itemsize;
                 gather(to, from, count, stride, itemsize);
                 if (swapped) swap_bytes(to, count * itemsize, itemsize >> PyArray_ISCOMPLEX(array));
-                if (!in_order) add_checksum(totals, kind, to, count, table, index, step);
+                if (with_checksum && !in_order) add_checksum(totals, kind, to, count, table, index, step);
                 filled += count;
                 if (filled < capacity && (rows || done < length)) continue;
-                if (in_order) add_checksum(totals, kind, block, filled, table, totals->count, 1);
+                if (with_checksum && in_order)
+                    add_checksum(totals, kind, block, filled, table, totals->count, 1);
                 add_block(totals, kind, block, filled, table);
                 filled = 0;
             }
@@ -130,21 +133,74 @@ static void scan(PyArrayObject *array, const Walk *walk, Kind kind, const float 
     }
 }
 
-static void add_array(Totals *totals, PyArrayObject *array, Kind kind, const float *table) {
+/* Setting them takes as long as a pass over a small array, and is rarely needed. */
+static void restore_flags(const fexcept_t *flags) {
+    fexcept_t now;
+    fegetexceptflag(&now, FE_ALL_EXCEPT);
+    if (memcmp(&now, flags, sizeof now)) fesetexceptflag(flags, FE_ALL_EXCEPT);
+}
+
+static void add_array(Totals *totals, PyArrayObject *array, Kind kind, const float *table,
+                      int with_checksum) {
     Walk walk;
     fexcept_t flags; /* NumPy would report ours as the user's */
     fegetexceptflag(&flags, FE_ALL_EXCEPT);
     plan_walk(&walk, array, 1);
     if (walk.shape[walk.ndim - 1] < SHORT_ROW) plan_walk(&walk, array, 0);
-    scan(array, &walk, kind, table, totals, NULL);
+    scan(array, &walk, kind, table, with_checksum, totals, NULL);
     if ((totals->first_nan >= 0 || totals->first_inf >= 0) && !PyArray_IS_C_CONTIGUOUS(array)) {
         Totals in_order = NO_TOTALS;
         plan_walk(&walk, array, 0);
-        scan(array, &walk, kind, table, &in_order, totals);
+        scan(array, &walk, kind, table, 0, &in_order, totals);
         totals->first_nan = in_order.first_nan;
         totals->first_inf = in_order.first_inf;
     }
-    fesetexceptflag(&flags, FE_ALL_EXCEPT);
+    restore_flags(&flags);
+}
+
+static Statistics conclude(Totals t) {
+    long long finite = t.count - t.nans - t.posinfs - t.neginfs;
+    if (!finite) t.min = t.max = NAN;
+    return (Statistics){t.min, t.max, finite ? (double)(t.sum / finite) : NAN,
+                        finite || !t.count ? (double)sqrtl(t.squares) : NAN, t.nans, t.posinfs,
+                        t.neginfs, t.zeros, t.first_nan, t.first_inf, (double)t.checksum};
+}
+
+static Statistics statistics_of(PyArrayObject *array, Kind kind, const float *table,
+                                int with_checksum) {
+    Totals t = NO_TOTALS;
+    if (PyArray_SIZE(array) >= RELEASE_GIL_FROM) {
+        Py_BEGIN_ALLOW_THREADS
+        add_array(&t, array, kind, table, with_checksum);
+        Py_END_ALLOW_THREADS
+    } else if (PyArray_SIZE(array)) {
+        add_array(&t, array, kind, table, with_checksum);
+    }
+    return conclude(t);
+}
+
+static const Kind KINDS[] = {
+    [NPY_BOOL] = BOOL, [NPY_BYTE] = INT8, [NPY_UBYTE] = UINT8, [NPY_SHORT] = INT16,
+    [NPY_USHORT] = UINT16, [NPY_INT] = INT32, [NPY_UINT] = UINT32,
+    [NPY_LONG] = sizeof(long) == 8 ? INT64 : INT32, [NPY_ULONG] = sizeof(long) == 8 ? UINT64 : UINT32,
+    [NPY_LONGLONG] = INT64, [NPY_ULONGLONG] = UINT64, [NPY_HALF] = FLOAT16, [NPY_FLOAT] = FLOAT32,
+    [NPY_DOUBLE] = FLOAT64, [NPY_LONGDOUBLE] = LONGDOUBLE, [NPY_CFLOAT] = COMPLEX64,
+    [NPY_CDOUBLE] = COMPLEX128, [NPY_CLONGDOUBLE] = CLONGDOUBLE,
+};
+
+static void of_array(PyObject *object, int with_checksum, Statistics *found) {
+    PyArrayObject *array = (PyArrayObject *)object;
+    *found = statistics_of(array, KINDS[PyArray_TYPE(array)], NULL, with_checksum);
+}
+
+static void of_number(const void *data, int type_number, Statistics *found) {
+    Totals t = NO_TOTALS;
+    fexcept_t flags;
+    fegetexceptflag(&flags, FE_ALL_EXCEPT);
+    add_block(&t, KINDS[type_number], data, 1, NULL);
+    add_checksum(&t, KINDS[type_number], data, 1, NULL, 0, 1);
+    *found = conclude(t);
+    restore_flags(&flags);
 }
 
 static PyObject *measure(PyObject *module, PyObject *args) {
@@ -158,19 +214,10 @@ static PyObject *measure(PyObject *module, PyObject *args) {
         (kind == BYTE_CODED && table_bytes != 256 * sizeof(float)))
         return PyErr_Format(PyExc_ValueError, "kind %d does not fit this array", kind);
 
-    Totals t = NO_TOTALS;
-    if (PyArray_SIZE(array) >= RELEASE_GIL_FROM) {
-        Py_BEGIN_ALLOW_THREADS
-        add_array(&t, array, kind, (const float *)table);
-        Py_END_ALLOW_THREADS
-    } else if (PyArray_SIZE(array)) {
-        add_array(&t, array, kind, (const float *)table);
-    }
-    long long finite = t.count - t.nans - t.posinfs - t.neginfs;
-    if (!finite) t.min = t.max = NAN;
-    return Py_BuildValue("ddddLLLLLLd", t.min, t.max, finite ? (double)(t.sum / finite) : NAN,
-                         finite || !t.count ? (double)sqrtl(t.squares) : NAN, t.nans, t.posinfs,
-                         t.neginfs, t.zeros, t.first_nan, t.first_inf, (double)t.checksum);
+    Statistics s = statistics_of(array, kind, (const float *)table, 1);
+    return Py_BuildValue("ddddLLLLLLd", s.min, s.max, s.mean, s.l2_norm, (long long)s.nans,
+                         (long long)s.posinfs, (long long)s.neginfs, (long long)s.zeros,
+                         (long long)s.first_nan, (long long)s.first_inf, s.checksum);
 }
 
 static PyMethodDef methods[] = {{"measure", measure, METH_VARARGS, NULL}, {NULL}};
@@ -179,5 +226,10 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_statistics", NULL, -1,
 PyMODINIT_FUNC PyInit__statistics(void) {
     import_array();
     choose_loops();
-    return PyModule_Create(&definition);
+    static StatisticsApi api = {of_array, of_number};
+    PyObject *module = PyModule_Create(&definition);
+    PyObject *capsule = module ? PyCapsule_New(&api, STATISTICS_API_NAME, NULL) : NULL;
+    if (!capsule || PyModule_AddObjectRef(module, "api", capsule) < 0) Py_CLEAR(module);
+    Py_XDECREF(capsule);
+    return module;
 }

@@ -3,7 +3,7 @@
  * A tap hands back the value that it was given, so the operation itself still runs in the user's
  * frame. While nothing is being traced that is all that it does. */
 #define IMPORTS_NUMPY
-#include "_taps_src/tracer.h"
+#include "_taps_src/checks.h"
 
 #include <pthread.h>
 
@@ -130,6 +130,7 @@ CHECKED_TAP(quiet, 2, 0) {
     Callee callee;
     if (resolve_callee(args[1], &callee) < 0) return NULL;
     if (callee.action != CALLEE_QUIET && callee.action != CALLEE_IF_GIVEN_ARRAYS) Py_RETURN_FALSE;
+    if (args[1] == checking.print && checking.checker) Py_RETURN_FALSE;
     return are_inert(args[0], args + 2, count - 2);
 }
 
@@ -143,6 +144,7 @@ CHECKED_TAP(keep, 2, MOST_KEPT) {
 }
 
 static inline int begin_site(int32_t site, PyObject *const *operands, Py_ssize_t count) {
+    if (checking.open) check_drop_own();
     if (sites[site].form == SITE_CALL) {
         return begin_call(site, operands[0], operands + 1, count - 1, sites[site].keywords);
     }
@@ -178,12 +180,12 @@ CHECKED_TAP(begin_swapped, 3, 1) {
 static PyObject *tap_end(PyObject *module, PyObject *result) {
     int32_t ended = state.origin >= 0 && state.origin_frame == running_frame() ? state.origin : -1;
     if (ended >= 0) state.origin = -1;
-    if (state.open_calls && end_if_open(result) < 0) return NULL;
+    if ((state.open_calls || checking.open) && end_if_open(result) < 0) return NULL;
     return ended >= 0 && after_untraced(ended, result) < 0 ? NULL : Py_NewRef(result);
 }
 
 SITE_TAP(bind) {
-    Tracked *entry = state.active && !is_inert(args[1]) ? find_tracked(args[1]) : NULL;
+    Tracked *entry = state.logging && !is_inert(args[1]) ? find_tracked(args[1]) : NULL;
     if (entry) {
         int32_t record[] = {entry->id, is_paused() ? -1 : site_constant(site_of(args[0]))};
         if (record[1] < 0) return PyErr_Occurred() ? NULL : Py_NewRef(args[1]);
@@ -225,7 +227,7 @@ SITE_TAP(iterate) {
     int is_wanted =
         count < 3 || args[2] == (PyObject *)&PyZip_Type || args[2] == (PyObject *)&PyEnum_Type;
     if ((kind < KIND_LIBRARY && kind != KIND_FOREIGN) || !is_iterable || !is_wanted ||
-        is_paused()) {
+        (is_paused() && !is_checking())) {
         return Py_NewRef(value);
     }
     return new_iterator(site_of(args[0]), value);
@@ -235,7 +237,8 @@ SITE_TAP(spread) {
     Callee callee = {CALLEE_QUIET};
     if (state.active && resolve_callee(args[1], &callee) < 0) return NULL;
     int is_lazy = callee.special && PyType_Check(args[1]) && ((PyTypeObject *)args[1])->tp_iternext;
-    if (callee.action == CALLEE_QUIET && !is_lazy) return Py_NewRef(args[1]);
+    int is_watched = is_lazy || (args[1] == checking.print && is_checking());
+    if (callee.action == CALLEE_QUIET && !is_watched) return Py_NewRef(args[1]);
     return new_callable(site_of(args[0]), args[1], 0);
 }
 
@@ -257,6 +260,7 @@ static PyObject *tap_adopt(PyObject *module, PyObject *function) {
 
 CHECKED_TAP(settling, 2, 0) {
     if (state.open_calls) settle(args[1] == Py_None ? NULL : args[1]);
+    if (checking.open) check_settle();
     Py_RETURN_NONE;
 }
 
@@ -267,10 +271,11 @@ TAP(settled) {
         settle(error);
         Py_XDECREF(error);
     }
+    if (checking.open) check_settle();
     return Py_NewRef(count ? args[0] : Py_None);
 }
 
-static int caller_is_tapped(void) {
+int caller_is_tapped(void) {
     PyFrameObject *running = PyEval_GetFrame(), *caller = running ? PyFrame_GetBack(running) : NULL;
     if (!caller) return 0;
     PyCodeObject *code = PyFrame_GetCode(caller);
@@ -284,15 +289,21 @@ static int caller_is_tapped(void) {
     return found;
 }
 
+/* A function is about to return this value. */
+static PyObject *tap_returning(PyObject *module, PyObject *value) {
+    return checking.open && check_leaving(value) < 0 ? NULL : Py_NewRef(value);
+}
+
 /* A function returns or yields, perhaps to untraced code. */
 TAP(leave) {
     int is_unseen = state.used_since_untraced && !is_paused() && !caller_is_tapped();
     if (is_unseen && untraced_code_runs() < 0) return NULL;
+    if (checking.checker && check_leaving(count ? args[0] : NULL) < 0) return NULL;
     return Py_NewRef(count ? args[0] : Py_None);
 }
 
 CHECKED_TAP(leaving, 2, 0) {
-    if (state.open_calls) Py_DECREF(run_settling(module, args, count));
+    if (state.open_calls || checking.open) Py_DECREF(run_settling(module, args, count));
     return tap_leave(module, NULL, 0);
 }
 
@@ -319,8 +330,8 @@ static PyObject *py_start(PyObject *module, PyObject *arguments) {
     PyObject *tracer, *recorder;
     const char *path;
     long long origin_ns;
-    int max_calls, observed;
-    if (!PyArg_ParseTuple(arguments, "OOyLip", &tracer, &recorder, &path, &origin_ns, &max_calls, &observed)) {
+    int max_calls;
+    if (!PyArg_ParseTuple(arguments, "OOyLi", &tracer, &recorder, &path, &origin_ns, &max_calls)) {
         return NULL;
     }
     if (state.tracer) return PyErr_Format(PyExc_RuntimeError, "calls are already being traced");
@@ -338,15 +349,15 @@ static PyObject *py_start(PyObject *module, PyObject *arguments) {
     state.session++;
     state.origin_ns = origin_ns;
     state.max_calls = max_calls;
-    state.observed = observed;
     state.call_count = state.used_since_untraced = 0;
     state.origin = state.last_origin = -1;
-    state.active = 1;
+    state.active = state.logging = 1;
     Py_RETURN_NONE;
 }
 
 static PyObject *py_halt(PyObject *module, PyObject *unused) {
-    state.active = 0;
+    state.logging = 0;
+    state.active &= checking.checker != NULL;
     Py_RETURN_NONE;
 }
 
@@ -358,7 +369,9 @@ static PyObject *py_close_log(PyObject *module, PyObject *unused) {
 }
 
 static PyObject *py_stop(PyObject *module, PyObject *unused) {
-    state.active = 0;
+    state.active = state.logging = 0;
+    stop_checking();
+    clear_blocks();
     clear_calls();
     mapped_log_close(&state.log);
     clear_objects();
@@ -431,8 +444,9 @@ static PyObject *py_traced_callable(PyObject *module, PyObject *arguments) {
 }
 
 static void leave_parent_alone(void) {
-    state.active = 0;
+    state.active = state.logging = 0;
     mapped_log_abandon(&state.log);
+    mapped_log_abandon(&checking.rows);
 }
 
 #define FAST_TAP(name) {#name, (PyCFunction)(void (*)(void))tap_##name, METH_FASTCALL}
@@ -456,6 +470,7 @@ static PyMethodDef taps[] = {
     FAST_TAP(leave),
     FAST_TAP(leaving),
     {"end", tap_end, METH_O},
+    {"returning", tap_returning, METH_O},
     {"is_ndarray", tap_is_ndarray, METH_O},
     {"adopt", tap_adopt, METH_O},
     {NULL},
@@ -500,6 +515,9 @@ PyMODINIT_FUNC PyInit__taps(void) {
         PyModule_AddIntMacro(module, MOST_KEPT) < 0 ||
         PyModule_AddFunctions(module, object_functions) < 0 ||
         PyModule_AddFunctions(module, memory_functions) < 0 ||
+        PyModule_AddFunctions(module, check_functions) < 0 ||
+        PyModule_AddFunctions(module, block_functions) < 0 ||
+        PyModule_AddFunctions(module, range_functions) < 0 ||
         PyModule_AddFunctions(module, untraced_functions) < 0 ||
         PyModule_AddFunctions(module, function_functions) < 0) {
         Py_CLEAR(module);

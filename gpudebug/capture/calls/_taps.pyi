@@ -2,20 +2,22 @@
 
 from collections.abc import Callable
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 TAPS: dict[str, Callable[..., Any]]
 MOST_KEPT: int  # operands of one call; those of a longer one go through `spread`
 
 # An object's id, its storage's id, version and key.
 _Entry = tuple[int, int, int, int]
+_Range = tuple[float, float, float]  # a minimum, a maximum and a number of elements
+_T = TypeVar("_T")
 
 def add_site(form: int, kept: int, keywords: tuple[str, ...], info: object, /) -> int: ...
 def start(
-    tracer: object, recorder: object, path: bytes, origin_ns: int, max_calls: int, observed: bool, /
+    tracer: object, recorder: object, path: bytes, origin_ns: int, max_calls: int, /
 ) -> None: ...
 def halt() -> None:
-    """The taps go quiet; objects are still followed."""
+    """The taps log no more calls. They still check them, and follow objects."""
 
 def close_log() -> int:
     """Later records are dropped. Returns the errno that had stopped the log, or 0."""
@@ -77,6 +79,34 @@ def swap_code(function: FunctionType, /) -> bool: ...
 def stop_swapping() -> None:
     """Every swapped function gets its original code back."""
 
+def threads_started() -> int:
+    """By code that is not ours, while any tracer has run."""
+
+def start_checking(checker: object, rows: bytes, counts: object, /) -> None: ...
+def stop_checking() -> None: ...
+def listed_bytes() -> int:
+    """The size of the rows that the taps have written to the file `rows`."""
+
+def enclosing() -> tuple[int, int, Any, list[Any] | None] | None:
+    """This thread's innermost open check: its place, the id of its frame, its token and events."""
+
+def block(array: object, make: Callable[[], _T], /) -> tuple[_T, Any, tuple[int, int, int] | None]:
+    """The object that lasts as long as the array's memory, and a stamp of the contents.
+
+    The third is given once, for memory from `empty`: that call's place and id, and the unwritten
+    bytes.
+    """
+
+def note_written(array: object, /) -> bool:
+    """Changes the stamp. Returns whether this is the first write to memory from before the start."""
+
+def twins() -> list[Any]:
+    """What `block` has made for all the memory that is alive."""
+
+def passes() -> int:
+    """How many arrays the taps have measured."""
+
+def fits(arithmetic: int, a: _Range, b: _Range, type_number: int, /) -> bool: ...
 def all_tracked() -> list[Any]: ...
 def running_code(function: FunctionType, /) -> CodeType: ...
 def functions_by_file(objects: list[Any], /) -> dict[str, list[FunctionType]]: ...

@@ -23,7 +23,7 @@ from gpudebug.capture.calls.names import (
 )
 from gpudebug.capture.calls.randomness import global_generator
 from gpudebug.store.calls import Form, Target
-from gpudebug.store.filenames import is_user_file
+from gpudebug.store.filenames import is_entered, is_user_file
 
 # Code from these modules never writes to an array that it is given.
 _QUIET_PACKAGES = frozenset(
@@ -98,9 +98,14 @@ def is_named_tuple(kind: type) -> bool:
 
 def users_function(callee: Any) -> FunctionType | None:
     function = callee.__func__ if type(callee) is MethodType else callee
-    if type(function) is not FunctionType or _is_traced(function):
+    if type(function) is not FunctionType:
         return None
-    return function if is_user_file(function.__code__.co_filename) else None
+    filename = function.__code__.co_filename
+    return (
+        function
+        if is_entered(filename) or (is_user_file(filename) and not _is_traced(function))
+        else None
+    )
 
 
 def classify(callee: Any) -> Callee:

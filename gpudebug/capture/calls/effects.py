@@ -33,7 +33,7 @@ _FILE_READERS = frozenset(
     {"load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "memmap", "open_memmap", "load_npz"}
     | {"recfromcsv", "recfromtxt", "DataSource", "read_array", "fromtextfile"}
 )
-_FILE_WRITERS = frozenset(
+FILE_WRITERS = frozenset(
     {"save", "savez", "savez_compressed", "savetxt", "save_npz", "tofile", "dump", "write_array"}
     | {"flush", "savemat", "mmwrite", "hb_write", "write", "debug_dot_print"}
 )
@@ -59,7 +59,7 @@ def package(target: Target, receiver: Any) -> str:
 def is_special(target: Target, receiver: Any) -> bool:
     """Whether such a call may have an effect that this module describes, or use random state."""
     name = short_name(target)
-    listed = name in _FILE_READERS or name in _FILE_WRITERS
+    listed = name in _FILE_READERS or name in FILE_WRITERS
     is_random = target.module in ("numpy.random", "numpy.matlib")
     is_plain_cupy = is_device_array(receiver) or target.module in _PLAIN_CUPY_MODULES
     is_plain = is_plain_cupy or package(target, receiver) == "numpy"
@@ -68,7 +68,7 @@ def is_special(target: Target, receiver: Any) -> bool:
 
 def skip_reason(target: Target, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
     name = short_name(target)
-    if name in _FILE_WRITERS:
+    if name in FILE_WRITERS:
         return WRITES_A_FILE
     if name in _FILE_READERS or target.module.startswith(_FILE_MODULES):
         return READS_A_FILE
@@ -119,13 +119,6 @@ def further_writes(target: Target, args: Sequence[Any], kwargs: dict[str, Any]) 
         *(value for value in leaves(kwargs.get("output")) if is_array(value)),
         *(value for value in (*args, *kwargs.values()) if isinstance(value, generators)),
     ]
-
-
-def has_switch(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether an argument could be a flag that tells the call to work in place."""
-    return any(
-        type(value) in (bool, int) and value in (0, 1) for value in (*args, *kwargs.values())
-    )
 
 
 def is_kernel(value: Any) -> bool:

@@ -35,6 +35,7 @@ UNTRACED_ATTRIBUTES = frozenset(
     {"shape", "ndim", "size", "dtype", "itemsize", "nbytes", "strides", "base", "ctypes", "ptr"}
     | {"filename", "__class__", "__dict__", "__array_interface__", "__cuda_array_interface__"}
 )
+_SPAN_FIELDS = ("lineno", "col_offset", "end_lineno", "end_col_offset")
 
 
 def _resized_variable(node: ast.Call) -> ast.Name | None:
@@ -67,12 +68,15 @@ class ExpressionTapper(ast.NodeTransformer):
         kept: int = 0,
         keywords: tuple[str, ...] = (),
         scope: str = "",
+        reported_at: ast.AST | None = None,
     ) -> int:
         names = tuple(map(spoken_name, operands))
-        lineno = getattr(place, "lineno", self.lines[0])
-        return _taps.add_site(
-            form, kept, keywords, SiteInfo(lineno, *self.lines, name, scope, names)
+        lineno = getattr(reported_at or place, "lineno", self.lines[0])
+        span: Any = tuple(getattr(place, field, 0) or 0 for field in _SPAN_FIELDS)
+        info = SiteInfo(
+            lineno, *self.lines, name, scope, names, span, isinstance(place, ast.Subscript)
         )
+        return _taps.add_site(form, kept, keywords, info)
 
     def guard(
         self, place: ast.AST, operands: list[ast.expr], is_call: bool = False
@@ -131,7 +135,7 @@ class ExpressionTapper(ast.NodeTransformer):
     ) -> list[ast.expr]:
         """Puts `begin` on the last operand that cannot be read twice, and `keep` before it."""
         last = max((i for i, o in enumerate(operands) if not self.can_be_read_twice(o)), default=0)
-        site = self.site(reported_at or node, form, name, tuple(operands), last, keywords)
+        site = self.site(node, form, name, tuple(operands), last, keywords, reported_at=reported_at)
         first_key = site * _taps.MOST_KEPT
         return [
             *(

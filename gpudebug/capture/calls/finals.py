@@ -23,6 +23,7 @@ from gpudebug.capture.calls.writer import OverBudget, Writer
 from gpudebug.store.calls import CUPY_PACKAGES, Final, Saved, refs
 from gpudebug.store.calls.digests import FINAL_SAMPLE, sample_indices
 
+_IPYTHONS = ("In", "Out", "_oh", "_ih", "_dh")
 MOST_HELD_ARRAYS = 1000  # checked inside containers and attributes
 MOST_OLDER_OBJECTS = 5000  # looked at in each variable that the cell did not bind
 MOST_CHECKED_BYTES = 2 << 30
@@ -59,7 +60,7 @@ class Finals:
     def write(self, lost_numbers: dict[str, str]) -> None:
         self._watch.allow_everything()
         variables = {
-            name: value for name, value in list(self._namespace.items()) if self._is_users(name)
+            name: value for name, value in list(self._namespace.items()) if is_users_variable(name)
         }
         held = (pair for name, value in variables.items() for pair in self._held(name, value, 3))
         inside = list(itertools.islice(held, MOST_HELD_ARRAYS))
@@ -82,16 +83,6 @@ class Finals:
         self._writer.amend(
             -1, "containers", {name: value for name, value in containers.items() if value}
         )
-
-    def _is_users(self, name: object) -> bool:
-        """Whether the variable is the user's, and not one in which IPython keeps results."""
-        if (
-            not isinstance(name, str)
-            or not name.isidentifier()
-            or name in ("In", "Out", "_oh", "_ih", "_dh")
-        ):
-            return False
-        return not (name[0] == "_" and (not name.strip("_") or name.lstrip("_i").isdigit()))
 
     def _is_bound(self, name: str, value: Any) -> bool:
         return self._ids_at_start.get(name) != id(value) or _taps.was_born(value)
@@ -234,6 +225,13 @@ class Finals:
             if any(True for _ in refs(described)) and "Opaque(" not in repr(described)
             else None
         )
+
+
+def is_users_variable(name: object) -> bool:
+    """Whether a global variable is the user's, and not one in which IPython keeps results."""
+    if not isinstance(name, str) or not name.isidentifier() or name in _IPYTHONS:
+        return False
+    return not (name[0] == "_" and (not name.strip("_") or name.lstrip("_i").isdigit()))
 
 
 def _has_padding(dtype: np.dtype[Any]) -> bool:

@@ -8,7 +8,6 @@ import gc
 import inspect
 import linecache
 import pickle
-import re
 import sys
 import textwrap
 import warnings
@@ -23,6 +22,7 @@ from typing import Any
 from gpudebug.capture.calls import _taps
 from gpudebug.capture.calls.statements import Tapper
 from gpudebug.capture.interrupts import uninterrupted
+from gpudebug.capture.sources import without_cell_magics
 from gpudebug.store.filenames import is_user_file
 
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
@@ -136,15 +136,11 @@ def _sources(filename: str, module_globals: dict[str, Any]) -> Iterator[str | by
     if filename == "<string>" and "-c" in sys.orig_argv:
         yield sys.orig_argv[-len(sys.argv)]
     elif lines := linecache.getlines(filename, module_globals):
-        yield _without_cell_magics("".join(lines))
+        yield without_cell_magics("".join(lines))
         linecache.checkcache(filename)  # the module may have been edited and reloaded
         yield "".join(linecache.getlines(filename, module_globals))
     if filename.startswith("<"):
         yield from list(_recent_trees)
-
-
-def _without_cell_magics(source: str) -> str:
-    return re.sub(r"\A(\s*%%.*\n)+", lambda header: "\n" * header[0].count("\n"), source)
 
 
 @lru_cache(maxsize=4096)

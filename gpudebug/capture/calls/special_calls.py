@@ -1,4 +1,4 @@
-"""Calls that need more than a line in the log: snapshots, random state, kernels, observers."""
+"""Calls that need more than a line in the log: snapshots, random state and kernels."""
 
 import sys
 from contextlib import suppress
@@ -18,7 +18,6 @@ from gpudebug.capture.calls.literals import NotCode
 from gpudebug.capture.calls.memory import holds_only_bytes, is_array, is_device_array
 from gpudebug.capture.calls.names import LIBRARIES, module_of, package_of
 from gpudebug.capture.calls.objects import Objects
-from gpudebug.capture.calls.observer import ObservedCall
 from gpudebug.capture.calls.randomness import UNKNOWN_DEVICE_STATE, Randomness
 from gpudebug.capture.calls.watch import ALWAYS_HASHED_BYTES, Fingerprint, Watch
 from gpudebug.capture.calls.writer import Writer
@@ -51,7 +50,6 @@ class OpenCall:
     random_state: Any = None
     saves_outputs: bool = False
     launch: Launch | None = None
-    observed: ObservedCall | None = None
     on_device: bool = False
     device_inputs: list[Any] = field(default_factory=list)
     guard: Guard | None = None
@@ -90,7 +88,7 @@ class SpecialCalls:
         self.randomness = Randomness(writer, lambda state: objects.argument(state, "", ""))
 
     def before(
-        self, call: OpenCall, args: list[Any], kwargs: dict[str, Any], guarded: bool, observed: bool
+        self, call: OpenCall, args: list[Any], kwargs: dict[str, Any], guarded: bool
     ) -> None:
         target, receiver = call.target, args[0] if args else None
         given = [*args, *kwargs.values()]
@@ -113,7 +111,7 @@ class SpecialCalls:
         elif package == "scipy":
             arrays = [x for x in effects.leaves(given) if isinstance(x, np.ndarray)]
             is_cheap = sum(array.nbytes for array in arrays) <= ALWAYS_HASHED_BYTES
-            call.fingerprints = self._watch.before_call(arrays if is_cheap or observed else ())
+            call.fingerprints = self._watch.before_call(arrays if is_cheap else ())
         if guarded or package == "scipy" or target.module in ("numpy.random", "numpy.matlib"):
             draws = target.module == "numpy.random" and hasattr(np.random.RandomState, target.name)
             call.random_state = self.randomness.before_host_call(call.id, target, draws, given)
@@ -124,9 +122,6 @@ class SpecialCalls:
         call.writes_receiver, call.written = len(others) < len(call.written), others
         if call.skipped and call.writes_receiver:
             self._forget_changed(call, receiver)
-        if observed := call.observed:
-            observed.args[0] = None
-            observed.function = getattr(observed.function, "__func__", observed.function)
 
     def _guard(self, call: OpenCall, given: list[Any]) -> None:
         with self._holders.timed():
@@ -234,13 +229,6 @@ class SpecialCalls:
         for key, fingerprint in call.fingerprints.items():
             self._watch.save_changes(key, fingerprint, reason, [call.origin])
         self._arrays.reasons[call.origin] = reason
-
-    def note_returned_argument(self, call: OpenCall, observed: ObservedCall, result: Any) -> None:
-        """A call that hands back its argument when told to, as by `copy=False`, worked in place."""
-        same = [operand for operand in observed.inputs if operand.array is result]
-        if same and observed.function and effects.has_switch(observed.args, observed.kwargs):
-            self._note_writes(call, [result])
-            _taps.mark_written(result)
 
     def _snapshot_changes(self, call: OpenCall) -> None:
         for changed in {id(value): value for value in call.written + call.device_inputs}.values():

@@ -7,8 +7,10 @@
     with stream: ...     with context(stream): with settling: ...
     except Error: ...    except settled(Error): ...
     def f(): ...         def f(): with leaving: ...
+    return x             return returning(x)
 
-An operation that raises never reaches its `end`; the last three log its exception.
+An operation that raises never reaches its `end`; `settling`, `settled` and `leaving` log its
+exception.
 """
 
 import ast
@@ -106,6 +108,11 @@ class Tapper(ExpressionTapper):
         if is_guarded and self._globals is not None:  # at the top level, IPython shows the value
             # Dropping a value has no line, so the guard's branches meet at a tuple that has one.
             node.value = at(written, ast.Tuple([node.value], ast.Load()))
+        return node
+
+    def visit_Return(self, node: ast.Return) -> ast.stmt:
+        if node.value and not isinstance(node.value, ast.Constant):
+            node.value = tap(node.value, "returning", self.visit(node.value))
         return node
 
     def visit_Assign(self, node: ast.Assign) -> ast.stmt:

@@ -32,6 +32,9 @@ DISPLAYS = (
 )
 
 
+Span = tuple[int, int, int, int]  # the line and column of the start, and of the end
+
+
 class SiteInfo(NamedTuple):
     """A site: one place in the user's code that has a tap."""
 
@@ -41,6 +44,8 @@ class SiteInfo(NamedTuple):
     name: str = ""  # the operator, or the variable that is bound
     scope: str = ""  # for a variable: "global" or "local"
     operands: tuple[str, ...] = ()  # what each operand is called in the source, or ""
+    span: Span = (0, 0, 0, 0)  # of the operation
+    is_subscript: bool = False
 
 
 def tap(place: ast.AST, name: str, *arguments: ast.expr | int) -> ast.Call:

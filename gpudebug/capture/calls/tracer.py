@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType, FunctionType
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -20,10 +20,9 @@ from gpudebug.capture.calls.finals import Finals
 from gpudebug.capture.calls.functions import Functions
 from gpudebug.capture.calls.holders import Holders
 from gpudebug.capture.calls.literals import NotCode, dtype_spec
-from gpudebug.capture.calls.memory import is_array, is_device_array
+from gpudebug.capture.calls.memory import is_array
 from gpudebug.capture.calls.names import LIBRARIES, package_of, type_name
 from gpudebug.capture.calls.objects import Objects
-from gpudebug.capture.calls.observer import ObservedCall, Observer, operands
 from gpudebug.capture.calls.special_calls import OpenCall, SpecialCalls
 from gpudebug.capture.calls.syntax import SiteInfo
 from gpudebug.capture.calls.watch import Watch
@@ -47,6 +46,9 @@ from gpudebug.store.calls import (
 from gpudebug.store.calls.encoding import DATA_BLOB, FORMAT_VERSION, LOG_BLOB, encode
 from gpudebug.store.calls.summary import META_KEY
 
+if TYPE_CHECKING:
+    from gpudebug.capture.tensors.checker import Checker
+
 P = ParamSpec("P")
 R = TypeVar("R")
 MAX_MESSAGE_CHARACTERS = 2_000
@@ -59,13 +61,7 @@ def _saving(method: Callable[Concatenate["Tracer", P], R]) -> Callable[Concatena
     @functools.wraps(method)
     def locked(self: "Tracer", /, *args: P.args, **kwargs: P.kwargs) -> R:
         with self.lock:
-            try:
-                return method(self, *args, **kwargs)
-            except OverBudget as error:
-                if not self.observer:
-                    raise
-                self.close_log(str(error))  # the observer needs no saved inputs
-                return method(self, *args, **kwargs)
+            return method(self, *args, **kwargs)
 
     return locked
 
@@ -76,8 +72,8 @@ class Tracer:
     The taps log the common cases in C. They call the methods of this class, on the user's thread,
     for the rest: a site, callable or type that is new to them, an argument that must be saved, or a
     call that needs special care. The tracer passes that work to its parts, such as `Arrays`,
-    `Objects`, `Watch` and `SpecialCalls`. It also shows each call to the `observer`, if there is
-    one, which is how tensors are measured.
+    `Objects`, `Watch` and `SpecialCalls`. The taps also check each call for the `checker`, if
+    there is one, and go on doing so once the log has closed.
 
     `CallsProbe` makes a tracer, and only one runs in a process at a time. Its life has three
     stages:
@@ -89,9 +85,9 @@ class Tracer:
        their original code back. The tracer is not used again.
     """
 
-    def __init__(self, session: SessionWriter, observer: Observer | None) -> None:
+    def __init__(self, session: SessionWriter, checker: "Checker | None") -> None:
         self.lock = threading.RLock()
-        self.observer = observer
+        self._checker = checker
         self._session = session
         self._options = options = session.options
         self._writer = Writer(session.blob_path(DATA_BLOB), options.max_saved_bytes, session.disk)
@@ -112,9 +108,9 @@ class Tracer:
     def start(self) -> None:
         path = os.fsencode(self._session.blob_path(LOG_BLOB))
         recorder = self._session.recorder
-        _taps.start(
-            self, recorder, path, recorder.origin_ns, self._max_calls, self.observer is not None
-        )
+        _taps.start(self, recorder, path, recorder.origin_ns, self._max_calls)
+        if self._checker:
+            self._checker.start(self._targets)
         self._arrays.watch_births()
         self._writer.amend(-1, "version", FORMAT_VERSION)
         self._write_environment()
@@ -127,6 +123,7 @@ class Tracer:
     def stop(self, error: BaseException | None) -> None:
         try:
             _taps.close_open_call(error)
+            _taps.stop_checking()
             _taps.halt()
             self._cuda.note_error(error)
             with self.lock:
@@ -207,10 +204,8 @@ class Tracer:
         return False
 
     def full(self) -> None:
-        is_capped = _taps.call_count() >= self._max_calls
-        if is_capped or not self.observer:  # the observer needs no log
-            _taps.halt()
-        if is_capped:
+        _taps.halt()
+        if _taps.call_count() >= self._max_calls:
             self.close_log(f"their number reached {self._max_calls:,} (--max-calls)")
         elif not self._session.disk.spend(FILE_BYTES):
             self.close_log(f"their log would pass {self._session.disk.description}")
@@ -335,7 +330,7 @@ class Tracer:
 
     @_saving
     def before_untraced(self, keys: list[int]) -> None:
-        if not self._writer.closed or self.observer:
+        if not self._writer.closed:
             self._watch.take_fingerprints(keys)
 
     @_saving
@@ -367,12 +362,10 @@ class Tracer:
         call_id: int,
         site: int,
         target_index: int,
-        function: Any,
         values: list[Any],
         keywords: tuple[str, ...] | None,
         reason: str | None,
         written: list[Any],
-        reusable: list[Any],
         guarded: bool,
     ) -> OpenCall | None:
         target, split = self._targets[target_index], len(values) - len(keywords or ())
@@ -381,17 +374,6 @@ class Tracer:
         self._before(call, args, kwargs, guarded)
         if target.name == "resize":  # `resize` refuses an array that we also refer to
             call.written = []
-        elif self.observer:
-            inputs = operands(values, call.written, reusable)
-            on_device = call.on_device or any(is_device_array(operand.array) for operand in inputs)
-            call.observed = ObservedCall(
-                call_id, target, call.site, inputs, function, args, kwargs, on_device
-            )
-            self._observe(self.observer.before, call.observed)
-            for operand in inputs:
-                if operand.reusable:
-                    args[:] = [None if value is operand.array else value for value in args]
-                    operand.array = None
         is_on_object = target.form in (Form.SETITEM, Form.METHOD) and target.name != "__call__"
         if guarded and is_on_object and args and not is_array(args[0]):
             self._special.let_go_of(call, args[0])
@@ -401,7 +383,7 @@ class Tracer:
     def _before(
         self, call: OpenCall, args: list[Any], kwargs: dict[str, Any], guarded: bool
     ) -> None:
-        self._special.before(call, args, kwargs, guarded, self.observer is not None)
+        self._special.before(call, args, kwargs, guarded)
         self._count_if_skipped(call)
 
     def _count_if_skipped(self, call: OpenCall) -> None:
@@ -414,39 +396,12 @@ class Tracer:
         """Whether a replay leaves the call out."""
         self._special.returned(call, result)
         self._count_if_skipped(call)
-        if call.observed:
-            self._special.note_returned_argument(call, call.observed, result)
         return bool(call.skipped)
 
     def conclude(self, call: OpenCall, result: Any) -> None:
         self._skipped_calls.discard(call.id)
         with self.lock:
             self._special.concluded(call, result)
-        if self.observer and call.observed:
-            results = operands([result])
-            returned = {id(operand.array) for operand in results}
-            changed = [array for array in call.written if id(array) not in returned]
-            call.observed.outputs = results + operands(changed)
-            storages = {entry[1] for entry in map(_taps.find, call.written) if entry}
-            for operand in call.observed.inputs:  # some writes are known only afterwards
-                operand.written |= operand.storage in storages
-            try:
-                self._observe(self.observer.after, call.observed)
-            finally:  # Python frees operands first to last, but a list frees its last item first.
-                operands_in_order = [*call.observed.args, *call.observed.kwargs.values()]
-                call.observed, call.written = None, operands_in_order[::-1]
-
-    def _observe(self, method: Callable[[ObservedCall], None], call: ObservedCall) -> None:
-        try:
-            method(call)
-        except GpudebugError:
-            raise
-        except Exception as error:
-            get_logger("CAPTURE").debug("Observing a call failed", exc_info=True)
-            self._session.note(
-                "fault", f"Observing {call.target} failed: {type(error).__name__}: {error}"
-            )
-            self.observer = None
 
     @_saving
     def raised(

@@ -30,8 +30,10 @@ class CallsProbe(Probe):
         from gpudebug.capture.calls.tracer import Tracer
 
         tensors = self.session.probe(TensorProbe)
-        self._tracer = Tracer(self.session, tensors.observer if tensors else None)
+        self._tracer = Tracer(self.session, tensors.checker if tensors else None)
         self._tracer.start()
+        if tensors:
+            tensors.is_tapped = True
         if block := _untapped_block():
             filename = self.session.sources.display_name(block.f_code.co_filename)
             place = f"{filename} line {block.f_lineno}"

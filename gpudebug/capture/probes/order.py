@@ -9,7 +9,7 @@ from gpudebug.capture.probes.disk import DiskProbe
 from gpudebug.capture.probes.ending import EndingProbe
 from gpudebug.capture.probes.logs import LogProbe
 from gpudebug.capture.probes.rmm_log import RmmLogProbe
-from gpudebug.capture.probes.tensors import TensorProbe
+from gpudebug.capture.probes.tensors import ResultsProbe, TensorProbe
 from gpudebug.capture.probes.unseen import UnseenProbe
 from gpudebug.capture.probes.vitals import VitalsProbe
 from gpudebug.gil import require_gil
@@ -29,6 +29,7 @@ def probe_types() -> list[type[Probe]]:
         TensorProbe,
         *(adapter.tensor_probe for adapter in adapters if adapter.tensor_probe),
         CallsProbe,
+        ResultsProbe,
         DiskProbe,
         EndingProbe,
     ]

@@ -1,205 +1,212 @@
-"""Turns the CuPy and NumPy calls that the tracer sees into calls for the tensor log."""
+"""Turns the values that the user's code handles into tensors for the tensor log."""
 
 import cmath
-from contextlib import suppress
+import collections
+import itertools
+import sys
+from collections.abc import Iterator
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from gpudebug.analysis.tensors.nonfinite.calls import MeasuredCall, Role, Tensor, Values
-from gpudebug.analysis.tensors.nonfinite.operations import role_of
+from gpudebug.analysis.tensors.nonfinite.calls import Buffer, HostValues, MeasuredCall, Role, Tensor
 from gpudebug.analysis.tensors.statistics import is_numeric
+from gpudebug.capture.calls import _taps
 from gpudebug.capture.calls.borrowed import Unreadable, is_borrowed_on_device
-from gpudebug.capture.calls.observer import ObservedCall, Operand
+from gpudebug.capture.calls.callees import kind_of_type
+from gpudebug.capture.calls.codes import Kind
+from gpudebug.capture.calls.names import package_of
+from gpudebug.capture.session_writer import SessionWriter
+from gpudebug.capture.tensors import containers
 from gpudebug.capture.tensors.borrowed_values import values_of
+from gpudebug.capture.tensors.codes import Sight
 from gpudebug.capture.tensors.kernels import DeviceArray
 from gpudebug.capture.tensors.log import TensorLog
-from gpudebug.capture.tensors.user_frames import line_spells_nonfinite
+from gpudebug.capture.tensors.places import Place
+from gpudebug.heap import inert
 from gpudebug.libraries.cupy.driver import CupyDriver
-from gpudebug.store.calls import Form
 
-MAX_ITEMS_SCANNED = 1000  # in the lists among a call's arguments
-_OVERWRITING = ("fill", "copyto", "set")  # their first array is only a destination
-_KERNEL_ROLES = {
-    "RawKernel": Role.KERNEL,
-    "_JitRawKernel": Role.KERNEL,
-    "ElementwiseKernel": Role.ELEMENTWISE,
-    "ufunc": Role.ELEMENTWISE,
-}
+MAX_NUMBERS = 4096
+MAX_ITEMS = 10_000  # of one list or dictionary
+_SEQUENCES = (list, tuple, collections.deque)
+_CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType)
+_TITLES = {"jax": "JAX", "jaxlib": "JAX", "dask": "Dask", "cudf": "cuDF", "polars": "Polars"}
 
 
-class ArrayObserver:
-    """The tracer's `Observer`: passes each call's inputs and outputs to the `TensorLog`."""
+class ArrayReader:
+    """Reads NumPy and CuPy arrays, numbers, and the containers of `containers.py`."""
 
-    def __init__(self, log: TensorLog) -> None:
+    def __init__(self, session: SessionWriter, log: TensorLog, places: list[Place]) -> None:
+        self._session = session
         self._log = log
+        self._places = places
+        self._sights: dict[type, Sight] = {}
+        self._containers: dict[type, Any] = {}
+        # A number cannot be followed to its death, so the non-finite ones are kept alive.
+        self._numbers: dict[int, tuple[Any, Buffer]] = {}
 
-    def before(self, observed: ObservedCall) -> None:
-        # A call that gets no rows and does not change its inputs matters only if its result is not
-        # finite, so it is measured only in that case.
-        if not (self._log.skimming and _can_wait(observed)):
-            self._begin(observed)
+    def sight(self, kind: type) -> Sight:
+        if kind not in self._sights:
+            self._containers[kind] = containers.reader_of(kind)
+            self._sights[kind] = self._find_sight(kind)
+        return self._sights[kind]
 
-    def after(self, observed: ObservedCall) -> None:
-        if observed.state is None:
-            if all(_is_finite_on_host(operand.array) for operand in observed.outputs):
-                self._log.skip((observed.site, observed.target.name))
-                return
-            self._begin(observed)
-        self._end(observed)
+    def _find_sight(self, kind: type) -> Sight:
+        arrays = (np.ndarray, np.generic, *inert.loaded("cupy", "ndarray"))
+        if self._containers[kind] or issubclass(kind, arrays):
+            return Sight.ARRAY
+        package = package_of(kind)
+        members = {name for base in kind.__mro__ for name in vars(base)}
+        is_array_like = {"__array__", "shape", "ndim"} <= members or package == "polars"
+        if is_array_like and package not in ("torch", "pandas", "xarray", "numpy", "__main__"):
+            self._note_unread(kind)
+        is_open = kind_of_type(kind) in (Kind.LIBRARY, Kind.INSTALLED) and kind.__dictoffset__
+        is_handle = kind.__module__.startswith(("cupy.cuda", "cupy._core", "numpy.random"))
+        return Sight.OBJECT if is_open and not is_handle else Sight.NOTHING
 
-    def _begin(self, observed: ObservedCall) -> None:
-        target, site = observed.target, observed.site
-        op, role = _identify(observed)
-        region = _region(observed)
-        call = MeasuredCall(observed.call_id, op, role, site.filename, site.lineno, [])
-        for operand in _read_operands(observed, role, region is not None):
-            if tensor := self._tensor(operand, operand.array, operand.written or operand.reusable):
-                call.inputs.append(tensor)
-            else:
-                call.foreign = True
-        if role is Role.LOAD and call.inputs:
-            call.role = Role.ELEMENTWISE if len(call.inputs) == 1 else Role.COMPUTE
-        elif target.form is Form.SETITEM and region is None:
-            call.role = Role.COMPUTE
-        _scan_arguments(observed, call)
-        if role is Role.LOAD or not all(map(cmath.isfinite, call.constants)):
-            call.spelled = line_spells_nonfinite(site.lineno)
-        observed.state = call, region
-        self._log.before(call, (site, target.name), indexing=target.form is Form.GETITEM)
+    def _note_unread(self, kind: type) -> None:
+        package = package_of(kind)
+        what = f"{_TITLES[package]}'s arrays" if package in _TITLES else f"data in {kind.__name__}"
+        self._session.note("unseen", f"Not checked for NaN or inf: {what}.")
 
-    def _end(self, observed: ObservedCall) -> None:
-        (call, region), observed.state = observed.state, None
-        if call.op == "launch":  # a CUDA graph, which may write to anything
-            self._log.meter.forget()
-        changed = {each.storage for each in observed.inputs if each.written or each.reusable} - {-1}
-        # `out=` is both a result and a written input.
-        for operand in {id(each.array): each for each in observed.outputs}.values():
-            array = operand.array if region is None else operand.array[region]
-            if tensor := self._tensor(operand, array, operand.storage in changed):
-                if region is not None:
-                    tensor.version = None
-                call.outputs.append(tensor)
-        self._log.after(call)
+    def is_container(self, value: Any) -> bool:
+        return self.sight(type(value)) is Sight.ARRAY and bool(self._containers[type(value)])
 
-    def _tensor(self, operand: Operand, array: Any, written: bool) -> Tensor | None:
-        dtype = array.dtype
-        if not is_numeric(dtype):
-            return None
-        version = (operand.object_id, operand.version) if operand.object_id >= 0 else None
-        unfollowed = ("item", *operand.home) if operand.home else object()
+    def parts(self, value: Any) -> list[containers.Part]:
+        """The numeric arrays of a value whose sight is ARRAY."""
+        if not (reader := self._containers[type(value)]):
+            return [containers.Part(value)] if is_numeric(value.dtype) else []
+        found = []
+        for part in reader(value):
+            if self.sight(type(part.array)) is not Sight.ARRAY or self.is_container(part.array):
+                self._note_unread(type(part.array))
+            elif is_numeric(part.array.dtype):
+                found.append(part)
+        return found
+
+    def tensor(self, part: containers.Part, written: bool = False) -> Tensor:
+        array = part.array
         if isinstance(array, np.generic):
-            buffer = version or unfollowed
-            return Tensor(dtype, (), "host", buffer, version, values_of(np.asarray(array)))
-        device = "host" if isinstance(array, np.ndarray) else f"cuda:{array.data.device_id}"
+            return self.number(array)
+        buffer, stamp = self._block(array)
+        dtype, shape, note = array.dtype, array.shape, ""
+        layout: Any = None
         try:
-            values, note = self._values(array)
+            if isinstance(array, np.ndarray):
+                device, layout = "host", (_taps.span(array)[0], dtype, shape, array.strides)
+                values: Any = values_of(array)
+                if part.mask is not None and part.mask.any():
+                    values, layout = (
+                        HostValues(np.where(part.mask, dtype.type(0), array), True),
+                        None,
+                    )
+            else:
+                memory = array.data
+                device, layout = (
+                    f"cuda:{memory.device_id}",
+                    DeviceArray(memory.ptr, dtype, shape, array.strides),
+                )
+                borrowed = is_borrowed_on_device(array)
+                values, note = self._log.meter.on_device(
+                    CupyDriver, memory.device_id, layout, borrowed
+                )
         except Unreadable as error:
             values, note = None, self._log.meter.unreadable(error)
         whole = array.base is None or array.nbytes >= getattr(array.base, "nbytes", 0)
-        buffer = operand.storage if operand.storage >= 0 else unfollowed
-        return Tensor(dtype, array.shape, device, buffer, version, values, whole, written, note)
+        version = layout and (stamp, layout)
+        tensor = Tensor(dtype, shape, device, buffer, version, values, whole, written, note)
+        tensor.labels = part.labels
+        return tensor
 
-    def _values(self, array: Any) -> tuple[Values | None, str]:
-        if isinstance(array, np.ndarray):
-            if hasattr(array, "mask"):
-                return None, "not measured: a masked array"
-            return values_of(array), ""
-        located = DeviceArray(array.data.ptr, array.dtype, array.shape, array.strides)
-        borrowed = is_borrowed_on_device(array)
-        return self._log.meter.on_device(CupyDriver, array.data.device_id, located, borrowed)
+    def tensors(self, value: Any) -> list[Tensor]:
+        if self.sight(type(value)) is Sight.ARRAY:
+            return [self.tensor(part) for part in self.parts(value)]
+        return [self.number(value)] if is_nonfinite_number(value) else []
 
+    def number(self, number: Any) -> Tensor:
+        array = np.asarray(number)
+        buffer = Buffer()
+        if array.dtype.kind not in "biu" and not np.isfinite(array):
+            if len(self._numbers) >= MAX_NUMBERS:
+                self._numbers = dict(self._living_numbers()[-MAX_NUMBERS // 2 :])
+            buffer = self._numbers.setdefault(id(number), (number, buffer))[1]
+        return Tensor(array.dtype, (), "host", buffer, None, HostValues(array, is_copy=True))
 
-def _can_wait(observed: ObservedCall) -> bool:
-    return not (
-        observed.on_device
-        or role_of(observed.target.name) is Role.ALLOCATE
-        or any(operand.written or operand.reusable for operand in observed.inputs)
-    )
+    def known_number(self, number: Any) -> Buffer | None:
+        return self._numbers.get(id(number), (None, None))[1]
 
+    def living_buffers(self) -> list[Buffer]:
+        numbers = [buffer for _, (number, buffer) in self._living_numbers() if number is not np.nan]
+        return [*_taps.twins(), *numbers]
 
-def _is_finite_on_host(array: Any) -> bool:
-    if not isinstance(array, np.ndarray | np.generic):
-        return False
-    if array.dtype.kind in "biu" or not is_numeric(array.dtype):
-        return True
-    try:
-        found = values_of(np.asarray(array)).statistics()
-    except Unreadable:
-        return False
-    return found.first_nan == found.first_inf == -1
+    def _living_numbers(self) -> list[tuple[int, tuple[Any, Buffer]]]:
+        alone = (float("nan"), None)
+        least = sys.getrefcount(alone[0])
+        return [item for item in self._numbers.items() if sys.getrefcount(item[1][0]) > least]
 
+    def inside(self, value: Any, depth: int, private: bool) -> Iterator[tuple[str, Any]]:
+        """What is directly readable in lists, dictionaries and objects, each with its path."""
+        todo, seen = collections.deque([("", value, depth)]), set()
+        while todo:
+            path, item, left = todo.popleft()
+            if self.sight(type(item)) is Sight.ARRAY or type(item) in (float, complex):
+                yield path, item
+            elif id(item) not in seen:
+                seen.add(id(item))
+                if (own := self._log.parts_of(item)) is not None:
+                    yield from ((path + step, part) for step, part in own)
+                elif left and len(seen) < MAX_ITEMS:
+                    todo += [(path + step, x, left - 1) for step, x in _children(item, private)]
 
-def _identify(observed: ObservedCall) -> tuple[str, Role]:
-    name, function = observed.target.name, observed.function
-    if name == "__call__":
-        function = observed.args[0]
-        names = (getattr(function, attribute, None) for attribute in ("name", "__name__"))
-        name = next((each for each in names if each and isinstance(each, str)), name)
-    if isinstance(function, type) and issubclass(function, np.generic):
-        return name, Role.LOAD
-    if "." in name:  # `add.reduce`
-        return name, Role.COMPUTE
-    role = _KERNEL_ROLES.get(type(function).__name__)
-    return name, role if role and not getattr(function, "signature", None) else role_of(name)
+    def buffer(self, array: Any) -> Buffer:
+        return self._block(array)[0]
 
-
-def _region(observed: ObservedCall) -> tuple[Any, ...] | None:
-    """For `a[key] = ...`, the index that gives a view of just what is written, if there is one."""
-    if observed.target.form is not Form.SETITEM or not hasattr(observed.args[0], "strides"):
-        return None
-    key = observed.args[1] if isinstance(observed.args[1], tuple) else (observed.args[1],)
-    for part in key:
-        basic = part is None or part is ... or isinstance(part, int | np.integer | slice)
-        if not basic or isinstance(part, bool):
-            return None
-    return key if any(part is ... for part in key) else (*key, ...)
-
-
-def _read_operands(observed: ObservedCall, role: Role, has_region: bool) -> list[Operand]:
-    """The inputs whose values the call reads, unlike a destination or a model for a shape."""
-    inputs, target = list(observed.inputs), observed.target
-    if has_region:
-        value = observed.args[2]
-        return [each for each in inputs[1:] if each.array is value or each.storage >= 0]
-    if target.name.endswith("_like"):
-        return inputs[1:]
-    written = [slot for slot, operand in enumerate(inputs) if operand.written]
-    if not written or "where" in observed.kwargs:
-        return inputs
-    if target.name in _OVERWRITING:
-        del inputs[written[0]]
-    elif "out" in observed.kwargs or (role is Role.ELEMENTWISE and observed.function is not None):
-        del inputs[written[-1]]
-    return inputs
+    def _block(self, array: Any) -> tuple[Buffer, Any]:
+        buffer, stamp, blank = _taps.block(owner_of(array), Buffer)
+        if blank:  # C has followed it since `empty`, and hands it over
+            place_id, call_id, unwritten = blank
+            place = self._places[place_id]
+            lineno = place.info.lineno
+            call = MeasuredCall(call_id, place.op, Role.ALLOCATE, place.filename, lineno, [])
+            self._log.lineage.allocated(call, buffer, unwritten)
+        return buffer, stamp
 
 
-def _scan_arguments(observed: ObservedCall, call: MeasuredCall) -> None:
-    """Finds the Python numbers, and whether there is data that is not among the inputs."""
-    arrays = {id(operand.array) for operand in observed.inputs}
-    indexing = observed.target.form in (Form.GETITEM, Form.SETITEM)
-    indexing = indexing and id(observed.args[0]) in arrays  # not `np.r_[...]`
-    items = observed.args[2:] if indexing else [*observed.args, *observed.kwargs.values()]
-    constants: list[complex] = []
-    given = list(items)
-    for item in items:
-        if id(item) in arrays:
-            continue
-        if isinstance(item, float | complex) or (type(item) is int and item == 0):
-            constants.append(item)
-        elif isinstance(item, list | tuple) and len(items) + len(item) <= MAX_ITEMS_SCANNED:
-            items += item
-        elif isinstance(item, list | tuple) or (
-            hasattr(type(item), "__array__") and not isinstance(item, np.generic)
-        ):
-            call.foreign = True
-    call.constants = constants
-    if call.role is Role.ELEMENTWISE and len(items) > len(given) and not call.foreign:
-        with suppress(ValueError, OverflowError):  # the call itself will say what is wrong
-            call.constant_arrays = [np.array(item, complex) for item in given if _is_numbers(item)]
+def owner_of(array: Any) -> Any:
+    """What `_taps.block` takes: it finds the owner of a NumPy array by itself."""
+    return array if isinstance(array, np.ndarray) or array.base is None else array.base
 
 
-def _is_numbers(item: Any) -> bool:
-    if type(item) in (list, tuple):
-        return all(map(_is_numbers, item))
-    return type(item) in (bool, int, float, complex)
+def is_nonfinite_number(value: Any) -> bool:
+    return type(value) in (float, complex) and not cmath.isfinite(value)
+
+
+def _children(value: Any, private: bool) -> Iterator[tuple[str, Any]]:
+    kind = type(value)
+    if issubclass(kind, _CODE) or package_of(kind) in ("gpudebug", "IPython", "matplotlib"):
+        return
+    if issubclass(kind, dict):
+        items = list(itertools.islice(dict.items(value), MAX_ITEMS))
+        yield from ((f"[{inert.literal(key)}]", item) for key, item in items if _may_hold(item))
+    elif issubclass(kind, _SEQUENCES):
+        base = next(base for base in _SEQUENCES if issubclass(kind, base))
+        items = list(base.__iter__(value))  # type: ignore[attr-defined]
+        fields = next(
+            (vars(base)["_fields"] for base in kind.__mro__ if "_fields" in vars(base)), ()
+        )
+        ends = [*range(min(len(items), MAX_ITEMS))] + [len(items) - 1] * (len(items) > MAX_ITEMS)
+        for at in ends:
+            if _may_hold(items[at]):
+                yield f".{fields[at]}" if at < len(fields) else f"[{at}]", items[at]
+    if kind.__module__ != "builtins":
+        is_open = private or kind_of_type(kind) is Kind.USER
+        for name, item in inert.attributes(value).items():
+            if _may_hold(item) and (is_open or not name.startswith("_")):
+                yield f".{name}", item
+
+
+def _may_hold(value: Any) -> bool:
+    if type(value) is float:
+        return not cmath.isfinite(value)
+    return value is not None and type(value) not in (str, int, bool, bytes)

@@ -1,30 +1,36 @@
 """Measures each version of an array once: on the host at once, on a device in the background."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import nullcontext
 
 import numpy as np
 
-from gpudebug.analysis.tensors.nonfinite.calls import HostValues, Reading, Tensor, Values
+from gpudebug.analysis.tensors.nonfinite.calls import (
+    HostValues,
+    MeasuredCall,
+    Reading,
+    Role,
+    Tensor,
+    Values,
+)
 from gpudebug.capture.calls.borrowed import Unreadable, check_mapped
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors.borrowed_values import MAX_HOST_COPY_BYTES
 from gpudebug.capture.tensors.driver import Driver
 from gpudebug.capture.tensors.kernels import DeviceArray
 from gpudebug.capture.tensors.workspace import DeviceValues, Workspace
+from gpudebug.store.tables.tensors import RATIONED
 
-MAX_READINGS = 20_000
+MAX_READINGS = 64  # of one buffer
 # Indexing a large array that a loop keeps changing would otherwise cost a pass over it each time.
-INDEXED_BYTES = 2**20
-INDEXED_PASSES = 4
+RATIONED_BYTES = 2**20
+RATIONED_PASSES = 4
 _PER_THREAD_STREAM = 2
 
 CAPTURING = "not observed: its stream was capturing a graph"
 NO_MEMORY = "not observed: the device had no memory left for statistics"
 DEVICE_FAILED = "not observed: the device had failed"
-INDEXED = "not measured again: a large array that is indexed in a loop"
 
 
 class Meter:
@@ -32,8 +38,7 @@ class Meter:
 
     def __init__(self, session: SessionWriter) -> None:
         self._session = session
-        self._readings: OrderedDict[Hashable, Reading] = OrderedDict()
-        self._indexings: dict[Hashable, int] = {}  # by buffer
+        self._era = 0  # readings from an earlier one are not trusted
         self._workspaces: dict[Hashable, Workspace] = {}
         self.failed = False  # then no CUDA call is made
 
@@ -79,7 +84,11 @@ class Meter:
         self._work(inputs, unread, doomed, [])
         room = MAX_HOST_COPY_BYTES
         for tensor in doomed:
-            if isinstance(tensor.values, HostValues) and tensor.nbytes <= room:
+            if (
+                isinstance(tensor.values, HostValues)
+                and tensor.nbytes <= room
+                and not tensor.values.is_copy
+            ):
                 room -= tensor.nbytes
                 try:
                     tensor.values = tensor.values.copy()
@@ -94,8 +103,17 @@ class Meter:
         unread = [tensor for tensor in outputs if self._is_unread(tensor, False)]
         self._work([*outputs, *preserve], unread, preserve, outputs if wrote else [])
 
+    def read_host(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if tensor.device == "host":
+                self._is_unread(tensor, False)
+
+    def read_host_outputs(self, call: MeasuredCall) -> None:
+        if call.role is not Role.ALLOCATE:
+            self.read_host(call.outputs)
+
     def forget(self) -> None:
-        self._readings.clear()
+        self._era += 1
 
     @property
     def busy(self) -> bool:
@@ -142,19 +160,22 @@ class Meter:
                         space.close()
 
     def _is_unread(self, tensor: Tensor, indexing: bool) -> bool:
-        if tensor.values is None:
+        """Measures a tensor on the host at once. Returns whether one on a device needs a launch."""
+        if tensor.values is None or tensor.reading.statistics:
             return False
         if tensor.version is not None:
-            if known := self._readings.get(tensor.version):
+            buffer, (stamp, layout) = tensor.buffer, tensor.version
+            if buffer.stamp != (stamp, self._era) or len(buffer.readings) > MAX_READINGS:
+                buffer.stamp, buffer.readings = (stamp, self._era), {}
+            if known := buffer.readings.get(layout):
                 tensor.reading = known
-                self._readings.move_to_end(tensor.version)
                 return False
-            if indexing and tensor.nbytes > INDEXED_BYTES and self._often_indexed(tensor):
-                tensor.note, tensor.values = INDEXED, None
-                return False
-            self._readings[tensor.version] = tensor.reading
-            if len(self._readings) > MAX_READINGS:
-                self._readings.popitem(last=False)
+            if indexing and tensor.nbytes > RATIONED_BYTES:
+                buffer.indexings += 1
+                if buffer.indexings > RATIONED_PASSES:
+                    tensor.note, tensor.values = RATIONED, None
+                    return False
+            buffer.readings[layout] = tensor.reading
         if isinstance(tensor.values, HostValues):
             try:
                 tensor.reading.statistics = tensor.values.statistics()
@@ -164,14 +185,8 @@ class Meter:
         return True
 
     def _give_up(self, tensor: Tensor, error: Unreadable) -> None:
-        self._readings.pop(tensor.version, None)
+        tensor.buffer.readings.clear()
         tensor.note, tensor.values = self.unreadable(error), None
-
-    def _often_indexed(self, tensor: Tensor) -> bool:
-        if len(self._indexings) > MAX_READINGS:
-            self._indexings.clear()
-        self._indexings[tensor.buffer] = count = self._indexings.get(tensor.buffer, 0) + 1
-        return count > INDEXED_PASSES
 
     def _work(
         self, tensors: list[Tensor], unread: list[Tensor], copy: list[Tensor], written: list[Tensor]
@@ -192,7 +207,7 @@ class Meter:
                 self.fail(error)
                 obstacle = DEVICE_FAILED
             for tensor, _ in _on(space, tensors):
-                self._readings.pop(tensor.version, None)
+                tensor.buffer.readings.clear()
                 tensor.note, tensor.values, tensor.reading = obstacle, None, Reading()
 
     def _prepare(self, space: Workspace) -> tuple[int, str]:

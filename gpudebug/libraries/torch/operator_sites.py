@@ -1,9 +1,10 @@
 """The line and module of a PyTorch operator; in a backward pass, those of its forward operator."""
 
+import os
 import sys
 import threading
 from collections import OrderedDict
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -11,17 +12,22 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gpudebug.capture.sources import Sources
 from gpudebug.capture.tensors.user_frames import user_frame
-from gpudebug.store.filenames import is_user_file
+from gpudebug.store.filenames import OWN_FOLDER, is_user_file
 
 MAX_NODES = 200_000
 _CALL_MODULE = torch.nn.Module._call_impl.__code__
 _RUN_BACKWARD = "_engine_run_backward"
+_TORCH = os.path.dirname(torch.__file__)
+_THIN_WRAPPERS = (OWN_FOLDER, f"{_TORCH}/_tensor.py", f"{_TORCH}/_compile.py", f"{_TORCH}/_dynamo/")
 
 
 class OperatorSite(NamedTuple):
     filename: str = ""
     lineno: int = 0
     module: str = ""
+    code: CodeType | None = None  # of the user's frame
+    offset: int = 0  # of its running instruction
+    is_direct: bool = True  # no Python code of a library lies between that and the operator
 
 
 class OperatorSites:
@@ -59,21 +65,26 @@ class OperatorSites:
 
     def _running(self, frame: FrameType | None) -> OperatorSite:
         line = innermost = outermost = None
+        is_direct = True
         while frame and (code := frame.f_code).co_name != _RUN_BACKWARD:
             if code is _CALL_MODULE:
                 innermost, outermost = innermost or frame, frame
             elif line is None and is_user_file(code.co_filename):
                 line = frame
+            elif line is None and is_direct:
+                is_direct = code.co_filename.startswith(_THIN_WRAPPERS)
             frame = frame.f_back
         if not (innermost and outermost):
-            return self._site(line, "")
-        return self._site(line, self._path(outermost.f_locals["self"], innermost.f_locals["self"]))
+            return self._site(line, "", is_direct)
+        module = self._path(outermost.f_locals["self"], innermost.f_locals["self"])
+        return self._site(line, module, is_direct)
 
-    def _site(self, frame: FrameType | None, module: str) -> OperatorSite:
+    def _site(self, frame: FrameType | None, module: str, is_direct: bool = False) -> OperatorSite:
         if frame is None:
             return OperatorSite(module=module)
+        filename = self._sources.display_name(frame.f_code.co_filename)
         return OperatorSite(
-            self._sources.display_name(frame.f_code.co_filename), frame.f_lineno, module
+            filename, frame.f_lineno, module, frame.f_code, frame.f_lasti, is_direct
         )
 
     def _path(self, root: Any, module: Any) -> str:

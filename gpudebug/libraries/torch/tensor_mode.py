@@ -3,9 +3,11 @@
 import cmath
 import functools
 import itertools
+import sys
+import traceback
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,21 +15,32 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpudebug.analysis.tensors.nonfinite.calls import HostValues, MeasuredCall, Role, Tensor, Values
+from gpudebug.analysis.tensors.nonfinite.calls import (
+    Buffer,
+    HostValues,
+    MeasuredCall,
+    Role,
+    Tensor,
+    Values,
+)
 from gpudebug.analysis.tensors.statistics import is_numeric
+from gpudebug.capture.calls import _taps
 from gpudebug.capture.calls.borrowed import OUT_OF_BOUNDS, Unreadable
 from gpudebug.capture.interrupts import uninterrupted
 from gpudebug.capture.muting import muted
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors.borrowed_values import BorrowedValues
+from gpudebug.capture.tensors.checker import around
+from gpudebug.capture.tensors.codes import TAINTED
 from gpudebug.capture.tensors.kernels import DeviceArray
-from gpudebug.capture.tensors.log import TensorLog
-from gpudebug.capture.tensors.user_frames import line_spells_nonfinite
+from gpudebug.capture.tensors.log import Held, TensorLog
 from gpudebug.errors import NonFiniteError
 from gpudebug.libraries.torch.driver import TorchDriver
 from gpudebug.libraries.torch.operator_sites import OperatorSites
+from gpudebug.libraries.torch.operator_words import OperatorWords
 from gpudebug.libraries.torch.operators import MASKING_NODES, describe
 from gpudebug.store.tensors.dtypes import parse_dtype
+from gpudebug.units import format_line
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -41,12 +54,15 @@ def _numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
     return found if is_numeric(found) else None
 
 
-@dataclass(slots=True, eq=False)
-class _Storage:
+class _Storage(Buffer):
     """Stands for a storage, and counts the writes to it."""
 
-    writes: int = 0
-    counter: int | None = None  # PyTorch's own count, which tells of writes that we did not see
+    __slots__ = ("counter", "writes")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.writes = 0
+        self.counter: int | None = None  # PyTorch's own, which tells of writes that we did not see
 
 
 class TensorMode(TorchDispatchMode):  # type: ignore[misc]
@@ -61,7 +77,8 @@ class TensorMode(TorchDispatchMode):  # type: ignore[misc]
         self._log: TensorLog | None = log
         self._sites = OperatorSites(session.sources)
         self._storages: dict[int, tuple[_Storage, weakref.ref[Any]]] = {}  # by id
-        self._call_ids = itertools.count(-2, -1)  # negative, as they are not in the call log
+        self._steps: Counter[object] = Counter()
+        log.parts_of = self._parts
         self.seen = 0
 
     @classmethod
@@ -123,15 +140,29 @@ class TensorMode(TorchDispatchMode):  # type: ignore[misc]
                 formula = (torch._C._current_graph_task_id(), node._sequence_nr())
         else:
             place = self._sites.forward()
-        call = MeasuredCall(
-            next(self._call_ids), op, operator.role, place.filename, place.lineno, inputs
-        )
+        call = log.new_call(op, operator.role, place.filename, place.lineno)
+        call.inputs, call.indexing = inputs, operator.indexing
+        call.wording = words = OperatorWords(self._session.sources, place, op, len(inputs))
+        for position, tensor in enumerate(inputs):
+            tensor.position = position
+        call.step, call.run = self._steps[place[:3], op], self._steps[place, op]
+        self._steps.update([(place[:3], op), (place, op)])
+        call.scopes = ("torch", "", place.code.co_qualname if place.code else "")
+        if operator.role is Role.LOAD and (outer := _taps.enclosing()):
+            call.around = around(*outer[2:])
         call.constants, call.module, call.formula = constants, place.module, formula
         call.private_from = operator.private_from
         if operator.role is Role.LOAD or not all(map(cmath.isfinite, constants)):
-            call.spelled = line_spells_nonfinite()
-        self._count_call()
-        log.before(call, (place, op), operator.indexing)
+            call.spelled = words.spells_nonfinite
+        if not self.seen:
+            self._session.note("info", self._first_note)
+        self.seen += 1
+        if op == "ones_like" and log.counts[TAINTED] and _begins_backward():
+            log.flush()
+            loss = self._tensor(log, args[0], False)
+            where = f"on {format_line(place.filename, place.lineno)}" if place.filename else ""
+            log.reach_if_held([loss] if loss and loss.buffer.taints else [], where, "loss")
+        log.before(call)
         return call, written
 
     def _after(self, log: TensorLog, call: MeasuredCall, written: list[Any], result: Any) -> None:
@@ -169,7 +200,7 @@ class TensorMode(TorchDispatchMode):  # type: ignore[misc]
             values, note = None, log.meter.unreadable(error)
         device = f"cuda:{tensor.device.index}" if tensor.is_cuda else "host"
         whole = array.nbytes >= tensor.untyped_storage().nbytes()
-        version = (storage, storage.writes, array)
+        version = (storage.writes, array)
         return Tensor(dtype, array.shape, device, storage, version, values, whole, written, note)
 
     def _values(self, log: TensorLog, tensor: Any, array: DeviceArray) -> tuple[Values | None, str]:
@@ -197,13 +228,31 @@ class TensorMode(TorchDispatchMode):  # type: ignore[misc]
             self._storages.setdefault(key, (_Storage(), weakref.ref(real, gone)))
         return self._storages[key][0]
 
-    def _count_call(self) -> None:
-        self.seen += 1
-        if self.seen == 1:
-            self._session.note("info", self._first_note)
-        if self.seen > self._session.options.max_calls:
-            self._session.note("unseen", "PyTorch calls past --max-calls were not looked at.")
-            self.retire()
+    def _parts(self, value: Any) -> list[tuple[str, Held]] | None:
+        """The tensors in a variable that an operator has seen, named as the user would."""
+        if issubclass(type(value), torch.nn.Module):
+            module = torch.nn.Module  # not the user's own methods
+            named = [*module.named_parameters(value), *module.named_buffers(value)]
+            return [
+                (f".{name}{step}", held) for name, x in named for step, held in self._parts(x) or ()
+            ]
+        if not issubclass(type(value), torch.Tensor):
+            return None
+        found = [("", value, "weight" if type(value) is torch.nn.Parameter else "")]
+        if type(value) in _PLAIN and value.is_leaf and value.grad is not None:
+            found.append((".grad", value.grad, "gradient"))
+        return [
+            (step, Held(tensor, role))
+            for step, each, role in found
+            if self._log and _is_plain(each) and id(each.untyped_storage()) in self._storages
+            if (tensor := self._tensor(self._log, each, False))
+        ]
+
+
+def _begins_backward() -> bool:
+    """Whether autograd is making the first gradient, that of the loss."""
+    frames = itertools.islice(traceback.walk_stack(sys._getframe()), 12)
+    return any(frame.f_code.co_name == "_make_grads" for frame, _ in frames)
 
 
 def _flattened(value: Any) -> Iterator[Any]:

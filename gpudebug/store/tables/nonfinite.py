@@ -1,4 +1,4 @@
-"""Where NaN and inf first appeared in a captured recording."""
+"""What the checks of a captured recording found: NaN, inf and other wrong numbers."""
 
 from gpudebug.store.schema import Schema
 
@@ -28,5 +28,40 @@ ORIGINS = Schema(
     inputs="str",  # a sentence on the inputs
     input_values="str",  # JSON: for each input the text of its value at `index`, or null
     parent_id="int64",  # for a NaN, the origin of the inf that went into it, or -1
-    route="str",  # the calls that passed that inf on
+    route="str",  # JSON: the calls that passed that inf on
+    expression="str",  # the call as it was written, in backticks
+    subject="str",  # what the user calls the tensor
+    position="str",  # `index` in the labels of its container
+    run="int64",  # how often the expression had run before
+    remarks="str",  # JSON: sentences on a library's warning, and on a callback's arguments
+    package="str",  # the library that it was made in
+    # A "mask" of 0 and -inf, or a "gap" in labelled data, matters only once it has spread. What is
+    # "ignored" never does.
+    excuse="str",
+    reached="str",  # JSON: the first results that held it
+    mattered="bool",  # those are an alarm
+    spread_at="str",  # for a fill or missing values, the call that took them out of their places
+)
+
+# One row, written once the results have been looked at.
+CHECKS = Schema(
+    "checks",
+    calls="int64",  # with numbers going in or coming out
+    nonfinite="bool",  # some NaN or inf was seen, be it a fill
+    unexplained="bool",  # a variable holds some that no checked call made
+)
+
+# A row for each line that gave a wrong or surprising number other than NaN or inf. A later row
+# replaces an earlier one with the same call and kind.
+NUMBERS = Schema(
+    "wrong_numbers",
+    kind="str",  # "integer_overflow", "lossy_cast", "promotion" or "changed_in_place"
+    harmless="bool",  # the values were then masked or left out
+    headline="str",
+    detail="str",
+    advice="str",
+    call_id="int64",
+    op="str",
+    filename="str",
+    lineno="int64",
 )

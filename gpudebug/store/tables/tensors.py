@@ -59,6 +59,7 @@ MEASURES = ["min", "max", "mean", "l2_norm"]
 FLOATS = [*MEASURES, "checksum"]
 COUNTS = ["nan_count", "posinf_count", "neginf_count", "zero_count"]
 UNINITIALISED = "uninitialised"  # the note of a tensor whose values mean nothing
+RATIONED = "not measured again: a large array that is indexed or passed on in a loop"
 
 # A row per unit of an Ascend Opdebug record. `record` is the whole decoded record, as JSON.
 OVERFLOWS = Schema(

@@ -13,6 +13,7 @@ from gpudebug.analysis.tensors.nonfinite.calls import NAN
 from gpudebug.analysis.tensors.nonfinite.dumps import DumpSearch
 from gpudebug.analysis.tensors.nonfinite.origins import (
     Cause,
+    Excuse,
     Origin,
     facts,
     from_rows,
@@ -23,20 +24,31 @@ from gpudebug.analysis.tensors.nonfinite.origins import (
 from gpudebug.analysis.tensors.table import public_rows
 from gpudebug.store.calls import read_calls
 from gpudebug.store.calls.summary import summarize_calls
-from gpudebug.store.tables.nonfinite import ORIGINS
+from gpudebug.store.tables.nonfinite import CHECKS, ORIGINS
 from gpudebug.store.tables.tensors import TENSORS, measured_rows, tensor_listing
 from gpudebug.store.trace import Trace
+from gpudebug.units import format_count
 
 # A report reads at most this much of a folder of dumps. `first_nonfinite` reads it all.
 REPORT_BYTES = 2**30
 REPORT_TENSORS = 5_000
 _OTHERS_SHOWN = 5
+_EXCUSES = {
+    Excuse.MASK: "{place} made a mask of 0 and -inf, which did not spread to a result.",
+    Excuse.GAP: "{place} put NaN where it had no value. It did not spread to a result.",
+}
 
 
 def first_nonfinite(trace: Trace) -> "pd.Series[Any] | None":
-    """The row where NaN or inf was first produced, or else the input that first held one."""
+    """The row of the leading finding's origin.
+
+    If nothing reached a result, that is where NaN or inf was first produced, or else the input that
+    first held one.
+    """
     origins = _origins(trace, whole=True)
-    story = _story(origins) or _came_in(origins)[:1]
+    alarming = _alarming(trace, origins)
+    story = _story(alarming) or _came_in(alarming)[:1]
+    story = story or _story(_with_cause(origins, Cause.PRODUCED)) or _came_in(origins)[:1]
     label = _label(trace, story[0]) if story else None
     if label is None:
         return None
@@ -53,20 +65,21 @@ def findings(trace: Trace) -> list[Finding]:
     if TENSORS.name not in trace.tables:
         return []
     origins, found = _origins(trace, whole=False), []
-    if story := _story(origins):
+    alarming = _alarming(trace, origins)
+    produced = _with_cause(origins, Cause.PRODUCED)
+    if story := _story(alarming):
         title, *lines = _tell(trace, story)
-        told = {origin.site for origin in story}
-        produced = {o.site: o for o in origins if o.cause is Cause.PRODUCED}
-        others = [origin for site, origin in produced.items() if site not in told]
+        others = _table([*_with_cause(alarming, Cause.PRODUCED, Cause.ASKED), *produced], story)
         first = Finding(
-            Severity.ERROR, _kind(story[-1]), title, lines, _table(others), _next(trace, story[0])
+            Severity.ERROR, _kind(story[-1]), title, lines, others, _next(trace, story[0])
         )
         found.append(_located(trace, first, story[-1]))
-    for origin in _came_in(origins)[:1]:
+    elif produced:
+        found.append(_harmless(trace, produced))
+    for origin in (_came_in(alarming) or _came_in(origins))[:1]:
         if not (story and story[-1].parent is origin):
-            worrying = origin.spread or not _captured(trace)
             title, *lines = _tell(trace, [origin])
-            severity = Severity.WARNING if worrying else Severity.REMARK
+            severity = Severity.WARNING if origin in alarming else Severity.REMARK
             found.append(_located(trace, Finding(severity, _kind(origin), title, lines), origin))
     for origin in [o for o in origins if o.cause is Cause.UNINITIALISED and o.spread][:1]:
         remark = Finding(Severity.REMARK, Kind.UNINITIALISED, headline(origin))
@@ -81,6 +94,50 @@ def findings(trace: Trace) -> list[Finding]:
             step = next_steps.on_recording("first_nonfinite()", "searches them all")
             found.append(Finding(Severity.REMARK, Kind.NOT_CHECKED, title, next_step=step))
     return found
+
+
+def coverage(trace: Trace) -> list[Finding]:
+    """How much was checked."""
+    checks = trace.table(CHECKS)
+    if checks.empty:
+        return []
+    calls = format_count(int(checks["calls"].iloc[-1]), "call")
+    if not checks["nonfinite"].iloc[-1]:
+        title = f"No NaN or inf in {calls}."
+    elif _origins(trace, whole=False) or checks["unexplained"].iloc[-1]:
+        title = f"Checked for NaN and inf: {calls}."
+    else:
+        title = f"No NaN or inf in {calls}, apart from fills, masks and what --ignore names."
+    unseen = "Not checked: the inside of library calls and of compiled code, only what they return."
+    return [Finding(Severity.REMARK, Kind.COVERAGE, title, [unseen])]
+
+
+def _alarming(trace: Trace, origins: list[Origin]) -> list[Origin]:
+    """The origins whose values reached a result, with the infs that they were made from."""
+    if CHECKS.name not in trace.tables:  # its results were never looked at, so any may matter
+        return [
+            origin
+            for origin in origins
+            if origin.alarming or (origin.cause is Cause.INPUT and not _captured(trace))
+        ]
+    parents = [origin.parent for origin in origins if origin.mattered]
+    return [o for o in origins if o.mattered or (o in parents and o.cause is Cause.PRODUCED)]
+
+
+def _with_cause(origins: list[Origin], *causes: Cause) -> list[Origin]:
+    return [origin for origin in origins if origin.cause in causes]
+
+
+def _harmless(trace: Trace, produced: list[Origin]) -> Finding:
+    """The note on values that were made, and were then discarded or stayed in their places."""
+    origin = next((each for each in produced if not each.excuse), produced[0])
+    reason = f", from {origin.reason}" if origin.reason else ""
+    title = f"{origin.kind} that reached no result: {origin.place}{reason}."
+    if origin.excuse:
+        title = _EXCUSES[origin.excuse].format(place=origin.place)
+    lines = [] if origin.excuse else list(filter(None, [*_evidence(trace, origin), source(origin)]))
+    note = Finding(Severity.REMARK, _kind(origin), title, lines, _table(produced, [origin]))
+    return _located(trace, note, origin)
 
 
 def _kind(origin: Origin) -> Kind:
@@ -109,7 +166,7 @@ def _captured(trace: Trace) -> bool:
 
 def _origins(trace: Trace, whole: bool) -> list[Origin]:
     if _captured(trace):
-        return from_rows(list(trace.table(ORIGINS).to_dict("records")))
+        return trace.derived(_stored_origins)
     search, listing = trace.derived(DumpSearch), tensor_listing(trace)
     stop = len(listing)
     if not whole:
@@ -122,9 +179,14 @@ def _origins(trace: Trace, whole: bool) -> list[Origin]:
     return sorted(search.lineage.origins.values(), key=lambda origin: origin.origin_id)
 
 
+def _stored_origins(trace: Trace) -> list[Origin]:
+    origins = from_rows(list(trace.table(ORIGINS).to_dict("records")))
+    return [origin for origin in origins if origin.excuse is not Excuse.IGNORED]
+
+
 def _story(origins: list[Origin]) -> list[Origin]:
-    """The first value produced and, if that was an inf, the first NaN."""
-    produced = [origin for origin in origins if origin.cause is Cause.PRODUCED]
+    """The first value that the code made and, if that was an inf, the first NaN."""
+    produced = _with_cause(origins, Cause.PRODUCED, Cause.ASKED)
     nan = next((origin for origin in produced if origin.kind == NAN), None)
     if nan is None:
         return produced[:1]
@@ -132,20 +194,30 @@ def _story(origins: list[Origin]) -> list[Origin]:
 
 
 def _came_in(origins: list[Origin]) -> list[Origin]:
-    came_in = [origin for origin in origins if origin.cause is Cause.INPUT]
-    return sorted(came_in, key=lambda origin: not origin.spread)
+    return sorted(_with_cause(origins, Cause.INPUT), key=lambda origin: not origin.spread)
 
 
 def _tell(trace: Trace, story: list[Origin]) -> list[str]:
     """The lines of the finding. The NaN comes first, since the user saw it, and then its inf."""
     *earlier, last = story
-    lines = [headline(last), *_evidence(trace, last, not earlier), source(last)]
+    lines = [_title(last), *_evidence(trace, last, not earlier), source(last)]
     if earlier and last.parent is earlier[0]:  # `source` has just named it
         lines += [line for line in _evidence(trace, earlier.pop()) if line not in lines]
     lines.append(route(last))
     for origin in earlier:
-        lines += [headline(origin), *_evidence(trace, origin)]
+        lines += [_title(origin), *_evidence(trace, origin)]
     return [line for line in lines if line]
+
+
+def _title(origin: Origin) -> str:
+    if not origin.reached:
+        return headline(origin)
+    verb = "reached" if origin.mattered else "only passed through, into"
+    return f"{headline(origin)} It {verb} {_listing(origin.reached)}."
+
+
+def _listing(results: tuple[str, ...]) -> str:
+    return results[0] if len(results) == 1 else f"{', '.join(results[:-1])} and {results[-1]}"
 
 
 def _evidence(trace: Trace, origin: Origin, with_step: bool = True) -> list[str]:
@@ -156,20 +228,31 @@ def _evidence(trace: Trace, origin: Origin, with_step: bool = True) -> list[str]
         if not _captured(trace):
             where = f"Step {row['step']}, rank {row['rank']}: " if row["module"] else "In "
             lines.insert(1, f"{where}{row['file']}")
-        elif with_step and row["step"]:
+        elif with_step and origin.run:
+            lines[1] = f"{lines[1]} That was run {origin.run + 1:,} of that call.".lstrip()
+        elif with_step and row["step"] and not origin.expression:
             turn = f"That was call {row['step'] + 1:,} of `{origin.op}` on that line."
             lines[1] = f"{lines[1]} {turn}".lstrip()
-    return lines
+    return [*lines, *origin.remarks]
 
 
-def _table(others: list[Origin]) -> pd.DataFrame | None:
-    rows = [(origin.kind, origin.place, origin.reason) for origin in others[:_OTHERS_SHOWN]]
-    return pd.DataFrame(rows, columns=["Also", "Produced by", "From"]) if rows else None
+def _table(origins: list[Origin], told: list[Origin]) -> pd.DataFrame | None:
+    """A row for each other site."""
+    by_site = {origin.site: origin for origin in told}
+    others = [o for o in origins if by_site.setdefault(o.site, o) is o and o not in told]
+    rows = [
+        (o.kind, o.place, o.reason, _listing(o.reached) if o.mattered and o.reached else "")
+        for o in list(dict.fromkeys(others))[:_OTHERS_SHOWN]
+    ]
+    table = pd.DataFrame(rows, columns=["Also", "Produced by", "From", "Reached"])
+    return table.loc[:, table.ne("").any()] if rows else None
 
 
 def _next(trace: Trace, origin: Origin) -> str:
     if (label := _label(trace, origin)) is None:
         return ""
+    if origin.package:
+        return next_steps.trace_into(trace.meta, origin.package)
     if _is_replayed(trace, origin.call_id):
         return next_steps.export_replay("nan.ipynb", "the fewest calls that reproduce it", "nan")
     if tensor_listing(trace)["blob"].iloc[label]:

@@ -1,15 +1,18 @@
 """A call and its tensors, in the same form for CuPy, NumPy, PyTorch and dumps."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gpudebug.analysis.tensors.statistics import Statistics, host_statistics
+
+if TYPE_CHECKING:
+    from gpudebug.analysis.tensors.nonfinite.lineage import Blank, Taint
 
 NAN, INF = "NaN", "inf"
 CHUNK_ELEMENTS = 2**18
@@ -69,6 +72,36 @@ def fingerprint(found: Statistics | None) -> str:
     return repr((found.min, found.max, *counts))
 
 
+class Buffer:
+    """Stands for one allocation, which all its views share. It is dropped when that is freed."""
+
+    __slots__ = ("blank", "indexings", "is_older", "readings", "stamp", "suspicion", "taints")
+
+    def __init__(self) -> None:
+        self.taints: dict[str, Taint] = {}  # by kind
+        self.blank: Blank | None = None
+        self.stamp: Hashable = None  # of the contents that `readings` are of
+        self.readings: dict[Hashable, Reading] = {}  # by layout
+        self.indexings = 0
+        self.suspicion: Any = None  # that it holds integers that wrapped around
+        self.is_older = False  # it is from before the recording, and may just have been changed
+
+    @property
+    def is_followed(self) -> bool:
+        """Whether the taps must show Python the calls that write to it."""
+        return bool(self.taints or self.blank or self.suspicion)
+
+
+class Labels(Protocol):
+    """How a container, such as a DataFrame or a sparse matrix, names the elements of a tensor."""
+
+    def text(self, position: tuple[int, ...]) -> str:
+        """`time=2020-01-02, lat=30.0`, or `[3, 4]`."""
+
+    def find(self, other: "Labels", position: tuple[int, ...]) -> tuple[int, ...] | None:
+        """Where this has the element that is at `position` of `other`. May raise KeyError."""
+
+
 @dataclass(slots=True, eq=False)
 class Tensor:
     """One input or output of a call."""
@@ -76,13 +109,15 @@ class Tensor:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     device: str
-    buffer: Hashable  # the same for all views of one allocation, and never reused
-    version: Hashable  # equal only for the same elements with the same contents
+    buffer: Buffer
+    version: tuple[Hashable, Hashable] | None  # a stamp of the buffer's contents, and a layout
     values: Values | None
     whole: bool = True  # it spans its buffer
     written: bool = False  # an input that the call may overwrite, or an output written in place
     note: str = ""
     reading: Reading = field(default_factory=Reading)
+    position: int = -1  # of the operand that it is; -1 if it is inside one, or an output
+    labels: Labels | None = None
 
     @property
     def size(self) -> int:
@@ -91,6 +126,13 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_nonfinite(self) -> bool:
+        found = self.reading.statistics
+        return found is not None and bool(
+            found.nan_count or found.posinf_count or found.neginf_count
+        )
 
     def count(self, kind: str) -> int:
         found = self.reading.statistics
@@ -107,6 +149,30 @@ class Role(Enum):
     LOAD = auto()  # brings in data from outside
 
 
+class Wording(NamedTuple):
+    """A call as the user wrote it. Whatever the source does not show is empty."""
+
+    expression: str = ""
+    operands: tuple[str, ...] = ()  # by position
+    target: str = ""  # what its result is assigned to
+    variables: frozenset[str] = frozenset()  # that its statement assigns to
+    callee: str = ""  # `np.log`
+    is_beneath: bool = False  # the operator is only a part of what the expression calls
+
+
+class Surroundings(Protocol):
+    """What can be learnt about a call only while the user's code waits for it."""
+
+    def callers(self) -> tuple[tuple[str, int], ...]:
+        """The function and line of each of the user's frames."""
+
+    def remarks(self, kind: str, with_warning: bool) -> list[str]:
+        """Sentences on the library's warning, and on the callback that made the call."""
+
+    @property
+    def has_warned(self) -> bool: ...
+
+
 @dataclass(slots=True)
 class MeasuredCall:
     """One call with its tensors, as `Lineage` examines it."""
@@ -118,17 +184,39 @@ class MeasuredCall:
     lineno: int
     inputs: list[Tensor]  # what it reads, so not a mere destination
     outputs: list[Tensor] = field(default_factory=list)
+    ordinal: int = 0  # among all calls, in the order in which they began
+    step: int = 0  # how often a call of this name ran on this line before
+    run: int = 0  # how often this very expression ran before
+    time_ns: int = 0
+    listed: bool = True  # it gets rows even if nothing is wrong with it
+    selected: bool = False  # the user asked to keep its tensors
+    wording: Callable[[], Wording] = Wording
+    surroundings: Surroundings | None = None
+    module: str = ""  # PyTorch's
+    package: str = ""  # what `--into` would take to look inside it
+    scopes: tuple[str, ...] = ()  # the modules of its callee and its caller, and that function
+    lines: tuple[int, ...] = ()  # the first and last of its statement
+    indexing: bool = False  # it only picks elements
     constants: Sequence[Any] = ()  # Python numbers among the arguments
     # For an elementwise call that is given a list: each argument that is made of Python numbers.
     constant_arrays: Sequence[NDArray[Any]] = ()
     spelled: bool = False  # its source text says "nan" or "inf"
-    module: str = ""
+    hidden: Sequence[Tensor] = ()  # inside the objects that it is given; they get no rows
+    # Others that may explain its result: of Python numbers, and of what its callbacks returned.
+    sources: Sequence[Buffer] = ()
+    # Of the call that it is a part of, which may explain an input that has no history.
+    around: Sequence[Buffer] = ()
+    follows_last: bool = False  # it is given a tensor of the call before, as by `loss.item()`
+    gives_number: bool = False  # a Python number, which goes on through arithmetic that is not seen
     # Set within a formula that computes NaN or inf and then masks it. Equal for all its calls.
     formula: Hashable = None
     private_from: int | None = None  # outputs from this slot on are the library's working data
-    foreign: bool = False  # it also takes data that is not measured, such as a pandas Series
+    foreign: bool = False  # it also takes data that is not measured, such as a JAX array
     inputs_known: bool = True  # false in a dump of outputs only
-    time_ns: int = 0
-    step: int = 0
-    listed: bool = True  # it gets rows even if nothing is wrong with it
-    selected: bool = False  # the user asked to keep its tensors
+    review: "Callable[[MeasuredCall], None] | None" = None  # once its statistics are known
+    needs_values: bool = False  # for that review
+
+    def name_of(self, tensor: Tensor) -> str:
+        """The source text of an input."""
+        names = self.wording().operands
+        return names[tensor.position] if 0 <= tensor.position < len(names) else ""

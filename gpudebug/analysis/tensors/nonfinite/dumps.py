@@ -1,13 +1,15 @@
 """Finds the origins in another tool's dumps, reading no further than the first NaN."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from gpudebug.analysis.tensors.nonfinite.calls import (
+    Buffer,
     HostValues,
     MeasuredCall,
     Reading,
@@ -36,6 +38,7 @@ class DumpSearch:
         call_ids = listing["call_id"].fillna(-1).to_numpy(np.int64)
         self._ends = np.append(np.flatnonzero(np.diff(call_ids)) + 1, len(listing))
         self.lineage = Lineage()
+        self._buffers: dict[Hashable, Buffer] = defaultdict(Buffer)
         self.rows_read = 0
         self.row_count = len(listing)
 
@@ -43,13 +46,16 @@ class DumpSearch:
         while self.rows_read < stop and not self.lineage.found_nan:
             wanted = min(stop, self.rows_read + min(16 + self.rows_read, _MAX_BATCH_ROWS))
             end = int(self._ends[np.searchsorted(self._ends, wanted)])
-            for call in _suspects(trace, measured_rows(trace, range(self.rows_read, end))):
+            rows = measured_rows(trace, range(self.rows_read, end))
+            for call in _suspects(trace, rows, self._buffers):
                 if not self.lineage.found_nan:
                     self.lineage.add(call)
             self.rows_read = end
 
 
-def _suspects(trace: Trace, rows: pd.DataFrame) -> Iterator[MeasuredCall]:
+def _suspects(
+    trace: Trace, rows: pd.DataFrame, buffers: dict[Hashable, Buffer]
+) -> Iterator[MeasuredCall]:
     """The calls with a non-finite tensor."""
     rows = rows.assign(call_id=rows["call_id"].fillna(-1))
     spoiled = (rows[_COUNTS].fillna(0) > 0).any(axis=1)
@@ -57,8 +63,8 @@ def _suspects(trace: Trace, rows: pd.DataFrame) -> Iterator[MeasuredCall]:
     for _, group in rows.groupby("call_id", sort=False):
         records = group.to_dict("records")
         first = records[0]
-        inputs = [_tensor(trace, row) for row in records if row["io"] == "input"]
-        outputs = [_tensor(trace, row) for row in records if row["io"] != "input"]
+        inputs = [_tensor(trace, row, buffers) for row in records if row["io"] == "input"]
+        outputs = [_tensor(trace, row, buffers) for row in records if row["io"] != "input"]
         role = role_of(first["op"])
         if not (inputs or first["module"]):  # a plain array file
             role = Role.LOAD
@@ -72,7 +78,7 @@ def _suspects(trace: Trace, rows: pd.DataFrame) -> Iterator[MeasuredCall]:
         yield call
 
 
-def _tensor(trace: Trace, row: Mapping[Any, Any]) -> Tensor:
+def _tensor(trace: Trace, row: Mapping[Any, Any], buffers: dict[Hashable, Buffer]) -> Tensor:
     statistics = None
     if not all(pd.isna(row[name]) for name in _COUNTS):
         counts = [_integer(row[name], 0) for name in (*_COUNTS, "zero_count")]
@@ -90,8 +96,8 @@ def _tensor(trace: Trace, row: Mapping[Any, Any]) -> Tensor:
         values = None
     shape = parse_shape(row["shape"])
     # Dumps do not say which output an input was, but its statistics do.
-    identity = (math.prod(shape), fingerprint(statistics))
-    return Tensor(dtype, shape, row["device"], identity, None, values, reading=Reading(statistics))
+    buffer = buffers[math.prod(shape), fingerprint(statistics)]
+    return Tensor(dtype, shape, row["device"], buffer, None, values, reading=Reading(statistics))
 
 
 def _integer(value: Any, missing: int) -> int:

@@ -20,6 +20,7 @@ from gpudebug.analysis.tensors.nonfinite.origins import Origin
 from gpudebug.store.tensors.dtypes import float_limits
 
 _INPUTS_SHOWN = 6
+_PRIMARY = re.compile(r"[\w.]+(\[[^\[\]]*\]|\([^()]*\))?")  # an index may follow it as it stands
 _NAN_FROM_INF = {
     "add": "inf - inf",
     "subtract": "inf - inf",
@@ -54,10 +55,26 @@ def gather(origin: Origin, call: MeasuredCall) -> None:
     values: list[Any] = [None] * len(call.inputs)
     if call.role is Role.ELEMENTWISE and origin.index >= 0:
         origin.index = _first_new(call, output, origin.kind, origin.index)
-        values = [_value_at(tensor, origin.first_index or (), output) for tensor in call.inputs]
+        values = [value_at(tensor, origin.first_index or (), output) for tensor in call.inputs]
         origin.input_values = tuple(None if value is None else str(value) for value in values)
     origin.reason = _reason(origin, call, values)
     origin.inputs = _describe_inputs(origin, call, values)
+    if call.surroundings:
+        is_explained = call.role is Role.ELEMENTWISE and origin.reason and not call.package
+        origin.remarks = tuple(call.surroundings.remarks(origin.kind, not is_explained))
+
+
+def element_name(call: MeasuredCall, slot: int, position: tuple[int, ...], output: Tensor) -> str:
+    """`scores[1, 1]`, for the element of an input that goes into this position of the output."""
+    tensor = call.inputs[slot]
+    if not (name := call.name_of(tensor)):
+        return (
+            "the input" if len(call.inputs) == 1 and call.wording().expression else f"input {slot}"
+        )
+    own = _position_in(tensor, position, output)
+    if not own or tensor.labels:
+        return name
+    return f"{name if _PRIMARY.fullmatch(name) else f'({name})'}{list(own)}"
 
 
 def _first_new(call: MeasuredCall, output: Tensor, kind: str, first: int) -> int:
@@ -76,26 +93,55 @@ def _first_new(call: MeasuredCall, output: Tensor, kind: str, first: int) -> int
     return first
 
 
-def _value_at(tensor: Tensor, position: tuple[int, ...], output: Tensor) -> Any:
-    """The element of `tensor` that broadcasting brings to this position of the output."""
-    if tensor.values is None or len(tensor.shape) > len(position):
+def value_at(tensor: Tensor, position: tuple[int, ...], output: Tensor) -> Any:
+    """The element of `tensor` that goes into this position of the output, if it is known."""
+    if tensor.values is None or (own := _position_in(tensor, position, output)) is None:
         return None
-    index, skipped = 0, len(position) - len(tensor.shape)
-    for length, full, at in zip(
-        tensor.shape, output.shape[skipped:], position[skipped:], strict=True
-    ):
-        if length not in (1, full):
-            return None
-        index = index * length + at % length
-    return tensor.values.at(index)
+    return tensor.values.at(int(np.ravel_multi_index(own, tensor.shape)) if own else 0)
+
+
+def _position_in(
+    tensor: Tensor, position: tuple[int, ...], output: Tensor
+) -> tuple[int, ...] | None:
+    """By the labels if both have them, or else by broadcasting."""
+    if tensor.labels and output.labels:
+        with suppress(KeyError):
+            return tensor.labels.find(output.labels, position)
+        return None
+    if (skipped := len(position) - len(tensor.shape)) < 0:
+        return None
+    axes = list(zip(tensor.shape, output.shape[skipped:], position[skipped:], strict=True))
+    fits = all(length in (1, full) for length, full, _ in axes)
+    return tuple(at % length for length, _, at in axes) if fits else None
+
+
+def _lacks_label(origin: Origin, call: MeasuredCall) -> bool:
+    """Whether one operand has nothing at the labels where the result is NaN."""
+    labels, found = call.outputs[origin.slot].labels, {}
+    for tensor in call.inputs if labels and call.role is Role.ELEMENTWISE else ():
+        if tensor.labels and labels:
+            found.setdefault(tensor.position, False)
+            with suppress(KeyError):
+                tensor.labels.find(labels, origin.first_index or ())
+                found[tensor.position] = True
+    return not all(found.values())
 
 
 def _reason(origin: Origin, call: MeasuredCall, values: list[Any]) -> str:
     name = family(call.op)
     known = [complex(value) for value in values if value is not None]
     known += _constants_at(origin, call)
-    complete = all(value is not None for value in values)
+    known_at = {
+        t.position for t, value in zip(call.inputs, values, strict=True) if value is not None
+    }
+    # A DataFrame is several inputs, of which one has the element.
+    complete = all(
+        value is not None or (tensor.labels and tensor.position in known_at)
+        for tensor, value in zip(call.inputs, values, strict=True)
+    )
     if origin.kind == NAN:
+        if _lacks_label(origin, call):
+            return "labels that are not in both operands"
         if complete and not any(map(cmath.isinf, known)):
             origin.parent, origin.route = (None, ()) if call.inputs else (origin.parent, ())
         if origin.parent or any(map(cmath.isinf, known)):
@@ -136,14 +182,19 @@ def _describe_inputs(origin: Origin, call: MeasuredCall, values: list[Any]) -> s
     if not call.inputs_known:
         return "Its inputs were not dumped, so it may only have passed the value on."
     there, ranges = [], []
+    shown = {t.position for t, value in zip(call.inputs, values, strict=True) if value is not None}
+    shown.discard(-1)
     for slot, (tensor, value) in enumerate(zip(call.inputs[:_INPUTS_SHOWN], values, strict=False)):
         found = tensor.reading.statistics
         if value is not None:
-            there.append(f"input {slot} was {value!s}")
-        elif found and tensor.size:
+            name = element_name(call, slot, origin.first_index or (), call.outputs[origin.slot])
+            there.append(f"{name} was {value!s}")
+        elif found and tensor.size and tensor.position not in shown:
             infs = f" and held {found.inf_count:,} inf" if found.inf_count else ""
             span = f"ran from {found.min:.6g} to {found.max:.6g}{infs}"
-            ranges.append(f"input {slot} {span if found.min <= found.max else 'was not finite'}")
+            span = f"was {found.min:.6g}" if tensor.size == 1 else span
+            name = call.name_of(tensor) or f"input {slot}"
+            ranges.append(f"{name} {span if found.min <= found.max else 'was not finite'}")
     sentences = []
     if call.inputs and not any(t.count(NAN) or t.count(INF) for t in call.inputs):
         negative = origin.reason == "a negative input" and origin.count
@@ -151,6 +202,6 @@ def _describe_inputs(origin: Origin, call: MeasuredCall, values: list[Any]) -> s
         sentences.append(
             f"The inputs were finite{f'; {origin.count:,} {verb} negative' if negative else ''}"
         )
-    sentences += [f"There, {', '.join(there)}"] if there else []
-    sentences += [f"I{', '.join(ranges)[1:]}"] if ranges else []
+    sentences += [f"There, {', '.join(dict.fromkeys(there))}"] if there else []
+    sentences += [f"Going in, {', '.join(dict.fromkeys(ranges))}"] if ranges else []
     return " ".join(f"{sentence}." for sentence in sentences)

@@ -5,15 +5,15 @@ Each buffer that holds one carries a taint, which names its origin. Calls come i
 
 import cmath
 import itertools
-from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from gpudebug.analysis.tensors.nonfinite import evidence
+from gpudebug.analysis.tensors.nonfinite import evidence, spreading
 from gpudebug.analysis.tensors.nonfinite.calls import (
     INF,
     NAN,
+    Buffer,
     MeasuredCall,
     Reading,
     Role,
@@ -21,14 +21,15 @@ from gpudebug.analysis.tensors.nonfinite.calls import (
     fingerprint,
 )
 from gpudebug.analysis.tensors.nonfinite.operations import family, fills
-from gpudebug.analysis.tensors.nonfinite.origins import Cause, Origin, describe_place
+from gpudebug.analysis.tensors.nonfinite.origins import Cause, Excuse, Origin, place_of, quoted
 from gpudebug.store.tables.tensors import UNINITIALISED, shape_text
 from gpudebug.store.tensors.dtypes import dtype_name
 
-T = TypeVar("T")
-MAX_BUFFERS = 50_000
 MAX_ORIGINS = 200
+MAX_STREAKS = 2_000
 MAX_ROUTE = 4
+MAX_REACHED = 3
+MAX_WIDENINGS = 4
 _BLAME = [Cause.PRODUCED, Cause.INTERNAL, Cause.INPUT, Cause.UNINITIALISED, Cause.ASKED]
 
 
@@ -37,42 +38,71 @@ class Taint(NamedTuple):
 
     origin: Origin
     route: tuple[str, ...] = ()  # the first calls that passed it on
+    spread_at: str = ""  # the call that took it out of its places
+    widenings: int = 0  # see `spreading.widens`
+
+    @property
+    def is_loud(self) -> bool:
+        """Whether it is an alarm if a result holds it."""
+        origin = self.origin
+        is_new = origin.cause in (Cause.PRODUCED, Cause.INTERNAL) and not origin.excuse
+        return is_new or (bool(self.spread_at) and origin.excuse is not Excuse.IGNORED)
 
 
 @dataclass(slots=True)
-class _Blank:
+class Blank:
     """A buffer from `empty` that is not yet known to be filled."""
 
     origin: Origin
     unwritten_bytes: int
 
 
-class Lineage:
-    """Takes calls in execution order, and collects the origins of their NaN and inf."""
+@dataclass(slots=True)
+class _Streak:
+    """An expression that makes NaN or inf on each turn of a loop has one origin: the first turn."""
 
-    def __init__(self) -> None:
+    origin: Origin
+    run: int
+    period: int = 1
+
+
+class Lineage:
+    """Takes calls in execution order, and collects the origins of their NaN and inf.
+
+    `is_expected(call, input)` says whether the user has asked to ignore what a call gives, or else
+    what that input of it holds.
+    """
+
+    def __init__(
+        self, is_expected: Callable[[MeasuredCall, Tensor | None], bool] = lambda *_: False
+    ) -> None:
         self.origins: dict[int, Origin] = {}  # those worth reporting
-        self.found_nan = False  # a call has produced one, so the search is over
-        self._taints: dict[str, OrderedDict[Hashable, Taint]] = {
-            NAN: OrderedDict(),
-            INF: OrderedDict(),
-        }
-        self._blanks: OrderedDict[Hashable, _Blank] = OrderedDict()
+        self.found_nan = False  # a call has produced one
+        self.nonfinite_calls = 0
+        self.last_seen: dict[str, Taint] = {}  # by kind, in any call
+        self.escaped: dict[str, Taint] = {}  # by kind, the last to become a Python number
+        self.unlisted: list[Origin] = []  # made by the last call; they may be listed later
+        self._is_expected = is_expected
         self._latest: dict[str, Origin] = {}  # by kind, the last to be produced
-        self._listed_at: dict[Hashable, Origin] = {}  # the first at each site
+        self._listed_at: set[Hashable] = set()
+        self._streaks: dict[Hashable, _Streak] = {}
         self._ids = itertools.count()
-        self._news: list[Origin] = []
+        self._news: dict[int, Origin] = {}
 
     def add(self, call: MeasuredCall) -> list[Origin]:
         """Marks uninitialised tensors, and returns the entries of `origins` that changed."""
+        self.unlisted = []
         if call.role is Role.ALLOCATE:
-            self._allocate(call)
+            for output in call.outputs:
+                output.note = UNINITIALISED
+                self.allocated(call, output.buffer, output.nbytes)
             return []
-        if self._blanks:
-            self._follow_blanks(call)
-        if any(_nonfinite(tensor) for tensor in (*call.inputs, *call.outputs)) or any(
-            tensor.reading.statistics is None for tensor in call.outputs
-        ):
+        tensors = (*call.inputs, *call.outputs)
+        if any(tensor.buffer.blank for tensor in tensors):
+            _follow_blanks(call)
+        is_nonfinite = any(tensor.is_nonfinite for tensor in tensors)
+        if is_nonfinite or any(tensor.reading.statistics is None for tensor in call.outputs):
+            self.nonfinite_calls += any(t.is_nonfinite and not t.note for t in tensors)
             self._confirm(call)
             carried = {kind: self._carried(call, kind) for kind in (INF, NAN)}
             for slot, output in enumerate(call.outputs):
@@ -80,47 +110,55 @@ class Lineage:
                     for kind in (INF, NAN):
                         self._judge(call, slot, kind, carried)
         for output in call.outputs:
-            if output.written and output.whole and output.reading.statistics:
-                for kind, taints in self._taints.items():
-                    if taints and not output.count(kind):
-                        taints.pop(output.buffer, None)
-        news, self._news = self._news, []
-        return news
+            if (
+                output.buffer.taints
+                and output.written
+                and output.whole
+                and output.reading.statistics
+            ):
+                for kind in (INF, NAN):
+                    if not output.count(kind):
+                        output.buffer.taints.pop(kind, None)
+        self.unlisted = [origin for origin in self.unlisted if origin.origin_id not in self.origins]
+        return self.take_news()
 
-    def _allocate(self, call: MeasuredCall) -> None:
-        for slot, output in enumerate(call.outputs):
-            output.note = UNINITIALISED
-            origin = self._origin(call, "output", slot, NAN, Cause.UNINITIALISED)
-            if output.size:
-                _remember(self._blanks, output.buffer, _Blank(origin, output.nbytes))
+    def allocated(self, call: MeasuredCall, buffer: Buffer, unwritten_bytes: int) -> None:
+        place = (call.call_id, "output", 0, call.op, call.module, call.filename, call.lineno)
+        if unwritten_bytes:
+            origin = Origin(next(self._ids), NAN, Cause.UNINITIALISED, *place, "", "[]", 0, -1)
+            buffer.blank = Blank(origin, unwritten_bytes)
 
-    def _follow_blanks(self, call: MeasuredCall) -> None:
-        garbage = {}
-        for tensor in call.inputs:
-            if tensor.buffer in self._blanks:
-                tensor.note, garbage[tensor.buffer] = UNINITIALISED, tensor
-        for output in call.outputs:
-            if not (blank := self._blanks.get(output.buffer)):
-                continue
-            before = garbage.get(output.buffer)
-            if before is None or (call.role is Role.KERNEL and _filled(before, output)):
-                blank.unwritten_bytes -= output.nbytes
-            elif output.written and not _nonfinite(output):
-                blank.unwritten_bytes -= output.nbytes if output.whole else 0
-            else:
-                output.note = UNINITIALISED
-            if blank.unwritten_bytes <= 0:
-                del self._blanks[output.buffer]
-                if before is not None:  # its earlier contents are not a cause
-                    before.reading = Reading()
+    def reach(self, taint: Taint, result: str, always: bool = False) -> None:
+        """A result holds these values. With `always`, it matters even if they are only a fill."""
+        origin = taint.origin
+        matters = taint.is_loud or (always and origin.excuse is not Excuse.IGNORED)
+        if origin.cause is Cause.INTERNAL:
+            origin.cause = Cause.PRODUCED  # it was not masked after all
+        if matters and not origin.mattered:
+            origin.mattered, origin.reached, origin.spread_at = True, (), taint.spread_at
+        elif origin.mattered and not matters:
+            return
+        is_wanted = origin.origin_id in self.origins or (matters and self._has_room_for(origin))
+        if is_wanted and result not in origin.reached and len(origin.reached) < MAX_REACHED:
+            origin.reached += (result,) * bool(result)
+            self._list(origin)
+
+    def take_news(self) -> list[Origin]:
+        news, self._news = self._news, {}
+        return list(news.values())
+
+    def _has_room_for(self, origin: Origin) -> bool:
+        """Of the many that one line may leave in a list of results, the earliest is enough."""
+        rivals = (o for o in self.origins.values() if o.mattered and o.site == origin.site)
+        is_first = all(origin.origin_id < rival.origin_id for rival in rivals)
+        return is_first and len(self.origins) < 4 * MAX_ORIGINS
 
     def _confirm(self, call: MeasuredCall) -> None:
         """Before a call is blamed, checks that untraced code has not changed its inputs."""
-        if self.found_nan or not any(self._suspects(call, kind) for kind in (NAN, INF)):
-            return
-        for tensor in call.inputs:
-            if tensor.values and tensor.reading.statistics and tensor.size:
-                tensor.reading.statistics = tensor.values.statistics()
+        if any(self._suspects(call, kind) for kind in (NAN, INF)):
+            for tensor in call.inputs:
+                if tensor.values and tensor.reading.statistics and tensor.size:
+                    tensor.reading.statistics = tensor.values.statistics()
 
     def _suspects(self, call: MeasuredCall, kind: str) -> bool:
         place = (call.op, call.module, call.filename, call.lineno)
@@ -131,83 +169,146 @@ class Lineage:
             and (kind, Cause.PRODUCED, *place) not in self._listed_at
         )
 
-    def _carried(self, call: MeasuredCall, kind: str) -> Taint | None:
-        """The taint of this kind among the inputs that is the most likely cause."""
-        found = []
-        for slot, tensor in enumerate(call.inputs):
-            taint = self._taints[kind].get(tensor.buffer)
-            if tensor.reading.statistics is None:
-                found += [taint] if taint else []
-            elif tensor.count(kind):
-                if taint is None and tensor.buffer in self._blanks:
-                    taint = Taint(self._blanks[tensor.buffer].origin)
-                else:
-                    taint = taint or Taint(self._came_in(call, "input", slot, kind))
-                    _remember(self._taints[kind], tensor.buffer, taint)
-                found.append(taint)
-        for origin in (taint.origin for taint in found):
+    def _carried(self, call: MeasuredCall, kind: str) -> list[tuple[Taint, Tensor | None]]:
+        """The taints of this kind that go into the call, each with its tensor if it has one."""
+        found: list[tuple[Taint, Tensor | None]] = []
+        for slot, tensor in enumerate((*call.inputs, *call.hidden)):
+            taint = tensor.buffer.taints.get(kind)
+            if tensor.count(kind) and taint is None:
+                taint = self._first_seen(call, slot, tensor, kind)
+            if taint and (tensor.count(kind) or tensor.reading.statistics is None):
+                if taint.origin.excuse is not Excuse.IGNORED and self._is_expected(call, tensor):
+                    self._ignore(taint.origin)
+                found.append((taint, tensor))
+        found += [(taint, None) for taint in _taints(call.sources, kind)]
+        for origin in (taint.origin for taint, _ in found):
             if origin.cause is Cause.INTERNAL and origin.formula != call.formula:
                 origin.cause = Cause.PRODUCED  # it was not masked after all
                 self._alarm(origin)
-        return min(found, key=_rank, default=None)
+        if found:
+            self.last_seen[kind] = min((taint for taint, _ in found), key=_rank)
+        return found
+
+    def _first_seen(self, call: MeasuredCall, slot: int, tensor: Tensor, kind: str) -> Taint | None:
+        """The taint of an input that holds values of which nothing is known yet."""
+        if tensor.buffer.blank:
+            return Taint(tensor.buffer.blank.origin)
+        taint = min(_taints(call.around, kind), key=_rank, default=None)
+        if taint is None and slot < len(call.inputs):
+            taint = Taint(self._came_in(call, "input", slot, kind))
+        elif taint is None:  # it has no row, so the result stands for it
+            slots = [slot for slot, output in enumerate(call.outputs) if output.count(kind)]
+            taint = Taint(self._came_in(call, "output", slots[0], kind)) if slots else None
+        if taint:
+            tensor.buffer.taints[kind] = taint
+        return taint
 
     def _judge(
-        self, call: MeasuredCall, slot: int, kind: str, carried: dict[str, Taint | None]
+        self,
+        call: MeasuredCall,
+        slot: int,
+        kind: str,
+        carried: dict[str, list[tuple[Taint, Tensor | None]]],
     ) -> None:
-        output, taint = call.outputs[slot], carried[kind]
+        output = call.outputs[slot]
+        taint = _likeliest(carried[kind], output, kind)
         if output.reading.statistics is None:
             if taint and output.written:
-                self._taint(output, kind, taint)
+                self._taint(call, output, kind, taint)
             return
         if not output.count(kind):
             return
+        if kind in output.buffer.taints and not output.written and not call.gives_number:
+            return  # a call beneath this one made it
         if call.private_from is not None and slot >= call.private_from:
             taint = Taint(self._origin(call, "output", slot, kind, Cause.ASKED))
-        elif taint and not _makes_more(call, output, kind):
-            self._spread(taint.origin, call, kind)
-            if kind == INF and len(taint.route) <= MAX_ROUTE:
-                step = describe_place(call.op, call.filename, call.lineno, call.module)
-                if step not in taint.route:
-                    taint = Taint(taint.origin, (*taint.route, step))
+        elif taint and not spreading.makes_more(call, output, kind):
+            taint = self._pass_on(taint, call, output, kind)
         else:
-            taint = Taint(self._explain(call, slot, kind, carried[INF] if kind == NAN else None))
-        self._taint(output, kind, taint)
+            parent = _likeliest(carried[INF], None, INF) if kind == NAN else None
+            new = self._explain(call, slot, kind, parent)
+            taint = min(new, taint or new, key=_rank)
+        self._taint(call, output, kind, taint)
 
-    def _explain(self, call: MeasuredCall, slot: int, kind: str, parent: Taint | None) -> Origin:
+    def _pass_on(self, taint: Taint, call: MeasuredCall, output: Tensor, kind: str) -> Taint:
+        origin = taint.origin
+        is_move = call.role is Role.LOAD or family(call.op) == "cast"
+        if origin.cause is not Cause.PRODUCED and self._is_expected(call, None):
+            return Taint(
+                self._origin(call, "output", call.outputs.index(output), kind, Cause.ASKED)
+            )
+        if not (origin.spread or is_move or origin.cause is Cause.ASKED):
+            origin.spread, origin.route = True, (place_of(call),)
+            if origin.cause is Cause.UNINITIALISED:
+                origin.kind = kind
+            if origin.origin_id in self.origins or self._is_news(origin):
+                self._list(origin)
+        if not taint.is_loud and origin.excuse is not Excuse.IGNORED:
+            taint = taint._replace(widenings=taint.widenings + spreading.widens(call, output, kind))
+            if taint.widenings >= MAX_WIDENINGS or spreading.spreads(call, output, kind):
+                taint = taint._replace(spread_at=place_of(call))
+        if kind == INF and len(taint.route) <= MAX_ROUTE and place_of(call) not in taint.route:
+            taint = taint._replace(route=(*taint.route, place_of(call)))
+        return taint
+
+    def _explain(self, call: MeasuredCall, slot: int, kind: str, parent: Taint | None) -> Taint:
         """The origin of non-finite values in an output that the inputs do not account for."""
         scalars = [value for value in call.constants if _is(value, kind)]
         output = call.outputs[slot]
+        if scalars and not call.spelled and (escaped := self.loud_escaped(kind)):
+            return escaped  # it has been through `float()`
+        if not (call.inputs or call.hidden) or call.foreign:
+            handed = [self.last_seen[kind]] if call.follows_last and kind in self.last_seen else []
+            for taint in handed or sorted(_taints(call.around, kind), key=_rank):
+                return taint
         if call.role is Role.LOAD and not call.inputs:
-            return self._came_in(call, "output", slot, kind)
+            return Taint(self._came_in(call, "output", slot, kind))
         if scalars:
             if call.spelled or fills(call.op) or scalars == [-cmath.inf]:
-                return self._origin(call, "output", slot, kind, Cause.ASKED)
-            if kind in self._latest:  # it has been through `float()`
-                return self._latest[kind]
+                return Taint(self._origin(call, "output", slot, kind, Cause.ASKED))
             origin = self._came_in(call, "output", slot, kind)
             origin.reason = f"the Python number {scalars[0]}"
-            self._spread(origin, call, kind)
-            return origin
+            return self._pass_on(Taint(origin), call, output, kind)
         if not call.inputs_known:
             if fills(call.op) or (_only_negative_inf(output, kind) and family(call.op) != "log"):
-                return self._origin(call, "output", slot, kind, Cause.ASKED)
+                return Taint(self._origin(call, "output", slot, kind, Cause.ASKED))
             if kind in self._latest:
-                return self._latest[kind]
+                return Taint(self._latest[kind])
             parent = Taint(self._latest[INF]) if INF in self._latest else None
         elif call.foreign or any(_unmeasured(tensor) for tensor in call.inputs):
-            return self._came_in(call, "output", slot, kind)
-        return self._produced(call, slot, kind, parent)
+            return Taint(self._came_in(call, "output", slot, kind))
+        return Taint(self._produced(call, slot, kind, parent))
+
+    def loud_escaped(self, kind: str) -> Taint | None:
+        taint = self.escaped.get(kind) or (self.escaped.get(INF) if kind == NAN else None)
+        return taint if taint and taint.is_loud else None
 
     def _produced(self, call: MeasuredCall, slot: int, kind: str, parent: Taint | None) -> Origin:
+        callers = call.surroundings.callers() if call.surroundings else ()
+        key = (kind, call.op, call.module, call.filename, call.lineno, call.wording, callers, slot)
+        key += (parent and parent.origin.origin_id,)
+        streak = self._streaks.get(key)
+        period = call.run - streak.run if streak else 1
+        if streak and period in (1, streak.period) and call.formula is None:
+            streak.run = call.run
+            return streak.origin
         cause = Cause.PRODUCED if call.formula is None else Cause.INTERNAL
         origin = self._origin(call, "output", slot, kind, cause)
-        origin.spread, origin.formula = True, call.formula
+        origin.spread, origin.formula, origin.package = True, call.formula, call.package
         if parent:
             origin.parent, origin.route = parent.origin, parent.route
-        if self._is_news(origin):
-            evidence.gather(origin, call)
-        elif first := self._listed_at.get(origin.site):
-            origin.reason = first.reason
+        evidence.gather(origin, call)
+        output = call.outputs[slot]
+        origin.position = _position(origin, output)
+        if origin.parent and origin.parent.excuse is Excuse.IGNORED:
+            origin.excuse = Excuse.IGNORED
+        elif not origin.excuse and spreading.is_mask(call, output, kind):
+            origin.excuse = Excuse.MASK
+        elif not origin.excuse and not origin.parent and spreading.is_gap(call, output, kind):
+            origin.excuse = Excuse.GAP
+        if len(self._streaks) >= MAX_STREAKS:
+            self._streaks.clear()
+        self._streaks[key] = _Streak(origin, call.run, period)
         if cause is Cause.PRODUCED:
             self._alarm(origin)
         return origin
@@ -221,38 +322,35 @@ class Lineage:
             self._list(origin)
         return origin
 
-    def _spread(self, origin: Origin, call: MeasuredCall, kind: str) -> None:
-        moves = call.role is Role.LOAD or family(call.op) == "cast"
-        if origin.spread or moves or origin.cause is Cause.ASKED:
-            return
-        origin.spread = True
-        origin.route = (describe_place(call.op, call.filename, call.lineno, call.module),)
-        if origin.cause is Cause.UNINITIALISED:
-            origin.kind = kind
-        if origin.origin_id in self.origins or self._is_news(origin):
+    def _ignore(self, origin: Origin) -> None:
+        origin.excuse = Excuse.IGNORED
+        if origin.origin_id in self.origins:
             self._list(origin)
 
     def _alarm(self, origin: Origin) -> None:
         self._latest[origin.kind] = origin
-        first_nan = origin.kind == NAN and not self.found_nan
+        first_nan = origin.kind == NAN and not self.found_nan and origin.alarming
         self.found_nan |= first_nan
         if first_nan or self._is_news(origin):
-            if origin.parent and origin.parent.origin_id not in self.origins:
-                self._list(origin.parent)
             self._list(origin)
 
     def _is_news(self, origin: Origin) -> bool:
         room = MAX_ORIGINS if origin.cause in _BLAME[:2] else MAX_ORIGINS // 2
-        return len(self.origins) < room and origin.site not in self._listed_at
+        is_wanted = len(self.origins) < room and origin.excuse is not Excuse.IGNORED
+        return is_wanted and origin.site not in self._listed_at
 
     def _list(self, origin: Origin) -> None:
-        self._listed_at.setdefault(origin.site, origin)
-        self.origins[origin.origin_id] = origin
-        self._news.append(origin)
+        if origin.parent and origin.parent.origin_id not in self.origins:
+            self._list(origin.parent)
+        self._listed_at.add(origin.site)
+        self.origins[origin.origin_id] = self._news[origin.origin_id] = origin
 
-    def _taint(self, output: Tensor, kind: str, taint: Taint) -> None:
-        elsewhere = None if output.whole else self._taints[kind].get(output.buffer)
-        _remember(self._taints[kind], output.buffer, min(taint, elsewhere or taint, key=_rank))
+    def _taint(self, call: MeasuredCall, output: Tensor, kind: str, taint: Taint) -> None:
+        elsewhere = None if output.whole else output.buffer.taints.get(kind)
+        output.buffer.taints[kind] = min(taint, elsewhere or taint, key=_rank)
+        self.last_seen[kind] = taint
+        if call.gives_number:
+            self.escaped[kind] = taint
 
     def _origin(self, call: MeasuredCall, io: str, slot: int, kind: str, cause: Cause) -> Origin:
         tensor = (call.inputs if io == "input" else call.outputs)[slot]
@@ -261,12 +359,69 @@ class Lineage:
         place = (call.call_id, io, slot, call.op, call.module, call.filename, call.lineno)
         form = (dtype_name(tensor.dtype), shape_text(tensor.shape))
         count = tensor.count(kind) if index >= 0 else 0
-        return Origin(next(self._ids), kind, cause, *place, *form, count, index)
+        origin = Origin(next(self._ids), kind, cause, *place, *form, count, index)
+        origin.expression, origin.run = quoted(call), call.run
+        is_only = len(call.outputs) == 1 or tensor.labels is not None
+        origin.subject = call.name_of(tensor) if io == "input" else call.wording().target * is_only
+        origin.position = _position(origin, tensor)
+        if self._is_expected(call, tensor if io == "input" else None) or self._is_expected(
+            call, None
+        ):
+            origin.excuse = Excuse.IGNORED
+        self.unlisted.append(origin)
+        return origin
 
 
-def _nonfinite(tensor: Tensor) -> bool:
-    found = tensor.reading.statistics
-    return found is not None and bool(found.nan_count or found.posinf_count or found.neginf_count)
+def _follow_blanks(call: MeasuredCall) -> None:
+    garbage = {}
+    for tensor in call.inputs:
+        if tensor.buffer.blank:
+            tensor.note, garbage[tensor.buffer] = UNINITIALISED, tensor
+    for output in call.outputs:
+        if not (blank := output.buffer.blank):
+            continue
+        before = garbage.get(output.buffer)
+        if before is None or (call.role is Role.KERNEL and _filled(before, output)):
+            blank.unwritten_bytes -= output.nbytes
+        elif output.written and not output.is_nonfinite:
+            blank.unwritten_bytes -= output.nbytes if output.whole else 0
+        else:
+            output.note = UNINITIALISED
+        if blank.unwritten_bytes <= 0:
+            output.buffer.blank = None
+            if before is not None:  # its earlier contents are not a cause
+                before.reading = Reading()
+
+
+def _likeliest(
+    carried: list[tuple[Taint, Tensor | None]], output: Tensor | None, kind: str
+) -> Taint | None:
+    """Which of the taints that went in explains an output."""
+    if len(carried) > 1 and output is not None:
+        # The blocks of a table pass through side by side.
+        twins = [t for t, given in carried if given and given.labels and _is_twin(given, output)]
+        best = min((taint for taint, _ in carried), key=_rank)
+        # As in `minimum(distances, detours)`, which takes the spreading back.
+        twins += [
+            taint
+            for taint, given in carried
+            if given and taint.origin is best.origin and not taint.is_loud
+            if spreading.share(output, kind) <= spreading.share(given, kind)
+        ]
+        return min(twins, key=_rank, default=best)
+    return min((taint for taint, _ in carried), key=_rank, default=None)
+
+
+def _is_twin(given: Tensor, output: Tensor) -> bool:
+    return fingerprint(given.reading.statistics) == fingerprint(output.reading.statistics)
+
+
+def _taints(buffers: Iterable[Buffer], kind: str) -> list[Taint]:
+    return [buffer.taints[kind] for buffer in buffers if kind in buffer.taints]
+
+
+def _position(origin: Origin, tensor: Tensor) -> str:
+    return tensor.labels.text(origin.first_index) if tensor.labels and origin.first_index else ""
 
 
 def _is(value: complex, kind: str) -> bool:
@@ -274,7 +429,8 @@ def _is(value: complex, kind: str) -> bool:
 
 
 def _is_view(output: Tensor, call: MeasuredCall) -> bool:
-    return not output.written and any(t.buffer == output.buffer for t in call.inputs)
+    given = (*call.inputs, *call.hidden)
+    return not output.written and any(tensor.buffer is output.buffer for tensor in given)
 
 
 def _only_negative_inf(tensor: Tensor, kind: str) -> bool:
@@ -292,32 +448,12 @@ def _filled(before: Tensor, after: Tensor) -> bool:
 
     A pool hands a rerun the block that holds the last run's result, so no change counts as written.
     """
-    if not _nonfinite(after) or any(after.count(kind) > before.count(kind) for kind in (NAN, INF)):
+    if not after.is_nonfinite or any(after.count(kind) > before.count(kind) for kind in (NAN, INF)):
         return True
     return fingerprint(before.reading.statistics) == fingerprint(after.reading.statistics)
 
 
-def _makes_more(call: MeasuredCall, output: Tensor, kind: str) -> bool:
-    """Whether an elementwise call gave more non-finite values than it was given."""
-    if call.role is not Role.ELEMENTWISE:
-        return False
-    given = 0
-    for tensor in call.inputs:
-        if (found := tensor.reading.statistics) is None:
-            return False
-        count = tensor.count(kind)
-        if kind == INF and family(call.op) in ("exp", "log"):  # neither keeps -inf infinite
-            count = found.posinf_count
-        given += count * max(1, output.size // max(1, tensor.size))
-    return output.count(kind) > given
-
-
-def _rank(taint: Taint) -> tuple[int, int]:
-    return _BLAME.index(taint.origin.cause), taint.origin.origin_id
-
-
-def _remember(entries: OrderedDict[Hashable, T], key: Hashable, value: T) -> None:
-    entries[key] = value
-    entries.move_to_end(key)
-    if len(entries) > MAX_BUFFERS:
-        entries.popitem(last=False)
+def _rank(taint: Taint) -> tuple[bool, bool, int, int]:
+    origin = taint.origin
+    is_ignored = origin.excuse is Excuse.IGNORED
+    return not taint.is_loud, is_ignored, _BLAME.index(origin.cause), origin.origin_id

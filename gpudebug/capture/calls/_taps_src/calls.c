@@ -1,5 +1,5 @@
 /* The life of one traced call: logging it before it runs, and its end. */
-#include "tracer.h"
+#include "checks.h"
 
 #include <sys/syscall.h>
 #include <time.h>
@@ -25,7 +25,8 @@ static __thread struct {
     uint32_t id;
 } thread;
 
-int is_busy(void) { return thread.busy; }
+/* With `--into`, our own code may call a library that has taps. */
+int is_busy(void) { return thread.busy || (state.recorder && state.recorder->is_muted()); }
 
 int64_t now_ns(void) {
     struct timespec now;
@@ -59,26 +60,27 @@ static void leave_tracer(void) {
     thread.busy--;
 }
 
-/* Hands the pending exception to the tracer. It is raised again only if the user is to see it. */
+/* Hands the pending exception to the tracer or the checker. It is raised again only if the user is to see it. */
 static void report_failure(PyObject *tracer) {
     PyObject *error = take_exception();
     enter_tracer();
     PyObject *is_theirs = PyObject_CallMethod(tracer, "failed", "(O)", error);
     PyException_SetTraceback(error, Py_None);
-    if (!is_theirs) PyErr_Clear(), state.active = 0;
+    if (!is_theirs) PyErr_Clear(), state.active = state.logging = 0;
     if (is_theirs == Py_True) raise_again(error);
     else Py_DECREF(error);
     Py_XDECREF(is_theirs);
     leave_tracer();
 }
 
-/* Calls a method of the tracer. NULL comes with an exception only if the user is to see it. */
-PyObject *ask(const char *method, const char *format, ...) {
+/* Calls a method of the tracer or the checker. NULL comes with an exception only if the user is to
+ * see it. */
+PyObject *ask_of(PyObject *helper, const char *method, const char *format, ...) {
+    PyObject *tracer = Py_XNewRef(helper), *answer = NULL;
     va_list values;
     va_start(values, format);
     PyObject *arguments = Py_VaBuildValue(format, values);
     va_end(values);
-    PyObject *tracer = Py_XNewRef(state.tracer), *answer = NULL;
     if (tracer && arguments) {
         enter_tracer();
         PyObject *function = PyObject_GetAttrString(tracer, method);
@@ -98,7 +100,7 @@ int tell(PyObject *answer) {
 }
 
 /* An interrupt that arrives where no error can be returned is delivered again later. */
-static void postpone_interrupt(void) {
+void postpone_interrupt(void) {
     if (!PyErr_Occurred()) return;
     PyErr_Clear();
     PyErr_SetInterrupt();
@@ -130,7 +132,7 @@ int32_t take_number(PyObject *answer) {
 }
 
 int slow_kind(PyTypeObject *type) {
-    if (thread.busy || !state.active) return KIND_PLAIN;
+    if (is_busy() || !state.active) return KIND_PLAIN;
     int kind = take_number(ask("kind_of_type", "(O)", type));
     postpone_interrupt();
     if (kind < 0 || !state.pins) return KIND_PLAIN;
@@ -183,13 +185,13 @@ static void abort_call(PyObject *error) {
     Py_XDECREF(call.token);
 }
 
-/* Whether the frame that opened this thread's call is a caller of the running one. */
-static int is_beneath_open_call(void) {
+/* Whether this frame is a caller of the running one. */
+int is_beneath(const void *frame_object, const void *its_code) {
     PyFrameObject *running = PyEval_GetFrame();
     PyFrameObject *frame = running ? PyFrame_GetBack(running) : NULL;
     while (frame) {
         PyCodeObject *code = PyFrame_GetCode(frame);
-        int found = frame == thread.call.frame_object && code == thread.call.code;
+        int found = frame == frame_object && code == its_code;
         Py_DECREF(code);
         Py_SETREF(frame, found ? NULL : PyFrame_GetBack(frame));
         if (found) return 1;
@@ -199,11 +201,13 @@ static int is_beneath_open_call(void) {
 
 /* An operation that raises never reaches its `end`. This closes it. */
 void settle(PyObject *error) {
-    if (has_open_call() && !thread.busy && !is_beneath_open_call()) abort_call(error);
+    if (has_open_call() && !is_busy() && !is_beneath(thread.call.frame_object, thread.call.code)) {
+        abort_call(error);
+    }
 }
 
 int is_paused(void) {
-    if (!state.active || thread.busy) return 1;
+    if (!state.logging || is_busy()) return 1;
     if (!state.open_calls || !has_open_call()) return 0;
     settle(NULL);
     if (has_open_call() && thread.call.is_guarded) { /* it has found the user's code by itself */
@@ -212,7 +216,7 @@ int is_paused(void) {
         postpone_interrupt();
         Py_XDECREF(call.token);
     }
-    return has_open_call() || !state.active;
+    return has_open_call() || !state.logging;
 }
 
 int32_t current_call(void) { return has_open_call() && !thread.busy ? thread.call.id : -1; }
@@ -240,7 +244,7 @@ static void note_write(Buffer *buffer, OpenCall *call, PyObject *object) {
     if (call->written_count < MOST_REMEMBERED_WRITES) call->written[call->written_count++] = object;
 }
 
-static int is_reusable(PyObject *operand) {
+int is_reusable(PyObject *operand) {
     return Py_REFCNT(operand) == 1 && PyArray_CheckExact(operand) &&
            PyArray_CHKFLAGS((PyArrayObject *)operand, NPY_ARRAY_OWNDATA) &&
            PyArray_NBYTES((PyArrayObject *)operand) >= REUSABLE_NBYTES;
@@ -296,7 +300,7 @@ int begin(const Operation *operation) {
     int is_crowded = state.log.fd >= 0 && disk_budget_room(state.log.budget, FOR_BULK) < 0;
     if (state.call_count >= state.max_calls || state.log.error || is_crowded) {
         if (tell(ask("full", "()")) < 0) return -1;
-        if (!state.active) return 0;
+        if (!state.logging) return 0;
     }
     int32_t site = site_constant(operation->site);
     if (site < 0) return tell(NULL);
@@ -325,26 +329,25 @@ int begin(const Operation *operation) {
     buffer.length = sizeof head;
     buffer.may_write = operation->function && !operation->callee.written;
     int status = encode_operands(&buffer, operation, &call);
-    if (status == 0 && state.active && (buffer.length > BIG_RECORD || buffer.failed)) {
+    if (status == 0 && state.logging && (buffer.length > BIG_RECORD || buffer.failed)) {
         status = tell(ask("count_saved", "(n)", buffer.failed ? -1 : (Py_ssize_t)buffer.length));
     }
-    if (status < 0 || buffer.failed || !state.active) return buffer_free(&buffer), status;
+    if (status < 0 || buffer.failed || !state.logging) return buffer_free(&buffer), status;
     call.id = head.id = state.call_count++;
     call.start_ns = head.time_ns = now_ns();
     memcpy(buffer.data, &head, sizeof head);
     write_record(RECORD_CALL, buffer.data, buffer.length);
 
-    if (operation->callee.special || buffer.reason || state.observed || call.is_guarded) {
+    if (operation->callee.special || buffer.reason || call.is_guarded) {
         call.token =
-            ask("prepare", "(iiiONOONNi)", call.id, site, head.target, or_none(operation->function),
+            ask("prepare", "(iiiNOONi)", call.id, site, head.target,
                 list_of(operation->operands, operation->count), or_none(operation->keywords),
-                or_none(buffer.reason), list_of(call.written, call.written_count),
-                list_of(call.reusable, 2), call.is_guarded);
+                or_none(buffer.reason), list_of(call.written, call.written_count), call.is_guarded);
         if (call.token == Py_None) Py_CLEAR(call.token);
         call.start_ns = now_ns();
     }
     buffer_free(&buffer);
-    if (PyErr_Occurred() || !state.active) return Py_XDECREF(call.token), tell(NULL);
+    if (PyErr_Occurred() || !state.logging) return Py_XDECREF(call.token), tell(NULL);
     for (int i = 0; i < call.written_count; i++) mark_written(find_tracked(call.written[i]));
     PyFrameObject *frame = PyEval_GetFrame();
     PyCodeObject *code = frame ? PyFrame_GetCode(frame) : NULL;
@@ -357,6 +360,9 @@ int begin(const Operation *operation) {
     state.guarded_calls += call.is_guarded;
     return 1;
 }
+
+/* So that the time that a check takes is not the call's. */
+void restart_clock(void) { thread.call.start_ns = now_ns(); }
 
 static int finish(PyObject *result) {
     int64_t end_ns = now_ns();
@@ -372,11 +378,11 @@ static int finish(PyObject *result) {
     Buffer buffer;
     buffer_start(&buffer, 0);
     buffer_put(&buffer, &head, sizeof head);
-    if (status == 0 && state.active) {
+    if (status == 0 && state.logging) {
         status = is_skipped ? ask_about_result(&buffer, result, call.id)
                             : encode_result(&buffer, result, call.id, 0);
     }
-    if (status == 0 && state.active && !buffer.failed) {
+    if (status == 0 && state.logging && !buffer.failed) {
         write_record(RECORD_RETURN, buffer.data, buffer.length);
         if (call.token) status = tell(ask("conclude", "(OO)", call.token, result));
     }
@@ -386,7 +392,9 @@ static int finish(PyObject *result) {
 }
 
 int end_if_open(PyObject *result) {
-    return has_open_call() && thread.call.frame == running_frame() ? finish(result) : 0;
+    int is_logged = state.open_calls && has_open_call() && thread.call.frame == running_frame();
+    if (is_logged && finish(result) < 0) return -1;
+    return checking.open ? check_end_if_open(result) : 0;
 }
 
 /* For operations that a proxy runs itself. It passes on `result`, which is NULL for an error. */
@@ -394,9 +402,11 @@ PyObject *conclude(int began, PyObject *result) {
     if (began <= 0) return result;
     if (!result) {
         PyObject *error = take_exception();
-        if (has_open_call()) abort_call(error);
+        if (began & BEGAN_LOG && has_open_call()) abort_call(error);
+        if (began & BEGAN_CHECK) check_settle();
         raise_again(error);
-    } else if (has_open_call() && finish(result) < 0) {
+    } else if ((began & BEGAN_LOG && has_open_call() && finish(result) < 0) ||
+               (began & BEGAN_CHECK && check_end_if_open(result) < 0)) {
         Py_CLEAR(result);
     }
     return result;

@@ -1,5 +1,5 @@
-/* Decides whether an operation is traced, untraced code that may write, or neither. */
-#include "tracer.h"
+/* Decides whether an operation is logged, is untraced code that may write, and is checked. */
+#include "checks.h"
 
 static Callee *callees;
 static int32_t callee_capacity;
@@ -27,7 +27,7 @@ int resolve_callee(PyObject *function, Callee *callee) {
     if (index >= 0) return *callee = callees[index], 0;
 
     *callee = (Callee){CALLEE_QUIET};
-    PyObject *answer = is_paused() ? NULL : ask("callee", "(O)", function);
+    PyObject *answer = is_paused() && !is_checking() ? NULL : ask("callee", "(O)", function);
     Callee told;
     int scope, parsed = read_answer(answer, "(iiiIpp)", &scope, &told.action, &told.target,
                                     &told.written, &told.special, &told.takes_self);
@@ -45,13 +45,32 @@ int resolve_callee(PyObject *function, Callee *callee) {
     return 0;
 }
 
+/* Logs a traced operation, unless that is paused, and checks it whether it is traced or not. */
+static int start(const Operation *operation, int is_traced) {
+    int began = !is_traced ? before_untraced(operation) : is_paused() ? 0 : begin(operation);
+    if (began < 0 || !is_checking()) return began;
+    if (checking.open) check_settle();
+    int checked = check_begin(operation, began ? current_call() : -1, is_traced);
+    if (began) restart_clock();
+    return checked < 0 ? -1 : began | checked * BEGAN_CHECK;
+}
+
+/* Such code is not checked, as it gives no result, but it may write to any array. */
+static int start_unseen_write(const Operation *operation) {
+    distrust_readings();
+    return before_untraced(operation);
+}
+
+static int is_idle(void) { return is_paused() && !is_checking(); }
+
 int begin_call(int32_t site, PyObject *function, PyObject *const *operands, Py_ssize_t count,
                PyObject *keywords) {
     Operation operation = {site, {0}, function, operands, count, keywords};
     if (resolve_callee(function, &operation.callee) < 0) return -1;
     int action = operation.callee.action;
+    if (function == checking.print && check_shown(site, operands, count) < 0) return -1;
     if (action == CALLEE_QUIET) return operation.callee.special ? before_pythons_own(&operation) : 0;
-    if (action == CALLEE_FOREIGN) return before_untraced(&operation);
+    if (action == CALLEE_FOREIGN) return start(&operation, 0);
     if (action == CALLEE_IF_GIVEN_ARRAYS) {
         int given = 0, foreign = 0;
         for (Py_ssize_t i = 0; i < count; i++) {
@@ -63,11 +82,11 @@ int begin_call(int32_t site, PyObject *function, PyObject *const *operands, Py_s
                 return before_pythons_own(&operation);
             }
         }
-        if (foreign) return before_untraced(&operation);
+        if (foreign) return start(&operation, 0);
         if (!given) return before_pythons_own(&operation);
     }
-    if (is_paused()) return 0;
-    if (!operation.callee.takes_self) return begin(&operation);
+    if (is_idle()) return 0;
+    if (!operation.callee.takes_self) return start(&operation, 1);
     PyObject *small[16], *self = receiver_of(function);
     PyObject **all = count < 16 ? small : PyMem_New(PyObject *, count + 1);
     if (!all) return PyErr_NoMemory(), -1;
@@ -75,7 +94,7 @@ int begin_call(int32_t site, PyObject *function, PyObject *const *operands, Py_s
     if (count) memcpy(all + 1, operands, count * sizeof *all);
     operation.operands = all;
     operation.count++;
-    int status = begin(&operation);
+    int status = start(&operation, 1);
     if (all != small) PyMem_Free(all);
     return status;
 }
@@ -89,9 +108,9 @@ int begin_operator(int32_t site, PyObject *const *operands, Py_ssize_t count) {
     /* Formatting, repeating, extending and searching are Python's work, whatever the items. */
     if (PyUnicode_CheckExact(operands[0]) && right != KIND_LIBRARY) return 0;
     if (left == KIND_PLAIN && in_place && PyList_Check(operands[0])) return 0;
-    if (is_paused() || site_constant(site) < 0) return tell(NULL);
+    if (is_idle() || site_constant(site) < 0) return tell(NULL);
     Operation operation = {site, {CALLEE_TRACED, sites[site].target, in_place}, NULL, operands, count};
-    return is_untraced ? before_untraced(&operation) : begin(&operation);
+    return is_untraced ? start_unseen_write(&operation) : start(&operation, 1);
 }
 
 /* `form` is a value of `Form`, or "truth"; `name` is the attribute, if it is one. */
@@ -99,7 +118,7 @@ int begin_access(int32_t site, const char *form, PyObject *name, PyObject *const
                  Py_ssize_t count) {
     int writes = form[0] == 's' || form[0] == 'd', kind = kind_of(operands[0]);
     int is_untraced = kind == KIND_FOREIGN && writes;
-    if ((kind < KIND_SCALAR && !is_untraced) || is_paused()) return 0;
+    if ((kind < KIND_SCALAR && !is_untraced) || is_idle()) return 0;
     int32_t target = int_map_get(&state.constants, address(form), address(name) + 2);
     if (target < 0) {
         target = take_number(ask("access_target", "(sO)", form, or_none(name)));
@@ -109,5 +128,6 @@ int begin_access(int32_t site, const char *form, PyObject *name, PyObject *const
         int_map_put(&state.constants, address(form), address(name) + 2, target);
     }
     Operation operation = {site, {CALLEE_TRACED, target, writes}, NULL, operands, count};
-    return is_untraced ? before_untraced(&operation) : begin(&operation);
+    if (writes && !PyArray_CheckExact(operands[0])) distrust_readings(); /* as through `a.flat` */
+    return is_untraced ? start_unseen_write(&operation) : start(&operation, 1);
 }

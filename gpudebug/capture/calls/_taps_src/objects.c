@@ -3,7 +3,7 @@
  * Nothing here holds a reference, strong or weak: a strong one would change lifetimes and stop
  * NumPy from reusing temporaries, and a weak one makes `ndarray.resize` raise. Deaths are seen by
  * putting a hook in front of the type's destructor while tracing lasts. */
-#include "tracer.h"
+#include "checks.h"
 
 Tracked *tracked;
 Storage *storages;
@@ -98,6 +98,7 @@ static destructor originals[HOOK_COUNT];
 
 static void died(PyObject *object, int hook) {
     int_map_pop(&born, address(object), 0);
+    array_died(object);
     Tracked *entry = find_tracked(object);
     if (entry) {
         int is_summed = entry->is_local && PyArray_CheckExact(object);
@@ -149,7 +150,7 @@ static destructor class_destructor(void) {
     return found;
 }
 
-static int watch_deaths(PyTypeObject *type) {
+int watch_deaths(PyTypeObject *type) {
     if (int_map_get(&hooked_types, address(type), 0) >= 0) return 0;
     /* Classes written in Python share one destructor, which looks for itself among the bases and
      * so cannot be replaced. Python's own types are too busy to hook, and Cython runs a finalizer
@@ -180,6 +181,11 @@ static PyObject *host_born(PyTypeObject *type, Py_ssize_t items) {
 
 static PyObject *device_born(PyTypeObject *type, Py_ssize_t items) {
     return note_birth(allocators[1](type, items));
+}
+
+int is_older(PyObject *array) {
+    allocfunc allocate = Py_TYPE(array)->tp_alloc;
+    return (allocate == host_born || allocate == device_born) && int_map_get(&born, address(array), 0) < 0;
 }
 
 static PyObject *py_watch_births(PyObject *module, PyObject *argument) {
@@ -306,7 +312,7 @@ void clear_objects(void) {
 
 /* For Python. These are described in _taps.pyi. */
 
-static PyObject *describe(Tracked *entry) {
+static PyObject *tuple_of(Tracked *entry) {
     if (!entry) Py_RETURN_NONE;
     if (entry->storage < 0) return Py_BuildValue("iiii", entry->id, -1, 0, 0);
     Storage *storage = &storages[entry->storage];
@@ -321,16 +327,16 @@ static PyObject *py_track(PyObject *module, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "OKp", &object, &key, &watched)) return NULL;
     Tracked *entry = track(object, key, watched);
     if (!entry) return PyErr_Format(PyExc_RuntimeError, "cannot watch %R", Py_TYPE(object));
-    return describe(entry);
+    return tuple_of(entry);
 }
 
 static PyObject *py_find(PyObject *module, PyObject *object) {
-    return describe(find_tracked(object));
+    return tuple_of(find_tracked(object));
 }
 
 static PyObject *py_refresh(PyObject *module, PyObject *object) {
     Tracked *entry = find_tracked(object);
-    return entry && refresh(entry) < 0 ? NULL : describe(find_tracked(object));
+    return entry && refresh(entry) < 0 ? NULL : tuple_of(find_tracked(object));
 }
 
 static PyObject *py_forget(PyObject *module, PyObject *object) {

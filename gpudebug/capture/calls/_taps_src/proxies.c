@@ -78,7 +78,7 @@ static PyObject *place_getitem(Proxy *self, PyObject *key) {
 }
 
 static int place_setitem(Proxy *self, PyObject *key, PyObject *value) {
-    if (self->augmented && state.open_calls && end_if_open(value) < 0) return -1;
+    if (self->augmented && end_if_open(value) < 0) return -1;
     PyObject *operands[] = {self->object, key, value};
     int began =
         begin_access(self->site, value ? "setitem" : "delitem", NULL, operands, 2 + !!value);
@@ -97,7 +97,7 @@ static PyObject *place_getattr(Proxy *self, PyObject *name) {
 }
 
 static int place_setattr(Proxy *self, PyObject *name, PyObject *value) {
-    if (self->augmented && state.open_calls && end_if_open(value) < 0) return -1;
+    if (self->augmented && end_if_open(value) < 0) return -1;
     PyObject *operands[] = {self->object, value};
     if (kind_of(self->object) < KIND_FOREIGN) return PyObject_SetAttr(self->object, name, value);
     int began = value ? begin_access(self->site, "setattr", name, operands, 2) : 0;

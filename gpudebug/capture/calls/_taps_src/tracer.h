@@ -83,7 +83,8 @@ typedef struct {
 } RecentKind;
 
 typedef struct {
-    int active, observed;
+    int active;  /* calls are logged, or checked, or both */
+    int logging; /* never without `active` */
     uint64_t session, epoch;
     int used_since_untraced; /* some storage was made, written or checked in this epoch */
     int open_calls, guarded_calls;
@@ -133,7 +134,11 @@ static inline int reserve_slot(void *array, int32_t *capacity, int32_t index, si
 }
 
 /* calls.c. Functions that return an int give -1 with an exception that is the user's to see. */
-PyObject *ask(const char *method, const char *format, ...);
+PyObject *ask_of(PyObject *helper, const char *method, const char *format, ...);
+#define ask(...) ask_of(state.tracer, __VA_ARGS__)
+void postpone_interrupt(void);
+int is_beneath(const void *frame_object, const void *code);
+int is_reusable(PyObject *operand);
 int is_paused(void);
 int slow_kind(PyTypeObject *type);
 int32_t site_constant(int32_t site);
@@ -149,6 +154,7 @@ void settle(PyObject *error);
 int32_t current_call(void);
 int64_t now_ns(void);
 int is_busy(void);
+void restart_clock(void);
 int untraced_code_runs(void);
 void clear_calls(void);
 
@@ -162,7 +168,8 @@ static inline int kind_of(PyObject *object) {
     return kind;
 }
 
-/* choose.c. Like `begin`, these return 1 once a call is open and 0 if it is not traced. */
+/* choose.c. These return what has been opened for the operation, which may be nothing. */
+enum { BEGAN_LOG = 1, BEGAN_CHECK = 2 };
 int begin_call(int32_t site, PyObject *function, PyObject *const *operands, Py_ssize_t count,
                PyObject *keywords);
 int begin_operator(int32_t site, PyObject *const *operands, Py_ssize_t count);
@@ -190,6 +197,8 @@ void forget(PyObject *object);
 void mark_written(Tracked *entry);
 void mark_used(Tracked *entry);
 int patch(void *slot, void *hook);
+int watch_deaths(PyTypeObject *type);
+int is_older(PyObject *array);
 int refresh(Tracked *entry);
 PyObject *take_dirty_keys(void);
 void clear_objects(void);
@@ -220,3 +229,4 @@ int swap_code(PyObject *function);
 /* _taps.c */
 enum { MOST_KEPT = 64 };
 void keep_operand(int64_t key, PyObject *operand);
+int caller_is_tapped(void);

@@ -83,7 +83,7 @@ static int holds_float(PyObject *value, int depth) {
 
 /* A number leaves no snapshot to show that it came from a call that a replay lacks. */
 int after_untraced(int32_t origin, PyObject *result) {
-    if (!state.active || !holds_float(result, 2) || is_paused()) return 0;
+    if (!state.logging || !holds_float(result, 2) || is_paused()) return 0;
     return tell(ask("gave_number", "(i)", origin));
 }
 
@@ -112,7 +112,7 @@ static PyObject *step_lazily(PyObject *iterator) {
 static void watch_steps(PyTypeObject *type) {
     int i = 0;
     while (i < MOST_LAZY_TYPES && lazy_types[i].type && lazy_types[i].type != type) i++;
-    if (i == MOST_LAZY_TYPES || !state.active || state.origin < 0) return;
+    if (i == MOST_LAZY_TYPES || !state.logging || state.origin < 0) return;
     if (!lazy_types[i].type) {
         lazy_types[i].type = (PyTypeObject *)Py_NewRef(type);
         lazy_types[i].original = type->tp_iternext;
@@ -153,11 +153,14 @@ int before_pythons_own(const Operation *operation) {
     return 0;
 }
 
+static long threads_started;
+
 /* In C, because a hook cannot be removed, and every `id()` of the process comes through it. */
 static int audited(const char *event, PyObject *arguments, void *unused) {
     static const char *families[] = {"open",    "os.",      "socket.",     "subprocess.",
                                      "shutil.", "sqlite3.", "webbrowser.", "builtins.input"};
     if (!state.active) return 0;
+    if (strncmp(event, "_thread.start", 13) == 0 && !is_busy()) threads_started++;
     if (strcmp(event, "exec") == 0 && !is_busy()) return tell(ask("executes", "(O)", arguments));
     if (!state.guarded_calls || is_busy()) return 0;
     for (size_t i = 0; i < sizeof families / sizeof *families; i++) {
@@ -179,7 +182,12 @@ static PyObject *py_last_origin(PyObject *module, PyObject *unused) {
     return PyLong_FromLong(state.last_origin);
 }
 
+static PyObject *py_threads_started(PyObject *module, PyObject *unused) {
+    return PyLong_FromLong(threads_started);
+}
+
 PyMethodDef untraced_functions[] = {
+    {"threads_started", py_threads_started, METH_NOARGS},
     {"last_origin", py_last_origin, METH_NOARGS},
     {NULL},
 };

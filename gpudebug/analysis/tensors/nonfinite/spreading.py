@@ -1,0 +1,123 @@
+"""Tells NaN and inf that stay in their places, as masks and missing values do, from the rest."""
+
+import numpy as np
+
+from gpudebug.analysis.tensors.nonfinite.calls import (
+    INF,
+    NAN,
+    HostValues,
+    MeasuredCall,
+    Role,
+    Tensor,
+)
+from gpudebug.analysis.tensors.nonfinite.operations import family, fills
+
+# Grouping or coarsening data with gaps moves their share a little either way.
+SHARE_TOLERANCE = 1.25
+_SAMPLED = 8
+
+
+def share(tensor: Tensor, kind: str) -> float:
+    return tensor.count(kind) / max(tensor.size, 1)
+
+
+def makes_more(call: MeasuredCall, output: Tensor, kind: str) -> bool:
+    """Whether a call gave more non-finite values than its inputs explain."""
+    if call.role is not Role.ELEMENTWISE:
+        # Arithmetic on a NaN or an inf that is already there sets off no warning.
+        has_warned = call.surroundings and call.surroundings.has_warned and not call.sources
+        given = sum(tensor.count(kind) for tensor in (*call.inputs, *call.hidden))
+        return bool(has_warned) and output.count(kind) > given
+    given = 0
+    for tensor in call.inputs:
+        if (found := tensor.reading.statistics) is None:
+            return False
+        count = tensor.count(kind)
+        if kind == INF and family(call.op) in ("exp", "log"):  # neither keeps -inf infinite
+            count = found.posinf_count
+        given += count * max(1, output.size // max(1, tensor.size))
+    return output.count(kind) > given and not call.sources
+
+
+def spreads(call: MeasuredCall, output: Tensor, kind: str) -> bool:
+    """Whether the call took values that it was given into places that had none.
+
+    A sum, a product of matrices or a filter does. Picking, sorting and joining do not.
+    """
+    given = [*call.inputs, *call.hidden]
+    carriers = [tensor for tensor in given if tensor.count(kind)]
+    if call.indexing or call.role is Role.LOAD or family(call.op) == "cast":
+        return False
+    is_all = output.count(kind) == output.size
+    if call.role is Role.ELEMENTWISE:
+        has_lost_data = is_all and not any(t.count(kind) == t.size == output.size for t in carriers)
+        return (has_lost_data and output.size > 1) or _changes_sign(call, output, carriers)
+    if not carriers:
+        return is_all and bool(given) and not call.follows_last
+    if is_all and output.size == 1:
+        return any(tensor.size > 1 for tensor in carriers)
+    if share(output, kind) <= SHARE_TOLERANCE * max(share(tensor, kind) for tensor in carriers):
+        return False
+    is_no_more = output.count(kind) <= sum(tensor.count(kind) for tensor in carriers)
+    is_no_reduction = 2 * output.size > max(tensor.size for tensor in carriers)
+    return not ((is_no_more and is_no_reduction and not is_all) or _only_moves(call))
+
+
+def widens(call: MeasuredCall, output: Tensor, kind: str) -> bool:
+    """Whether a repeated elementwise call left more than any input had, as a stencil does."""
+    most = max((share(tensor, kind) for tensor in call.inputs), default=1)
+    return call.role is Role.ELEMENTWISE and call.run > 0 and 0 < most < share(output, kind)
+
+
+def is_mask(call: MeasuredCall, output: Tensor, kind: str) -> bool:
+    """Whether this is the logarithm of a matrix of zeros and ones, to be added to scores."""
+    found = output.reading.statistics
+    is_zero_or_less = found is not None and found.min == found.max == found.posinf_count == 0
+    return kind == INF and family(call.op) == "log" and len(output.shape) > 1 and is_zero_or_less
+
+
+def is_gap(call: MeasuredCall, output: Tensor, kind: str) -> bool:
+    """Whether a library for labelled data put NaN where it had no value, as `shift` does."""
+    has_warned = call.surroundings and call.surroundings.has_warned
+    is_arithmetic = call.role is not Role.COMPUTE and not fills(call.op)
+    if kind != NAN or not output.labels or is_arithmetic or has_warned:
+        return False
+    return _only_moves(call) or _is_at_the_edges(call, output)
+
+
+def _changes_sign(call: MeasuredCall, output: Tensor, carriers: list[Tensor]) -> bool:
+    """Whether a mask of -inf became +inf, by anything but a minus."""
+    found = output.reading.statistics
+    was_mask = carriers and not any(t.reading.statistics.posinf_count for t in carriers)  # type: ignore[union-attr]
+    is_negation = family(call.op) in ("neg", "negative")
+    return bool(was_mask and found and found.posinf_count and not is_negation)
+
+
+def _arrays(tensors: list[Tensor]) -> list[np.ndarray]:
+    return [t.values.array for t in tensors if isinstance(t.values, HostValues) and t.size]
+
+
+def _only_moves(call: MeasuredCall) -> bool:
+    """Whether a sample of the finite values of the result is all to be found in the inputs."""
+    given, sample = _arrays([*call.inputs, *call.hidden]), []
+    for array in _arrays([tensor for tensor in call.outputs if tensor.dtype.kind in "fc"]):
+        start = array.flat[:4096]
+        finite = start[np.isfinite(start)]
+        sample += list(finite[:: max(1, len(finite) // _SAMPLED)][:_SAMPLED])
+    sample = sample[:: max(1, len(sample) // _SAMPLED)]
+    has_others = any(tensor.dtype.kind not in "fc" for tensor in call.outputs)
+    is_found = all(any((array == value).any() for array in given) for value in sample)
+    return bool(sample or has_others) and is_found
+
+
+def _is_at_the_edges(call: MeasuredCall, output: Tensor) -> bool:
+    """Whether NaN is only at the ends of one axis that the call has kept, as after a window."""
+    given = [tensor.shape for tensor in (*call.inputs, *call.hidden) if tensor.labels]
+    for array in _arrays([output]):
+        for axis, length in enumerate(array.shape):
+            by_slice = np.moveaxis(np.isnan(array), axis, 0).reshape(length, -1)
+            filled = np.flatnonzero(~by_slice.all(axis=1))
+            is_kept = any(shape[axis : axis + 1] == (length,) for shape in given)
+            if is_kept and len(filled) and not by_slice[filled[0] : filled[-1] + 1].any():
+                return True
+    return False

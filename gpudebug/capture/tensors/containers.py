@@ -1,0 +1,188 @@
+"""The arrays inside pandas, xarray, sparse and masked containers, with the names of their elements.
+
+Nothing here imports those libraries, or loads data that they have not.
+"""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpudebug.analysis.tensors.nonfinite.calls import Labels
+from gpudebug.capture.calls.memory import is_array
+from gpudebug.heap.inert import literal, loaded
+
+
+class Part(NamedTuple):
+    """One array of a container."""
+
+    array: Any  # or some other kind of data, which cannot be read
+    labels: Labels | None = None
+    mask: Any = None  # true where the array's values mean nothing
+
+
+class Axis(NamedTuple):
+    key: Hashable  # the same for axes that the library aligns
+    title: str
+    labels: Any  # a pandas Index, or None
+
+
+@dataclass(frozen=True, eq=False)
+class AxisLabels:
+    """The `Labels` of pandas and xarray."""
+
+    make_axes: Callable[[], list[Axis]]
+    variable: str = ""  # of a Dataset
+
+    def text(self, position: tuple[int, ...]) -> str:
+        parts = [_label_text(axis, at) for axis, at in zip(self.make_axes(), position, strict=True)]
+        return ", ".join(parts) + (f" of {self.variable!r}" if self.variable else "")
+
+    def find(self, other: Labels, position: tuple[int, ...]) -> tuple[int, ...] | None:
+        if not isinstance(other, AxisLabels):
+            return None
+        if self.variable and other.variable and self.variable != other.variable:
+            raise KeyError(other.variable)
+        theirs = {
+            axis.key: (axis, at) for axis, at in zip(other.make_axes(), position, strict=True)
+        }
+        own = self.make_axes()
+        if len(own) == 1 < len(theirs) and own[0].key is _ROWS:
+            return None  # a Series goes along either axis of a DataFrame
+        found = [_locate(axis, *theirs[axis.key]) if axis.key in theirs else None for axis in own]
+        return None if None in found else tuple(at or 0 for at in found)
+
+    def matches(self, other: "AxisLabels") -> bool:
+        """Whether the two need no aligning."""
+        mine, theirs = self.make_axes(), other.make_axes()
+        return [axis.key for axis in mine] == [axis.key for axis in theirs] and all(
+            a.labels is None or b.labels is None or a.labels.equals(b.labels)
+            for a, b in zip(mine, theirs, strict=True)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class SparseLabels:
+    """Gives the row and column of a stored value."""
+
+    coordinates: tuple[Any, ...]  # for each axis, or else the indices alone
+    starts: Any = None  # of each row, or of each column
+    by_column: bool = False
+
+    def _cell(self, stored: int) -> tuple[int, ...]:
+        cell = tuple(int(each[stored]) for each in self.coordinates)
+        if self.starts is None:
+            return cell
+        major = int(np.searchsorted(self.starts, stored, "right")) - 1
+        return (*cell, major) if self.by_column else (major, *cell)
+
+    def text(self, position: tuple[int, ...]) -> str:
+        return str(list(self._cell(position[0])))
+
+    def find(self, other: Labels, position: tuple[int, ...]) -> tuple[int, ...] | None:
+        is_alike = isinstance(other, SparseLabels) and position[0] < len(self.coordinates[0])
+        return position if is_alike and self.text(position) == other.text(position) else None
+
+
+_ROWS, _COLUMNS = object(), object()
+
+
+def reader_of(kind: type) -> Callable[[Any], Iterator[Part]] | None:
+    """What takes a container of this type apart, if it is one."""
+    readers = (
+        (np.ma.MaskedArray, _masked),
+        (loaded("pandas", "DataFrame", "Series"), _pandas),
+        (loaded("xarray", "DataArray", "Variable"), _labelled_array),
+        (loaded("xarray", "Dataset"), _dataset),
+        (loaded("scipy.sparse", "sparray", "spmatrix"), _sparse),
+        (loaded("cupyx.scipy.sparse", "sparray", "spmatrix"), _sparse),
+    )
+    return next((reader for types, reader in readers if issubclass(kind, types)), None)
+
+
+def _masked(array: Any) -> Iterator[Part]:
+    mask = np.ma.getmask(array)
+    has_mask = mask is not np.ma.nomask and not array.dtype.names
+    yield Part(np.ndarray.view(array, np.ndarray), None, mask if has_mask else None)
+
+
+def _pandas(table: Any) -> Iterator[Part]:
+    """By block, which unlike taking columns leaves pandas' counts of references alone."""
+    manager = table._mgr
+    *columns, index = manager.axes
+    for block in manager.blocks:
+        values, mask = block.values, None
+        if isinstance(getattr(values, "_mask", None), np.ndarray):  # Float64 and its kin
+            values, mask = values._data, values._mask
+        if getattr(values.dtype, "kind", "O") not in "biufc":
+            continue
+        if columns and isinstance(values, np.ndarray):
+            values = values.T if values.ndim == 2 else values[:, None]
+            mask = None if mask is None else mask[:, None]
+
+        def axes(places: Any = block.mgr_locs) -> list[Axis]:
+            across = [Axis(_COLUMNS, "column", each[places.indexer]) for each in columns]
+            return [Axis(_ROWS, "index" if index.name is None else str(index.name), index), *across]
+
+        yield Part(values, AxisLabels(axes), mask)
+
+
+def _labelled_array(array: Any) -> Iterator[Part]:
+    yield _variable(getattr(array, "_variable", array), getattr(array, "_indexes", {}), "")
+
+
+def _dataset(dataset: Any) -> Iterator[Part]:
+    for name, variable in dataset._variables.items():
+        if name not in dataset._coord_names:
+            yield _variable(variable, dataset._indexes, str(name))
+
+
+def _variable(variable: Any, indexes: Any, name: str) -> Part:
+    data, dimensions = variable._data, variable.dims
+    while not is_array(data) and type(data).__module__ == "xarray.core.indexing":
+        inner = getattr(data, "array", None)  # what was read from a file is wrapped
+        if getattr(inner, "shape", None) != data.shape or hasattr(data, "key"):
+            break
+        data = inner
+
+    def axes() -> list[Axis]:
+        return [Axis(key, str(key), getattr(indexes.get(key), "index", None)) for key in dimensions]
+
+    return Part(data, AxisLabels(axes, name))
+
+
+def _sparse(matrix: Any) -> Iterator[Part]:
+    data, labels = vars(matrix).get("data"), None
+    if not is_array(data) or data.dtype.hasobject:
+        yield Part(matrix)  # it keeps Python's lists or a dictionary
+        return
+    if isinstance(data, np.ndarray) and matrix.format in ("csr", "csc") and matrix.ndim == 2:
+        labels = SparseLabels((matrix.indices,), matrix.indptr, matrix.format == "csc")
+    elif isinstance(data, np.ndarray) and matrix.format == "coo":
+        labels = SparseLabels(tuple(getattr(matrix, "coords", None) or (matrix.row, matrix.col)))
+    yield Part(data, labels)
+
+
+def _label_text(axis: Axis, at: int) -> str:
+    if axis.labels is None:
+        return f"{axis.title}[{at}]"
+    label = axis.labels[at]
+    if axis.labels.nlevels > 1 and all(axis.labels.names):
+        pairs = zip(axis.labels.names, label, strict=True)
+        return ", ".join(f"{name}={_value_text(value)}" for name, value in pairs)
+    return f"{axis.title}={_value_text(label)}"
+
+
+def _value_text(label: Any) -> str:
+    if type(label).__module__.partition(".")[0] in ("pandas", "datetime", "cftime"):
+        return str(label).removesuffix(" 00:00:00")
+    return f"{label:.6g}" if isinstance(label, float | np.floating) else literal(label)
+
+
+def _locate(axis: Axis, other: Axis, at: int) -> int | None:
+    """Raises KeyError if `axis` lacks the label that `other` has there."""
+    if axis.labels is None or other.labels is None or axis.labels.equals(other.labels):
+        return at
+    found = axis.labels.get_loc(other.labels[at])
+    return int(found) if isinstance(found, int | np.integer) else None

@@ -1,0 +1,150 @@
+"""Integer arithmetic that wrapped around, and casts that lost the value.
+
+The minima and maxima of the operands clear most calls. The rest are worked out again in float64.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpudebug.analysis.tensors.nonfinite.calls import CHUNK_ELEMENTS, HostValues, Tensor
+from gpudebug.capture.calls import _taps
+from gpudebug.capture.tensors.codes import Arithmetic
+from gpudebug.store.calls import Form, Target
+
+MAX_FETCHED_BYTES = 256 << 20  # from a device, or widened to float64 at once
+_NAMES = {
+    Arithmetic.ADD: "add iadd",
+    Arithmetic.SUBTRACT: "subtract sub isub",
+    Arithmetic.MULTIPLY: "multiply mul imul",
+    Arithmetic.DIVIDE: "divide truediv itruediv",
+    Arithmetic.NEGATE: "negative neg",
+    Arithmetic.ABSOLUTE: "absolute abs",
+    Arithmetic.SQUARE: "square",
+    Arithmetic.POWER: "power pow ipow",
+    Arithmetic.SHIFT: "left_shift lshift ilshift",
+    Arithmetic.SUM: "sum cumsum nansum nancumsum cumulative_sum trace",
+    Arithmetic.PRODUCT: "prod cumprod nanprod nancumprod cumulative_prod",
+    Arithmetic.DOT: "dot matmul imatmul inner vdot outer tensordot convolve correlate kron",
+    Arithmetic.DIFFERENCE: "diff ediff1d",
+    Arithmetic.CAST: "astype array asarray asanyarray ascontiguousarray setitem copyto",
+}
+_BY_NAME = {name: arithmetic for arithmetic, names in _NAMES.items() for name in names.split()}
+_BINARY = (*list(Arithmetic)[1:5], Arithmetic.POWER, Arithmetic.SHIFT, Arithmetic.DOT)
+_ELEMENTWISE: dict[Arithmetic, Any] = {
+    Arithmetic.ADD: np.add,
+    Arithmetic.SUBTRACT: np.subtract,
+    Arithmetic.MULTIPLY: np.multiply,
+    Arithmetic.NEGATE: np.negative,
+    Arithmetic.ABSOLUTE: np.absolute,
+    Arithmetic.SQUARE: np.square,
+    Arithmetic.POWER: np.power,
+    Arithmetic.SHIFT: lambda value, bits: value * np.exp2(bits),
+    Arithmetic.CAST: np.trunc,
+}
+_PACKAGES = ("numpy", "cupy", "builtins", "operator", "pandas", "xarray")
+
+Operand = Tensor | int | float
+
+
+class Wrong(NamedTuple):
+    """The elements of a result that are not what the arithmetic gives."""
+
+    how_many: int
+    of: int
+    position: tuple[int, ...]  # of the first
+    exact: float
+
+
+def arithmetic_of(target: Target, function: Any, module: str) -> Arithmetic:
+    if isinstance(function, type) and issubclass(function, np.integer):
+        return Arithmetic.CAST
+    is_known = target.form is Form.OPERATOR or module.partition(".")[0] in _PACKAGES
+    is_pythons_sum = module == "builtins" and target.name == "sum"
+    if not is_known or is_pythons_sum or target.form is Form.GETATTR or "random" in module:
+        return Arithmetic.NONE
+    return _BY_NAME.get(target.name, Arithmetic.NONE)
+
+
+def operand_count(arithmetic: Arithmetic) -> int:
+    return 2 if arithmetic in _BINARY else 1
+
+
+def is_sure_to_fit(
+    arithmetic: Arithmetic, operands: Sequence[Operand], dtype: np.dtype[Any]
+) -> bool:
+    """Also true if there are no statistics to go by."""
+    ranges: list[tuple[float, float, float]] = []
+    for operand in operands:
+        if not isinstance(operand, Tensor):
+            ranges.append((float(np.clip(operand, -1e300, 1e300)),) * 2 + (1,))  # type: ignore[arg-type]
+        elif found := operand.reading.statistics:
+            ranges.append((np.nan if operand.is_nonfinite else found.min, found.max, operand.size))
+        else:
+            return True
+    return _taps.fits(arithmetic, ranges[0], ranges[-1], dtype.num)
+
+
+def find_wrong(
+    arithmetic: Arithmetic,
+    name: str,
+    operands: Sequence[Operand],
+    others: tuple[Sequence[Any], dict[str, Any]],
+    output: Tensor,
+) -> Wrong | None:
+    """`others` are the further arguments of a reduction. None also if the values are gone."""
+    given = [_on_host(operand) for operand in operands]
+    if any(each is None or each.dtype.kind == "c" for each in given):
+        return None
+    is_cast = arithmetic is Arithmetic.CAST
+    got = np.zeros((), output.dtype) if is_cast else _on_host(output)
+    if got is None:
+        return None
+    with np.errstate(all="ignore"):
+        try:
+            if arithmetic in _ELEMENTWISE:
+                return _compare(_ELEMENTWISE[arithmetic], given, got)
+            if max(each.size for each in given) * 8 > MAX_FETCHED_BYTES:  # type: ignore[union-attr]
+                return None
+            args, kwargs = others
+            kwargs = {key: value for key, value in kwargs.items() if key not in ("dtype", "out")}
+            function = getattr(np, name.removeprefix("i") if name == "imatmul" else name)
+            exact = np.asarray(function(*(np.asarray(x, "f8") for x in given), *args, **kwargs))
+            return _compare(np.positive, [exact], got) if exact.shape == got.shape else None
+        except (TypeError, ValueError):  # a container's method, which NumPy spells otherwise
+            return None
+
+
+def _on_host(operand: Operand) -> NDArray[Any] | None:
+    if not isinstance(operand, Tensor):
+        return np.array(float(np.clip(operand, -1e300, 1e300)))
+    if type(operand.values) is HostValues:
+        return operand.values.array
+    if operand.values is None or operand.nbytes > MAX_FETCHED_BYTES or not operand.size:
+        return None
+    return np.concatenate([chunk.copy() for chunk in operand.values.chunks()]).reshape(
+        operand.shape
+    )
+
+
+def _compare(compute: Any, given: list[Any], got: NDArray[Any]) -> Wrong | None:
+    limits, count, done, first = np.iinfo(got.dtype), 0, 0, None
+    shape = np.broadcast_shapes(got.shape, *(each.shape for each in given))
+    flags = ["external_loop", "buffered", "zerosize_ok"]
+    wide = ["f8"] * (len(given) + 1)
+    walk: Any = np.nditer(
+        [*given, got], flags, None, wide, "C", "unsafe", buffersize=CHUNK_ELEMENTS
+    )  # type: ignore[arg-type]
+    for *values, result in walk:
+        exact = compute(*values)
+        # Near the ends of 64 bits a float64 is not exact, but then it is close to the result.
+        is_wrong = ~((exact >= limits.min) & (exact < limits.max + 1))
+        is_wrong &= ~(abs(exact - result) < abs(exact) * 2**-40)
+        if first is None and is_wrong.any():
+            first = done + int(is_wrong.argmax()), float(exact[is_wrong.argmax()])
+        count, done = count + int(is_wrong.sum()), done + len(exact)
+    if first is None:
+        return None
+    return Wrong(count, done, tuple(map(int, np.unravel_index(first[0], shape))), first[1])

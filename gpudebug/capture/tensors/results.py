@@ -1,0 +1,219 @@
+"""Finds the NaN and inf that reached a result: a variable, the cell's value, or what it printed."""
+
+import cmath
+import math
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from gpudebug.analysis.tensors.nonfinite.calls import INF, NAN, Buffer, MeasuredCall, Role, Tensor
+from gpudebug.analysis.tensors.nonfinite.origins import place_of
+from gpudebug.capture.calls import _taps
+from gpudebug.capture.calls.finals import is_users_variable
+from gpudebug.capture.calls.memory import place_of as memory_of
+from gpudebug.capture.calls.syntax import SiteInfo
+from gpudebug.capture.session_writer import SessionWriter
+from gpudebug.capture.tensors import wording
+from gpudebug.capture.tensors.arrays import ArrayReader, is_nonfinite_number
+from gpudebug.capture.tensors.codes import Sight
+from gpudebug.capture.tensors.log import Held, TensorLog
+from gpudebug.capture.tensors.user_frames import user_frames
+from gpudebug.heap import inert
+from gpudebug.store.filenames import is_user_code
+from gpudebug.units import format_line
+
+DEPTH = 5
+MAX_LOOKED_AT = 100_000
+MAX_UNEXPLAINED_BYTES = 256 << 20  # of new variables that are searched for what no call made
+_WORDS = {
+    NAN: re.compile(r"(?<![\w.])(nan|NaN)(?!\w)"),
+    INF: re.compile(r"(?<![\w.])inf(?!\w)"),
+}
+
+
+class Results:
+    """Tells the log's lineage which results hold its taints."""
+
+    def __init__(self, session: SessionWriter, log: TensorLog, reader: ArrayReader) -> None:
+        self._session = session
+        self._log = log
+        self._reader = reader
+        self._ids_at_start = {name: id(value) for name, value in list(session.namespace.items())}
+        self._looks_left = MAX_LOOKED_AT
+        self._bytes_left = MAX_UNEXPLAINED_BYTES
+        self._unexplained: list[str] = []
+        self._told: set[object] = set()
+
+    def buffers_of(self, variable: str) -> list[Buffer]:
+        value = self._session.namespace.get(variable)
+        found = self._reader.inside(value, 1, private=False) if value is not None else ()
+        return [
+            t.buffer for _, item in found if type(item) is not float for t in self._tensors(item)
+        ]
+
+    def name_of(self, buffer: Buffer) -> str:
+        """The global variable from before the recording that holds this buffer, or ""."""
+        for name, value in self._variables():
+            is_older = self._ids_at_start.get(name) == id(value)
+            if is_older and self._reader.sight(type(value)) is Sight.ARRAY:
+                if any(tensor.buffer is buffer for tensor in self._reader.tensors(value)):
+                    return name
+        return ""
+
+    def shown(self, info: SiteInfo, frame: FrameType, values: list[Any]) -> None:
+        """These values are about to be printed, logged or saved."""
+        sources, path = self._session.sources, frame.f_code.co_filename
+        text = sources.text(path)
+        callee = wording.parsed(text).wording(info.span, False).callee or "the output"
+        result = f"`{callee}` on {format_line(sources.display_name(path), info.lineno)}"
+        is_spelled = wording.spells_nonfinite(text, info.lineno, info.span[2])
+        for value in values:
+            if type(value) is not str:
+                for _, item in self._reader.inside(value, 2, private=False):
+                    if is_nonfinite_number(item):
+                        self._reach_number(item, result, not is_spelled)
+                    else:
+                        self._reach(item, result, set(), only_loud=False)
+            elif not is_spelled:  # it was formatted already
+                for kind in (kind for kind, word in _WORDS.items() if word.search(value[:10_000])):
+                    self._log.flush()
+                    if taint := self._log.lineage.last_seen.get(kind):
+                        self._log.reach(taint, result)
+
+    def gave_up(self, call: MeasuredCall, handed_back: list[Buffer]) -> None:
+        for taint in (taint for buffer in handed_back for taint in buffer.taints.values()):
+            self._log.reach(taint, f"{place_of(call)}, which did not succeed")
+
+    def buffer_of_pythons(self, number: complex, frame: FrameType) -> list[Buffer]:
+        """Follows a number that a callback returns, and that Python's own arithmetic made."""
+        tensor = self._reader.number(number)
+        sources, path = self._session.sources, frame.f_code.co_filename
+        call = self._log.new_call(
+            "return", Role.COMPUTE, sources.display_name(path), frame.f_lineno
+        )
+        call.constants, call.outputs, call.gives_number, call.listed = (
+            [number],
+            [tensor],
+            True,
+            False,
+        )
+        call.spelled = wording.spells_nonfinite(sources.text(path), frame.f_lineno, frame.f_lineno)
+        if not (call.spelled or self._log.lineage.escaped):
+            call.constants = []
+        self._log.after(call)
+        return [tensor.buffer]
+
+    def examine(self, error: BaseException | None) -> None:
+        """Looks at what the code has left, once it has ended."""
+        self._log.flush()
+        namespace, is_tainted = self._session.namespace, bool(self._log.lineage.last_seen)
+        last_value = f"_{self._session.meta.get('execution_count')}"
+        if last_value in namespace and self._is_new(last_value):
+            self._look_at(namespace[last_value], "", is_new=True)
+        # A model comes before its optimizer, which has no names for the same tensors.
+        for name, value in sorted(
+            list(self._variables())[::-1],
+            key=lambda pair: (not self._is_new(pair[0]), self._log.parts_of(pair[1]) is None),
+        ):
+            if is_tainted or self._is_new(name):
+                self._look_at(value, name, self._is_new(name))
+        if is_tainted:
+            self._look_at_frames(error)
+        if self._unexplained:
+            self._log.has_unexplained = True
+            names, verb = ", ".join(self._unexplained[:5]), "hold" + "s" * (len(self._unexplained) == 1)
+            self._session.note(
+                "unseen",
+                f"{names[0].upper()}{names[1:]} {verb} NaN or inf that no checked call made. "
+                "Code that was not checked made it, or read it in.",
+            )
+
+    def _is_new(self, name: str) -> bool:
+        return self._ids_at_start.get(name) != id(self._session.namespace.get(name))
+
+    def _look_at_frames(self, error: BaseException | None) -> None:
+        recording = _frames_that_record()
+        failed = [frame for frame, _ in traceback.walk_tb(error and error.__traceback__)]
+        for frame in (*recording, *(each for each in failed if is_user_code(each.f_code))):
+            for name, value in inert.frame_variables(frame):
+                self._look_at(value, name, is_new=False)
+        said = self._session.meta.get("error", {}).get("message", "")
+        role = "fatal" if wording.spells_nonfinite(said, 1, 5) else ""
+        for frame in (each for each in failed if not is_user_code(each.f_code)):
+            for _, value in inert.frame_variables(frame):
+                if self._reader.sight(type(value)) is Sight.ARRAY:
+                    tainted = [t for t in self._reader.tensors(value) if t.buffer.taints]
+                    result = f"the call that raised {inert.type_name(error)}"
+                    self._log.reach_if_held(tainted, result, role, only_loud=True)
+        is_in_function = any(frame.f_code.co_name != "<module>" for frame in recording[:1])
+        if is_in_function or self._looks_left <= 0:  # such as what the `with` block returns
+            for buffer in self._reader.living_buffers():
+                for taint in buffer.taints.values():
+                    if taint.is_loud and not taint.origin.mattered:
+                        self._log.reach(taint, "a value that outlives the recording")
+
+    def _variables(self) -> Iterator[tuple[str, Any]]:
+        items = list(self._session.namespace.items())
+        return (pair for pair in items if is_users_variable(pair[0]))
+
+    def _look_at(self, value: Any, name: str, is_new: bool) -> None:
+        """Without a `name`, it is the value that the cell shows."""
+        depth = DEPTH if self._log.lineage.last_seen else 1
+        for path, item in self._reader.inside(value, depth, False) if self._looks_left > 0 else ():
+            self._looks_left -= 1
+            result = f"`{name}{path}`" if name else "the cell's value"
+            if name and self._log.expected.is_variable(name + path):
+                continue
+            if is_nonfinite_number(item):
+                # In an attribute it may be a setting; in an older list, a loss that was appended.
+                self._reach_number(item, result, "." not in path and (is_new or bool(path)))
+            elif not self._reach(item, result, self._told, only_loud=not is_new) and is_new:
+                self._look_for_unexplained(item, result)
+
+    def _tensors(self, item: Any) -> list[Tensor]:
+        return [item.tensor] if type(item) is Held else self._reader.tensors(item)
+
+    def _reach(self, item: Any, result: str, told: set[object], only_loud: bool) -> bool:
+        """Returns whether the item has a taint. Each tensor is `told` under one name."""
+        tensors = self._tensors(item)
+        if any(tensor.device != "host" for tensor in tensors):
+            self._log.flush()
+        tainted = [tensor for tensor in tensors if tensor.buffer.taints]
+        news = [tensor for tensor in tainted if (tensor.buffer, tensor.version) not in told]
+        told.update((tensor.buffer, tensor.version) for tensor in news)
+        self._log.reach_if_held(news, result, item.role if type(item) is Held else "", only_loud)
+        return bool(tainted)
+
+    def _reach_number(self, number: complex, result: str, may_be_derived: bool) -> None:
+        """Python's own arithmetic is not seen, so a number from it stands for the last to go in."""
+        is_typed = any(number is each for each in (np.nan, np.inf, math.nan, math.inf))
+        kind = NAN if cmath.isnan(number) else INF
+        buffer = self._reader.known_number(number) if may_be_derived or not is_typed else None
+        taint = buffer.taints.get(kind) if buffer else None
+        if not buffer and may_be_derived and not is_typed:
+            taint = self._log.lineage.loud_escaped(kind)
+        if taint:
+            self._log.reach(taint, result)
+
+    def _look_for_unexplained(self, item: Any, result: str) -> None:
+        is_plain = type(item) is np.ndarray and item.dtype.kind in "fc"
+        if not is_plain or item.nbytes > self._bytes_left:
+            return
+        tensors = self._reader.tensors(item)
+        if _taps.was_born(memory_of(item).owner) and not any(t.buffer.blank for t in tensors):
+            self._bytes_left -= item.nbytes
+            self._log.meter.read_host(tensors)
+            self._unexplained += [result] * any(tensor.is_nonfinite for tensor in tensors)
+
+
+def _frames_that_record() -> list[FrameType]:
+    """The user's frames from the one that holds `with gpudebug.record()` outwards, if any does."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_qualname == "record.__exit__":
+            return list(user_frames(frame))
+    return []

@@ -1,0 +1,103 @@
+"""The table of tensors in a recording's folder.
+
+The taps write the rows of healthy calls as fixed-size records, and Python the rest to a journal.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from gpudebug.store import recorder_files
+from gpudebug.store.schema import Schema
+from gpudebug.store.tables.tensors import (
+    COUNTS,
+    MEASURES,
+    RATIONED,
+    TENSORS,
+    UNINITIALISED,
+    shape_text,
+)
+
+FILE = "tensors.bin"
+PLACES = Schema("tensor_places", op="str", filename="str", lineno="int64")
+
+_MOST_AXES = 6
+_STATISTICS = [*MEASURES, *COUNTS, "first_nan", "first_inf", "checksum"]
+# `Row` of capture/calls/_taps_src/checks.c.
+_ROW = np.dtype(
+    [
+        *[(name, "i8") for name in ("call_id", "step", "time_ns")],
+        ("shape", "i8", _MOST_AXES),
+        *[(name, "i8" if TENSORS.columns[name] == "Int64" else "f8") for name in _STATISTICS],
+        *[("place", "i4"), ("slot", "i4")],
+        *[(name, "u1") for name in ("type", "ndim", "is_measured", "note", "io")],
+    ],
+    align=True,
+)
+_DTYPES = {
+    np.dtype(code).num: np.dtype(code) for code in "?" + np.typecodes["AllInteger"] + "efdgFDG"
+}
+_NOTES = ["", UNINITIALISED, RATIONED]
+
+
+def count(folder: Path) -> int:
+    if not (folder / FILE).exists():
+        return 0
+    with (folder / FILE).open("rb", buffering=0) as file:
+        return recorder_files.count_records(file.fileno(), _ROW)
+
+
+def read(
+    folder: Path, count: int, places: list[dict[str, Any]], journalled: pa.Table | None
+) -> pa.Table:
+    """The first `count` records and the journal's rows, in the order in which their calls began.
+
+    A later row for the same tensor of a call replaces an earlier one.
+    """
+    parts = [] if journalled is None else [journalled]
+    if count:
+        parts.append(_table(np.fromfile(folder / FILE, _ROW, count), PLACES.build(places)))
+    table = pa.concat_tables(parts, promote_options="default")
+    is_output = pc.equal(table["io"], "output").to_numpy(zero_copy_only=False)
+    keys = np.stack([table["slot"].to_numpy(), is_output, table["call_id"].to_numpy(), table["time_ns"].to_numpy()])
+    order = np.lexsort(keys)
+    is_last = np.append(np.diff(keys[:, order]).any(axis=0), True)[: len(order)]
+    return table.take(order[is_last])
+
+
+def _table(rows: NDArray[Any], places: pa.Table) -> pa.Table:
+    rows = rows[rows["place"] < places.num_rows]  # a full disk may have refused the others
+    columns = {
+        name: rows[name].astype("i8") for name in ("call_id", "step", "time_ns", "slot")
+    }
+    columns |= {
+        name: pa.array(rows[name].copy(), mask=rows["is_measured"] == 0) for name in _STATISTICS
+    }
+    columns |= {name: places[name].take(rows["place"].copy()) for name in PLACES.columns}
+    # Hashed, as sorting whole shapes would take longer than all the rest.
+    weights = np.uint64(0x9E3779B97F4A7C15) ** np.arange(1, _MOST_AXES + 1, dtype="u8")
+    hashes = (rows["shape"].astype("u8") @ weights) * np.uint64(65537)
+    hashes += rows["type"].astype("u8") * np.uint64(256) + rows["ndim"]
+    _, firsts, form = np.unique(hashes, return_index=True, return_inverse=True)
+    forms = [(_DTYPES[row["type"]], row["shape"][: row["ndim"]]) for row in rows[firsts]]
+    return pa.table(
+        columns
+        | {
+            "io": _texts(["", "input", "output"], rows["io"]),
+            "device": _texts(["host"], np.zeros(len(rows), "i4")),
+            "dtype": _texts([dtype.name for dtype, _ in forms], form),
+            "shape": _texts([shape_text(shape) for _, shape in forms], form),
+            "nbytes": np.array([shape.prod() * dtype.itemsize for dtype, shape in forms], "i8")[
+                form
+            ],
+            "note": _texts(_NOTES, rows["note"]),
+        }
+    )
+
+
+def _texts(choices: list[str], chosen: NDArray[Any]) -> pa.Array:
+    return pa.array(choices, pa.string()).take(np.ascontiguousarray(chosen))
