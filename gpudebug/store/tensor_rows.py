@@ -34,7 +34,7 @@ _ROW = np.dtype(
         ("shape", "i8", _MOST_AXES),
         *[(name, "i8" if TENSORS.columns[name] == "Int64" else "f8") for name in _STATISTICS],
         *[("place", "i4"), ("slot", "i4")],
-        *[(name, "u1") for name in ("type", "ndim", "is_measured", "note", "io")],
+        *[(name, "u1") for name in ("type", "ndim", "is_measured", "note", "device", "io")],
     ],
     align=True,
 )
@@ -88,7 +88,7 @@ def _table(rows: NDArray[Any], places: pa.Table) -> pa.Table:
         columns
         | {
             "io": _texts(["", "input", "output"], rows["io"]),
-            "device": _texts(["host"], np.zeros(len(rows), "i4")),
+            "device": _texts(["host", *(f"cuda:{index}" for index in range(255))], rows["device"]),
             "dtype": _texts([dtype.name for dtype, _ in forms], form),
             "shape": _texts([shape_text(shape) for _, shape in forms], form),
             "nbytes": np.array([shape.prod() * dtype.itemsize for dtype, shape in forms], "i8")[

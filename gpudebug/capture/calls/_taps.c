@@ -512,11 +512,13 @@ PyMODINIT_FUNC PyInit__taps(void) {
     if (pthread_atfork(NULL, NULL, leave_parent_alone)) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition), *by_name = module ? taps_by_name() : NULL;
     if (!by_name || PyModule_AddObjectRef(module, "TAPS", by_name) < 0 ||
-        PyModule_AddIntMacro(module, MOST_KEPT) < 0 ||
+        PyModule_AddIntMacro(module, MOST_KEPT) < 0 || PyModule_AddIntMacro(module, LANE_BYTES) < 0 ||
+        PyModule_AddIntMacro(module, LANE_CLAIMS_BYTES) < 0 ||
         PyModule_AddFunctions(module, object_functions) < 0 ||
         PyModule_AddFunctions(module, memory_functions) < 0 ||
         PyModule_AddFunctions(module, check_functions) < 0 ||
         PyModule_AddFunctions(module, block_functions) < 0 ||
+        PyModule_AddFunctions(module, lane_functions) < 0 ||
         PyModule_AddFunctions(module, range_functions) < 0 ||
         PyModule_AddFunctions(module, untraced_functions) < 0 ||
         PyModule_AddFunctions(module, function_functions) < 0) {

@@ -100,11 +100,26 @@ def block(array: object, make: Callable[[], _T], /) -> tuple[_T, Any, tuple[int,
 def note_written(array: object, /) -> bool:
     """Changes the stamp. Returns whether this is the first write to memory from before the start."""
 
+def restamp_all() -> None: ...
 def twins() -> list[Any]:
     """What `block` has made for all the memory that is alive."""
 
 def passes() -> int:
     """How many arrays the taps have measured."""
+
+LANE_BYTES: int
+LANE_CLAIMS_BYTES: int
+
+def open_lane(
+    lane: object, array_type: type, make_twin: object, device: int, memory: tuple[int, ...], /
+) -> None:
+    """`memory` is what `Workspace.share_slot` gave."""
+
+def lane_bytes_used() -> int:
+    """Of its claims and records, which lie at the start of its memory."""
+
+def settle_lane(downloaded: object, slot_claim: int, /) -> list[tuple[Any, ...]]:
+    """Writes the rows of the lane's healthy calls, and returns the others."""
 
 def fits(arithmetic: int, a: _Range, b: _Range, type_number: int, /) -> bool: ...
 def all_tracked() -> list[Any]: ...

@@ -29,6 +29,7 @@ from gpudebug.capture.tensors import integers, places
 from gpudebug.capture.tensors.arrays import ArrayReader, is_nonfinite_number, owner_of
 from gpudebug.capture.tensors.codes import Arithmetic, Sight, Trait
 from gpudebug.capture.tensors.containers import Part
+from gpudebug.capture.tensors.lane import Lane
 from gpudebug.capture.tensors.log import TensorLog
 from gpudebug.capture.tensors.meter import RATIONED_BYTES, RATIONED_PASSES
 from gpudebug.capture.tensors.numbers import Numbers
@@ -95,6 +96,7 @@ class Checker:
         self.reader = ArrayReader(session, log, self._places)
         self.results = Results(session, log, self.reader)
         self._numbers = Numbers(session, log.expected)
+        self._lane: Lane | None = None
         self.sight = self.reader.sight
         self.shown = self.results.shown
         log.expected.buffers_of = self.results.buffers_of
@@ -155,42 +157,31 @@ class Checker:
         formers: list[tuple[Any, ...]] | None,
     ) -> Pending | None:
         """Called before the call or, with `formers`, after one that turned out not to be healthy."""
-        place_id, ordinal, call_id, step, run, time_ns, is_listed, is_held, written = head
-        place, keywords = self._places[place_id], keywords or ()
-        op, role = place.op, place.role
+        pending, written = self._new_pending(head, keywords), head[-1]
+        call, place, keywords, is_held = pending.call, pending.place, pending.keywords, pending.is_held
         if place.target.name == "__call__" and is_held:  # kernels of one type share a place
-            op, role = places.identify(place.target, function, values[0])
+            call.op, call.role = places.identify(place.target, function, values[0])
         if place.traits & Trait.NEVER_HELD and formers is None:
             if isinstance(values[0], np.ndarray):
                 _taps.note_written(values[0])
             return None
-        call = MeasuredCall(
-            call_id,
-            op,
-            role,
-            place.filename,
-            place.info.lineno,
-            [],
-            [],
-            ordinal,
-            step,
-            run,
-            time_ns,
-        )
-        call.listed, call.wording, call.indexing = (
-            bool(is_listed),
-            place.wording,
-            bool(place.traits & Trait.INDEXES),
-        )
-        call.package, call.scopes, call.lines = place.package, place.scopes, place.info[1:3]
-        call.follows_last = call.foreign = place.scopes[0].partition(".")[0] == "torch"
-        pending = Pending(call, place, bool(is_held), keywords=keywords)
-        if role is Role.KERNEL or "output" in keywords or place.target.name == "__call__":
+        if call.role is Role.KERNEL or "output" in keywords or place.target.name == "__call__":
             written |= _further_writes(place.target, values, keywords) if is_held else 0
         self._read_operands(pending, values, written, reusable, formers)
         self._settle_role(pending, values)
         self._log.before(call)
         return pending
+
+    def _new_pending(self, head: tuple[int, ...], keywords: tuple[str, ...] | None) -> Pending:
+        place_id, ordinal, call_id, step, run, time_ns, is_listed, is_held, _ = head
+        place = self._places[place_id]
+        where = place.filename, place.info.lineno
+        call = MeasuredCall(call_id, place.op, place.role, *where, [], [], ordinal, step, run, time_ns)
+        call.listed, call.indexing = bool(is_listed), bool(place.traits & Trait.INDEXES)
+        call.wording, call.package, call.scopes = place.wording, place.package, place.scopes
+        call.lines = place.info.first_line, place.info.last_line
+        call.follows_last = call.foreign = place.scopes[0].partition(".")[0] == "torch"
+        return Pending(call, place, bool(is_held), keywords=keywords or ())
 
     def _read_operands(
         self, pending: Pending, values: list[Any], written: int, reusable: int, formers: Any
@@ -340,7 +331,7 @@ class Checker:
         """Returns the traits of the call's place, of which some may be new."""
         call, place = pending.call, pending.place
         if call.op == "launch":  # a CUDA graph, which may write to anything
-            self._log.meter.forget()
+            _taps.restamp_all()
         older = self._read_outputs(pending, result)
         if not call.outputs and call.run >= RATIONED_PASSES:
             place.traits |= Trait.BARREN
@@ -355,6 +346,8 @@ class Checker:
         self._log.after(call)
         if events and _has_given_up(result):
             self.results.gave_up(call, [event for event in events if type(event) is Buffer])
+        if self._lane is None and call.run >= RATIONED_PASSES - 1 and call.outputs:
+            self._lane = Lane.open(self._session, self._log, call.outputs[0].device, self._from_lane)
         pending.arrays = arrays
         return place.traits
 
@@ -429,8 +422,9 @@ class Checker:
             if tensor.written and pending.written:
                 continue
             if tensor.device != "host":
-                if not pending.is_held and result is None:  # such as a kernel of Numba's
-                    call.role, tensor.written = Role.KERNEL, True
+                is_kernel = not pending.is_held and result is None  # such as Numba's
+                if is_kernel or (part.array is result and any(x is False for x in pending.arguments)):
+                    call.role, tensor.written = Role.KERNEL if is_kernel else call.role, True
                     tensor.values = None
                     changed.append(part)
                 continue
@@ -507,7 +501,8 @@ class Checker:
             call.review = functools.partial(
                 self._review, place, operands, list(zip(older, names, strict=True))
             )
-            call.needs_values = bool(operands)
+            is_first = call.run < RATIONED_PASSES or output is None or output.device == "host"
+            call.needs_values = bool(operands) and bool(is_first or place.traits & Trait.AVOIDS_LANE)
 
     def _review(
         self, place: Place, operands: Any, older: list[tuple[Tensor, str]], call: MeasuredCall
@@ -518,9 +513,21 @@ class Checker:
         for output, name in older:
             before = [t.reading.statistics for t in call.inputs if t.buffer is output.buffer]
             is_same = before and repr(before[0]) == repr(output.reading.statistics)
-            if output.buffer.is_older and not (is_same and call.role is Role.KERNEL):
+            if output.buffer.is_older and not (is_same and output.device != "host"):
                 output.buffer.is_older = False
                 self._numbers.changed_in_place(call, place, name or _root(call.wording().target))
+
+    def _from_lane(self, head: tuple[int, ...], arguments: list[Any], keywords: Any, inputs: list[Tensor], outputs: list[Tensor]) -> MeasuredCall:
+        """A call that has long ended, and whose statistics turn out to need a closer look."""
+        pending = self._new_pending(head, keywords)
+        pending.arguments, pending.call.inputs, pending.call.outputs = arguments, inputs, outputs
+        pending.region = (...,) if pending.place.traits & Trait.SETS_ITEM else None
+        pending.is_of_array = True
+        for position, argument in enumerate(arguments):
+            self._add_other(pending, argument, Sight.NOTHING, position)
+        self._settle_role(pending, arguments)
+        self._ask_for_review(pending, [])
+        return pending.call
 
     def handed_back(self, value: Any, events: list[Any], caller_frame: int) -> None:
         """A function of the user's returns a value that may hold NaN or inf, beneath a call."""

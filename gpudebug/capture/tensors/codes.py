@@ -27,6 +27,7 @@ class Trait:
     BARREN = 256  # the objects that it gives hold no arrays
     WRITES_ARGUMENTS = 512
     HAS_WRAPPED = 1024
+    AVOIDS_LANE = 4096  # Python must see its values on a device
 
 
 class Arithmetic(IntEnum):

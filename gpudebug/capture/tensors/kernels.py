@@ -1,4 +1,7 @@
-"""The Python side of statistics.cu: its source per dtype, its argument and its result."""
+"""The Python side of statistics.cu: its source per dtype, its argument and its result.
+
+calls/_taps_src/lane.c has the same layouts.
+"""
 
 import functools
 import math
@@ -10,14 +13,17 @@ import numpy as np
 
 from gpudebug.analysis.tensors.statistics import Statistics, byte_values
 
-MEASURE, GATHER = "gpudebug_measure", "gpudebug_gather"
+MEASURE, GATHER, KEEP = "gpudebug_measure", "gpudebug_gather", "gpudebug_keep"
 THREADS = 256
 MAX_BLOCKS = 2048
 MAX_AXES = 16
 RECORD = struct.Struct("8Q6d")
 _JOB_HEAD = struct.Struct("4Q")
+_KEEP_HEAD = struct.Struct("9Q")
+_KEEPING_BLOCKS = 128  # nearly always they find nothing to do
 
 _AXES_BYTES = 8 + 24 * MAX_AXES
+_KEEP_BYTES = _KEEP_HEAD.size + 4 * (_JOB_HEAD.size + _AXES_BYTES)
 _SCALE = 2.0**600
 
 _FLOAT32, _FLOAT64 = "Plain<float, float, double>", "Plain<double, double, double>"
@@ -67,6 +73,14 @@ class DeviceArray(NamedTuple):
     def contiguous(self) -> bool:
         return _walk(self.shape, self.strides, False)[1] in (None, self.dtype.itemsize)
 
+    def broadcast_to(self, shape: tuple[int, ...]) -> "DeviceArray | None":
+        added = len(shape) - len(self.shape)
+        axes = list(zip(self.shape, self.strides, shape[max(added, 0) :], strict=False))
+        if added < 0 or any(length not in (1, full) for length, _, full in axes):
+            return None
+        strides = [0] * added + [stride * (length == full) for length, stride, full in axes]
+        return self._replace(shape=shape, strides=tuple(strides))
+
     @property
     def walkable(self) -> bool:
         """Whether the array has few enough axes for a kernel, once neighbouring ones are merged."""
@@ -106,6 +120,18 @@ def gather(array: DeviceArray, start: int, stop: int, out: int) -> Launch:
     job = _JOB_HEAD.pack(array.address, out, start, stop)
     job += _walk(array.shape, array.strides, False)[0]
     return Launch(GATHER, array.dtype, _blocks(stop - start), job)
+
+
+def keep(
+    array: DeviceArray, out: int, claim: int, guard: tuple[int, int, int, int], only_firsts: bool
+) -> Launch:
+    """For one array and one slot. `guard` is a record, a ticket, and the usual counts."""
+    count = 2 if only_firsts else array.size
+    job = _KEEP_HEAD.pack(claim, 1, 0, *guard, only_firsts, 1)
+    job += _JOB_HEAD.pack(array.address, out, array.dtype.itemsize, count)
+    job += _walk(array.shape, array.strides, False)[0]
+    blocks = min(_blocks(count), _KEEPING_BLOCKS)
+    return Launch(KEEP, array.dtype, blocks, job.ljust(_KEEP_BYTES, b"\0"))
 
 
 def decode(record: tuple[Any, ...], size: int) -> Statistics:

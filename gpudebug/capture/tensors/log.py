@@ -2,6 +2,7 @@
 
 import array
 import functools
+import heapq
 import threading
 import weakref
 from collections import Counter, deque
@@ -10,6 +11,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gpudebug.analysis.tensors.nonfinite.calls import (
+    INF,
     NAN,
     Buffer,
     HostValues,
@@ -24,7 +26,7 @@ from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors.codes import BEGUN, CHECKED, TAINTED, UNLOGGED
 from gpudebug.capture.tensors.expected import Expected
 from gpudebug.capture.tensors.keeper import Keeper
-from gpudebug.capture.tensors.meter import Meter
+from gpudebug.capture.tensors.meter import RATIONED_PASSES, Meter
 from gpudebug.capture.tensors.workspace import DeviceValues
 from gpudebug.cuda_errors import sticky_raised
 from gpudebug.errors import GpudebugError, NonFiniteError
@@ -43,6 +45,8 @@ KEPT_ORIGINS = 4
 MAX_WAITING_ORIGINS = 32
 MAX_WAITING_BYTES = 4 << 20
 OVERWRITTEN = "not kept: the call overwrote it, and it was too large to copy first"
+
+GONE = "not kept: it was gone by the time that its call was found to matter"
 
 _shape_text = functools.lru_cache(maxsize=1024)(shape_text)
 _dtype_name = functools.lru_cache(maxsize=256)(dtype_name)
@@ -71,11 +75,14 @@ class TensorLog:
         self.counts = array.array("q", [0, 0, -1, 0])  # shared with the taps; see codes.py
         # Takes another library's tensor or model apart, and gives None for anything else.
         self.parts_of: Callable[[Any], Iterable[tuple[str, Held]] | None] = lambda value: None
+        # The calls that the lane has fetched and found suspect, in the order in which they ended.
+        self.take_deferred: Callable[[], list[MeasuredCall]] = list
         self.has_failed = self.has_unexplained = self.has_seen_results = False
         self._session = session
         self._keeper = Keeper(session)
         self._waiting: deque[MeasuredCall] = deque()
         self._kept_for: Counter[Hashable] = Counter()
+        self._usual: dict[Hashable, tuple[int, int]] = {}  # NaN and inf in the last result, by place
         self._written: set[int] = set()  # the origins that have a row
         self._with_values: weakref.WeakSet[Origin] = weakref.WeakSet()
         self._may_stop = session.options.stop_on_nan
@@ -118,7 +125,7 @@ class TensorLog:
             if self._closed:
                 return
             call.selected = self._keeper.selects(call, call.ordinal)
-            self.meter.read_inputs(call.inputs, True, call.indexing)
+            self.meter.read_inputs(call.inputs, call.indexing, self._repeats(call))
             lost = [t for t in call.inputs if t.written and t.values and not t.values.is_copy]
             if lost and call.selected and self.meter.fetch():
                 self._keep(call.op, lost, [], urgent=False)
@@ -143,9 +150,11 @@ class TensorLog:
                 for t in call.outputs
             )
             may_produce = wrote and any(t.dtype.kind not in "biu" for t in call.outputs)
-            may_be_kept = call.selected or call.needs_values or may_produce
+            may_be_kept = call.selected or call.review or may_produce
             live = [t for t in tensors if t.values and not t.values.is_copy] if may_be_kept else []
-            self.meter.read_outputs(call.outputs, [] if self._may_stop else live, wrote)
+            usual = self._usual.get(call.wording, (0, 0)) if self._repeats(call) else None
+            self.meter.read_outputs(call, [] if self._may_stop else live, wrote, usual)
+            call.ended_ns = self._session.now_ns()
             self._waiting.append(call)
             try:
                 alarm = self._settle() if self._is_due(call, live) else None
@@ -153,7 +162,7 @@ class TensorLog:
                 for tensor in tensors:
                     _let_go(tensor)
                 call.surroundings, call.hidden = None, ()
-            self.counts[TAINTED] = bool(self._waiting or self.lineage.last_seen)
+            self.counts[TAINTED] = bool(self.meter.busy or self.lineage.last_seen)
             if alarm and self._may_stop:
                 self._may_stop = False
                 self.reach(Taint(alarm), "", always=True)
@@ -174,7 +183,7 @@ class TensorLog:
         with self.lock:
             if self._closed or not tensors:
                 return
-            self.meter.read_inputs(tensors, False, False)
+            self.meter.read_inputs(tensors)
             self.meter.fetch()
             named = f"the {role} {result}".strip() if role not in ("", "fatal") else result
             for tensor in tensors:
@@ -215,7 +224,11 @@ class TensorLog:
             finally:
                 self._waiting.clear()
                 self.meter.close()
-                self.parts_of = self.expected.buffers_of = None  # type: ignore[assignment]  # cycles
+                self.parts_of = self.take_deferred = self.expected.buffers_of = None  # type: ignore[assignment]  # cycles
+
+    def _repeats(self, call: MeasuredCall) -> bool:
+        """Whether the call has run often enough that its values are not worth a wait."""
+        return call.run >= RATIONED_PASSES and not (call.selected or call.needs_values or self._may_stop)
 
     def _is_due(self, call: MeasuredCall, live: list[Tensor]) -> bool:
         """Whether to wait for the devices now, while this call's arrays are still there."""
@@ -233,6 +246,8 @@ class TensorLog:
         if not self.meter.fetch():
             return None
         first = None
+        if deferred := self.take_deferred():
+            self._waiting = deque(heapq.merge(self._waiting, deferred, key=lambda call: call.ended_ns))
         while self._waiting:
             origins = self._judge(self._waiting.popleft())
             first = first or next((origin for origin in origins if origin.alarming), None)
@@ -241,10 +256,18 @@ class TensorLog:
 
     def _judge(self, call: MeasuredCall) -> list[Origin]:
         """Writes the call's rows if they are wanted, and returns the origins that changed."""
-        if self.meter.failed:
-            for tensor in (*call.inputs, *call.outputs):
-                if isinstance(tensor.values, DeviceValues):
-                    tensor.values = None
+        tensors = (*call.inputs, *call.outputs)
+        is_plain = not (call.review or call.selected or call.role is Role.ALLOCATE)
+        if is_plain and not any(t.is_nonfinite or t.buffer.is_followed for t in tensors):
+            if call.listed:
+                self._write(call, False)
+            return []
+        for tensor in tensors:
+            if isinstance(tensor.values, DeviceValues):
+                found = None if self.meter.failed else tensor.values.once_fetched()
+                tensor.values, tensor.samples = (None, found) if isinstance(found, dict) else (found, None)
+        for output in (tensor for tensor in call.outputs[:1] if tensor.device != "host"):
+            self._usual[call.wording] = output.count(NAN), output.count(INF)
         origins = []
         try:
             origins = self.lineage.add(call)
@@ -259,8 +282,8 @@ class TensorLog:
         most = {cause: KEPT_ORIGINS if cause is Cause.PRODUCED else 1 for cause, _ in kinds}
         if urgent := any(self._kept_for[cause, kind] <= most[cause] for cause, kind in kinds):
             for tensor in call.inputs:
-                if tensor.written and not (tensor.values or tensor.reading.kept or tensor.note):
-                    tensor.note = OVERWRITTEN
+                if not (tensor.values or tensor.reading.kept or tensor.note):
+                    tensor.note = OVERWRITTEN if tensor.written else GONE
         elif own:
             self._hold_values(own[0], call)
         if urgent or call.selected:

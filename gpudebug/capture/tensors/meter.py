@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,7 @@ MAX_READINGS = 64  # of one buffer
 # Indexing a large array that a loop keeps changing would otherwise cost a pass over it each time.
 RATIONED_BYTES = 2**20
 RATIONED_PASSES = 4
+SMALL_COPY_BYTES = 64 << 10  # of a call in a loop; larger ones would soon fill the arena
 _PER_THREAD_STREAM = 2
 
 CAPTURING = "not observed: its stream was capturing a graph"
@@ -33,12 +35,21 @@ NO_MEMORY = "not observed: the device had no memory left for statistics"
 DEVICE_FAILED = "not observed: the device had failed"
 
 
+class _Work(NamedTuple):
+    """What to do on the devices before a call, or after the `call`."""
+
+    unread: list[Tensor]
+    to_copy: list[Tensor]
+    written: list[Tensor]
+    usual: tuple[int, int] | None  # set for a call that repeats
+    call: MeasuredCall | None
+
+
 class Meter:
     """Computes the statistics of tensors, and remembers them until an array is written again."""
 
     def __init__(self, session: SessionWriter) -> None:
         self._session = session
-        self._era = 0  # readings from an earlier one are not trusted
         self._workspaces: dict[Hashable, Workspace] = {}
         self.failed = False  # then no CUDA call is made
 
@@ -65,6 +76,10 @@ class Meter:
                 self.fail(error)
         return DeviceValues(space, array), ""
 
+    def workspace(self, driver: Callable[[int], Driver], index: int) -> Workspace | None:
+        space = self._workspaces.get((driver, index))
+        return space if space and space.is_open and not self.failed else None
+
     def unreadable(self, error: Unreadable) -> str:
         """Tells the report of a tensor that could not be read, and returns the note for its row."""
         self._session.note(
@@ -74,14 +89,15 @@ class Meter:
         )
         return f"not measured: it could not be read {error}"
 
-    def read_inputs(self, inputs: list[Tensor], preserve: bool, indexing: bool) -> None:
-        """Measures the inputs.
+    def read_inputs(self, inputs: list[Tensor], indexing: bool = False, repeats: bool = False) -> None:
+        """Measures the inputs, and copies those that are about to be overwritten, if they fit.
 
-        With `preserve`, small ones that are about to be overwritten are copied.
+        A call that `repeats` in a loop is not worth a wait, nor a copy of what has been copied.
         """
         unread = [tensor for tensor in inputs if self._is_unread(tensor, indexing)]
-        doomed = [tensor for tensor in inputs if tensor.written] if preserve else []
-        self._work(inputs, unread, doomed, [])
+        doomed = [tensor for tensor in inputs if tensor.written and tensor.values]
+        if unread or doomed or not repeats:
+            self._work(inputs, _Work(unread, doomed, [], (0, 0) if repeats else None, None))
         room = MAX_HOST_COPY_BYTES
         for tensor in doomed:
             if (
@@ -95,13 +111,17 @@ class Meter:
                 except Unreadable as error:
                     self._give_up(tensor, error)
 
-    def read_outputs(self, outputs: list[Tensor], preserve: list[Tensor], wrote: bool) -> None:
-        """Measures the outputs.
+    def read_outputs(
+        self, call: MeasuredCall, preserve: list[Tensor], wrote: bool, usual: tuple[int, int] | None
+    ) -> None:
+        """Measures the outputs. The device arrays in `preserve` are copied, if all of them fit.
 
-        The device arrays in `preserve` are copied, if there is room for them all.
+        With the `usual` counts of NaN and inf in its result, large ones are copied only for more.
         """
-        unread = [tensor for tensor in outputs if self._is_unread(tensor, False)]
-        self._work([*outputs, *preserve], unread, preserve, outputs if wrote else [])
+        unread = [tensor for tensor in call.outputs if self._is_unread(tensor, False)]
+        work = _Work(unread, preserve, call.outputs if wrote else [], usual, call)
+        if unread or preserve or wrote or usual is None:
+            self._work([*call.outputs, *preserve], work)
 
     def read_host(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
@@ -111,9 +131,6 @@ class Meter:
     def read_host_outputs(self, call: MeasuredCall) -> None:
         if call.role is not Role.ALLOCATE:
             self.read_host(call.outputs)
-
-    def forget(self) -> None:
-        self._era += 1
 
     @property
     def busy(self) -> bool:
@@ -137,8 +154,11 @@ class Meter:
         return True
 
     def next_batch(self) -> None:
-        for space in self._workspaces.values():
-            space.next_batch()
+        try:
+            for space in () if self.failed else self._workspaces.values():
+                space.next_batch()
+        except Exception as error:
+            self.fail(error)
 
     def fail(self, error: BaseException) -> None:
         if not self.failed and self._workspaces:
@@ -165,8 +185,8 @@ class Meter:
             return False
         if tensor.version is not None:
             buffer, (stamp, layout) = tensor.buffer, tensor.version
-            if buffer.stamp != (stamp, self._era) or len(buffer.readings) > MAX_READINGS:
-                buffer.stamp, buffer.readings = (stamp, self._era), {}
+            if buffer.stamp != stamp or len(buffer.readings) > MAX_READINGS:
+                buffer.stamp, buffer.readings = stamp, {}
             if known := buffer.readings.get(layout):
                 tensor.reading = known
                 return False
@@ -188,20 +208,16 @@ class Meter:
         tensor.buffer.readings.clear()
         tensor.note, tensor.values = self.unreadable(error), None
 
-    def _work(
-        self, tensors: list[Tensor], unread: list[Tensor], copy: list[Tensor], written: list[Tensor]
-    ) -> None:
+    def _work(self, tensors: list[Tensor], work: _Work) -> None:
         if not self._workspaces:
             return
-        spaces = {t.values.workspace: None for t in tensors if isinstance(t.values, DeviceValues)}
+        spaces = {t.values.workspace: None for t in tensors if type(t.values) is DeviceValues}
         for space in spaces:
             try:
                 with space.driver.selected() if not self.failed else nullcontext():
                     stream, obstacle = self._prepare(space)
                     if not obstacle:
-                        _submit(
-                            space, stream, *(_on(space, group) for group in (unread, copy, written))
-                        )
+                        _submit(space, stream, work)
                         continue
             except Exception as error:
                 self.fail(error)
@@ -242,17 +258,47 @@ def _on(space: Workspace, tensors: Iterable[Tensor]) -> _Placed:
     ]
 
 
-def _submit(
-    space: Workspace, stream: int, unread: _Placed, copy: _Placed, written: _Placed
-) -> None:
-    if not (unread or copy or written):
+def _submit(space: Workspace, stream: int, work: _Work) -> None:
+    unread, to_copy = _on(space, work.unread), _on(space, work.to_copy)
+    written = [tensor.buffer for tensor, _ in _on(space, work.written)]
+    if not (unread or to_copy or written):
         return
     stream_key = (stream, threading.get_ident() if stream == _PER_THREAD_STREAM else 0)
-    for tensor, _ in unread + copy:
+    for tensor, _ in unread + to_copy:
         space.follow_writer(tensor.buffer, stream, stream_key)
     for tensor, array in unread:
         space.measure(array, tensor.reading)
-    if space.has_room([array for _, array in copy]):
-        for tensor, array in copy:
-            tensor.values = space.snapshot(array, stream)
-    space.mark(stream, stream_key, [tensor.buffer for tensor, _ in written])
+    if work.usual is not None:
+        for tensor, _ in to_copy:
+            if tensor.reading.copy and not tensor.reading.copy.expired:
+                tensor.values = tensor.reading.copy
+        to_copy = [pair for pair in to_copy if not pair[0].values.is_copy]  # type: ignore[union-attr]
+    is_large = work.usual is not None and sum(x.nbytes for _, x in to_copy) > SMALL_COPY_BYTES
+    is_in_slot = is_large and _keep_in_slot(space, stream_key, to_copy, work)
+    if to_copy and not is_in_slot and space.has_room([array for _, array in to_copy]):
+        for tensor, array in to_copy:
+            tensor.values = tensor.reading.copy = space.snapshot(array, stream)
+    space.mark(stream, stream_key, written)
+
+
+def _keep_in_slot(space: Workspace, stream_key: Hashable, to_copy: _Placed, work: _Work) -> bool:
+    """Returns whether the slot was to be had."""
+    call, arrays, usual = work.call, [array for _, array in to_copy], work.usual or (0, 0)
+    if call is None:
+        if not space.take_ticket(stream_key):
+            return False
+        for tensor, array in to_copy if space.slot_fits(arrays) else ():
+            tensor.values = space.keep_if_wrong(array, None, usual, whole=True)
+        return True
+    result = next((t for t in call.outputs if t.reading.record and t.dtype.kind not in "biu"), None)
+    tickets = {getattr(tensor.values, "ticket", 0) for tensor in call.inputs}
+    if result and space.ticket not in tickets - {0} and not space.take_ticket(stream_key):
+        return False
+    whole = space.slot_fits(arrays)
+    has_firsts = call.role is Role.ELEMENTWISE and usual == (0, 0) and space.slot_fits([])
+    for tensor, array in to_copy:
+        source = array if whole else result and has_firsts and array.broadcast_to(result.shape)
+        tensor.values = None
+        if result and source:
+            tensor.values = space.keep_if_wrong(source, result.reading, usual, whole)
+    return True

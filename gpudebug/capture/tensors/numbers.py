@@ -52,6 +52,7 @@ class Numbers:
             return
         if integers.is_sure_to_fit(place.arithmetic, operands, output.dtype):
             return
+        place.traits |= Trait.AVOIDS_LANE
         wrong = integers.find_wrong(place.arithmetic, call.op, operands, others, output)
         if wrong is None:
             return

@@ -1,4 +1,4 @@
-// One pass over a device array, and a copy that makes a stretch of one contiguous.
+// One pass over a device array, and copies that make a stretch of one contiguous.
 // Compiled at run time, without headers, for each ELEMENT; kernels.py mirrors the structs.
 
 typedef unsigned long long u64;
@@ -222,4 +222,48 @@ extern "C" __global__ void gpudebug_gather(const Job job) {
     u64 thread = (u64)blockIdx.x * blockDim.x + threadIdx.x, threads = (u64)gridDim.x * blockDim.x;
     for (u64 i = thread; i < job.stop - job.start; i += threads)
         ((Element *)job.out)[i] = *(const Element *)(job.data + locate<false>(job, job.start + i));
+}
+
+// Copies a call's arrays to the first free slot, if its result has more NaN or inf than is usual.
+#define MAX_KEPT 4
+
+struct Keep {
+    u64 *claims;        // for each slot, the ticket of the call that has it, or 0
+    u64 slots, slot_bytes;
+    const u64 *record;  // null for an input that is about to be overwritten, which claims nothing
+    u64 ticket, usual_nans, usual_infs;
+    u64 only_firsts;    // copy just the elements at the result's first NaN and first inf
+    u64 count;
+    Job job[MAX_KEPT];  // `start` is the size of an element, and `out` lies in the first slot
+};
+
+template <class Word>
+__device__ inline void copy_words(char *to, const char *from, u64 nbytes) {
+    for (u64 at = 0; at < nbytes; at += sizeof(Word)) *(Word *)(to + at) = *(const Word *)(from + at);
+}
+
+extern "C" __global__ void gpudebug_keep(const Keep keep) {
+    const u64 *record = keep.record;
+    if (record && record[NANS] <= keep.usual_nans &&
+        record[POSINFS] + record[NEGINFS] <= keep.usual_infs)
+        return;
+    u64 slot = 0;  // all blocks find the same one, whether or not it has been claimed yet
+    for (; slot < keep.slots; slot++) {
+        u64 claim = ((volatile u64 *)keep.claims)[slot];
+        if (!claim || claim == keep.ticket) break;
+    }
+    if (slot == keep.slots) return;
+    u64 thread = (u64)blockIdx.x * blockDim.x + threadIdx.x, threads = (u64)gridDim.x * blockDim.x;
+    if (record && !thread) keep.claims[slot] = keep.ticket;
+#pragma unroll
+    for (int which = 0; which < MAX_KEPT; which++) {
+        const Job &job = keep.job[which];
+        for (u64 i = thread; which < keep.count && i < job.stop; i += threads) {
+            if (keep.only_firsts && !record[FIRST_NAN + i]) continue;
+            const char *from = job.data + locate<false>(job, keep.only_firsts ? ~record[FIRST_NAN + i] : i);
+            char *to = job.out + slot * keep.slot_bytes + i * job.start;
+            if (((u64)from | job.start) % 4 == 0) copy_words<unsigned>(to, from, job.start);
+            else copy_words<char>(to, from, job.start);
+        }
+    }
 }

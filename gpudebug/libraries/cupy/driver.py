@@ -1,5 +1,6 @@
 """The CUDA calls that measuring a CuPy array needs."""
 
+import ctypes
 import functools
 import sys
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from gpudebug.capture.tensors.kernels import Launch
 _INFER_DIRECTION = 4
 _OUT_OF_MEMORY = 2
 _UNREGISTERED = 0
+_ONE_ARGUMENT = ctypes.c_char_p * 1
 
 
 class CupyDriver:
@@ -22,6 +24,9 @@ class CupyDriver:
         self._cupy = sys.modules["cupy"]
         self._device = device
         self._runtime = runtime = self._cupy.cuda.runtime
+        self._get_stream = self._cupy.cuda.get_current_stream
+        self._launch = self._cupy.cuda.driver.launchKernel
+        self.get_device = runtime.getDevice
         self.synchronize_stream = runtime.streamSynchronize
         self.record_event = runtime.eventRecord
         self.synchronize_event = runtime.eventSynchronize
@@ -41,7 +46,7 @@ class CupyDriver:
             self._runtime.setDevice(previous)
 
     def current_stream(self) -> int:
-        return int(self._cupy.cuda.get_current_stream().ptr)
+        return int(self._get_stream().ptr)
 
     def is_capturing(self, stream: int) -> bool:
         try:
@@ -71,8 +76,12 @@ class CupyDriver:
         self._runtime.memsetAsync(address, 0, nbytes, stream)
 
     def launch(self, launch: Launch) -> None:
-        job = np.frombuffer(launch.job, f"V{len(launch.job)}")
-        _cupy_kernel(launch.name, launch.dtype)((launch.blocks,), (kernels.THREADS,), (job,))
+        """Not by calling the RawKernel, which takes several times as long."""
+        name, dtype, blocks, job = launch
+        arguments = _ONE_ARGUMENT(job)
+        function, stream = _function(name, dtype, self._device).ptr, self._get_stream().ptr
+        address = ctypes.addressof(arguments)
+        self._launch(function, blocks, 1, 1, kernels.THREADS, 1, 1, 0, stream, address, 0)
 
     def create_event(self) -> int:
         return int(self._runtime.eventCreateWithFlags(DISABLE_TIMING))
@@ -82,5 +91,6 @@ class CupyDriver:
 
 
 @functools.cache
-def _cupy_kernel(name: str, dtype: np.dtype[Any]) -> Any:
-    return sys.modules["cupy"].RawKernel(kernels.source(dtype), name)
+def _function(name: str, dtype: np.dtype[Any], device: int) -> Any:
+    """That device must be current."""
+    return sys.modules["cupy"].RawKernel(kernels.source(dtype), name).kernel

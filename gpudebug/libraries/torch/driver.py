@@ -107,7 +107,7 @@ def _driver_kernels(device: int, dtype: np.dtype[Any]) -> dict[str, Any]:
 
     binary = compile_kernels(dtype, *sys.modules["torch"].cuda.get_device_capability(device))
     module = _checked(driver.cuModuleLoadData(binary))
-    names = (kernels.MEASURE, kernels.GATHER)
+    names = (kernels.MEASURE, kernels.GATHER, kernels.KEEP)
     return {name: _checked(driver.cuModuleGetFunction(module, name.encode())) for name in names}
 
 

@@ -62,6 +62,8 @@ class Reading:
 
     statistics: Statistics | None = None  # None until fetched, or if it was not measured
     kept: tuple[str, int] | None = None  # blob and offset
+    record: int = 0  # on a device: where its statistics wait to be fetched
+    copy: Any = None  # and our copy of it there
 
 
 def fingerprint(found: Statistics | None) -> str:
@@ -118,6 +120,8 @@ class Tensor:
     reading: Reading = field(default_factory=Reading)
     position: int = -1  # of the operand that it is; -1 if it is inside one, or an output
     labels: Labels | None = None
+    # Without `values`: the elements that went into some flat indices of the result.
+    samples: dict[int, Any] | None = None
 
     @property
     def size(self) -> int:
@@ -188,6 +192,7 @@ class MeasuredCall:
     step: int = 0  # how often a call of this name ran on this line before
     run: int = 0  # how often this very expression ran before
     time_ns: int = 0
+    ended_ns: int = 0
     listed: bool = True  # it gets rows even if nothing is wrong with it
     selected: bool = False  # the user asked to keep its tensors
     wording: Callable[[], Wording] = Wording

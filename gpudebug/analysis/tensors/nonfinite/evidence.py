@@ -95,6 +95,8 @@ def _first_new(call: MeasuredCall, output: Tensor, kind: str, first: int) -> int
 
 def value_at(tensor: Tensor, position: tuple[int, ...], output: Tensor) -> Any:
     """The element of `tensor` that goes into this position of the output, if it is known."""
+    if tensor.samples:
+        return tensor.samples.get(int(np.ravel_multi_index(position, output.shape)))
     if tensor.values is None or (own := _position_in(tensor, position, output)) is None:
         return None
     return tensor.values.at(int(np.ravel_multi_index(own, tensor.shape)) if own else 0)

@@ -58,6 +58,8 @@ int is_followed(Block *block) {
     return found;
 }
 
+void restamp(Block *block) { block->stamp = ++last_stamp; }
+
 /* Returns whether the block is older than the recording, which Python has yet to report. */
 int note_block_written(PyArrayObject *array) {
     Block *block = block_of(array);
@@ -179,15 +181,20 @@ static Block *block_for_python(PyObject *array) {
     return or_spare(block_by_owner(array));
 }
 
+Block *block_with_twin(PyObject *array, PyObject *make_twin) {
+    Block *block = block_for_python(array);
+    if (block->twin) return block;
+    PyObject *twin = PyObject_CallNoArgs(make_twin);
+    if (!twin) return NULL;
+    block = block_for_python(array);
+    Py_XSETREF(block->twin, twin);
+    return block;
+}
+
 static PyObject *py_block(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     if (count != 2) return PyErr_Format(PyExc_TypeError, "expected an array and a class");
-    Block *block = block_for_python(arguments[0]);
-    if (!block->twin) {
-        PyObject *twin = PyObject_CallNoArgs(arguments[1]);
-        if (!twin) return NULL;
-        block = block_for_python(arguments[0]);
-        Py_XSETREF(block->twin, twin);
-    }
+    Block *block = block_with_twin(arguments[0], arguments[1]);
+    if (!block) return NULL;
     Block was = *block;
     block->unwritten = 0;
     Py_INCREF(was.twin);
@@ -205,6 +212,11 @@ static PyObject *py_note_written(PyObject *module, PyObject *array) {
     return PyBool_FromLong(was_older);
 }
 
+static PyObject *py_restamp_all(PyObject *module, PyObject *unused) {
+    for (int32_t slot = 0; slot < blocks_used; slot++) restamp(&blocks[slot]);
+    Py_RETURN_NONE;
+}
+
 static PyObject *py_twins(PyObject *module, PyObject *unused) {
     PyObject *twins = PyList_New(0);
     for (int32_t slot = 0; twins && slot < blocks_used; slot++) {
@@ -218,6 +230,7 @@ static PyObject *py_passes(PyObject *module, PyObject *unused) { return PyLong_F
 PyMethodDef block_functions[] = {
     {"block", (PyCFunction)(void (*)(void))py_block, METH_FASTCALL},
     {"note_written", py_note_written, METH_O},
+    {"restamp_all", py_restamp_all, METH_NOARGS},
     {"twins", py_twins, METH_NOARGS},
     {"passes", py_passes, METH_NOARGS},
     {NULL},

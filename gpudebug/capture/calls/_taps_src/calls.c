@@ -48,20 +48,20 @@ static void raise_again(PyObject *error) {
     PyErr_Restore(Py_NewRef(Py_TYPE(error)), error, PyException_GetTraceback(error));
 }
 
-static void enter_tracer(void) {
+void enter_tracer(void) {
     thread.busy++;
     state.recorder->mute();
     state.interrupts->enter_our_code();
 }
 
-static void leave_tracer(void) {
+void leave_tracer(void) {
     state.interrupts->leave_our_code();
     state.recorder->unmute();
     thread.busy--;
 }
 
 /* Hands the pending exception to the tracer or the checker. It is raised again only if the user is to see it. */
-static void report_failure(PyObject *tracer) {
+void report_failure(PyObject *tracer) {
     PyObject *error = take_exception();
     enter_tracer();
     PyObject *is_theirs = PyObject_CallMethod(tracer, "failed", "(O)", error);

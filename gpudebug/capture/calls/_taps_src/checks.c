@@ -4,50 +4,13 @@
 #include <numpy/arrayscalars.h>
 #include <stddef.h>
 
-enum { MOST_OPERANDS = 24, MOST_SEEN = 12, MOST_SCANNED = 1000, DEEPEST = 3, MOST_EVENTS = 16 };
-enum { MOST_COPIED_BYTES = 64 << 20, SMALL_BYTES = 4096, ROW_INPUT = 1, ROW_OUTPUT = 2 };
-
-/* A site, with one of the things that are called there. */
-typedef struct {
-    int32_t flags, arithmetic;
-    int32_t counter; /* of `steps`, which the calls of one name on one line share */
-    int64_t runs;
-} Place;
-
-typedef struct {
-    Seen items[MOST_SEEN];
-    int count;
-    char needs_python, has_objects, has_nonfinite, is_partial;
-} Gathered;
-
-typedef struct Check {
-    struct Check *outer;
-    uint64_t session, frame;
-    const void *frame_object, *code; /* only ever compared */
-    Place place;                     /* as it was when the call began */
-    int32_t place_id;
-    int64_t ordinal, call_id, step, time_ns;
-    char is_listed, is_held, is_same_region;
-    uint32_t written; /* a bit for each operand */
-    PyObject *token;  /* set if Python saw the call begin */
-    PyObject *events; /* a list of the warnings in it, and of what callbacks handed back to it */
-    PyObject *function, *keywords, *region, *operands[MOST_OPERANDS];
-    Py_ssize_t count;
-    Gathered inputs;
-} Check;
-
-/* A row of the table of tensors, as store/tensor_rows.py reads it. */
-typedef struct {
-    int64_t call_id, step, time_ns, shape[MOST_AXES];
-    Statistics found;
-    int32_t place, slot;
-    uint8_t type, ndim, is_measured, note, io;
-} Row;
+enum { MOST_SCANNED = 1000, DEEPEST = 3, MOST_EVENTS = 16 };
+enum { MOST_COPIED_BYTES = 64 << 20, SMALL_BYTES = 4096 };
 
 Checking checking = {.rows.fd = -1};
 static __thread Check *innermost;
 static Check *spares;
-static Place *places;
+Place *places;
 static int64_t *steps;
 static int32_t place_capacity, step_capacity, step_count;
 static IntMap place_ids, sights;
@@ -56,8 +19,6 @@ static struct {
     int64_t until;
     int is_listed, is_selecting;
 } stretch;
-
-#define ask_checker(...) ask_of(checking.checker, __VA_ARGS__)
 
 int is_checking(void) { return checking.checker && state.active && !is_busy(); }
 
@@ -72,7 +33,7 @@ static int sight_of(PyObject *value) {
     return sight;
 }
 
-static int is_simple(PyObject *value) {
+int is_simple(PyObject *value) {
     return PyLong_CheckExact(value) || PyBool_Check(value) || value == Py_None ||
            PyUnicode_CheckExact(value) || PySlice_Check(value) || value == Py_Ellipsis;
 }
@@ -142,6 +103,7 @@ static void let_go(Gathered *gathered) {
 static void discard(Check *check) {
     let_go(&check->inputs);
     Py_CLEAR(check->region);
+    drop_entry(check);
     Py_CLEAR(check->token);
     for (Py_ssize_t i = 0; i < check->count; i++) Py_CLEAR(check->operands[i]);
     Py_CLEAR(check->events);
@@ -211,7 +173,7 @@ static int follow_stretch(int64_t ordinal) {
 }
 
 /* Whether indexing with this key gives a view. */
-static int is_basic(PyObject *key) {
+int is_basic(PyObject *key) {
     int is_tuple = PyTuple_CheckExact(key);
     for (Py_ssize_t i = 0; i < (is_tuple ? PyTuple_GET_SIZE(key) : 1); i++) {
         PyObject *part = is_tuple ? PyTuple_GET_ITEM(key, i) : key;
@@ -268,6 +230,7 @@ static void find_roles(Check *check, const Operation *operation) {
     }
     if (is_masked) destinations &= ~check->written;
     if (check->region) destinations |= 3;
+    check->unread = destinations;
     int may_reuse = operation->function ? operation->callee.action == CALLEE_IF_GIVEN_ARRAYS
                                         : sites[operation->site].form == SITE_OPERATOR;
     for (Seen *seen = check->inputs.items; seen < check->inputs.items + check->inputs.count; seen++) {
@@ -291,21 +254,13 @@ static int range_of(Check *check, PyObject *const *operands, int position, Range
         if (!is_finite(&seen->found)) range->low = NAN;
         return !operands[position] || operands[position] == seen->object;
     }
-    PyObject *value = operands[position];
-    if (!value || !(PyLong_CheckExact(value) || PyBool_Check(value) || PyFloat_CheckExact(value))) return 0;
-    double number = PyFloat_CheckExact(value) ? PyFloat_AS_DOUBLE(value) : PyLong_AsDouble(value);
-    if (PyErr_Occurred()) return PyErr_Clear(), 0;
-    *range = (Range){isfinite(number) ? number : NAN, number, 1};
-    return 1;
+    return number_range(operands[position], range);
 }
 
 /* 1 if the result is sure to fit this type, 0 if it may not, -1 if the operands cannot tell. */
 static int result_fits(Check *check, PyObject *const *operands, Py_ssize_t count, int type) {
-    int arithmetic = check->place.arithmetic, first = 0;
-    int is_binary = arithmetic <= DIVIDE || arithmetic == POWER || arithmetic == SHIFT ||
-                    arithmetic == DOT;
-    if (arithmetic == CAST) first = check->place.flags & SETS_ITEM ? 2 : !!(check->place.flags & SKIPS_FIRST);
-    if (!arithmetic || count <= first + is_binary) return -1;
+    int arithmetic = check->place.arithmetic, first = first_operand(&check->place);
+    if (!arithmetic || count <= first + is_binary(arithmetic)) return -1;
     for (Seen *seen = check->inputs.items; seen < check->inputs.items + check->inputs.count; seen++) {
         int is_kept_whole = arithmetic == CAST && seen->position == first && !seen->is_reusable &&
                             seen->object == operands[first] && PyTypeNum_ISINTEGER(type) &&
@@ -314,7 +269,7 @@ static int result_fits(Check *check, PyObject *const *operands, Py_ssize_t count
     }
     Range a, b = {0, 0, 1};
     if (!range_of(check, operands, first, &a)) return -1;
-    if (is_binary && !range_of(check, operands, 1, &b)) return -1;
+    if (is_binary(arithmetic) && !range_of(check, operands, 1, &b)) return -1;
     if (PyTypeNum_ISCOMPLEX(type) && arithmetic > DIVIDE) return -1;
     return fits(arithmetic, a, b, type);
 }
@@ -325,19 +280,19 @@ static int is_rationed(Check *check, Seen *seen) {
         return ++block_of((PyArrayObject *)seen->object)->indexings > RATIONED_PASSES;
     }
     return (check->place.flags & (OPAQUE | WRITES_ARGUMENTS)) == OPAQUE &&
-           check->place.runs >= RATIONED_PASSES && !(check->is_listed && check->call_id >= 0);
+           check->place.runs >= RATIONED_PASSES && !(check->head.is_listed && check->head.call_id >= 0);
 }
 
 /* Measures the inputs that cannot be measured afterwards. Returns whether all is plainly well. */
 static int look_at_inputs(Check *check, const Operation *operation) {
     Gathered *inputs = &check->inputs;
     Seen *end = inputs->items + inputs->count;
-    int flags = check->place.flags, wants_all = check->is_listed || flags & OPAQUE;
+    int flags = check->place.flags, wants_all = check->head.is_listed || flags & OPAQUE;
     if (inputs->is_partial && inputs->count == MOST_SEEN && wants_all) return 0;
     if (inputs->has_nonfinite && (flags & SETS_ITEM || !check->is_held)) return 0;
     for (Seen *seen = inputs->items; seen < end; seen++) {
         int is_lost = seen->is_written || seen->is_reusable;
-        if (seen->is_array && (is_lost || check->is_listed)) {
+        if (seen->is_array && (is_lost || check->head.is_listed)) {
             Block *block = block_of((PyArrayObject *)seen->object);
             if (is_followed(block)) return 0;
             if (block->unwritten > 0) seen->note = NOTE_UNINITIALISED;
@@ -400,11 +355,16 @@ static void keep_operands(Check *check, const Operation *operation) {
     check->function = check->is_held ? Py_XNewRef(operation->function) : NULL;
 }
 
-static PyObject *head_of(const Check *check) {
-    return Py_BuildValue("iLLLLLiiI", check->place_id, (long long)check->ordinal,
-                         (long long)check->call_id, (long long)check->step,
-                         (long long)check->place.runs, (long long)check->time_ns, check->is_listed,
-                         check->is_held, check->written);
+PyObject *head_of(const Head *head, int is_held, uint32_t written) {
+    return Py_BuildValue("iLLLLLiiI", head->place_id, (long long)head->ordinal,
+                         (long long)head->call_id, (long long)head->step, (long long)head->run,
+                         (long long)head->time_ns, head->is_listed, is_held, written);
+}
+
+PyObject *tuple_of_statistics(const Statistics *s) {
+    return Py_BuildValue("ddddLLLLLLd", s->min, s->max, s->mean, s->l2_norm, (long long)s->nans,
+                         (long long)s->posinfs, (long long)s->neginfs, (long long)s->zeros,
+                         (long long)s->first_nan, (long long)s->first_inf, s->checksum);
 }
 
 int check_begin(const Operation *operation, int32_t call_id, int may_hold) {
@@ -421,15 +381,15 @@ int check_begin(const Operation *operation, int32_t call_id, int may_hold) {
     if (check == spares) spares = check->outer;
     memset(check, 0, offsetof(Check, operands));
     check->count = 0;
-    check->place = places[check->place_id = id];
-    places[id].runs++;
+    check->place = places[check->head.place_id = id];
+    check->head.run = places[id].runs++;
     int flags = check->place.flags;
-    check->step = steps[check->place.counter]++;
-    check->ordinal = ordinal;
-    check->call_id = call_id >= 0 ? call_id : --checking.counts[UNLOGGED];
-    check->is_listed = stretch.is_listed;
+    check->head.step = steps[check->place.counter]++;
+    check->head.ordinal = ordinal;
+    check->head.call_id = call_id >= 0 ? call_id : --checking.counts[UNLOGGED];
+    check->head.is_listed = stretch.is_listed;
     check->is_held = may_hold && !(flags & NEVER_HELD);
-    check->time_ns = now_ns();
+    check->head.time_ns = now_ns();
     int is_selecting = stretch.is_selecting, budget = MOST_SCANNED;
 
     Gathered *inputs = &check->inputs;
@@ -444,16 +404,22 @@ int check_begin(const Operation *operation, int32_t call_id, int may_hold) {
     }
     find_roles(check, operation);
     /* What is only read can wait: the result shows whether Python needs to see it. */
-    int can_wait = flags & INDEXES && !check->is_listed && check->is_held;
-    if (is_selecting || operation->count > MOST_OPERANDS || (inputs->needs_python && !can_wait) ||
-        !look_at_inputs(check, operation)) {
+    int can_wait = flags & INDEXES && !check->head.is_listed && check->is_held;
+    int is_plain = !is_selecting && operation->count <= MOST_OPERANDS;
+    if (is_plain && inputs->needs_python && !inputs->has_nonfinite) {
+        int status = lane_begin(check, operation);
+        if (status < 0) return discard(check), -1;
+        check->is_in_lane = status;
+    }
+    if (!check->is_in_lane &&
+        (!is_plain || (inputs->needs_python && !can_wait) || !look_at_inputs(check, operation))) {
         uint32_t reusable = 0;
         for (int i = 0; i < inputs->count; i++) {
             if (inputs->items[i].is_reusable) reusable |= 1u << inputs->items[i].position;
         }
         let_go(inputs);
         Py_CLEAR(check->region);
-        check->token = ask_checker("before", "(NONOIO)", head_of(check), or_none(operation->function),
+        check->token = ask_checker("before", "(NONOIO)", head_of(&check->head, check->is_held, check->written), or_none(operation->function),
                                    list_of(operation->operands, operation->count),
                                    or_none(operation->keywords), reusable, Py_None);
         if (!check->token) return discard(check), tell(NULL);
@@ -478,10 +444,10 @@ static void write_rows(const Check *check, Gathered *gathered, uint8_t io) {
         if (io == ROW_INPUT && !seen->is_read) continue;
         Row *row = mapped_log_reserve(&checking.rows, sizeof *row);
         if (!row) return;
-        *row = (Row){check->call_id, check->step, check->time_ns};
+        *row = (Row){check->head.call_id, check->head.step, check->head.time_ns};
         for (int axis = 0; axis < seen->ndim; axis++) row->shape[axis] = seen->shape[axis];
         if (seen->is_measured) row->found = seen->found;
-        row->place = check->place_id, row->slot = slot++;
+        row->place = check->head.place_id, row->slot = slot++;
         row->type = seen->type, row->ndim = seen->ndim;
         row->is_measured = seen->is_measured, row->note = seen->note;
         mapped_log_publish(&row->io, io);
@@ -515,7 +481,7 @@ static int add_written(Check *check, Gathered *outputs, PyObject *result) {
             if (describe(&now, seen->object) <= 0) continue;
             measure(&now, 1);
             if (!memcmp(&now.found, &seen->found, sizeof now.found) || !checking.checker) continue;
-            places[check->place_id].flags |= WRITES_ARGUMENTS;
+            places[check->head.place_id].flags |= WRITES_ARGUMENTS;
             is_written = 1;
         } else if (!is_written && is_suspect && !(flags & OPAQUE)) {
             note_block_written((PyArrayObject *)seen->object);
@@ -554,16 +520,16 @@ static int look_at_outputs(Check *check, Gathered *outputs, PyObject *result) {
     for (Seen *seen = outputs->items; is_well && seen < outputs->items + outputs->count; seen++) {
         Block *block = seen->is_array ? block_of((PyArrayObject *)seen->object) : NULL;
         if (block && flags & ALLOCATES && !PyArray_BASE((PyArrayObject *)seen->object)) {
-            block->unwritten = seen->nbytes, block->blank_call = check->call_id;
-            block->blank_place = check->place_id;
+            block->unwritten = seen->nbytes, block->blank_call = check->head.call_id;
+            block->blank_place = check->head.place_id;
             seen->note = NOTE_UNINITIALISED;
             continue;
         }
         if (block && block->unwritten > 0 && !seen->is_written) seen->note = NOTE_UNINITIALISED;
         int is_exact = PyTypeNum_ISINTEGER(seen->type) || PyTypeNum_ISBOOL(seen->type);
         int was_proved = flags & SETS_ITEM && !check->region;
-        if (!check->is_listed && (was_proved || is_view_of_input(check, seen))) continue;
-        if (check->is_listed || !is_exact) measure(seen, check->is_listed);
+        if (!check->head.is_listed && (was_proved || is_view_of_input(check, seen))) continue;
+        if (check->head.is_listed || !is_exact) measure(seen, check->head.is_listed);
         if (!is_exact) {
             is_well = is_finite(&seen->found);
         } else if (PyTypeNum_ISINTEGER(seen->type) && !(flags & HAS_WRAPPED) && !was_proved) {
@@ -579,11 +545,7 @@ static PyObject *formers_of(Check *check) {
     for (Seen *seen = check->inputs.items; formers && seen < check->inputs.items + check->inputs.count; seen++) {
         int is_lost = seen->is_reusable || (seen->is_written && seen->is_read);
         if (check->is_held && !is_lost && !(seen->is_array && seen->is_measured)) continue;
-        Statistics *s = &seen->found;
-        PyObject *found = !seen->is_measured ? Py_NewRef(Py_None) : Py_BuildValue(
-            "ddddLLLLLLd", s->min, s->max, s->mean, s->l2_norm, (long long)s->nans,
-            (long long)s->posinfs, (long long)s->neginfs, (long long)s->zeros,
-            (long long)s->first_nan, (long long)s->first_inf, s->checksum);
+        PyObject *found = seen->is_measured ? tuple_of_statistics(&seen->found) : Py_NewRef(Py_None);
         PyObject *former = Py_BuildValue(
             "iOONNNi", seen->position, is_alive(seen) ? seen->object : Py_None, or_none(seen->copy),
             PyArray_DescrFromType(seen->type), PyArray_IntTupleFromIntp(seen->ndim, seen->shape),
@@ -599,22 +561,24 @@ static int check_end(PyObject *result) {
     Gathered outputs;
     start_gathering(&outputs);
     if (check->session != state.session || !is_checking()) return discard(check), 0;
-    if (!check->token && look_at_outputs(check, &outputs, result)) {
+    if (check->is_in_lane && lane_end(check, result)) {
+        /* Its rows are written when the device's statistics are fetched. */
+    } else if (!check->token && !check->is_in_lane && look_at_outputs(check, &outputs, result)) {
         int has_numbers = outputs.count || check->inputs.count;
         if (checking.checker) checking.counts[CHECKED] += has_numbers;
-        if (check->is_listed && (outputs.count || check->call_id >= 0)) {
+        if (check->head.is_listed && (outputs.count || check->head.call_id >= 0)) {
             write_rows(check, &check->inputs, ROW_INPUT);
             write_rows(check, &outputs, ROW_OUTPUT);
         }
     } else if (!check->token) {
-        check->token = ask_checker("before", "(NONOIN)", head_of(check), or_none(check->function),
+        check->token = ask_checker("before", "(NONOIN)", head_of(&check->head, check->is_held, check->written), or_none(check->function),
                                    list_of(check->operands, check->count), or_none(check->keywords),
                                    0, formers_of(check));
     }
     let_go(&outputs);
     if (check->token && check->token != Py_None) {
         int flags = take_number(ask_checker("after", "(OOO)", check->token, result, or_none(check->events)));
-        if (flags > 0 && checking.checker) places[check->place_id].flags |= flags;
+        if (flags > 0 && checking.checker) places[check->head.place_id].flags |= flags;
     }
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
@@ -683,6 +647,7 @@ void stop_checking(void) {
     Py_CLEAR(checking.checker);
     while (innermost && !is_busy()) check_abort();
     mapped_log_close(&checking.rows);
+    close_lane();
     int_map_clear(&place_ids);
     int_map_clear(&sights);
     step_count = 0;
@@ -736,7 +701,7 @@ static PyObject *py_stop_checking(PyObject *module, PyObject *unused) {
 static PyObject *py_enclosing(PyObject *module, PyObject *unused) {
     Check *check = innermost;
     if (!check || check->session != state.session) Py_RETURN_NONE;
-    return Py_BuildValue("iKOO", check->place_id, address(check->frame_object),
+    return Py_BuildValue("iKOO", check->head.place_id, address(check->frame_object),
                          or_none(check->token), or_none(check->events));
 }
 

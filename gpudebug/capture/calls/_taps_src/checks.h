@@ -13,7 +13,7 @@ enum { SIGHT_NOTHING, SIGHT_OBJECT, SIGHT_ARRAY };
 enum {
     INDEXES = 1, SETS_ITEM = 2, ALLOCATES = 4, SKIPS_FIRST = 8, IS_UFUNC = 16, OPAQUE = 32,
     SHOWS = 64, NEVER_HELD = 128, BARREN = 256, WRITES_ARGUMENTS = 512, HAS_WRAPPED = 1024,
-    UNCHECKED = 2048,
+    UNCHECKED = 2048, AVOIDS_LANE = 4096,
 };
 enum {
     NO_ARITHMETIC, ADD, SUBTRACT, MULTIPLY, DIVIDE, NEGATE, ABSOLUTE, SQUARE, POWER, SHIFT,
@@ -21,6 +21,7 @@ enum {
 };
 enum { BEGUN, CHECKED, UNLOGGED, TAINTED, COUNT_COUNT };
 
+enum { MOST_OPERANDS = 24, MOST_SEEN = 12, ROW_INPUT = 1, ROW_OUTPUT = 2 };
 enum { MOST_AXES = 6, RATIONED_BYTES = 1 << 20, RATIONED_PASSES = 4 };
 enum { NOTE_NONE, NOTE_UNINITIALISED, NOTE_RATIONED }; /* as in store/tensor_rows.py */
 
@@ -46,6 +47,52 @@ typedef struct {
     char is_older;      /* than the recording, and not yet seen to change */
 } Block;
 
+/* A site, with one of the things that are called there. */
+typedef struct {
+    int32_t flags, arithmetic;
+    int32_t counter; /* of `steps`, which the calls of one name on one line share */
+    int64_t runs;
+    int64_t usual_nans, usual_infs; /* in its last result on a device */
+} Place;
+
+typedef struct {
+    Seen items[MOST_SEEN];
+    int count;
+    char needs_python, has_objects, has_nonfinite, is_partial;
+} Gathered;
+
+/* Which call it is. */
+typedef struct {
+    int32_t place_id;
+    int64_t ordinal, call_id, step, run, time_ns;
+    char is_listed;
+} Head;
+
+typedef struct Check {
+    struct Check *outer;
+    uint64_t session, frame;
+    const void *frame_object, *code; /* only ever compared */
+    Place place;                     /* as it was when the call began */
+    Head head;
+    char is_held, is_same_region, is_in_lane;
+    uint32_t unread;      /* a bit for each operand that is only a destination */
+    struct Entry *entry;  /* in the lane, if that had to look before the call */
+    uint32_t written; /* a bit for each operand */
+    PyObject *token;  /* set if Python saw the call begin */
+    PyObject *events; /* a list of the warnings in it, and of what callbacks handed back to it */
+    PyObject *function, *keywords, *region, *operands[MOST_OPERANDS];
+    Py_ssize_t count;
+    Gathered inputs;
+} Check;
+
+/* A row of the table of tensors, as store/tensor_rows.py reads it. */
+typedef struct {
+    int64_t call_id, step, time_ns, shape[MOST_AXES];
+    Statistics found;
+    int32_t place, slot;
+    uint8_t type, ndim, is_measured, note, device, io; /* the host is device 0 */
+} Row;
+
 typedef struct {
     PyObject *checker; /* NULL unless calls are being checked */
     PyObject *print;
@@ -58,6 +105,9 @@ typedef struct {
 } Checking;
 
 extern Checking checking;
+extern Place *places;
+
+#define ask_checker(...) ask_of(checking.checker, __VA_ARGS__)
 
 static inline int is_finite(const Statistics *found) {
     return !(found->nans | found->posinfs | found->neginfs);
@@ -75,10 +125,24 @@ void check_drop_own(void);
 int check_leaving(PyObject *value);
 int check_shown(int32_t site, PyObject *const *values, Py_ssize_t count);
 void stop_checking(void);
+int is_simple(PyObject *value);
+int is_basic(PyObject *key);
+PyObject *head_of(const Head *head, int is_held, uint32_t written);
+PyObject *tuple_of_statistics(const Statistics *found);
+
+/* lane.c. These return 1 if the lane has dealt with the call, and 0 if Python must. */
+enum { LANE_CLAIMS_BYTES = 256, LANE_BYTES = 1280 << 10 };
+extern PyMethodDef lane_functions[];
+int lane_begin(Check *check, const Operation *operation);
+int lane_end(Check *check, PyObject *result);
+void drop_entry(Check *check);
+void close_lane(void);
 
 /* blocks.c. A `Block *` lasts until the next block is made, or the GIL is let go. */
 extern PyMethodDef block_functions[];
 Block *block_of(PyArrayObject *array);
+Block *block_with_twin(PyObject *array, PyObject *make_twin);
+void restamp(Block *block);
 int is_followed(Block *block);
 int note_block_written(PyArrayObject *array);
 int describe(Seen *seen, PyObject *object);
@@ -94,4 +158,7 @@ typedef struct {
     double low, high, size;
 } Range;
 extern PyMethodDef range_functions[];
+int is_binary(int arithmetic);
+int first_operand(const Place *place);
+int number_range(PyObject *value, Range *range);
 int fits(int arithmetic, Range a, Range b, int type);

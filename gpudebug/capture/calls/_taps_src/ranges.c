@@ -60,6 +60,25 @@ static Range limits_of(int type) {
     return (Range){-most, most};
 }
 
+int is_binary(int arithmetic) {
+    return arithmetic <= DIVIDE || arithmetic == POWER || arithmetic == SHIFT || arithmetic == DOT;
+}
+
+/* What is cast follows its destination in `a[key] = b` and `copyto(a, b)`. */
+int first_operand(const Place *place) {
+    if (place->arithmetic != CAST) return 0;
+    return place->flags & SETS_ITEM ? 2 : !!(place->flags & SKIPS_FIRST);
+}
+
+/* Returns whether the value is one of Python's real numbers. */
+int number_range(PyObject *value, Range *range) {
+    if (!value || !(PyLong_CheckExact(value) || PyBool_Check(value) || PyFloat_CheckExact(value))) return 0;
+    double number = PyFloat_CheckExact(value) ? PyFloat_AS_DOUBLE(value) : PyLong_AsDouble(value);
+    if (PyErr_Occurred()) return PyErr_Clear(), 0;
+    *range = (Range){isfinite(number) ? number : NAN, number, 1};
+    return 1;
+}
+
 int fits(int arithmetic, Range a, Range b, int type) {
     if (!a.size || !b.size) return 1;
     if (isnan(a.low) || isnan(b.low)) return 0;

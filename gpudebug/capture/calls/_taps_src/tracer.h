@@ -136,6 +136,9 @@ static inline int reserve_slot(void *array, int32_t *capacity, int32_t index, si
 /* calls.c. Functions that return an int give -1 with an exception that is the user's to see. */
 PyObject *ask_of(PyObject *helper, const char *method, const char *format, ...);
 #define ask(...) ask_of(state.tracer, __VA_ARGS__)
+void enter_tracer(void);
+void leave_tracer(void);
+void report_failure(PyObject *helper);
 void postpone_interrupt(void);
 int is_beneath(const void *frame_object, const void *code);
 int is_reusable(PyObject *operand);

@@ -1,0 +1,576 @@
+/* The lane: checks of CuPy calls that repeat on the default stream. See capture/tensors/lane.py.
+ *
+ * Each call launches one kernel that measures its result, and one that copies its arrays if that
+ * result is wrong. Nothing is waited for until a batch of them is fetched. */
+#include "checks.h"
+
+enum { MOST_TENSORS = 4, BATCH_CALLS = 256, BATCH_NS = 250000000, REMEMBERED = 512 };
+enum { MOST_RECORDS = 2048, SMALL_SLOTS = 16, SMALL_SLOT_BYTES = 64 << 10, ALIGNMENT = 256 };
+enum { NOT_KEPT, KEPT, FIRSTS_KEPT };
+enum { FETCHED = -1, RATIONED = -2 };
+
+/* These three and their constants are those of statistics.cu and kernels.py. */
+enum { JOB_AXES = 16, THREADS = 256, MOST_BLOCKS = 2048, KEEPING_BLOCKS = 128 };
+typedef struct {
+    uint64_t data, out, start, stop, axes;
+    struct {
+        uint64_t length;
+        int64_t stride;
+        uint64_t weight;
+    } axis[JOB_AXES];
+} Job;
+
+typedef struct {
+    uint64_t claims, slots, slot_bytes, record, ticket, usual_nans, usual_infs, only_firsts, count;
+    Job job[MOST_TENSORS];
+} Keep;
+
+typedef struct {
+    uint64_t low, high, first_nan, first_inf, nans, posinfs, neginfs, zeros;
+    double sum, huge_sum, squares, huge_squares, tiny_squares, checksum;
+} Record;
+
+enum { SMALL_SLOTS_OFFSET = LANE_BYTES - SMALL_SLOTS * SMALL_SLOT_BYTES };
+_Static_assert(LANE_CLAIMS_BYTES + MOST_RECORDS * sizeof(Record) <= SMALL_SLOTS_OFFSET, "no room");
+
+/* Where a CuPy array lies, and which contents it has. It is compared as bytes. */
+typedef struct {
+    uint64_t stamp, address;
+    int64_t type, itemsize, ndim, size, shape[MOST_AXES], strides[MOST_AXES];
+} View;
+
+typedef struct {
+    View view;
+    int record; /* that its statistics wait in, unless it is FETCHED or RATIONED */
+    Statistics found;
+} Measured;
+
+typedef struct {
+    Measured measured;
+    PyObject *twin, *owner; /* the owner is borrowed, and only during the call */
+    int position;
+    char is_whole, is_written, kept;
+    uint64_t copy; /* its address in the first slot */
+} Tensor;
+
+typedef struct Entry {
+    Head head;
+    int64_t ended_ns;
+    uint64_t ticket, slot_used, batch;
+    int count, input_count, is_large;
+    PyObject *arguments, *keywords;
+    Tensor tensors[MOST_TENSORS];
+} Entry;
+
+static struct {
+    PyObject *helper, *make_twin, *launches;
+    PyTypeObject *array_type;
+    long device;
+    uint64_t memory, slot, slot_claim, slot_bytes, batch;
+    int entry_count, record_count;
+    Entry entries[BATCH_CALLS];
+    Measured remembered[REMEMBERED];
+} lane;
+
+static PyObject *attribute(PyObject *object, const char *spelling, PyObject **name) {
+    if (!*name) *name = PyUnicode_InternFromString(spelling);
+    return object && *name ? PyObject_GetAttr(object, *name) : NULL;
+}
+
+#define ATTRIBUTE(object, name) ({ static PyObject *interned; attribute(object, #name, &interned); })
+
+static int64_t number_of(PyObject *number) {
+    int64_t value = number ? PyLong_AsLongLong(number) : -1;
+    Py_XDECREF(number);
+    return value;
+}
+
+/* Returns whether it is an array of plain numbers that lies inside a block of the lane's pool. */
+static int locate(Tensor *tensor, PyObject *array) {
+    *tensor = (Tensor){.position = -1};
+    if (!Py_IS_TYPE(array, lane.array_type)) return 0;
+    View *view = &tensor->measured.view;
+    PyObject *data = ATTRIBUTE(array, data), *memory = ATTRIBUTE(data, mem);
+    PyObject *dtype = ATTRIBUTE(array, dtype), *base = ATTRIBUTE(array, base);
+    PyObject *shape = ATTRIBUTE(array, shape), *strides = ATTRIBUTE(array, strides);
+    int is_plain = memory && dtype && base && shape && strides && PyArray_DescrCheck(dtype) &&
+                   PyTuple_Check(shape) && PyTuple_GET_SIZE(shape) <= MOST_AXES &&
+                   PyTuple_Check(strides) && PyTuple_GET_SIZE(strides) == PyTuple_GET_SIZE(shape) &&
+                   strstr(Py_TYPE(memory)->tp_name, ".PooledMemory") &&
+                   number_of(ATTRIBUTE(data, device_id)) == lane.device;
+    if (is_plain) {
+        view->type = ((PyArray_Descr *)dtype)->type_num;
+        view->itemsize = PyDataType_ELSIZE((PyArray_Descr *)dtype);
+        view->address = number_of(ATTRIBUTE(data, ptr));
+        view->ndim = PyTuple_GET_SIZE(shape), view->size = 1;
+        int64_t low = view->address, high = low + view->itemsize;
+        for (int axis = 0; axis < view->ndim; axis++) {
+            view->size *= view->shape[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(shape, axis));
+            view->strides[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(strides, axis));
+            *(view->strides[axis] < 0 ? &low : &high) += (view->shape[axis] - 1) * view->strides[axis];
+        }
+        int64_t start = number_of(ATTRIBUTE(memory, ptr));
+        tensor->owner = base == Py_None ? array : base;
+        tensor->is_whole = base == Py_None || view->size * view->itemsize >= number_of(ATTRIBUTE(base, nbytes));
+        is_plain = PyTypeNum_ISNUMBER(view->type) && view->size && low >= start &&
+                   high <= start + number_of(ATTRIBUTE(memory, size));
+    }
+    PyObject *held[] = {data, memory, dtype, base, shape, strides};
+    for (size_t i = 0; i < sizeof held / sizeof *held; i++) Py_XDECREF(held[i]);
+    if (PyErr_Occurred()) return PyErr_Clear(), 0;
+    return is_plain;
+}
+
+/* Innermost axis first, and merged where they are contiguous, as `_walk` of kernels.py. */
+static void plan(Job *job, const View *view, int in_memory_order) {
+    *job = (Job){.data = view->address, .stop = view->size};
+    int count = 0;
+    uint64_t weight = 1;
+    for (int axis = view->ndim - 1; axis >= 0; weight *= view->shape[axis--]) {
+        if (view->shape[axis] == 1) continue;
+        int at = count++;
+        for (; in_memory_order && at && llabs(job->axis[at - 1].stride) > llabs(view->strides[axis]); at--) {
+            job->axis[at] = job->axis[at - 1];
+        }
+        job->axis[at].length = view->shape[axis], job->axis[at].stride = view->strides[axis];
+        job->axis[at].weight = weight;
+    }
+    if (!count) job->axis[0].length = 1;
+    job->axes = 1;
+    for (int i = 1; i < count; i++) {
+        __typeof__(job->axis[0]) *inner = &job->axis[job->axes - 1], next = job->axis[i];
+        int is_joined = next.stride == (int64_t)inner->length * inner->stride &&
+                        next.weight == inner->length * inner->weight;
+        if (is_joined) inner->length *= next.length;
+        else job->axis[job->axes++] = next;
+    }
+}
+
+static void launch(int keeps, int type, int64_t threads, const void *argument, Py_ssize_t size) {
+    int64_t blocks = Py_MIN(threads / THREADS + 1, keeps ? KEEPING_BLOCKS : MOST_BLOCKS);
+    PyObject *item = Py_BuildValue("iNLy#", keeps, PyArray_DescrFromType(type), (long long)blocks, argument, size);
+    if (item && lane.launches) PyList_Append(lane.launches, item);
+    Py_XDECREF(item);
+}
+
+static uint64_t record_address(int record) {
+    return lane.memory + LANE_CLAIMS_BYTES + record * sizeof(Record);
+}
+
+/* Returns whether it took a launch. */
+static int measure_tensor(Tensor *tensor) {
+    Block *block = block_with_twin(tensor->owner, lane.make_twin);
+    if (!block) return 0;
+    if (tensor->is_written == 2) restamp(block);
+    View *view = &tensor->measured.view;
+    view->stamp = block->stamp;
+    Py_XSETREF(tensor->twin, Py_NewRef(block->twin));
+    if (tensor->measured.record == RATIONED) return 0;
+    uint64_t mixed = (view->stamp * 31 + view->address + view->size) * 0x9E3779B97F4A7C15u;
+    Measured *known = &lane.remembered[(mixed >> 40) % REMEMBERED];
+    int is_new = memcmp(&known->view, view, sizeof *view) != 0;
+    if (is_new) {
+        *known = (Measured){*view, lane.record_count++};
+        Job job;
+        plan(&job, view, 1);
+        job.out = record_address(known->record);
+        launch(0, view->type, view->size * view->itemsize / 64, &job, sizeof job);
+    }
+    tensor->measured = *known;
+    return is_new;
+}
+
+static uint64_t padded_bytes(const Tensor *tensor) {
+    return tensor->measured.view.size * tensor->measured.view.itemsize / ALIGNMENT * ALIGNMENT + ALIGNMENT;
+}
+
+static int broadcast(View *view, const View *to) {
+    View wide = *to;
+    wide.address = view->address;
+    for (int axis = to->ndim - 1, own = view->ndim - 1; axis >= 0; axis--, own--) {
+        if (own >= 0 && view->shape[own] != 1 && view->shape[own] != to->shape[axis]) return 0;
+        wide.strides[axis] = own >= 0 && view->shape[own] != 1 ? view->strides[own] : 0;
+    }
+    wide.itemsize = view->itemsize;
+    int fits = view->ndim <= to->ndim;
+    *view = wide;
+    return fits;
+}
+
+/* Copies the inputs that are about to be overwritten or, given the result, all the others. */
+static void keep(Entry *entry, const Tensor *result) {
+    uint64_t needed = entry->slot_used;
+    for (int i = 0; i < entry->count; i++) {
+        Tensor *tensor = &entry->tensors[i];
+        needed += tensor->kept ? 0 : padded_bytes(tensor) * (!result && tensor->is_written ? 2 : 1);
+    }
+    if (!entry->slot_used) entry->is_large = needed > SMALL_SLOT_BYTES;
+    int is_whole = needed <= (entry->is_large ? lane.slot_bytes : SMALL_SLOT_BYTES);
+    const Place *place = &places[entry->head.place_id];
+    if (!is_whole && (!result || place->usual_nans || place->usual_infs)) return;
+    Keep keep = {lane.memory, SMALL_SLOTS, SMALL_SLOT_BYTES, result ? record_address(result->measured.record) : 0,
+                 entry->ticket, place->usual_nans, place->usual_infs, !is_whole};
+    if (entry->is_large) keep.claims = lane.slot_claim, keep.slots = 1;
+    int64_t threads = 0;
+    for (Tensor *tensor = entry->tensors; tensor < entry->tensors + entry->count; tensor++) {
+        int is_lost = tensor->is_written && tensor < entry->tensors + entry->input_count;
+        View view = tensor->measured.view;
+        if (is_lost == !!result || (!is_whole && !broadcast(&view, &result->measured.view))) continue;
+        Job *job = &keep.job[keep.count++];
+        plan(job, &view, 0);
+        job->start = view.itemsize;
+        job->stop = is_whole ? view.size : 2;
+        job->out = (entry->is_large ? lane.slot : lane.memory + SMALL_SLOTS_OFFSET) + entry->slot_used;
+        tensor->copy = job->out, tensor->kept = is_whole ? KEPT : FIRSTS_KEPT;
+        entry->slot_used += is_whole ? padded_bytes(tensor) : ALIGNMENT;
+        threads = Py_MAX(threads, (int64_t)job->stop);
+    }
+    if (keep.count) launch(1, (result ? result : entry->tensors)->measured.view.type, threads, &keep, sizeof keep);
+}
+
+static void clear_entry(Entry *entry) {
+    for (int i = 0; i < entry->count; i++) Py_CLEAR(entry->tensors[i].twin);
+    Py_CLEAR(entry->arguments);
+    Py_CLEAR(entry->keywords);
+    entry->count = 0;
+}
+
+void drop_entry(Check *check) {
+    if (!check->entry) return;
+    clear_entry(check->entry);
+    free(check->entry);
+    check->entry = NULL;
+}
+
+/* Returns a ticket, after which `leave` must follow; or 0. */
+static uint64_t enter(void) {
+    if (!lane.helper || lane.entry_count == BATCH_CALLS || lane.record_count + MOST_TENSORS > MOST_RECORDS) return 0;
+    enter_tracer();
+    PyObject *helper = Py_NewRef(lane.helper);
+    int64_t ticket = number_of(PyObject_CallMethod(helper, "enter", NULL));
+    Py_DECREF(helper);
+    if (ticket > 0) return lane.launches = PyList_New(0), ticket;
+    if (PyErr_Occurred() && checking.checker) report_failure(checking.checker);
+    leave_tracer();
+    return 0;
+}
+
+static void leave(PyObject *helper, int may_fetch) {
+    int is_due = may_fetch && (lane.entry_count >= BATCH_CALLS - 8 || lane.record_count > MOST_RECORDS - 64 ||
+                               (lane.entry_count && now_ns() - lane.entries[0].ended_ns > BATCH_NS));
+    PyObject *launches = lane.launches, *type, *error, *traceback;
+    lane.launches = NULL;
+    PyErr_Fetch(&type, &error, &traceback);
+    checking.counts[TAINTED] = 1;
+    Py_XDECREF(launches ? PyObject_CallMethod(helper, "leave", "Ni", launches, is_due)
+                        : PyObject_CallMethod(helper, "leave", "()i", is_due));
+    if (type) PyErr_Restore(type, error, traceback);
+    if (PyErr_Occurred() && checking.checker) report_failure(checking.checker);
+    leave_tracer();
+}
+
+/* Fills in the inputs, and returns whether the lane can take them all. */
+static int note_inputs(Entry *entry, Check *check, PyObject *const *operands, Py_ssize_t count) {
+    entry->head = check->head;
+    entry->count = entry->input_count = entry->slot_used = entry->is_large = 0;
+    entry->keywords = NULL;
+    if (!(entry->arguments = PyList_New(count))) return PyErr_Clear(), 0;
+    int is_plain = 1, has_key = check->place.flags & (INDEXES | SETS_ITEM);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        PyObject *operand = operands[i];
+        int is_number = PyLong_CheckExact(operand) || PyFloat_CheckExact(operand) || PyBool_Check(operand);
+        PyList_SET_ITEM(entry->arguments, i, Py_NewRef(is_number ? operand : Py_None));
+        if (!is_plain || check->unread >> i & 1) continue;
+        if (Py_IS_TYPE(operand, lane.array_type)) {
+            Tensor *tensor = &entry->tensors[entry->count];
+            if ((is_plain = entry->count < MOST_TENSORS - 1 && locate(tensor, operand))) entry->count++;
+            tensor->position = (int)i, tensor->is_written = check->written >> i & 1;
+        } else if (PyTuple_Check(operand) || PyList_Check(operand)) {
+            for (Py_ssize_t at = 0; at < PySequence_Fast_GET_SIZE(operand); at++) {
+                is_plain &= is_simple(PySequence_Fast_GET_ITEM(operand, at));
+            }
+        } else if (!(has_key && i == 1 && is_basic(operand))) {
+            is_plain = is_number || is_simple(operand) || PyComplex_CheckExact(operand) ||
+                       PyArray_DescrCheck(operand) || PyType_Check(operand);
+        }
+    }
+    entry->input_count = entry->count;
+    return is_plain;
+}
+
+static PyObject *destination_of(Check *check, PyObject *const *operands) {
+    return check->written ? operands[__builtin_ctz(check->written)] : NULL;
+}
+
+int lane_begin(Check *check, const Operation *operation) {
+    int flags = check->place.flags;
+    if (!lane.helper || !check->is_held || check->head.run < RATIONED_PASSES || check->inputs.count ||
+        flags & (OPAQUE | ALLOCATES | AVOIDS_LANE) || check->written & (check->written - 1) ||
+        (flags & SETS_ITEM && !is_basic(operation->operands[1]))) {
+        return 0;
+    }
+    int has_array = 0;
+    for (Py_ssize_t i = 0; i < operation->count; i++) has_array |= Py_IS_TYPE(operation->operands[i], lane.array_type);
+    PyObject *destination = destination_of(check, operation->operands);
+    if (!destination) return has_array;
+    if (flags & SETS_ITEM) check->unread = 3;
+    Tensor written;
+    Entry *entry = check->entry = malloc(sizeof *entry);
+    if (!entry) return 0;
+    uint64_t ticket = 0;
+    if (note_inputs(entry, check, operation->operands, operation->count) && locate(&written, destination)) {
+        ticket = enter();
+    }
+    if (!ticket) return drop_entry(check), tell(NULL);
+    PyObject *helper = Py_XNewRef(lane.helper);
+    Block *block = block_with_twin(written.owner, lane.make_twin);
+    int is_plain = block && !block->is_older && !is_followed(block), is_lost = 0;
+    for (Tensor *tensor = entry->tensors; is_plain && tensor < entry->tensors + entry->count; tensor++) {
+        is_lost |= tensor->is_written = tensor->owner == written.owner && !(flags & SETS_ITEM);
+        measure_tensor(tensor);
+    }
+    entry->ticket = ticket, entry->batch = lane.batch;
+    if (is_lost && !PyTypeNum_ISINTEGER(written.measured.view.type)) keep(entry, NULL);
+    leave(helper, 0);
+    Py_XDECREF(helper);
+    if (!is_plain || PyErr_Occurred()) return drop_entry(check), tell(NULL);
+    return 1;
+}
+
+static int is_nothing_to_measure(PyObject *result) {
+    return is_simple(result) || (PyFloat_CheckExact(result) && isfinite(PyFloat_AS_DOUBLE(result)));
+}
+
+/* The array that the call made or wrote. None if there is none, and NULL if Python must look. */
+static PyObject *output_of(Check *check, PyObject *result) {
+    PyObject *destination = destination_of(check, check->operands);
+    if (!destination) return is_nothing_to_measure(result) ? Py_NewRef(Py_None) : Py_NewRef(result);
+    if (!(check->place.flags & SETS_ITEM)) return Py_NewRef(destination);
+    state.recorder->mute();
+    PyObject *region = PyObject_GetItem(destination, check->operands[1]);
+    state.recorder->unmute();
+    if (!region) PyErr_Clear();
+    return region;
+}
+
+/* An input was measured before the call, and another thread has fetched that batch since. */
+static int is_stale(const Entry *entry) {
+    for (int i = 0; i < entry->input_count; i++) {
+        if (entry->batch != lane.batch && entry->tensors[i].measured.record >= 0) return 1;
+    }
+    return 0;
+}
+
+static int finish(Check *check, Entry *entry, PyObject *output) {
+    int was_begun = check->entry != NULL, is_view = 0, is_unchanged = 0;
+    Tensor *result = output == Py_None ? NULL : &entry->tensors[entry->count];
+    if (result && !locate(result, output)) return 0;
+    for (Tensor *input = entry->tensors; result && input < result; input++) {
+        if (input->owner != result->owner) continue;
+        if (!was_begun && output == check->operands[input->position] && check->count > 1) return 0;
+        View a = input->measured.view, b = result->measured.view;
+        a.stamp = 0;
+        is_unchanged |= check->place.flags & SETS_ITEM && !memcmp(&a, &b, sizeof a);
+        is_view = !was_begun;
+    }
+    if ((is_view || !result) && !check->head.is_listed) return checking.counts[CHECKED]++, 1;
+    int is_large = entry->count && padded_bytes(entry->tensors) > RATIONED_BYTES;
+    uint64_t ticket = enter();
+    if (!ticket) return 0;
+    PyObject *helper = Py_XNewRef(lane.helper);
+    int is_taken = !was_begun || !is_stale(entry);
+    if (is_taken) {
+        for (int i = 0; !was_begun && i < entry->count; i++) {
+            int is_rationed = is_large && !i && check->place.flags & INDEXES;
+            if (is_rationed) entry->tensors[i].measured.record = RATIONED;
+            measure_tensor(&entry->tensors[i]);
+        }
+        if (!was_begun || ticket != entry->ticket + 1) { /* the slot has been another call's since */
+            for (int i = 0; i < entry->count; i++) entry->tensors[i].kept = NOT_KEPT;
+            entry->slot_used = 0;
+        }
+        entry->ticket = ticket;
+        if (result) {
+            entry->count++;
+            result->is_written = was_begun + (was_begun && !is_unchanged);
+            int is_float = PyTypeNum_ISFLOAT(result->measured.view.type) || PyTypeNum_ISCOMPLEX(result->measured.view.type);
+            if (measure_tensor(result) && is_float && !(check->place.flags & INDEXES)) keep(entry, result);
+        }
+        entry->ended_ns = now_ns();
+        entry->keywords = Py_XNewRef(check->keywords);
+        if ((is_taken = !PyErr_Occurred() && lane.helper && lane.entry_count < BATCH_CALLS)) {
+            lane.entries[lane.entry_count++] = *entry;
+            entry->count = 0, entry->arguments = entry->keywords = NULL;
+            checking.counts[CHECKED]++;
+        }
+    }
+    leave(helper, 1);
+    Py_XDECREF(helper);
+    return is_taken;
+}
+
+int lane_end(Check *check, PyObject *result) {
+    if (!lane.helper) return 0;
+    Entry own, *entry = check->entry ? check->entry : &own;
+    int is_plain = check->entry || note_inputs(entry, check, check->operands, check->count);
+    PyObject *output = is_plain ? output_of(check, result) : NULL;
+    int is_done = output && finish(check, entry, output);
+    Py_XDECREF(output);
+    clear_entry(entry);
+    return is_done || PyErr_Occurred();
+}
+
+void close_lane(void) {
+    while (lane.entry_count) clear_entry(&lane.entries[--lane.entry_count]);
+    memset(lane.remembered, 0, sizeof lane.remembered);
+    lane.record_count = 0;
+    lane.batch++;
+    Py_CLEAR(lane.helper);
+}
+
+/* Fetching. */
+
+static double from_key(uint64_t key) {
+    key ^= key >> 63 ? 1ull << 63 : ~0ull;
+    return (union { uint64_t bits; double value; }){key}.value;
+}
+
+/* As `decode` of kernels.py. */
+static void resolve(Measured *measured, const char *records) {
+    if (measured->record < 0) return;
+    Record r;
+    memcpy(&r, records + measured->record * sizeof r, sizeof r);
+    int64_t finite = measured->view.size - r.nans - r.posinfs - r.neginfs;
+    measured->found = (Statistics){NAN, NAN, NAN, NAN, r.nans, r.posinfs, r.neginfs, r.zeros,
+                                   ~r.first_nan, ~r.first_inf, r.checksum};
+    measured->record = FETCHED;
+    if (!finite) return;
+    Statistics *found = &measured->found;
+    found->min = from_key(~r.low), found->max = from_key(r.high);
+    found->mean = r.sum / finite + r.huge_sum / finite * 0x1p600;
+    found->l2_norm = hypot(hypot(sqrt(r.squares), sqrt(r.huge_squares) * 0x1p600), sqrt(r.tiny_squares) / 0x1p600);
+}
+
+static int operand_range(const Entry *entry, int position, Range *range) {
+    for (const Tensor *tensor = entry->tensors; tensor < entry->tensors + entry->input_count; tensor++) {
+        const Measured *m = &tensor->measured;
+        if (tensor->position == position) return *range = (Range){m->found.min, m->found.max, m->view.size}, 1;
+    }
+    return position < PyList_GET_SIZE(entry->arguments) && number_range(PyList_GET_ITEM(entry->arguments, position), range);
+}
+
+static int is_healthy(const Entry *entry) {
+    for (int i = 0; i < entry->count; i++) {
+        if (!is_finite(&entry->tensors[i].measured.found)) return 0;
+    }
+    Place *place = &places[entry->head.place_id];
+    int type = entry->count > entry->input_count ? entry->tensors[entry->input_count].measured.view.type : NPY_BOOL;
+    Range a, b = {0, 0, 1};
+    if (!PyTypeNum_ISINTEGER(type) || !place->arithmetic || place->flags & HAS_WRAPPED ||
+        !operand_range(entry, first_operand(place), &a) || (is_binary(place->arithmetic) && !operand_range(entry, 1, &b)) ||
+        fits(place->arithmetic, a, b, type)) {
+        return 1;
+    }
+    place->flags |= AVOIDS_LANE;
+    return 0;
+}
+
+static void write_entry(const Entry *entry) {
+    for (int i = 0; i < entry->count; i++) {
+        const Measured *m = &entry->tensors[i].measured;
+        Row *row = mapped_log_reserve(&checking.rows, sizeof *row);
+        if (!row) return;
+        *row = (Row){entry->head.call_id, entry->head.step, entry->head.time_ns, .found = m->found};
+        memcpy(row->shape, m->view.shape, sizeof row->shape);
+        int is_input = i < entry->input_count;
+        row->place = entry->head.place_id, row->slot = is_input ? i : 0;
+        row->type = m->view.type, row->ndim = m->view.ndim, row->device = lane.device + 1;
+        row->is_measured = m->record == FETCHED, row->note = row->is_measured ? NOTE_NONE : NOTE_RATIONED;
+        mapped_log_publish(&row->io, is_input ? ROW_INPUT : ROW_OUTPUT);
+    }
+}
+
+static PyObject *describe_entry(const Entry *entry, const char *claims, uint64_t slot_claim) {
+    int slot = entry->is_large && slot_claim == entry->ticket ? 0 : -1;
+    for (int i = 0; !entry->is_large && i < SMALL_SLOTS; i++) {
+        if (!memcmp(claims + 8 * i, &entry->ticket, 8)) slot = i;
+    }
+    PyObject *tensors = PyList_New(0);
+    for (const Tensor *tensor = entry->tensors; tensors && tensor < entry->tensors + entry->count; tensor++) {
+        const Measured *m = &tensor->measured;
+        PyObject *item = Py_BuildValue(
+            "ONNNiiiKi", or_none(tensor->twin), PyArray_DescrFromType(m->view.type),
+            PyArray_IntTupleFromIntp(m->view.ndim, (const npy_intp *)m->view.shape),
+            m->record == FETCHED ? tuple_of_statistics(&m->found) : Py_NewRef(Py_None), tensor->position,
+            tensor->is_whole, tensor->is_written, (unsigned long long)tensor->copy + slot * SMALL_SLOT_BYTES,
+            slot < 0 ? NOT_KEPT : tensor->kept);
+        if (!item || PyList_Append(tensors, item) < 0) Py_CLEAR(tensors);
+        Py_XDECREF(item);
+    }
+    return Py_BuildValue("NLOOiN", head_of(&entry->head, 1, 0), (long long)entry->ended_ns, entry->arguments,
+                         or_none(entry->keywords), entry->input_count, tensors);
+}
+
+/* For Python. These are described in _taps.pyi. */
+
+static PyObject *py_open_lane(PyObject *module, PyObject *arguments) {
+    PyObject *helper, *array_type, *make_twin;
+    long device;
+    unsigned long long memory, slot, claim, slot_bytes;
+    if (!PyArg_ParseTuple(arguments, "OO!Ol(KKKK)", &helper, &PyType_Type, &array_type, &make_twin,
+                          &device, &memory, &slot, &claim, &slot_bytes)) {
+        return NULL;
+    }
+    if (!checking.checker) return PyErr_Format(PyExc_RuntimeError, "calls are not being checked");
+    close_lane();
+    lane.device = device, lane.memory = memory, lane.slot = slot;
+    lane.slot_claim = claim, lane.slot_bytes = slot_bytes;
+    Py_XSETREF(lane.array_type, (PyTypeObject *)Py_NewRef(array_type));
+    Py_XSETREF(lane.make_twin, Py_NewRef(make_twin));
+    lane.helper = Py_NewRef(helper);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_lane_bytes_used(PyObject *module, PyObject *unused) {
+    return PyLong_FromLong(LANE_CLAIMS_BYTES + lane.record_count * sizeof(Record));
+}
+
+static PyObject *py_settle_lane(PyObject *module, PyObject *arguments) {
+    Py_buffer downloaded;
+    unsigned long long slot_claim;
+    if (!PyArg_ParseTuple(arguments, "y*K", &downloaded, &slot_claim)) return NULL;
+    int is_whole = (size_t)downloaded.len >= LANE_CLAIMS_BYTES + lane.record_count * sizeof(Record);
+    PyObject *suspects = is_whole ? PyList_New(0) : PyErr_Format(PyExc_ValueError, "records are missing");
+    const char *claims = downloaded.buf, *records = claims + LANE_CLAIMS_BYTES;
+    for (Entry *entry = lane.entries; suspects && entry < lane.entries + lane.entry_count; entry++) {
+        for (int i = 0; i < entry->count; i++) resolve(&entry->tensors[i].measured, records);
+        if (entry->count > entry->input_count) {
+            Statistics *found = &entry->tensors[entry->input_count].measured.found;
+            places[entry->head.place_id].usual_nans = found->nans;
+            places[entry->head.place_id].usual_infs = found->posinfs + found->neginfs;
+        }
+        if (!is_healthy(entry)) {
+            PyObject *suspect = describe_entry(entry, claims, slot_claim);
+            if (!suspect || PyList_Append(suspects, suspect) < 0) Py_CLEAR(suspects);
+            Py_XDECREF(suspect);
+        } else if (entry->head.is_listed) {
+            write_entry(entry);
+        }
+    }
+    for (int i = 0; is_whole && i < REMEMBERED; i++) {
+        if (lane.remembered[i].view.stamp) resolve(&lane.remembered[i], records);
+    }
+    PyBuffer_Release(&downloaded);
+    if (!is_whole) return NULL;
+    while (lane.entry_count) clear_entry(&lane.entries[--lane.entry_count]);
+    lane.record_count = 0;
+    lane.batch++;
+    return suspects;
+}
+
+PyMethodDef lane_functions[] = {
+    {"open_lane", py_open_lane, METH_VARARGS},
+    {"lane_bytes_used", py_lane_bytes_used, METH_NOARGS},
+    {"settle_lane", py_settle_lane, METH_VARARGS},
+    {NULL},
+};
