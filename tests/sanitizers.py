@@ -15,7 +15,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 TESTS = [
     "tests/native",
-    "tests/capture/calls",  # _taps
+    "tests/capture/calls",  # _taps, and the next two
+    "tests/capture/tensors/test_healthy_calls.py",
+    "tests/capture/tensors/test_device_log.py",
     "tests/capture/test_interrupts.py",  # _interrupts
     "tests/capture/test_watcher.py",  # _watcher
     "tests/capture/test_hazards.py",  # _recorder, and the next four

@@ -5,7 +5,7 @@ from gpudebug.analysis.findings import Kind
 from gpudebug.analysis.tensors.statistics import is_numeric
 from gpudebug.store.calls import Object, read_calls, refs
 from gpudebug.store.calls.summary import summarize_calls
-from gpudebug.store.tables.tensors import TENSORS
+from gpudebug.store.tables.tensors import TENSORS, tensor_listing
 from gpudebug.store.tensors.dtypes import parse_dtype
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_count
@@ -34,7 +34,10 @@ def unmeasured_results(trace: Trace) -> list[str]:
     log = read_calls(trace)
     entered = (call.args[:1] for call in log.calls if call.target.name == "__enter__")
     managers = set(refs(list(entered)))  # such as `np.errstate(...)`
+    rows = tensor_listing(trace)
+    measured = set(rows.loc[rows["io"] == "output", "call_id"])  # such as a DataFrame's blocks
     results = (x for x in log.objects.values() if x.made_by >= 0 and x.id not in managers)
+    results = (x for x in results if x.layout or x.made_by not in measured)
     kinds = list(dict.fromkeys(filter(None, map(_unmeasured_kind, results))))
     named = ", ".join(kinds[:MAX_KINDS_NAMED]) + (", ..." if kinds[MAX_KINDS_NAMED:] else "")
     return [f"Results that are not arrays of numbers have no statistics: {named}."] if kinds else []

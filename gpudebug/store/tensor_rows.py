@@ -63,7 +63,14 @@ def read(
         parts.append(_table(np.fromfile(folder / FILE, _ROW, count), PLACES.build(places)))
     table = pa.concat_tables(parts, promote_options="default")
     is_output = pc.equal(table["io"], "output").to_numpy(zero_copy_only=False)
-    keys = np.stack([table["slot"].to_numpy(), is_output, table["call_id"].to_numpy(), table["time_ns"].to_numpy()])
+    keys = np.stack(
+        [
+            table["slot"].to_numpy(),
+            is_output,
+            table["call_id"].to_numpy(),
+            table["time_ns"].to_numpy(),
+        ]
+    )
     order = np.lexsort(keys)
     is_last = np.append(np.diff(keys[:, order]).any(axis=0), True)[: len(order)]
     return table.take(order[is_last])
@@ -71,9 +78,7 @@ def read(
 
 def _table(rows: NDArray[Any], places: pa.Table) -> pa.Table:
     rows = rows[rows["place"] < places.num_rows]  # a full disk may have refused the others
-    columns = {
-        name: rows[name].astype("i8") for name in ("call_id", "step", "time_ns", "slot")
-    }
+    columns = {name: rows[name].astype("i8") for name in ("call_id", "step", "time_ns", "slot")}
     columns |= {
         name: pa.array(rows[name].copy(), mask=rows["is_measured"] == 0) for name in _STATISTICS
     }

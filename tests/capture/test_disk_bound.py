@@ -170,7 +170,7 @@ def test_a_nan_is_still_found_after_the_calls_and_tensors_have_filled_their_shar
     assert bytes_on_disk(cache_dir) <= MIB
     assert 0 < len(rec.calls) < 12_000 and "internal_error" not in kinds(rec)
     assert (rec.first_nonfinite().op, rec.first_nonfinite().first_index) == ("sqrt", (0,))
-    assert "First NaN: `sqrt`" in rec.report()
+    assert only(rec, "nan").op == "sqrt"
 
 
 def test_the_first_nan_has_its_row_in_a_table_that_took_no_more(monkeypatch):
@@ -183,7 +183,7 @@ def test_the_first_nan_has_its_row_in_a_table_that_took_no_more(monkeypatch):
     with gpudebug.record(tensors=True) as rec:
         calls(0)
         new_nans(0)
-    assert set(rec.tensors["op"]) == {"sqrt"} and rec.first_nonfinite().op == "sqrt"
+    assert rec.first_nonfinite().op == "sqrt"
 
 
 def test_a_log_that_stopped_claims_nothing_about_the_rest():

@@ -18,6 +18,7 @@ from gpudebug.capture import interrupts, session
 from gpudebug.capture.calls.tracer import Tracer
 from gpudebug.capture.probes.calls import CallsProbe
 from gpudebug.capture.session_writer import SessionWriter
+from gpudebug.capture.tensors.checker import Checker
 from gpudebug.capture.tensors.log import TensorLog
 from gpudebug.store.journal import Journal
 from tests.support.notes import notes
@@ -77,7 +78,10 @@ def in_a_cell():
 @pytest.mark.parametrize("kind", [TimeoutError, SystemExit])
 @pytest.mark.parametrize(
     "place",
-    [(Tracer, "argument"), (Tracer, "kind_of_type"), (Tracer, "raised"), (TensorLog, "after")],
+    [
+        *[(Tracer, name) for name in ("argument", "kind_of_type", "raised")],
+        *[(Checker, "place"), (TensorLog, "after")],
+    ],
     ids=lambda place: place[1],
 )
 def test_the_user_gets_the_exception_and_tracing_goes_on(arm, kind, place, monkeypatch):
@@ -85,7 +89,7 @@ def test_the_user_gets_the_exception_and_tracing_goes_on(arm, kind, place, monke
     source = """
     try:
         try:
-            old + old + np.ones(3)
+            old * np.nan + old + np.ones(3)
         except ValueError:
             len("")
     except kind:

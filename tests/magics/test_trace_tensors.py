@@ -34,9 +34,11 @@ def torch_kernel():
 def test_the_log_of_a_negative_number(xp_kernel):
     xp_kernel.ok("x = xp.ones((20, 300)); x[17, 204] = x[18, 0] = x[19, 5] = -2")
     reply = xp_kernel.ok("%%trace_tensors -o rec\ny = x * 2\nz = xp.log(y)\nloss = z.sum()")
-    assert f"First NaN: `log` on In[{reply.count}] line 3, from a negative input." in reply.text
+    assert (
+        f"First NaN: `xp.log(y)` on In[{reply.count}] line 3, from a negative input." in reply.text
+    )
     assert "has 3 NaN, first at [17, 204]" in reply.text
-    assert "The inputs were finite; 3 were negative. There, input 0 was -4.0." in reply.text
+    assert "The inputs were finite; 3 were negative. There, y[17, 204] was -4.0." in reply.text
     assert "Next: rec.export_replay('nan.ipynb', reduce='nan')" in reply.text
     assert xp_kernel.eval("rec.tensor(rec.first_nonfinite().name - 1)[17, 204]") == -4
 
@@ -51,11 +53,11 @@ def test_an_intended_mask_is_passed_over_and_the_overflow_is_named(xp_kernel):
         "rest = total - weights"
     )
     cell = f"In[{reply.count}]"
-    assert f"First NaN: `sub` on {cell} line 6, from inf - inf." in reply.text
-    assert f"The inf came from `exp` on {cell} line 4" in reply.text
-    assert reply.text.count("an overflow") == 1 and "input 1 was inf" not in reply.text
-    assert "weights = xp.exp(scores)" in reply.text and "input 0 was 200.0" in reply.text
-    assert f"It was passed on by `sum` on {cell} line 5." in reply.text
+    assert f"First NaN: `total - weights` on {cell} line 6, from inf - inf." in reply.text
+    assert f"The inf came from `xp.exp(scores)` on {cell} line 4" in reply.text
+    assert reply.text.count("an overflow") == 1 and "was inf" not in reply.text
+    assert "weights = xp.exp(scores)" in reply.text and "scores[1, 1] was 200.0" in reply.text
+    assert f"It was passed on by `weights.sum(1, keepdims=True)` on {cell} line 5." in reply.text
     assert xp_kernel.eval("rec.first_nonfinite().lineno") == 4
 
 
@@ -75,7 +77,7 @@ def test_stop_on_nan_lands_on_the_users_line(request, library):
     kernel.ok(f"{QUIET}import {library} as xp")
     kernel.ok("def step(x):\n    shifted = x - 2\n    return xp.sqrt(shifted)")
     reply = kernel.run("%%trace_tensors --stop-on-nan -o rec\ny = step(xp.ones(3))\nafter = 1")
-    assert reply.error.startswith("NonFiniteError: First NaN: `sqrt`")
+    assert reply.error.startswith("NonFiniteError: First NaN: `xp.sqrt(shifted)`")
     assert debugger_opens_at(kernel) == ("step", 3)
     assert kernel.eval("debugger.curframe.f_locals['shifted'].tolist()") == [-1, -1, -1]
     assert kernel.eval("('after' in globals(), rec.first_nonfinite().op)") == (False, "sqrt")
@@ -124,7 +126,7 @@ def test_the_command_line(tmp_path):
     command = [sys.executable, "-m", "gpudebug", "run", "--stop-on-nan", script]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 1
-    assert "First NaN: `truediv` on job.py line 3, from 0 / 0." in done.stderr
+    assert "First NaN: `x / x` on job.py line 3, from 0 / 0." in done.stderr
     assert "went on" not in done.stdout
 
 
@@ -154,3 +156,12 @@ def test_torch_compile_keeps_working(torch_kernel, magic):
     assert kernel.eval("results") == [[1, 1, 1]] * 3
     assert kernel.eval("(len(graphs), len(runs))") == (2, 4)
     assert ("PyTorch calls are not replayed" in reply.text) == (magic != "trace_alloc")
+
+
+def test_the_value_that_a_cell_shows_is_a_result(kernel):
+    kernel.ok(f"{QUIET}x = np.arange(2.0); x += 0")
+    reply = kernel.ok("%%trace_tensors\n%time x -= 1\n!true\n(x\n  .copy()\n  .__pow__(0.5))")
+    assert "It reached the cell's value." in reply.text
+    assert "changed `x`, from an earlier cell, in place" in reply.text
+    reply = kernel.ok("%%trace_tensors --ignore log --ignore x\nnp.log(x)")
+    assert "No NaN or inf in 1 call, apart from" in reply.text

@@ -4,6 +4,7 @@ import ast
 import itertools
 import linecache
 import textwrap
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from gpudebug.capture.calls import rewrite
 from gpudebug.capture.options import Options
 from gpudebug.capture.session import Session
+from gpudebug.recording import Recording
 from gpudebug.store.calls import read_calls
 from gpudebug.store.tables.context import NOTES
 from gpudebug.store.trace import Trace
@@ -62,3 +64,12 @@ def traced(source, before="", namespace=None, **options):
     faults = trace.table(NOTES).query("kind == 'fault'")
     assert faults.empty, list(faults["text"])
     return Run(trace, namespace, error)
+
+
+def checked(source, before="", **options):
+    """The recording of a cell under `%%trace_tensors`. An error of the cell's is raised."""
+    with warnings.catch_warnings(action="ignore"):
+        run = traced(source, before, tensors=True, **options)
+    if run.error:
+        raise run.error
+    return Recording(run.trace)

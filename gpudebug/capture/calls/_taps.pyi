@@ -79,9 +79,6 @@ def swap_code(function: FunctionType, /) -> bool: ...
 def stop_swapping() -> None:
     """Every swapped function gets its original code back."""
 
-def threads_started() -> int:
-    """By code that is not ours, while any tracer has run."""
-
 def start_checking(checker: object, rows: bytes, counts: object, /) -> None: ...
 def stop_checking() -> None: ...
 def listed_bytes() -> int:

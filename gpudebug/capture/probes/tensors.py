@@ -1,13 +1,12 @@
 """Statistics, kept values and the first NaN of the calls that the user's code makes."""
 
 import os
-import sys
+import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import psutil
 
-from gpudebug.capture.calls import _taps
 from gpudebug.capture.probe import Probe
 
 if TYPE_CHECKING:
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
     from gpudebug.capture.tensors.log import TensorLog
 
 LEAST_CHILD_SECONDS = 0.02
+_THREADED = ("threading", "concurrent.futures.thread", "multiprocessing.dummy", "joblib", "dask")
 
 
 class TensorProbe(Probe):
@@ -53,7 +53,7 @@ class ResultsProbe(Probe):
     def start(self) -> None:
         if self.session.options.tensors:
             self._children = _seconds_of_children()
-            self._threads_started = _taps.threads_started()
+            self._older_threads = set(threading.enumerate())
 
     def stop(self, error: BaseException | None) -> None:
         tensors = self.session.probe(TensorProbe)
@@ -63,9 +63,10 @@ class ResultsProbe(Probe):
         tensors.checker.results.examine(error)
         tensors.log.has_seen_results = True
         unseen = []
-        if _taps.threads_started() > self._threads_started:
-            theirs = "PyTorch's operators and " * ("torch" in sys.modules)
-            unseen.append(f"{theirs}what libraries do in other threads (your functions there were)")
+        new_threads = set(threading.enumerate()) - self._older_threads
+        has_threads = any(not thread.name.startswith("gpudebug") for thread in new_threads)
+        if has_threads or any(module.startswith(_THREADED) for module in tensors.checker.modules):
+            unseen.append("other threads, apart from the NumPy and CuPy calls of your functions")
         if _seconds_of_children() - self._children > LEAST_CHILD_SECONDS:
             unseen.append("worker processes")
         if unseen:

@@ -107,6 +107,11 @@ class Checker:
         path = self._session.entry.path / tensor_rows.FILE
         _taps.start_checking(self, bytes(path), self._log.counts)
 
+    @property
+    def modules(self) -> set[str]:
+        """Those that the user's code has called into."""
+        return {place.scopes[0] for place in self._places}
+
     def failed(self, error: BaseException) -> bool:
         """Handles an error that a method below raised. Returns whether the user should see it."""
         if isinstance(error, GpudebugError) or not isinstance(error, Exception):
@@ -158,7 +163,12 @@ class Checker:
     ) -> Pending | None:
         """Called before the call or, with `formers`, after one that turned out not to be healthy."""
         pending, written = self._new_pending(head, keywords), head[-1]
-        call, place, keywords, is_held = pending.call, pending.place, pending.keywords, pending.is_held
+        call, place, keywords, is_held = (
+            pending.call,
+            pending.place,
+            pending.keywords,
+            pending.is_held,
+        )
         if place.target.name == "__call__" and is_held:  # kernels of one type share a place
             call.op, call.role = places.identify(place.target, function, values[0])
         if place.traits & Trait.NEVER_HELD and formers is None:
@@ -176,7 +186,9 @@ class Checker:
         place_id, ordinal, call_id, step, run, time_ns, is_listed, is_held, _ = head
         place = self._places[place_id]
         where = place.filename, place.info.lineno
-        call = MeasuredCall(call_id, place.op, place.role, *where, [], [], ordinal, step, run, time_ns)
+        call = MeasuredCall(
+            call_id, place.op, place.role, *where, [], [], ordinal, step, run, time_ns
+        )
         call.listed, call.indexing = bool(is_listed), bool(place.traits & Trait.INDEXES)
         call.wording, call.package, call.scopes = place.wording, place.package, place.scopes
         call.lines = place.info.first_line, place.info.last_line
@@ -347,7 +359,9 @@ class Checker:
         if events and _has_given_up(result):
             self.results.gave_up(call, [event for event in events if type(event) is Buffer])
         if self._lane is None and call.run >= RATIONED_PASSES - 1 and call.outputs:
-            self._lane = Lane.open(self._session, self._log, call.outputs[0].device, self._from_lane)
+            self._lane = Lane.open(
+                self._session, self._log, call.outputs[0].device, self._from_lane
+            )
         pending.arrays = arrays
         return place.traits
 
@@ -422,8 +436,11 @@ class Checker:
             if tensor.written and pending.written:
                 continue
             if tensor.device != "host":
-                is_kernel = not pending.is_held and result is None  # such as Numba's
-                if is_kernel or (part.array is result and any(x is False for x in pending.arguments)):
+                # Such as a kernel of Numba's.
+                is_kernel = not pending.is_held and (result is None or result is part.array)
+                if is_kernel or (
+                    part.array is result and any(x is False for x in pending.arguments)
+                ):
                     call.role, tensor.written = Role.KERNEL if is_kernel else call.role, True
                     tensor.values = None
                     changed.append(part)
@@ -502,7 +519,9 @@ class Checker:
                 self._review, place, operands, list(zip(older, names, strict=True))
             )
             is_first = call.run < RATIONED_PASSES or output is None or output.device == "host"
-            call.needs_values = bool(operands) and bool(is_first or place.traits & Trait.AVOIDS_LANE)
+            call.needs_values = bool(operands) and bool(
+                is_first or place.traits & Trait.AVOIDS_LANE
+            )
 
     def _review(
         self, place: Place, operands: Any, older: list[tuple[Tensor, str]], call: MeasuredCall
@@ -517,7 +536,14 @@ class Checker:
                 output.buffer.is_older = False
                 self._numbers.changed_in_place(call, place, name or _root(call.wording().target))
 
-    def _from_lane(self, head: tuple[int, ...], arguments: list[Any], keywords: Any, inputs: list[Tensor], outputs: list[Tensor]) -> MeasuredCall:
+    def _from_lane(
+        self,
+        head: tuple[int, ...],
+        arguments: list[Any],
+        keywords: Any,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+    ) -> MeasuredCall:
         """A call that has long ended, and whose statistics turn out to need a closer look."""
         pending = self._new_pending(head, keywords)
         pending.arguments, pending.call.inputs, pending.call.outputs = arguments, inputs, outputs

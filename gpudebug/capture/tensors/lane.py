@@ -29,7 +29,9 @@ _new_launch = functools.partial(tuple.__new__, Launch)
 class Lane:
     """The lane's side in Python. `make_call` turns what it has noted of a call into one."""
 
-    def __init__(self, log: TensorLog, space: Workspace, device: int, make_call: Callable[..., MeasuredCall]) -> None:
+    def __init__(
+        self, log: TensorLog, space: Workspace, device: int, make_call: Callable[..., MeasuredCall]
+    ) -> None:
         self.has_work = self._has_claims = False
         self._log, self._space, self._device, self._make_call = log, space, device, make_call
         self._driver: Any = space.driver
@@ -37,7 +39,13 @@ class Lane:
         self._suspects: list[tuple[Any, ...]] = []
 
     @classmethod
-    def open(cls, session: SessionWriter, log: TensorLog, device: str, make_call: Callable[..., MeasuredCall]) -> Self | None:
+    def open(
+        cls,
+        session: SessionWriter,
+        log: TensorLog,
+        device: str,
+        make_call: Callable[..., MeasuredCall],
+    ) -> Self | None:
         """None unless CuPy's arrays on this device are being measured, and may wait for a batch."""
         index = int(device.partition(":")[2] or -1)
         space = log.meter.workspace(CupyDriver, index)
@@ -61,7 +69,11 @@ class Lane:
         log.lock.acquire()
         try:
             is_ready = not (log.meter.failed or driver.current_stream() or driver.is_capturing(0))
-            if is_ready and driver.get_device() == self._device and self._space.join_default_stream():
+            if (
+                is_ready
+                and driver.get_device() == self._device
+                and self._space.join_default_stream()
+            ):
                 self.has_work = True
                 return self._space.ticket
         except Exception as error:
@@ -73,7 +85,9 @@ class Lane:
         try:
             try:
                 for keeps, *rest in launches:
-                    self._driver.launch(_new_launch((kernels.KEEP if keeps else kernels.MEASURE, *rest)))
+                    self._driver.launch(
+                        _new_launch((kernels.KEEP if keeps else kernels.MEASURE, *rest))
+                    )
             except Exception as error:
                 self._log.meter.fail(error)
             if is_due:
@@ -126,4 +140,14 @@ class Lane:
             values = DeviceValues(self._space, flat_copy(copy_address, like), self._space.batch)
         reading = Reading(found and Statistics._make(found))
         form = dtype, shape, f"cuda:{self._device}"
-        return Tensor(*form, buffer, None, values, bool(whole), bool(written), "" if found else RATIONED, reading, position)
+        return Tensor(
+            *form,
+            buffer,
+            None,
+            values,
+            bool(whole),
+            bool(written),
+            "" if found else RATIONED,
+            reading,
+            position,
+        )

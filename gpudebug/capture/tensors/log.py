@@ -31,7 +31,7 @@ from gpudebug.capture.tensors.workspace import DeviceValues
 from gpudebug.cuda_errors import sticky_raised
 from gpudebug.errors import GpudebugError, NonFiniteError
 from gpudebug.store.tables.nonfinite import CHECKS, ORIGINS
-from gpudebug.store.tables.tensors import TENSORS, shape_text
+from gpudebug.store.tables.tensors import RATIONED, TENSORS, shape_text
 from gpudebug.store.tensors.dtypes import dtype_name
 
 BATCH_CALLS = 256
@@ -82,7 +82,9 @@ class TensorLog:
         self._keeper = Keeper(session)
         self._waiting: deque[MeasuredCall] = deque()
         self._kept_for: Counter[Hashable] = Counter()
-        self._usual: dict[Hashable, tuple[int, int]] = {}  # NaN and inf in the last result, by place
+        self._usual: dict[
+            Hashable, tuple[int, int]
+        ] = {}  # NaN and inf in the last result, by place
         self._written: set[int] = set()  # the origins that have a row
         self._with_values: weakref.WeakSet[Origin] = weakref.WeakSet()
         self._may_stop = session.options.stop_on_nan
@@ -228,7 +230,9 @@ class TensorLog:
 
     def _repeats(self, call: MeasuredCall) -> bool:
         """Whether the call has run often enough that its values are not worth a wait."""
-        return call.run >= RATIONED_PASSES and not (call.selected or call.needs_values or self._may_stop)
+        return call.run >= RATIONED_PASSES and not (
+            call.selected or call.needs_values or self._may_stop
+        )
 
     def _is_due(self, call: MeasuredCall, live: list[Tensor]) -> bool:
         """Whether to wait for the devices now, while this call's arrays are still there."""
@@ -247,7 +251,9 @@ class TensorLog:
             return None
         first = None
         if deferred := self.take_deferred():
-            self._waiting = deque(heapq.merge(self._waiting, deferred, key=lambda call: call.ended_ns))
+            self._waiting = deque(
+                heapq.merge(self._waiting, deferred, key=lambda call: call.ended_ns)
+            )
         while self._waiting:
             origins = self._judge(self._waiting.popleft())
             first = first or next((origin for origin in origins if origin.alarming), None)
@@ -257,6 +263,7 @@ class TensorLog:
     def _judge(self, call: MeasuredCall) -> list[Origin]:
         """Writes the call's rows if they are wanted, and returns the origins that changed."""
         tensors = (*call.inputs, *call.outputs)
+        self.counts[CHECKED] -= any(t.note not in ("", RATIONED) for t in call.outputs)
         is_plain = not (call.review or call.selected or call.role is Role.ALLOCATE)
         if is_plain and not any(t.is_nonfinite or t.buffer.is_followed for t in tensors):
             if call.listed:
@@ -265,7 +272,9 @@ class TensorLog:
         for tensor in tensors:
             if isinstance(tensor.values, DeviceValues):
                 found = None if self.meter.failed else tensor.values.once_fetched()
-                tensor.values, tensor.samples = (None, found) if isinstance(found, dict) else (found, None)
+                tensor.values, tensor.samples = (
+                    (None, found) if isinstance(found, dict) else (found, None)
+                )
         for output in (tensor for tensor in call.outputs[:1] if tensor.device != "host"):
             self._usual[call.wording] = output.count(NAN), output.count(INF)
         origins = []

@@ -89,7 +89,9 @@ class Meter:
         )
         return f"not measured: it could not be read {error}"
 
-    def read_inputs(self, inputs: list[Tensor], indexing: bool = False, repeats: bool = False) -> None:
+    def read_inputs(
+        self, inputs: list[Tensor], indexing: bool = False, repeats: bool = False
+    ) -> None:
         """Measures the inputs, and copies those that are about to be overwritten, if they fit.
 
         A call that `repeats` in a loop is not worth a wait, nor a copy of what has been copied.
@@ -174,6 +176,7 @@ class Meter:
         Freeing could spoil the capture.
         """
         for space in self._workspaces.values():
+            space.lane = None
             if space.is_open and not space.busy and not self.failed:
                 with space.driver.selected():
                     if not space.driver.is_capturing(space.driver.current_stream()):

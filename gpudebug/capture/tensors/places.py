@@ -33,6 +33,7 @@ _ARRAY_PACKAGES = ("numpy", "cupy")
 _STANDARD_MODULES = ("builtins", "operator", "copy")
 _RUNNING_CODE = ("exec", "eval", "__import__")
 _RUNNING_MODULES = ("gpudebug", "IPython.core.interactiveshell", "importlib", "runpy")
+_NAMED = (BuiltinFunctionType, FunctionType, type)
 _SHOWING = ("display", "pprint", "pp", "set_description", "set_postfix", "set_postfix_str")
 
 
@@ -91,7 +92,11 @@ def describe(
     ):
         role = Role.COMPUTE
     name = effects.short_name(target)
-    is_standard = module in _STANDARD_MODULES and target.name == name != "next"
+    is_standard = (
+        module in _STANDARD_MODULES
+        and isinstance(function, _NAMED)
+        and target.name == name != "next"
+    )
     is_call = target.form in (Form.FUNCTION, Form.METHOD)
     is_ufunc = type(function).__name__ == "ufunc"
     traits = (

@@ -126,7 +126,10 @@ class Results:
             self._look_at_frames(error)
         if self._unexplained:
             self._log.has_unexplained = True
-            names, verb = ", ".join(self._unexplained[:5]), "hold" + "s" * (len(self._unexplained) == 1)
+            names, verb = (
+                ", ".join(self._unexplained[:5]),
+                "hold" + "s" * (len(self._unexplained) == 1),
+            )
             self._session.note(
                 "unseen",
                 f"{names[0].upper()}{names[1:]} {verb} NaN or inf that no checked call made. "

@@ -412,21 +412,21 @@ def test_an_agreement_names_the_results_that_have_no_statistics():
         with np.errstate(all="ignore"):
             np.random.default_rng(0).random(2)
         np.roll(np.arange(5).astype("M8[D]"), shift)
-        scipy.sparse.eye_array(3, k=shift)
+        scipy.sparse.eye_array(3)
+        scipy.sparse.dok_array((3, shift))
 
     text = str(diff_of(program, 1, 2))
     assert text.startswith("The tensors that could be compared agree.")
-    assert "have no statistics: dtype datetime64[D], dia_array." in text
+    assert "have no statistics: dtype datetime64[D], dok_array." in text
 
 
-def test_an_agreement_names_the_calls_that_were_not_traced():
+def test_runs_are_compared_past_the_cap_on_calls():
     def program(shift):
         for step in range(8):
             np.roll(X, shift * (step > 5))
 
     text = str(diff_of(program, 1, 2, max_calls=4))
-    assert text.startswith("The tensors that could be compared agree.")
-    assert "Tracing stopped after 4 calls" in text.partition("Not compared:")[2]
+    assert text.startswith("First divergence: output 0 of roll") and "step 6" in text
 
 
 def test_a_gap_in_one_run_is_named_with_its_side():

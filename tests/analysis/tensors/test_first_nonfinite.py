@@ -1,4 +1,4 @@
-"""Which call is blamed. CuPy cases need kernels that compute, so a real GPU."""
+"""Which call is blamed."""
 
 import numpy as np
 import pytest
@@ -147,7 +147,7 @@ def test_it_came_in_with_an_input(run):
     rec = run("y = xp.ones(2) + x\nz = y * 2", before="x = xp.array([1, np.nan])")
     row = rec.first_nonfinite()
     assert (row.op, row.io, row.slot, row.first_index) == ("add", "input", 1, (1,))
-    assert only(rec, "nan", "came in with an input: input 1").op == "add"
+    assert only(rec, "nan", "came in with an input: `x` in `xp.ones(2) + x`").op == "add"
     assert np.isnan(rec.tensor(row.name)[1])
 
 
@@ -181,14 +181,14 @@ def test_data_that_is_no_array_is_not_blamed_on_the_call(run, data):
 def test_a_loop_that_blows_up(run):
     rec = run("u = xp.ones(2, 'f4')\nfor _ in range(200):\n    u = u * 4\n    change = u - u")
     assert rec.first_nonfinite().step == 63
-    assert "That was call 64 of `mul` on that line." in rec.report()
+    assert "That was run 64 of that call." in rec.report()
     assert "Also" not in rec.report()
 
 
 def test_later_producers_are_listed_once_each(run):
     rec = run("x = -xp.ones(2)\nfor _ in range(50):\n    xp.log(x)\n    xp.sqrt(x)")
     assert rec.first_nonfinite().step == 0
-    assert rec.report().count("`sqrt`") == 1
+    assert rec.report().count("`xp.sqrt(x)`") == 1
 
 
 @pytest.mark.cupy

@@ -288,11 +288,13 @@ def test_allocations_and_frees():
     """
 
     def events(**options):
-        table = events_table(traced(source, before="old = np.ones(50_000)", **options).trace)
+        run = traced(source, before="old = np.ones(50_000)", **options)
+        run.namespace.clear()  # or the collector might free its arrays in the next run
+        table = events_table(run.trace)
         return list(table.query("nbytes > 1000")[["action", "nbytes", "lineno"]].itertuples(False))
 
     events(api=False)  # imports
-    assert events() == events(api=False)
+    assert events() == events(api=False) == events(tensors=True) == events(keep_every=10**6)
 
 
 def test_objects_die_when_they_would_have():

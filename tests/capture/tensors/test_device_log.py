@@ -1,208 +1,250 @@
-"""Batches, copies and the rules of a real GPU. Results are worked out by NumPy and uploaded."""
+"""Batches, copies, the lane, and the rules of a real GPU."""
 
-import itertools
 import threading
 
 import numpy as np
+import pandas as pd
 import pytest
 
-import gpudebug
-from gpudebug.capture import session
-from gpudebug.capture.calls.observer import ObservedCall, Operand
-from gpudebug.capture.muting import muted
-from gpudebug.capture.probes.tensors import TensorProbe
-from gpudebug.capture.tensors import log, workspace
+from gpudebug.capture.tensors import checker, lane, log, workspace
 from gpudebug.errors import NonFiniteError
-from gpudebug.store.calls import Form, Site, Target
+from gpudebug.recording import Recording
 from tests.support import cuda_on_host
+from tests.support.findings import alarms, only
 from tests.support.notes import notes
+from tests.support.traced_calls import checked, traced
 
-
-class Calls:
-    """Plays the tracer's part."""
-
-    def __init__(self, cp):
-        self.cp, self.ids, self.call_ids, self.versions = (
-            cp,
-            itertools.count(),
-            itertools.count(),
-            {},
-        )
-
-    def new(self, values):
-        array = self.cp.asarray(values)
-        self.versions[id(array)] = [next(self.ids), 0]
-        return array
-
-    def operand(self, array, written=False):
-        object_id, version = self.versions[id(array)]
-        return Operand(array, object_id, object_id, version, written)
-
-    def run(self, name, inputs, result, in_place=False):
-        observer = session.active[-1].probe(TensorProbe).observer
-        operands = [self.operand(each, in_place and each is inputs[0]) for each in inputs]
-        call_id = next(self.call_ids)
-        site, target = Site("cell", call_id + 1), Target(Form.OPERATOR, name)
-        call = ObservedCall(call_id, target, site, operands, None, list(inputs), {}, True)
-        with muted():
-            observer.before(call)
-        if in_place:
-            output = inputs[0]
-            output.set(result)
-            self.versions[id(output)][1] += 1
-        else:
-            output = result if isinstance(result, self.cp.ndarray) else self.new(result)
-        call.outputs.append(self.operand(output, in_place))
-        with muted():
-            observer.after(call)
-        return output
+FLOATS = "def floats(*values): return cp.asarray(np.array(values, 'f4'))\n"
+FLUSH = "from gpudebug.capture.session import active\nflush = lambda: active[-1].flush()\n"
 
 
 @pytest.fixture
-def calls(cp, computing, monkeypatch):
-    probes = [kind for kind in session.probe_types() if kind.__name__ != "CallsProbe"]
-    monkeypatch.setattr(session, "probe_types", lambda: probes)
+def run(cp, computing, monkeypatch):
     monkeypatch.setattr(log, "BATCH_NS", 10**12)
-    return Calls(cp)
+
+    def run(source, before="", namespace=(), **options):
+        return checked(
+            source, FLOATS + FLUSH + before, namespace={"cp": cp, **dict(namespace)}, **options
+        )
+
+    return run
 
 
-def floats(*values):
-    return np.array(values, np.float32)
+def made(machine, *names):
+    return sum(called in names for called, _ in machine.calls)
 
 
-def made(machine, name):
-    return sum(called == name for called, _ in machine.calls)
+def waits(machine):
+    return made(machine, "streamSynchronize", "eventSynchronize", "deviceSynchronize", "memcpy")
 
 
-def test_the_first_nan_keeps_its_tensors_though_they_are_gone_by_the_fetch(calls):
-    with gpudebug.record(tensors=True) as rec:
-        x = calls.run("sub", [calls.new(floats(3, 1, 4))], floats(1, -1, 2))
-        calls.run("log", [x], floats(0, np.nan, 0.5), in_place=True)
-        calls.run("mul", [x], floats(0, np.nan, 1), in_place=True)
-        assert len(rec.tensors) == 0
+def test_the_first_nan_keeps_its_tensors_though_they_are_gone_by_the_fetch(run):
+    rec = run("x = a - 2\ncp.sqrt(x, out=x)\nx *= 2", "a = floats(3, 1, 6)")
     row = rec.first_nonfinite()
-    assert (row.op, row.device, row.first_index, row.input_values) == ("log", "cuda:0", (1,), (-1,))
-    np.testing.assert_array_equal(rec.tensor(row.name - 1), floats(1, -1, 2))
-    np.testing.assert_array_equal(rec.tensor(row.name), floats(0, np.nan, 0.5))
-    assert rec.tensors["max"].tolist() == [4, 2, 2, 0.5, 0.5, 1]
-    assert not notes(rec, "fault", "dropped")
+    assert (row.op, row.device, row.first_index, row.input_values) == (
+        "sqrt",
+        "cuda:0",
+        (1,),
+        (-1,),
+    )
+    np.testing.assert_array_equal(rec.tensor(row.name - 1), [1, -1, 4])
+    np.testing.assert_array_equal(rec.tensor(row.name), [1, np.nan, 2])
+    assert rec.tensors["max"].tolist() == [6, 4, 4, 2, 2, 4]
+    assert not notes(rec, "dropped")
 
 
-def test_tensors_too_large_to_copy_are_read_while_they_are_there(calls):
-    values = np.ones(workspace.TOTAL_BYTES // 4, np.float32)
-    result = values.copy()
-    values[-5], result[-5] = -2, np.nan
-    with gpudebug.record(tensors=True) as rec:
-        calls.run("sqrt", [calls.new(values)], result)
+def test_tensors_too_large_to_copy_are_read_while_they_are_there(run, monkeypatch):
+    monkeypatch.setattr(workspace, "TOTAL_BYTES", 5 << 20)
+    rec = run("y = cp.sqrt(x)", "x = np.ones(300_000, 'f4'); x[-5] = -2; x = cp.asarray(x)")
     row = rec.first_nonfinite()
-    assert (row.first_index, row.input_values) == ((len(values) - 5,), (-2,))
-    np.testing.assert_array_equal(rec.tensor(row.name), result)
+    assert (row.first_index, row.input_values) == ((299_995,), (-2,))
+    assert np.isnan(rec.tensor(row.name)).sum() == 1
 
 
-def test_stop_on_nan_does_not_wait_for_a_batch(calls):
-    with gpudebug.record(stop_on_nan=True), pytest.raises(NonFiniteError, match="input 0 was -1"):
-        calls.run("log", [calls.new(floats(-1))], floats(np.nan))
+def test_stop_on_nan_does_not_wait_for_a_batch(run):
+    source = "for i in range(20):\n    y = cp.sqrt(x - i)"
+    with pytest.raises(NonFiniteError, match=r"\(x - i\)\[0\] was -1"):
+        run(source, "x = floats(9)", stop_on_nan=True)
 
 
-def test_one_pass_per_version_and_few_waits(calls, host_cuda):
-    with gpudebug.record(tensors=True) as rec:
-        x = calls.new(floats(1, 2))
-        for _ in range(2 * log.BATCH_CALLS):
-            calls.run("add", [x, x], floats(2, 4))
-    assert made(host_cuda, "launchKernel") == 1 + 2 * log.BATCH_CALLS
-    assert made(host_cuda, "streamSynchronize") <= 5
-    assert len(rec.tensors) == 6 * log.BATCH_CALLS
+STENCIL = """
+for step in range({steps}):
+    lap = u[:-2] - 2 * u[1:-1] - -1 * u[2:]
+    u[1:-1] -= {rate} * lap
+"""
 
 
-def test_scratch_memory_is_bounded_unrecorded_and_given_back(calls, host_cuda, pool):
-    x = calls.new(floats(1))
+@pytest.fixture(params=["in the lane", "in Python"])
+def either_way(request, monkeypatch):
+    if request.param == "in Python":
+        monkeypatch.setattr(lane.Lane, "open", lambda *_: None)
+
+
+@pytest.mark.parametrize("size", [16, 2_000_000])
+def test_a_loop_does_not_wait_for_each_call(cp, host_cuda, either_way, size):
+    """With kernels that compute nothing, so that large arrays take no time."""
+    counts = []
+    for steps in (10, 110):
+        host_cuda.calls.clear()
+        source, before = STENCIL.format(steps=steps, rate=-0.1), f"u = cp.zeros({size}, 'f4')"
+        checked(source, before, namespace={"cp": cp})
+        counts.append(np.array([waits(host_cuda), made(host_cuda, "launchKernel")]))
+    wait_count, launch_count = (counts[1] - counts[0]) / (100 * 11)
+    assert wait_count < 0.05 and launch_count < 3
+
+
+def test_a_healthy_call_in_a_loop_does_not_reach_python(cp, host_cuda, monkeypatch):
+    seen, real = [], checker.Checker.before
+    monkeypatch.setattr(checker.Checker, "before", lambda *args: seen.append(1) or real(*args))
+    rec = checked(STENCIL.format(steps=50, rate=-0.1), "u = cp.zeros(9)", namespace={"cp": cp})
+    assert len(seen) <= 4 * 11
+    assert only(rec, "coverage", "No NaN or inf in 550 calls.").severity == "note"
+
+
+def test_the_lane_gives_the_rows_and_the_findings_that_python_does(run, monkeypatch):
+    source = STENCIL.format(steps=40, rate=1e3) + "v = cp.sqrt(u[::-1][:, None] * u[:3])"
+    before = "u = floats(0, 1, 0, 3, 0, 0)"
+    ours = run(source, before)
+    monkeypatch.setattr(lane.Lane, "open", lambda *_: None)
+    theirs = run(source, before)
+    columns = ours.tensors.columns.difference(["time_ns", "filename", "kept"])
+    pd.testing.assert_frame_equal(ours.tensors[columns], theirs.tensors[columns])
+    first, other = ours.first_nonfinite(), theirs.first_nonfinite()
+    assert first.step > 5 and first.name == other.name and first.input_values == other.input_values
+    np.testing.assert_array_equal(ours.tensor(first.name - 1), theirs.tensor(first.name - 1))
+    assert alarms(ours) == alarms(theirs) == [("error", "nan")]
+
+
+@pytest.mark.parametrize("line", ["y = cp.sqrt(x - i)", "y = x - i; cp.sqrt(y, out=y)"])
+@pytest.mark.parametrize(("size", "is_kept"), [(9, True), (30_000, True), (400_000, False)])
+def test_a_late_nan_in_a_loop_has_its_inputs(run, either_way, monkeypatch, line, size, is_kept):
+    monkeypatch.setattr(workspace, "TOTAL_BYTES", 9 << 20)
+    before = f"x = np.full({size}, 20, 'f4'); x[7] = 5.5; x = cp.asarray(x)"
+    rec = run(f"for i in range(8):\n    {line}", before)
+    row = rec.first_nonfinite()
+    assert (row.op, row.step, row.first_index, row.kept) == ("sqrt", 6, (7,), is_kept)
+    assert row.input_values == ((-0.5,) if is_kept or "out" not in line else (None,))
+    if is_kept:
+        assert rec.tensor(row.name - 1)[[0, 7]].tolist() == [14, -0.5]
+
+
+def test_missing_values_in_a_loop_are_a_note(run, either_way):
+    rec = run("for i in range(30):\n    x = x * 2 - 1", "x = floats(1, np.nan)")
+    assert alarms(rec) == [] and "only passed through" in only(rec, "nan").message
+
+
+def test_integers_that_wrap_late_in_a_loop(run, either_way):
+    before = "x = cp.asarray(np.array([9, 200], 'u2'))"
+    rec = run("for i in range(600):\n    x = x - 1", before)
+    assert "wrapped around in uint16: -1 became 65535" in only(rec, "integer_overflow").message
+
+
+def test_float32_that_becomes_float64_is_a_note(run):
+    rec = run(
+        "y = x * 2\nz = x * wide\nw = x.astype('f8')", "x = floats(1, 2); wide = x.astype('f8')"
+    )
+    note = only(rec, "promotion")
+    assert (note.severity, note.lineno) == ("note", 2)
+    assert "float32 data (x) into float64" in note.message and "wide has 64 bits" in note.message
+
+
+def test_scratch_memory_is_bounded_unrecorded_and_given_back(run, cp, host_cuda, pool):
+    x, ours = cp.asarray(np.ones(1, "f4")), []
     blocks = set(host_cuda.blocks)
-    with gpudebug.record(tensors=True, keep_all=True) as rec:
-        calls.run("neg", [x], x)
-        ours = [size for at, (_, size, *_) in host_cuda.blocks.items() if at not in blocks]
+
+    def look():
+        ours.extend(size for at, (_, size, *_) in host_cuda.blocks.items() if at not in blocks)
+
+    rec = run("for i in range(9):\n    x *= 2\nlook()", namespace={"x": x, "look": look})
     assert sorted(ours) == [4 * 2**20, 32 * 2**20]
     assert set(host_cuda.blocks) == blocks
-    assert (len(rec.events), pool.total_bytes()) == (0, 512)
+    assert (len(rec.events.query("allocator == 'cupy'")), pool.total_bytes()) == (0, 512)
 
 
 @pytest.mark.parametrize(("free_mib", "measured"), [(8, True), (1, False)])
-def test_a_full_device(calls, host_cuda, free_mib, measured):
-    x, y = calls.new(floats(-1)), calls.new(floats(np.nan))
-    host_cuda.capacity[0] = host_cuda.used() + free_mib * 2**20
-    with gpudebug.record(tensors=True) as rec:
-        calls.run("log", [x], y)
+def test_a_full_device(run, host_cuda, free_mib, measured):
+    before = f"x = floats(5); machine.capacity[0] = machine.used() + {free_mib} * 2**20"
+    rec = run("for i in range(9):\n    y = cp.sqrt(x - i)", before, {"machine": host_cuda})
     assert rec.tensors["nan_count"].notna().all() == measured
     if measured:
         assert rec.first_nonfinite().input_values == (-1,)
     else:
         assert "no room" in notes(rec, "dropped")[0]
+        assert "No NaN" not in rec.report()
 
 
-def test_nothing_goes_into_a_graph(calls, cp, host_cuda):
-    x, y, z = (calls.new(floats(1)) for _ in range(3))
-    with gpudebug.record(tensors=True) as rec, cp.cuda.Stream(non_blocking=True) as stream:
-        calls.run("neg", [x], y)
-        stream.begin_capture()
-        for _ in range(log.BATCH_CALLS + 1):
-            calls.run("neg", [y], z)
-        stream.end_capture()
-    assert host_cuda.captured == []
-    assert rec.tensors["max"].notna().tolist()[:4] == [True, True, False, False]
-    assert "capturing" in rec.tensors["note"].iloc[-1]
-    assert not notes(rec, "fault", "dropped")
-
-
-def test_nothing_is_freed_while_a_capture_outlasts_the_recording(calls, cp, host_cuda):
-    x, y = calls.new(floats(1)), calls.new(floats(2))
+def test_nothing_goes_into_a_graph(run, host_cuda):
+    source = """
+    def double(x):
+        for _ in range(6):
+            x *= 2
+    double(x)
     with cp.cuda.Stream(non_blocking=True) as stream:
-        with gpudebug.record(tensors=True) as rec:
-            calls.run("neg", [x], y)
-            rec.flush()
-            stream.begin_capture()
-            held = host_cuda.used()
-        assert host_cuda.used() == held
+        stream.begin_capture()
+        double(x)
+        stream.end_capture()
+    """
+    rec = run(source, "x = floats(1)")
+    assert host_cuda.captured == ["launchKernel"] * 6
+    assert rec.tensors["max"].notna().tolist() == [True] * 12 + [False] * 12
+    assert "capturing" in rec.tensors["note"].iloc[-1]
+    assert not notes(rec, "dropped")
+
+
+def test_nothing_is_freed_while_a_capture_outlasts_the_recording(run, cp, host_cuda):
+    held = []
+    with cp.cuda.Stream(non_blocking=True) as stream:
+        source = "x *= 2\nflush()\nstream.begin_capture()\nheld.append(machine.used())"
+        x = cp.asarray(np.ones(1, "f4"))
+        run(source, namespace={"x": x, "stream": stream, "held": held, "machine": host_cuda})
+        assert [host_cuda.used()] == held
         stream.end_capture()
 
 
-def test_no_call_follows_a_sticky_error_and_fetched_statistics_stay(calls, host_cuda):
-    x, y = calls.new(floats(1)), calls.new(floats(2))
-    with gpudebug.record(tensors=True) as rec:
-        calls.run("neg", [x], y)
-        rec.flush()
-        host_cuda.sticky_error = cuda_on_host.ILLEGAL_ADDRESS
-        calls.run("neg", [y], x)
-        host_cuda.calls.clear()
-        calls.run("neg", [x], y)
-    assert not host_cuda.calls
-    assert rec.tensors["max"].tolist()[:2] == [1, 2]
+def test_no_call_follows_a_sticky_error_and_fetched_statistics_stay(run, host_cuda):
+    source = """
+    for i in range(12):
+        if i == 6:
+            flush()
+            machine.sticky_error = error
+        if i == 7:
+            machine.calls.clear()
+        x[:]
+    seen.append(len(machine.calls))
+    """
+    seen, error = [], cuda_on_host.ILLEGAL_ADDRESS
+    rec = run(source, "x = floats(1)", {"machine": host_cuda, "error": error, "seen": seen})
+    assert seen == [0]
+    assert rec.tensors["max"].tolist()[:12] == [1] * 12
     assert "cudaErrorIllegalAddress" in notes(rec, "dropped")[0]
 
 
-def test_a_cell_that_ends_in_a_sticky_error_is_not_fetched(calls, cp, host_cuda):
-    x, y = calls.new(floats(1)), calls.new(floats(2))
-    with pytest.raises(cp.cuda.runtime.CUDARuntimeError), gpudebug.record(tensors=True) as rec:
-        calls.run("neg", [x], y)
-        host_cuda.calls.clear()
-        raise cp.cuda.runtime.CUDARuntimeError(cuda_on_host.ILLEGAL_ADDRESS)
+def test_a_cell_that_ends_in_a_sticky_error_is_not_fetched(cp, computing, host_cuda):
+    error = cp.cuda.runtime.CUDARuntimeError(cuda_on_host.ILLEGAL_ADDRESS)
+    namespace = {"x": cp.asarray(np.ones(1, "f4")), "machine": host_cuda, "error": error}
+    run = traced("x *= 2\nmachine.calls.clear()\nraise error", "", namespace, tensors=True)
     assert not host_cuda.calls
-    assert len(rec.tensors) == 2
+    assert len(Recording(run.trace).tensors) == 2
 
 
-def test_an_array_is_read_after_its_last_writer(calls, cp, host_cuda):
-    with gpudebug.record(tensors=True):
-        with cp.cuda.Stream(non_blocking=True):
-            x = calls.run("ones", [], floats(1))
-            calls.run("neg", [x], floats(-1))
-            assert made(host_cuda, "streamWaitEvent") == 0
-        calls.run("neg", [x], floats(-1))
-    assert made(host_cuda, "streamWaitEvent") == 1
+@pytest.mark.parametrize("first", ["cp.cuda.Stream(non_blocking=True)", "cp.cuda.Stream.null"])
+def test_an_array_is_read_after_its_last_writer(run, host_cuda, first):
+    source = f"""
+    with {first}:
+        for _ in range(6):
+            x *= 2
+    assert not any(name == "streamWaitEvent" for name, _ in machine.calls)
+    with cp.cuda.Stream(non_blocking=True):
+        x[:1]
+    """
+    run(source, "x = floats(1, 2)", {"machine": host_cuda})
+    assert made(host_cuda, "streamWaitEvent") >= 1
 
 
-def test_only_the_arrays_device_and_the_users_thread_are_used(calls, cp, host_cuda):
+def test_only_the_arrays_device_and_the_users_thread_are_used(run, cp, host_cuda):
     cp.cuda.runtime.setDevice(1)
     try:
-        with gpudebug.record(tensors=True) as rec:
-            calls.run("neg", [calls.new(floats(1))], floats(-1))
+        rec = run("for _ in range(6):\n    x *= 2", "x = floats(1)")
         assert host_cuda.contexts == {1}
         assert {thread for _, thread in host_cuda.calls} == {threading.get_ident()}
     finally:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from gpudebug.analysis.tensors.nonfinite import calls
+from gpudebug.capture.calls import _taps
 from gpudebug.capture.tensors import log, meter
 from gpudebug.recording import Recording
 from tests.support.findings import only
@@ -22,12 +23,18 @@ def run(source, **options):
     return rec
 
 
-@pytest.fixture
-def passes(monkeypatch):
-    """The size of each array that is measured."""
+@pytest.fixture(params=["c", "python"])
+def passes(request, monkeypatch):
+    """Runs a cell, and counts the passes over arrays that C or else Python makes."""
     sizes, real = [], calls.host_statistics
-    monkeypatch.setattr(calls, "host_statistics", lambda a: sizes.append(a.size) or real(a))
-    return sizes
+    monkeypatch.setattr(calls, "host_statistics", lambda a: sizes.append(a.ndim) or real(a))
+
+    def count(source):
+        start = _taps.passes()
+        rec = run(source, keep_every=10**6 * (request.param == "python"))
+        return rec, _taps.passes() - start + sum(map(bool, sizes))
+
+    return count
 
 
 def test_a_row_per_input_and_output():
@@ -47,14 +54,16 @@ def test_a_row_per_input_and_output():
 
 
 def test_one_pass_per_version(passes):
-    rec = run("a = np.ones(5)\nfor _ in range(3):\n    a.max()\nview = a[:2]\nview += 1\na.max()")
-    assert passes.count(5) == 2
-    assert rec.tensors.query("op == 'max' and io == 'input'")["max"].tolist() == [1, 1, 1, 2]
+    rec, count = passes("a = np.ones(5)\nfor _ in range(9):\n    a.max()\na[:2] += 1\na.max()")
+    assert count <= 6  # ones, a[:2] before and after, a again; two at the end
+    assert rec.tensors.query("op == 'max' and io == 'input'")["max"].tolist() == [1] * 9 + [2]
 
 
-def test_filling_a_large_array_row_by_row_does_not_measure_it_each_time(passes):
-    run("a = np.ones((200, 1000))\nfor i in range(1, 200):\n    a[i] = a[i - 1] * 2")
-    assert passes.count(200_000) <= 1 + meter.INDEXED_PASSES
+def test_indexing_a_large_array_that_keeps_changing_does_not_measure_it_each_time(passes):
+    rec, _ = passes("a = np.ones((200, 1000))\nfor i in range(1, 30):\n    a[i] = a[i - 1] * 2")
+    whole = rec.tensors.query("op == 'getitem' and io == 'input'")
+    assert whole["max"].notna().sum() == 1 + meter.RATIONED_PASSES
+    assert whole["note"].iloc[-1].startswith("not measured again")
 
 
 @pytest.mark.parametrize(
@@ -96,7 +105,7 @@ def test_a_selected_input_too_large_to_copy_is_kept_before_it_is_overwritten(mon
     monkeypatch.setattr(meter, "MAX_HOST_COPY_BYTES", 0)
     rec = run("a = np.ones(3)\na += 1\na /= 0", keep_line=2)
     assert [rec.tensor(label)[0] for label in (1, 2)] == [1, 2]
-    rec = run("a = np.ones(3)\na /= 0")
+    rec = run("a = np.ones(3)\na /= 0", keep="exp")
     assert rec.first_nonfinite().input_values == (None,)
     assert "overwrote" in rec.tensors["note"][1]
 

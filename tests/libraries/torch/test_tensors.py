@@ -8,8 +8,9 @@ import pytest
 
 import gpudebug
 from gpudebug.errors import NonFiniteError
-from tests.support.findings import only
+from tests.support.findings import alarms, only
 from tests.support.notes import notes
+from tests.support.traced_calls import checked
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -148,7 +149,10 @@ def test_a_fully_masked_row(device):
         scores = torch.ones(2, 2, device=device)
         scores.masked_fill(scores > 0, -math.inf).softmax(-1)
     assert rec.first_nonfinite().op == "_softmax"
-    assert "The inf was a fill or a mask, first seen at `masked_fill`" in rec.report()
+    assert (
+        "The inf was a fill or a mask, first seen at `scores.masked_fill(scores > 0,"
+        in rec.report()
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn])
@@ -225,3 +229,52 @@ def test_cuda_graphs_streams_and_the_allocator_are_undisturbed():
         assert work() == plain
     assert rec.tensors["note"].str.contains("capturing").any()
     assert not notes(rec, "dropped")
+
+
+TORCH = "import torch, torch.nn.functional as F\nfrom torch import nn\n"
+
+
+def test_operands_are_named_as_the_user_wrote_them():
+    rec = checked("u = torch.ones(2)\nv = u / (u - 1)\nprint(v.sum().item())\ndel v", TORCH)
+    message = only(rec, "inf").message
+    assert message.startswith("First inf: `u / (u - 1)` on") and "It reached `print`" in message
+    assert "u[0] was 1.0, (u - 1)[0] was 0.0" in message
+
+
+def test_a_mask_that_reaches_the_loss_is_an_error():
+    before = TORCH + "logits = torch.tensor([[1, -torch.inf, 0]], requires_grad=True)"
+    rec = checked(
+        "F.cross_entropy(logits, torch.tensor([0]), label_smoothing=0.1).backward()", before
+    )
+    assert alarms(rec) == [("error", "inf")] and "It reached the loss" in only(rec, "inf").message
+    assert alarms(checked("loss = F.cross_entropy(logits, torch.tensor([0]))", before)) == []
+
+
+def test_a_nan_that_is_written_into_a_weight_is_an_error():
+    before = TORCH + "net = nn.Linear(2, 2); optimizer = torch.optim.SGD(net.parameters(), 0.1)"
+    source = "net.weight.data[0, 0] = float('nan')\nnet(torch.ones(2)).sum().backward()\noptimizer.step()"
+    finding = only(checked(source, before), "nan")
+    assert (finding.severity, finding.lineno) == ("error", 1)
+    assert "the weight `net.weight`" in finding.message
+
+
+def test_position_buckets_and_a_mask_from_a_logarithm_are_a_note():
+    source = """
+    distance = torch.arange(4)
+    buckets = torch.where(distance < 2, distance, torch.log(distance / 2).long())
+    mask = torch.ones(3, 3).tril().log()
+    attention = (torch.ones(3, 3) + mask).softmax(-1)
+    """
+    rec = checked(source, TORCH, max_calls=1)
+    assert alarms(rec) == [] and only(rec, "inf").op == "log"
+
+
+def test_a_nan_is_followed_from_numpy_and_back():
+    rec = checked("y = (torch.tensor(np.sqrt(-np.ones(2))) * 2).numpy() + 1", TORCH)
+    assert alarms(rec) == [("error", "nan")] and only(rec, "nan").op == "sqrt"
+
+
+def test_a_module_can_be_ignored():
+    namespace = {"net": Net(Log()), "torch": torch}
+    rec = checked("y = net(-torch.eye(4))", namespace=namespace, stop_on_nan=True, ignore="body.1")
+    assert alarms(rec) == [] and rec.tensors["nan_count"].sum() > 0

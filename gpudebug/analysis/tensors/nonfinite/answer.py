@@ -102,7 +102,9 @@ def coverage(trace: Trace) -> list[Finding]:
     if checks.empty:
         return []
     calls = format_count(int(checks["calls"].iloc[-1]), "call")
-    if not checks["nonfinite"].iloc[-1]:
+    if not (checks["calls"].iloc[-1] or checks["nonfinite"].iloc[-1]):
+        title = "No call on arrays was checked for NaN or inf."
+    elif not checks["nonfinite"].iloc[-1]:
         title = f"No NaN or inf in {calls}."
     elif _origins(trace, whole=False) or checks["unexplained"].iloc[-1]:
         title = f"Checked for NaN and inf: {calls}."

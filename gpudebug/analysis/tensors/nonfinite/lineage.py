@@ -243,7 +243,9 @@ class Lineage:
                 origin.kind = kind
             if origin.origin_id in self.origins or self._is_news(origin):
                 self._list(origin)
-        is_typed_here = call.role is Role.ELEMENTWISE and origin.shape == "[]" and origin.cause is Cause.ASKED
+        is_typed_here = (
+            call.role is Role.ELEMENTWISE and origin.shape == "[]" and origin.cause is Cause.ASKED
+        )
         is_typed_here &= (origin.filename, origin.lineno) == (call.filename, call.lineno)
         if not (taint.is_loud or is_typed_here or origin.excuse is Excuse.IGNORED):
             taint = taint._replace(widenings=taint.widenings + spreading.widens(call, output, kind))

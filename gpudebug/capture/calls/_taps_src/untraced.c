@@ -153,14 +153,11 @@ int before_pythons_own(const Operation *operation) {
     return 0;
 }
 
-static long threads_started;
-
 /* In C, because a hook cannot be removed, and every `id()` of the process comes through it. */
 static int audited(const char *event, PyObject *arguments, void *unused) {
     static const char *families[] = {"open",    "os.",      "socket.",     "subprocess.",
                                      "shutil.", "sqlite3.", "webbrowser.", "builtins.input"};
     if (!state.active) return 0;
-    if (strncmp(event, "_thread.start", 13) == 0 && !is_busy()) threads_started++;
     if (strcmp(event, "exec") == 0 && !is_busy()) return tell(ask("executes", "(O)", arguments));
     if (!state.guarded_calls || is_busy()) return 0;
     for (size_t i = 0; i < sizeof families / sizeof *families; i++) {
@@ -182,12 +179,7 @@ static PyObject *py_last_origin(PyObject *module, PyObject *unused) {
     return PyLong_FromLong(state.last_origin);
 }
 
-static PyObject *py_threads_started(PyObject *module, PyObject *unused) {
-    return PyLong_FromLong(threads_started);
-}
-
 PyMethodDef untraced_functions[] = {
-    {"threads_started", py_threads_started, METH_NOARGS},
     {"last_origin", py_last_origin, METH_NOARGS},
     {NULL},
 };

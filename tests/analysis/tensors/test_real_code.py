@@ -1,0 +1,202 @@
+"""NaN in containers, in libraries and in the functions that libraries call."""
+
+import importlib
+import sys
+
+import pytest
+
+import gpudebug
+from gpudebug.errors import UsageError
+from gpudebug.store.filenames import is_user_file
+from tests.support.findings import alarms, only
+from tests.support.traced_calls import checked
+
+pytest.importorskip("xarray")
+pytest.importorskip("skimage")
+DATA = """
+import pandas as pd, xarray as xr, scipy.sparse as sp
+s = pd.Series([1.0, 0.0, 2.0, 7.0], index=list("abcd"))
+df = pd.DataFrame({"a": [1.0, 0.0], "n": [1, 0], "b": [3.0, 5.0], "key": ["x", "y"]})
+days = pd.date_range("2020-01-01", periods=2)
+sst = xr.DataArray([[3.0, 4], [5, -1]], coords={"time": days, "lat": [10.0, 20.5]})
+A = sp.csr_array(np.array([[0, 1.0], [1e308, 0]]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("expression", "op", "where", "there"),
+    [
+        ("np.log(sst)", "log", "time=2020-01-02, lat=20.5", "sst was -1.0"),
+        ("sst.T / (sst.isel(time=1) + 1)", "truediv", "lat=20.5, time=2020-01-01", "was 0.0"),
+        ("np.sqrt(sst.to_dataset(name='t'))", "sqrt", "lat=20.5 of 't'", "was -1.0"),
+        ("s / s", "truediv", "index='b'", "s was 0.0"),
+        ("s.div(s[::-1])", "truediv", "index='b'", "s[::-1] was 0.0"),
+        ("s + s[:3]", "add", "index='d'", "labels that are not in both"),
+        ("1 / df[['b', 'n']]", "truediv", "index=1, column='n'", "a division by zero"),
+        ("1 / s.astype('Float64').where(s < 5)", "truediv", "index='b'", "was 0.0"),
+        ("A * 10", "mul", "[1, 0]", "an overflow"),
+        ("A.tocsc() * 10", "mul", "[1, 0]", "an overflow"),
+        ("A.tocoo() * 10", "mul", "[1, 0]", "an overflow"),
+        ("np.ma.array([np.nan, 1e308], mask=[1, 0]) * 10", "mul", "[1]", "an overflow"),
+    ],
+)
+def test_the_call_on_a_container_is_blamed_by_its_labels(expression, op, where, there):
+    rec = checked(f"y = {expression}\nz = y.copy()\nprint(z)", DATA)
+    (finding,) = rec.findings.query("severity != 'note'").itertuples()
+    assert (finding.severity, finding.op, finding.lineno) == ("error", op, 1)
+    assert f"`{expression}`" in finding.message
+    assert where in finding.message.partition("first at ")[2] and there in finding.message
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "df['r'] = df.a / df.n",
+        "df.loc[:, 'b'] = df.a / df.n",
+        "df['a'] /= df['n']",
+        "df.insert(0, 'r', df.a / df.n)",
+        "df = df.assign(r=lambda t: t.a / t.n).sort_values('b').merge(df, on='key')",
+    ],
+)
+def test_a_column_that_is_added_to_a_table_is_followed(source):
+    rec = checked(source, DATA)
+    assert alarms(rec) == [("error", "nan")]
+    assert "from 0 / 0. It reached `df`" in only(rec, "nan").message
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "s.shift(1)",
+        "s.diff() * 2",
+        "s.rolling(2).mean()",
+        "s.reindex(list('axb'))",
+        "sst.where(sst > 0).mean('time')",
+        "pd.concat([df, df[['b']]])",
+        "pd.Series([1, None]).fillna(0)",
+        "pd.read_csv(__import__('io').StringIO('a,b\\n1,\\n2,3')).describe().loc['mean']",
+        "np.ma.log(np.array([1.0, -1.0]))",
+    ],
+)
+def test_gaps_in_labelled_data_are_no_alarm(expression):
+    assert alarms(checked(f"y = {expression}", DATA)) == []
+
+
+@pytest.mark.parametrize("expression", ["df.groupby('key').std()", "s.shift(1).sum(skipna=False)"])
+def test_a_computed_nan_is_no_gap(expression):
+    assert alarms(checked(f"y = {expression}", DATA)) == [("error", "nan")]
+
+
+METRIC = "from skimage.metrics import normalized_root_mse as error; zeros = np.zeros(4)"
+
+
+def test_a_library_is_blamed_with_its_own_line_even_if_the_warning_is_filtered_out():
+    finding = only(checked("print(error(zeros, zeros))", METRIC), "nan")
+    assert (finding.severity, finding.op, finding.lineno) == ("error", "normalized_root_mse", 1)
+    assert (
+        "skimage/metrics/simple_metrics.py line" in finding.message and "/ denom" in finding.message
+    )
+    assert "--into skimage" in finding.next_step
+
+
+def test_into_shows_the_line_inside_the_library():
+    finding = only(checked("print(error(zeros, zeros))", METRIC, into="skimage.metrics"), "nan")
+    assert finding.filename.endswith("simple_metrics.py") and "denom was 0.0" in finding.message
+    assert not is_user_file(finding.filename)
+
+
+@pytest.mark.parametrize(
+    ("call", "arguments", "result"),
+    [
+        ("integrate.odeint(lambda y, t: rhs(t, y), [1.0], [0, 5])", "<lambda>(y=[-", "`y`"),
+        ("integrate.solve_ivp(rhs, [0, 5], [1.0])", "rhs(t=0.", "which did not succeed"),
+        ("integrate.quad(rhs, -1, 1, args=(-4.0,))", "y=-4.0)", "`y[0]`"),
+        ("np.vectorize(rhs)(0, [1, -3])", "rhs(t=0, y=-3)", "`y`"),
+        ("s.map(lambda v: rhs(0, v - 1))", "<lambda>(v=0.0)", "`y`"),
+    ],
+)
+def test_a_function_that_a_library_calls_is_checked(call, arguments, result):
+    before = f"{DATA}from scipy import integrate\ndef rhs(t, y): return -np.sqrt(y) - 1"
+    finding = only(checked(f"y = {call}", before), "nan")
+    assert (finding.severity, finding.op) == ("error", "sqrt")
+    assert arguments in finding.message.partition("had called")[2]
+    assert result in finding.message.splitlines()[0]
+
+
+def test_a_nan_that_a_solver_steps_back_from_is_a_note():
+    source = "y = minimize(lambda x: x[0] - np.log(x[0]), [9.0], method='Nelder-Mead').x"
+    rec = checked(source, "from scipy.optimize import minimize")
+    assert alarms(rec) == [] and "had called <lambda>(x=[-" in only(rec, "nan").message
+
+
+def test_an_estimator_is_blamed_for_what_it_has_fitted():
+    before = "from sklearn.decomposition import PCA"
+    rec = checked("model = PCA().fit(np.ones((3, 2)))", before)
+    assert only(rec, "nan").op == "fit" and "`model.explained_variance_ratio_`" in rec.report()
+
+
+def test_worker_processes_and_arrays_that_cannot_be_read_are_named():
+    source = """
+    subprocess.run([sys.executable, "-c", "sum(range(3_000_000))"])
+    lazy = dask.array.ones(3) / 0
+    """
+    text = checked(source, "import subprocess, sys, dask.array").report()
+    assert "Not checked for NaN or inf: worker processes." in text
+    assert "Not checked for NaN or inf: Dask's arrays." in text
+
+
+LAB = """
+import numpy as np
+kept = []
+class Model:
+    def __call__(self, x):
+        return np.sqrt(x - 2)
+def leak():
+    for _ in range(40):
+        kept.append(np.ones(100_000))
+"""
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch):
+    folder = tmp_path / "site-packages" / "labkit"
+    folder.mkdir(parents=True)
+    (folder / "__init__.py").write_text("from labkit.core import Model, leak")
+    (folder / "core.py").write_text(LAB)
+    monkeypatch.syspath_prepend(folder.parent)
+    yield folder
+    for name in ("labkit", "labkit.core"):
+        sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize("imported", ["before", "in the cell"])
+def test_into_gives_an_installed_package_its_calls_and_its_nan(lab, imported):
+    source = "import labkit\ny = labkit.Model()(np.ones(2))"
+    rec = checked(source, "import labkit" * (imported == "before"), into="labkit")
+    finding = only(rec, "nan")
+    assert (finding.filename, finding.lineno) == (str(lab / "core.py"), 6)
+    assert {"sub", "numpy.sqrt"} <= set(rec.calls["op"]) | {f"numpy.{op}" for op in rec.calls["op"]}
+    assert "--into labkit" in only(checked(source), "nan").next_step
+
+
+def test_into_gives_it_its_lines_and_its_growth(lab):
+    labkit = importlib.import_module("labkit")
+    with gpudebug.record(into="labkit") as rec:
+        labkit.leak()
+    assert rec.by_line().iloc[0]["source"] == "kept.append(np.ones(100_000))"
+    assert only(rec, "growth").filename == str(lab / "core.py")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("scikit-image", "Did you mean skimage"),
+        ("skimage.nothing", "no such package"),
+        ("", "no such package"),
+        ("json", "gpudebug itself runs on"),
+        ("numpy.linalg._umath_linalg", "compiled"),
+    ],
+)
+def test_into_refuses_what_it_cannot_enter(name, cause):
+    with pytest.raises(UsageError, match=cause), gpudebug.record(into=name):
+        pass
