@@ -61,7 +61,7 @@ class Options:
     stop_on_nan: bool = _option(False, "raise at the call that produces the first NaN or inf")
     ignore: Sequence[str | int] = _option(
         (),
-        "expect NaN, inf and wrapped integers on this line, or in this call, module or variable (repeatable)",
+        "expect wrong numbers on this line, or in this call, module or variable (repeatable)",
         action="append",
         metavar="WHAT",
     )

@@ -4,9 +4,9 @@ import ast
 import contextlib
 import doctest
 import gc
-import importlib
 import io
 import os
+import pkgutil
 import re
 import warnings
 from dataclasses import dataclass, field
@@ -49,7 +49,7 @@ def examples(modules=MODULES):
     """Yields `(name, source)`, in a fixed order. Each shown value is bound, so it gets checked."""
     seen = set()
     for module_name in modules:
-        module = importlib.import_module(module_name)
+        module = pkgutil.resolve_name(module_name)  # or a class, for those of its methods
         for name in sorted(getattr(module, "__all__", None) or _defined_in(module)):
             try:
                 source = _program(getattr(getattr(module, name, None), "__doc__", None))
@@ -61,6 +61,8 @@ def examples(modules=MODULES):
 
 
 def _defined_in(module):
+    if isinstance(module, type):
+        return [name for name in dir(module) if not name.startswith("_")]
     own = (k for k, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__)
     return [name for name in own if not name.startswith("_")]
 

@@ -95,7 +95,7 @@ def block(array: object, make: Callable[[], _T], /) -> tuple[_T, Any, tuple[int,
     """
 
 def note_written(array: object, /) -> bool:
-    """Changes the stamp. Returns whether this is the first write to memory from before the start."""
+    """Changes the stamp. Returns whether it is the first write to memory that is older."""
 
 def restamp_all() -> None: ...
 def twins() -> list[Any]:

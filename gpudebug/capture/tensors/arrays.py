@@ -27,6 +27,7 @@ from gpudebug.capture.tensors.places import Place
 from gpudebug.heap import inert
 from gpudebug.libraries.cupy.driver import CupyDriver
 
+MAX_TENSORS = 1000  # of one call, beyond which finite scalars are left out
 MAX_NUMBERS = 4096
 MAX_ITEMS = 10_000  # of one list or dictionary
 _SEQUENCES = (list, tuple, collections.deque)
@@ -191,7 +192,7 @@ def _children(value: Any, private: bool) -> Iterator[tuple[str, Any]]:
         yield from ((f"[{inert.literal(key)}]", item) for key, item in items if _may_hold(item))
     elif issubclass(kind, _SEQUENCES):
         base = next(base for base in _SEQUENCES if issubclass(kind, base))
-        items = list(base.__iter__(value))  # type: ignore[attr-defined]
+        items = list(base.__iter__(value))
         fields = next(
             (vars(base)["_fields"] for base in kind.__mro__ if "_fields" in vars(base)), ()
         )

@@ -50,6 +50,6 @@ class Arithmetic(IntEnum):
     CAST = auto()
 
 
-# The items of `TensorLog.counts`: calls that were numbered, and that had numbers; the last id of a call
-# that is not in the call log; and whether any buffer may have a taint.
+# The items of `TensorLog.counts`: how many calls were numbered, and how many were checked; the last
+# id of a call that is not in the call log; and whether any buffer may have a taint.
 BEGUN, CHECKED, UNLOGGED, TAINTED = range(4)

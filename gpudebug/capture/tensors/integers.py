@@ -79,7 +79,7 @@ def is_sure_to_fit(
     ranges: list[tuple[float, float, float]] = []
     for operand in operands:
         if not isinstance(operand, Tensor):
-            ranges.append((float(np.clip(operand, -1e300, 1e300)),) * 2 + (1,))  # type: ignore[arg-type]
+            ranges.append((float(np.clip(operand, -1e300, 1e300)),) * 2 + (1,))
         elif found := operand.reading.statistics:
             ranges.append((np.nan if operand.is_nonfinite else found.min, found.max, operand.size))
         else:
@@ -134,9 +134,9 @@ def _compare(compute: Any, given: list[Any], got: NDArray[Any]) -> Wrong | None:
     shape = np.broadcast_shapes(got.shape, *(each.shape for each in given))
     flags = ["external_loop", "buffered", "zerosize_ok"]
     wide = ["f8"] * (len(given) + 1)
-    walk: Any = np.nditer(
+    walk: Any = np.nditer(  # type: ignore[call-overload]
         [*given, got], flags, None, wide, "C", "unsafe", buffersize=CHUNK_ELEMENTS
-    )  # type: ignore[arg-type]
+    )
     for *values, result in walk:
         exact = compute(*values)
         # Near the ends of 64 bits a float64 is not exact, but then it is close to the result.

@@ -138,7 +138,7 @@ class Lane:
         if kept != _NOT_KEPT:
             like = DeviceArray(0, dtype, shape if kept == _KEPT else (2,), ())
             values = DeviceValues(self._space, flat_copy(copy_address, like), self._space.batch)
-        reading = Reading(found and Statistics._make(found))
+        reading = Reading(Statistics._make(found) if found else None)
         form = dtype, shape, f"cuda:{self._device}"
         return Tensor(
             *form,

@@ -130,10 +130,6 @@ class Meter:
             if tensor.device == "host":
                 self._is_unread(tensor, False)
 
-    def read_host_outputs(self, call: MeasuredCall) -> None:
-        if call.role is not Role.ALLOCATE:
-            self.read_host(call.outputs)
-
     @property
     def busy(self) -> bool:
         return not self.failed and any(space.busy for space in self._workspaces.values())

@@ -1,6 +1,7 @@
 """Writes the findings on wrong or surprising numbers that are not NaN or inf."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,8 @@ from gpudebug.capture.tensors import integers
 from gpudebug.capture.tensors.codes import Arithmetic, Trait
 from gpudebug.capture.tensors.containers import AxisLabels
 from gpudebug.capture.tensors.expected import Expected
+from gpudebug.capture.tensors.meter import RATIONED_PASSES
+from gpudebug.capture.tensors.pending import Pending
 from gpudebug.capture.tensors.places import Place
 from gpudebug.store.tables.nonfinite import NUMBERS
 
@@ -39,12 +42,46 @@ class Suspicion:
 class Numbers:
     """Examines calls whose statistics are known. Each place is reported once."""
 
-    def __init__(self, session: SessionWriter, expected: Expected) -> None:
+    def __init__(
+        self, session: SessionWriter, expected: Expected, name_of: Callable[[Buffer], str]
+    ) -> None:
         self._session = session
         self._expected = expected
+        self._name_of = name_of
         self._told: set[tuple[Kind, object]] = set()
 
-    def examine_integers(
+    def ask_for_review(self, pending: Pending) -> None:
+        """Has the call examined, if there is cause, once its statistics have been fetched."""
+        call, place = pending.call, pending.place
+        if not call.outputs:
+            return
+        dtype, on_device = call.outputs[0].dtype, call.outputs[0].device != "host"
+        is_cast = place.arithmetic is Arithmetic.CAST or "dtype" in pending.keywords
+        if on_device and dtype == np.float64 and not is_cast:
+            self._examine_promotion(call, place)
+        may_wrap = dtype.kind in "iu" and place.arithmetic and not place.traits & Trait.HAS_WRAPPED
+        operands = _arithmetic_operands(pending) if may_wrap else None
+        older = [t for t in call.outputs if t.written and t.buffer.is_older]
+        may_be_suspect = on_device and dtype.kind in "iu"  # that is not known yet
+        if operands or older or may_be_suspect or any(t.buffer.suspicion for t in call.inputs):
+            call.review = functools.partial(self._review, place, operands, older)
+            is_worth_a_wait = call.run < RATIONED_PASSES or place.traits & Trait.AVOIDS_LANE
+            call.needs_values = bool(operands and (is_worth_a_wait or not on_device))
+
+    def _review(self, place: Place, operands: Any, older: list[Tensor], call: MeasuredCall) -> None:
+        self._follow(call)
+        if operands:
+            self._examine_integers(call, place, *operands)
+        for output in older:
+            before = [repr(t.reading.statistics) for t in call.inputs if t.buffer is output.buffer]
+            # Any argument of a kernel counts as written.
+            is_same = output.device != "host" and repr(output.reading.statistics) in before
+            if output.buffer.is_older and not is_same:
+                output.buffer.is_older = False
+                name = self._name_of(output.buffer) or call.wording().target.partition("[")[0]
+                self._changed_in_place(call, place, name)
+
+    def _examine_integers(
         self, call: MeasuredCall, place: Place, operands: Sequence[integers.Operand], others: Any
     ) -> None:
         output, is_cast = call.outputs[0], place.arithmetic is Arithmetic.CAST
@@ -80,7 +117,7 @@ class Numbers:
             output.buffer,
         )
 
-    def follow(self, call: MeasuredCall) -> None:
+    def _follow(self, call: MeasuredCall) -> None:
         """Passes suspicions on, and clears one whose values the call chooses among or masks."""
         for suspicion in {id(s): s for t in call.inputs if (s := t.buffer.suspicion)}.values():
             is_patched = call.op == "setitem" and call.inputs[0].buffer.suspicion is suspicion
@@ -93,7 +130,7 @@ class Numbers:
                 if is_its and tensor.buffer.suspicion in (None, suspicion):
                     tensor.buffer.suspicion = suspicion if suspicion.calls_left > 0 else None
 
-    def examine_promotion(self, call: MeasuredCall, place: Place) -> None:
+    def _examine_promotion(self, call: MeasuredCall, place: Place) -> None:
         narrow = next((t for t in call.inputs if t.dtype == np.float32 and t.size > 1), None)
         if narrow and not self._expected(call, None):
             wide = [call.name_of(t) or "an operand" for t in call.inputs if t.dtype.itemsize == 8]
@@ -106,7 +143,7 @@ class Numbers:
                 f"That is because {wide[0]} has 64 bits." if wide else "",
             )
 
-    def changed_in_place(self, call: MeasuredCall, place: Place, name: str) -> None:
+    def _changed_in_place(self, call: MeasuredCall, place: Place, name: str) -> None:
         what = f"`{name}`" if name else "an array"
         since = (
             "an earlier cell" if "execution_count" in self._session.meta else "before the recording"
@@ -139,6 +176,27 @@ class Numbers:
             followed.suspicion = Suspicion(row)
 
 
+def _arithmetic_operands(pending: Pending) -> tuple[list[integers.Operand], Any] | None:
+    """The operands of integer arithmetic, and the call's other arguments, if all are known."""
+    place, arguments = pending.place, pending.arguments
+    first = 2 if place.traits & Trait.SETS_ITEM else int(bool(place.traits & Trait.SKIPS_FIRST))
+    end, split = (
+        first + integers.operand_count(place.arithmetic),
+        len(arguments) - len(pending.keywords),
+    )
+    operands: list[integers.Operand] = []
+    for position in range(first, end) if end <= split else ():
+        tensors = [tensor for tensor in pending.call.inputs if tensor.position == position]
+        if len(tensors) == 1 or (not tensors and type(arguments[position]) in (int, float, bool)):
+            operands.append(tensors[0] if tensors else arguments[position])
+    if len(operands) < end - first or "where" in pending.keywords or len(pending.call.outputs) > 1:
+        return None
+    return operands, (
+        arguments[end:split],
+        dict(zip(pending.keywords, arguments[split:], strict=True)),
+    )
+
+
 def _are_aligned(operands: list[integers.Operand]) -> bool:
     labels = [x.labels for x in operands if isinstance(x, Tensor) and x.labels and x.shape]
     return all(isinstance(x, AxisLabels) and x.matches(labels[0]) for x in labels)  # type: ignore[arg-type]
@@ -159,10 +217,10 @@ def _facts(
             f"{wrong.how_many:,} of {wrong.of:,} values {verb} wrong, first at {where}."
         )
     there = [
-        f"{evidence.element_name(call, call.inputs.index(tensor), wrong.position, frame)} was {value}"
-        for tensor in (given if is_elementwise else ())
-        if tensor in call.inputs
-        and (value := evidence.value_at(tensor, wrong.position, frame)) is not None
+        f"{evidence.element_name(call, slot, wrong.position, frame)} was {value}"
+        for slot, tensor in enumerate(call.inputs if is_elementwise else ())
+        if tensor in given
+        if (value := evidence.value_at(tensor, wrong.position, frame)) is not None
     ]
     sentences += [f"There, {', '.join(there)}."] * bool(there)
     return " ".join(sentences + [f"That was run {call.run + 1:,} of that call."] * bool(call.run))

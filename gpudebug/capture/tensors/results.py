@@ -60,9 +60,9 @@ class Results:
         """The global variable from before the recording that holds this buffer, or ""."""
         for name, value in self._variables():
             is_older = self._ids_at_start.get(name) == id(value)
-            if is_older and self._reader.sight(type(value)) is Sight.ARRAY:
-                if any(tensor.buffer is buffer for tensor in self._reader.tensors(value)):
-                    return name
+            tensors = self._reader.tensors(value) if is_older and type(value) is not float else ()
+            if any(tensor.buffer is buffer for tensor in tensors):
+                return name
         return ""
 
     def shown(self, info: SiteInfo, frame: FrameType, values: list[Any]) -> None:
@@ -115,9 +115,10 @@ class Results:
         last_value = f"_{self._session.meta.get('execution_count')}"
         if last_value in namespace and self._is_new(last_value):
             self._look_at(namespace[last_value], "", is_new=True)
+        latest_first = list(self._variables())[::-1]
         # A model comes before its optimizer, which has no names for the same tensors.
         for name, value in sorted(
-            list(self._variables())[::-1],
+            latest_first,
             key=lambda pair: (not self._is_new(pair[0]), self._log.parts_of(pair[1]) is None),
         ):
             if is_tainted or self._is_new(name):
@@ -141,7 +142,7 @@ class Results:
 
     def _look_at_frames(self, error: BaseException | None) -> None:
         recording = _frames_that_record()
-        failed = [frame for frame, _ in traceback.walk_tb(error and error.__traceback__)]
+        failed = [frame for frame, _ in traceback.walk_tb(getattr(error, "__traceback__", None))]
         for frame in (*recording, *(each for each in failed if is_user_code(each.f_code))):
             for name, value in inert.frame_variables(frame):
                 self._look_at(value, name, is_new=False)

@@ -1,9 +1,9 @@
 """The line and module of a PyTorch operator; in a backward pass, those of its forward operator."""
 
-import os
 import sys
 import threading
 from collections import OrderedDict
+from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from gpudebug.store.filenames import OWN_FOLDER, is_user_file
 MAX_NODES = 200_000
 _CALL_MODULE = torch.nn.Module._call_impl.__code__
 _RUN_BACKWARD = "_engine_run_backward"
-_TORCH = os.path.dirname(torch.__file__)
+_TORCH = Path(torch.__file__).parent
 _THIN_WRAPPERS = (OWN_FOLDER, f"{_TORCH}/_tensor.py", f"{_TORCH}/_compile.py", f"{_TORCH}/_dynamo/")
 
 

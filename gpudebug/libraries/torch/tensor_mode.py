@@ -30,10 +30,10 @@ from gpudebug.capture.interrupts import uninterrupted
 from gpudebug.capture.muting import muted
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors.borrowed_values import BorrowedValues
-from gpudebug.capture.tensors.checker import around
 from gpudebug.capture.tensors.codes import TAINTED
 from gpudebug.capture.tensors.kernels import DeviceArray
 from gpudebug.capture.tensors.log import Held, TensorLog
+from gpudebug.capture.tensors.pending import around
 from gpudebug.errors import NonFiniteError
 from gpudebug.libraries.torch.driver import TorchDriver
 from gpudebug.libraries.torch.operator_sites import OperatorSites

@@ -175,7 +175,7 @@ EXPECTED = "warm = sst * 2\nshare = np.abs(ratio(np.arange(2.0)))\nmean = share.
 def test_ignore_gets_past_what_is_expected_and_no_further(choice):
     rec = checked(EXPECTED, LAND, stop_on_nan=True, ignore=["sst", choice])
     assert alarms(rec) == [] and rec.first_nonfinite() is None and not notes(rec, "info")
-    with pytest.raises(NonFiniteError, match="np.log"):
+    with pytest.raises(NonFiniteError, match=r"np\.log"):
         checked(f"{EXPECTED}\nnp.log(warm - 3)", LAND, stop_on_nan=True, ignore=["sst", choice])
 
 

@@ -252,7 +252,11 @@ def test_a_mask_that_reaches_the_loss_is_an_error():
 
 def test_a_nan_that_is_written_into_a_weight_is_an_error():
     before = TORCH + "net = nn.Linear(2, 2); optimizer = torch.optim.SGD(net.parameters(), 0.1)"
-    source = "net.weight.data[0, 0] = float('nan')\nnet(torch.ones(2)).sum().backward()\noptimizer.step()"
+    source = """
+    net.weight.data[0, 0] = float("nan")
+    net(torch.ones(2)).sum().backward()
+    optimizer.step()
+    """
     finding = only(checked(source, before), "nan")
     assert (finding.severity, finding.lineno) == ("error", 1)
     assert "the weight `net.weight`" in finding.message

@@ -119,7 +119,8 @@ def _position_in(
 
 def _lacks_label(origin: Origin, call: MeasuredCall) -> bool:
     """Whether one operand has nothing at the labels where the result is NaN."""
-    labels, found = call.outputs[origin.slot].labels, {}
+    labels = call.outputs[origin.slot].labels
+    found: dict[int, bool] = {}  # by operand
     for tensor in call.inputs if labels and call.role is Role.ELEMENTWISE else ():
         if tensor.labels and labels:
             found.setdefault(tensor.position, False)

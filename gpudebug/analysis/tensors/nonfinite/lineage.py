@@ -289,8 +289,8 @@ class Lineage:
 
     def _produced(self, call: MeasuredCall, slot: int, kind: str, parent: Taint | None) -> Origin:
         callers = call.surroundings.callers() if call.surroundings else ()
-        key = (kind, call.op, call.module, call.filename, call.lineno, call.wording, callers, slot)
-        key += (parent and parent.origin.origin_id,)
+        site = (kind, call.op, call.module, call.filename, call.lineno, call.wording, slot)
+        key = (site, callers, parent and parent.origin.origin_id)
         streak = self._streaks.get(key)
         period = call.run - streak.run if streak else 1
         if streak and period in (1, streak.period) and call.formula is None:

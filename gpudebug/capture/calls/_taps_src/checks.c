@@ -4,7 +4,7 @@
 #include <numpy/arrayscalars.h>
 #include <stddef.h>
 
-enum { MOST_SCANNED = 1000, DEEPEST = 3, MOST_EVENTS = 16 };
+enum { MOST_SCANNED = 1000, MOST_SCANNED_IN_RESULT = 1 << 24, DEEPEST = 3, MOST_EVENTS = 16 };
 enum { MOST_COPIED_BYTES = 64 << 20, SMALL_BYTES = 4096 };
 
 Checking checking = {.rows.fd = -1};
@@ -69,7 +69,7 @@ static void gather(Gathered *into, PyObject *value, int position, int depth, int
     } else if (PyTuple_Check(value) || PyList_Check(value) || PyDict_Check(value)) {
         if (depth == DEEPEST) return;
         PyObject *item;
-        for (Py_ssize_t i = 0; (*budget)-- > 0 || !(into->is_partial = 1);) {
+        for (Py_ssize_t i = 0; (*budget)-- > 0;) {
             if (PyDict_Check(value)) {
                 if (!PyDict_Next(value, &i, NULL, &item)) break;
             } else if (i < PySequence_Fast_GET_SIZE(value)) {
@@ -288,7 +288,7 @@ static int look_at_inputs(Check *check, const Operation *operation) {
     Gathered *inputs = &check->inputs;
     Seen *end = inputs->items + inputs->count;
     int flags = check->place.flags, wants_all = check->head.is_listed || flags & OPAQUE;
-    if (inputs->is_partial && inputs->count == MOST_SEEN && wants_all) return 0;
+    if (inputs->is_partial && wants_all) return 0;
     if (inputs->has_nonfinite && (flags & SETS_ITEM || !check->is_held)) return 0;
     for (Seen *seen = inputs->items; seen < end; seen++) {
         int is_lost = seen->is_written || seen->is_reusable;
@@ -512,7 +512,7 @@ static int is_view_of_input(Check *check, Seen *output) {
 
 /* Returns whether all is plainly well. */
 static int look_at_outputs(Check *check, Gathered *outputs, PyObject *result) {
-    int flags = check->place.flags, budget = MOST_SCANNED;
+    int flags = check->place.flags, budget = flags & INDEXES ? MOST_SCANNED : MOST_SCANNED_IN_RESULT;
     gather(outputs, result, -1, 0, &budget);
     int is_well = !add_written(check, outputs, result);
     if (outputs->needs_python || outputs->has_nonfinite || outputs->is_partial) return 0;

@@ -1,0 +1,115 @@
+"""Reads what a call gave, and what it wrote to."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from gpudebug.analysis.tensors.nonfinite.calls import Role, Tensor
+from gpudebug.capture.calls import _taps, effects
+from gpudebug.capture.calls.borrowed import Unreadable
+from gpudebug.capture.tensors.arrays import MAX_TENSORS, ArrayReader, is_nonfinite_number, owner_of
+from gpudebug.capture.tensors.codes import Sight, Trait
+from gpudebug.capture.tensors.containers import Part
+from gpudebug.capture.tensors.meter import RATIONED_BYTES
+from gpudebug.capture.tensors.pending import Pending
+from gpudebug.store.calls import Form
+from gpudebug.store.tables.tensors import RATIONED
+
+
+def read_outputs(reader: ArrayReader, pending: Pending, result: Any) -> None:
+    """Adds them to the call: first its results, then the other arrays that it wrote to."""
+    call, written = pending.call, _written(reader, pending, result)
+    buffers = {tensor.buffer for tensor in written.values()}
+    outputs: dict[int, Tensor] = {}
+    number = None
+    for item in _returned(reader, pending, result):
+        if type(item) in (float, complex):
+            number = item if number is None and is_nonfinite_number(item) else number
+            continue
+        if len(outputs) >= MAX_TENSORS and isinstance(item, np.number) and np.isfinite(item):
+            continue
+        call.gives_number |= isinstance(item, np.generic)
+        for part in reader.parts(item):
+            tensor = written.get(id(part.array)) or reader.tensor(part)
+            if tensor.buffer in pending.reused:
+                _taps.note_written(part.array)
+                tensor = reader.tensor(part, True)
+            if tensor.buffer in buffers:
+                tensor.written = True
+                if tensor.labels:  # the container as it is now stands for its part as it was
+                    written = {k: t for k, t in written.items() if t.buffer is not tensor.buffer}
+            outputs[id(item) if item is part.array else id(tensor)] = tensor
+    call.outputs += (outputs | written).values()
+    if number is not None:
+        call.outputs.append(reader.number(number))
+        call.gives_number = True
+    rationed = {tensor.buffer for tensor in call.inputs if tensor.note == RATIONED}
+    for tensor in call.outputs if rationed else ():
+        if tensor.buffer in rationed and tensor.nbytes > RATIONED_BYTES and not tensor.written:
+            tensor.note, tensor.values = RATIONED, None
+
+
+def _written(reader: ArrayReader, pending: Pending, result: Any) -> dict[int, Tensor]:
+    """By the id of the array."""
+    parts = [*map(Part, pending.written), *_changed_unannounced(reader, pending, result)]
+    for part in parts:
+        reader.buffer(part.array).is_older |= _taps.note_written(owner_of(part.array))
+    if pending.region is not None and parts:
+        parts[0] = Part(parts[0].array[pending.region])
+    return {id(part.array): reader.tensor(part, True) for part in parts}
+
+
+def _changed_unannounced(reader: ArrayReader, pending: Pending, result: Any) -> Iterator[Part]:
+    """The inputs that the call wrote to, though nothing had said that it would."""
+    for tensor, part in pending.watched:
+        if tensor.written and pending.written:
+            continue
+        is_returned = part.array is result
+        if tensor.device == "host":
+            has_changed = _differs(reader, pending, tensor, part, is_returned)
+        elif not pending.is_held and (result is None or is_returned):  # such as a kernel of Numba's
+            pending.call.role, has_changed = Role.KERNEL, True
+        else:  # comparing would take a wait, so `copy=False` is taken at its word
+            has_changed = tensor.written or (
+                is_returned and any(x is False for x in pending.arguments)
+            )
+        if has_changed:
+            tensor.written = True
+            tensor.values = tensor.values if tensor.values and tensor.values.is_copy else None
+            yield part
+
+
+def _differs(
+    reader: ArrayReader, pending: Pending, tensor: Tensor, part: Part, is_returned: bool
+) -> bool:
+    is_opaque, before = pending.place.traits & Trait.OPAQUE, tensor.reading.statistics
+    if before is None or not (
+        is_opaque or tensor.written or (is_returned and pending.arguments[1:])
+    ):
+        return tensor.written
+    with suppress(Unreadable):
+        if (now := reader.tensor(part).values) and repr(now.statistics()) != repr(before):
+            pending.place.traits |= Trait.WRITES_ARGUMENTS if is_opaque else 0
+            return True
+    return False
+
+
+def _returned(reader: ArrayReader, pending: Pending, result: Any) -> Iterator[Any]:
+    """The arrays, containers and numbers that the call gave, or the container that it changed."""
+    place = pending.place
+    if result is None:
+        receiver = pending.receiver and pending.receiver()
+        if receiver is None and place.target.form is Form.SETITEM and pending.objects:
+            receiver = getattr(pending.objects[0], "obj", None)  # as in `table.loc[key] = value`
+        if reader.is_container(receiver):
+            yield receiver
+        return
+    for item in effects.leaves(result) if isinstance(result, list | tuple | dict) else [result]:
+        sight = reader.sight(type(item))
+        if sight is Sight.ARRAY or type(item) in (float, complex):
+            yield item
+        elif sight is Sight.OBJECT and not place.traits & (Trait.BARREN | Trait.INDEXES):
+            inside = (inner for _, inner in reader.inside(item, 1, private=False))
+            yield from (x for x in inside if isinstance(x, np.generic) or _taps.was_born(x))
