@@ -36,6 +36,11 @@ class Panel:
     def has_content(trace: Trace) -> bool:
         raise NotImplementedError
 
+    @staticmethod
+    def is_slow(trace: Trace) -> bool:
+        """Whether making it would take long enough to slow the cell down."""
+        return False
+
     def __init__(self, trace: Trace, focus: Focus) -> None:
         self.trace = trace
         self.focus = focus

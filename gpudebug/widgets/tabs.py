@@ -43,7 +43,7 @@ class Tabs:
     """Holds the timeline and the other panels of one recording.
 
     A panel is made when its tab is first opened. While the cell runs it is made at once, because
-    the kernel may not hear of a click until the cell ends.
+    the kernel may not hear of a click until the cell ends. A slow one waits for its click even so.
     """
 
     def __init__(self, trace: Trace) -> None:
@@ -52,6 +52,7 @@ class Tabs:
         self.panels: dict[str, Panel] = {}
         self._kinds = {kind.title: kind for kind in panel_kinds()}
         self._pages: dict[str, Any] = {}
+        self._put_off: set[str] = set()  # slow panels, whose pages say that they will open
         self._lock = threading.RLock()
         self._tab = ipywidgets.Tab().add_class("gd-tabs")
         # ipywidgets 7 lacks this trait, and the front end that Colab pairs with it fails without.
@@ -104,14 +105,30 @@ class Tabs:
 
     def _refresh_panel(self, title: str, eagerly: bool) -> None:
         try:
+            kind = self._kinds[title]
             if title in self.panels:
-                self.panels[title].refresh(self.trace)
-            elif title not in self._pages and self._kinds[title].has_content(self.trace):
+                if title != self._selected and kind.is_slow(self.trace):
+                    self._put_panel_off(title)
+                else:
+                    self.panels[title].refresh(self.trace)
+            elif title not in self._pages and kind.has_content(self.trace):
                 self._add_page(title)
                 if eagerly:
-                    self._open(title)
+                    (self._put_panel_off if kind.is_slow(self.trace) else self._open)(title)
         except Exception as error:
             self._show_fault(title, error)
+
+    @property
+    def _selected(self) -> str | None:
+        index = self._tab.selected_index
+        return None if index is None else self._tab.titles[index]
+
+    def _put_panel_off(self, title: str) -> None:
+        if panel := self.panels.pop(title, None):
+            panel.close()
+        self._put_off.add(title)
+        text = "This tab is large, so it opens when the cell has ended."
+        self._pages[title].children = [ipywidgets.HTML(text)]
 
     def _arrange(self) -> None:
         titles, tab = self.titles, self._tab
@@ -133,7 +150,10 @@ class Tabs:
                 self._open(self.titles[self._tab.selected_index])
 
     def _open(self, title: str) -> None:
-        if self._pages[title].children:
+        if title in self._put_off:
+            self._put_off.remove(title)
+            close_tree(self._pages[title].children[0])
+        elif self._pages[title].children:
             return
         try:
             panel = self.panels[title] = self._kinds[title](self.trace, self.focus)

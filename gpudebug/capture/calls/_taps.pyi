@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from types import CodeType, FunctionType
-from typing import Any, TypeVar
+from typing import Any
 
 TAPS: dict[str, Callable[..., Any]]
 MOST_KEPT: int  # operands of one call; those of a longer one go through `spread`
@@ -10,7 +10,6 @@ MOST_KEPT: int  # operands of one call; those of a longer one go through `spread
 # An object's id, its storage's id, version and key.
 _Entry = tuple[int, int, int, int]
 _Range = tuple[float, float, float]  # a minimum, a maximum and a number of elements
-_T = TypeVar("_T")
 
 def add_site(form: int, kept: int, keywords: tuple[str, ...], info: object, /) -> int: ...
 def start(
@@ -79,7 +78,7 @@ def swap_code(function: FunctionType, /) -> bool: ...
 def stop_swapping() -> None:
     """Every swapped function gets its original code back."""
 
-def start_checking(checker: object, rows: bytes, counts: object, /) -> None: ...
+def start_checking(checker: object, make_twin: object, rows: bytes, counts: object, /) -> None: ...
 def stop_checking() -> None: ...
 def listed_bytes() -> int:
     """The size of the rows that the taps have written to the file `rows`."""
@@ -87,8 +86,8 @@ def listed_bytes() -> int:
 def enclosing() -> tuple[int, int, Any, list[Any] | None] | None:
     """This thread's innermost open check: its place, the id of its frame, its token and events."""
 
-def block(array: object, make: Callable[[], _T], /) -> tuple[_T, Any, tuple[int, int, int] | None]:
-    """The object that lasts as long as the array's memory, and a stamp of the contents.
+def block(array: object, /) -> tuple[Any, Any, tuple[int, int, int] | None]:
+    """The twin, an object that lasts as long as the array's memory, and a stamp of the contents.
 
     The third is given once, for memory from `empty`: that call's place and id, and the unwritten
     bytes.
@@ -108,7 +107,7 @@ LANE_BYTES: int
 LANE_CLAIMS_BYTES: int
 
 def open_lane(
-    lane: object, array_type: type, make_twin: object, device: int, memory: tuple[int, ...], /
+    lane: object, array_type: type, device: int, memory: tuple[int, ...], /
 ) -> None:
     """`memory` is what `Workspace.share_slot` gave."""
 

@@ -164,7 +164,7 @@ class ArrayReader:
         return self._block(array)[0]
 
     def _block(self, array: Any) -> tuple[Buffer, Any]:
-        buffer, stamp, blank = _taps.block(owner_of(array), Buffer)
+        buffer, stamp, blank = _taps.block(owner_of(array))
         if blank:  # C has followed it since `empty`, and hands it over
             place_id, call_id, unwritten = blank
             place = self._places[place_id]

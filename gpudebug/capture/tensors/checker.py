@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpudebug.analysis.tensors.nonfinite.calls import (
+    Buffer,
     MeasuredCall,
     Role,
     Tensor,
@@ -62,7 +63,7 @@ class Checker:
         """`targets` is the tracer's, by the numbers that the taps know."""
         self._targets = targets
         path = self._session.entry.path / tensor_rows.FILE
-        _taps.start_checking(self, bytes(path), self._log.counts)
+        _taps.start_checking(self, Buffer, bytes(path), self._log.counts)
 
     @property
     def modules(self) -> set[str]:
@@ -168,7 +169,7 @@ class Checker:
         if self._lane is None and call.run >= RATIONED_PASSES - 1 and call.outputs:
             device = call.outputs[0].device
             self._lane = Lane.open(self._session, self._log, device, self._from_lane)
-        return place.traits
+        return place.traits | Trait.WAS_ROUTINE * call.is_routine
 
     def _look_closer(self, pending: Pending, result: Any, events: list[Any]) -> None:
         """Gathers what is needed only to explain NaN or inf."""

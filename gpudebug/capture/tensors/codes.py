@@ -27,6 +27,7 @@ class Trait:
     BARREN = 256  # the objects that it gives hold no arrays
     WRITES_ARGUMENTS = 512
     HAS_WRAPPED = 1024
+    WAS_ROUTINE = 8192  # of one call only: it told nothing new of NaN or inf
     AVOIDS_LANE = 4096  # Python must see its values on a device
 
 

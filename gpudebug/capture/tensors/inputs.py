@@ -32,6 +32,7 @@ class Former(NamedTuple):
     shape: tuple[int, ...]
     statistics: tuple[Any, ...] | None
     is_lost: bool  # the call has overwritten it
+    buffer: Buffer | None  # if it is gone, and had one
 
 
 class Inputs:
@@ -135,7 +136,8 @@ class Inputs:
     def _add_former(self, former: Former) -> None:
         is_written = bool(self._written >> former.position & 1)
         if former.array is None:
-            tensor = Tensor(former.dtype, former.shape, "host", Buffer(), None, None)
+            tensor = Tensor(former.dtype, former.shape, "host", former.buffer or Buffer(), None, None)
+            self._pending.reused.append(tensor.buffer)
             _recall(tensor, former)
             self._call.inputs.append(tensor)
         else:

@@ -59,7 +59,7 @@ class Lane:
             lane._address = memory[0]
             with space.driver.selected():
                 space.clear(lane._address, _taps.LANE_BYTES)
-            _taps.open_lane(lane, sys.modules["cupy"].ndarray, Buffer, index, memory)
+            _taps.open_lane(lane, sys.modules["cupy"].ndarray, index, memory)
             log.take_deferred = lane._take_calls
             return lane
 

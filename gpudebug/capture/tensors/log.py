@@ -300,6 +300,8 @@ class TensorLog:
         if own or call.listed or call.selected:
             self._write(call, bool(own))
         self._write_origins(origins)
+        is_special = any(tensor.buffer.blank or tensor.buffer.suspicion for tensor in tensors)
+        call.is_routine = not (origins or is_special or call.review or call.sources)
         return origins
 
     def _hold_for_later(self, call: MeasuredCall) -> None:

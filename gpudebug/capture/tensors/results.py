@@ -138,7 +138,8 @@ class Results:
             )
 
     def _is_new(self, name: str) -> bool:
-        return self._ids_at_start.get(name) != id(self._session.namespace.get(name))
+        value = self._session.namespace.get(name)
+        return self._ids_at_start.get(name) != id(value) or _taps.was_born(value)
 
     def _look_at_frames(self, error: BaseException | None) -> None:
         recording = _frames_that_record()

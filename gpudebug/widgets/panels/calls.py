@@ -16,6 +16,7 @@ from gpudebug.replay.export import export_replay
 from gpudebug.replay.scenario import error_name, find_failure
 from gpudebug.replay.table import calls_table, listing
 from gpudebug.store.calls import has_calls, read_calls, refs
+from gpudebug.store.calls.encoding import LOG_BLOB
 from gpudebug.store.trace import Trace
 from gpudebug.views.columns import TAB_CALL_COLUMNS
 from gpudebug.views.paging import Pager
@@ -25,6 +26,7 @@ from gpudebug.widgets.table import Table
 
 # While the cell runs, generating code may take this share of the time.
 LIVE_SHARE = 0.05
+SLOW_LOG_BYTES = 512 << 10  # a few thousand calls
 
 
 class CallsPanel(Panel):
@@ -35,6 +37,10 @@ class CallsPanel(Panel):
     @staticmethod
     def has_content(trace: Trace) -> bool:
         return has_calls(trace)
+
+    @staticmethod
+    def is_slow(trace: Trace) -> bool:
+        return len(trace.blob(LOG_BLOB)) > SLOW_LOG_BYTES
 
     def __init__(self, trace: Trace, focus: Focus) -> None:
         super().__init__(trace, focus)

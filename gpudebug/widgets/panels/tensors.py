@@ -47,6 +47,7 @@ FILTERS = {
     "With NaN or inf": "nonfinite",
     "With values": "kept",
 }
+SLOW_ROWS = 10_000
 
 
 class TensorsPanel(Panel):
@@ -57,6 +58,10 @@ class TensorsPanel(Panel):
     @staticmethod
     def has_content(trace: Trace) -> bool:
         return tensor_count(trace) > 0
+
+    @staticmethod
+    def is_slow(trace: Trace) -> bool:
+        return tensor_count(trace) > SLOW_ROWS
 
     def __init__(self, trace: Trace, focus: Focus) -> None:
         super().__init__(trace, focus)

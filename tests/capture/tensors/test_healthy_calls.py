@@ -171,3 +171,33 @@ def test_threads_are_checked_at_once():
     rec = checked(source, "results = {}", namespace={"Thread": threading.Thread})
     assert "It reached `results[2]`" in only(rec, "nan").message
     assert "other threads" in only(rec, "not_checked", "Not checked for NaN").message
+
+
+LAND = "u = np.ones({size}); u[:2] = np.nan; x = np.arange({size}.0)"
+STEADY = """
+for i in range(60):
+    v = np.where(x == 0, 1, np.sin(x) / x)
+    u[1:] += (u * 0 + v)[1:] / 100
+    w = np.sqrt(u * 1 - (5 if i == {late} else 0))
+    if i == {late}:
+        kept = w
+"""
+
+
+@pytest.mark.parametrize("full_calls", [20_000, 1])
+@pytest.mark.parametrize("size", [5, 50_000])
+def test_nan_that_is_the_same_on_each_turn_does_not_reach_python(seen_by_python, monkeypatch, size, full_calls):
+    monkeypatch.setattr(log, "FULL_CALLS", full_calls)
+    monkeypatch.setattr(log, "STRETCH_CALLS", 1)
+    rec = checked(STEADY.format(late=-1), LAND.format(size=size))
+    assert len(seen_by_python) < 200 and alarms(rec) == []
+    assert "only passed through, into `w`" in only(rec, "nan", "came in").message
+    rec = checked(STEADY.format(late=50), LAND.format(size=size))
+    assert (rec.first_nonfinite().step, rec.first_nonfinite().first_index) == (50, (2,))
+    assert "It reached `kept`." in only(rec, "nan", "First NaN").message
+
+
+def test_such_calls_get_the_same_rows():
+    source, before = STEADY.format(late=50), LAND.format(size=5)
+    ours, theirs = checked(source, before), checked(source, before, **ALL_IN_PYTHON)
+    pd.testing.assert_frame_equal(rows_of(ours), rows_of(theirs))

@@ -219,6 +219,7 @@ class MeasuredCall:
     foreign: bool = False  # it also takes data that is not measured, such as a JAX array
     inputs_known: bool = True  # false in a dump of outputs only
     review: "Callable[[MeasuredCall], None] | None" = None  # once its statistics are known
+    is_routine: bool = False  # it has been judged, and told nothing new
     needs_values: bool = False  # for that review
 
     def name_of(self, tensor: Tensor) -> str:

@@ -70,7 +70,7 @@ int note_block_written(PyArrayObject *array) {
 /* Returns 1 for what C can measure, 0 for what holds no numbers, and -1 for what Python must see. */
 int describe(Seen *seen, PyObject *object) {
     seen->object = object;
-    seen->copy = NULL;
+    seen->copy = seen->twin = NULL;
     seen->ticket = 0;
     seen->is_read = seen->is_written = seen->is_reusable = seen->is_measured = seen->note = 0;
     if (!(seen->is_array = PyArray_CheckExact(object))) {
@@ -181,24 +181,26 @@ static Block *block_for_python(PyObject *array) {
     return or_spare(block_by_owner(array));
 }
 
-Block *block_with_twin(PyObject *array, PyObject *make_twin) {
+Block *block_with_twin(PyObject *array) {
     Block *block = block_for_python(array);
     if (block->twin) return block;
-    PyObject *twin = PyObject_CallNoArgs(make_twin);
+    if (!checking.make_twin) return (Block *)PyErr_Format(PyExc_RuntimeError, "nothing is checked");
+    enter_tracer();
+    PyObject *twin = PyObject_CallNoArgs(checking.make_twin);
+    leave_tracer();
     if (!twin) return NULL;
     block = block_for_python(array);
     Py_XSETREF(block->twin, twin);
     return block;
 }
 
-static PyObject *py_block(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
-    if (count != 2) return PyErr_Format(PyExc_TypeError, "expected an array and a class");
-    Block *block = block_with_twin(arguments[0], arguments[1]);
+static PyObject *py_block(PyObject *module, PyObject *array) {
+    Block *block = block_with_twin(array);
     if (!block) return NULL;
     Block was = *block;
     block->unwritten = 0;
     Py_INCREF(was.twin);
-    uint64_t epoch = PyArray_Check(arguments[0]) ? checking.epoch : 0;
+    uint64_t epoch = PyArray_Check(array) ? checking.epoch : 0;
     if (was.unwritten <= 0) return Py_BuildValue("N(KK)O", was.twin, was.stamp, epoch, Py_None);
     return Py_BuildValue("N(KK)(iLL)", was.twin, was.stamp, epoch, was.blank_place,
                          (long long)was.blank_call, (long long)was.unwritten);
@@ -228,7 +230,7 @@ static PyObject *py_twins(PyObject *module, PyObject *unused) {
 static PyObject *py_passes(PyObject *module, PyObject *unused) { return PyLong_FromLongLong(passes); }
 
 PyMethodDef block_functions[] = {
-    {"block", (PyCFunction)(void (*)(void))py_block, METH_FASTCALL},
+    {"block", py_block, METH_O},
     {"note_written", py_note_written, METH_O},
     {"restamp_all", py_restamp_all, METH_NOARGS},
     {"twins", py_twins, METH_NOARGS},

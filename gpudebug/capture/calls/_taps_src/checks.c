@@ -12,7 +12,7 @@ static __thread Check *innermost;
 static Check *spares;
 Place *places;
 static int64_t *steps;
-static int32_t place_capacity, step_capacity, step_count;
+static int32_t place_capacity, place_count, step_capacity, step_count;
 static IntMap place_ids, sights;
 static Py_buffer counts;
 static struct {
@@ -94,6 +94,7 @@ static void start_gathering(Gathered *into) {
 static void let_go(Gathered *gathered) {
     for (Seen *seen = gathered->items; seen < gathered->items + gathered->count; seen++) {
         Py_CLEAR(seen->copy);
+        Py_CLEAR(seen->twin);
         if (!seen->ticket && !seen->is_reusable) Py_DECREF(seen->object);
     }
     gathered->count = 0;
@@ -158,6 +159,7 @@ static int32_t place_of(const Operation *operation) {
         return -1;
     }
     while (step_count <= place.counter) steps[step_count++] = 0;
+    while (place_count <= id) places[place_count++] = (Place){0};
     places[id] = place;
     int_map_put(&place_ids, operation->site, target, id);
     return id;
@@ -290,18 +292,22 @@ static int look_at_inputs(Check *check, const Operation *operation) {
     int flags = check->place.flags, wants_all = check->head.is_listed || flags & OPAQUE;
     if (inputs->is_partial && wants_all) return 0;
     if (inputs->has_nonfinite && (flags & SETS_ITEM || !check->is_held)) return 0;
+    int may_carry = check->head.run >= RATIONED_PASSES && check->is_held && !(flags & OPAQUE);
     for (Seen *seen = inputs->items; seen < end; seen++) {
         int is_lost = seen->is_written || seen->is_reusable;
         if (seen->is_array && (is_lost || check->head.is_listed)) {
             Block *block = block_of((PyArrayObject *)seen->object);
-            if (is_followed(block)) return 0;
             if (block->unwritten > 0) seen->note = NOTE_UNINITIALISED;
+            if (seen->is_reusable) Py_XSETREF(seen->twin, Py_XNewRef(block->twin));
+            check->is_carrying |= is_followed(block);
         }
         if (!seen->is_read || !(wants_all || (is_lost && !(flags & SETS_ITEM)))) continue;
         if (seen->is_array && is_rationed(check, seen)) seen->note = NOTE_RATIONED;
         else measure(seen, wants_all);
-        if (seen->is_measured && !is_finite(&seen->found)) return 0;
+        if (seen->is_measured && !is_finite(&seen->found)) check->is_carrying = 1;
+        if (check->is_carrying && !may_carry) return 0;
     }
+    if (check->is_carrying && (!may_carry || (flags & SETS_ITEM && !check->region))) return 0;
     for (Seen *seen = inputs->items; seen < end; seen++) {
         if (!seen->is_read || !(seen->is_written || seen->is_reusable)) continue;
         if (flags & SETS_ITEM) { /* through a mask or an array of indices */
@@ -515,6 +521,7 @@ static int look_at_outputs(Check *check, Gathered *outputs, PyObject *result) {
     int flags = check->place.flags, budget = flags & INDEXES ? MOST_SCANNED : MOST_SCANNED_IN_RESULT;
     gather(outputs, result, -1, 0, &budget);
     int is_well = !add_written(check, outputs, result);
+    outputs->needs_python |= !is_well;
     if (outputs->needs_python || outputs->has_nonfinite || outputs->is_partial) return 0;
     if ((outputs->has_objects && !(flags & BARREN)) || (check->events && flags & OPAQUE)) return 0;
     for (Seen *seen = outputs->items; is_well && seen < outputs->items + outputs->count; seen++) {
@@ -536,7 +543,7 @@ static int look_at_outputs(Check *check, Gathered *outputs, PyObject *result) {
             is_well = result_fits(check, check->operands, check->count, seen->type) != 0;
         }
     }
-    return is_well;
+    return is_well && !check->is_carrying;
 }
 
 /* The arrays that Python cannot read from the operands any more, as `Former` of checker.py. */
@@ -547,23 +554,32 @@ static PyObject *formers_of(Check *check) {
         if (check->is_held && !is_lost && !(seen->is_array && seen->is_measured)) continue;
         PyObject *found = seen->is_measured ? tuple_of_statistics(&seen->found) : Py_NewRef(Py_None);
         PyObject *former = Py_BuildValue(
-            "iOONNNi", seen->position, is_alive(seen) ? seen->object : Py_None, or_none(seen->copy),
+            "iOONNNiO", seen->position, is_alive(seen) ? seen->object : Py_None, or_none(seen->copy),
             PyArray_DescrFromType(seen->type), PyArray_IntTupleFromIntp(seen->ndim, seen->shape),
-            found, is_lost);
+            found, is_lost, or_none(seen->twin));
         if (!former || PyList_Append(formers, former) < 0) Py_CLEAR(formers);
         Py_XDECREF(former);
     }
     return formers;
 }
 
+/* Whether the call does with NaN and inf just what it did last time. */
+static int is_routine(Check *check, Gathered *outputs, Routine **routine) {
+    *routine = routine_of(check, outputs);
+    return *routine && checking.checker &&
+           repeats_routine(places[check->head.place_id].routine, *routine, outputs);
+}
+
 static int check_end(PyObject *result) {
     Check *check = pop();
     Gathered outputs;
+    Routine *routine = NULL;
     start_gathering(&outputs);
     if (check->session != state.session || !is_checking()) return discard(check), 0;
     if (check->is_in_lane && lane_end(check, result)) {
         /* Its rows are written when the device's statistics are fetched. */
-    } else if (!check->token && !check->is_in_lane && look_at_outputs(check, &outputs, result)) {
+    } else if (!check->token && !check->is_in_lane &&
+               (look_at_outputs(check, &outputs, result) || is_routine(check, &outputs, &routine))) {
         int has_numbers = outputs.count || check->inputs.count;
         if (checking.checker) checking.counts[CHECKED] += has_numbers;
         if (check->head.is_listed && (outputs.count || check->head.call_id >= 0)) {
@@ -575,11 +591,20 @@ static int check_end(PyObject *result) {
                                    list_of(check->operands, check->count), or_none(check->keywords),
                                    0, formers_of(check));
     }
-    let_go(&outputs);
     if (check->token && check->token != Py_None) {
         int flags = take_number(ask_checker("after", "(OOO)", check->token, result, or_none(check->events)));
-        if (flags > 0 && checking.checker) places[check->head.place_id].flags |= flags;
+        if (flags > 0 && checking.checker) {
+            Place *place = &places[check->head.place_id];
+            place->flags |= flags & ~WAS_ROUTINE;
+            if (routine && flags & WAS_ROUTINE) {
+                learn_routine(routine, &outputs);
+                Routine *earlier = place->routine;
+                place->routine = routine, routine = earlier;
+            }
+        }
     }
+    free_routine(routine);
+    let_go(&outputs);
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
     discard(check);
@@ -648,6 +673,11 @@ void stop_checking(void) {
     while (innermost && !is_busy()) check_abort();
     mapped_log_close(&checking.rows);
     close_lane();
+    for (; place_count; place_count--) {
+        Routine *routine = places[place_count - 1].routine;
+        places[place_count - 1].routine = NULL;
+        free_routine(routine);
+    }
     int_map_clear(&place_ids);
     int_map_clear(&sights);
     step_count = 0;
@@ -657,7 +687,7 @@ void stop_checking(void) {
 /* For Python. These are described in _taps.pyi. */
 
 static PyObject *py_start_checking(PyObject *module, PyObject *arguments) {
-    PyObject *checker, *builtins;
+    PyObject *checker, *make_twin, *builtins;
     const char *path;
     Py_buffer given;
     if (!state.tracer || checking.checker) return PyErr_Format(PyExc_RuntimeError, "cannot check now");
@@ -670,7 +700,7 @@ static PyObject *py_start_checking(PyObject *module, PyObject *arguments) {
         checking.print = PyObject_GetAttrString(builtins, "print");
         Py_DECREF(builtins);
     }
-    if (!checking.print || !PyArg_ParseTuple(arguments, "Oyw*", &checker, &path, &given)) return NULL;
+    if (!checking.print || !PyArg_ParseTuple(arguments, "OOyw*", &checker, &make_twin, &path, &given)) return NULL;
     if (given.len != COUNT_COUNT * sizeof(int64_t)) {
         PyBuffer_Release(&given);
         return PyErr_Format(PyExc_ValueError, "expected %d counts", COUNT_COUNT);
@@ -687,6 +717,7 @@ static PyObject *py_start_checking(PyObject *module, PyObject *arguments) {
     if (patch(&warning->tp_init, warning_started) < 0 || patch(&warning->tp_vectorcall, NULL) < 0) {
         return PyErr_NoMemory();
     }
+    Py_XSETREF(checking.make_twin, Py_NewRef(make_twin));
     stretch.until = 0;
     distrust_readings();
     checking.checker = Py_NewRef(checker);

@@ -13,7 +13,7 @@ enum { SIGHT_NOTHING, SIGHT_OBJECT, SIGHT_ARRAY };
 enum {
     INDEXES = 1, SETS_ITEM = 2, ALLOCATES = 4, SKIPS_FIRST = 8, IS_UFUNC = 16, OPAQUE = 32,
     SHOWS = 64, NEVER_HELD = 128, BARREN = 256, WRITES_ARGUMENTS = 512, HAS_WRAPPED = 1024,
-    UNCHECKED = 2048, AVOIDS_LANE = 4096,
+    UNCHECKED = 2048, AVOIDS_LANE = 4096, WAS_ROUTINE = 8192,
 };
 enum {
     NO_ARITHMETIC, ADD, SUBTRACT, MULTIPLY, DIVIDE, NEGATE, ABSOLUTE, SQUARE, POWER, SHIFT,
@@ -29,6 +29,7 @@ enum { NOTE_NONE, NOTE_UNINITIALISED, NOTE_RATIONED }; /* as in store/tensor_row
 typedef struct {
     PyObject *object;
     PyObject *copy; /* from before the call overwrote it */
+    PyObject *twin; /* of a temporary's block, which may not outlast the call */
     uint64_t ticket; /* set if `object` is not ours to hold; see `is_alive` */
     int position;    /* of the operand that it is, or is inside */
     int type, ndim;
@@ -52,6 +53,7 @@ typedef struct {
     int32_t flags, arithmetic;
     int32_t counter; /* of `steps`, which the calls of one name on one line share */
     int64_t runs;
+    struct Routine *routine;        /* see routines.c */
     int64_t usual_nans, usual_infs; /* in its last result on a device */
 } Place;
 
@@ -75,6 +77,7 @@ typedef struct Check {
     Place place;                     /* as it was when the call began */
     Head head;
     char is_held, is_same_region, is_in_lane;
+    char is_carrying; /* NaN or inf went in, or it wrote where some was */
     uint32_t unread;      /* a bit for each operand that is only a destination */
     struct Entry *entry;  /* in the lane, if that had to look before the call */
     uint32_t written; /* a bit for each operand */
@@ -95,7 +98,7 @@ typedef struct {
 
 typedef struct {
     PyObject *checker; /* NULL unless calls are being checked */
-    PyObject *print;
+    PyObject *print, *make_twin;
     int64_t *counts;   /* shared with the `TensorLog` */
     uint64_t epoch;    /* changes whenever code runs whose writes we do not know */
     int has_readings;  /* from this epoch */
@@ -141,7 +144,7 @@ void close_lane(void);
 /* blocks.c. A `Block *` lasts until the next block is made, or the GIL is let go. */
 extern PyMethodDef block_functions[];
 Block *block_of(PyArrayObject *array);
-Block *block_with_twin(PyObject *array, PyObject *make_twin);
+Block *block_with_twin(PyObject *array);
 void restamp(Block *block);
 int is_followed(Block *block);
 int note_block_written(PyArrayObject *array);
@@ -152,6 +155,13 @@ uint64_t ticket_for(PyObject *array);
 int is_alive(const Seen *seen);
 void array_died(PyObject *array);
 void clear_blocks(void);
+
+/* routines.c */
+typedef struct Routine Routine;
+Routine *routine_of(Check *check, Gathered *outputs);
+int repeats_routine(Routine *known, Routine *now, Gathered *outputs);
+void learn_routine(Routine *routine, Gathered *outputs);
+void free_routine(Routine *routine);
 
 /* ranges.c */
 typedef struct {

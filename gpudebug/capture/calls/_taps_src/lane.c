@@ -63,7 +63,7 @@ typedef struct Entry {
 } Entry;
 
 static struct {
-    PyObject *helper, *make_twin, *launches;
+    PyObject *helper, *launches;
     PyTypeObject *array_type;
     long device;
     uint64_t memory, slot, slot_claim, slot_bytes, batch;
@@ -159,7 +159,7 @@ static uint64_t record_address(int record) {
 
 /* Returns whether it took a launch. */
 static int measure_tensor(Tensor *tensor) {
-    Block *block = block_with_twin(tensor->owner, lane.make_twin);
+    Block *block = block_with_twin(tensor->owner);
     if (!block) return 0;
     if (tensor->is_written == 2) restamp(block);
     View *view = &tensor->measured.view;
@@ -323,7 +323,7 @@ int lane_begin(Check *check, const Operation *operation) {
     }
     if (!ticket) return drop_entry(check), tell(NULL);
     PyObject *helper = Py_XNewRef(lane.helper);
-    Block *block = block_with_twin(written.owner, lane.make_twin);
+    Block *block = block_with_twin(written.owner);
     int is_plain = block && !block->is_older && !is_followed(block), is_lost = 0;
     for (Tensor *tensor = entry->tensors; is_plain && tensor < entry->tensors + entry->count; tensor++) {
         is_lost |= tensor->is_written = tensor->owner == written.owner && !(flags & SETS_ITEM);
@@ -514,10 +514,10 @@ static PyObject *describe_entry(const Entry *entry, const char *claims, uint64_t
 /* For Python. These are described in _taps.pyi. */
 
 static PyObject *py_open_lane(PyObject *module, PyObject *arguments) {
-    PyObject *helper, *array_type, *make_twin;
+    PyObject *helper, *array_type;
     long device;
     unsigned long long memory, slot, claim, slot_bytes;
-    if (!PyArg_ParseTuple(arguments, "OO!Ol(KKKK)", &helper, &PyType_Type, &array_type, &make_twin,
+    if (!PyArg_ParseTuple(arguments, "OO!l(KKKK)", &helper, &PyType_Type, &array_type,
                           &device, &memory, &slot, &claim, &slot_bytes)) {
         return NULL;
     }
@@ -526,7 +526,6 @@ static PyObject *py_open_lane(PyObject *module, PyObject *arguments) {
     lane.device = device, lane.memory = memory, lane.slot = slot;
     lane.slot_claim = claim, lane.slot_bytes = slot_bytes;
     Py_XSETREF(lane.array_type, (PyTypeObject *)Py_NewRef(array_type));
-    Py_XSETREF(lane.make_twin, Py_NewRef(make_twin));
     lane.helper = Py_NewRef(helper);
     Py_RETURN_NONE;
 }
