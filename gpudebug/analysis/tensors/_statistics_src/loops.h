@@ -131,13 +131,26 @@ ADD_LANES(double, Doubles, DoubleMask, 1e-280)
 FLOAT_LOOPS(float, Floats, FloatMask, FLT_MAX)
 FLOAT_LOOPS(double, Doubles, DoubleMask, DBL_MAX)
 
-static void add_doubles(Totals *t, const double *data, int count) {
-    int whole = count - count % STEP(double);
-    for (int i = add_vectors_double(t, data, whole) ? whole : 0; i < count; i++)
-        add_value(t, data[i]);
+#define DOUBLES_PER_BLOCK (BLOCK_BYTES / (int)sizeof(double))
+
+/* Diffusion and decay leave whole blocks whose squares underflow. Scaling those up is exact. */
+static int add_tiny_doubles(Totals *t, const double *data, int count) {
+    double scaled[DOUBLES_PER_BLOCK];
+    Totals part = NO_TOTALS;
+    for (int i = 0; i < count; i++) scaled[i] = data[i] * 0x1p640;
+    if (!add_finite_double(&part, scaled, count)) return 0;
+    add_range(t, part.min * 0x1p-640, part.max * 0x1p-640);
+    t->sum += part.sum * 0x1p-640L, t->squares += part.squares * 0x1p-640L * 0x1p-640L;
+    t->zeros += part.zeros, t->count += count;
+    return 1;
 }
 
-#define DOUBLES_PER_BLOCK (BLOCK_BYTES / (int)sizeof(double))
+static void add_doubles(Totals *t, const double *data, int count) {
+    int whole = count - count % STEP(double);
+    int is_added = add_vectors_double(t, data, whole) || add_tiny_doubles(t, data, whole);
+    for (int i = is_added ? whole : 0; i < count; i++) add_value(t, data[i]);
+}
+
 #define ADD_AS_DOUBLES(t, data, count)                                        \
     for (int done = 0; done < (count); done += DOUBLES_PER_BLOCK) {           \
         double wide[DOUBLES_PER_BLOCK];                                       \

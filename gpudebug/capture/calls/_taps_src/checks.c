@@ -276,11 +276,20 @@ static int result_fits(Check *check, PyObject *const *operands, Py_ssize_t count
     return fits(arithmetic, a, b, type);
 }
 
+/* A stencil takes many large views of one array on each turn. Its results are still measured. */
+static int is_rationed_view(Check *check, Seen *seen) {
+    PyArrayObject *array = (PyArrayObject *)seen->object;
+    return seen->is_array && seen->nbytes > RATIONED_BYTES && check->head.run >= RATIONED_PASSES &&
+           !seen->is_written && !(check->place.flags & OPAQUE) && PyArray_BASE(array) &&
+           block_of(array)->indexings > RATIONED_PASSES && !recall(seen, 1);
+}
+
 static int is_rationed(Check *check, Seen *seen) {
     if (seen->nbytes <= RATIONED_BYTES || recall(seen, 1)) return 0;
     if (check->place.flags & INDEXES) {
         return ++block_of((PyArrayObject *)seen->object)->indexings > RATIONED_PASSES;
     }
+    if (is_rationed_view(check, seen)) return 1;
     return (check->place.flags & (OPAQUE | WRITES_ARGUMENTS)) == OPAQUE &&
            check->place.runs >= RATIONED_PASSES && !(check->head.is_listed && check->head.call_id >= 0);
 }
@@ -536,6 +545,10 @@ static int look_at_outputs(Check *check, Gathered *outputs, PyObject *result) {
         int is_exact = PyTypeNum_ISINTEGER(seen->type) || PyTypeNum_ISBOOL(seen->type);
         int was_proved = flags & SETS_ITEM && !check->region;
         if (!check->head.is_listed && (was_proved || is_view_of_input(check, seen))) continue;
+        if (is_view_of_input(check, seen) && is_rationed_view(check, seen)) {
+            seen->note = NOTE_RATIONED;
+            continue;
+        }
         if (check->head.is_listed || !is_exact) measure(seen, check->head.is_listed);
         if (!is_exact) {
             is_well = is_finite(&seen->found);
