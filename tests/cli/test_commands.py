@@ -85,7 +85,7 @@ def test_fail_on_fails_a_run_that_would_have_passed(tmp_path, ending, status, na
     ran = run_cli("run", "-q", "--tensors", "--fail-on", "error", "job.py", cwd=tmp_path)
     assert ran.returncode == status
     assert (
-        "--fail-on error: error (nan): First NaN: `log` on job.py line 2" in ran.stderr
+        "--fail-on error: error (nan): First NaN: `np.log(-np.ones(2))` on job.py line 2" in ran.stderr
     ) == named
 
 

@@ -250,7 +250,15 @@ static int range_of(Check *check, PyObject *const *operands, int position, Range
     for (Seen *seen = check->inputs.items; seen < check->inputs.items + check->inputs.count; seen++) {
         if (seen->position != position) continue;
         if (!seen->is_measured && (seen->is_written || !is_alive(seen))) return 0;
-        if (!seen->is_measured) measure(seen, 0);
+        Seen whole;
+        PyObject *owner = seen->note == NOTE_RATIONED ? (PyObject *)owner_of((PyArrayObject *)seen->object) : NULL;
+        if (owner && !seen->is_measured && describe(&whole, owner) > 0 && whole.type == seen->type &&
+            whole.size <= 2 * seen->size && PyTypeNum_ISFLOAT(seen->type)) {
+            measure(&whole, 0); /* one pass serves all its views */
+            *range = (Range){is_finite(&whole.found) ? whole.found.min : NAN, whole.found.max, seen->size};
+            return 1;
+        }
+        if (!seen->is_measured) measure(seen, 0), seen->note &= ~NOTE_RATIONED;
         int is_complex = PyTypeNum_ISCOMPLEX(seen->type);
         *range = (Range){is_complex ? -seen->found.max : seen->found.min, seen->found.max, seen->size};
         if (!is_finite(&seen->found)) range->low = NAN;
