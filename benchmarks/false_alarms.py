@@ -49,7 +49,7 @@ def holds_nonfinite(value, seen, depth=6):
         return False
     seen[id(value)] = value
     if isinstance(value, np.ndarray):
-        values = np.ma.compressed(value)
+        values = np.ma.compressed(value) if value.dtype.kind in "fcO" else value
         if values.dtype.kind in "fc":
             return not np.isfinite(values).all()
         inner = list(values[:1000]) if values.dtype.kind == "O" else []

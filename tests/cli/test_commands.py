@@ -81,12 +81,11 @@ def test_mistakes_get_one_line(capsys, words, status, message):
     ],
 )
 def test_fail_on_fails_a_run_that_would_have_passed(tmp_path, ending, status, named):
-    (tmp_path / "job.py").write_text(f"import numpy as np\nnp.log(-np.ones(2))\n{ending}")
+    (tmp_path / "job.py").write_text(f"import numpy as np\ny = np.log(-np.ones(2))\n{ending}")
     ran = run_cli("run", "-q", "--tensors", "--fail-on", "error", "job.py", cwd=tmp_path)
     assert ran.returncode == status
-    assert (
-        "--fail-on error: error (nan): First NaN: `np.log(-np.ones(2))` on job.py line 2" in ran.stderr
-    ) == named
+    said = "--fail-on error: error (nan): First NaN: `np.log(-np.ones(2))` on job.py line 2"
+    assert (said in ran.stderr) == named
 
 
 @pytest.mark.parametrize(
