@@ -106,9 +106,7 @@ def passes() -> int:
 LANE_BYTES: int
 LANE_CLAIMS_BYTES: int
 
-def open_lane(
-    lane: object, array_type: type, device: int, memory: tuple[int, ...], /
-) -> None:
+def open_lane(lane: object, array_type: type, device: int, memory: tuple[int, ...], /) -> None:
     """`memory` is what `Workspace.share_slot` gave."""
 
 def lane_bytes_used() -> int:

@@ -73,13 +73,19 @@ def public_name(thing: Any) -> Named | None:
 
 def _name_near_home(thing: Any) -> Named | None:
     module = _PUBLIC_MODULES.get(module_of(thing), module_of(thing))
-    name = getattr(thing, "__qualname__", None) or getattr(thing, "__name__", None)
+    name = _own_name(thing, "__qualname__", "__name__")
     parts = module.split(".")
     for length in range(1, len(parts) + 1):
-        candidate = Named(".".join(parts[:length]), str(name))
+        candidate = Named(".".join(parts[:length]), name)
         if _look_up(candidate) is thing or _lazily_exported(candidate) is thing:
             return candidate
     return None
+
+
+def _own_name(thing: Any, *attributes: str) -> str:
+    """Some objects answer any attribute with another of their kind, as `pandas.col` does."""
+    names = (getattr(thing, attribute, None) for attribute in attributes)
+    return next((name for name in names if isinstance(name, str)), "")
 
 
 def _lazily_exported(name: Named) -> Any:
@@ -109,7 +115,7 @@ def _exported_name(thing: Any) -> Named | None:
     if _module_count != len(sys.modules):
         _module_count = len(sys.modules)
         _index_new_modules()
-    own_name = getattr(thing, "__name__", None) if callable(thing) else None
+    own_name = _own_name(thing, "__name__") if callable(thing) else ""
     known = [Named(*name) for name in _names_by_id.get(id(thing), ())]
     names = [name for name in known if _look_up(name) is thing]
 

@@ -37,7 +37,7 @@ Message = dict[str, Any]
 class Agent:
     """Records one worker's process, and answers the client's requests for the recording."""
 
-    def __init__(self, worker: Any, token: str, topic: str, max_disk_bytes: int) -> None:
+    def __init__(self, worker: Any, token: str, topic: str, options: dict[str, Any]) -> None:
         self._worker, self._token, self._topic = worker, token, topic
         self._marker = f"{token}.json"
         self._session: Session | None = None
@@ -47,7 +47,7 @@ class Agent:
         self._changed: dict[tuple[str, str], registry.Vital] = {}
         self._asked_at = 0.0
         if token not in recorded_here:
-            self._start(Options(max_disk_bytes=max_disk_bytes))
+            self._start(Options(**options))
 
     async def handle(self, action: str, **arguments: Any) -> Message:
         self._asked_at = time.monotonic()

@@ -64,9 +64,10 @@ class Collector:
         self._client.subscribe_topic(self._topic, self._hear)
         with suppress(TimeoutError):  # a worker that is stuck starts when it wakes
             share = self._lend_disk(len(await self._link.addresses()))
+            options = {"max_disk_bytes": share, "into": list(self._session.options.into)}
             for plugin in (
                 plugins.scheduler_plugin(self._token, self._client.id),
-                plugins.worker_plugin(self._token, self._topic, VERSION, share),
+                plugins.worker_plugin(self._token, self._topic, VERSION, options),
             ):
                 await self._register(plugin)
             addresses = await self._link.addresses()

@@ -8,7 +8,7 @@ cannot unpickle a plugin fails to start.
 from typing import Any
 
 
-def worker_plugin(token: str, topic: str, version: str, max_disk_bytes: int) -> Any:
+def worker_plugin(token: str, topic: str, version: str, options: dict[str, Any]) -> Any:
     """A plugin that handles the operation `token`, and sends its events under `topic`."""
     from distributed import WorkerPlugin
 
@@ -24,7 +24,7 @@ def worker_plugin(token: str, topic: str, version: str, max_disk_bytes: int) -> 
                     raise ImportError(f"it has gpudebug {gpudebug.__version__}")
                 from gpudebug.capture.cluster.agent import Agent
 
-                self.agent = Agent(worker, token, topic, max_disk_bytes)
+                self.agent = Agent(worker, token, topic, options)
                 worker.handlers[token] = self.agent.handle
             except Exception as error:
                 refusal = {

@@ -191,7 +191,9 @@ class Checker:
         arrays = [x for x in inner if reader.sight(type(x)) is Sight.ARRAY][:MAX_TENSORS]
         call.hidden = [t for x in arrays for t in reader.tensors(x) if t.device == "host"]
         self._log.meter.read_host([*call.inputs, *call.hidden])
-        if call.indexing and not call.inputs:  # reading an attribute makes nothing
+        # Reading an attribute makes nothing, and nor does making a table out of lists.
+        is_new_table = call.outputs[0].labels and not any(t.labels for t in call.hidden)
+        if not call.inputs and (call.indexing or is_new_table):
             call.role = Role.LOAD
 
     def _from_lane(

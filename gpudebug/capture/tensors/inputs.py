@@ -54,6 +54,7 @@ class Inputs:
         self._formers = formers
         self._by_id = {id(each.array): each for each in formers or () if each.array is not None}
         self._constants: list[Any] = []
+        self._has_missing = False  # a list has None, which may become NaN
 
     def read(self, values: list[Any]) -> None:
         pending, call, place = self._pending, self._call, self._pending.place
@@ -77,6 +78,7 @@ class Inputs:
             for tensor in call.inputs:
                 tensor.written |= tensor.buffer in buffers
         call.foreign &= not any(tensor.labels for tensor in call.inputs)  # such as a column of keys
+        call.foreign |= self._has_missing
         settle_role(self._reader, pending, self._constants)
         has_list = any(type(value) in (list, tuple) for value in values)
         if call.role is Role.ELEMENTWISE and has_list and len(self._constants) < MAX_CONSTANTS:
@@ -103,6 +105,8 @@ class Inputs:
                 elif is_constant(item):
                     is_wanted = len(self._constants) < MAX_CONSTANTS or is_nonfinite_number(item)
                     self._constants += [item] * is_wanted
+                elif item is None and isinstance(value, list | dict):
+                    self._has_missing = True
                 elif sight is Sight.OBJECT:
                     pending.objects += [item] * pending.is_held
                 else:
@@ -136,7 +140,9 @@ class Inputs:
     def _add_former(self, former: Former) -> None:
         is_written = bool(self._written >> former.position & 1)
         if former.array is None:
-            tensor = Tensor(former.dtype, former.shape, "host", former.buffer or Buffer(), None, None)
+            tensor = Tensor(
+                former.dtype, former.shape, "host", former.buffer or Buffer(), None, None
+            )
             self._pending.reused.append(tensor.buffer)
             _recall(tensor, former)
             self._call.inputs.append(tensor)

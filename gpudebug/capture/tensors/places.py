@@ -127,7 +127,7 @@ def identify(target: Target, function: Any, first: Any) -> tuple[str, Role]:
     if name == "__call__":
         function = first
         names = (getattr(function, attribute, None) for attribute in ("name", "__name__"))
-        name = next((each for each in names if each and isinstance(each, str)), name)
+        name = next((each for each in names if isinstance(each, str) and each), name)
     elif function is not None and name == type(function).__qualname__:  # as Numba's functions are
         name = str(attributes(function).get("__name__", name))
     if isinstance(function, type) and issubclass(function, np.generic):

@@ -73,7 +73,9 @@ def test_a_column_that_is_added_to_a_table_is_followed(source):
         "s.reindex(list('axb'))",
         "sst.where(sst > 0).mean('time')",
         "pd.concat([df, df[['b']]])",
-        "pd.Series([1, None]).fillna(0)",
+        "pd.Series([1.5, None], index=days)",
+        "pd.DataFrame({'a': s.values[:2], 'b': [None, 2]})",
+        "pd.json_normalize([{'a': 1}, {'b': 2}], max_level=0)",
         "pd.read_csv(__import__('io').StringIO('a,b\\n1,\\n2,3')).describe().loc['mean']",
         "np.ma.log(np.array([1.0, -1.0]))",
     ],
@@ -121,6 +123,12 @@ def test_a_function_that_a_library_calls_is_checked(call, arguments, result):
     assert (finding.severity, finding.op) == ("error", "sqrt")
     assert arguments in finding.message.partition("had called")[2]
     assert result in finding.message.splitlines()[0]
+
+
+def test_an_object_that_answers_any_attribute_is_harmless():
+    if not hasattr(pytest.importorskip("pandas"), "col"):
+        pytest.skip("needs pandas 3")
+    assert alarms(checked("y = df.assign(c=pd.col('a') * 2)", DATA)) == []
 
 
 def test_a_nan_that_a_solver_steps_back_from_is_a_note():

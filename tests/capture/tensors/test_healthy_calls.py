@@ -186,7 +186,9 @@ for i in range(60):
 
 @pytest.mark.parametrize("full_calls", [20_000, 1])
 @pytest.mark.parametrize("size", [5, 50_000])
-def test_nan_that_is_the_same_on_each_turn_does_not_reach_python(seen_by_python, monkeypatch, size, full_calls):
+def test_nan_that_is_the_same_on_each_turn_does_not_reach_python(
+    seen_by_python, monkeypatch, size, full_calls
+):
     monkeypatch.setattr(log, "FULL_CALLS", full_calls)
     monkeypatch.setattr(log, "STRETCH_CALLS", 1)
     rec = checked(STEADY.format(late=-1), LAND.format(size=size))

@@ -15,12 +15,13 @@ def _names(text: str) -> frozenset[str]:
 _SYNONYMS = {
     name: usual
     for usual, names in {
-        "add": "iadd addv2 biasadd",
+        "add": "iadd radd addv2 biasadd",
         "subtract": "sub isub rsub",
-        "multiply": "mul imul",
-        "divide": "div truediv itruediv truedivide realdiv floordiv ifloordiv floordivide",
-        "remainder": "mod imod fmod floormod",
-        "power": "pow ipow floatpower",
+        "multiply": "mul imul rmul",
+        "divide": "div truediv itruediv truedivide realdiv floordiv ifloordiv floordivide "
+        "rdiv rtruediv rfloordiv divmod rdivmod",
+        "remainder": "mod imod rmod fmod floormod",
+        "power": "pow ipow rpow floatpower",
         "log": "log2 log10",
         "exp": "exp2 expm1",
         "arcsin": "asin arccos acos arctanh atanh",
