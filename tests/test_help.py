@@ -96,7 +96,7 @@ def test_a_mistyped_keyword_is_named_with_the_right_ones(rec):
 def test_record_takes_values_from_the_tables():
     def spoil():
         with np.errstate(invalid="ignore"):
-            np.log(-np.ones(2))
+            print(np.log(-np.ones(2)))
         np.exp(np.ones(2))
 
     with gpudebug.record(tensors=True) as first:

@@ -18,7 +18,7 @@ from gpudebug.analysis.tensors.nonfinite import answer
 from tests.support.findings import command_in, only, step_in
 from tests.support.kernel import ROOT
 
-NAN = "def work():\n    np.ones(9).cumsum()\n    np.log(np.arange(3.0) - 1)\n"
+NAN = "def work():\n    global y\n    np.ones(9).cumsum()\n    y = np.log(np.arange(3.0) - 1)\n"
 QUIET = "import warnings, numpy as np\nwarnings.simplefilter('ignore', RuntimeWarning)\n"
 # Compiled as a library's, so that its arrays belong to the line that calls it.
 GPU = """gpu = eval(compile("lambda n: cp.empty(n << 20, 'u1')", "<helper>", "eval"))\n"""
@@ -94,7 +94,7 @@ def test_the_step_does_not_name_a_replay_that_was_edited_or_copied(tmp_path, mon
     monkeypatch.chdir(tmp_path)
 
     def work():
-        np.log(-np.ones(2))
+        print(np.log(-np.ones(2)))
 
     with np.errstate(all="ignore"), gpudebug.record(tensors=True) as rec:
         work()
@@ -137,7 +137,7 @@ def test_the_steps_for_a_loaded_dump(tmp_path, monkeypatch, capsys, at_shell):
 def test_the_values_of_a_nan_that_is_not_replayed(tmp_path):
     torch = pytest.importorskip("torch")
     with gpudebug.record(tensors=True) as run:
-        torch.log(-torch.ones(2))
+        print(torch.log(-torch.ones(2)))
     assert np.isnan(eval(command_in(run.report()), {"run": run})).all()
 
 

@@ -164,4 +164,4 @@ def test_the_value_that_a_cell_shows_is_a_result(kernel):
     assert "It reached the cell's value." in reply.text
     assert "changed `x`, from an earlier cell, in place" in reply.text
     reply = kernel.ok("%%trace_tensors --ignore log --ignore x\nnp.log(x)")
-    assert "No NaN or inf in 1 call, apart from" in reply.text
+    assert "1 call. The only ones were fills or masks, or were ignored." in reply.text

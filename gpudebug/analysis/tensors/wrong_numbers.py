@@ -8,6 +8,8 @@ from gpudebug.units import format_count
 
 MAX_OF_A_KIND = 5
 _SEVERITIES = {
+    Kind.NAN: Severity.WARNING,  # in a Python number
+    Kind.INF: Severity.WARNING,
     Kind.INTEGER_OVERFLOW: Severity.WARNING,
     Kind.LOSSY_CAST: Severity.WARNING,
     Kind.PROMOTION: Severity.REMARK,
@@ -36,7 +38,7 @@ def findings(trace: Trace) -> list[Finding]:
                     filename=row["filename"],
                     lineno=row["lineno"],
                     op=row["op"],
-                    call_id=row["call_id"],
+                    call_id=None if row["call_id"] == -1 else row["call_id"],
                 )
             )
         if (more := len(of_kind) - MAX_OF_A_KIND) > 0:

@@ -95,7 +95,7 @@ class Finals:
             try:
                 self._objects.argument(value, name)
             except (NotCode, OverBudget):
-                self.unsaved += [name] if is_array(value) else []
+                self.unsaved += [name] if is_array(value) and not self._holds_no_data(value) else []
 
     def _was_changed(self, value: Any) -> bool:
         if self._watch.note_change_on_loan(value) or id(value) in self._objects.snapshot_reasons:

@@ -16,14 +16,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from importlib.machinery import SourceFileLoader
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from gpudebug.capture.calls import _taps
+from gpudebug.capture.calls.names import module_of
 from gpudebug.capture.calls.statements import Tapper
 from gpudebug.capture.interrupts import uninterrupted
 from gpudebug.capture.sources import without_cell_magics
-from gpudebug.store.filenames import is_user_file
+from gpudebug.store.filenames import is_entered, is_user_file
 
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
 _DYNAMO_FILE = "torch/_dynamo/eval_frame.py"
@@ -34,6 +35,7 @@ _COMPILES = (
     "_TorchDynamoContext.__call__.<locals>._fn",
 )
 _INLINE = ("comp>", "<genexpr>")
+MOST_ENTERED_FILES = 30
 _UNCOMPILABLE = (SyntaxError, ValueError, RecursionError)
 
 # Trees that were given to `rewrite`, pickled. Under `%%time` or `exec` they are the only source.
@@ -65,6 +67,8 @@ class Functions:
         self._tapped: dict[int, CodeType] = {}  # by the id of the original
         self._originals: dict[int, CodeType] = {}  # by the id of the tapped code
         self._seen: dict[int, CodeType] = {}  # holding the code keeps its id from being reused
+        self._is_lazy = False  # a large package gets its taps a module at a time, as it is used
+        self._met_modules: set[str] = set()
         self.swapping = False
 
     def start(self) -> None:
@@ -75,8 +79,10 @@ class Functions:
         for filename, functions in by_file.items():
             for function in functions if filename.endswith(_DYNAMO_FILE) else ():
                 self.make_way_for_torch(function)
+        self._is_lazy = sum(map(is_entered, by_file)) > MOST_ENTERED_FILES
         for filename, functions in by_file.items():
-            for function in functions if is_user_file(filename) else ():
+            is_due = is_user_file(filename) and not (self._is_lazy and is_entered(filename))
+            for function in functions if is_due else ():
                 self.adopt(function)
 
     def stop(self) -> None:
@@ -101,6 +107,17 @@ class Functions:
                 "they did to arrays is saved as snapshots."
             )
 
+    def meet(self, thing: Any) -> None:
+        """Taps the modules of a function or class that is about to be used, if that was put off."""
+        if not (self._is_lazy and issubclass(type(thing), type | FunctionType | MethodType)):
+            return
+        for name in map(module_of, thing.__mro__ if issubclass(type(thing), type) else [thing]):
+            members = getattr(sys.modules.get(name), "__dict__", {})
+            if name not in self._met_modules and is_entered(members.get("__file__") or ""):
+                self._met_modules.add(name)
+                for function in _functions_in(members, members["__file__"]):
+                    self.adopt(function)
+
     def is_tapped(self, function: FunctionType) -> bool:
         return id(_taps.running_code(function)) in self._originals
 
@@ -116,6 +133,23 @@ class Functions:
             if tapped := _tapped_version(code, function.__globals__):
                 self._tapped[id(code)], self._originals[id(tapped)] = tapped, code
         return _taps.swap_code(function) or self.is_tapped(function)
+
+
+def _functions_in(members: dict[str, Any], filename: str) -> Iterator[FunctionType]:
+    """A module's functions and methods, also those inside decorators and properties."""
+    todo, seen = [(value, 5) for value in members.values()], set()
+    while todo:
+        value, depth = todo.pop()
+        is_ours = type(value) is FunctionType and value.__code__.co_filename == filename
+        if is_ours:
+            yield value
+        is_others = issubclass(type(value), type) and module_of(value) != members["__name__"]
+        is_namespace = type(value) is ModuleType or (
+            type(value) is dict and "__builtins__" in value
+        )
+        if depth and id(value) not in seen and not (is_ours or is_others or is_namespace):
+            seen.add(id(value))
+            todo += [(inner, depth - 1) for inner in gc.get_referents(value)]
 
 
 def _tapped_version(code: CodeType, module_globals: dict[str, Any]) -> CodeType | None:

@@ -217,6 +217,7 @@ class Tracer:
         self._writer.spend(nbytes if nbytes >= 0 else self._writer.bytes_left + 1)
 
     def kind_of_type(self, kind: type) -> int:
+        self._functions.meet(kind)
         return callees.kind_of_type(kind)
 
     @_saving
@@ -245,6 +246,7 @@ class Tracer:
     @_saving
     def callee(self, callee: Any) -> tuple[int, int, int, int, bool, bool]:
         self._functions.make_way_for_torch(callee)
+        self._functions.meet(callee)
         if function := callees.users_function(callee):
             if not self._functions.swapping:
                 return self._untraced(function)

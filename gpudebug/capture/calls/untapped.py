@@ -16,7 +16,8 @@ def has_taps(code: CodeType) -> bool:
 
 def gap(code: object, caller: FrameType | None, sources: Sources) -> str:
     """What the report should say of code that `caller` hands to `exec` or `eval`, if anything."""
-    if not (isinstance(code, CodeType) and caller):
+    # IPython runs a cell by statements, and one such as a decorated class has no use for a tap.
+    if not (isinstance(code, CodeType) and caller) or caller.f_code.co_name == "run_code":
         return ""
     is_text = code.co_filename.startswith("<")  # which is the user's if their code runs it
     owner = caller.f_code.co_filename if is_text else code.co_filename

@@ -5,7 +5,8 @@ import collections
 import itertools
 import sys
 from collections.abc import Iterator
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from contextlib import suppress
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from gpudebug.capture.calls import _taps
 from gpudebug.capture.calls.borrowed import Unreadable, is_borrowed_on_device
 from gpudebug.capture.calls.callees import kind_of_type
 from gpudebug.capture.calls.codes import Kind
+from gpudebug.capture.calls.memory import place_of
 from gpudebug.capture.calls.names import package_of
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors import containers
@@ -62,7 +64,9 @@ class ArrayReader:
         is_array_like = {"__array__", "shape", "ndim"} <= members or package == "polars"
         if is_array_like and package not in ("torch", "pandas", "xarray", "numpy", "__main__"):
             self._note_unread(kind)
-        is_open = kind_of_type(kind) in (Kind.LIBRARY, Kind.INSTALLED) and kind.__dictoffset__
+        is_open = kind_of_type(kind) in (Kind.LIBRARY, Kind.INSTALLED) and (
+            kind.__dictoffset__ or "__slots__" in members
+        )
         is_handle = kind.__module__.startswith(("cupy.cuda", "cupy._core", "numpy.random"))
         return Sight.OBJECT if is_open and not is_handle else Sight.NOTHING
 
@@ -77,7 +81,9 @@ class ArrayReader:
     def parts(self, value: Any) -> list[containers.Part]:
         """The numeric arrays of a value whose sight is ARRAY."""
         if not (reader := self._containers[type(value)]):
-            return [containers.Part(value)] if is_numeric(value.dtype) else []
+            names = value.dtype.names if type(value) in (np.ndarray, np.recarray) else None
+            arrays = [np.asarray(value)[name] for name in names] if names else [value]
+            return [containers.Part(array) for array in arrays if is_numeric(array.dtype)]
         found = []
         for part in reader(value):
             if self.sight(type(part.array)) is not Sight.ARRAY or self.is_container(part.array):
@@ -125,6 +131,12 @@ class ArrayReader:
             return [self.tensor(part) for part in self.parts(value)]
         return [self.number(value)] if is_nonfinite_number(value) else []
 
+    def is_new(self, value: Any) -> bool:
+        """Whether it is a scalar, or an array that was allocated during the recording."""
+        if self.sight(type(value)) is not Sight.ARRAY or isinstance(value, np.generic):
+            return isinstance(value, np.generic)
+        return any(_taps.was_born(place_of(part.array).owner) for part in self.parts(value))
+
     def number(self, number: Any) -> Tensor:
         array = np.asarray(number)
         buffer = Buffer()
@@ -151,7 +163,11 @@ class ArrayReader:
         todo, seen = collections.deque([("", value, depth)]), set()
         while todo:
             path, item, left = todo.popleft()
-            if self.sight(type(item)) is Sight.ARRAY or type(item) in (float, complex):
+            holds_objects = type(item) is np.ndarray and item.dtype == object
+            if (self.sight(type(item)) is Sight.ARRAY and not holds_objects) or type(item) in (
+                float,
+                complex,
+            ):
                 yield path, item
             elif id(item) not in seen:
                 seen.add(id(item))
@@ -185,11 +201,20 @@ def is_nonfinite_number(value: Any) -> bool:
 
 def _children(value: Any, private: bool) -> Iterator[tuple[str, Any]]:
     kind = type(value)
-    if issubclass(kind, _CODE) or package_of(kind) in ("gpudebug", "IPython", "matplotlib"):
+    if kind is np.ndarray:
+        placed = zip(np.ndindex(value.shape), value.flat[:MAX_ITEMS], strict=False)
+        yield from ((str(list(at)), item) for at, item in placed if _may_hold(item))
+        return
+    is_users_class = issubclass(kind, type) and kind_of_type(value) is Kind.USER
+    if (issubclass(kind, _CODE) and not is_users_class) or package_of(kind) in (
+        "gpudebug",
+        "IPython",
+        "matplotlib",
+    ):
         return
     if issubclass(kind, dict):
-        items = list(itertools.islice(dict.items(value), MAX_ITEMS))
-        yield from ((f"[{inert.literal(key)}]", item) for key, item in items if _may_hold(item))
+        pairs = list(itertools.islice(dict.items(value), MAX_ITEMS))
+        yield from ((f"[{inert.literal(key)}]", item) for key, item in pairs if _may_hold(item))
     elif issubclass(kind, _SEQUENCES):
         base = next(base for base in _SEQUENCES if issubclass(kind, base))
         items = list(base.__iter__(value))
@@ -200,11 +225,21 @@ def _children(value: Any, private: bool) -> Iterator[tuple[str, Any]]:
         for at in ends:
             if _may_hold(items[at]):
                 yield f".{fields[at]}" if at < len(fields) else f"[{at}]", items[at]
-    if kind.__module__ != "builtins":
+    if is_users_class or kind.__module__ != "builtins":
         is_open = private or kind_of_type(kind) is Kind.USER
-        for name, item in inert.attributes(value).items():
+        for name, item in (inert.attributes(value) | _slots(value)).items():
             if _may_hold(item) and (is_open or not name.startswith("_")):
                 yield f".{name}", item
+
+
+def _slots(value: Any) -> dict[str, Any]:
+    found = {}
+    for members in inert.class_dicts(value):
+        for name, member in members.items() if "__slots__" in members else ():
+            if type(member) is MemberDescriptorType:
+                with suppress(AttributeError):  # it has not been set
+                    found[name] = member.__get__(value)
+    return found
 
 
 def _may_hold(value: Any) -> bool:

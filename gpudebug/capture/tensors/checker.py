@@ -32,9 +32,10 @@ from gpudebug.capture.tensors.surroundings import CallSurroundings, callback_fra
 from gpudebug.errors import GpudebugError
 from gpudebug.log import get_logger
 from gpudebug.store import tensor_rows
-from gpudebug.store.calls import Target
+from gpudebug.store.calls import Form, Target
 from gpudebug.store.tables.tensors import RATIONED
 
+MAX_FAULTS = 20
 MAX_HANDED_BACK = 16
 
 
@@ -42,7 +43,8 @@ class Checker:
     """Passes the calls that the taps in C cannot clear to the `TensorLog`.
 
     The taps call its methods in the user's thread, with allocations muted and tracing paused. A
-    `GpudebugError` from one is raised in the user's frame. Any other error ends the checking.
+    `GpudebugError` from one is raised in the user's frame. After any other error the call goes
+    unchecked, and after a few of them all do.
     """
 
     def __init__(self, session: SessionWriter, log: TensorLog) -> None:
@@ -52,8 +54,9 @@ class Checker:
         self._counters: dict[object, int] = {}
         self._targets: Mapping[int, Target] = {}
         self.reader = ArrayReader(session, log, self._places)
-        self.results = Results(session, log, self.reader)
+        self.results = Results(session, log, self.reader, self._places)
         self._numbers = Numbers(session, log.expected, self.results.name_of)
+        self._faults = 0
         self._lane: Lane | None = None
         self.sight = self.reader.sight
         self.shown = self.results.shown
@@ -74,13 +77,15 @@ class Checker:
         """Handles an error that a method below raised. Returns whether the user should see it."""
         if isinstance(error, GpudebugError) or not isinstance(error, Exception):
             return True
-        _taps.stop_checking()
-        self._log.has_failed = True
+        self._faults += MAX_FAULTS if isinstance(error, MemoryError) else 1
+        if self._faults >= MAX_FAULTS:
+            _taps.stop_checking()
+            self._log.has_failed = True
         get_logger("CAPTURE").debug("Checking a call failed", exc_info=error)
         if isinstance(error, MemoryError):
             self._session.note("unseen", "Later calls were not checked, for lack of memory.")
         else:
-            self._session.note("fault", f"Checking calls failed: {type(error).__name__}: {error}")
+            self._session.note("fault", f"Checking a call failed: {type(error).__name__}: {error}")
         return False
 
     def stretch(self, ordinal: int) -> tuple[bool, bool, int]:
@@ -186,14 +191,25 @@ class Checker:
                 tensor.note, tensor.values = "", reader.tensor(part).values
         objects = (item for item in pending.objects if item is not result)
         inner = [x for item in objects for _, x in reader.inside(item, 4, private=True)]
-        if call.gives_number:
+        if call.escapes and isinstance(result, dict):  # such as an estimator's settings
             call.constants = [*call.constants, *filter(is_nonfinite_number, inner)]
         arrays = [x for x in inner if reader.sight(type(x)) is Sight.ARRAY][:MAX_TENSORS]
-        call.hidden = [t for x in arrays for t in reader.tensors(x) if t.device == "host"]
+        # A single NaN is a setting, such as the value to give out of bounds.
+        tensors = (
+            t for x in arrays for t in reader.tensors(x) if t.device == "host" and t.size > 1
+        )
+        is_attribute = pending.place.target.form is Form.GETATTR
+        made = {
+            tensor.buffer for tensor in call.outputs if is_attribute and not tensor.buffer.taints
+        }
+        made = made if reader.is_new(result) else set()  # a property may have cached its result
+        call.hidden = [tensor for tensor in tensors if tensor.buffer not in made]
         self._log.meter.read_host([*call.inputs, *call.hidden])
-        # Reading an attribute makes nothing, and nor does making a table out of lists.
+        # Picking an item makes nothing, and nor does making a table out of lists.
         is_new_table = call.outputs[0].labels and not any(t.labels for t in call.hidden)
-        if not call.inputs and (call.indexing or is_new_table):
+        if not call.inputs and (
+            (call.indexing and not (is_attribute and call.hidden)) or is_new_table
+        ):
             call.role = Role.LOAD
 
     def _from_lane(

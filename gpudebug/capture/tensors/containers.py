@@ -34,6 +34,12 @@ class AxisLabels:
 
     make_axes: Callable[[], list[Axis]]
     variable: str = ""  # of a Dataset
+    series: Hashable = None  # its name
+
+    def columns(self) -> list[Hashable]:
+        across = [axis.labels for axis in self.make_axes() if axis.key is _COLUMNS]
+        own = self.variable or self.series
+        return list(across[0]) if across else [] if own is None else [own]
 
     def text(self, position: tuple[int, ...]) -> str:
         parts = [_label_text(axis, at) for axis, at in zip(self.make_axes(), position, strict=True)]
@@ -66,9 +72,11 @@ class AxisLabels:
 class SparseLabels:
     """Gives the row and column of a stored value."""
 
-    coordinates: tuple[Any, ...]  # for each axis, or else the indices alone
+    size: int  # how many values are stored
+    coordinates: tuple[Any, ...] = ()  # for each axis, or else the indices alone
     starts: Any = None  # of each row, or of each column
     by_column: bool = False
+    offsets: Any = None  # of its diagonals
 
     def _cell(self, stored: int) -> tuple[int, ...]:
         cell = tuple(int(each[stored]) for each in self.coordinates)
@@ -78,10 +86,15 @@ class SparseLabels:
         return (*cell, major) if self.by_column else (major, *cell)
 
     def text(self, position: tuple[int, ...]) -> str:
-        return str(list(self._cell(position[0])))
+        if self.offsets is not None:
+            return str([position[1] - int(self.offsets[position[0]]), position[1]])
+        return str(list(self._cell(position[0]))) if self.coordinates else f"data{list(position)}"
+
+    def columns(self) -> list[Hashable]:
+        return []
 
     def find(self, other: Labels, position: tuple[int, ...]) -> tuple[int, ...] | None:
-        is_alike = isinstance(other, SparseLabels) and position[0] < len(self.coordinates[0])
+        is_alike = isinstance(other, SparseLabels) and self.size == other.size
         return position if is_alike and self.text(position) == other.text(position) else None
 
 
@@ -103,8 +116,11 @@ def reader_of(kind: type) -> Callable[[Any], Iterator[Part]] | None:
 
 def _masked(array: Any) -> Iterator[Part]:
     mask = np.ma.getmask(array)
-    has_mask = mask is not np.ma.nomask and not array.dtype.names
-    yield Part(np.ndarray.view(array, np.ndarray), None, mask if has_mask else None)
+    has_mask = mask is not np.ma.nomask and not array.dtype.names and mask.size == array.size
+    # The mask follows a change of the array's shape only when it is next asked for.
+    yield Part(
+        np.ndarray.view(array, np.ndarray), None, mask.reshape(array.shape) if has_mask else None
+    )
 
 
 def _pandas(table: Any) -> Iterator[Part]:
@@ -125,7 +141,7 @@ def _pandas(table: Any) -> Iterator[Part]:
             across = [Axis(_COLUMNS, "column", each[places.indexer]) for each in columns]
             return [Axis(_ROWS, "index" if index.name is None else str(index.name), index), *across]
 
-        yield Part(values, AxisLabels(axes), mask)
+        yield Part(values, AxisLabels(axes, series=None if columns else table.name), mask)
 
 
 def _labelled_array(array: Any) -> Iterator[Part]:
@@ -153,14 +169,19 @@ def _variable(variable: Any, indexes: Any, name: str) -> Part:
 
 
 def _sparse(matrix: Any) -> Iterator[Part]:
-    data, labels = vars(matrix).get("data"), None
+    data: Any = vars(matrix).get("data")
     if not is_array(data) or data.dtype.hasobject:
         yield Part(matrix)  # it keeps Python's lists or a dictionary
         return
-    if isinstance(data, np.ndarray) and matrix.format in ("csr", "csc") and matrix.ndim == 2:
-        labels = SparseLabels((matrix.indices,), matrix.indptr, matrix.format == "csc")
-    elif isinstance(data, np.ndarray) and matrix.format == "coo":
-        labels = SparseLabels(tuple(getattr(matrix, "coords", None) or (matrix.row, matrix.col)))
+    labels, layout = SparseLabels(data.size), matrix.format * isinstance(data, np.ndarray)
+    if layout in ("csr", "csc") and matrix.ndim == 2:
+        labels = SparseLabels(data.size, (matrix.indices,), matrix.indptr, layout == "csc")
+    elif layout == "coo":
+        labels = SparseLabels(
+            data.size, tuple(getattr(matrix, "coords", None) or (matrix.row, matrix.col))
+        )
+    elif layout == "dia":
+        labels = SparseLabels(data.size, offsets=matrix.offsets)
     yield Part(data, labels)
 
 

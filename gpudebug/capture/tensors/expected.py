@@ -28,7 +28,8 @@ class Expected:
         if not (self._lines or self._names):
             return False
         if given is None:
-            return self._note([*self._of_lines(call), *self._of_call(call)])
+            lines = call.lines or (call.lineno, call.lineno)
+            return self._note([*self._of_lines(call.filename, lines), *self._of_call(call)])
         name = call.name_of(given)
         return self._note(
             choice
@@ -39,13 +40,14 @@ class Expected:
     def is_variable(self, path: str) -> bool:
         return self._note(choice for choice in self._names if _is_part(path, choice))
 
-    def _of_lines(self, call: MeasuredCall) -> list[str]:
-        lines = call.lines or (call.lineno, call.lineno)
+    def is_line(self, filename: str, lineno: int) -> bool:
+        return self._note(self._of_lines(filename, (lineno, lineno)))
+
+    def _of_lines(self, filename: str, lines: tuple[int, ...]) -> list[str]:
         return [
             choice
             for choice, (file, lineno) in self._lines.items()
-            if lines[0] <= lineno <= lines[1]
-            and f"/{call.filename}".endswith(f"/{file}" * bool(file))
+            if lines[0] <= lineno <= lines[1] and f"/{filename}".endswith(f"/{file}" * bool(file))
         ]
 
     def _of_call(self, call: MeasuredCall) -> list[str]:

@@ -105,6 +105,8 @@ class Inputs:
                 elif is_constant(item):
                     is_wanted = len(self._constants) < MAX_CONSTANTS or is_nonfinite_number(item)
                     self._constants += [item] * is_wanted
+                elif type(item) is int:
+                    pending.has_integers = True
                 elif item is None and isinstance(value, list | dict):
                     self._has_missing = True
                 elif sight is Sight.OBJECT:
@@ -194,7 +196,7 @@ def settle_role(reader: ArrayReader, pending: Pending, constants: list[Any]) -> 
     elif place.traits & Trait.SETS_ITEM and pending.region is None:
         call.role = Role.COMPUTE
     elif not (call.inputs or pending.objects) and place.traits & Trait.OPAQUE:
-        has_numbers = constants or any(type(value) is int for value in arguments)
+        has_numbers = constants or pending.has_integers
         names_a_source = any(type(value) is str for value in arguments[:2])
         if place.is_class or names_a_source or not has_numbers or not pending.is_held:
             call.role = Role.LOAD
@@ -222,7 +224,9 @@ def _destinations(pending: Pending, values: list[Any], written: int) -> int:
     """A bit for each operand that the call does not read. Also finds the region that it writes."""
     place, keywords = pending.place, pending.keywords
     if place.traits & Trait.SETS_ITEM:
-        is_plain = is_array(values[0]) and not isinstance(values[0], np.ma.MaskedArray)
+        is_plain = is_array(values[0]) and not (
+            isinstance(values[0], np.ma.MaskedArray) or values[0].dtype.names
+        )
         pending.region = _region(values[1]) if is_plain else None
         return int(pending.region is not None)
     found = int(bool(place.traits & Trait.SKIPS_FIRST))

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpudebug.analysis.tensors.nonfinite.calls import CHUNK_ELEMENTS, HostValues, Tensor
+from gpudebug.analysis.tensors.statistics import host_statistics
 from gpudebug.capture.calls import _taps
 from gpudebug.capture.tensors.codes import Arithmetic
 from gpudebug.store.calls import Form, Target
@@ -52,10 +53,10 @@ Operand = Tensor | int | float
 class Wrong(NamedTuple):
     """The elements of a result that are not what the arithmetic gives."""
 
-    how_many: int
+    how_many: int  # 0 if that is not known
     of: int
-    position: tuple[int, ...]  # of the first
-    exact: float
+    position: tuple[int, ...] | None  # of the first, if the values were there
+    exact: float | None
 
 
 def arithmetic_of(target: Target, function: Any, module: str) -> Arithmetic:
@@ -115,6 +116,37 @@ def find_wrong(
             return _compare(np.positive, [exact], got) if exact.shape == got.shape else None
         except (TypeError, ValueError):  # a container's method, which NumPy spells otherwise
             return None
+
+
+def infer_wrong(
+    arithmetic: Arithmetic, operands: Sequence[Operand], output: Tensor
+) -> Wrong | None:
+    """The same from the statistics alone, for a call on a device whose values are gone.
+
+    The extremes of one operand meet those of the other if that is constant, and the mean of a sum
+    is off by a whole turn for each element that wrapped around.
+    """
+    limits, found = np.iinfo(output.dtype), output.reading.statistics
+    given = [
+        x.reading.statistics if isinstance(x, Tensor) else host_statistics(float(x))
+        for x in operands
+    ]
+    known = [each for each in given if each]
+    if arithmetic not in _ELEMENTWISE or len(known) < len(given) or not found:
+        return None
+    if sum(each.min != each.max for each in known) <= 1:
+        ends = [
+            np.array([each.min, each.max, np.nan if each.nan_count else each.max]) for each in known
+        ]
+        with np.errstate(all="ignore"):
+            exact = _ELEMENTWISE[arithmetic](*ends)
+        wrong = [x for x in exact if not limits.min <= x <= float(limits.max)]
+        return Wrong(0, output.size, None, float(wrong[0])) if wrong else None
+    if arithmetic in (Arithmetic.ADD, Arithmetic.SUBTRACT):
+        error = found.mean - _ELEMENTWISE[arithmetic](known[0].mean, known[1].mean)
+        if count := round(abs(error) * output.size / 2.0**limits.bits):
+            return Wrong(count, output.size, None, None)
+    return None
 
 
 def _on_host(operand: Operand) -> NDArray[Any] | None:

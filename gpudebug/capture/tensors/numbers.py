@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,10 +25,12 @@ from gpudebug.store.tables.nonfinite import NUMBERS
 MAX_ROWS = 200
 MAX_CALLS_FOLLOWED = 8
 # Code that chooses between two results, or works on bits, expects some values to wrap.
-_DISCARDING = frozenset(
-    {"where", "select", "choose", "and", "iand", "bitwiseand", "xor", "ixor", "bitwisexor"}
-    | {"rshift", "irshift", "rightshift", "remainder"}
+_CHOOSING = ("where", "select", "choose")
+_MASKING = frozenset(
+    {"and", "iand", "bitwiseand", "xor", "ixor", "bitwisexor", "remainder"}
+    | {"rshift", "irshift", "rightshift"}
 )
+_INFERRED = (Arithmetic.ADD, Arithmetic.SUBTRACT, Arithmetic.CAST)  # statistics settle these
 
 
 @dataclass(slots=True)
@@ -36,6 +38,9 @@ class Suspicion:
     """Marks a buffer that holds wrong integers, or what the next few calls made of them."""
 
     row: dict[str, Any]
+    shape: tuple[int, ...]
+    position: tuple[int, ...]  # of the first wrong one
+    value: Any
     calls_left: int = MAX_CALLS_FOLLOWED
 
 
@@ -90,45 +95,55 @@ class Numbers:
         if integers.is_sure_to_fit(place.arithmetic, operands, output.dtype):
             return
         place.traits |= Trait.AVOIDS_LANE
-        wrong = integers.find_wrong(place.arithmetic, call.op, operands, others, output)
-        if wrong is None:
-            return
-        place.traits |= Trait.HAS_WRAPPED
         given = [operand for operand in operands if isinstance(operand, Tensor)]
         if self._expected(call, None) or any(self._expected(call, tensor) for tensor in given):
             return
+        wrong = integers.find_wrong(place.arithmetic, call.op, operands, others, output)
+        if not (wrong or all(tensor.values for tensor in given)):
+            wrong = integers.infer_wrong(place.arithmetic, operands, output)
+            if not wrong and place.arithmetic not in _INFERRED:
+                self._session.note(
+                    "unseen",
+                    f"Some runs of {place_of(call)} were not checked for integers that wrap.",
+                )
+        if wrong is None:
+            return
+        place.traits |= Trait.HAS_WRAPPED
         # The position is in the operand if a cast writes it through an index.
         frame = given[0] if is_cast and given else output
-        got = (
-            evidence.value_at(output, wrong.position, output)
-            if frame.shape == output.shape
-            else None
-        )
-        exact = f"{wrong.exact:.0f}" if abs(wrong.exact) < 2**53 else f"{wrong.exact:.6g}"
-        became = f"{exact} became {got}" if got is not None else f"{exact} does not fit"
+        position = wrong.position if frame.shape == output.shape else None
+        got = None if position is None else evidence.value_at(output, position, output)
         verb = "lost values in a cast to" if is_cast else "wrapped around in"
-        self._tell(
+        row = self._tell(
             Kind.LOSSY_CAST if is_cast else Kind.INTEGER_OVERFLOW,
             call,
             place,
-            f"{place_of(call)} {verb} {output.dtype}: {became}.",
+            f"{place_of(call)} {verb} {output.dtype}{_example(wrong.exact, got)}.",
             _facts(call, wrong, given, frame, place.arithmetic < Arithmetic.SUM or is_cast),
             _advice(call, wrong, is_cast),
-            output.buffer,
         )
+        if row and position is not None:
+            output.buffer.suspicion = Suspicion(row, output.shape, position, got)
 
     def _follow(self, call: MeasuredCall) -> None:
-        """Passes suspicions on, and clears one whose values the call chooses among or masks."""
+        """Passes suspicions on, and clears one whose values the call leaves out or masks."""
+        output = call.outputs[0]
         for suspicion in {id(s): s for t in call.inputs if (s := t.buffer.suspicion)}.values():
-            is_patched = call.op == "setitem" and call.inputs[0].buffer.suspicion is suspicion
-            is_cleared = family(call.op) in _DISCARDING or (is_patched and call.inputs[0].written)
-            if is_cleared and suspicion.calls_left > 0:
+            is_alike = output.shape == suspicion.shape and output.dtype.kind != "b"
+            value = evidence.value_at(output, suspicion.position, output) if is_alike else None
+            is_replaced = value is not None and value != suspicion.value
+            is_chosen = family(call.op) in _CHOOSING or call.op == "setitem"
+            if suspicion.calls_left > 0 and (
+                family(call.op) in _MASKING or (is_chosen and is_replaced)
+            ):
                 self._session.append(NUMBERS, True, **suspicion.row | {"harmless": True})
-            suspicion.calls_left = 0 if is_cleared else suspicion.calls_left - 1
-            for tensor in (*call.inputs, *call.outputs):
-                is_its = tensor in call.outputs or tensor.buffer.suspicion is suspicion
-                if is_its and tensor.buffer.suspicion in (None, suspicion):
-                    tensor.buffer.suspicion = suspicion if suspicion.calls_left > 0 else None
+                suspicion.calls_left = 0
+            suspicion.calls_left -= 1
+            if suspicion.calls_left <= 0:
+                for tensor in (t for t in call.inputs if t.buffer.suspicion is suspicion):
+                    tensor.buffer.suspicion = None
+            elif is_alike and not is_chosen:
+                output.buffer.suspicion = replace(suspicion, value=value)
 
     def _examine_promotion(self, call: MeasuredCall, place: Place) -> None:
         narrow = next((t for t in call.inputs if t.dtype == np.float32 and t.size > 1), None)
@@ -164,16 +179,15 @@ class Numbers:
         headline: str,
         detail: str = "",
         advice: str = "",
-        followed: Buffer | None = None,
-    ) -> None:
+    ) -> dict[str, Any] | None:
+        """Returns the row, unless that has been told already."""
         if (kind, once_for) in self._told or len(self._told) >= MAX_ROWS:
-            return
+            return None
         self._told.add((kind, once_for))
         row = {"kind": kind.value, "headline": headline, "detail": detail, "advice": advice}
         row |= {name: getattr(call, name) for name in ("call_id", "op", "filename", "lineno")}
         self._session.append(NUMBERS, True, **row)
-        if followed:
-            followed.suspicion = Suspicion(row)
+        return row
 
 
 def _arithmetic_operands(pending: Pending) -> tuple[list[integers.Operand], Any] | None:
@@ -202,6 +216,13 @@ def _are_aligned(operands: list[integers.Operand]) -> bool:
     return all(isinstance(x, AxisLabels) and x.matches(labels[0]) for x in labels)  # type: ignore[arg-type]
 
 
+def _example(exact: float | None, got: Any) -> str:
+    if exact is None:
+        return ""
+    text = f"{exact:.0f}" if abs(exact) < 2**53 else f"{exact:.6g}"
+    return f": {text} does not fit" if got is None else f": {text} became {got}"
+
+
 def _facts(
     call: MeasuredCall,
     wrong: integers.Wrong,
@@ -209,27 +230,25 @@ def _facts(
     frame: Tensor,
     is_elementwise: bool,
 ) -> str:
-    sentences = []
-    if wrong.position:
-        where = frame.labels.text(wrong.position) if frame.labels else list(wrong.position)
-        verb = "is" if wrong.how_many == 1 else "are"
-        sentences.append(
-            f"{wrong.how_many:,} of {wrong.of:,} values {verb} wrong, first at {where}."
-        )
+    sentences, position = [], wrong.position
+    if wrong.how_many and wrong.of > 1:
+        where = frame.labels.text(position) if frame.labels and position else list(position or ())
+        verb, first = "is" if wrong.how_many == 1 else "are", f", first at {where}" * bool(where)
+        sentences.append(f"{wrong.how_many:,} of {wrong.of:,} values {verb} wrong{first}.")
     there = [
-        f"{evidence.element_name(call, slot, wrong.position, frame)} was {value}"
-        for slot, tensor in enumerate(call.inputs if is_elementwise else ())
-        if tensor in given
-        if (value := evidence.value_at(tensor, wrong.position, frame)) is not None
+        f"{evidence.element_name(call, slot, position, frame)} was {value}"
+        for slot, tensor in enumerate(call.inputs)
+        if is_elementwise and position is not None and tensor in given
+        if (value := evidence.value_at(tensor, position, frame)) is not None
     ]
     sentences += [f"There, {', '.join(there)}."] * bool(there)
     return " ".join(sentences + [f"That was run {call.run + 1:,} of that call."] * bool(call.run))
 
 
 def _advice(call: MeasuredCall, wrong: integers.Wrong, is_cast: bool) -> str:
-    if not np.isfinite(wrong.exact):
+    if not np.isfinite(wrong.exact or 0):
         fix = "replace NaN and inf before the cast"
     else:
-        wider = "int64" if abs(wrong.exact) < 2**62 else "float64"
+        wider = "int64" if abs(wrong.exact or 0) < 2**62 else "float64"
         fix = f"use {wider}, or clip the values first" if is_cast else f"cast to {wider} first"
     return f"{fix}; if it is intended, add `--ignore {call.lineno}`"

@@ -1,5 +1,6 @@
 """Reads what a call gave, and what it wrote to."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -16,6 +17,8 @@ from gpudebug.capture.tensors.meter import RATIONED_BYTES
 from gpudebug.capture.tensors.pending import Pending
 from gpudebug.store.calls import Form
 from gpudebug.store.tables.tensors import RATIONED
+
+MAX_INSIDE = 64  # arrays of one object
 
 
 def read_outputs(reader: ArrayReader, pending: Pending, result: Any) -> None:
@@ -44,7 +47,7 @@ def read_outputs(reader: ArrayReader, pending: Pending, result: Any) -> None:
     call.outputs += (outputs | written).values()
     if number is not None:
         call.outputs.append(reader.number(number))
-        call.gives_number = True
+        call.gives_number = call.escapes = True
     rationed = {tensor.buffer for tensor in call.inputs if tensor.note == RATIONED}
     for tensor in call.outputs if rationed else ():
         if tensor.buffer in rationed and tensor.nbytes > RATIONED_BYTES and not tensor.written:
@@ -99,17 +102,24 @@ def _differs(
 def _returned(reader: ArrayReader, pending: Pending, result: Any) -> Iterator[Any]:
     """The arrays, containers and numbers that the call gave, or the container that it changed."""
     place = pending.place
+    took_nonfinite = any(tensor.is_nonfinite and tensor.size > 1 for tensor in pending.call.inputs)
     if result is None:
         receiver = pending.receiver and pending.receiver()
         if receiver is None and place.target.form is Form.SETITEM and pending.objects:
             receiver = getattr(pending.objects[0], "obj", None)  # as in `table.loc[key] = value`
         if reader.is_container(receiver):
             yield receiver
+        elif took_nonfinite and pending.objects:  # it may have gone into the object
+            yield from _new_inside(reader, pending.objects[0], 4, private=True)
         return
     for item in effects.leaves(result) if isinstance(result, list | tuple | dict) else [result]:
         sight = reader.sight(type(item))
         if sight is Sight.ARRAY or type(item) in (float, complex):
             yield item
         elif sight is Sight.OBJECT and not place.traits & (Trait.BARREN | Trait.INDEXES):
-            inside = (inner for _, inner in reader.inside(item, 1, private=False))
-            yield from (x for x in inside if isinstance(x, np.generic) or _taps.was_born(x))
+            yield from _new_inside(reader, item, 4 if took_nonfinite else 2, took_nonfinite)
+
+
+def _new_inside(reader: ArrayReader, holder: Any, depth: int, private: bool) -> Iterator[Any]:
+    found = (item for _, item in reader.inside(holder, depth, private) if reader.is_new(item))
+    return itertools.islice(found, MAX_INSIDE)

@@ -19,6 +19,7 @@ class Pending:
     is_held: bool  # its arguments may be kept alive until it ends, unlike those of untraced code
     keywords: tuple[str, ...]
     arguments: list[Any] = field(default_factory=list)  # its numbers and text; None for the rest
+    has_integers: bool = False  # among its arguments, or in their lists
     written: list[Any] = field(default_factory=list)  # arrays
     region: tuple[Any, ...] | None = None  # of the one that `a[key] = value` writes to
     watched: list[tuple[Tensor, Part]] = field(default_factory=list)  # inputs that may change
@@ -36,6 +37,7 @@ class Pending:
         call.ordinal, call.step, call.run, call.time_ns = ordinal, step, run, time_ns
         call.listed, call.indexing = bool(is_listed), bool(place.traits & Trait.INDEXES)
         call.wording, call.package, call.scopes = place.wording, place.package, place.scopes
+        call.is_entered = place.is_entered
         call.lines = place.info.first_line, place.info.last_line
         call.follows_last = call.foreign = place.scopes[0].partition(".")[0] == "torch"
         return cls(call, place, bool(is_held), keywords or ())

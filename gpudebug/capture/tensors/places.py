@@ -1,6 +1,7 @@
 """What is the same for all the calls of one thing at one place in the user's code."""
 
 import functools
+import inspect
 import sys
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FrameType, FunctionType, MethodType
@@ -19,7 +20,7 @@ from gpudebug.capture.tensors import integers, wording
 from gpudebug.capture.tensors.codes import Arithmetic, Trait
 from gpudebug.heap.inert import attributes
 from gpudebug.store.calls import Form, Target
-from gpudebug.store.filenames import is_user_file
+from gpudebug.store.filenames import is_entered, is_user_file
 
 LARGE_PACKAGE_MODULES = 60  # of which `--into` had better take only a part
 _OVERWRITING = ("fill", "copyto", "set")
@@ -34,6 +35,7 @@ _STANDARD_MODULES = ("builtins", "operator", "copy")
 _RUNNING_CODE = ("exec", "eval", "__import__")
 _RUNNING_MODULES = ("gpudebug", "IPython.core.interactiveshell", "importlib", "runpy")
 _NAMED = (BuiltinFunctionType, FunctionType, type)
+_FILE_FORMATS = ("csv", "parquet", "netcdf", "zarr", "hdf", "excel", "feather", "pickle")
 _SHOWING = ("display", "pprint", "pp", "set_description", "set_postfix", "set_postfix_str")
 
 
@@ -62,6 +64,10 @@ class Place:
         if self.target.form is Form.GETITEM and not self.info.is_subscript:  # a step of a loop
             return source.wording(self.info.span, False)._replace(operands=())
         return source.wording(self.info.span, self.has_receiver, stores)
+
+    @functools.cached_property
+    def is_entered(self) -> bool:
+        return is_entered(self.path)
 
     def wording(self) -> Wording:
         return self._wording
@@ -107,7 +113,8 @@ def describe(
         | Trait.IS_UFUNC * is_ufunc
         | Trait.OPAQUE * (is_call and not (is_arrays_own or is_standard or is_ufunc))
         | Trait.SHOWS * (is_call and _shows(target, module))
-        | Trait.UNCHECKED * (str(target) in _RUNNING_CODE or module.startswith(_RUNNING_MODULES))
+        | Trait.UNCHECKED
+        * ((module == "builtins" and name in _RUNNING_CODE) or module.startswith(_RUNNING_MODULES))
         | Trait.NEVER_HELD * (name == "resize" and has_receiver)  # it refuses a shared array
     )
     path = frame.f_code.co_filename
@@ -152,7 +159,9 @@ def _is_stateful(target: Target, first: Any) -> bool:
 
 
 def _shows(target: Target, module: str) -> bool:
-    return module == "logging" or effects.short_name(target) in (*_SHOWING, *effects.FILE_WRITERS)
+    name = effects.short_name(target)
+    is_saving = name in effects.FILE_WRITERS or name.removeprefix("to_") in _FILE_FORMATS
+    return module == "logging" or name in _SHOWING or is_saving
 
 
 def _package_to_enter(module: str, function: Any) -> str:
@@ -168,4 +177,5 @@ def _package_to_enter(module: str, function: Any) -> str:
         return ""
     if sum(name.startswith(f"{package}.") for name in list(sys.modules)) < LARGE_PACKAGE_MODULES:
         return package
-    return ".".join(module.split(".")[:2])
+    home = getattr(inspect.unwrap(code), "__globals__", {}).get("__name__", "")  # type: ignore[arg-type]
+    return ".".join((home if home.startswith(f"{package}.") else module).split(".")[:2])

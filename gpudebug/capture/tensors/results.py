@@ -15,16 +15,17 @@ from gpudebug.analysis.tensors.nonfinite.calls import INF, NAN, Buffer, Measured
 from gpudebug.analysis.tensors.nonfinite.origins import place_of
 from gpudebug.capture.calls import _taps
 from gpudebug.capture.calls.finals import is_users_variable
-from gpudebug.capture.calls.memory import place_of as memory_of
 from gpudebug.capture.calls.syntax import SiteInfo
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors import wording
 from gpudebug.capture.tensors.arrays import ArrayReader, is_nonfinite_number
 from gpudebug.capture.tensors.codes import Sight
 from gpudebug.capture.tensors.log import Held, TensorLog
+from gpudebug.capture.tensors.places import Place
 from gpudebug.capture.tensors.user_frames import user_frames
 from gpudebug.heap import inert
 from gpudebug.store.filenames import is_user_code
+from gpudebug.store.tables.nonfinite import NUMBERS
 from gpudebug.units import format_line
 
 DEPTH = 5
@@ -39,11 +40,17 @@ _WORDS = {
 class Results:
     """Tells the log's lineage which results hold its taints."""
 
-    def __init__(self, session: SessionWriter, log: TensorLog, reader: ArrayReader) -> None:
+    def __init__(
+        self, session: SessionWriter, log: TensorLog, reader: ArrayReader, places: list[Place]
+    ) -> None:
         self._session = session
         self._log = log
         self._reader = reader
-        self._ids_at_start = {name: id(value) for name, value in list(session.namespace.items())}
+        self._places = places
+        variables = list(session.namespace.items())
+        self._ids_at_start = {name: id(value) for name, value in variables}
+        self._older_numbers = [value for _, value in variables if is_nonfinite_number(value)]
+        self._told_of_python = False
         self._looks_left = MAX_LOOKED_AT
         self._bytes_left = MAX_UNEXPLAINED_BYTES
         self._unexplained: list[str] = []
@@ -76,7 +83,11 @@ class Results:
             if type(value) is not str:
                 for _, item in self._reader.inside(value, 2, private=False):
                     if is_nonfinite_number(item):
-                        self._reach_number(item, result, not is_spelled)
+                        is_explained = self._reach_number(item, result, not is_spelled)
+                        if item is value and not (is_explained or is_spelled):
+                            self._tell_unexplained(
+                                item, f"What {result} was given", path, info.lineno
+                            )
                     else:
                         self._reach(item, result, set(), only_loud=False)
             elif not is_spelled:  # it was formatted already
@@ -96,12 +107,8 @@ class Results:
         call = self._log.new_call(
             "return", Role.COMPUTE, sources.display_name(path), frame.f_lineno
         )
-        call.constants, call.outputs, call.gives_number, call.listed = (
-            [number],
-            [tensor],
-            True,
-            False,
-        )
+        call.constants, call.outputs, call.listed = [number], [tensor], False
+        call.gives_number = call.escapes = True
         call.spelled = wording.spells_nonfinite(sources.text(path), frame.f_lineno, frame.f_lineno)
         if not (call.spelled or self._log.lineage.escaped):
             call.constants = []
@@ -127,10 +134,8 @@ class Results:
             self._look_at_frames(error)
         if self._unexplained:
             self._log.has_unexplained = True
-            names, verb = (
-                ", ".join(self._unexplained[:5]),
-                "hold" + "s" * (len(self._unexplained) == 1),
-            )
+            names = ", ".join(self._unexplained[:5])
+            verb = "holds" if len(self._unexplained) == 1 else "hold"
             self._session.note(
                 "unseen",
                 f"{names[0].upper()}{names[1:]} {verb} NaN or inf that no checked call made. "
@@ -155,6 +160,12 @@ class Results:
                     tainted = [t for t in self._reader.tensors(value) if t.buffer.taints]
                     result = f"the call that raised {inert.type_name(error)}"
                     self._log.reach_if_held(tainted, result, role, only_loud=True)
+        if role and not any(origin.mattered for origin in self._log.lineage.origins.values()):
+            for kind, taint in self._log.lineage.last_seen.items():  # the library had copied it
+                if kind.lower() in said.lower():
+                    self._log.reach(
+                        taint, f"the call that raised {inert.type_name(error)}", always=True
+                    )
         is_in_function = any(frame.f_code.co_name != "<module>" for frame in recording[:1])
         if is_in_function or self._looks_left <= 0:  # such as what the `with` block returns
             for buffer in self._reader.living_buffers():
@@ -168,17 +179,66 @@ class Results:
 
     def _look_at(self, value: Any, name: str, is_new: bool) -> None:
         """Without a `name`, it is the value that the cell shows."""
-        depth = DEPTH if self._log.lineage.last_seen else 1
-        for path, item in self._reader.inside(value, depth, False) if self._looks_left > 0 else ():
+        is_tainted = bool(self._log.lineage.last_seen)
+        found = self._reader.inside(value, DEPTH if is_tainted else 1, private=is_tainted)
+        for path, item in found if self._looks_left > 0 else ():
             self._looks_left -= 1
-            result = f"`{name}{path}`" if name else "the cell's value"
+            result = f"`{name}{path.partition('._')[0]}`" if name else "the cell's value"
             if name and self._log.expected.is_variable(name + path):
                 continue
             if is_nonfinite_number(item):
-                # In an attribute it may be a setting; in an older list, a loss that was appended.
-                self._reach_number(item, result, "." not in path and (is_new or bool(path)))
-            elif not self._reach(item, result, self._told, only_loud=not is_new) and is_new:
+                self._look_at_number(item, name, path, result, is_new)
+            elif (
+                not self._reach(item, result, self._told, only_loud=not is_new)
+                and is_new
+                and "." not in path
+            ):
                 self._look_for_unexplained(item, result)
+
+    def _look_at_number(
+        self, number: complex, name: str, path: str, result: str, is_new: bool
+    ) -> None:
+        """The source tells a number that the code computed from one that it was given or typed."""
+        mentions = self._mentions(name)
+        is_typed = any(wording.spells_nonfinite(line, 1, 1) for _, _, line in mentions)
+        is_touched = is_new or bool(path and mentions)  # such as a list of losses
+        may_be_derived = is_touched and not is_typed and "." not in path  # or it is a setting
+        is_explained = self._reach_number(number, result, may_be_derived)
+        if may_be_derived and mentions and not (path or is_explained):
+            self._tell_unexplained(number, result, *mentions[0][:2])
+
+    def _mentions(self, name: str) -> list[tuple[str, int, str]]:
+        """The file, number and text of each line of the code that names a variable."""
+        word = re.compile(rf"(?<![\w.]){re.escape(name)}\b")
+        paths = {place.path: None for place in self._places if not place.is_entered} if name else {}
+        texts = ((path, self._session.sources.text(path)) for path in paths)
+        return [
+            (path, lineno, line)
+            for path, text in texts
+            for lineno, line in enumerate(text.split("\n"), 1)
+            if name in line and word.search(line)
+        ]
+
+    def _tell_unexplained(self, number: complex, what: str, path: str, lineno: int) -> None:
+        """Warns of a number that no checked call gave, unless it was there from the start."""
+        is_older = any(number is each for each in (*self._older_numbers, np.inf, math.inf))
+        if (
+            is_older
+            or self._told_of_python
+            or self._log.expected.is_line(self._session.sources.display_name(path), lineno)
+        ):
+            return
+        self._told_of_python = self._log.has_unexplained = True
+        self._session.append(
+            NUMBERS,
+            True,
+            kind="nan" if cmath.isnan(number) else "inf",
+            headline=f"{what} is {number}, which no checked call gave.",
+            detail="Python's own arithmetic made it, or code that was not checked.",
+            call_id=-1,
+            filename=self._session.sources.display_name(path),
+            lineno=lineno,
+        )
 
     def _tensors(self, item: Any) -> list[Tensor]:
         return [item.tensor] if type(item) is Held else self._reader.tensors(item)
@@ -194,23 +254,25 @@ class Results:
         self._log.reach_if_held(news, result, item.role if type(item) is Held else "", only_loud)
         return bool(tainted)
 
-    def _reach_number(self, number: complex, result: str, may_be_derived: bool) -> None:
-        """Python's own arithmetic is not seen, so a number from it stands for the last to go in."""
+    def _reach_number(self, number: complex, result: str, may_be_derived: bool) -> bool:
+        """Returns whether it is explained. Python's arithmetic is put down to what last went in."""
         is_typed = any(number is each for each in (np.nan, np.inf, math.nan, math.inf))
         kind = NAN if cmath.isnan(number) else INF
         buffer = self._reader.known_number(number) if may_be_derived or not is_typed else None
         taint = buffer.taints.get(kind) if buffer else None
+        escaped = self._log.lineage.escaped
         if not buffer and may_be_derived and not is_typed:
-            taint = self._log.lineage.loud_escaped(kind)
+            taint = escaped.get(kind) or (escaped.get(INF) if kind == NAN else None)
         if taint:
             self._log.reach(taint, result)
+        return bool(buffer or taint)
 
     def _look_for_unexplained(self, item: Any, result: str) -> None:
         is_plain = type(item) is np.ndarray and item.dtype.kind in "fc"
         if not is_plain or item.nbytes > self._bytes_left:
             return
         tensors = self._reader.tensors(item)
-        if _taps.was_born(memory_of(item).owner) and not any(t.buffer.blank for t in tensors):
+        if self._reader.is_new(item) and not any(t.buffer.blank for t in tensors):
             self._bytes_left -= item.nbytes
             self._log.meter.read_host(tensors)
             self._unexplained += [result] * any(tensor.is_nonfinite for tensor in tensors)

@@ -55,7 +55,9 @@ CHECKS = Schema(
 # replaces an earlier one with the same call and kind.
 NUMBERS = Schema(
     "wrong_numbers",
-    kind="str",  # "integer_overflow", "lossy_cast", "promotion" or "changed_in_place"
+    # "integer_overflow", "lossy_cast", "promotion" or "changed_in_place"; or "nan" or "inf", for a
+    # Python number that no call gave
+    kind="str",
     harmless="bool",  # the values were then masked or left out
     headline="str",
     detail="str",

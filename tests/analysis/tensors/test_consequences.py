@@ -23,6 +23,11 @@ BAD = "import logging, types\ndef bad(): return np.sqrt(-np.ones(2))\nhistory = 
         ("history.append(float(bad().sum()))", "`history[0]`"),
         ("total = 0.0\ntotal += bad().sum().item() * 2", "`total`"),
         ("y = np.array([x * 2 for x in bad().tolist()])", "`y`"),
+        ("y = np.zeros(2, 'f8,i4'); y['f0'] = bad()", "`y`"),
+        ("y = np.empty(1, object); y[0] = bad()", "`y[0]`"),
+        ("class Y:\n    w = bad()", "`Y.w`"),
+        ("class Y:\n    __slots__ = ('_w',)\ny = Y(); y._w = bad()", "`y`"),
+        ("import pandas; pandas.Series(bad()).to_csv()", "`pandas.Series(bad()).to_csv`"),
         ("print(bad())", "`print` on"),
         ("print(*[1, bad().max()])", "`print` on"),
         ("print(f'loss {bad().mean():.3f}')", "`print` on"),
@@ -55,6 +60,39 @@ def test_one_that_was_discarded_is_a_note_and_is_still_the_first(source):
     assert rec.first_nonfinite().op in ("truediv", "sqrt", "log")
     with pytest.raises(NonFiniteError):
         checked(source, BAD, stop_on_nan=True)
+
+
+def test_a_python_number_that_has_nothing_to_do_with_it_is_no_result():
+    source = (
+        "best = float('inf')\nok = [v for v in np.arange(3.0) if np.isfinite(float(np.log(v)))]"
+    )
+    assert alarms(checked(source, "scores = [0.3, float('nan'), float('inf')]")) == []
+
+
+@pytest.mark.parametrize(
+    ("use", "said"), [("w = v * v", "`w` is inf"), ("print(v * v)", "was given is inf")]
+)
+def test_what_pythons_own_arithmetic_makes_is_a_warning(use, said):
+    rec = checked(f"v = float(np.array([1e200])[0])\n{use}")
+    assert alarms(rec) == [("warning", "inf")] and said in only(rec, "inf").message
+    assert only(rec, "inf").lineno == 2 and "No NaN" not in rec.report()
+
+
+def test_a_library_that_refuses_what_a_callback_gave_it():
+    before = "exec('def sample(f):\\n    if f(-1.0) != f(-1.0):\\n        raise ValueError(1)')"
+    with np.errstate(all="ignore"):
+        run = traced("sample(lambda t: np.log(t) - 1)", before, tensors=True)
+    assert "the call that raised ValueError" in only(Recording(run.trace), "nan").message
+
+
+def test_more_than_usual_from_one_call_has_an_origin_of_its_own():
+    source = """
+    x, out = np.arange(3.0), np.zeros((10, 3))
+    for i in range(10):
+        d = x - (i == 7) * np.array([0, 1, 0])
+        out[i] = np.where(x > 0, np.sin(d) / d, 1)
+    """
+    assert checked(source).first_nonfinite().step == 7
 
 
 def test_a_harmless_one_does_not_hide_the_one_that_matters():
@@ -91,6 +129,8 @@ MISSING = "x = np.array([[1, np.nan, 3, 4], [5, 6, 7, np.nan]])"
     [
         "y = np.sqrt(x * 2 + 1) - np.nanmean(x)",
         "y = x[0] + x[1]",
+        "y = [v * 2 + 1 for v in x.ravel()]",
+        "y = np.isinf(x / np.array([0, 1, 1, 1.0])); z = np.nan_to_num(x / 0) * x",
         "y = np.sort(np.concatenate([x, x]).ravel())[-5:].copy()",
         "y = x[[0], [1]]; z = x[0, 1]; print(x.T)",
         "y = np.repeat(x, 3, axis=0).astype('f4')",
@@ -107,6 +147,10 @@ def test_missing_values_that_pass_through_are_a_note(source):
         "y = x.mean()",
         "y = x.T @ x",
         "y = np.convolve(x[0], [1, 2])",
+        "y = np.cumsum(x[0])",
+        "y = 0.0\nfor v in x[0]:\n    y = 0.9 * y + v",
+        "y = np.ones(9); y[0] = x[0, 1]\nfor i in range(8):\n    y[i + 1] = y[i] * 0.9 + 1",
+        "y = x.ravel()[:7] * 1\nfor _ in range(9):\n    y = (np.roll(y, 1) + np.roll(y, -1)) / 2",
         "y = np.ones(40); y[20] = x[0, 1]\nfor _ in range(9):\n    y[1:-1] = (y[2:] + y[:-2]) / 2",
     ],
 )

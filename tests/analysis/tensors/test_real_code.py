@@ -37,6 +37,7 @@ A = sp.csr_array(np.array([[0, 1.0], [1e308, 0]]))
         ("A * 10", "mul", "[1, 0]", "an overflow"),
         ("A.tocsc() * 10", "mul", "[1, 0]", "an overflow"),
         ("A.tocoo() * 10", "mul", "[1, 0]", "an overflow"),
+        ("A.todia() * 10", "mul", "[1, 0]", "an overflow"),
         ("np.ma.array([np.nan, 1e308], mask=[1, 0]) * 10", "mul", "[1]", "an overflow"),
     ],
 )
@@ -68,7 +69,10 @@ def test_a_column_that_is_added_to_a_table_is_followed(source):
     "expression",
     [
         "s.shift(1)",
-        "s.diff() * 2",
+        "s.diff().diff() * 2",
+        "s.rolling(2).mean().pct_change()",
+        "sst.where(sst.lat < 15).groupby('time.month').mean()",
+        "sst.where(sst.lat < 15).resample(time='MS').mean()",
         "s.rolling(2).mean()",
         "s.reindex(list('axb'))",
         "sst.where(sst > 0).mean('time')",
@@ -87,6 +91,49 @@ def test_gaps_in_labelled_data_are_no_alarm(expression):
 @pytest.mark.parametrize("expression", ["df.groupby('key').std()", "s.shift(1).sum(skipna=False)"])
 def test_a_computed_nan_is_no_gap(expression):
     assert alarms(checked(f"y = {expression}", DATA)) == [("error", "nan")]
+
+
+GAPPY = """
+import pandas as pd
+df = pd.DataFrame({'x': [1, np.nan, 3], 'y': [1.0, 2, -3], 'k': list('aab')})
+"""
+
+
+@pytest.mark.parametrize(
+    "expression", ["df[['x', 'y']].apply(np.log)", "df.groupby('k').y.std()", "df.eval('y ** 0.5')"]
+)
+def test_a_missing_value_in_another_column_does_not_take_the_blame(expression):
+    assert ("error", "nan") in alarms(checked(f"y = {expression}", GAPPY))
+
+
+SCIPY = "from scipy import stats, interpolate, optimize\nw = np.arange(3.0)"
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "stats.norm.ppf(1.5)",
+        "stats.pearsonr([1, 1, 1], [1, 2, 3])",
+        "interpolate.interp1d(w, w, bounds_error=False)(w + 1)",
+        "optimize.curve_fit(lambda x, a, b: a * x + 0 * b, w, w + [0, 1, 0])",
+    ],
+)
+def test_a_nan_that_a_library_gives_for_finite_numbers_is_its_own(expression):
+    (finding,) = (
+        checked(f"y = {expression}", SCIPY).findings.query("severity != 'note'").itertuples()
+    )
+    assert finding.severity == "error" and "--into scipy." in finding.next_step
+
+
+def test_with_into_it_is_the_line_where_the_library_fills_it_in():
+    source = "y = optimize.curve_fit(lambda x, a, b: a * x + 0 * b, w, w + [0, 1, 0])"
+    finding = only(checked(source, SCIPY, into="scipy.optimize"), "inf", "It reached `y[1]`")
+    assert finding.severity == "error" and finding.filename.endswith("_minpack_py.py")
+
+
+def test_a_masked_array_whose_shape_was_set():
+    source = "x = np.ma.array(np.arange(4.0), mask=[1, 1, 0, 0]); x.shape = (2, 2); y = x + 1"
+    assert alarms(checked(source)) == []
 
 
 METRIC = "from skimage.metrics import normalized_root_mse as error; zeros = np.zeros(4)"

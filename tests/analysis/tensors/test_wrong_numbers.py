@@ -21,6 +21,8 @@ def run(source, **options):
     [
         ("y = raw - dark", "integer_overflow", "-10 became 65526"),
         ("y = raw.copy(); y -= dark", "integer_overflow", "y[1] was 5, dark[1] was 15"),
+        ("y = raw - dark; y[y < 0] = 0", "integer_overflow", "-10 became 65526"),
+        ("y = raw - dark; y = np.where(y < 0, 0, y)", "integer_overflow", "-10 became 65526"),
         ("y = np.subtract(raw, 6)", "integer_overflow", "-1 became 65535"),
         ("y = np.tile(raw, 100_000) * 2", "integer_overflow", "100,000 of 300,000 values"),
         ("y = raw[:, None] + raw", "integer_overflow", "first at [2, 2]"),

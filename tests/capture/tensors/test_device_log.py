@@ -139,6 +139,19 @@ def test_integers_that_wrap_late_in_a_loop(run, either_way):
     assert "wrapped around in uint16: -1 became 65535" in only(rec, "integer_overflow").message
 
 
+@pytest.mark.parametrize(
+    ("source", "said"),
+    [
+        ("y = x - (5 + 5 * (i == 8))", "-1 does not fit"),
+        ("y = x - dark[int(i == 8)]", "1 of 2 values is wrong"),
+    ],
+)
+def test_integers_that_wrap_once_when_their_values_are_gone(run, source, said):
+    before = "x, *dark = (cp.asarray(np.array(v, 'u2')) for v in ([9, 200], [1, 2], [10, 3]))"
+    finding = only(run(f"for i in range(12):\n    {source}", before), "integer_overflow")
+    assert said in finding.message and "run 9 of" in finding.message
+
+
 def test_float32_that_becomes_float64_is_a_note(run):
     rec = run(
         "y = x * 2\nz = x * wide\nw = x.astype('f8')", "x = floats(1, 2); wide = x.astype('f8')"

@@ -109,8 +109,10 @@ def coverage(trace: Trace) -> list[Finding]:
     elif _origins(trace, whole=False) or checks["unexplained"].iloc[-1]:
         title = f"Checked for NaN and inf: {calls}."
     else:
-        title = f"No NaN or inf in {calls}, apart from fills, masks and what --ignore names."
-    unseen = "Not checked: the inside of library calls and of compiled code, only what they return."
+        title = (
+            f"Checked for NaN and inf: {calls}. The only ones were fills or masks, or were ignored."
+        )
+    unseen = "Not checked: Python's own arithmetic, and the inside of libraries and compiled code."
     return [Finding(Severity.REMARK, Kind.COVERAGE, title, [unseen])]
 
 
@@ -253,7 +255,7 @@ def _table(origins: list[Origin], told: list[Origin]) -> pd.DataFrame | None:
 def _next(trace: Trace, origin: Origin) -> str:
     if (label := _label(trace, origin)) is None:
         return ""
-    if origin.package:
+    if origin.package and not origin.excuse:
         return next_steps.trace_into(trace.meta, origin.package)
     if _is_replayed(trace, origin.call_id):
         return next_steps.export_replay("nan.ipynb", "the fewest calls that reproduce it", "nan")

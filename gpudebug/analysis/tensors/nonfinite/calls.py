@@ -100,6 +100,9 @@ class Labels(Protocol):
     def text(self, position: tuple[int, ...]) -> str:
         """`time=2020-01-02, lat=30.0`, or `[3, 4]`."""
 
+    def columns(self) -> list[Hashable]:
+        """The names of a table's columns, or the one of a series; otherwise none."""
+
     def find(self, other: "Labels", position: tuple[int, ...]) -> tuple[int, ...] | None:
         """Where this has the element that is at `position` of `other`. May raise KeyError."""
 
@@ -201,6 +204,7 @@ class MeasuredCall:
     package: str = ""  # what `--into` would take to look inside it
     scopes: tuple[str, ...] = ()  # the modules of its callee and its caller, and that function
     lines: tuple[int, ...] = ()  # the first and last of its statement
+    is_entered: bool = False  # it is in a package that `--into` names
     indexing: bool = False  # it only picks elements
     constants: Sequence[Any] = ()  # Python numbers among the arguments
     # For an elementwise call that is given a list: each argument that is made of Python numbers.
@@ -212,7 +216,8 @@ class MeasuredCall:
     # Of the call that it is a part of, which may explain an input that has no history.
     around: Sequence[Buffer] = ()
     follows_last: bool = False  # it is given a tensor of the call before, as by `loss.item()`
-    gives_number: bool = False  # a Python number, which goes on through arithmetic that is not seen
+    gives_number: bool = False  # a scalar
+    escapes: bool = False  # as a Python number, which goes on through arithmetic that is not seen
     # Set within a formula that computes NaN or inf and then masks it. Equal for all its calls.
     formula: Hashable = None
     private_from: int | None = None  # outputs from this slot on are the library's working data

@@ -57,6 +57,8 @@ def gather(origin: Origin, call: MeasuredCall) -> None:
         origin.index = _first_new(call, output, origin.kind, origin.index)
         values = [value_at(tensor, origin.first_index or (), output) for tensor in call.inputs]
         origin.input_values = tuple(None if value is None else str(value) for value in values)
+    elif origin.index >= 0:
+        origin.index = _first_new(call, output, origin.kind, origin.index)
     origin.reason = _reason(origin, call, values)
     origin.inputs = _describe_inputs(origin, call, values)
     if call.surroundings:
@@ -68,13 +70,18 @@ def element_name(call: MeasuredCall, slot: int, position: tuple[int, ...], outpu
     """`scores[1, 1]`, for the element of an input that goes into this position of the output."""
     tensor = call.inputs[slot]
     if not (name := call.name_of(tensor)):
-        return (
-            "the input" if len(call.inputs) == 1 and call.wording().expression else f"input {slot}"
-        )
+        return _unnamed(call, slot)
     own = _position_in(tensor, position, output)
     if not own or tensor.labels:
         return name
     return f"{name if _PRIMARY.fullmatch(name) else f'({name})'}{list(own)}"
+
+
+def _unnamed(call: MeasuredCall, slot: int) -> str:
+    if not call.wording().expression:  # as in a dump, whose files are numbered so
+        return f"input {slot}"
+    ordinal = ("first ", "second ", "third ")[slot : slot + 1] or (f"{slot + 1}th ",)
+    return f"its {ordinal[0] * (len(call.inputs) > 1)}operand"
 
 
 def _first_new(call: MeasuredCall, output: Tensor, kind: str, first: int) -> int:
@@ -196,7 +203,7 @@ def _describe_inputs(origin: Origin, call: MeasuredCall, values: list[Any]) -> s
             infs = f" and held {found.inf_count:,} inf" if found.inf_count else ""
             span = f"ran from {found.min:.6g} to {found.max:.6g}{infs}"
             span = f"was {found.min:.6g}" if tensor.size == 1 else span
-            name = call.name_of(tensor) or f"input {slot}"
+            name = call.name_of(tensor) or _unnamed(call, slot)
             ranges.append(f"{name} {span if found.min <= found.max else 'was not finite'}")
     sentences = []
     if call.inputs and not any(t.count(NAN) or t.count(INF) for t in call.inputs):

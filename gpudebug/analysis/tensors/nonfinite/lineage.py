@@ -29,7 +29,8 @@ MAX_ORIGINS = 200
 MAX_STREAKS = 2_000
 MAX_ROUTE = 4
 MAX_REACHED = 3
-MAX_WIDENINGS = 4
+MAX_WIDENINGS = 2
+MAX_STEPS = 8
 _BLAME = [Cause.PRODUCED, Cause.INTERNAL, Cause.INPUT, Cause.UNINITIALISED, Cause.ASKED]
 
 
@@ -40,13 +41,15 @@ class Taint(NamedTuple):
     route: tuple[str, ...] = ()  # the first calls that passed it on
     spread_at: str = ""  # the call that took it out of its places
     widenings: int = 0  # see `spreading.widens`
+    steps: tuple[Hashable, ...] = ()  # the last calls of which `spreading.may_recur` was true
 
     @property
     def is_loud(self) -> bool:
         """Whether it is an alarm if a result holds it."""
         origin = self.origin
         is_new = origin.cause in (Cause.PRODUCED, Cause.INTERNAL) and not origin.excuse
-        return is_new or (bool(self.spread_at) and origin.excuse is not Excuse.IGNORED)
+        has_spread = bool(self.spread_at) or origin.is_answer
+        return is_new or (has_spread and origin.excuse is not Excuse.IGNORED)
 
 
 @dataclass(slots=True)
@@ -63,7 +66,9 @@ class _Streak:
 
     origin: Origin
     run: int
-    period: int = 1
+    period: int
+    count: int
+    is_steady: bool = False  # its count has stayed the same, so a rise is something new
 
 
 class Lineage:
@@ -211,7 +216,10 @@ class Lineage:
         carried: dict[str, list[tuple[Taint, Tensor | None]]],
     ) -> None:
         output = call.outputs[slot]
-        taint = _likeliest(carried[kind], output, kind)
+        fitting = [
+            x for x in carried[kind] if not x[1] or spreading.may_explain(call, x[1], output, kind)
+        ]
+        taint = _likeliest(fitting, output, kind)
         if output.reading.statistics is None:
             if taint and output.written:
                 self._taint(call, output, kind, taint)
@@ -249,7 +257,11 @@ class Lineage:
         is_typed_here &= (origin.filename, origin.lineno) == (call.filename, call.lineno)
         if not (taint.is_loud or is_typed_here or origin.excuse is Excuse.IGNORED):
             taint = taint._replace(widenings=taint.widenings + spreading.widens(call, output, kind))
-            if taint.widenings >= MAX_WIDENINGS or spreading.spreads(call, output, kind):
+            recurs = False
+            if spreading.may_recur(call, output, kind):
+                recurs = call.wording in taint.steps
+                taint = taint._replace(steps=(*taint.steps[-MAX_STEPS:], call.wording))
+            if recurs or taint.widenings >= MAX_WIDENINGS or spreading.spreads(call, output, kind):
                 taint = taint._replace(spread_at=place_of(call))
         if kind == INF and len(taint.route) <= MAX_ROUTE and place_of(call) not in taint.route:
             taint = taint._replace(route=(*taint.route, place_of(call)))
@@ -259,7 +271,7 @@ class Lineage:
         """The origin of non-finite values in an output that the inputs do not account for."""
         scalars = [value for value in call.constants if _is(value, kind)]
         output = call.outputs[slot]
-        if scalars and not call.spelled and (escaped := self.loud_escaped(kind)):
+        if scalars and not call.spelled and (escaped := self._loud_escaped(kind)):
             return escaped  # it has been through `float()`
         if not (call.inputs or call.hidden) or call.foreign:
             handed = [self.last_seen[kind]] if call.follows_last and kind in self.last_seen else []
@@ -283,7 +295,7 @@ class Lineage:
             return Taint(self._came_in(call, "output", slot, kind))
         return Taint(self._produced(call, slot, kind, parent))
 
-    def loud_escaped(self, kind: str) -> Taint | None:
+    def _loud_escaped(self, kind: str) -> Taint | None:
         taint = self.escaped.get(kind) or (self.escaped.get(INF) if kind == NAN else None)
         return taint if taint and taint.is_loud else None
 
@@ -293,8 +305,10 @@ class Lineage:
         key = (site, callers, parent and parent.origin.origin_id)
         streak = self._streaks.get(key)
         period = call.run - streak.run if streak else 1
-        if streak and period in (1, streak.period) and call.formula is None:
-            streak.run = call.run
+        count = call.outputs[slot].count(kind)
+        has_risen = streak and streak.is_steady and count > streak.count
+        if streak and period in (1, streak.period) and call.formula is None and not has_risen:
+            streak.run, streak.count, streak.is_steady = call.run, count, count == streak.count
             return streak.origin
         cause = Cause.PRODUCED if call.formula is None else Cause.INTERNAL
         origin = self._origin(call, "output", slot, kind, cause)
@@ -312,7 +326,7 @@ class Lineage:
             origin.excuse = Excuse.GAP
         if len(self._streaks) >= MAX_STREAKS:
             self._streaks.clear()
-        self._streaks[key] = _Streak(origin, call.run, period)
+        self._streaks[key] = _Streak(origin, call.run, period, count)
         if cause is Cause.PRODUCED:
             self._alarm(origin)
         return origin
@@ -353,7 +367,7 @@ class Lineage:
         elsewhere = None if output.whole else output.buffer.taints.get(kind)
         output.buffer.taints[kind] = min(taint, elsewhere or taint, key=_rank)
         self.last_seen[kind] = taint
-        if call.gives_number:
+        if call.escapes:
             self.escaped[kind] = taint
 
     def _origin(self, call: MeasuredCall, io: str, slot: int, kind: str, cause: Cause) -> Origin:
@@ -364,6 +378,11 @@ class Lineage:
         form = (dtype_name(tensor.dtype), shape_text(tensor.shape))
         count = tensor.count(kind) if index >= 0 else 0
         origin = Origin(next(self._ids), kind, cause, *place, *form, count, index)
+        # A library gives NaN or inf as its answer where a script would use it as a placeholder.
+        is_fill = (
+            io == "output" and cause in (Cause.ASKED, Cause.INPUT) and call.private_from is None
+        )
+        origin.is_answer = call.is_entered and is_fill and not _only_negative_inf(tensor, kind)
         origin.expression, origin.run = quoted(call), call.run
         is_only = len(call.outputs) == 1 or tensor.labels is not None
         origin.subject = call.name_of(tensor) if io == "input" else call.wording().target * is_only

@@ -70,6 +70,7 @@ class Origin:
     mattered: bool = False
     spread_at: str = ""
     formula: Hashable = None
+    is_answer: bool = False  # a fill inside a package that `--into` names
     # Until it is listed: its call, cut loose from the user's arrays, so that rows can be written.
     call: MeasuredCall | None = field(default=None, repr=False)
 
@@ -161,7 +162,8 @@ def headline(origin: Origin) -> str:
         )
     if origin.io == "input" and origin.subject:
         return f"{origin.kind} came in with an input: `{origin.subject}` in {origin.place}."
-    carrier = origin.reason or (f"input {origin.slot}" if origin.io == "input" else "the data")
+    given = "an operand" if origin.expression else f"input {origin.slot}"
+    carrier = origin.reason or (given if origin.io == "input" else "the data")
     return f"{origin.kind} came in with an input: {carrier} of {origin.place}."
 
 
@@ -178,7 +180,7 @@ def source(origin: Origin) -> str:
     """Where an input came from, or the inf behind a NaN."""
     if origin.cause is Cause.INPUT:
         if origin.io == "output":
-            return "It was in the data that this call was given or read."
+            return "It was in the data that this call was given or read, or unchecked code made it."
         return "No traced call produced it: it was there before, or untraced code wrote it."
     return _source_of_inf(origin.parent) if origin.parent and origin.kind == NAN else ""
 
@@ -204,7 +206,7 @@ def _extent(origin: Origin) -> str:
         return ""
     name = f"{origin.io.capitalize()} {origin.slot}"
     if origin.expression:
-        name = origin.subject or ("The result" if origin.io == "output" else "Its input")
+        name = origin.subject or ("The result" if origin.io == "output" else "The operand")
     # A container's tensor is only a part of it, or has only its stored values.
     title = f"{name} ({origin.dtype}{'' if origin.position else f' {origin.shape}'})"
     if not origin.first_index:

@@ -1,5 +1,7 @@
 """Tells NaN and inf that stay in their places, as masks and missing values do, from the rest."""
 
+import itertools
+
 import numpy as np
 
 from gpudebug.analysis.tensors.nonfinite.calls import (
@@ -21,13 +23,31 @@ def share(tensor: Tensor, kind: str) -> float:
     return tensor.count(kind) / max(tensor.size, 1)
 
 
+def may_explain(call: MeasuredCall, given: Tensor, output: Tensor, kind: str) -> bool:
+    """False if both are of tables, and the input has the kind only in other columns."""
+    ours = output.labels.columns() if output.labels else None
+    theirs = given.labels.columns() if given.labels else None
+    if not (ours and theirs and isinstance(given.values, HostValues)) or call.indexing:
+        return True
+    everywhere = {
+        name for t in (*call.inputs, *call.hidden) if t.labels for name in t.labels.columns()
+    }
+    if call.role is not Role.COMPUTE or not everywhere.issuperset(ours) or not given.count(kind):
+        return True
+    is_bad = (np.isnan if kind == NAN else np.isinf)(given.values.array)
+    spoiled = is_bad.reshape(len(is_bad), -1).any(axis=0)
+    return len(theirs) != len(spoiled) or not set(itertools.compress(theirs, spoiled)).isdisjoint(
+        ours
+    )
+
+
 def makes_more(call: MeasuredCall, output: Tensor, kind: str) -> bool:
     """Whether a call gave more non-finite values than its inputs explain."""
     if call.role is not Role.ELEMENTWISE:
         # Arithmetic on a NaN or an inf that is already there sets off no warning.
         has_warned = call.surroundings and call.surroundings.has_warned and not call.sources
-        given = sum(tensor.count(kind) for tensor in (*call.inputs, *call.hidden))
-        return bool(has_warned) and output.count(kind) > given
+        carriers = (t for t in (*call.inputs, *call.hidden) if may_explain(call, t, output, kind))
+        return bool(has_warned) and output.count(kind) > sum(t.count(kind) for t in carriers)
     given = 0
     for tensor in call.inputs:
         if (found := tensor.reading.statistics) is None:
@@ -51,7 +71,9 @@ def spreads(call: MeasuredCall, output: Tensor, kind: str) -> bool:
     is_all = output.count(kind) == output.size
     if call.role is Role.ELEMENTWISE:
         has_lost_data = is_all and not any(t.count(kind) == t.size == output.size for t in carriers)
-        return (has_lost_data and output.size > 1) or _changes_sign(call, output, carriers)
+        return (has_lost_data and output.size > 1) or (
+            kind == INF and _changes_sign(call, output, carriers)
+        )
     if not carriers:
         return is_all and bool(given) and not call.follows_last
     if is_all and output.size == 1:
@@ -60,13 +82,22 @@ def spreads(call: MeasuredCall, output: Tensor, kind: str) -> bool:
         return False
     is_no_more = output.count(kind) <= sum(tensor.count(kind) for tensor in carriers)
     is_no_reduction = 2 * output.size > max(tensor.size for tensor in carriers)
-    return not ((is_no_more and is_no_reduction and not is_all) or _only_moves(call))
+    if is_no_more and is_no_reduction and not is_all:
+        return False
+    is_window = output.labels is not None and _is_at_the_edges(call, output)
+    return not (is_window or _only_moves(call, least_sample=1 if is_no_more else 3))
 
 
 def widens(call: MeasuredCall, output: Tensor, kind: str) -> bool:
     """Whether a repeated elementwise call left more than any input had, as a stencil does."""
     most = max((share(tensor, kind) for tensor in call.inputs), default=1)
     return call.role is Role.ELEMENTWISE and call.run > 0 and 0 < most < share(output, kind)
+
+
+def may_recur(call: MeasuredCall, output: Tensor, kind: str) -> bool:
+    """Whether it could be a step of a running sum, in which nothing finite is left."""
+    is_arithmetic = call.role is Role.ELEMENTWISE and family(call.op) != "cast"
+    return kind == NAN and is_arithmetic and output.count(kind) == output.size
 
 
 def is_mask(call: MeasuredCall, output: Tensor, kind: str) -> bool:
@@ -97,17 +128,17 @@ def _arrays(tensors: list[Tensor]) -> list[np.ndarray]:
     return [t.values.array for t in tensors if isinstance(t.values, HostValues) and t.size]
 
 
-def _only_moves(call: MeasuredCall) -> bool:
+def _only_moves(call: MeasuredCall, least_sample: int = 1) -> bool:
     """Whether a sample of the finite values of the result is all to be found in the inputs."""
     given, sample = _arrays([*call.inputs, *call.hidden]), []
     for array in _arrays([tensor for tensor in call.outputs if tensor.dtype.kind in "fc"]):
-        start = array.flat[:4096]
-        finite = start[np.isfinite(start)]
+        spread_out = array.flat[:: array.size // 4096 + 1]
+        finite = spread_out[np.isfinite(spread_out)]
         sample += list(finite[:: max(1, len(finite) // _SAMPLED)][:_SAMPLED])
     sample = sample[:: max(1, len(sample) // _SAMPLED)]
     has_others = any(tensor.dtype.kind not in "fc" for tensor in call.outputs)
     is_found = all(any((array == value).any() for array in given) for value in sample)
-    return bool(sample or has_others) and is_found
+    return (len(set(sample)) >= least_sample or has_others) and is_found
 
 
 def _is_at_the_edges(call: MeasuredCall, output: Tensor) -> bool:
