@@ -137,7 +137,7 @@ def test_the_steps_for_a_loaded_dump(tmp_path, monkeypatch, capsys, at_shell):
 def test_the_values_of_a_nan_that_is_not_replayed(tmp_path):
     torch = pytest.importorskip("torch")
     with gpudebug.record(tensors=True) as run:
-        print(torch.log(-torch.ones(2)))
+        _y = torch.log(-torch.ones(2))
     assert np.isnan(eval(command_in(run.report()), {"run": run})).all()
 
 
@@ -152,7 +152,7 @@ def test_a_vital_that_became_nan(here, way, flag):
     cell = way.format("work()") if way else "with gd.record() as r: work()\nprint(r.report())"
     assert flag in step_in(here.ok(cell).text)
     again = cell.replace("%%trace_alloc", flag).replace("record()", f"record({flag})")
-    assert "`log`" in here.ok(again).text
+    assert "First NaN: `np.log(" in here.ok(again).text
 
 
 @pytest.fixture

@@ -211,6 +211,8 @@ class Checker:
             (call.indexing and not (is_attribute and call.hidden)) or is_new_table
         ):
             call.role = Role.LOAD
+        if call.role is Role.LOAD and not call.inputs and call.surroundings.has_warned:
+            call.role = Role.COMPUTE  # so it did arithmetic, on data that could not be seen
 
     def _from_lane(
         self,

@@ -161,7 +161,7 @@ def _is_stateful(target: Target, first: Any) -> bool:
 def _shows(target: Target, module: str) -> bool:
     name = effects.short_name(target)
     is_saving = name in effects.FILE_WRITERS or name.removeprefix("to_") in _FILE_FORMATS
-    return module == "logging" or name in _SHOWING or is_saving
+    return module == "logging" or name in (*_SHOWING, "set_vital") or is_saving
 
 
 def _package_to_enter(module: str, function: Any) -> str:

@@ -79,7 +79,8 @@ def test_what_pythons_own_arithmetic_makes_is_a_warning(use, said):
 
 
 def test_a_library_that_refuses_what_a_callback_gave_it():
-    before = "exec('def sample(f):\\n    if f(-1.0) != f(-1.0):\\n        raise ValueError(1)')"
+    library = "def sample(f):\n    if f(-1.0) != f(-1.0):\n        raise ValueError('it gave NaN')"
+    before = f"exec({library!r})"
     with np.errstate(all="ignore"):
         run = traced("sample(lambda t: np.log(t) - 1)", before, tensors=True)
     assert "the call that raised ValueError" in only(Recording(run.trace), "nan").message
@@ -130,7 +131,7 @@ MISSING = "x = np.array([[1, np.nan, 3, 4], [5, 6, 7, np.nan]])"
         "y = np.sqrt(x * 2 + 1) - np.nanmean(x)",
         "y = x[0] + x[1]",
         "y = [v * 2 + 1 for v in x.ravel()]",
-        "y = np.isinf(x / np.array([0, 1, 1, 1.0])); z = np.nan_to_num(x / 0) * x",
+        "y = np.isinf(x / np.array([0, 1, 1, 1.0])); z = np.nan_to_num(x / 0, posinf=0) * x",
         "y = np.sort(np.concatenate([x, x]).ravel())[-5:].copy()",
         "y = x[[0], [1]]; z = x[0, 1]; print(x.T)",
         "y = np.repeat(x, 3, axis=0).astype('f4')",

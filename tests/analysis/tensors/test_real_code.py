@@ -95,7 +95,7 @@ def test_a_computed_nan_is_no_gap(expression):
 
 GAPPY = """
 import pandas as pd
-df = pd.DataFrame({'x': [1, np.nan, 3], 'y': [1.0, 2, -3], 'k': list('aab')})
+df = pd.DataFrame({'x': [1, np.nan, 3, 4], 'y': [1.0, 2, -3, 5], 'k': list('aabc')})
 """
 
 

@@ -136,7 +136,8 @@ def test_missing_values_in_a_loop_are_a_note(run, either_way):
 def test_integers_that_wrap_late_in_a_loop(run, either_way):
     before = "x = cp.asarray(np.array([9, 200], 'u2'))"
     rec = run("for i in range(600):\n    x = x - 1", before)
-    assert "wrapped around in uint16: -1 became 65535" in only(rec, "integer_overflow").message
+    message = only(rec, "integer_overflow").message
+    assert "wrapped around in uint16: -1 " in message and "run 10 of" in message
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from gpudebug.capture.tensors import checker, log
+from gpudebug.capture.tensors import arrays, checker, log
 from gpudebug.recording import Recording
 from tests.support.findings import alarms, only
 from tests.support.random_programs import random_program
@@ -97,9 +97,10 @@ def test_checking_goes_on_past_every_limit(monkeypatch, line, op, size):
 
 def test_memory_does_not_grow_with_the_calls(monkeypatch):
     monkeypatch.setattr(log, "FULL_CALLS", 1)
+    monkeypatch.setattr(arrays, "MAX_NUMBERS", 32)
     source = """
     for lap in range(3):
-        for i in range(700):
+        for i in range(300):
             y = np.where(x == 0, 1, x / x) + np.nanmax(np.sqrt(x - i % 2)[0] * x)
         sizes.append(used()[0])
     """
@@ -114,7 +115,7 @@ def test_memory_does_not_grow_with_the_calls(monkeypatch):
         )
     finally:
         tracemalloc.stop()
-    assert sizes[2] - sizes[1] < 700 * 500
+    assert sizes[2] - sizes[1] < 300 * 100
 
 
 def test_an_array_that_a_library_changes_is_measured_again():

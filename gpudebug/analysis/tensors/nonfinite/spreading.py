@@ -47,7 +47,8 @@ def makes_more(call: MeasuredCall, output: Tensor, kind: str) -> bool:
         # Arithmetic on a NaN or an inf that is already there sets off no warning.
         has_warned = call.surroundings and call.surroundings.has_warned and not call.sources
         carriers = (t for t in (*call.inputs, *call.hidden) if may_explain(call, t, output, kind))
-        return bool(has_warned) and output.count(kind) > sum(t.count(kind) for t in carriers)
+        is_more = output.count(kind) > sum(t.count(kind) for t in carriers)
+        return is_more and bool(has_warned or _spoils_a_cell(call, output, kind))
     given = 0
     for tensor in call.inputs:
         if (found := tensor.reading.statistics) is None:
@@ -57,6 +58,21 @@ def makes_more(call: MeasuredCall, output: Tensor, kind: str) -> bool:
             count = found.posinf_count
         given += count * max(1, output.size // max(1, tensor.size))
     return output.count(kind) > given and not call.sources
+
+
+def _spoils_a_cell(call: MeasuredCall, output: Tensor, kind: str) -> bool:
+    """Whether a table has one amid finite values, in a row and a column that had none.
+
+    That shows new values where pandas silences NumPy's warning.
+    """
+    alike = [t for t in call.inputs if t.labels and t.shape == output.shape]
+    arrays = _arrays([*alike[:1], output]) if output.labels and len(output.shape) == 2 else []
+    if len(arrays) < 2 or call.indexing:
+        return False
+    before, after = map(np.isnan if kind == NAN else np.isinf, arrays)
+    is_amid = np.maximum.accumulate(~after) & np.maximum.accumulate(~after[::-1])[::-1]
+    is_clean = ~before.any(axis=0) & ~before.any(axis=1, keepdims=True)
+    return bool((after & is_amid & is_clean).any()) and not _only_moves(call)
 
 
 def spreads(call: MeasuredCall, output: Tensor, kind: str) -> bool:

@@ -201,7 +201,7 @@ int is_beneath(const void *frame_object, const void *its_code) {
 
 /* An operation that raises never reaches its `end`. This closes it. */
 void settle(PyObject *error) {
-    if (has_open_call() && !is_busy() && !is_beneath(thread.call.frame_object, thread.call.code)) {
+    if (has_open_call() && !thread.busy && !is_beneath(thread.call.frame_object, thread.call.code)) {
         abort_call(error);
     }
 }
