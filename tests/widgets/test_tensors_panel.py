@@ -1,11 +1,14 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import gpudebug
 from gpudebug.widgets.panel import Focus
+from gpudebug.widgets.panels import tensors
 from gpudebug.widgets.panels.tensors import TensorsPanel
+from gpudebug.widgets.tabs import Tabs
 
 
 def grow(x):
@@ -89,3 +92,16 @@ def test_any_numbers_can_be_drawn(open_panel, tmp_path, array):
     assert np.prod(inspector.heat["grid"]) == np.prod(array.shape[-2:])
     assert inspector.cursor["window"].count("<td>") == np.prod(array.shape[-2:])
     json.dumps([inspector.about, inspector.cursor], allow_nan=False)
+
+
+def test_a_large_tab_of_a_running_cell_is_made_when_it_is_opened(monkeypatch):
+    monkeypatch.setattr(tensors, "SLOW_ROWS", 1)
+    with gpudebug.record(tensors=True) as rec:
+        grow(np.ones(3))
+    tabs = Tabs(replace(rec._trace, meta=rec._trace.meta | {"status": "running"}))
+    try:
+        assert "Calls" in tabs.panels and "Tensors" not in tabs.panels
+        tabs.widget.children[1].selected_index = tabs.titles.index("Tensors")
+        assert len(tabs.panels["Tensors"].table.frame) == len(rec.tensors)
+    finally:
+        tabs.close()

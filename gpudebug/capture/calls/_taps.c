@@ -12,14 +12,14 @@
 
 /* A tap that needs so many arguments, of which the first may have to be a site or a key. Code that
  * was tapped in another process has other sites, so they are checked while tracing is on. */
-#define CHECKED_TAP(name, least, numbers_per_site)                                            \
-    static inline PyObject *run_##name(PyObject *module, PyObject *const *args,               \
-                                       Py_ssize_t count);                                     \
-    TAP(name) {                                                                               \
-        int fits = count >= (least) && (!(numbers_per_site) || !state.active ||               \
-                                        is_number_below(args[0], site_count * (numbers_per_site))); \
-        return fits ? run_##name(module, args, count) : refuse(#name);                        \
-    }                                                                                         \
+#define CHECKED_TAP(name, least, numbers_per_site)                                                 \
+    static inline PyObject *run_##name(PyObject *module, PyObject *const *args, Py_ssize_t count); \
+    TAP(name) {                                                                                    \
+        int fits =                                                                                 \
+            count >= (least) && (!(numbers_per_site) || !state.active ||                           \
+                                 is_number_below(args[0], site_count * (numbers_per_site)));       \
+        return fits ? run_##name(module, args, count) : refuse(#name);                             \
+    }                                                                                              \
     static inline PyObject *run_##name(PyObject *module, PyObject *const *args, Py_ssize_t count)
 #define SITE_TAP(name) CHECKED_TAP(name, 2, 1)
 
@@ -49,7 +49,8 @@ static inline int is_number_below(PyObject *number, int32_t limit) {
 }
 
 static PyObject *refuse(const char *tap) {
-    return PyErr_Format(PyExc_TypeError, "the tap '%s' got an unknown site or the wrong operands", tap);
+    return PyErr_Format(PyExc_TypeError, "the tap '%s' got an unknown site or the wrong operands",
+                        tap);
 }
 
 /* Operands wait here from their evaluation to their operation, while the interpreter's stack owns
@@ -206,7 +207,9 @@ SITE_TAP(store) {
     return new_place(site_of(args[0]), args[1], 0);
 }
 
-SITE_TAP(update) { return state.active ? new_place(site_of(args[0]), args[1], 1) : Py_NewRef(args[1]); }
+SITE_TAP(update) {
+    return state.active ? new_place(site_of(args[0]), args[1], 1) : Py_NewRef(args[1]);
+}
 
 SITE_TAP(truth) {
     PyObject *value = args[1];
@@ -512,7 +515,8 @@ PyMODINIT_FUNC PyInit__taps(void) {
     if (pthread_atfork(NULL, NULL, leave_parent_alone)) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition), *by_name = module ? taps_by_name() : NULL;
     if (!by_name || PyModule_AddObjectRef(module, "TAPS", by_name) < 0 ||
-        PyModule_AddIntMacro(module, MOST_KEPT) < 0 || PyModule_AddIntMacro(module, LANE_BYTES) < 0 ||
+        PyModule_AddIntMacro(module, MOST_KEPT) < 0 ||
+        PyModule_AddIntMacro(module, LANE_BYTES) < 0 ||
         PyModule_AddIntMacro(module, LANE_CLAIMS_BYTES) < 0 ||
         PyModule_AddFunctions(module, object_functions) < 0 ||
         PyModule_AddFunctions(module, memory_functions) < 0 ||

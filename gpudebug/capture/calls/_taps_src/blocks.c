@@ -67,7 +67,8 @@ int note_block_written(PyArrayObject *array) {
     return block->is_older;
 }
 
-/* Returns 1 for what C can measure, 0 for what holds no numbers, and -1 for what Python must see. */
+/* Returns 1 for what C can measure, 0 for what holds no numbers, and -1 for what Python must see.
+ */
 int describe(Seen *seen, PyObject *object) {
     seen->object = object;
     seen->copy = seen->twin = NULL;
@@ -150,7 +151,8 @@ uint64_t ticket_for(PyObject *array) {
 
 int is_alive(const Seen *seen) {
     if (seen->is_reusable) return 0;
-    return !seen->ticket || int_map_get(&tickets, address(seen->object), 0) == (int64_t)seen->ticket;
+    return !seen->ticket ||
+           int_map_get(&tickets, address(seen->object), 0) == (int64_t)seen->ticket;
 }
 
 void array_died(PyObject *array) {
@@ -227,7 +229,9 @@ static PyObject *py_twins(PyObject *module, PyObject *unused) {
     return twins;
 }
 
-static PyObject *py_passes(PyObject *module, PyObject *unused) { return PyLong_FromLongLong(passes); }
+static PyObject *py_passes(PyObject *module, PyObject *unused) {
+    return PyLong_FromLongLong(passes);
+}
 
 PyMethodDef block_functions[] = {
     {"block", py_block, METH_O},

@@ -60,7 +60,8 @@ void leave_tracer(void) {
     thread.busy--;
 }
 
-/* Hands the pending exception to the tracer or the checker. It is raised again only if the user is to see it. */
+/* Hands the pending exception to the tracer or the checker. It is raised again only if the user is
+ * to see it. */
 void report_failure(PyObject *tracer) {
     PyObject *error = take_exception();
     enter_tracer();
@@ -201,7 +202,8 @@ int is_beneath(const void *frame_object, const void *its_code) {
 
 /* An operation that raises never reaches its `end`. This closes it. */
 void settle(PyObject *error) {
-    if (has_open_call() && !thread.busy && !is_beneath(thread.call.frame_object, thread.call.code)) {
+    if (has_open_call() && !thread.busy &&
+        !is_beneath(thread.call.frame_object, thread.call.code)) {
         abort_call(error);
     }
 }

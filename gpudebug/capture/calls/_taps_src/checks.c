@@ -88,7 +88,8 @@ static void gather(Gathered *into, PyObject *value, int position, int depth, int
 }
 
 static void start_gathering(Gathered *into) {
-    into->count = into->needs_python = into->has_objects = into->has_nonfinite = into->is_partial = 0;
+    into->count = into->needs_python = into->has_objects = into->has_nonfinite = into->is_partial =
+        0;
 }
 
 static void let_go(Gathered *gathered) {
@@ -151,7 +152,8 @@ static int32_t place_of(const Operation *operation) {
         or_none(operation->function), operation->count ? operation->operands[0] : Py_None,
         operation->callee.takes_self);
     Place place = {0};
-    int parsed = read_answer(answer, "(iiii)", &id, &place.flags, &place.arithmetic, &place.counter);
+    int parsed =
+        read_answer(answer, "(iiii)", &id, &place.flags, &place.arithmetic, &place.counter);
     Py_XDECREF(answer);
     if (!parsed || id < 0 || place.counter < 0 || !checking.checker ||
         reserve_slot(&places, &place_capacity, id, sizeof place) < 0 ||
@@ -182,7 +184,8 @@ int is_basic(PyObject *key) {
         if (PySlice_Check(part)) {
             PySliceObject *slice = (PySliceObject *)part;
             PyObject *ends[] = {slice->start, slice->stop, slice->step};
-            for (int end = 0; end < 3; end++) { /* any other kind might run the user's `__index__` */
+            for (int end = 0; end < 3;
+                 end++) { /* any other kind might run the user's `__index__` */
                 if (ends[end] != Py_None && !PyLong_CheckExact(ends[end]) &&
                     !PyArray_IsScalar(ends[end], Integer)) {
                     return 0;
@@ -235,7 +238,8 @@ static void find_roles(Check *check, const Operation *operation) {
     check->unread = destinations;
     int may_reuse = operation->function ? operation->callee.action == CALLEE_IF_GIVEN_ARRAYS
                                         : sites[operation->site].form == SITE_OPERATOR;
-    for (Seen *seen = check->inputs.items; seen < check->inputs.items + check->inputs.count; seen++) {
+    for (Seen *seen = check->inputs.items; seen < check->inputs.items + check->inputs.count;
+         seen++) {
         uint32_t bit = seen->position < 32 ? 1u << seen->position : 0;
         seen->is_read = !(destinations & bit);
         seen->is_written = seen->is_array && check->written & bit;
@@ -247,20 +251,26 @@ static void find_roles(Check *check, const Operation *operation) {
 }
 
 static int range_of(Check *check, PyObject *const *operands, int position, Range *range) {
-    for (Seen *seen = check->inputs.items; seen < check->inputs.items + check->inputs.count; seen++) {
+    for (Seen *seen = check->inputs.items; seen < check->inputs.items + check->inputs.count;
+         seen++) {
         if (seen->position != position) continue;
         if (!seen->is_measured && (seen->is_written || !is_alive(seen))) return 0;
         Seen whole;
-        PyObject *owner = seen->note == NOTE_RATIONED ? (PyObject *)owner_of((PyArrayObject *)seen->object) : NULL;
-        if (owner && !seen->is_measured && describe(&whole, owner) > 0 && whole.type == seen->type &&
-            whole.size <= 2 * seen->size && PyTypeNum_ISFLOAT(seen->type)) {
+        PyObject *owner = seen->note == NOTE_RATIONED
+                              ? (PyObject *)owner_of((PyArrayObject *)seen->object)
+                              : NULL;
+        if (owner && !seen->is_measured && describe(&whole, owner) > 0 &&
+            whole.type == seen->type && whole.size <= 2 * seen->size &&
+            PyTypeNum_ISFLOAT(seen->type)) {
             measure(&whole, 0); /* one pass serves all its views */
-            *range = (Range){is_finite(&whole.found) ? whole.found.min : NAN, whole.found.max, seen->size};
+            *range = (Range){is_finite(&whole.found) ? whole.found.min : NAN, whole.found.max,
+                             seen->size};
             return 1;
         }
         if (!seen->is_measured) measure(seen, 0), seen->note &= ~NOTE_RATIONED;
         int is_complex = PyTypeNum_ISCOMPLEX(seen->type);
-        *range = (Range){is_complex ? -seen->found.max : seen->found.min, seen->found.max, seen->size};
+        *range =
+            (Range){is_complex ? -seen->found.max : seen->found.min, seen->found.max, seen->size};
         if (!is_finite(&seen->found)) range->low = NAN;
         return !operands[position] || operands[position] == seen->object;
     }
@@ -271,7 +281,8 @@ static int range_of(Check *check, PyObject *const *operands, int position, Range
 static int result_fits(Check *check, PyObject *const *operands, Py_ssize_t count, int type) {
     int arithmetic = check->place.arithmetic, first = first_operand(&check->place);
     if (!arithmetic || count <= first + is_binary(arithmetic)) return -1;
-    for (Seen *seen = check->inputs.items; seen < check->inputs.items + check->inputs.count; seen++) {
+    for (Seen *seen = check->inputs.items; seen < check->inputs.items + check->inputs.count;
+         seen++) {
         int is_kept_whole = arithmetic == CAST && seen->position == first && !seen->is_reusable &&
                             seen->object == operands[first] && PyTypeNum_ISINTEGER(type) &&
                             PyArray_CanCastSafely(seen->type, type);
@@ -299,7 +310,8 @@ static int is_rationed(Check *check, Seen *seen) {
     }
     if (is_rationed_view(check, seen)) return 1;
     return (check->place.flags & (OPAQUE | WRITES_ARGUMENTS)) == OPAQUE &&
-           check->place.runs >= RATIONED_PASSES && !(check->head.is_listed && check->head.call_id >= 0);
+           check->place.runs >= RATIONED_PASSES &&
+           !(check->head.is_listed && check->head.call_id >= 0);
 }
 
 /* Measures the inputs that cannot be measured afterwards. Returns whether all is plainly well. */
@@ -349,7 +361,8 @@ static int look_at_inputs(Check *check, const Operation *operation) {
         for (Seen *other = inputs->items; other < end; other++) {
             if (seen->is_read && !seen->is_written && other->is_written && !other->is_read &&
                 seen->is_array && !check->is_same_region && !check->region &&
-                block_of((PyArrayObject *)seen->object) == block_of((PyArrayObject *)other->object)) {
+                block_of((PyArrayObject *)seen->object) ==
+                    block_of((PyArrayObject *)other->object)) {
                 seen->is_written = 2;
                 return look_at_inputs(check, operation);
             }
@@ -366,7 +379,8 @@ static void keep_operands(Check *check, const Operation *operation) {
         int is_kept = check->is_held || is_simple(operand) || is_pythons_float(operand);
         check->operands[i] = Py_NewRef(is_kept ? operand : (PyObject *)Py_TYPE(operand));
     }
-    for (Seen *seen = check->inputs.items; seen < check->inputs.items + check->inputs.count; seen++) {
+    for (Seen *seen = check->inputs.items; seen < check->inputs.items + check->inputs.count;
+         seen++) {
         if (seen->is_reusable) {
             Py_CLEAR(check->operands[seen->position]);
         } else if (!check->is_held && seen->is_array) {
@@ -393,7 +407,8 @@ PyObject *tuple_of_statistics(const Statistics *s) {
 int check_begin(const Operation *operation, int32_t call_id, int may_hold) {
     int32_t id = place_of(operation);
     if (id < 0) return tell(NULL);
-    if (places[id].flags & SHOWS && check_shown(operation->site, operation->operands, operation->count) < 0) {
+    if (places[id].flags & SHOWS &&
+        check_shown(operation->site, operation->operands, operation->count) < 0) {
         return -1;
     }
     if (!checking.checker || places[id].flags & UNCHECKED) return distrust_readings(), 0;
@@ -423,7 +438,8 @@ int check_begin(const Operation *operation, int32_t call_id, int may_hold) {
     checking.counts[BEGUN] += may_hold || inputs->count || inputs->needs_python;
     if (flags & SETS_ITEM && !inputs->needs_python && operation->count == 3) {
         check->region = region_of(operation->operands[0], operation->operands[1]);
-        check->is_same_region = check->region && is_same_view(check->region, operation->operands[2]);
+        check->is_same_region =
+            check->region && is_same_view(check->region, operation->operands[2]);
     }
     find_roles(check, operation);
     /* What is only read can wait: the result shows whether Python needs to see it. */
@@ -442,9 +458,10 @@ int check_begin(const Operation *operation, int32_t call_id, int may_hold) {
         }
         let_go(inputs);
         Py_CLEAR(check->region);
-        check->token = ask_checker("before", "(NONOIO)", head_of(&check->head, check->is_held, check->written), or_none(operation->function),
-                                   list_of(operation->operands, operation->count),
-                                   or_none(operation->keywords), reusable, Py_None);
+        check->token = ask_checker(
+            "before", "(NONOIO)", head_of(&check->head, check->is_held, check->written),
+            or_none(operation->function), list_of(operation->operands, operation->count),
+            or_none(operation->keywords), reusable, Py_None);
         if (!check->token) return discard(check), tell(NULL);
     } else {
         keep_operands(check, operation);
@@ -489,8 +506,10 @@ static Seen *add_output(Gathered *outputs, PyObject *object) {
 /* Adds what the call wrote to its outputs. Returns whether Python has to hear of it. */
 static int add_written(Check *check, Gathered *outputs, PyObject *result) {
     int is_news = 0, flags = check->place.flags;
-    for (Seen *seen = check->inputs.items; seen < check->inputs.items + check->inputs.count; seen++) {
-        if (!seen->is_array || (seen->is_reusable ? seen->object != result : !is_alive(seen))) continue;
+    for (Seen *seen = check->inputs.items; seen < check->inputs.items + check->inputs.count;
+         seen++) {
+        if (!seen->is_array || (seen->is_reusable ? seen->object != result : !is_alive(seen)))
+            continue;
         int is_written = seen->is_written == 1 || seen->is_reusable;
         /* A function that hands back its argument may have been told to work in place. */
         int is_suspect = flags & OPAQUE || (seen->object == result && check->count > 1);
@@ -512,12 +531,14 @@ static int add_written(Check *check, Gathered *outputs, PyObject *result) {
         if (!is_written) continue;
         if (!check->is_same_region) is_news |= note_block_written((PyArrayObject *)seen->object);
         if (flags & SETS_ITEM && check->region && !PyArray_Check(check->region)) {
-            Py_SETREF(check->region, region_of(seen->object, check->operands[1])); /* the new item */
+            Py_SETREF(check->region,
+                      region_of(seen->object, check->operands[1])); /* the new item */
         }
         Seen *output = add_output(outputs, check->region ? check->region : seen->object);
         Block *block = block_of((PyArrayObject *)seen->object);
         if (output) output->is_written = 1;
-        if (output && block->unwritten > 0 && (!seen->is_read || output->nbytes >= block->unwritten)) {
+        if (output && block->unwritten > 0 &&
+            (!seen->is_read || output->nbytes >= block->unwritten)) {
             block->unwritten -= output->nbytes;
         }
     }
@@ -527,15 +548,18 @@ static int add_written(Check *check, Gathered *outputs, PyObject *result) {
 static int is_view_of_input(Check *check, Seen *output) {
     if (!output->is_array || output->is_written) return 0;
     PyArrayObject *owner = owner_of((PyArrayObject *)output->object);
-    for (Seen *seen = check->inputs.items; seen < check->inputs.items + check->inputs.count; seen++) {
-        if (seen->is_array && is_alive(seen) && owner_of((PyArrayObject *)seen->object) == owner) return 1;
+    for (Seen *seen = check->inputs.items; seen < check->inputs.items + check->inputs.count;
+         seen++) {
+        if (seen->is_array && is_alive(seen) && owner_of((PyArrayObject *)seen->object) == owner)
+            return 1;
     }
     return 0;
 }
 
 /* Returns whether all is plainly well. */
 static int look_at_outputs(Check *check, Gathered *outputs, PyObject *result) {
-    int flags = check->place.flags, budget = flags & INDEXES ? MOST_SCANNED : MOST_SCANNED_IN_RESULT;
+    int flags = check->place.flags,
+        budget = flags & INDEXES ? MOST_SCANNED : MOST_SCANNED_IN_RESULT;
     gather(outputs, result, -1, 0, &budget);
     int is_well = !add_written(check, outputs, result);
     outputs->needs_python |= !is_well;
@@ -570,14 +594,16 @@ static int look_at_outputs(Check *check, Gathered *outputs, PyObject *result) {
 /* The arrays that Python cannot read from the operands any more, as `Former` of checker.py. */
 static PyObject *formers_of(Check *check) {
     PyObject *formers = PyList_New(0);
-    for (Seen *seen = check->inputs.items; formers && seen < check->inputs.items + check->inputs.count; seen++) {
+    for (Seen *seen = check->inputs.items;
+         formers && seen < check->inputs.items + check->inputs.count; seen++) {
         int is_lost = seen->is_reusable || (seen->is_written && seen->is_read);
         if (check->is_held && !is_lost && !(seen->is_array && seen->is_measured)) continue;
-        PyObject *found = seen->is_measured ? tuple_of_statistics(&seen->found) : Py_NewRef(Py_None);
+        PyObject *found =
+            seen->is_measured ? tuple_of_statistics(&seen->found) : Py_NewRef(Py_None);
         PyObject *former = Py_BuildValue(
-            "iOONNNiO", seen->position, is_alive(seen) ? seen->object : Py_None, or_none(seen->copy),
-            PyArray_DescrFromType(seen->type), PyArray_IntTupleFromIntp(seen->ndim, seen->shape),
-            found, is_lost, or_none(seen->twin));
+            "iOONNNiO", seen->position, is_alive(seen) ? seen->object : Py_None,
+            or_none(seen->copy), PyArray_DescrFromType(seen->type),
+            PyArray_IntTupleFromIntp(seen->ndim, seen->shape), found, is_lost, or_none(seen->twin));
         if (!former || PyList_Append(formers, former) < 0) Py_CLEAR(formers);
         Py_XDECREF(former);
     }
@@ -600,7 +626,8 @@ static int check_end(PyObject *result) {
     if (check->is_in_lane && lane_end(check, result)) {
         /* Its rows are written when the device's statistics are fetched. */
     } else if (!check->token && !check->is_in_lane &&
-               (look_at_outputs(check, &outputs, result) || is_routine(check, &outputs, &routine))) {
+               (look_at_outputs(check, &outputs, result) ||
+                is_routine(check, &outputs, &routine))) {
         int has_numbers = outputs.count || check->inputs.count;
         if (checking.checker) checking.counts[CHECKED] += has_numbers;
         if (check->head.is_listed && (outputs.count || check->head.call_id >= 0)) {
@@ -608,12 +635,14 @@ static int check_end(PyObject *result) {
             write_rows(check, &outputs, ROW_OUTPUT);
         }
     } else if (!check->token) {
-        check->token = ask_checker("before", "(NONOIN)", head_of(&check->head, check->is_held, check->written), or_none(check->function),
-                                   list_of(check->operands, check->count), or_none(check->keywords),
-                                   0, formers_of(check));
+        check->token =
+            ask_checker("before", "(NONOIN)", head_of(&check->head, check->is_held, check->written),
+                        or_none(check->function), list_of(check->operands, check->count),
+                        or_none(check->keywords), 0, formers_of(check));
     }
     if (check->token && check->token != Py_None) {
-        int flags = take_number(ask_checker("after", "(OOO)", check->token, result, or_none(check->events)));
+        int flags = take_number(
+            ask_checker("after", "(OOO)", check->token, result, or_none(check->events)));
         if (flags > 0 && checking.checker) {
             Place *place = &places[check->head.place_id];
             place->flags |= flags & ~WAS_ROUTINE;
@@ -647,7 +676,8 @@ static PyObject *events_of(Check *check) {
     return check->events;
 }
 
-/* A function of the user's returns, perhaps to a library, which may reuse the arrays that it gave. */
+/* A function of the user's returns, perhaps to a library, which may reuse the arrays that it gave.
+ */
 int check_leaving(PyObject *value) {
     if (!is_checking()) return 0;
     if (!innermost) {
@@ -661,7 +691,9 @@ int check_leaving(PyObject *value) {
     if (PyFloat_Check(value) && !is_nonfinite_float(value)) return 0;
     if (PyArray_CheckExact(value) && !is_followed(block_of((PyArrayObject *)value))) return 0;
     PyObject *events = events_of(innermost);
-    return events ? tell(ask_checker("handed_back", "(OOK)", value, events, address(innermost->frame_object))) : 0;
+    return events ? tell(ask_checker("handed_back", "(OOK)", value, events,
+                                     address(innermost->frame_object)))
+                  : 0;
 }
 
 int check_shown(int32_t site, PyObject *const *values, Py_ssize_t count) {
@@ -681,8 +713,8 @@ static int warning_started(PyObject *warning, PyObject *arguments, PyObject *key
     PyFrameObject *frame = innermost && is_checking() ? PyEval_GetFrame() : NULL;
     PyObject *events = frame && PyTuple_GET_SIZE(arguments) == 1 ? events_of(innermost) : NULL;
     if (events && PyList_GET_SIZE(events) < MOST_EVENTS) {
-        PyObject *event = Py_BuildValue("ONi", PyTuple_GET_ITEM(arguments, 0), PyFrame_GetCode(frame),
-                                        PyFrame_GetLineNumber(frame));
+        PyObject *event = Py_BuildValue("ONi", PyTuple_GET_ITEM(arguments, 0),
+                                        PyFrame_GetCode(frame), PyFrame_GetLineNumber(frame));
         if (!event || PyList_Append(events, event) < 0) PyErr_Clear();
         Py_XDECREF(event);
     }
@@ -711,17 +743,21 @@ static PyObject *py_start_checking(PyObject *module, PyObject *arguments) {
     PyObject *checker, *make_twin, *builtins;
     const char *path;
     Py_buffer given;
-    if (!state.tracer || checking.checker) return PyErr_Format(PyExc_RuntimeError, "cannot check now");
+    if (!state.tracer || checking.checker)
+        return PyErr_Format(PyExc_RuntimeError, "cannot check now");
     if (!checking.statistics) {
         PyObject *imported = PyImport_ImportModule(STATISTICS_MODULE);
         Py_XDECREF(imported);
-        if (!imported || !(checking.statistics = PyCapsule_Import(STATISTICS_API_NAME, 0))) return NULL;
+        if (!imported || !(checking.statistics = PyCapsule_Import(STATISTICS_API_NAME, 0)))
+            return NULL;
     }
     if (!checking.print && (builtins = PyImport_ImportModule("builtins"))) {
         checking.print = PyObject_GetAttrString(builtins, "print");
         Py_DECREF(builtins);
     }
-    if (!checking.print || !PyArg_ParseTuple(arguments, "OOyw*", &checker, &make_twin, &path, &given)) return NULL;
+    if (!checking.print ||
+        !PyArg_ParseTuple(arguments, "OOyw*", &checker, &make_twin, &path, &given))
+        return NULL;
     if (given.len != COUNT_COUNT * sizeof(int64_t)) {
         PyBuffer_Release(&given);
         return PyErr_Format(PyExc_ValueError, "expected %d counts", COUNT_COUNT);

@@ -69,7 +69,8 @@ int begin_call(int32_t site, PyObject *function, PyObject *const *operands, Py_s
     if (resolve_callee(function, &operation.callee) < 0) return -1;
     int action = operation.callee.action;
     if (function == checking.print && check_shown(site, operands, count) < 0) return -1;
-    if (action == CALLEE_QUIET) return operation.callee.special ? before_pythons_own(&operation) : 0;
+    if (action == CALLEE_QUIET)
+        return operation.callee.special ? before_pythons_own(&operation) : 0;
     if (action == CALLEE_FOREIGN) return start(&operation, 0);
     if (action == CALLEE_IF_GIVEN_ARRAYS) {
         int given = 0, foreign = 0;
@@ -109,7 +110,8 @@ int begin_operator(int32_t site, PyObject *const *operands, Py_ssize_t count) {
     if (PyUnicode_CheckExact(operands[0]) && right != KIND_LIBRARY) return 0;
     if (left == KIND_PLAIN && in_place && PyList_Check(operands[0])) return 0;
     if (is_idle() || site_constant(site) < 0) return tell(NULL);
-    Operation operation = {site, {CALLEE_TRACED, sites[site].target, in_place}, NULL, operands, count};
+    Operation operation = {
+        site, {CALLEE_TRACED, sites[site].target, in_place}, NULL, operands, count};
     return is_untraced ? start_unseen_write(&operation) : start(&operation, 1);
 }
 

@@ -181,7 +181,8 @@ static int is_layout(PyObject *shape, PyObject *strides) {
     Py_ssize_t ndim = PyTuple_GET_SIZE(shape);
     int fits = ndim <= UINT8_MAX && PyTuple_GET_SIZE(strides) == ndim;
     for (Py_ssize_t i = 0; fits && i < ndim; i++) {
-        fits = PyLong_Check(PyTuple_GET_ITEM(shape, i)) && PyLong_Check(PyTuple_GET_ITEM(strides, i));
+        fits =
+            PyLong_Check(PyTuple_GET_ITEM(shape, i)) && PyLong_Check(PyTuple_GET_ITEM(strides, i));
     }
     return fits;
 }

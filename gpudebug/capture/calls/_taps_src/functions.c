@@ -61,7 +61,8 @@ static int drop_dead_references(void) {
 
 /* Returns 1 if the function's code is known and now has taps, 0 if Python must look for it. */
 int swap_code(PyObject *function) {
-    int status = swapped && PyFunction_Check(function) ? replace_code(function, tapped_by_address) : 0;
+    int status =
+        swapped && PyFunction_Check(function) ? replace_code(function, tapped_by_address) : 0;
     if (status <= 0) return status;
     PyObject *reference = PyWeakref_NewRef(function, NULL);
     if (!reference || (swapped && PyList_Append(swapped, reference) < 0)) status = -1;

@@ -77,7 +77,11 @@ static PyObject *attribute(PyObject *object, const char *spelling, PyObject **na
     return object && *name ? PyObject_GetAttr(object, *name) : NULL;
 }
 
-#define ATTRIBUTE(object, name) ({ static PyObject *interned; attribute(object, #name, &interned); })
+#define ATTRIBUTE(object, name)              \
+    ({                                       \
+        static PyObject *interned;           \
+        attribute(object, #name, &interned); \
+    })
 
 static int64_t number_of(PyObject *number) {
     int64_t value = number ? PyLong_AsLongLong(number) : -1;
@@ -107,11 +111,13 @@ static int locate(Tensor *tensor, PyObject *array) {
         for (int axis = 0; axis < view->ndim; axis++) {
             view->size *= view->shape[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(shape, axis));
             view->strides[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(strides, axis));
-            *(view->strides[axis] < 0 ? &low : &high) += (view->shape[axis] - 1) * view->strides[axis];
+            *(view->strides[axis] < 0 ? &low : &high) +=
+                (view->shape[axis] - 1) * view->strides[axis];
         }
         int64_t start = number_of(ATTRIBUTE(memory, ptr));
         tensor->owner = base == Py_None ? array : base;
-        tensor->is_whole = base == Py_None || view->size * view->itemsize >= number_of(ATTRIBUTE(base, nbytes));
+        tensor->is_whole =
+            base == Py_None || view->size * view->itemsize >= number_of(ATTRIBUTE(base, nbytes));
         is_plain = PyTypeNum_ISNUMBER(view->type) && view->size && low >= start &&
                    high <= start + number_of(ATTRIBUTE(memory, size));
     }
@@ -129,7 +135,9 @@ static void plan(Job *job, const View *view, int in_memory_order) {
     for (int axis = view->ndim - 1; axis >= 0; weight *= view->shape[axis--]) {
         if (view->shape[axis] == 1) continue;
         int at = count++;
-        for (; in_memory_order && at && llabs(job->axis[at - 1].stride) > llabs(view->strides[axis]); at--) {
+        for (;
+             in_memory_order && at && llabs(job->axis[at - 1].stride) > llabs(view->strides[axis]);
+             at--) {
             job->axis[at] = job->axis[at - 1];
         }
         job->axis[at].length = view->shape[axis], job->axis[at].stride = view->strides[axis];
@@ -148,7 +156,8 @@ static void plan(Job *job, const View *view, int in_memory_order) {
 
 static void launch(int keeps, int type, int64_t threads, const void *argument, Py_ssize_t size) {
     int64_t blocks = Py_MIN(threads / THREADS + 1, keeps ? KEEPING_BLOCKS : MOST_BLOCKS);
-    PyObject *item = Py_BuildValue("iNLy#", keeps, PyArray_DescrFromType(type), (long long)blocks, argument, size);
+    PyObject *item = Py_BuildValue("iNLy#", keeps, PyArray_DescrFromType(type), (long long)blocks,
+                                   argument, size);
     if (item && lane.launches) PyList_Append(lane.launches, item);
     Py_XDECREF(item);
 }
@@ -181,7 +190,8 @@ static int measure_tensor(Tensor *tensor) {
 }
 
 static uint64_t padded_bytes(const Tensor *tensor) {
-    return tensor->measured.view.size * tensor->measured.view.itemsize / ALIGNMENT * ALIGNMENT + ALIGNMENT;
+    return tensor->measured.view.size * tensor->measured.view.itemsize / ALIGNMENT * ALIGNMENT +
+           ALIGNMENT;
 }
 
 static int broadcast(View *view, const View *to) {
@@ -208,24 +218,30 @@ static void keep(Entry *entry, const Tensor *result) {
     int is_whole = needed <= (entry->is_large ? lane.slot_bytes : SMALL_SLOT_BYTES);
     const Place *place = &places[entry->head.place_id];
     if (!is_whole && (!result || place->usual_nans || place->usual_infs)) return;
-    Keep keep = {lane.memory, SMALL_SLOTS, SMALL_SLOT_BYTES, result ? record_address(result->measured.record) : 0,
-                 entry->ticket, place->usual_nans, place->usual_infs, !is_whole};
+    Keep keep = {lane.memory,       SMALL_SLOTS,
+                 SMALL_SLOT_BYTES,  result ? record_address(result->measured.record) : 0,
+                 entry->ticket,     place->usual_nans,
+                 place->usual_infs, !is_whole};
     if (entry->is_large) keep.claims = lane.slot_claim, keep.slots = 1;
     int64_t threads = 0;
     for (Tensor *tensor = entry->tensors; tensor < entry->tensors + entry->count; tensor++) {
         int is_lost = tensor->is_written && tensor < entry->tensors + entry->input_count;
         View view = tensor->measured.view;
-        if (is_lost == !!result || (!is_whole && !broadcast(&view, &result->measured.view))) continue;
+        if (is_lost == !!result || (!is_whole && !broadcast(&view, &result->measured.view)))
+            continue;
         Job *job = &keep.job[keep.count++];
         plan(job, &view, 0);
         job->start = view.itemsize;
         job->stop = is_whole ? view.size : 2;
-        job->out = (entry->is_large ? lane.slot : lane.memory + SMALL_SLOTS_OFFSET) + entry->slot_used;
+        job->out =
+            (entry->is_large ? lane.slot : lane.memory + SMALL_SLOTS_OFFSET) + entry->slot_used;
         tensor->copy = job->out, tensor->kept = is_whole ? KEPT : FIRSTS_KEPT;
         entry->slot_used += is_whole ? padded_bytes(tensor) : ALIGNMENT;
         threads = Py_MAX(threads, (int64_t)job->stop);
     }
-    if (keep.count) launch(1, (result ? result : entry->tensors)->measured.view.type, threads, &keep, sizeof keep);
+    if (keep.count)
+        launch(1, (result ? result : entry->tensors)->measured.view.type, threads, &keep,
+               sizeof keep);
 }
 
 static void clear_entry(Entry *entry) {
@@ -244,7 +260,9 @@ void drop_entry(Check *check) {
 
 /* Returns a ticket, after which `leave` must follow; or 0. */
 static uint64_t enter(void) {
-    if (!lane.helper || lane.entry_count == BATCH_CALLS || lane.record_count + MOST_TENSORS > MOST_RECORDS) return 0;
+    if (!lane.helper || lane.entry_count == BATCH_CALLS ||
+        lane.record_count + MOST_TENSORS > MOST_RECORDS)
+        return 0;
     enter_tracer();
     PyObject *helper = Py_NewRef(lane.helper);
     int64_t ticket = number_of(PyObject_CallMethod(helper, "enter", NULL));
@@ -256,8 +274,9 @@ static uint64_t enter(void) {
 }
 
 static void leave(PyObject *helper, int may_fetch) {
-    int is_due = may_fetch && (lane.entry_count >= BATCH_CALLS - 8 || lane.record_count > MOST_RECORDS - 64 ||
-                               (lane.entry_count && now_ns() - lane.entries[0].ended_ns > BATCH_NS));
+    int is_due = may_fetch &&
+                 (lane.entry_count >= BATCH_CALLS - 8 || lane.record_count > MOST_RECORDS - 64 ||
+                  (lane.entry_count && now_ns() - lane.entries[0].ended_ns > BATCH_NS));
     PyObject *launches = lane.launches, *type, *error, *traceback;
     lane.launches = NULL;
     PyErr_Fetch(&type, &error, &traceback);
@@ -278,12 +297,14 @@ static int note_inputs(Entry *entry, Check *check, PyObject *const *operands, Py
     int is_plain = 1, has_key = check->place.flags & (INDEXES | SETS_ITEM);
     for (Py_ssize_t i = 0; i < count; i++) {
         PyObject *operand = operands[i];
-        int is_number = PyLong_CheckExact(operand) || PyFloat_CheckExact(operand) || PyBool_Check(operand);
+        int is_number =
+            PyLong_CheckExact(operand) || PyFloat_CheckExact(operand) || PyBool_Check(operand);
         PyList_SET_ITEM(entry->arguments, i, Py_NewRef(is_number ? operand : Py_None));
         if (!is_plain || check->unread >> i & 1) continue;
         if (Py_IS_TYPE(operand, lane.array_type)) {
             Tensor *tensor = &entry->tensors[entry->count];
-            if ((is_plain = entry->count < MOST_TENSORS - 1 && locate(tensor, operand))) entry->count++;
+            if ((is_plain = entry->count < MOST_TENSORS - 1 && locate(tensor, operand)))
+                entry->count++;
             tensor->position = (int)i, tensor->is_written = check->written >> i & 1;
         } else if (PyTuple_Check(operand) || PyList_Check(operand)) {
             for (Py_ssize_t at = 0; at < PySequence_Fast_GET_SIZE(operand); at++) {
@@ -304,13 +325,15 @@ static PyObject *destination_of(Check *check, PyObject *const *operands) {
 
 int lane_begin(Check *check, const Operation *operation) {
     int flags = check->place.flags;
-    if (!lane.helper || !check->is_held || check->head.run < RATIONED_PASSES || check->inputs.count ||
-        flags & (OPAQUE | ALLOCATES | AVOIDS_LANE) || check->written & (check->written - 1) ||
+    if (!lane.helper || !check->is_held || check->head.run < RATIONED_PASSES ||
+        check->inputs.count || flags & (OPAQUE | ALLOCATES | AVOIDS_LANE) ||
+        check->written & (check->written - 1) ||
         (flags & SETS_ITEM && !is_basic(operation->operands[1]))) {
         return 0;
     }
     int has_array = 0;
-    for (Py_ssize_t i = 0; i < operation->count; i++) has_array |= Py_IS_TYPE(operation->operands[i], lane.array_type);
+    for (Py_ssize_t i = 0; i < operation->count; i++)
+        has_array |= Py_IS_TYPE(operation->operands[i], lane.array_type);
     PyObject *destination = destination_of(check, operation->operands);
     if (!destination) return has_array;
     if (flags & SETS_ITEM) check->unread = 3;
@@ -318,14 +341,16 @@ int lane_begin(Check *check, const Operation *operation) {
     Entry *entry = check->entry = malloc(sizeof *entry);
     if (!entry) return 0;
     uint64_t ticket = 0;
-    if (note_inputs(entry, check, operation->operands, operation->count) && locate(&written, destination)) {
+    if (note_inputs(entry, check, operation->operands, operation->count) &&
+        locate(&written, destination)) {
         ticket = enter();
     }
     if (!ticket) return drop_entry(check), tell(NULL);
     PyObject *helper = Py_XNewRef(lane.helper);
     Block *block = block_with_twin(written.owner);
     int is_plain = block && !block->is_older && !is_followed(block), is_lost = 0;
-    for (Tensor *tensor = entry->tensors; is_plain && tensor < entry->tensors + entry->count; tensor++) {
+    for (Tensor *tensor = entry->tensors; is_plain && tensor < entry->tensors + entry->count;
+         tensor++) {
         is_lost |= tensor->is_written = tensor->owner == written.owner && !(flags & SETS_ITEM);
         measure_tensor(tensor);
     }
@@ -385,7 +410,8 @@ static int finish(Check *check, Entry *entry, PyObject *output) {
             if (is_rationed) entry->tensors[i].measured.record = RATIONED;
             measure_tensor(&entry->tensors[i]);
         }
-        if (!was_begun || ticket != entry->ticket + 1) { /* the slot has been another call's since */
+        if (!was_begun ||
+            ticket != entry->ticket + 1) { /* the slot has been another call's since */
             for (int i = 0; i < entry->count; i++) entry->tensors[i].kept = NOT_KEPT;
             entry->slot_used = 0;
         }
@@ -393,8 +419,10 @@ static int finish(Check *check, Entry *entry, PyObject *output) {
         if (result) {
             entry->count++;
             result->is_written = was_begun + (was_begun && !is_unchanged);
-            int is_float = PyTypeNum_ISFLOAT(result->measured.view.type) || PyTypeNum_ISCOMPLEX(result->measured.view.type);
-            if (measure_tensor(result) && is_float && !(check->place.flags & INDEXES)) keep(entry, result);
+            int is_float = PyTypeNum_ISFLOAT(result->measured.view.type) ||
+                           PyTypeNum_ISCOMPLEX(result->measured.view.type);
+            if (measure_tensor(result) && is_float && !(check->place.flags & INDEXES))
+                keep(entry, result);
         }
         entry->ended_ns = now_ns();
         entry->keywords = Py_XNewRef(check->keywords);
@@ -448,15 +476,19 @@ static void resolve(Measured *measured, const char *records) {
     Statistics *found = &measured->found;
     found->min = from_key(~r.low), found->max = from_key(r.high);
     found->mean = r.sum / finite + r.huge_sum / finite * 0x1p600;
-    found->l2_norm = hypot(hypot(sqrt(r.squares), sqrt(r.huge_squares) * 0x1p600), sqrt(r.tiny_squares) / 0x1p600);
+    found->l2_norm = hypot(hypot(sqrt(r.squares), sqrt(r.huge_squares) * 0x1p600),
+                           sqrt(r.tiny_squares) / 0x1p600);
 }
 
 static int operand_range(const Entry *entry, int position, Range *range) {
-    for (const Tensor *tensor = entry->tensors; tensor < entry->tensors + entry->input_count; tensor++) {
+    for (const Tensor *tensor = entry->tensors; tensor < entry->tensors + entry->input_count;
+         tensor++) {
         const Measured *m = &tensor->measured;
-        if (tensor->position == position) return *range = (Range){m->found.min, m->found.max, m->view.size}, 1;
+        if (tensor->position == position)
+            return *range = (Range){m->found.min, m->found.max, m->view.size}, 1;
     }
-    return position < PyList_GET_SIZE(entry->arguments) && number_range(PyList_GET_ITEM(entry->arguments, position), range);
+    return position < PyList_GET_SIZE(entry->arguments) &&
+           number_range(PyList_GET_ITEM(entry->arguments, position), range);
 }
 
 static int is_healthy(const Entry *entry) {
@@ -464,10 +496,13 @@ static int is_healthy(const Entry *entry) {
         if (!is_finite(&entry->tensors[i].measured.found)) return 0;
     }
     Place *place = &places[entry->head.place_id];
-    int type = entry->count > entry->input_count ? entry->tensors[entry->input_count].measured.view.type : NPY_BOOL;
+    int type = entry->count > entry->input_count
+                   ? entry->tensors[entry->input_count].measured.view.type
+                   : NPY_BOOL;
     Range a, b = {0, 0, 1};
     if (!PyTypeNum_ISINTEGER(type) || !place->arithmetic || place->flags & HAS_WRAPPED ||
-        !operand_range(entry, first_operand(place), &a) || (is_binary(place->arithmetic) && !operand_range(entry, 1, &b)) ||
+        !operand_range(entry, first_operand(place), &a) ||
+        (is_binary(place->arithmetic) && !operand_range(entry, 1, &b)) ||
         fits(place->arithmetic, a, b, type)) {
         return 1;
     }
@@ -485,7 +520,8 @@ static void write_entry(const Entry *entry) {
         int is_input = i < entry->input_count;
         row->place = entry->head.place_id, row->slot = is_input ? i : 0;
         row->type = m->view.type, row->ndim = m->view.ndim, row->device = lane.device + 1;
-        row->is_measured = m->record == FETCHED, row->note = row->is_measured ? NOTE_NONE : NOTE_RATIONED;
+        row->is_measured = m->record == FETCHED,
+        row->note = row->is_measured ? NOTE_NONE : NOTE_RATIONED;
         mapped_log_publish(&row->io, is_input ? ROW_INPUT : ROW_OUTPUT);
     }
 }
@@ -496,19 +532,21 @@ static PyObject *describe_entry(const Entry *entry, const char *claims, uint64_t
         if (!memcmp(claims + 8 * i, &entry->ticket, 8)) slot = i;
     }
     PyObject *tensors = PyList_New(0);
-    for (const Tensor *tensor = entry->tensors; tensors && tensor < entry->tensors + entry->count; tensor++) {
+    for (const Tensor *tensor = entry->tensors; tensors && tensor < entry->tensors + entry->count;
+         tensor++) {
         const Measured *m = &tensor->measured;
         PyObject *item = Py_BuildValue(
             "ONNNiiiKi", or_none(tensor->twin), PyArray_DescrFromType(m->view.type),
             PyArray_IntTupleFromIntp(m->view.ndim, (const npy_intp *)m->view.shape),
-            m->record == FETCHED ? tuple_of_statistics(&m->found) : Py_NewRef(Py_None), tensor->position,
-            tensor->is_whole, tensor->is_written, (unsigned long long)tensor->copy + slot * SMALL_SLOT_BYTES,
+            m->record == FETCHED ? tuple_of_statistics(&m->found) : Py_NewRef(Py_None),
+            tensor->position, tensor->is_whole, tensor->is_written,
+            (unsigned long long)tensor->copy + slot * SMALL_SLOT_BYTES,
             slot < 0 ? NOT_KEPT : tensor->kept);
         if (!item || PyList_Append(tensors, item) < 0) Py_CLEAR(tensors);
         Py_XDECREF(item);
     }
-    return Py_BuildValue("NLOOiN", head_of(&entry->head, 1, 0), (long long)entry->ended_ns, entry->arguments,
-                         or_none(entry->keywords), entry->input_count, tensors);
+    return Py_BuildValue("NLOOiN", head_of(&entry->head, 1, 0), (long long)entry->ended_ns,
+                         entry->arguments, or_none(entry->keywords), entry->input_count, tensors);
 }
 
 /* For Python. These are described in _taps.pyi. */
@@ -539,9 +577,11 @@ static PyObject *py_settle_lane(PyObject *module, PyObject *arguments) {
     unsigned long long slot_claim;
     if (!PyArg_ParseTuple(arguments, "y*K", &downloaded, &slot_claim)) return NULL;
     int is_whole = (size_t)downloaded.len >= LANE_CLAIMS_BYTES + lane.record_count * sizeof(Record);
-    PyObject *suspects = is_whole ? PyList_New(0) : PyErr_Format(PyExc_ValueError, "records are missing");
+    PyObject *suspects =
+        is_whole ? PyList_New(0) : PyErr_Format(PyExc_ValueError, "records are missing");
     const char *claims = downloaded.buf, *records = claims + LANE_CLAIMS_BYTES;
-    for (Entry *entry = lane.entries; suspects && entry < lane.entries + lane.entry_count; entry++) {
+    for (Entry *entry = lane.entries; suspects && entry < lane.entries + lane.entry_count;
+         entry++) {
         for (int i = 0; i < entry->count; i++) resolve(&entry->tensors[i].measured, records);
         if (entry->count > entry->input_count) {
             Statistics *found = &entry->tensors[entry->input_count].measured.found;

@@ -28,7 +28,8 @@ PyArrayObject *owner_of(PyArrayObject *array) {
     if (!PyArray_CHKFLAGS(root, NPY_ARRAY_OWNDATA)) return NULL;
     if (root == array) return root;
     Span part = span_of(array), whole = span_of(root); /* `resize` may have moved the whole */
-    return part.low == part.high || (whole.low <= part.low && part.high <= whole.high) ? root : NULL;
+    return part.low == part.high || (whole.low <= part.low && part.high <= whole.high) ? root
+                                                                                       : NULL;
 }
 
 static PyObject *py_is_owned(PyObject *module, PyObject *array) {

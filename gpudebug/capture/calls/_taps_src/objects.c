@@ -185,7 +185,8 @@ static PyObject *device_born(PyTypeObject *type, Py_ssize_t items) {
 
 int is_older(PyObject *array) {
     allocfunc allocate = Py_TYPE(array)->tp_alloc;
-    return (allocate == host_born || allocate == device_born) && int_map_get(&born, address(array), 0) < 0;
+    return (allocate == host_born || allocate == device_born) &&
+           int_map_get(&born, address(array), 0) < 0;
 }
 
 static PyObject *py_watch_births(PyObject *module, PyObject *argument) {

@@ -32,7 +32,8 @@ static Range result_of(int arithmetic, Range a, Range b) {
     case ABSOLUTE: return (Range){0, fmax(-a.low, a.high)};
     case SQUARE: return (Range){0, power(a, 2).high};
     case POWER:
-        if (!(b.low >= 0 && b.low == b.high ? b.low == trunc(b.low) : b.low >= 0 && a.low >= 0)) break;
+        if (!(b.low >= 0 && b.low == b.high ? b.low == trunc(b.low) : b.low >= 0 && a.low >= 0))
+            break;
         return power(a, b.high);
     case SHIFT: return repeated(a, exp2(b.high));
     case SUM: return repeated(a, a.size);
@@ -72,7 +73,8 @@ int first_operand(const Place *place) {
 
 /* Returns whether the value is one of Python's real numbers. */
 int number_range(PyObject *value, Range *range) {
-    if (!value || !(PyLong_CheckExact(value) || PyBool_Check(value) || PyFloat_CheckExact(value))) return 0;
+    if (!value || !(PyLong_CheckExact(value) || PyBool_Check(value) || PyFloat_CheckExact(value)))
+        return 0;
     double number = PyFloat_CheckExact(value) ? PyFloat_AS_DOUBLE(value) : PyLong_AsDouble(value);
     if (PyErr_Occurred()) return PyErr_Clear(), 0;
     *range = (Range){isfinite(number) ? number : NAN, number, 1};

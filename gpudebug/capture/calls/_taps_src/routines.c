@@ -27,7 +27,8 @@ void free_routine(Routine *routine) {
 /* A copy of a twin's taints, or NULL if it has none. */
 static PyObject *taints_of(PyObject *twin) {
     PyObject *taints = twin ? PyObject_GetAttrString(twin, "taints") : NULL;
-    PyObject *copy = taints && PyDict_Check(taints) && PyDict_GET_SIZE(taints) ? PyDict_Copy(taints) : NULL;
+    PyObject *copy =
+        taints && PyDict_Check(taints) && PyDict_GET_SIZE(taints) ? PyDict_Copy(taints) : NULL;
     Py_XDECREF(taints);
     PyErr_Clear();
     return copy;
@@ -39,12 +40,15 @@ static int add(Routine *routine, Seen *seen, int is_counted, int with_checksum) 
         if (seen->is_reusable) return 0;
         measure(seen, with_checksum);
     }
-    if (seen->note == NOTE_UNINITIALISED || (!seen->is_array && is_counted && !is_finite(&seen->found))) {
+    if (seen->note == NOTE_UNINITIALISED ||
+        (!seen->is_array && is_counted && !is_finite(&seen->found))) {
         return 0;
     }
     const Statistics *found = is_counted && seen->is_measured ? &seen->found : &(Statistics){0};
-    routine->counts[routine->count] = (Counts){seen->size, found->nans, found->posinfs, found->neginfs};
-    routine->taints[routine->count++] = taints_of(is_there ? block_of((PyArrayObject *)seen->object)->twin : seen->twin);
+    routine->counts[routine->count] =
+        (Counts){seen->size, found->nans, found->posinfs, found->neginfs};
+    routine->taints[routine->count++] =
+        taints_of(is_there ? block_of((PyArrayObject *)seen->object)->twin : seen->twin);
     return 1;
 }
 
@@ -54,7 +58,8 @@ Routine *routine_of(Check *check, Gathered *outputs) {
     if (check->head.run < RATIONED_PASSES || !check->is_held || check->place.flags & OPAQUE ||
         inputs->needs_python || inputs->has_objects || inputs->is_partial ||
         inputs->count >= MOST_ARRAYS || outputs->needs_python || outputs->has_objects ||
-        outputs->has_nonfinite || outputs->count != 1 || PyTypeNum_ISINTEGER(outputs->items[0].type)) {
+        outputs->has_nonfinite || outputs->count != 1 ||
+        PyTypeNum_ISINTEGER(outputs->items[0].type)) {
         return NULL;
     }
     Routine *routine = calloc(1, sizeof *routine);
@@ -62,7 +67,8 @@ Routine *routine_of(Check *check, Gathered *outputs) {
     for (Seen *seen = inputs->items; is_simple && seen < inputs->items + inputs->count; seen++) {
         is_simple = add(routine, seen, seen->is_read, 0);
     }
-    if (!is_simple || !add(routine, outputs->items, 1, check->head.is_listed)) return free_routine(routine), NULL;
+    if (!is_simple || !add(routine, outputs->items, 1, check->head.is_listed))
+        return free_routine(routine), NULL;
     routine->run = check->head.run;
     PyFrameObject *running = PyEval_GetFrame(), *caller = running ? PyFrame_GetBack(running) : NULL;
     if (caller) {
@@ -76,7 +82,8 @@ Routine *routine_of(Check *check, Gathered *outputs) {
 
 void learn_routine(Routine *routine, Gathered *outputs) {
     Seen *output = outputs->items;
-    if (output->is_array) routine->outcome = taints_of(block_of((PyArrayObject *)output->object)->twin);
+    if (output->is_array)
+        routine->outcome = taints_of(block_of((PyArrayObject *)output->object)->twin);
 }
 
 /* If the two are alike, gives the output its taints. */

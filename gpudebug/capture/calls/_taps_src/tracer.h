@@ -88,7 +88,8 @@ typedef struct {
     uint64_t session, epoch;
     int used_since_untraced; /* some storage was made, written or checked in this epoch */
     int open_calls, guarded_calls;
-    int32_t origin, last_origin; /* of the untraced call that is running, and of the latest; or -1 */
+    int32_t origin,
+        last_origin; /* of the untraced call that is running, and of the latest; or -1 */
     uint64_t origin_frame;
     int32_t call_count, max_calls, callee_count;
     int64_t origin_ns;
@@ -106,7 +107,9 @@ extern Site *sites;
 
 static inline uint64_t address(const void *pointer) { return (uint64_t)(uintptr_t)pointer; }
 
-static inline int has_padding(int type) { return type == NPY_LONGDOUBLE || type == NPY_CLONGDOUBLE; }
+static inline int has_padding(int type) {
+    return type == NPY_LONGDOUBLE || type == NPY_CLONGDOUBLE;
+}
 
 /* Identifies the running frame without making a frame object for it. */
 static inline uint64_t running_frame(void) {

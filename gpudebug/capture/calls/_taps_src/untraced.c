@@ -43,7 +43,8 @@ int note_origin(const Operation *operation) {
     int32_t origin = int_map_get(&state.origins, site, target);
     if (origin < 0) {
         int32_t place = site_constant(operation->site);
-        if (place >= 0) origin = take_number(ask("origin", "(ii)", place, operation->callee.target));
+        if (place >= 0)
+            origin = take_number(ask("origin", "(ii)", place, operation->callee.target));
         if (origin < 0) return tell(NULL);
         int_map_put(&state.origins, site, target, origin);
     }
