@@ -38,7 +38,9 @@ def test_the_log_of_a_negative_number(xp_kernel):
         f"First NaN: `xp.log(y)` on In[{reply.count}] line 3, from a negative input." in reply.text
     )
     assert "has 3 NaN, first at [17, 204]" in reply.text
-    assert "The inputs were finite; 3 were negative. There, y[17, 204] was -4.0." in reply.text
+    assert (
+        "The inputs were finite; 3 values were negative. There, y[17, 204] was -4.0." in reply.text
+    )
     assert "Next: rec.export_replay('nan.ipynb', reduce='nan')" in reply.text
     assert xp_kernel.eval("rec.tensor(rec.first_nonfinite().name - 1)[17, 204]") == -4
 
@@ -159,8 +161,8 @@ def test_torch_compile_keeps_working(torch_kernel, magic):
 
 
 def test_the_value_that_a_cell_shows_is_a_result(kernel):
-    kernel.ok(f"{QUIET}x = np.arange(2.0); x += 0")
-    reply = kernel.ok("%%trace_tensors\n%time x -= 1\n!true\n(x\n  .copy()\n  .__pow__(0.5))")
+    kernel.ok(f"{QUIET}x = np.arange(2.0); x += 0; step = -1")
+    reply = kernel.ok("%%trace_tensors\n%time x += step\n!true\n(x\n  .copy()\n  .__pow__(0.5))")
     assert "It reached the cell's value." in reply.text
     assert "changed `x`, from an earlier cell, in place" in reply.text
     reply = kernel.ok("%%trace_tensors --ignore log --ignore x\nnp.log(x)")

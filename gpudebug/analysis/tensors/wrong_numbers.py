@@ -12,6 +12,7 @@ _SEVERITIES = {
     Kind.INF: Severity.WARNING,
     Kind.INTEGER_OVERFLOW: Severity.WARNING,
     Kind.LOSSY_CAST: Severity.WARNING,
+    Kind.NOT_CHECKED: Severity.REMARK,
     Kind.PROMOTION: Severity.REMARK,
     Kind.CHANGED_IN_PLACE: Severity.REMARK,
 }

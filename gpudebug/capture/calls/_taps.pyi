@@ -86,6 +86,9 @@ def listed_bytes() -> int:
 def enclosing() -> tuple[int, int, Any, list[Any] | None] | None:
     """This thread's innermost open check: its place, the id of its frame, its token and events."""
 
+def warned() -> dict[int, list[Any]]:
+    """By the id of its place, the events of the last library call there that had any."""
+
 def block(array: object, /) -> tuple[Any, Any, tuple[int, int, int] | None]:
     """The twin, an object that lasts as long as the array's memory, and a stamp of the contents.
 

@@ -84,8 +84,11 @@ class ArrayReader:
             names = value.dtype.names if type(value) in (np.ndarray, np.recarray) else None
             arrays = [np.asarray(value)[name] for name in names] if names else [value]
             return [containers.Part(array) for array in arrays if is_numeric(array.dtype)]
-        found = []
-        for part in reader(value):
+        try:
+            parts, found = list(reader(value)), []
+        except AttributeError:  # `--into` has led into its constructor
+            return []
+        for part in parts:
             if self.sight(type(part.array)) is not Sight.ARRAY or self.is_container(part.array):
                 self._note_unread(type(part.array))
             elif is_numeric(part.array.dtype):
@@ -228,8 +231,14 @@ def _children(value: Any, private: bool) -> Iterator[tuple[str, Any]]:
     if is_users_class or kind.__module__ != "builtins":
         is_open = private or kind_of_type(kind) is Kind.USER
         for name, item in (inert.attributes(value) | _slots(value)).items():
+            if name.startswith("_") and _has_property(value, name[1:]):
+                name = name[1:]
             if _may_hold(item) and (is_open or not name.startswith("_")):
                 yield f".{name}", item
+
+
+def _has_property(value: Any, name: str) -> bool:
+    return any(type(members.get(name)) is property for members in inert.class_dicts(value))
 
 
 def _slots(value: Any) -> dict[str, Any]:

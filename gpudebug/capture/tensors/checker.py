@@ -168,8 +168,7 @@ class Checker:
         self._numbers.ask_for_review(pending)
         pending.written, pending.watched, pending.objects = [], [], []  # `arrays` frees them
         self._log.after(call)
-        # SciPy's solvers say so in their result, and leave out the NaN that stopped them.
-        if events and isinstance(result, dict) and dict.get(result, "success") is False:
+        if events and _has_given_up(call, result):
             self.results.gave_up(call, handed_back(events))
         if self._lane is None and call.run >= RATIONED_PASSES - 1 and call.outputs:
             device = call.outputs[0].device
@@ -199,10 +198,10 @@ class Checker:
             t for x in arrays for t in reader.tensors(x) if t.device == "host" and t.size > 1
         )
         is_attribute = pending.place.target.form is Form.GETATTR
-        made = {
-            tensor.buffer for tensor in call.outputs if is_attribute and not tensor.buffer.taints
-        }
-        made = made if reader.is_new(result) else set()  # a property may have cached its result
+        # A property may have cached its result, and an object may have copied what it was given.
+        is_cached = is_attribute and reader.is_new(result)
+        is_copied = result is None and any(tensor.is_nonfinite for tensor in call.inputs)
+        made = {t.buffer for t in call.outputs if (is_cached or is_copied) and not t.buffer.taints}
         call.hidden = [tensor for tensor in tensors if tensor.buffer not in made]
         self._log.meter.read_host([*call.inputs, *call.hidden])
         # Picking an item makes nothing, and nor does making a table out of lists.
@@ -242,3 +241,11 @@ class Checker:
             for tensor in self.reader.tensors(item):
                 if tensor.buffer.taints and tensor.buffer not in events:
                     events.append(tensor.buffer)
+
+
+def _has_given_up(call: MeasuredCall, result: Any) -> bool:
+    """SciPy's solvers leave out the NaN that stopped them. They say so, or give an inf for it."""
+    if isinstance(result, dict):
+        return dict.get(result, "success") is False
+    made = (taint.origin for tensor in call.outputs for taint in tensor.buffer.taints.values())
+    return any(origin.call_id == call.call_id and origin.alarming for origin in made)

@@ -36,6 +36,10 @@ class AxisLabels:
     variable: str = ""  # of a Dataset
     series: Hashable = None  # its name
 
+    @property
+    def has_rows(self) -> bool:
+        return any(axis.key is _ROWS for axis in self.make_axes())
+
     def columns(self) -> list[Hashable]:
         across = [axis.labels for axis in self.make_axes() if axis.key is _COLUMNS]
         own = self.variable or self.series
@@ -77,6 +81,7 @@ class SparseLabels:
     starts: Any = None  # of each row, or of each column
     by_column: bool = False
     offsets: Any = None  # of its diagonals
+    has_rows = False
 
     def _cell(self, stored: int) -> tuple[int, ...]:
         cell = tuple(int(each[stored]) for each in self.coordinates)

@@ -234,7 +234,7 @@ def _destinations(pending: Pending, values: list[Any], written: int) -> int:
         return found & ~written
     is_kernel = pending.call.role is Role.ELEMENTWISE and place.target.name == "__call__"
     if place.traits & Trait.IS_UFUNC or is_kernel:
-        found |= written & ~place.has_receiver
+        found |= written & ~int(place.has_receiver)
     if "out" in keywords:
         found |= 1 << (len(values) - len(keywords) + keywords.index("out"))
     return found

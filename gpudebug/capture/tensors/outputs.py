@@ -10,6 +10,7 @@ import numpy as np
 from gpudebug.analysis.tensors.nonfinite.calls import Role, Tensor
 from gpudebug.capture.calls import _taps, effects
 from gpudebug.capture.calls.borrowed import Unreadable
+from gpudebug.capture.calls.memory import place_of
 from gpudebug.capture.tensors.arrays import MAX_TENSORS, ArrayReader, is_nonfinite_number, owner_of
 from gpudebug.capture.tensors.codes import Sight, Trait
 from gpudebug.capture.tensors.containers import Part
@@ -33,7 +34,6 @@ def read_outputs(reader: ArrayReader, pending: Pending, result: Any) -> None:
             continue
         if len(outputs) >= MAX_TENSORS and isinstance(item, np.number) and np.isfinite(item):
             continue
-        call.gives_number |= isinstance(item, np.generic)
         for part in reader.parts(item):
             tensor = written.get(id(part.array)) or reader.tensor(part)
             if tensor.buffer in pending.reused:
@@ -47,7 +47,7 @@ def read_outputs(reader: ArrayReader, pending: Pending, result: Any) -> None:
     call.outputs += (outputs | written).values()
     if number is not None:
         call.outputs.append(reader.number(number))
-        call.gives_number = call.escapes = True
+        call.escapes = True
     rationed = {tensor.buffer for tensor in call.inputs if tensor.note == RATIONED}
     for tensor in call.outputs if rationed else ():
         if tensor.buffer in rationed and tensor.nbytes > RATIONED_BYTES and not tensor.written:
@@ -121,5 +121,11 @@ def _returned(reader: ArrayReader, pending: Pending, result: Any) -> Iterator[An
 
 
 def _new_inside(reader: ArrayReader, holder: Any, depth: int, private: bool) -> Iterator[Any]:
-    found = (item for _, item in reader.inside(holder, depth, private) if reader.is_new(item))
+    items = (item for _, item in reader.inside(holder, depth, private))
+    found = (item for item in items if reader.is_new(item) or (private and _is_ageless(item)))
     return itertools.islice(found, MAX_INSIDE)
+
+
+def _is_ageless(item: Any) -> bool:
+    """The taps do not see the births of arrays of a subclass."""
+    return isinstance(item, np.ndarray) and type(place_of(item).owner) is not np.ndarray

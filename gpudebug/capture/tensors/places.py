@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import sys
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FrameType, FunctionType, MethodType
@@ -36,6 +37,7 @@ _RUNNING_CODE = ("exec", "eval", "__import__")
 _RUNNING_MODULES = ("gpudebug", "IPython.core.interactiveshell", "importlib", "runpy")
 _NAMED = (BuiltinFunctionType, FunctionType, type)
 _FILE_FORMATS = ("csv", "parquet", "netcdf", "zarr", "hdf", "excel", "feather", "pickle")
+_SAVING = re.compile("^(save|write)|(save|write)$")
 _SHOWING = ("display", "pprint", "pp", "set_description", "set_postfix", "set_postfix_str")
 
 
@@ -161,6 +163,7 @@ def _is_stateful(target: Target, first: Any) -> bool:
 def _shows(target: Target, module: str) -> bool:
     name = effects.short_name(target)
     is_saving = name in effects.FILE_WRITERS or name.removeprefix("to_") in _FILE_FORMATS
+    is_saving |= bool(_SAVING.search(name))
     return module == "logging" or name in (*_SHOWING, "set_vital") or is_saving
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from gpudebug.analysis.next_steps import trace_into
 from gpudebug.analysis.tensors.nonfinite.calls import INF, NAN, Buffer, MeasuredCall, Role, Tensor
 from gpudebug.analysis.tensors.nonfinite.origins import place_of
 from gpudebug.capture.calls import _taps
@@ -22,6 +23,7 @@ from gpudebug.capture.tensors.arrays import ArrayReader, is_nonfinite_number
 from gpudebug.capture.tensors.codes import Sight
 from gpudebug.capture.tensors.log import Held, TensorLog
 from gpudebug.capture.tensors.places import Place
+from gpudebug.capture.tensors.surroundings import CallSurroundings
 from gpudebug.capture.tensors.user_frames import user_frames
 from gpudebug.heap import inert
 from gpudebug.store.filenames import is_user_code
@@ -108,7 +110,7 @@ class Results:
             "return", Role.COMPUTE, sources.display_name(path), frame.f_lineno
         )
         call.constants, call.outputs, call.listed = [number], [tensor], False
-        call.gives_number = call.escapes = True
+        call.escapes = True
         call.spelled = wording.spells_nonfinite(sources.text(path), frame.f_lineno, frame.f_lineno)
         if not (call.spelled or self._log.lineage.escaped):
             call.constants = []
@@ -132,6 +134,7 @@ class Results:
                 self._look_at(value, name, self._is_new(name))
         if is_tainted:
             self._look_at_frames(error)
+        self._tell_of_warnings()
         if self._unexplained:
             self._log.has_unexplained = True
             names = ", ".join(self._unexplained[:5])
@@ -140,6 +143,35 @@ class Results:
                 "unseen",
                 f"{names[0].upper()}{names[1:]} {verb} NaN or inf that no checked call made. "
                 "Code that was not checked made it, or read it in.",
+            )
+
+    def _tell_of_warnings(self) -> None:
+        """NumPy's warning is the only sign of a NaN that a library printed, or raised for."""
+        origins = self._log.lineage.origins.values()
+        if any(origin.mattered for origin in origins):
+            return
+        explained = {(origin.filename, origin.lineno) for origin in origins if origin.alarming}
+        for place_id, events in _taps.warned().items():
+            place, around = self._places[place_id], CallSurroundings(events, None, 0)
+            line = place.filename, place.info.lineno
+            if around.has_warned and not (line in explained or self._log.expected.is_line(*line)):
+                self._tell_of_warning(place, around.remarks(NAN, with_warning=True))
+
+    def _tell_of_warning(self, place: Place, details: list[str]) -> None:
+        name, lineno = place.wording().callee or place.op, place.info.lineno
+        called = f"`{name}` on {format_line(place.filename, lineno)}"
+        if details:  # or else the warning came from a function of the user's
+            self._session.append(
+                NUMBERS,
+                True,
+                kind="not_checked",
+                headline=f"NaN or inf was made inside {called}, but none was seen to come out.",
+                detail="\n  ".join(details),
+                advice=place.package and trace_into(self._session.meta, place.package),
+                call_id=-1,
+                op=place.op,
+                filename=place.filename,
+                lineno=lineno,
             )
 
     def _is_new(self, name: str) -> bool:

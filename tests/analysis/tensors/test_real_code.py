@@ -7,12 +7,14 @@ import pytest
 
 import gpudebug
 from gpudebug.errors import UsageError
+from gpudebug.recording import Recording
 from gpudebug.store.filenames import is_user_file
 from tests.support.findings import alarms, only
-from tests.support.traced_calls import checked
+from tests.support.traced_calls import checked, traced
 
 pytest.importorskip("xarray")
 pytest.importorskip("skimage")
+pytest.importorskip("sklearn")
 DATA = """
 import pandas as pd, xarray as xr, scipy.sparse as sp
 s = pd.Series([1.0, 0.0, 2.0, 7.0], index=list("abcd"))
@@ -136,6 +138,51 @@ def test_a_masked_array_whose_shape_was_set():
     assert alarms(checked(source)) == []
 
 
+def test_gaps_explain_only_their_own_rows():
+    assert checked("y = df.eval('(y - 2) / (y + 3) * 0')", GAPPY).first_nonfinite().first_index == (
+        2,
+    )
+    assert alarms(checked("y = df.eval('c = x * y')", GAPPY)) == []
+
+
+def test_an_anomaly_under_a_land_mask():
+    before = """import pandas as pd, xarray as xr
+d = np.random.default_rng(0).random((730, 20)); d[:, 0] = np.nan
+sst = xr.DataArray(d, dims=('time', 'x'), coords={'time': pd.date_range('2000', periods=730)})"""
+    source = "y = sst.groupby('time.month') - sst.groupby('time.month').mean()"
+    assert alarms(checked(source, before)) == []
+
+
+def test_a_model_that_spoils_a_fit_comes_before_the_fit():
+    rec = checked("y = optimize.curve_fit(lambda x, a, b: a * np.log(x - b), w - 0.5, w)", SCIPY)
+    assert rec.first_nonfinite().op == "log" and "a=1.0, b=1.0" in only(rec, "nan").message
+
+
+def test_a_nan_that_a_library_makes_and_refuses():
+    before = "from sklearn import pipeline as p, preprocessing as t, linear_model as m"
+    source = "p.make_pipeline(t.FunctionTransformer(np.log), m.Ridge()).fit([[1], [-1]], [1, 2])"
+    with pytest.warns(RuntimeWarning):
+        rec = Recording(traced(source, before, tensors=True).trace)
+    finding = only(rec, "not_checked", "was made inside")
+    assert (
+        "_function_transformer.py line" in finding.message and "--into sklearn" in finding.next_step
+    )
+
+
+def test_a_table_that_is_still_being_built():
+    assert alarms(checked("y = s * 2", DATA, into="pandas.core.series")) == []
+
+
+@pytest.mark.parametrize("copy", ["x.copy()", "x.view(Column).copy()"])
+def test_a_nan_that_an_object_of_a_library_copies(copy):
+    library = "import numpy\nclass Column(numpy.ndarray): pass\n"
+    library += f"class Table:\n    def add(self, x):\n        self._columns = [{copy}]"
+    space = {"__name__": "scipy.tables"}
+    exec(compile(library, "/site-packages/scipy/tables.py", "exec"), space)
+    rec = checked("t = Table(); t.add(np.log(-np.ones(2)))", namespace={"Table": space["Table"]})
+    assert alarms(rec) == [("error", "nan")] and rec.first_nonfinite().op == "log"
+
+
 METRIC = "from skimage.metrics import normalized_root_mse as error; zeros = np.zeros(4)"
 
 
@@ -191,6 +238,7 @@ def test_an_estimator_is_blamed_for_what_it_has_fitted():
 
 
 def test_worker_processes_and_arrays_that_cannot_be_read_are_named():
+    pytest.importorskip("dask.array")
     source = """
     subprocess.run([sys.executable, "-c", "sum(range(3_000_000))"])
     lazy = dask.array.ones(3) / 0

@@ -245,7 +245,12 @@ def _table(origins: list[Origin], told: list[Origin]) -> pd.DataFrame | None:
     by_site = {origin.site: origin for origin in told}
     others = [o for o in origins if by_site.setdefault(o.site, o) is o and o not in told]
     rows = [
-        (o.kind, o.place, o.reason, _listing(o.reached) if o.mattered and o.reached else "")
+        (
+            o.kind,
+            o.place,
+            o.reason,
+            _listing(o.reached) if o.mattered else "no result" * bool(o.expression or o.module),
+        )
         for o in list(dict.fromkeys(others))[:_OTHERS_SHOWN]
     ]
     table = pd.DataFrame(rows, columns=["Also", "Produced by", "From", "Reached"])

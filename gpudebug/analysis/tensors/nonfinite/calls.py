@@ -100,6 +100,10 @@ class Labels(Protocol):
     def text(self, position: tuple[int, ...]) -> str:
         """`time=2020-01-02, lat=30.0`, or `[3, 4]`."""
 
+    @property
+    def has_rows(self) -> bool:
+        """Whether it is of a table or a series."""
+
     def columns(self) -> list[Hashable]:
         """The names of a table's columns, or the one of a series; otherwise none."""
 
@@ -216,8 +220,9 @@ class MeasuredCall:
     # Of the call that it is a part of, which may explain an input that has no history.
     around: Sequence[Buffer] = ()
     follows_last: bool = False  # it is given a tensor of the call before, as by `loss.item()`
-    gives_number: bool = False  # a scalar
-    escapes: bool = False  # as a Python number, which goes on through arithmetic that is not seen
+    escapes: bool = (
+        False  # it gives a Python number, which goes on through arithmetic that is not seen
+    )
     # Set within a formula that computes NaN or inf and then masks it. Equal for all its calls.
     formula: Hashable = None
     private_from: int | None = None  # outputs from this slot on are the library's working data

@@ -77,6 +77,11 @@ def element_name(call: MeasuredCall, slot: int, position: tuple[int, ...], outpu
     return f"{name if _PRIMARY.fullmatch(name) else f'({name})'}{list(own)}"
 
 
+def _is_part(call: MeasuredCall, tensor: Tensor) -> bool:
+    """Whether it is one of several blocks of a table, whose range would say little."""
+    return bool(tensor.labels) and sum(t.position == tensor.position for t in call.inputs) > 1
+
+
 def _unnamed(call: MeasuredCall, slot: int) -> str:
     if not call.wording().expression:  # as in a dump, whose files are numbered so
         return f"input {slot}"
@@ -199,7 +204,7 @@ def _describe_inputs(origin: Origin, call: MeasuredCall, values: list[Any]) -> s
         if value is not None:
             name = element_name(call, slot, origin.first_index or (), call.outputs[origin.slot])
             there.append(f"{name} was {value!s}")
-        elif found and tensor.size and tensor.position not in shown:
+        elif found and tensor.size and tensor.position not in shown and not _is_part(call, tensor):
             infs = f" and held {found.inf_count:,} inf" if found.inf_count else ""
             span = f"ran from {found.min:.6g} to {found.max:.6g}{infs}"
             span = f"was {found.min:.6g}" if tensor.size == 1 else span
@@ -208,7 +213,7 @@ def _describe_inputs(origin: Origin, call: MeasuredCall, values: list[Any]) -> s
     sentences = []
     if call.inputs and not any(t.count(NAN) or t.count(INF) for t in call.inputs):
         negative = origin.reason == "a negative input" and origin.count
-        verb = "was" if origin.count == 1 else "were"
+        verb = "value was" if origin.count == 1 else "values were"
         sentences.append(
             f"The inputs were finite{f'; {origin.count:,} {verb} negative' if negative else ''}"
         )

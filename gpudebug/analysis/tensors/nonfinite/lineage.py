@@ -226,7 +226,7 @@ class Lineage:
             return
         if not output.count(kind):
             return
-        if kind in output.buffer.taints and not output.written and not call.gives_number:
+        if kind in output.buffer.taints and not output.written and not call.escapes:
             return  # a call beneath this one made it
         if call.private_from is not None and slot >= call.private_from:
             taint = Taint(self._origin(call, "output", slot, kind, Cause.ASKED))

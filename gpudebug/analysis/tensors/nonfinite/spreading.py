@@ -48,9 +48,10 @@ def makes_more(call: MeasuredCall, output: Tensor, kind: str) -> bool:
         has_warned = call.surroundings and call.surroundings.has_warned and not call.sources
         carriers = (t for t in (*call.inputs, *call.hidden) if may_explain(call, t, output, kind))
         is_more = output.count(kind) > sum(t.count(kind) for t in carriers)
-        return is_more and bool(has_warned or _spoils_a_cell(call, output, kind))
+        is_new = is_more and bool(has_warned or _spoils_a_cell(call, output, kind))
+        return is_new or _is_in_other_rows(call, output, kind)
     given = 0
-    for tensor in call.inputs:
+    for tensor in (*call.inputs, *call.hidden):
         if (found := tensor.reading.statistics) is None:
             return False
         count = tensor.count(kind)
@@ -58,6 +59,27 @@ def makes_more(call: MeasuredCall, output: Tensor, kind: str) -> bool:
             count = found.posinf_count
         given += count * max(1, output.size // max(1, tensor.size))
     return output.count(kind) > given and not call.sources
+
+
+def _bad_rows(call: MeasuredCall, output: Tensor, kind: str) -> tuple[np.ndarray, ...]:
+    """Which rows have the kind in a table that went in and in the result, if they are alike."""
+    carriers = [tensor for tensor in (*call.inputs, *call.hidden) if tensor.count(kind)]
+    tensors = [*carriers, output]
+    is_alike = all(
+        t.labels and t.labels.has_rows and t.shape[:1] == output.shape[:1] for t in tensors
+    )
+    arrays = _arrays(tensors) if carriers and is_alike and not call.indexing else []
+    if len(arrays) < len(tensors):
+        return ()
+    is_bad = np.isnan if kind == NAN else np.isinf
+    *before, after = (is_bad(array).reshape(len(array), -1).any(axis=1) for array in arrays)
+    return np.any(before, axis=0), after
+
+
+def _is_in_other_rows(call: MeasuredCall, output: Tensor, kind: str) -> bool:
+    """Whether the result has none in the rows that had them, so that those explain nothing."""
+    rows = _bad_rows(call, output, kind)
+    return bool(rows) and not (rows[0] & rows[1]).any() and not _only_moves(call, least_sample=2)
 
 
 def _spoils_a_cell(call: MeasuredCall, output: Tensor, kind: str) -> bool:
@@ -96,6 +118,8 @@ def spreads(call: MeasuredCall, output: Tensor, kind: str) -> bool:
         return any(tensor.size > 1 for tensor in carriers)
     if share(output, kind) <= SHARE_TOLERANCE * max(share(tensor, kind) for tensor in carriers):
         return False
+    if (rows := _bad_rows(call, output, kind)) and not (is_all or (rows[1] > rows[0]).any()):
+        return False  # a column was computed from one with gaps
     is_no_more = output.count(kind) <= sum(tensor.count(kind) for tensor in carriers)
     is_no_reduction = 2 * output.size > max(tensor.size for tensor in carriers)
     if is_no_more and is_no_reduction and not is_all:

@@ -15,6 +15,7 @@ static int64_t *steps;
 static int32_t place_capacity, place_count, step_capacity, step_count;
 static IntMap place_ids, sights;
 static Py_buffer counts;
+static PyObject *warned; /* by the id of a place in a library, the last events of a call there */
 static struct {
     int64_t until;
     int is_listed, is_selecting;
@@ -101,8 +102,19 @@ static void let_go(Gathered *gathered) {
     gathered->count = 0;
 }
 
+static void remember_events(Check *check) {
+    if (!warned || !check->events || !(check->place.flags & OPAQUE)) return;
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyObject *id = check->session == state.session ? PyLong_FromLong(check->head.place_id) : NULL;
+    if (id) PyDict_SetItem(warned, id, check->events);
+    Py_XDECREF(id);
+    PyErr_Restore(type, error, traceback);
+}
+
 /* Operands are freed first to last, as Python would have freed them. */
 static void discard(Check *check) {
+    remember_events(check);
     let_go(&check->inputs);
     Py_CLEAR(check->region);
     drop_entry(check);
@@ -723,6 +735,7 @@ static int warning_started(PyObject *warning, PyObject *arguments, PyObject *key
 
 void stop_checking(void) {
     Py_CLEAR(checking.checker);
+    Py_CLEAR(warned);
     while (innermost && !is_busy()) check_abort();
     mapped_log_close(&checking.rows);
     close_lane();
@@ -774,6 +787,8 @@ static PyObject *py_start_checking(PyObject *module, PyObject *arguments) {
     if (patch(&warning->tp_init, warning_started) < 0 || patch(&warning->tp_vectorcall, NULL) < 0) {
         return PyErr_NoMemory();
     }
+    Py_XSETREF(warned, PyDict_New());
+    if (!warned) return NULL;
     Py_XSETREF(checking.make_twin, Py_NewRef(make_twin));
     stretch.until = 0;
     distrust_readings();
@@ -793,6 +808,11 @@ static PyObject *py_enclosing(PyObject *module, PyObject *unused) {
                          or_none(check->token), or_none(check->events));
 }
 
+static PyObject *py_warned(PyObject *module, PyObject *unused) {
+    for (Check *check = innermost; check; check = check->outer) remember_events(check);
+    return warned ? PyDict_Copy(warned) : PyDict_New();
+}
+
 static PyObject *py_listed_bytes(PyObject *module, PyObject *unused) {
     return PyLong_FromUnsignedLongLong(checking.rows.length);
 }
@@ -801,6 +821,7 @@ PyMethodDef check_functions[] = {
     {"start_checking", py_start_checking, METH_VARARGS},
     {"stop_checking", py_stop_checking, METH_NOARGS},
     {"enclosing", py_enclosing, METH_NOARGS},
+    {"warned", py_warned, METH_NOARGS},
     {"listed_bytes", py_listed_bytes, METH_NOARGS},
     {NULL},
 };
