@@ -1,6 +1,8 @@
 """Runs source text as a traced cell, without IPython."""
 
 import ast
+import contextlib
+import gc
 import itertools
 import linecache
 import textwrap
@@ -51,13 +53,24 @@ def execute(code, namespace):
     return None
 
 
+@contextlib.contextmanager
+def _older_objects_hidden():
+    """The tracer looks through all objects for the user's functions, and pytest has a million."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 def traced(source, before="", namespace=None, **options):
     """`before` is an earlier, untraced cell. `np` is predefined. A fault of ours fails the test."""
-    namespace = {"__name__": "__main__", "np": np, **(namespace or {})}
-    exec(compile_cell(before), namespace)
-    code = compile_cell(source, tapped=True)
-    session = Session(Options(**{"api": True, **options}))
-    session.start(namespace, code.co_filename, execute.__code__)
+    with contextlib.nullcontext() if namespace or "into" in options else _older_objects_hidden():
+        namespace = {"__name__": "__main__", "np": np, **(namespace or {})}
+        exec(compile_cell(before), namespace)
+        code = compile_cell(source, tapped=True)
+        session = Session(Options(**{"api": True, **options}))
+        session.start(namespace, code.co_filename, execute.__code__)
     error = execute(code, namespace)
     session.stop(error)
     trace = session.snapshot()
