@@ -73,7 +73,7 @@ def cause(trace: Trace, failure: Failure) -> Cause:
         return _unexplained(trace, failure)
 
     short = max(device_short or 0, 0 if room is None else asked - room, 1)
-    in_use = max(failure.live_bytes, int(failure.holders["nbytes"].sum()))
+    in_use = failure.in_use_bytes
     if device_short and sheet and failure.device != "host":
         in_use = max(in_use, sheet.outside_bytes + sheet.unsplit_bytes)
     for nbytes, found in _avoidable(trace, failure, limited=room is not None):
@@ -174,7 +174,7 @@ def _limit(failure: Failure) -> Cause:
 def _largest_share(trace: Trace, failure: Failure, short: int) -> Cause:
     """For a device that is full of memory in use: names whatever holds the most."""
     sheet = failure.sheet
-    live = max(failure.live_bytes, int(failure.holders["nbytes"].sum()))
+    live = failure.in_use_bytes
     nearly_fits = (failure.free_bytes or 0) >= (failure.requested_bytes or 0)
     missing = "The device is full" if nearly_fits else f"It is {format_bytes(short)} short"
     if sheet is None or sheet.total_bytes is None or failure.device == "host":
@@ -185,7 +185,6 @@ def _largest_share(trace: Trace, failure: Failure, short: int) -> Cause:
             "The evidence cannot tell what has the rest."
         )
         return Cause(text, SMALLER)
-    live = max(live, sum(sheet.in_use.values()))
     most = max(live, sheet.other_process_bytes, sheet.outside_bytes, sheet.unsplit_bytes)
     size = format_bytes(most)
     if most == live:

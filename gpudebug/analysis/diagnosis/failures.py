@@ -61,6 +61,15 @@ class Failure:
             rows = rows.assign(releasable=rows["releasable"] & (rows["kind"] != "traceback"))
         return rows
 
+    @property
+    def in_use_bytes(self) -> int:
+        """Of all allocators. Events, counters and holders each miss some, and not the same."""
+        found = self.holders.groupby("allocator")["nbytes"].sum().to_dict()
+        counted = self.sheet.in_use if self.sheet and self.memory == "device" else {}
+        known = [found, counted]
+        by_allocator = (max(each.get(name, 0) for each in known) for name in {*found, *counted})
+        return max(self.live_bytes, int(sum(by_allocator)))
+
 
 def failures(trace: Trace) -> list[Failure]:
     """The failure that ended the code, if any, and then the first of each other pool."""

@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 
 import gpudebug
+from gpudebug import libraries
 from gpudebug.capture import session
 from gpudebug.capture.options import Options
 from gpudebug.formats.torch_history import overlap
+from gpudebug.heap.handle import Handle
+from gpudebug.heap.search import collector_paused
 from gpudebug.libraries.torch import history_switch
 from gpudebug.libraries.torch import probe as torch_probe
 from gpudebug.store import folder, imported
@@ -98,16 +101,40 @@ def test_events_share_the_clock_and_the_lines(cuda, tmp_path):
     assert not cuda.enabled
 
 
-def test_the_verdict_counts_the_temporaries_that_the_error_freed(cuda, monkeypatch):
-    for other in ("cupy", "rmm"):  # their stand-in is another device than this allocator's
+def verdict_on_a_temporary(cuda, monkeypatch, cupy_handles=lambda graph: []):
+    # The stand-in of these two is another device, on which earlier tests leave arrays behind.
+    for other, handles in {"cupy": cupy_handles, "rmm": lambda graph: []}.items():
         monkeypatch.delitem(sys.modules, other, raising=False)
+        adapter = type(libraries.named(other).adapter())
+        monkeypatch.setattr(adapter, "handles", staticmethod(handles))
     with pytest.raises(RuntimeError), gpudebug.record() as recording:
         temporary = cuda.allocate(600 * MIB)
         cuda.fail(600 * MIB, device_free=424 * MIB)
         cuda.free(temporary)
         raise RuntimeError("CUDA out of memory. Tried to allocate 600.00 MiB.")
-    assert "176.0 MiB short: 600.0 MiB is live data" in recording.report()
-    assert "1.0 GiB = 600.0 MiB in use + 0 B cached + 424.0 MiB free" in recording.report()
+    return recording.report()
+
+
+def test_the_verdict_counts_the_temporaries_that_the_error_freed(cuda, monkeypatch):
+    report = verdict_on_a_temporary(cuda, monkeypatch)
+    assert "176.0 MiB short: 600.0 MiB is live data" in report
+    assert "1.0 GiB = 600.0 MiB in use + 0 B cached + 424.0 MiB free" in report
+
+
+def test_garbage_outside_the_pools_is_not_taken_off_their_live_data(cuda, monkeypatch):
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+    def handles(graph):
+        block = (4096, 50 * MIB, 50 * MIB, ("cuda:0", "cupy", "device"), True, False)
+        return [Handle(node, *block) for node in graph.nodes_of((Garbage,))]
+
+    with collector_paused():
+        Garbage()
+        report = verdict_on_a_temporary(cuda, monkeypatch, handles)
+    assert "176.0 MiB short: 600.0 MiB is live data" in report
+    assert "50.0 MiB" in report
 
 
 def test_cuda_is_not_initialised_for_our_sake(cuda):
