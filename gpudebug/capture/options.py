@@ -52,9 +52,9 @@ class Options:
     )
 
     api: bool = _option(False, "record calls, for replay")
-    max_calls: int = _option(2_000_000, "stop tracing calls after N", type=int, metavar="N")
+    max_calls: int = _option(2_000_000, "stop logging calls after N", type=int, metavar="N")
     max_saved_bytes: Any = _option(
-        "2GiB", "stop tracing calls once their saved inputs reach SIZE", metavar="SIZE"
+        "2GiB", "stop logging calls once their saved inputs reach SIZE", metavar="SIZE"
     )
 
     tensors: bool = _option(False, "record calls and statistics of their tensors")

@@ -13,7 +13,6 @@ from gpudebug.views.text import is_numeric
 
 _STYLE = files(__package__).joinpath("report.css").read_text()
 _CODE_COLUMNS = {"Source", "Held by"}
-_QUOTED_NAME = re.compile(r"`([\w.]+)`")
 _QUOTED_CODE = re.compile(r"`([^`]+)`")
 _AS_CODE = r'<span class="gr-code">\1</span>'
 
@@ -36,7 +35,7 @@ def report_html(trace: Trace, *, folded: bool = False) -> str:
 
 
 def _prose(text: str) -> str:
-    return _QUOTED_NAME.sub(_AS_CODE, escape(text))
+    return _QUOTED_CODE.sub(_AS_CODE, escape(text))
 
 
 def _alert(finding: Finding) -> str:
@@ -69,8 +68,7 @@ def _body(finding: Finding) -> str:
     if finding.table is not None and len(finding.table):
         html += _table(finding.table)
     if finding.next_step:
-        step = _QUOTED_CODE.sub(_AS_CODE, escape(finding.next_step))
-        html += f"<div><b>Next:</b> {step}</div>"
+        html += f"<div><b>Next:</b> {_prose(finding.next_step)}</div>"
     return html
 
 

@@ -8,7 +8,7 @@ from gpudebug.units import format_count
 
 MAX_OF_A_KIND = 5
 _SEVERITIES = {
-    Kind.NAN: Severity.WARNING,  # in a Python number
+    Kind.NAN: Severity.WARNING,  # in a Python number, or inside a library
     Kind.INF: Severity.WARNING,
     Kind.INTEGER_OVERFLOW: Severity.WARNING,
     Kind.LOSSY_CAST: Severity.WARNING,

@@ -33,7 +33,7 @@ MAX_TENSORS = 1000  # of one call, beyond which finite scalars are left out
 MAX_NUMBERS = 4096
 MAX_ITEMS = 10_000  # of one list or dictionary
 _SEQUENCES = (list, tuple, collections.deque)
-_CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType)
+CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, MethodType)
 _TITLES = {"jax": "JAX", "jaxlib": "JAX", "dask": "Dask", "cudf": "cuDF", "polars": "Polars"}
 
 
@@ -209,7 +209,7 @@ def _children(value: Any, private: bool) -> Iterator[tuple[str, Any]]:
         yield from ((str(list(at)), item) for at, item in placed if _may_hold(item))
         return
     is_users_class = issubclass(kind, type) and kind_of_type(value) is Kind.USER
-    if (issubclass(kind, _CODE) and not is_users_class) or package_of(kind) in (
+    if (issubclass(kind, CODE) and not is_users_class) or package_of(kind) in (
         "gpudebug",
         "IPython",
         "matplotlib",

@@ -16,7 +16,7 @@ from gpudebug.analysis.tensors.nonfinite.calls import (
 from gpudebug.capture.calls import _taps, effects
 from gpudebug.capture.calls.syntax import SiteInfo
 from gpudebug.capture.session_writer import SessionWriter
-from gpudebug.capture.tensors import places
+from gpudebug.capture.tensors import containers, places
 from gpudebug.capture.tensors.arrays import MAX_TENSORS, ArrayReader, is_nonfinite_number
 from gpudebug.capture.tensors.codes import Sight, Trait
 from gpudebug.capture.tensors.inputs import Former, Inputs, is_constant, settle_role
@@ -167,7 +167,10 @@ class Checker:
             self._look_closer(pending, result, events or [])
         self._numbers.ask_for_review(pending)
         pending.written, pending.watched, pending.objects = [], [], []  # `arrays` frees them
+        pending.texts = []
         self._log.after(call)
+        if events and CallSurroundings(events, None, 0).has_warned:
+            self._log.note_warning()
         if events and _has_given_up(call, result):
             self.results.gave_up(call, handed_back(events))
         if self._lane is None and call.run >= RATIONED_PASSES - 1 and call.outputs:
@@ -185,6 +188,7 @@ class Checker:
         call.around = around(outer, outer_events)
         if not any(tensor.is_nonfinite for tensor in call.outputs):
             return
+        self._forget_overwritten(pending)
         for tensor, part in pending.watched:
             if tensor.note == RATIONED:
                 tensor.note, tensor.values = "", reader.tensor(part).values
@@ -210,8 +214,25 @@ class Checker:
             (call.indexing and not (is_attribute and call.hidden)) or is_new_table
         ):
             call.role = Role.LOAD
-        if call.role is Role.LOAD and not call.inputs and call.surroundings.has_warned:
+        if call.role is Role.LOAD and not call.inputs and call.has_warned:
             call.role = Role.COMPUTE  # so it did arithmetic, on data that could not be seen
+        is_of_text = pending.texts and not (call.inputs or call.indexing)  # `names.map(codes)`
+        if is_of_text and not any(containers.blank_rows([x]).any() for x in pending.texts):
+            call.role, call.foreign = Role.COMPUTE, False
+
+    def _forget_overwritten(self, pending: Pending) -> None:
+        """Where `a[key] = value` brings the only NaN that is left, an earlier source is gone."""
+        call = pending.call
+        if pending.region is None or call.run >= RATIONED_PASSES or not pending.written:
+            return
+        output, array = call.outputs[0], pending.written[0]
+        is_own = any(tensor.buffer is output.buffer for tensor in call.inputs)
+        if output.device == "host" and output.buffer.taints and not is_own:
+            (whole,) = self.reader.tensors(array)
+            self._log.meter.read_host([whole])
+            for kind in list(output.buffer.taints) if whole.whole else ():
+                if whole.count(kind) == output.count(kind):
+                    del output.buffer.taints[kind]
 
     def _from_lane(
         self,

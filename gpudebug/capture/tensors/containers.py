@@ -3,7 +3,8 @@
 Nothing here imports those libraries, or loads data that they have not.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -35,6 +36,7 @@ class AxisLabels:
     make_axes: Callable[[], list[Axis]]
     variable: str = ""  # of a Dataset
     series: Hashable = None  # its name
+    others: Sequence[Any] = ()  # of a table, the blocks that are not numbers
 
     @property
     def has_rows(self) -> bool:
@@ -44,6 +46,9 @@ class AxisLabels:
         across = [axis.labels for axis in self.make_axes() if axis.key is _COLUMNS]
         own = self.variable or self.series
         return list(across[0]) if across else [] if own is None else [own]
+
+    def blank_rows(self) -> Any:
+        return blank_rows(self.others) if self.others else None
 
     def text(self, position: tuple[int, ...]) -> str:
         parts = [_label_text(axis, at) for axis, at in zip(self.make_axes(), position, strict=True)]
@@ -98,6 +103,9 @@ class SparseLabels:
     def columns(self) -> list[Hashable]:
         return []
 
+    def blank_rows(self) -> None:
+        return None
+
     def find(self, other: Labels, position: tuple[int, ...]) -> tuple[int, ...] | None:
         is_alike = isinstance(other, SparseLabels) and self.size == other.size
         return position if is_alike and self.text(position) == other.text(position) else None
@@ -132,11 +140,12 @@ def _pandas(table: Any) -> Iterator[Part]:
     """By block, which unlike taking columns leaves pandas' counts of references alone."""
     manager = table._mgr
     *columns, index = manager.axes
+    others = [values for values in blocks_of(table) if not _is_numbers(values)]
     for block in manager.blocks:
         values, mask = block.values, None
         if isinstance(getattr(values, "_mask", None), np.ndarray):  # Float64 and its kin
             values, mask = values._data, values._mask
-        if getattr(values.dtype, "kind", "O") not in "biufc":
+        if not _is_numbers(values):
             continue
         if columns and isinstance(values, np.ndarray):
             values = values.T if values.ndim == 2 else values[:, None]
@@ -146,7 +155,23 @@ def _pandas(table: Any) -> Iterator[Part]:
             across = [Axis(_COLUMNS, "column", each[places.indexer]) for each in columns]
             return [Axis(_ROWS, "index" if index.name is None else str(index.name), index), *across]
 
-        yield Part(values, AxisLabels(axes, series=None if columns else table.name), mask)
+        yield Part(values, AxisLabels(axes, "", None if columns else table.name, others), mask)
+
+
+def blocks_of(value: Any) -> list[Any]:
+    """Of a table or a series; otherwise none."""
+    is_table = issubclass(type(value), loaded("pandas", "DataFrame", "Series"))
+    manager = vars(value).get("_mgr") if is_table else None  # `--into` may meet one half made
+    return [block.values for block in manager.blocks] if manager is not None else []
+
+
+def blank_rows(blocks: Sequence[Any]) -> Any:
+    is_missing = sys.modules["pandas"].isna
+    return np.any([np.atleast_2d(is_missing(values)).any(axis=0) for values in blocks], axis=0)
+
+
+def _is_numbers(values: Any) -> bool:
+    return getattr(values.dtype, "kind", "O") in "biufc"
 
 
 def _labelled_array(array: Any) -> Iterator[Part]:

@@ -11,6 +11,7 @@ from gpudebug.analysis.tensors.statistics import Statistics
 from gpudebug.capture.calls import effects
 from gpudebug.capture.calls.memory import is_array
 from gpudebug.capture.calls.names import package_of
+from gpudebug.capture.tensors import containers
 from gpudebug.capture.tensors.arrays import MAX_TENSORS, ArrayReader, is_nonfinite_number
 from gpudebug.capture.tensors.codes import Sight, Trait
 from gpudebug.capture.tensors.containers import Part
@@ -130,6 +131,8 @@ class Inputs:
         is_written &= not (is_container and form is Form.METHOD)  # most of those only read
         parts = self._reader.parts(value)
         self._call.foreign |= not parts and not (self._call.indexing and position)
+        if is_container and not parts:
+            pending.texts += containers.blocks_of(value)
         for part in parts:
             pending.arrays += [] if self._reusable & bit else [part.array]
             pending.written += [part.array] * (is_written and not is_container)

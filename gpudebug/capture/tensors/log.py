@@ -19,8 +19,9 @@ from gpudebug.analysis.tensors.nonfinite.calls import (
     Role,
     Tensor,
 )
-from gpudebug.analysis.tensors.nonfinite.lineage import Lineage, Taint
+from gpudebug.analysis.tensors.nonfinite.lineage import Lineage
 from gpudebug.analysis.tensors.nonfinite.origins import Cause, Origin, explanation
+from gpudebug.analysis.tensors.nonfinite.taints import Taint
 from gpudebug.capture.calls.borrowed import Unreadable
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors.codes import BEGUN, CHECKED, TAINTED, UNLOGGED
@@ -78,13 +79,12 @@ class TensorLog:
         # The calls that the lane has fetched and found suspect, in the order in which they ended.
         self.take_deferred: Callable[[], list[MeasuredCall]] = list
         self.has_failed = self.has_unexplained = self.has_seen_results = False
+        self.has_warned = False  # NumPy has, inside a library
         self._session = session
         self._keeper = Keeper(session)
         self._waiting: deque[MeasuredCall] = deque()
         self._kept_for: Counter[Hashable] = Counter()
-        self._usual: dict[
-            Hashable, tuple[int, int]
-        ] = {}  # NaN and inf in the last result, by place
+        self._usual: dict[Hashable, tuple[int, int]] = {}  # by place, its last NaN and inf
         self._written: set[int] = set()  # the origins that have a row
         self._with_values: weakref.WeakSet[Origin] = weakref.WeakSet()
         self._may_stop = session.options.stop_on_nan
@@ -164,15 +164,19 @@ class TensorLog:
                 for tensor in tensors:
                     _let_go(tensor)
                 call.surroundings, call.hidden = None, ()
-            self.counts[TAINTED] = bool(self.meter.busy or self.lineage.last_seen)
+            self.counts[TAINTED] = bool(
+                self.meter.busy or self.lineage.last_seen or self.has_warned
+            )
             if alarm and self._may_stop:
                 self._may_stop = False
                 self.reach(Taint(alarm), "", always=True)
                 raise NonFiniteError(explanation(alarm))
 
-    def reach(self, taint: Taint, result: str, always: bool = False) -> None:
+    def reach(
+        self, taint: Taint, result: str, always: bool = False, holder: Tensor | None = None
+    ) -> None:
         with self.lock:
-            self.lineage.reach(taint, result, always)
+            self.lineage.reach(taint, result, always, holder)
             self._write_origins(self.lineage.take_news())
 
     def reach_if_held(
@@ -192,7 +196,11 @@ class TensorLog:
                 for kind, taint in tensor.buffer.taints.items():
                     always = bool(role) and (role != "weight" or kind == NAN)  # or it is a mask
                     if tensor.count(kind) and (always or taint.is_loud or not only_loud):
-                        self.reach(taint, named, always)
+                        self.reach(taint, named, always, tensor)
+
+    def note_warning(self) -> None:
+        """From now on the taps show Python what is printed."""
+        self.has_warned = self.counts[TAINTED] = True
 
     def flush(self) -> None:
         with self.lock:

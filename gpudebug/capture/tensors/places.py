@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import re
 import sys
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from gpudebug.heap.inert import attributes
 from gpudebug.store.calls import Form, Target
 from gpudebug.store.filenames import is_entered, is_user_file
 
-LARGE_PACKAGE_MODULES = 60  # of which `--into` had better take only a part
+LARGE_PACKAGE_MODULES = 120  # of which `--into` had better take only a part
 _OVERWRITING = ("fill", "copyto", "set")
 _KERNEL_ROLES = {
     "RawKernel": Role.KERNEL,
@@ -178,7 +179,9 @@ def _package_to_enter(module: str, function: Any) -> str:
     is_python = isinstance(code, FunctionType) and not is_user_file(code.__code__.co_filename)
     if not (package and is_python) or package in sys.stdlib_module_names:
         return ""
-    if sum(name.startswith(f"{package}.") for name in list(sys.modules)) < LARGE_PACKAGE_MODULES:
-        return package
     home = getattr(inspect.unwrap(code), "__globals__", {}).get("__name__", "")  # type: ignore[arg-type]
-    return ".".join((home if home.startswith(f"{package}.") else module).split(".")[:2])
+    steps = (home if home.startswith(f"{package}.") else module).split(".")
+    for part in itertools.accumulate(steps, "{}.{}".format):
+        if sum(name.startswith(f"{part}.") for name in list(sys.modules)) < LARGE_PACKAGE_MODULES:
+            break
+    return part

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from gpudebug.analysis.next_steps import trace_into
 from gpudebug.analysis.tensors.nonfinite.calls import INF, NAN, Buffer, MeasuredCall, Role, Tensor
 from gpudebug.analysis.tensors.nonfinite.origins import place_of
 from gpudebug.capture.calls import _taps
@@ -21,9 +20,9 @@ from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors import wording
 from gpudebug.capture.tensors.arrays import ArrayReader, is_nonfinite_number
 from gpudebug.capture.tensors.codes import Sight
+from gpudebug.capture.tensors.library_warnings import LibraryWarnings
 from gpudebug.capture.tensors.log import Held, TensorLog
 from gpudebug.capture.tensors.places import Place
-from gpudebug.capture.tensors.surroundings import CallSurroundings
 from gpudebug.capture.tensors.user_frames import user_frames
 from gpudebug.heap import inert
 from gpudebug.store.filenames import is_user_code
@@ -33,10 +32,6 @@ from gpudebug.units import format_line
 DEPTH = 5
 MAX_LOOKED_AT = 100_000
 MAX_UNEXPLAINED_BYTES = 256 << 20  # of new variables that are searched for what no call made
-_WORDS = {
-    NAN: re.compile(r"(?<![\w.])(nan|NaN)(?!\w)"),
-    INF: re.compile(r"(?<![\w.])inf(?!\w)"),
-}
 
 
 class Results:
@@ -57,6 +52,7 @@ class Results:
         self._bytes_left = MAX_UNEXPLAINED_BYTES
         self._unexplained: list[str] = []
         self._told: set[object] = set()
+        self._warnings = LibraryWarnings(session, log, places)
 
     def buffers_of(self, variable: str) -> list[Buffer]:
         value = self._session.namespace.get(variable)
@@ -82,6 +78,8 @@ class Results:
         result = f"`{callee}` on {format_line(sources.display_name(path), info.lineno)}"
         is_spelled = wording.spells_nonfinite(text, info.lineno, info.span[2])
         for value in values:
+            if not is_spelled:
+                self._warnings.shown(value, result)
             if type(value) is not str:
                 for _, item in self._reader.inside(value, 2, private=False):
                     if is_nonfinite_number(item):
@@ -93,7 +91,7 @@ class Results:
                     else:
                         self._reach(item, result, set(), only_loud=False)
             elif not is_spelled:  # it was formatted already
-                for kind in (kind for kind, word in _WORDS.items() if word.search(value[:10_000])):
+                for kind in wording.kinds_in(value):
                     self._log.flush()
                     if taint := self._log.lineage.last_seen.get(kind):
                         self._log.reach(taint, result)
@@ -124,6 +122,7 @@ class Results:
         last_value = f"_{self._session.meta.get('execution_count')}"
         if last_value in namespace and self._is_new(last_value):
             self._look_at(namespace[last_value], "", is_new=True)
+            self._warnings.shown(namespace[last_value], "the cell's value")
         latest_first = list(self._variables())[::-1]
         # A model comes before its optimizer, which has no names for the same tensors.
         for name, value in sorted(
@@ -134,7 +133,7 @@ class Results:
                 self._look_at(value, name, self._is_new(name))
         if is_tainted:
             self._look_at_frames(error)
-        self._tell_of_warnings()
+        self._warnings.tell()
         if self._unexplained:
             self._log.has_unexplained = True
             names = ", ".join(self._unexplained[:5])
@@ -143,35 +142,6 @@ class Results:
                 "unseen",
                 f"{names[0].upper()}{names[1:]} {verb} NaN or inf that no checked call made. "
                 "Code that was not checked made it, or read it in.",
-            )
-
-    def _tell_of_warnings(self) -> None:
-        """NumPy's warning is the only sign of a NaN that a library printed, or raised for."""
-        origins = self._log.lineage.origins.values()
-        if any(origin.mattered for origin in origins):
-            return
-        explained = {(origin.filename, origin.lineno) for origin in origins if origin.alarming}
-        for place_id, events in _taps.warned().items():
-            place, around = self._places[place_id], CallSurroundings(events, None, 0)
-            line = place.filename, place.info.lineno
-            if around.has_warned and not (line in explained or self._log.expected.is_line(*line)):
-                self._tell_of_warning(place, around.remarks(NAN, with_warning=True))
-
-    def _tell_of_warning(self, place: Place, details: list[str]) -> None:
-        name, lineno = place.wording().callee or place.op, place.info.lineno
-        called = f"`{name}` on {format_line(place.filename, lineno)}"
-        if details:  # or else the warning came from a function of the user's
-            self._session.append(
-                NUMBERS,
-                True,
-                kind="not_checked",
-                headline=f"NaN or inf was made inside {called}, but none was seen to come out.",
-                detail="\n  ".join(details),
-                advice=place.package and trace_into(self._session.meta, place.package),
-                call_id=-1,
-                op=place.op,
-                filename=place.filename,
-                lineno=lineno,
             )
 
     def _is_new(self, name: str) -> bool:
@@ -292,9 +262,8 @@ class Results:
         kind = NAN if cmath.isnan(number) else INF
         buffer = self._reader.known_number(number) if may_be_derived or not is_typed else None
         taint = buffer.taints.get(kind) if buffer else None
-        escaped = self._log.lineage.escaped
         if not buffer and may_be_derived and not is_typed:
-            taint = escaped.get(kind) or (escaped.get(INF) if kind == NAN else None)
+            taint = self._log.lineage.last_escaped(kind)
         if taint:
             self._log.reach(taint, result)
         return bool(buffer or taint)

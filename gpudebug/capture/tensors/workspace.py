@@ -56,9 +56,8 @@ class Workspace:
         self._least_slot_bytes = 0
         self.lane: Lane | None = None
         self._spare_events: list[int] = []
-        self._writers: dict[
-            Hashable, tuple[Hashable, int | None]
-        ] = {}  # buffer -> stream's key, event
+        # By buffer, the key of the stream that last wrote it, and an event.
+        self._writers: dict[Hashable, tuple[Hashable, int | None]] = {}
 
     def open(self) -> None:
         """Raises MemoryError if the device has no room."""

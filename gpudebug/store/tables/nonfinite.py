@@ -56,7 +56,8 @@ CHECKS = Schema(
 NUMBERS = Schema(
     "wrong_numbers",
     # "integer_overflow", "lossy_cast", "promotion" or "changed_in_place"; or "nan" or "inf", for a
-    # Python number that no call gave; or "not_checked", for a warning from inside a library
+    # Python number that no call gave, or one that a library showed or raised for; or
+    # "not_checked", for any other warning from inside a library
     kind="str",
     harmless="bool",  # the values were then masked or left out
     headline="str",

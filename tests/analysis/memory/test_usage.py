@@ -129,5 +129,5 @@ def test_html_sets_quoted_names_as_code_and_parts_the_footer():
     error = {"type": "MemoryError", "filename": "In[1]", "lineno": 1}
     notes = {NOTES.name: NOTES.build([{"kind": "info", "text": "`exp` is `<b>`"}])}
     html = report_html(make_trace([("+", 1, 10, 1)], source="a = b", tables=notes, error=error))
-    assert '<span class="gr-code">exp</span> is `&lt;b&gt;`' in html
+    assert '<span class="gr-code">exp</span> is <span class="gr-code">&lt;b&gt;</span>' in html
     assert "a = b</div><div>Traced:" in html

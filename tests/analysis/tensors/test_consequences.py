@@ -234,3 +234,32 @@ def test_a_choice_that_matches_nothing_is_reported():
     rec = checked("y = np.log(np.zeros(1))", ignore=["lg", "other.py:1"])
     assert alarms(rec) == [("error", "inf")]
     assert [text.split()[1] for text in notes(rec, "info")] == ["lg", "other.py:1"]
+
+
+def left_by(body):
+    rec = checked(f"def f(v):\n    {body}\ny = f(np.array([-1.0, 1, -2]))")
+    assert alarms(rec) == [("error", "nan")]
+    return only(rec, "nan")
+
+
+def test_a_source_that_was_overwritten_is_not_blamed_for_a_later_one():
+    finding = left_by("a = np.log(v); a[::2] = 0; a[1] = np.sqrt(v[0]); return a")
+    assert finding.op == "sqrt" and "shared an array" not in finding.message
+
+
+def test_of_two_sources_in_one_array_the_places_tell_which_is_left():
+    finding = left_by("return np.where(v == -1, 0, np.log(v + [0, 0, 9]) + np.sqrt(v + 1.5))")
+    assert finding.op == "sqrt" and "shared an array" not in finding.message
+
+
+def test_where_they_do_not_both_are_named():
+    message = left_by("return np.concatenate([np.log(v), np.sqrt(v)])[3:].sum()").message
+    assert "It shared an array with that of `np.sqrt(v)`" in message and "no result" not in message
+
+
+def test_the_position_in_the_result_is_given_if_only_some_got_there():
+    assert (
+        "Only 1 got into `y`, first at [2]."
+        in left_by("return np.where(v == -1, 1, np.log(v))").message
+    )
+    assert "Only" not in left_by("return 2 * np.log(v)").message

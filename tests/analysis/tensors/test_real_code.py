@@ -163,10 +163,9 @@ def test_a_nan_that_a_library_makes_and_refuses():
     source = "p.make_pipeline(t.FunctionTransformer(np.log), m.Ridge()).fit([[1], [-1]], [1, 2])"
     with pytest.warns(RuntimeWarning):
         rec = Recording(traced(source, before, tensors=True).trace)
-    finding = only(rec, "not_checked", "was made inside")
-    assert (
-        "_function_transformer.py line" in finding.message and "--into sklearn" in finding.next_step
-    )
+    finding = only(rec, "nan", "which then raised ValueError")
+    assert "_function_transformer.py line" in finding.message
+    assert "--into sklearn" in finding.next_step
 
 
 def test_a_table_that_is_still_being_built():
@@ -257,6 +256,13 @@ class Model:
 def leak():
     for _ in range(40):
         kept.append(np.ones(100_000))
+
+class Table:
+    def __init__(self, x, strict=False):
+        score = x.sum() / x.sum()
+        self.cells = [["score", f"{score:8.3f}"]]
+        if strict:
+            raise ValueError("no fit")
 """
 
 
@@ -264,7 +270,7 @@ def leak():
 def lab(tmp_path, monkeypatch):
     folder = tmp_path / "site-packages" / "labkit"
     folder.mkdir(parents=True)
-    (folder / "__init__.py").write_text("from labkit.core import Model, leak")
+    (folder / "__init__.py").write_text("from labkit.core import Model, Table, leak")
     (folder / "core.py").write_text(LAB)
     monkeypatch.syspath_prepend(folder.parent)
     yield folder
@@ -303,3 +309,72 @@ def test_into_gives_it_its_lines_and_its_growth(lab):
 def test_into_refuses_what_it_cannot_enter(name, cause):
     with pytest.raises(UsageError, match=cause), gpudebug.record(into=name):
         pass
+
+
+MISSING = """
+import pandas as pd, dask.array as da
+from scipy import signal, stats
+x = np.array([[1, 5.0, 3], [2, 5, np.nan], [4, 5, 1], [3, 5, 9]])
+df = pd.DataFrame({"a": [1.0, 2, 3, 7], "b": [4.0, 1, 0, 2], "one": 1.0, "k": list("xyxz")})
+"""
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "stats.zscore(x, nan_policy='omit')",
+        "stats.zscore(x.T, axis=1, nan_policy='omit')",
+        "stats.skew(x, nan_policy='omit')",
+        "df[['a', 'one']].corr()",
+        "df.groupby('k').agg(name=('k', 'first'), spread=('a', 'std'))",
+        "np.log(da.from_array(np.array([1.0, -1]), chunks=1)).compute(scheduler='threads')",
+    ],
+)
+def test_a_new_nan_is_told_without_a_warning_in_the_cells_thread(expression):
+    pytest.importorskip("dask")
+    rec = checked(f"y = {expression}", MISSING)
+    assert alarms(rec) == [("error", "nan")]
+    assert rec.findings["message"][0].startswith(f"First NaN: `{expression[:40]}")
+
+
+@pytest.mark.parametrize(
+    ("expression", "said"),
+    [
+        ("df.describe(include='all')", "put NaN where it had no value"),
+        ("df[['one']].reindex([0, 9, 1, 2])", "put NaN where it had no value"),
+        ("df.k.map({'x': 1.0})", "put NaN where it had no value"),
+        ("pd.to_numeric(df.k, errors='coerce')", "put NaN where it had no value"),
+        ("pd.Series(['x', None]).map({'x': 1.0})", "came in with"),
+        ("(da.from_array(x, chunks=1) * 2).compute()", "came in with"),
+    ],
+)
+def test_blank_cells_and_missing_values_are_a_note(expression, said):
+    pytest.importorskip("dask")
+    assert said in only(rec := checked(f"y = {expression}", MISSING), "nan").message
+    assert alarms(rec) == []
+
+
+def test_what_spreads_inside_a_library_may_have_been_made_there():
+    pytest.importorskip("dask")
+    for call, is_unsure in {"signal.lfilter([1, 1], 1, x, 0)": True, "x @ x.T": False}.items():
+        rec = checked(f"y = {call}", MISSING)
+        assert alarms(rec) == [("warning", "nan")]
+        assert ("unless that call made" in only(rec, "nan").message) == is_unsure
+
+
+@pytest.mark.parametrize(
+    ("source", "severity", "outcome"),
+    [
+        ("print(labkit.Table(np.zeros(2)))", "warning", "and `print` on"),
+        ("print('fit:', labkit.Table(np.zeros(2)).cells[0][1])", "warning", "shows NaN"),
+        ("labkit.Table(np.zeros(2), strict=True)", "warning", "which then raised ValueError"),
+        ("table = labkit.Table(np.zeros(2))\nprint('done')", "note", "none was seen to come out"),
+    ],
+)
+def test_nan_that_a_library_only_shows_or_raises_for(lab, source, severity, outcome):
+    with pytest.warns(RuntimeWarning):
+        rec = Recording(traced(source, "import labkit", tensors=True).trace)
+    (finding,) = rec.findings[rec.findings["message"].str.contains("made inside")].itertuples()
+    assert finding.severity == severity and outcome in finding.message
+    assert "score = x.sum() / x.sum()" in finding.message and "--into labkit" in finding.next_step
+    assert ("No NaN or inf" in rec.report()) == (severity == "note")

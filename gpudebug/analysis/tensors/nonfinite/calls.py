@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from gpudebug.analysis.tensors.statistics import Statistics, host_statistics
 
 if TYPE_CHECKING:
-    from gpudebug.analysis.tensors.nonfinite.lineage import Blank, Taint
+    from gpudebug.analysis.tensors.nonfinite.blanks import Blank
+    from gpudebug.analysis.tensors.nonfinite.taints import Taint
 
 NAN, INF = "NaN", "inf"
+IS_KIND = {NAN: np.isnan, INF: np.isinf}
 CHUNK_ELEMENTS = 2**18
 
 
@@ -107,6 +109,9 @@ class Labels(Protocol):
     def columns(self) -> list[Hashable]:
         """The names of a table's columns, or the one of a series; otherwise none."""
 
+    def blank_rows(self) -> NDArray[np.bool_] | None:
+        """Which rows of a table lack a value in its columns of text and the like, if it has any."""
+
     def find(self, other: "Labels", position: tuple[int, ...]) -> tuple[int, ...] | None:
         """Where this has the element that is at `position` of `other`. May raise KeyError."""
 
@@ -148,6 +153,11 @@ class Tensor:
     def count(self, kind: str) -> int:
         found = self.reading.statistics
         return 0 if found is None else found.nan_count if kind == NAN else found.inf_count
+
+    def first(self, kind: str) -> int:
+        """The flat index, or -1."""
+        found = self.reading.statistics
+        return -1 if found is None else found.first_nan if kind == NAN else found.first_inf
 
 
 class Role(Enum):
@@ -220,9 +230,7 @@ class MeasuredCall:
     # Of the call that it is a part of, which may explain an input that has no history.
     around: Sequence[Buffer] = ()
     follows_last: bool = False  # it is given a tensor of the call before, as by `loss.item()`
-    escapes: bool = (
-        False  # it gives a Python number, which goes on through arithmetic that is not seen
-    )
+    escapes: bool = False  # it gives a Python number, whose arithmetic is not seen
     # Set within a formula that computes NaN or inf and then masks it. Equal for all its calls.
     formula: Hashable = None
     private_from: int | None = None  # outputs from this slot on are the library's working data
@@ -231,6 +239,11 @@ class MeasuredCall:
     review: "Callable[[MeasuredCall], None] | None" = None  # once its statistics are known
     is_routine: bool = False  # it has been judged, and told nothing new
     needs_values: bool = False  # for that review
+
+    @property
+    def has_warned(self) -> bool:
+        """Whether NumPy saw it make NaN or inf. Arithmetic on an existing one sets off nothing."""
+        return bool(self.surroundings and self.surroundings.has_warned)
 
     def name_of(self, tensor: Tensor) -> str:
         """The source text of an input."""

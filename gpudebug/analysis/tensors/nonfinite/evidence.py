@@ -10,6 +10,7 @@ import numpy as np
 from gpudebug.analysis.tensors.nonfinite.calls import (
     CHUNK_ELEMENTS,
     INF,
+    IS_KIND,
     NAN,
     MeasuredCall,
     Role,
@@ -94,7 +95,7 @@ def _first_new(call: MeasuredCall, output: Tensor, kind: str, first: int) -> int
     carriers = [t.values for t in call.inputs if t.count(kind) and t.shape == output.shape]
     if not (carriers and all(carriers) and output.values):
         return first
-    test = np.isnan if kind == NAN else np.isinf
+    test = IS_KIND[kind]
     others = [values.chunks() for values in carriers if values]
     for number, chunk in enumerate(output.values.chunks()):
         new = test(chunk)

@@ -5,23 +5,29 @@ Each buffer that holds one carries a taint, which names its origin. Calls come i
 
 import cmath
 import itertools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from gpudebug.analysis.tensors.nonfinite import evidence, spreading
+from gpudebug.analysis.tensors.nonfinite.blanks import Blank, follow_blanks
 from gpudebug.analysis.tensors.nonfinite.calls import (
     INF,
     NAN,
     Buffer,
     MeasuredCall,
-    Reading,
     Role,
     Tensor,
-    fingerprint,
 )
 from gpudebug.analysis.tensors.nonfinite.operations import family, fills
 from gpudebug.analysis.tensors.nonfinite.origins import Cause, Excuse, Origin, place_of, quoted
+from gpudebug.analysis.tensors.nonfinite.taints import (
+    Carried,
+    Taint,
+    likeliest,
+    merged,
+    rank,
+    taints_of,
+)
 from gpudebug.store.tables.tensors import UNINITIALISED, shape_text
 from gpudebug.store.tensors.dtypes import dtype_name
 
@@ -31,33 +37,6 @@ MAX_ROUTE = 4
 MAX_REACHED = 3
 MAX_WIDENINGS = 2
 MAX_STEPS = 8
-_BLAME = [Cause.PRODUCED, Cause.INTERNAL, Cause.INPUT, Cause.UNINITIALISED, Cause.ASKED]
-
-
-class Taint(NamedTuple):
-    """Marks a buffer that holds NaN or inf with the origin of those values."""
-
-    origin: Origin
-    route: tuple[str, ...] = ()  # the first calls that passed it on
-    spread_at: str = ""  # the call that took it out of its places
-    widenings: int = 0  # see `spreading.widens`
-    steps: tuple[Hashable, ...] = ()  # the last calls of which `spreading.may_recur` was true
-
-    @property
-    def is_loud(self) -> bool:
-        """Whether it is an alarm if a result holds it."""
-        origin = self.origin
-        is_new = origin.cause in (Cause.PRODUCED, Cause.INTERNAL) and not origin.excuse
-        has_spread = bool(self.spread_at) or origin.is_answer
-        return is_new or (has_spread and origin.excuse is not Excuse.IGNORED)
-
-
-@dataclass(slots=True)
-class Blank:
-    """A buffer from `empty` that is not yet known to be filled."""
-
-    origin: Origin
-    unwritten_bytes: int
 
 
 @dataclass(slots=True)
@@ -104,7 +83,7 @@ class Lineage:
             return []
         tensors = (*call.inputs, *call.outputs)
         if any(tensor.buffer.blank for tensor in tensors):
-            _follow_blanks(call)
+            follow_blanks(call)
         is_nonfinite = any(tensor.is_nonfinite for tensor in tensors)
         if is_nonfinite or any(tensor.reading.statistics is None for tensor in call.outputs):
             self.nonfinite_calls += any(t.is_nonfinite and not t.note for t in tensors)
@@ -133,20 +112,30 @@ class Lineage:
             origin = Origin(next(self._ids), NAN, Cause.UNINITIALISED, *place, "", "[]", 0, -1)
             buffer.blank = Blank(origin, unwritten_bytes)
 
-    def reach(self, taint: Taint, result: str, always: bool = False) -> None:
+    def reach(
+        self, taint: Taint, result: str, always: bool = False, holder: Tensor | None = None
+    ) -> None:
         """A result holds these values. With `always`, it matters even if they are only a fill."""
+        taint = taint.narrowed_to(holder) if holder else taint
         origin = taint.origin
         matters = taint.is_loud or (always and origin.excuse is not Excuse.IGNORED)
         if origin.cause is Cause.INTERNAL:
             origin.cause = Cause.PRODUCED  # it was not masked after all
         if matters and not origin.mattered:
             origin.mattered, origin.reached, origin.spread_at = True, (), taint.spread_at
+            origin.remarks += taint.remarks_on(result, holder)
         elif origin.mattered and not matters:
             return
         is_wanted = origin.origin_id in self.origins or (matters and self._has_room_for(origin))
         if is_wanted and result not in origin.reached and len(origin.reached) < MAX_REACHED:
             origin.reached += (result,) * bool(result)
             self._list(origin)
+        for other in taint.joined:
+            self.reach(other, result, always)
+
+    def last_escaped(self, kind: str) -> Taint | None:
+        """What Python's own arithmetic may have made this kind from."""
+        return self.escaped.get(kind) or (self.escaped.get(INF) if kind == NAN else None)
 
     def take_news(self) -> list[Origin]:
         news, self._news = self._news, {}
@@ -174,9 +163,9 @@ class Lineage:
             and (kind, Cause.PRODUCED, *place) not in self._listed_at
         )
 
-    def _carried(self, call: MeasuredCall, kind: str) -> list[tuple[Taint, Tensor | None]]:
+    def _carried(self, call: MeasuredCall, kind: str) -> Carried:
         """The taints of this kind that go into the call, each with its tensor if it has one."""
-        found: list[tuple[Taint, Tensor | None]] = []
+        found: Carried = []
         for slot, tensor in enumerate((*call.inputs, *call.hidden)):
             taint = tensor.buffer.taints.get(kind)
             if tensor.count(kind) and taint is None:
@@ -185,20 +174,20 @@ class Lineage:
                 if taint.origin.excuse is not Excuse.IGNORED and self._is_expected(call, tensor):
                     self._ignore(taint.origin)
                 found.append((taint, tensor))
-        found += [(taint, None) for taint in _taints(call.sources, kind)]
+        found += [(taint, None) for taint in taints_of(call.sources, kind)]
         for origin in (taint.origin for taint, _ in found):
             if origin.cause is Cause.INTERNAL and origin.formula != call.formula:
                 origin.cause = Cause.PRODUCED  # it was not masked after all
                 self._alarm(origin)
         if found:
-            self.last_seen[kind] = min((taint for taint, _ in found), key=_rank)
+            self.last_seen[kind] = min((taint for taint, _ in found), key=rank)
         return found
 
     def _first_seen(self, call: MeasuredCall, slot: int, tensor: Tensor, kind: str) -> Taint | None:
         """The taint of an input that holds values of which nothing is known yet."""
         if tensor.buffer.blank:
             return Taint(tensor.buffer.blank.origin)
-        taint = min(_taints(call.around, kind), key=_rank, default=None)
+        taint = min(taints_of(call.around, kind), key=rank, default=None)
         if taint is None and slot < len(call.inputs):
             taint = Taint(self._came_in(call, "input", slot, kind))
         elif taint is None:  # it has no row, so the result stands for it
@@ -213,13 +202,13 @@ class Lineage:
         call: MeasuredCall,
         slot: int,
         kind: str,
-        carried: dict[str, list[tuple[Taint, Tensor | None]]],
+        carried: dict[str, Carried],
     ) -> None:
         output = call.outputs[slot]
         fitting = [
             x for x in carried[kind] if not x[1] or spreading.may_explain(call, x[1], output, kind)
         ]
-        taint = _likeliest(fitting, output, kind)
+        taint = likeliest(fitting, output, kind)
         if output.reading.statistics is None:
             if taint and output.written:
                 self._taint(call, output, kind, taint)
@@ -233,9 +222,9 @@ class Lineage:
         elif taint and not spreading.makes_more(call, output, kind):
             taint = self._pass_on(taint, call, output, kind)
         else:
-            parent = _likeliest(carried[INF], None, INF) if kind == NAN else None
+            parent = min((t for t, _ in carried[INF] if kind == NAN), key=rank, default=None)
             new = self._explain(call, slot, kind, parent)
-            taint = min(new, taint or new, key=_rank)
+            taint = merged(new, taint or new)
         self._taint(call, output, kind, taint)
 
     def _pass_on(self, taint: Taint, call: MeasuredCall, output: Tensor, kind: str) -> Taint:
@@ -262,7 +251,9 @@ class Lineage:
                 recurs = call.wording in taint.steps
                 taint = taint._replace(steps=(*taint.steps[-MAX_STEPS:], call.wording))
             if recurs or taint.widenings >= MAX_WIDENINGS or spreading.spreads(call, output, kind):
-                taint = taint._replace(spread_at=place_of(call))
+                is_unsure = call.package and origin.cause is Cause.INPUT and output.size > 1
+                doubt = ", unless that call made the further ones itself" if is_unsure else ""
+                taint = taint._replace(spread_at=place_of(call) + doubt)
         if kind == INF and len(taint.route) <= MAX_ROUTE and place_of(call) not in taint.route:
             taint = taint._replace(route=(*taint.route, place_of(call)))
         return taint
@@ -270,12 +261,12 @@ class Lineage:
     def _explain(self, call: MeasuredCall, slot: int, kind: str, parent: Taint | None) -> Taint:
         """The origin of non-finite values in an output that the inputs do not account for."""
         scalars = [value for value in call.constants if _is(value, kind)]
-        output = call.outputs[slot]
-        if scalars and not call.spelled and (escaped := self._loud_escaped(kind)):
+        output, escaped = call.outputs[slot], self.last_escaped(kind)
+        if scalars and not call.spelled and escaped and escaped.is_loud:
             return escaped  # it has been through `float()`
         if not (call.inputs or call.hidden) or call.foreign:
             handed = [self.last_seen[kind]] if call.follows_last and kind in self.last_seen else []
-            for taint in handed or sorted(_taints(call.around, kind), key=_rank):
+            for taint in handed or sorted(taints_of(call.around, kind), key=rank):
                 return taint
         if call.role is Role.LOAD and not call.inputs:
             return Taint(self._came_in(call, "output", slot, kind))
@@ -291,13 +282,11 @@ class Lineage:
             if kind in self._latest:
                 return Taint(self._latest[kind])
             parent = Taint(self._latest[INF]) if INF in self._latest else None
-        elif call.foreign or any(_unmeasured(tensor) for tensor in call.inputs):
+        elif (call.foreign and not call.has_warned) or any(
+            _unmeasured(tensor) for tensor in call.inputs
+        ):
             return Taint(self._came_in(call, "output", slot, kind))
         return Taint(self._produced(call, slot, kind, parent))
-
-    def _loud_escaped(self, kind: str) -> Taint | None:
-        taint = self.escaped.get(kind) or (self.escaped.get(INF) if kind == NAN else None)
-        return taint if taint and taint.is_loud else None
 
     def _produced(self, call: MeasuredCall, slot: int, kind: str, parent: Taint | None) -> Origin:
         callers = call.surroundings.callers() if call.surroundings else ()
@@ -353,7 +342,7 @@ class Lineage:
             self._list(origin)
 
     def _is_news(self, origin: Origin) -> bool:
-        room = MAX_ORIGINS if origin.cause in _BLAME[:2] else MAX_ORIGINS // 2
+        room = MAX_ORIGINS if origin.cause in (Cause.PRODUCED, Cause.INTERNAL) else MAX_ORIGINS // 2
         is_wanted = len(self.origins) < room and origin.excuse is not Excuse.IGNORED
         return is_wanted and origin.site not in self._listed_at
 
@@ -365,15 +354,14 @@ class Lineage:
 
     def _taint(self, call: MeasuredCall, output: Tensor, kind: str, taint: Taint) -> None:
         elsewhere = None if output.whole else output.buffer.taints.get(kind)
-        output.buffer.taints[kind] = min(taint, elsewhere or taint, key=_rank)
+        output.buffer.taints[kind] = merged(taint, elsewhere or taint)
         self.last_seen[kind] = taint
         if call.escapes:
             self.escaped[kind] = taint
 
     def _origin(self, call: MeasuredCall, io: str, slot: int, kind: str, cause: Cause) -> Origin:
         tensor = (call.inputs if io == "input" else call.outputs)[slot]
-        found = tensor.reading.statistics
-        index = -1 if found is None else found.first_nan if kind == NAN else found.first_inf
+        index = tensor.first(kind)
         place = (call.call_id, io, slot, call.op, call.module, call.filename, call.lineno)
         form = (dtype_name(tensor.dtype), shape_text(tensor.shape))
         count = tensor.count(kind) if index >= 0 else 0
@@ -387,60 +375,10 @@ class Lineage:
         is_only = len(call.outputs) == 1 or tensor.labels is not None
         origin.subject = call.name_of(tensor) if io == "input" else call.wording().target * is_only
         origin.position = _position(origin, tensor)
-        if self._is_expected(call, tensor if io == "input" else None) or self._is_expected(
-            call, None
-        ):
+        if (io == "input" and self._is_expected(call, tensor)) or self._is_expected(call, None):
             origin.excuse = Excuse.IGNORED
         self.unlisted.append(origin)
         return origin
-
-
-def _follow_blanks(call: MeasuredCall) -> None:
-    garbage = {}
-    for tensor in call.inputs:
-        if tensor.buffer.blank:
-            tensor.note, garbage[tensor.buffer] = UNINITIALISED, tensor
-    for output in call.outputs:
-        if not (blank := output.buffer.blank):
-            continue
-        before = garbage.get(output.buffer)
-        if before is None or (call.role is Role.KERNEL and _filled(before, output)):
-            blank.unwritten_bytes -= output.nbytes
-        elif output.written and not output.is_nonfinite:
-            blank.unwritten_bytes -= output.nbytes if output.whole else 0
-        else:
-            output.note = UNINITIALISED
-        if blank.unwritten_bytes <= 0:
-            output.buffer.blank = None
-            if before is not None:  # its earlier contents are not a cause
-                before.reading = Reading()
-
-
-def _likeliest(
-    carried: list[tuple[Taint, Tensor | None]], output: Tensor | None, kind: str
-) -> Taint | None:
-    """Which of the taints that went in explains an output."""
-    if len(carried) > 1 and output is not None:
-        # The blocks of a table pass through side by side.
-        twins = [t for t, given in carried if given and given.labels and _is_twin(given, output)]
-        best = min((taint for taint, _ in carried), key=_rank)
-        # As in `minimum(distances, detours)`, which takes the spreading back.
-        twins += [
-            taint
-            for taint, given in carried
-            if given and taint.origin is best.origin and not taint.is_loud
-            if spreading.share(output, kind) <= spreading.share(given, kind)
-        ]
-        return min(twins, key=_rank, default=best)
-    return min((taint for taint, _ in carried), key=_rank, default=None)
-
-
-def _is_twin(given: Tensor, output: Tensor) -> bool:
-    return fingerprint(given.reading.statistics) == fingerprint(output.reading.statistics)
-
-
-def _taints(buffers: Iterable[Buffer], kind: str) -> list[Taint]:
-    return [buffer.taints[kind] for buffer in buffers if kind in buffer.taints]
 
 
 def _position(origin: Origin, tensor: Tensor) -> str:
@@ -464,19 +402,3 @@ def _only_negative_inf(tensor: Tensor, kind: str) -> bool:
 
 def _unmeasured(tensor: Tensor) -> bool:
     return tensor.reading.statistics is None and tensor.note != UNINITIALISED
-
-
-def _filled(before: Tensor, after: Tensor) -> bool:
-    """Whether a kernel's argument can be taken as all written, rather than as partly garbage.
-
-    A pool hands a rerun the block that holds the last run's result, so no change counts as written.
-    """
-    if not after.is_nonfinite or any(after.count(kind) > before.count(kind) for kind in (NAN, INF)):
-        return True
-    return fingerprint(before.reading.statistics) == fingerprint(after.reading.statistics)
-
-
-def _rank(taint: Taint) -> tuple[bool, bool, int, int]:
-    origin = taint.origin
-    is_ignored = origin.excuse is Excuse.IGNORED
-    return not taint.is_loud, is_ignored, _BLAME.index(origin.cause), origin.origin_id

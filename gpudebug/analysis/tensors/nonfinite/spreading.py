@@ -1,11 +1,13 @@
 """Tells NaN and inf that stay in their places, as masks and missing values do, from the rest."""
 
 import itertools
+from collections.abc import Iterator
 
 import numpy as np
 
 from gpudebug.analysis.tensors.nonfinite.calls import (
     INF,
+    IS_KIND,
     NAN,
     HostValues,
     MeasuredCall,
@@ -34,7 +36,7 @@ def may_explain(call: MeasuredCall, given: Tensor, output: Tensor, kind: str) ->
     }
     if call.role is not Role.COMPUTE or not everywhere.issuperset(ours) or not given.count(kind):
         return True
-    is_bad = (np.isnan if kind == NAN else np.isinf)(given.values.array)
+    is_bad = IS_KIND[kind](given.values.array)
     spoiled = is_bad.reshape(len(is_bad), -1).any(axis=0)
     return len(theirs) != len(spoiled) or not set(itertools.compress(theirs, spoiled)).isdisjoint(
         ours
@@ -44,12 +46,11 @@ def may_explain(call: MeasuredCall, given: Tensor, output: Tensor, kind: str) ->
 def makes_more(call: MeasuredCall, output: Tensor, kind: str) -> bool:
     """Whether a call gave more non-finite values than its inputs explain."""
     if call.role is not Role.ELEMENTWISE:
-        # Arithmetic on a NaN or an inf that is already there sets off no warning.
-        has_warned = call.surroundings and call.surroundings.has_warned and not call.sources
+        has_warned = call.has_warned and not call.sources
         carriers = (t for t in (*call.inputs, *call.hidden) if may_explain(call, t, output, kind))
         is_more = output.count(kind) > sum(t.count(kind) for t in carriers)
-        is_new = is_more and bool(has_warned or _spoils_a_cell(call, output, kind))
-        return is_new or _is_in_other_rows(call, output, kind)
+        is_new = is_more and (has_warned or _spoils_a_cell(call, output, kind))
+        return is_new or _is_elsewhere(call, output, kind)
     given = 0
     for tensor in (*call.inputs, *call.hidden):
         if (found := tensor.reading.statistics) is None:
@@ -71,15 +72,36 @@ def _bad_rows(call: MeasuredCall, output: Tensor, kind: str) -> tuple[np.ndarray
     arrays = _arrays(tensors) if carriers and is_alike and not call.indexing else []
     if len(arrays) < len(tensors):
         return ()
-    is_bad = np.isnan if kind == NAN else np.isinf
+    is_bad = IS_KIND[kind]
     *before, after = (is_bad(array).reshape(len(array), -1).any(axis=1) for array in arrays)
     return np.any(before, axis=0), after
 
 
-def _is_in_other_rows(call: MeasuredCall, output: Tensor, kind: str) -> bool:
-    """Whether the result has none in the rows that had them, so that those explain nothing."""
+def _bad_lanes(call: MeasuredCall, output: Tensor, kind: str) -> Iterator[tuple[np.ndarray, ...]]:
+    """For each axis that a library's call may have worked along, the lanes that had the kind, and
+    those that have nothing else in the result."""
+    carriers = [tensor for tensor in (*call.inputs, *call.hidden) if tensor.count(kind)]
+    arrays = _arrays([*carriers, output]) if len(carriers) == 1 and call.package else []
+    if len(arrays) == 2 and arrays[0].ndim > 1:
+        before, after = map(IS_KIND[kind], arrays)
+        for axis in range(before.ndim):
+            had = before.any(axis)
+            if after.shape in (had.shape, np.expand_dims(had, axis).shape):
+                yield had, after.reshape(had.shape)
+            elif after.shape == before.shape and after.all(axis).any():
+                yield had, after.all(axis)
+
+
+def _is_elsewhere(call: MeasuredCall, output: Tensor, kind: str) -> bool:
+    """Whether the rows or columns that had the kind came out well, so that they explain nothing."""
     rows = _bad_rows(call, output, kind)
-    return bool(rows) and not (rows[0] & rows[1]).any() and not _only_moves(call, least_sample=2)
+    lanes = list(_bad_lanes(call, output, kind))
+    is_new = (rows and _are_apart(*rows)) or (lanes and all(_are_apart(*x) for x in lanes))
+    return bool(is_new) and not _only_moves(call, least_sample=2)
+
+
+def _are_apart(before: np.ndarray, after: np.ndarray) -> bool:
+    return not (before & after).any()
 
 
 def _spoils_a_cell(call: MeasuredCall, output: Tensor, kind: str) -> bool:
@@ -91,7 +113,7 @@ def _spoils_a_cell(call: MeasuredCall, output: Tensor, kind: str) -> bool:
     arrays = _arrays([*alike[:1], output]) if output.labels and len(output.shape) == 2 else []
     if len(arrays) < 2 or call.indexing:
         return False
-    before, after = map(np.isnan if kind == NAN else np.isinf, arrays)
+    before, after = map(IS_KIND[kind], arrays)
     is_amid = np.maximum.accumulate(~after) & np.maximum.accumulate(~after[::-1])[::-1]
     is_clean = ~before.any(axis=0) & ~before.any(axis=1, keepdims=True)
     return bool((after & is_amid & is_clean).any()) and not _only_moves(call)
@@ -149,11 +171,16 @@ def is_mask(call: MeasuredCall, output: Tensor, kind: str) -> bool:
 
 def is_gap(call: MeasuredCall, output: Tensor, kind: str) -> bool:
     """Whether a library for labelled data put NaN where it had no value, as `shift` does."""
-    has_warned = call.surroundings and call.surroundings.has_warned
     is_arithmetic = call.role is not Role.COMPUTE and not fills(call.op)
-    if kind != NAN or not output.labels or is_arithmetic or has_warned:
+    if kind != NAN or not output.labels or is_arithmetic or call.has_warned:
         return False
-    return _only_moves(call) or _is_at_the_edges(call, output)
+    has_numbers = bool(call.inputs or call.hidden)
+    return (
+        not has_numbers
+        or _only_moves(call)
+        or _is_at_the_edges(call, output)
+        or _is_left_blank(output)
+    )
 
 
 def _changes_sign(call: MeasuredCall, output: Tensor, carriers: list[Tensor]) -> bool:
@@ -177,6 +204,10 @@ def _only_moves(call: MeasuredCall, least_sample: int = 1) -> bool:
         sample += list(finite[:: max(1, len(finite) // _SAMPLED)][:_SAMPLED])
     sample = sample[:: max(1, len(sample) // _SAMPLED)]
     has_others = any(tensor.dtype.kind not in "fc" for tensor in call.outputs)
+    if set(sample) <= {0, 1, -1} and not has_others:  # arithmetic gives these by chance
+        kept = sum(tensor.size - tensor.count(NAN) for tensor in call.outputs)
+        if 2 * kept < max((len(array) for array in given if array.ndim), default=0):
+            return False
     is_found = all(any((array == value).any() for array in given) for value in sample)
     return (len(set(sample)) >= least_sample or has_others) and is_found
 
@@ -192,3 +223,12 @@ def _is_at_the_edges(call: MeasuredCall, output: Tensor) -> bool:
             if is_kept and len(filled) and not by_slice[filled[0] : filled[-1] + 1].any():
                 return True
     return False
+
+
+def _is_left_blank(output: Tensor) -> bool:
+    """Whether a summary has some rows for numbers only, and the others for its other columns."""
+    blank = output.labels.blank_rows() if output.labels else None
+    if blank is None or 2 * blank.sum() < len(blank):
+        return False
+    is_nan = [np.isnan(array) for array in _arrays([output])]
+    return any((each == ~blank[:, None])[each.any(axis=1) | blank].all() for each in is_nan)

@@ -10,6 +10,7 @@ enum { MOST_COPIED_BYTES = 64 << 20, SMALL_BYTES = 4096 };
 Checking checking = {.rows.fd = -1};
 static __thread Check *innermost;
 static Check *spares;
+static Check *last_opaque; /* still open, in any thread. It may have handed its work to a pool. */
 Place *places;
 static int64_t *steps;
 static int32_t place_capacity, place_count, step_capacity, step_count;
@@ -114,6 +115,7 @@ static void remember_events(Check *check) {
 
 /* Operands are freed first to last, as Python would have freed them. */
 static void discard(Check *check) {
+    if (check == last_opaque) last_opaque = NULL;
     remember_events(check);
     let_go(&check->inputs);
     Py_CLEAR(check->region);
@@ -486,6 +488,7 @@ int check_begin(const Operation *operation, int32_t call_id, int may_hold) {
     check->session = state.session;
     check->outer = innermost;
     innermost = check;
+    if (flags & OPAQUE) last_opaque = check;
     checking.open++;
     return 1;
 }
@@ -722,20 +725,24 @@ int check_shown(int32_t site, PyObject *const *values, Py_ssize_t count) {
 static initproc start_warning;
 
 static int warning_started(PyObject *warning, PyObject *arguments, PyObject *keywords) {
-    PyFrameObject *frame = innermost && is_checking() ? PyEval_GetFrame() : NULL;
-    PyObject *events = frame && PyTuple_GET_SIZE(arguments) == 1 ? events_of(innermost) : NULL;
+    PyFrameObject *frame = checking.open && is_checking() ? PyEval_GetFrame() : NULL;
+    Check *check = innermost ? innermost : last_opaque;
+    int is_wanted = frame && check && PyTuple_GET_SIZE(arguments) == 1;
+    PyObject *events = is_wanted ? Py_XNewRef(events_of(check)) : NULL;
     if (events && PyList_GET_SIZE(events) < MOST_EVENTS) {
         PyObject *event = Py_BuildValue("ONi", PyTuple_GET_ITEM(arguments, 0),
                                         PyFrame_GetCode(frame), PyFrame_GetLineNumber(frame));
         if (!event || PyList_Append(events, event) < 0) PyErr_Clear();
         Py_XDECREF(event);
     }
+    Py_XDECREF(events);
     return start_warning(warning, arguments, keywords);
 }
 
 void stop_checking(void) {
     Py_CLEAR(checking.checker);
     Py_CLEAR(warned);
+    last_opaque = NULL;
     while (innermost && !is_busy()) check_abort();
     mapped_log_close(&checking.rows);
     close_lane();

@@ -1,0 +1,103 @@
+"""The mark on a buffer that holds NaN or inf, and which one to keep where several meet."""
+
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from gpudebug.analysis.tensors.nonfinite import spreading
+from gpudebug.analysis.tensors.nonfinite.calls import Buffer, Tensor, fingerprint
+from gpudebug.analysis.tensors.nonfinite.origins import Cause, Excuse, Origin
+from gpudebug.store.tables.tensors import shape_text
+
+MAX_JOINED = 3
+_BLAME = [Cause.PRODUCED, Cause.INTERNAL, Cause.INPUT, Cause.UNINITIALISED, Cause.ASKED]
+
+
+class Taint(NamedTuple):
+    """Marks a buffer that holds NaN or inf with the origin of those values."""
+
+    origin: Origin
+    route: tuple[str, ...] = ()  # the first calls that passed it on
+    spread_at: str = ""  # the call that took it out of its places
+    joined: "tuple[Taint, ...]" = ()  # other loud ones, whose values the buffer may hold as well
+    widenings: int = 0  # see `spreading.widens`
+    steps: tuple[Hashable, ...] = ()  # the last calls of which `spreading.may_recur` was true
+
+    @property
+    def is_loud(self) -> bool:
+        """Whether it is an alarm if a result holds it."""
+        origin = self.origin
+        is_new = origin.cause in (Cause.PRODUCED, Cause.INTERNAL) and not origin.excuse
+        has_spread = bool(self.spread_at) or origin.is_answer
+        return is_new or (has_spread and origin.excuse is not Excuse.IGNORED)
+
+    def join(self, others: "Iterable[Taint]") -> "Taint":
+        known = {taint.origin.site: taint for taint in (self, *self.joined)}
+        for other in (each for taint in others for each in (taint, *taint.joined)):
+            if other.is_loud and len(known) <= MAX_JOINED:
+                known.setdefault(other.origin.site, other._replace(joined=()))
+        joined = tuple(known.values())[1:]
+        return self if len(joined) == len(self.joined) else self._replace(joined=joined)
+
+    def narrowed_to(self, holder: Tensor) -> "Taint":
+        """Just the one of the joined whose values a result has, if their places show that."""
+        kind = self.origin.kind
+        pattern = shape_text(holder.shape), holder.count(kind), holder.first(kind)
+        fitting = [
+            each
+            for each in (self, *self.joined)
+            if (each.origin.shape, each.origin.count, each.origin.index) == pattern
+        ]
+        return fitting[0]._replace(joined=()) if self.joined and len(fitting) == 1 else self
+
+    def remarks_on(self, result: str, holder: Tensor | None) -> tuple[str, ...]:
+        """Where a result may hold others too, or holds only some of what the origin made."""
+        origin, kind = self.origin, self.origin.kind
+        if self.joined:
+            others = ", ".join(other.origin.place for other in self.joined)
+            return (f"It shared an array with that of {others}; a result may hold either.",)
+        is_alike = holder and shape_text(holder.shape) == origin.shape
+        if not (holder and is_alike and holder.count(kind) < origin.count):
+            return ()
+        at = tuple(map(int, np.unravel_index(holder.first(kind), holder.shape)))
+        where = holder.labels.text(at) if holder.labels else list(at)
+        return (f"Only {holder.count(kind):,} got into {result}, first at {where}.",)
+
+
+Carried = list[tuple[Taint, Tensor | None]]  # what goes into a call, each with its tensor if any
+
+
+def rank(taint: Taint) -> tuple[bool, bool, int, int]:
+    origin = taint.origin
+    is_ignored = origin.excuse is Excuse.IGNORED
+    return not taint.is_loud, is_ignored, _BLAME.index(origin.cause), origin.origin_id
+
+
+def merged(*taints: Taint) -> Taint:
+    return min(taints, key=rank).join(taints)
+
+
+def taints_of(buffers: Iterable[Buffer], kind: str) -> list[Taint]:
+    return [buffer.taints[kind] for buffer in buffers if kind in buffer.taints]
+
+
+def likeliest(carried: Carried, output: Tensor, kind: str) -> Taint | None:
+    """Which of the taints that went in explains an output."""
+    if len(carried) < 2:
+        return carried[0][0] if carried else None
+    best = merged(*(taint for taint, _ in carried))
+    # The blocks of a table pass through side by side.
+    twins = [t for t, given in carried if given and given.labels and _is_twin(given, output)]
+    # As in `minimum(distances, detours)`, which takes the spreading back.
+    twins += [
+        taint
+        for taint, given in carried
+        if given and taint.origin is best.origin and not taint.is_loud
+        if spreading.share(output, kind) <= spreading.share(given, kind)
+    ]
+    return min(twins, key=rank, default=best)
+
+
+def _is_twin(given: Tensor, output: Tensor) -> bool:
+    return fingerprint(given.reading.statistics) == fingerprint(output.reading.statistics)
