@@ -27,7 +27,7 @@ PLACES = Schema("tensor_places", op="str", filename="str", lineno="int64")
 
 _MOST_AXES = 6
 _STATISTICS = [*MEASURES, *COUNTS, "first_nan", "first_inf", "checksum"]
-# `Row` of capture/calls/_taps_src/checks.c.
+# `Row` of capture/calls/_taps_src/checks.h.
 _ROW = np.dtype(
     [
         *[(name, "i8") for name in ("call_id", "step", "time_ns")],

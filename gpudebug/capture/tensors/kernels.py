@@ -1,6 +1,6 @@
 """The Python side of statistics.cu: its source per dtype, its argument and its result.
 
-calls/_taps_src/lane.c has the same layouts.
+calls/_taps_src/lane.h has the same layouts.
 """
 
 import functools

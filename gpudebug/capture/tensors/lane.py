@@ -1,6 +1,6 @@
 """The lane: CuPy calls that repeat on the default stream, which the taps check in C.
 
-calls/_taps_src/lane.c works out their launches and reads their statistics. Python sees such a call
+calls/_taps_src/lane*.c work out their launches and read their statistics. Python sees such a call
 only if those show NaN, inf or integers that may have wrapped around.
 """
 

@@ -21,7 +21,7 @@ enum {
 };
 enum { BEGUN, CHECKED, UNLOGGED, TAINTED, COUNT_COUNT };
 
-enum { MOST_OPERANDS = 24, MOST_SEEN = 12, ROW_INPUT = 1, ROW_OUTPUT = 2 };
+enum { MOST_OPERANDS = 24, MOST_SEEN = 12, MOST_SCANNED = 1000, ROW_INPUT = 1, ROW_OUTPUT = 2 };
 enum { MOST_AXES = 6, RATIONED_BYTES = 1 << 20, RATIONED_PASSES = 4 };
 enum { NOTE_NONE, NOTE_UNINITIALISED, NOTE_RATIONED }; /* as in store/tensor_rows.py */
 
@@ -103,6 +103,7 @@ typedef struct {
     uint64_t epoch;    /* changes whenever code runs whose writes we do not know */
     int has_readings;  /* from this epoch */
     int open;          /* checks, in all threads */
+    IntMap sights;     /* by type */
     MappedLog rows;
     StatisticsApi *statistics;
 } Checking;
@@ -128,10 +129,24 @@ void check_drop_own(void);
 int check_leaving(PyObject *value);
 int check_shown(int32_t site, PyObject *const *values, Py_ssize_t count);
 void stop_checking(void);
-int is_simple(PyObject *value);
-int is_basic(PyObject *key);
 PyObject *head_of(const Head *head, int is_held, uint32_t written);
 PyObject *tuple_of_statistics(const Statistics *found);
+
+/* operands.c */
+int is_simple(PyObject *value);
+int is_basic(PyObject *key);
+int is_nonfinite_float(PyObject *value);
+int is_same_view(PyObject *one, PyObject *other);
+PyObject *region_of(PyObject *array, PyObject *key);
+void start_gathering(Gathered *into);
+void gather(Gathered *into, PyObject *value, int position, int depth, int *budget);
+void let_go(Gathered *gathered);
+void find_roles(Check *check, const Operation *operation);
+int look_at_inputs(Check *check, const Operation *operation);
+void keep_operands(Check *check, const Operation *operation);
+int look_at_outputs(Check *check, Gathered *outputs, PyObject *result);
+void write_rows(const Check *check, Gathered *gathered, uint8_t io);
+PyObject *formers_of(Check *check);
 
 /* lane.c. These return 1 if the lane has dealt with the call, and 0 if Python must. */
 enum { LANE_CLAIMS_BYTES = 256, LANE_BYTES = 1280 << 10 };
