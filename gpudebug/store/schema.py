@@ -1,5 +1,6 @@
 """What a table is: a name and typed columns."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -38,14 +39,20 @@ class Schema:
 
     def frame(self, stored: pa.Table | None) -> pd.DataFrame:
         """Exactly these columns: unknown ones are skipped, absent ones are 0, "", False or NA."""
-        length = 0 if stored is None else stored.num_rows
+        return self._empty.copy() if stored is None else self._convert(stored)
+
+    @functools.cached_property
+    def _empty(self) -> pd.DataFrame:
+        return self._convert(pa.table({}))
+
+    def _convert(self, stored: pa.Table) -> pd.DataFrame:
         columns = {}
         for name, kind in self.columns.items():
-            if stored is not None and name in stored.column_names:
+            if name in stored.column_names:
                 column = self._typed(stored, name)
             else:
-                column = pa.nulls(length, ARROW_TYPES[kind])
-            if kind in _WHEN_MISSING:
+                column = pa.nulls(stored.num_rows, ARROW_TYPES[kind])
+            if kind in _WHEN_MISSING and column.null_count:
                 column = column.fill_null(_WHEN_MISSING[kind])
             nullable = {pa.int64(): pd.Int64Dtype()}.get if kind == "Int64" else None
             columns[name] = column.to_pandas(types_mapper=nullable)

@@ -2,18 +2,21 @@
 
 import ast
 import contextlib
+import functools
 import gc
 import itertools
 import linecache
 import textwrap
 import warnings
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 
 from gpudebug.capture.calls import rewrite
 from gpudebug.capture.options import Options
 from gpudebug.capture.session import Session
+from gpudebug.heap.search import collector_paused
 from gpudebug.recording import Recording
 from gpudebug.store.calls import read_calls
 from gpudebug.store.tables.context import NOTES
@@ -56,11 +59,8 @@ def execute(code, namespace):
 @contextlib.contextmanager
 def _older_objects_hidden():
     """The tracer looks through all objects for the user's functions, and pytest has a million."""
-    gc.freeze()
-    try:
+    with collector_paused(), mock.patch("gc.get_objects", functools.partial(gc.get_objects, 0)):
         yield
-    finally:
-        gc.unfreeze()
 
 
 def traced(source, before="", namespace=None, **options):

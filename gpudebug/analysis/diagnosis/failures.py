@@ -64,10 +64,11 @@ class Failure:
     @property
     def in_use_bytes(self) -> int:
         """Of all allocators. Events, counters and holders each miss some, and not the same."""
-        found = self.holders.groupby("allocator")["nbytes"].sum().to_dict()
-        counted = self.sheet.in_use if self.sheet and self.memory == "device" else {}
-        known = [found, counted]
-        by_allocator = (max(each.get(name, 0) for each in known) for name in {*found, *counted})
+        found: dict[Any, int] = self.holders.groupby("allocator")["nbytes"].sum().to_dict()
+        counted: dict[Any, int] = (
+            self.sheet.in_use if self.sheet and self.memory == "device" else {}
+        )
+        by_allocator = (max(found.get(x, 0), counted.get(x, 0)) for x in {*found, *counted})
         return max(self.live_bytes, int(sum(by_allocator)))
 
 

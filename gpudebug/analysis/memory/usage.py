@@ -1,6 +1,6 @@
 """Peaks and totals, per group of pools and per source line."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -43,7 +43,13 @@ def usage(trace: Trace, by: str = "space") -> Usage:
         raise UsageError(f"by={by!r} is not one of {', '.join(map(repr, KEYS))}.")
     known = trace.derived(_computed)
     if by not in known:
-        known[by] = _add_up(trace, KEYS[by])
+        pools = trace.derived(_pools_in_use)
+        if by == "pool" and len(pools) == len((same := usage(trace)).groups):
+            groups = same.groups.copy()  # each space has one pool, as it mostly does
+            groups.insert(len(SPACE), "pool", pools["pool"].array)
+            known[by] = replace(same, groups=groups)
+        else:
+            known[by] = _add_up(trace, pools, KEYS[by])
     return known[by]
 
 
@@ -84,10 +90,9 @@ def _line_table(trace: Trace) -> pd.DataFrame:
     return table.join(used.groups[SPACE], on="group_id").join(lines(trace).table, on="line_id")
 
 
-def _add_up(trace: Trace, key: list[str]) -> Usage:
+def _add_up(trace: Trace, pools: pd.DataFrame, key: list[str]) -> Usage:
     book = ledger(trace)
-    pools = _pools_in_use(trace)
-    pools["group_id"] = pools.groupby(key, sort=False).ngroup()
+    pools = pools.assign(group_id=pools.groupby(key, sort=False).ngroup())
     group_of_pool = np.full(len(book.start_bytes), -1, np.int32)
     group_of_pool[pools.index] = pools["group_id"]
     grouped = pools.groupby("group_id")
@@ -148,6 +153,9 @@ def _pools_in_use(trace: Trace) -> pd.DataFrame:
 
 
 def _reserved(trace: Trace, group_of_pool: NDArray[np.int32]) -> pd.DataFrame:
+    if trace.table(RESERVED).empty:
+        none = pd.array([], "Int64")
+        return pd.DataFrame({"reserved_bytes": none, "peak_reserved_bytes": none})
     levels = reserved_levels(trace, group_of_pool).groupby("group_id")["reserved_bytes"]
     table = pd.DataFrame({"reserved_bytes": levels.last(), "peak_reserved_bytes": levels.max()})
     return table.astype("Int64")

@@ -1,6 +1,6 @@
 """NaN in containers, in libraries and in the functions that libraries call."""
 
-import importlib
+import importlib.util
 import sys
 
 import pytest
@@ -9,9 +9,13 @@ import gpudebug
 from gpudebug.errors import UsageError
 from gpudebug.recording import Recording
 from gpudebug.store.filenames import is_user_file
+from tests.support import cuda_on_host
 from tests.support.findings import alarms, only
 from tests.support.traced_calls import checked, traced
 
+if importlib.util.find_spec("cupy"):
+    cuda_on_host.install_unless_real()  # before dask.array, and so xarray, imports CuPy
+pytest.importorskip("dask.array")
 pytest.importorskip("xarray")
 pytest.importorskip("skimage")
 pytest.importorskip("sklearn")
@@ -237,7 +241,6 @@ def test_an_estimator_is_blamed_for_what_it_has_fitted():
 
 
 def test_worker_processes_and_arrays_that_cannot_be_read_are_named():
-    pytest.importorskip("dask.array")
     source = """
     subprocess.run([sys.executable, "-c", "sum(range(3_000_000))"])
     lazy = dask.array.ones(3) / 0
@@ -331,7 +334,6 @@ df = pd.DataFrame({"a": [1.0, 2, 3, 7], "b": [4.0, 1, 0, 2], "one": 1.0, "k": li
     ],
 )
 def test_a_new_nan_is_told_without_a_warning_in_the_cells_thread(expression):
-    pytest.importorskip("dask")
     rec = checked(f"y = {expression}", MISSING)
     assert alarms(rec) == [("error", "nan")]
     assert rec.findings["message"][0].startswith(f"First NaN: `{expression[:40]}")
@@ -349,13 +351,11 @@ def test_a_new_nan_is_told_without_a_warning_in_the_cells_thread(expression):
     ],
 )
 def test_blank_cells_and_missing_values_are_a_note(expression, said):
-    pytest.importorskip("dask")
     assert said in only(rec := checked(f"y = {expression}", MISSING), "nan").message
     assert alarms(rec) == []
 
 
 def test_what_spreads_inside_a_library_may_have_been_made_there():
-    pytest.importorskip("dask")
     for call, is_unsure in {"signal.lfilter([1, 1], 1, x, 0)": True, "x @ x.T": False}.items():
         rec = checked(f"y = {call}", MISSING)
         assert alarms(rec) == [("warning", "nan")]

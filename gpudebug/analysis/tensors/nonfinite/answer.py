@@ -184,7 +184,8 @@ def _origins(trace: Trace, whole: bool) -> list[Origin]:
 
 
 def _stored_origins(trace: Trace) -> list[Origin]:
-    origins = from_rows(list(trace.table(ORIGINS).to_dict("records")))
+    table = trace.table(ORIGINS)
+    origins = from_rows(list(table.to_dict("records"))) if len(table) else []
     return [origin for origin in origins if origin.excuse is not Excuse.IGNORED]
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -77,7 +78,7 @@ def _bad_rows(call: MeasuredCall, output: Tensor, kind: str) -> tuple[np.ndarray
     return np.any(before, axis=0), after
 
 
-def _bad_lanes(call: MeasuredCall, output: Tensor, kind: str) -> Iterator[tuple[np.ndarray, ...]]:
+def _bad_lanes(call: MeasuredCall, output: Tensor, kind: str) -> Iterator[tuple[Any, Any]]:
     """For each axis that a library's call may have worked along, the lanes that had the kind, and
     those that have nothing else in the result."""
     carriers = [tensor for tensor in (*call.inputs, *call.hidden) if tensor.count(kind)]
