@@ -10,7 +10,7 @@ GPU_EXTRA := $(if $(CUDA),[cuda$(CUDA)])
 # The tests use the real CuPy and RMM wheels with or without a GPU.
 TEST_CUDA := $(or $(CUDA),13)
 
-.PHONY: demo lab test test-gpu test-sanitizers test-matrix test-suites lint bench notebooks clean
+.PHONY: demo lab test test-examples test-gpu test-sanitizers test-matrix test-suites lint bench notebooks clean
 
 demo: $(VENV)/installed  ## trace a small workload, on the GPU if there is one
 	$(BIN)/gpudebug demo
@@ -19,9 +19,12 @@ lab: $(VENV)/installed  ## open the tour in JupyterLab
 	$(BIN)/pip install -q -r binder/requirements.txt
 	$(BIN)/jupyter lab notebooks/tour.ipynb
 
-test: $(VENV)/dev  ## everything that needs no GPU
+test: $(VENV)/dev  ## what needs no GPU, but for the long examples
 	$(BIN)/python -m compileall -q gpudebug tests/support  # hundreds of processes import them
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not examples" $(ARGS)
+
+test-examples: $(VENV)/dev  ## the notebooks, other libraries' docstrings, and a built wheel
+	$(BIN)/pytest -n 2 --dist loadfile -m examples $(ARGS)
 
 test-gpu: $(VENV)/dev  ## the CuPy, RMM and PyTorch tests on a real device
 	GPUDEBUG_TEST_GPU=1 $(BIN)/pytest -m "cupy or gpu" $(ARGS)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.examples
 ROOT = Path(__file__).parents[2]
 NOT_SHIPPED = (".c", ".h", ".pyc", ".so")
 # Optimising the C takes most of a build's time, and proves nothing here.

@@ -52,6 +52,7 @@ def test_no_hard_program_is_wrongly_verified(replay, export, seed):
     assert not sameness.mismatches(original, sameness.variables_of(reduced.path), [target]), source
 
 
+@pytest.mark.examples
 @pytest.mark.timeout(900)
 def test_docstring_examples(tmp_path):
     # In a process of its own: the examples change NumPy's global settings.
