@@ -22,6 +22,7 @@ class Action(IntEnum):
     TRACED = 2
     IF_GIVEN_ARRAYS = 3  # `float`, `abs`, `copy.copy`
     IF_ADMITTED = 4  # an installed library's
+    ONLY_CHECKED = 5  # `--into` gave it taps, so it is not logged, but what it gives is checked
 
 
 class Admission(IntEnum):

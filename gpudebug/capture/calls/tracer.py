@@ -45,6 +45,7 @@ from gpudebug.store.calls import (
 )
 from gpudebug.store.calls.encoding import DATA_BLOB, FORMAT_VERSION, LOG_BLOB, encode
 from gpudebug.store.calls.summary import META_KEY
+from gpudebug.store.filenames import is_entered
 
 if TYPE_CHECKING:
     from gpudebug.capture.tensors.checker import Checker
@@ -251,10 +252,10 @@ class Tracer:
             if not self._functions.swapping:
                 return self._untraced(function)
             if self._functions.is_tapped(function):
-                return Scope.SHARED, Action.QUIET, -1, 0, False, False
+                return self._tapped(Scope.SHARED, callee, function)
             # Its code has just changed, so this answer must not be cached.
             if self._functions.adopt(function):
-                return Scope.NONE, Action.QUIET, -1, 0, False, False
+                return self._tapped(Scope.NONE, callee, function)
             self._session.note(
                 "unseen",
                 f"Calls inside {function.__qualname__} were not traced: its source is missing or "
@@ -265,6 +266,15 @@ class Tracer:
         if action is Action.TRACED and target and target.module.startswith(CUPY_PACKAGES):
             self._special.meet_cupy()
         return scope, action, self._target(target) if target else -1, written, special, takes_self
+
+    def _tapped(
+        self, scope: Scope, callee: Any, function: FunctionType
+    ) -> tuple[int, int, int, int, bool, bool]:
+        if not (self._session.options.tensors and is_entered(function.__code__.co_filename)):
+            return scope, Action.QUIET, -1, 0, False, False
+        is_method = callee is not function
+        target = Target(Form.METHOD, function.__name__) if is_method else callees.label(function)
+        return scope, Action.ONLY_CHECKED, self._target(target), 0, False, is_method
 
     def _untraced(self, function: FunctionType) -> tuple[int, int, int, int, bool, bool]:
         return Scope.SHARED, Action.FOREIGN, self._target(callees.label(function)), 0, False, False

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpudebug.analysis.tensors.nonfinite.calls import (
+    NAN,
     Buffer,
     MeasuredCall,
     Role,
@@ -181,11 +182,13 @@ class Checker:
     def _look_closer(self, pending: Pending, result: Any, events: list[Any]) -> None:
         """Gathers what is needed only to explain NaN or inf."""
         call, reader = pending.call, self.reader
-        place_id, frame_id, outer, outer_events = _taps.enclosing() or (None, 0, None, None)
-        caller = None if place_id is None else self._places[place_id]
-        call.surroundings = CallSurroundings(events, caller, frame_id)
+        _, _, outer, outer_events = _taps.enclosing() or (None, 0, None, None)
+        call.surroundings = self._surroundings(events)
         call.sources = [*call.sources, *handed_back(events)]
         call.around = around(outer, outer_events)
+        is_clean = not (call.sources or call.has_warned or any(t.count(NAN) for t in call.outputs))
+        if is_clean and _success(result) is True:  # its infs are such as an absent bound
+            call.private_from = 0
         if not any(tensor.is_nonfinite for tensor in call.outputs):
             return
         self._forget_overwritten(pending)
@@ -220,6 +223,11 @@ class Checker:
         if is_of_text and not any(containers.blank_rows([x]).any() for x in pending.texts):
             call.role, call.foreign = Role.COMPUTE, False
 
+    def _surroundings(self, events: list[Any]) -> CallSurroundings:
+        place_id, frame_id, *_ = _taps.enclosing() or (None, 0)
+        caller = None if place_id is None else self._places[place_id]
+        return CallSurroundings(events, caller, frame_id)
+
     def _forget_overwritten(self, pending: Pending) -> None:
         """Where `a[key] = value` brings the only NaN that is left, an earlier source is gone."""
         call = pending.call
@@ -252,21 +260,29 @@ class Checker:
         return pending.call
 
     def handed_back(self, value: Any, events: list[Any], caller_frame: int) -> None:
-        """A function of the user's returns a value that may hold NaN or inf, beneath a call."""
+        """A function of the user's returns a value that may hold NaN or inf, beneath a call.
+
+        Without a `caller_frame`, that call is waiting in another thread.
+        """
         frame = sys._getframe(1)
-        if len(events) >= MAX_HANDED_BACK or callback_frame(frame, caller_frame) is not frame:
+        is_callback = not caller_frame or callback_frame(frame, caller_frame) is frame
+        if len(events) >= MAX_HANDED_BACK or not is_callback:
             return
         for item in effects.leaves(value):
             if is_nonfinite_number(item) and not self.reader.known_number(item):
-                events += self.results.buffer_of_pythons(item, frame)
+                events += self.results.buffer_of_pythons(item, frame, self._surroundings([]))
             for tensor in self.reader.tensors(item):
                 if tensor.buffer.taints and tensor.buffer not in events:
                     events.append(tensor.buffer)
 
 
+def _success(result: Any) -> object:
+    return dict.get(result, "success") if isinstance(result, dict) else None
+
+
 def _has_given_up(call: MeasuredCall, result: Any) -> bool:
     """SciPy's solvers leave out the NaN that stopped them. They say so, or give an inf for it."""
     if isinstance(result, dict):
-        return dict.get(result, "success") is False
+        return _success(result) is False
     made = (taint.origin for tensor in call.outputs for taint in tensor.buffer.taints.values())
     return any(origin.call_id == call.call_id and origin.alarming for origin in made)

@@ -42,6 +42,11 @@ class AxisLabels:
     def has_rows(self) -> bool:
         return any(axis.key is _ROWS for axis in self.make_axes())
 
+    def has_row(self, other: Labels, row: int) -> bool:
+        if not (isinstance(other, AxisLabels) and self.has_rows and other.has_rows):
+            return True
+        return other.make_axes()[0].labels[row] in self.make_axes()[0].labels
+
     def columns(self) -> list[Hashable]:
         across = [axis.labels for axis in self.make_axes() if axis.key is _COLUMNS]
         own = self.variable or self.series
@@ -102,6 +107,9 @@ class SparseLabels:
 
     def columns(self) -> list[Hashable]:
         return []
+
+    def has_row(self, other: Labels, row: int) -> bool:
+        return True
 
     def blank_rows(self) -> None:
         return None

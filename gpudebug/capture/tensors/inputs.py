@@ -194,15 +194,16 @@ def is_constant(value: Any) -> bool:
 def settle_role(reader: ArrayReader, pending: Pending, constants: list[Any]) -> None:
     """What a call does depends also on what it is given."""
     call, place, arguments = pending.call, pending.place, pending.arguments
+    names_a_source = any(type(value) is str for value in arguments[:2])
     if call.role is Role.LOAD and call.inputs:
         call.role = Role.ELEMENTWISE if len(call.inputs) == 1 else Role.COMPUTE
     elif place.traits & Trait.SETS_ITEM and pending.region is None:
         call.role = Role.COMPUTE
     elif not (call.inputs or pending.objects) and place.traits & Trait.OPAQUE:
         has_numbers = constants or pending.has_integers
-        names_a_source = any(type(value) is str for value in arguments[:2])
         if place.is_class or names_a_source or not has_numbers or not pending.is_held:
             call.role = Role.LOAD
+    call.reads_a_source = call.role is Role.LOAD and (names_a_source or place.role is Role.LOAD)
     call.constants = constants
     nonfinite = list(filter(is_nonfinite_number, constants))
     if nonfinite or call.role is Role.LOAD:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpudebug.analysis.tensors.nonfinite.calls import CHUNK_ELEMENTS, HostValues, Tensor
+from gpudebug.analysis.tensors.nonfinite.calls import CHUNK_ELEMENTS, Buffer, HostValues, Tensor
 from gpudebug.analysis.tensors.statistics import host_statistics
 from gpudebug.capture.calls import _taps
 from gpudebug.capture.tensors.codes import Arithmetic
@@ -63,14 +63,25 @@ def arithmetic_of(target: Target, function: Any, module: str) -> Arithmetic:
     if isinstance(function, type) and issubclass(function, np.integer):
         return Arithmetic.CAST
     is_known = target.form is Form.OPERATOR or module.partition(".")[0] in _PACKAGES
-    is_pythons_sum = module == "builtins" and target.name == "sum"
-    if not is_known or is_pythons_sum or target.form is Form.GETATTR or "random" in module:
+    if not is_known or target.form is Form.GETATTR or "random" in module:
         return Arithmetic.NONE
     return _BY_NAME.get(target.name, Arithmetic.NONE)
 
 
 def operand_count(arithmetic: Arithmetic) -> int:
     return 2 if arithmetic in _BINARY else 1
+
+
+def stacked(tensors: Sequence[Tensor]) -> Tensor | None:
+    """The items that Python's `sum` adds up, as one tensor."""
+    is_small = 8 * sum(tensor.size for tensor in tensors) <= MAX_FETCHED_BYTES
+    arrays: list[Any] = [_on_host(tensor) for tensor in tensors if is_small]
+    if not arrays or any(each is None or each.shape != tensors[0].shape for each in arrays):
+        return None
+    values = HostValues(np.stack(arrays), is_copy=True)
+    whole = Tensor(values.array.dtype, values.array.shape, "host", Buffer(), None, values)
+    whole.reading.statistics = values.statistics()
+    return whole
 
 
 def is_sure_to_fit(

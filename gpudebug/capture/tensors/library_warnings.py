@@ -1,24 +1,14 @@
 """NumPy's warning is the only sign of a NaN that a library masked, put into text, or raised for."""
 
-import gc
-import itertools
-from collections.abc import Iterator
-from typing import Any
-
 from gpudebug.analysis.next_steps import trace_into
 from gpudebug.analysis.tensors.nonfinite.calls import NAN
 from gpudebug.capture.calls import _taps
 from gpudebug.capture.session_writer import SessionWriter
-from gpudebug.capture.tensors import wording
-from gpudebug.capture.tensors.arrays import CODE
 from gpudebug.capture.tensors.log import TensorLog
 from gpudebug.capture.tensors.places import Place
 from gpudebug.capture.tensors.surroundings import CallSurroundings
 from gpudebug.store.tables.nonfinite import NUMBERS
 from gpudebug.units import format_line
-
-MAX_SEARCHED = 20_000  # objects inside one value that is shown
-MAX_SEARCHES = 20
 
 
 class LibraryWarnings:
@@ -28,18 +18,12 @@ class LibraryWarnings:
         self._session = session
         self._log = log
         self._places = places
-        self._searches_left = MAX_SEARCHES
         self._shown: dict[int, tuple[str, str]] = {}  # by place: a kind, and the result with it
 
-    def shown(self, value: Any, result: str) -> None:
-        """If its text says "nan" or "inf", that is put down to the last such call."""
-        if not (self._log.has_warned and self._searches_left):
-            return
-        self._searches_left -= type(value) not in (str, int, float)
-        kinds = (kind for text in _texts(value) for kind in wording.kinds_in(text))
-        if kind := next((kind for kind in kinds if kind not in self._log.lineage.last_seen), None):
-            for place_id in list(self._unexplained())[-1:]:
-                self._shown.setdefault(place_id, (kind, result))
+    def shown(self, kind: str, result: str) -> None:
+        """Puts down to the last such call a "nan" or an "inf" in some text."""
+        for place_id in list(self._unexplained())[-1:]:
+            self._shown.setdefault(place_id, (kind, result))
 
     def tell(self) -> None:
         if any(origin.mattered for origin in self._log.lineage.origins.values()):
@@ -81,16 +65,3 @@ class LibraryWarnings:
                 found[place_id] = around.remarks(NAN, with_warning=True)
         # Without any, the warning came from a function of the user's.
         return {place_id: details for place_id, details in found.items() if details}
-
-
-def _texts(value: Any) -> Iterator[str]:
-    """Those inside it, such as the cells of a table. Its own `str` could have effects."""
-    todo, seen = [value], {id(value)}
-    for item in itertools.islice(todo, MAX_SEARCHED):
-        if type(item) is str:
-            yield item
-        elif not issubclass(type(item), CODE):
-            inner = dict.values(item) if issubclass(type(item), dict) else gc.get_referents(item)
-            news = [each for each in itertools.islice(inner, MAX_SEARCHED) if id(each) not in seen]
-            seen.update(map(id, news))
-            todo += news

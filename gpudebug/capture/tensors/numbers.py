@@ -92,6 +92,10 @@ class Numbers:
         output, is_cast = call.outputs[0], place.arithmetic is Arithmetic.CAST
         if place.traits & Trait.HAS_WRAPPED or not _are_aligned([*operands, output]):
             return
+        if place.arithmetic is Arithmetic.SUM and len(operands) > 1:
+            if not (whole := integers.stacked(call.inputs)):
+                return
+            operands = [whole]
         if integers.is_sure_to_fit(place.arithmetic, operands, output.dtype):
             return
         place.traits |= Trait.AVOIDS_LANE
@@ -193,6 +197,9 @@ class Numbers:
 def _arithmetic_operands(pending: Pending) -> tuple[list[integers.Operand], Any] | None:
     """The operands of integer arithmetic, and the call's other arguments, if all are known."""
     place, arguments = pending.place, pending.arguments
+    if (place.scopes[0], place.op) == ("builtins", "sum"):
+        items: list[integers.Operand] = list(pending.call.inputs)
+        return (items, ([], {"axis": 0})) if items and len(arguments) == 1 else None
     first = 2 if place.traits & Trait.SETS_ITEM else int(bool(place.traits & Trait.SKIPS_FIRST))
     end, split = (
         first + integers.operand_count(place.arithmetic),

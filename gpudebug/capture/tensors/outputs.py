@@ -27,10 +27,11 @@ def read_outputs(reader: ArrayReader, pending: Pending, result: Any) -> None:
     call, written = pending.call, _written(reader, pending, result)
     buffers = {tensor.buffer for tensor in written.values()}
     outputs: dict[int, Tensor] = {}
-    number = None
+    number, floats = None, 0
     for item in _returned(reader, pending, result):
         if type(item) in (float, complex):
             number = item if number is None and is_nonfinite_number(item) else number
+            floats += 1
             continue
         if len(outputs) >= MAX_TENSORS and isinstance(item, np.number) and np.isfinite(item):
             continue
@@ -48,6 +49,8 @@ def read_outputs(reader: ArrayReader, pending: Pending, result: Any) -> None:
     if number is not None:
         call.outputs.append(reader.number(number))
         call.escapes = True
+        sizes = [tensor.size for tensor in call.inputs if tensor.dtype.kind in "fc"]
+        call.indexing |= floats >= max(sizes, default=0) > 1  # they are only listed, by `tolist`
     rationed = {tensor.buffer for tensor in call.inputs if tensor.note == RATIONED}
     for tensor in call.outputs if rationed else ():
         if tensor.buffer in rationed and tensor.nbytes > RATIONED_BYTES and not tensor.written:

@@ -14,6 +14,7 @@ import numpy as np
 from gpudebug.analysis.tensors.nonfinite.calls import Role, Wording
 from gpudebug.analysis.tensors.nonfinite.operations import role_of
 from gpudebug.capture.calls import effects
+from gpudebug.capture.calls.callees import users_function
 from gpudebug.capture.calls.memory import is_array
 from gpudebug.capture.calls.names import module_of
 from gpudebug.capture.calls.syntax import SiteInfo
@@ -108,6 +109,9 @@ def describe(
     )
     is_call = target.form in (Form.FUNCTION, Form.METHOD)
     is_ufunc = type(function).__name__ == "ufunc"
+    path = frame.f_code.co_filename
+    is_running_code = module == "builtins" and name in _RUNNING_CODE
+    is_within = is_entered(path) and users_function(function) is not None
     traits = (
         Trait.INDEXES * is_access
         | Trait.SETS_ITEM * (target.form is Form.SETITEM)
@@ -116,11 +120,9 @@ def describe(
         | Trait.IS_UFUNC * is_ufunc
         | Trait.OPAQUE * (is_call and not (is_arrays_own or is_standard or is_ufunc))
         | Trait.SHOWS * (is_call and _shows(target, module))
-        | Trait.UNCHECKED
-        * ((module == "builtins" and name in _RUNNING_CODE) or module.startswith(_RUNNING_MODULES))
+        | Trait.UNCHECKED * (is_running_code or is_within or module.startswith(_RUNNING_MODULES))
         | Trait.NEVER_HELD * (name == "resize" and has_receiver)  # it refuses a shared array
     )
-    path = frame.f_code.co_filename
     return Place(
         *(info, target, path, sources, op, role, traits),
         integers.arithmetic_of(target, function, module),

@@ -1,23 +1,33 @@
 """Finds the NaN and inf that reached a result: a variable, the cell's value, or what it printed."""
 
 import cmath
+import functools
 import math
 import re
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from gpudebug.analysis.tensors.nonfinite.calls import INF, NAN, Buffer, MeasuredCall, Role, Tensor
+from gpudebug.analysis.tensors.nonfinite.calls import (
+    INF,
+    NAN,
+    Buffer,
+    MeasuredCall,
+    Role,
+    Surroundings,
+    Tensor,
+    Wording,
+)
 from gpudebug.analysis.tensors.nonfinite.origins import place_of
 from gpudebug.capture.calls import _taps
 from gpudebug.capture.calls.finals import is_users_variable
 from gpudebug.capture.calls.syntax import SiteInfo
 from gpudebug.capture.session_writer import SessionWriter
-from gpudebug.capture.tensors import wording
+from gpudebug.capture.tensors import printed, wording
 from gpudebug.capture.tensors.arrays import ArrayReader, is_nonfinite_number
 from gpudebug.capture.tensors.codes import Sight
 from gpudebug.capture.tensors.library_warnings import LibraryWarnings
@@ -31,6 +41,7 @@ from gpudebug.units import format_line
 
 DEPTH = 5
 MAX_LOOKED_AT = 100_000
+MAX_TEXT_SEARCHES = 20
 MAX_UNEXPLAINED_BYTES = 256 << 20  # of new variables that are searched for what no call made
 
 
@@ -48,7 +59,7 @@ class Results:
         self._ids_at_start = {name: id(value) for name, value in variables}
         self._older_numbers = [value for _, value in variables if is_nonfinite_number(value)]
         self._told_of_python = False
-        self._looks_left = MAX_LOOKED_AT
+        self._looks_left, self._searches_left = MAX_LOOKED_AT, MAX_TEXT_SEARCHES
         self._bytes_left = MAX_UNEXPLAINED_BYTES
         self._unexplained: list[str] = []
         self._told: set[object] = set()
@@ -79,7 +90,7 @@ class Results:
         is_spelled = wording.spells_nonfinite(text, info.lineno, info.span[2])
         for value in values:
             if not is_spelled:
-                self._warnings.shown(value, result)
+                self._look_at_text(value, result)
             if type(value) is not str:
                 for _, item in self._reader.inside(value, 2, private=False):
                     if is_nonfinite_number(item):
@@ -90,30 +101,51 @@ class Results:
                             )
                     else:
                         self._reach(item, result, set(), only_loud=False)
-            elif not is_spelled:  # it was formatted already
-                for kind in wording.kinds_in(value):
-                    self._log.flush()
-                    if taint := self._log.lineage.last_seen.get(kind):
-                        self._log.reach(taint, result)
+
+    def _look_at_text(self, value: Any, result: str) -> None:
+        """What was formatted already is put down to the last NaN or inf, or the last warning."""
+        is_object = type(value) is not str
+        is_data = type(value) in (int, float) or self._reader.sight(type(value)) is Sight.ARRAY
+        if is_data or (is_object and not self._searches_left):
+            return
+        self._searches_left -= is_object
+        for kind in printed.kinds_in(value):
+            self._log.flush()
+            if taint := self._log.lineage.last_seen.get(kind):
+                self._log.reach(taint, result)
+            else:
+                self._warnings.shown(kind, result)
 
     def gave_up(self, call: MeasuredCall, handed_back: list[Buffer]) -> None:
         for taint in (taint for buffer in handed_back for taint in buffer.taints.values()):
             self._log.reach(taint, f"{place_of(call)}, which did not succeed")
 
-    def buffer_of_pythons(self, number: complex, frame: FrameType) -> list[Buffer]:
+    def buffer_of_pythons(
+        self, number: complex, frame: FrameType, surroundings: Surroundings
+    ) -> list[Buffer]:
         """Follows a number that a callback returns, and that Python's own arithmetic made."""
+        if self._was_given(frame, NAN if cmath.isnan(number) else INF):
+            return []
         tensor = self._reader.number(number)
         sources, path = self._session.sources, frame.f_code.co_filename
         call = self._log.new_call(
             "return", Role.COMPUTE, sources.display_name(path), frame.f_lineno
         )
         call.constants, call.outputs, call.listed = [number], [tensor], False
-        call.escapes = True
+        call.escapes, call.surroundings = True, surroundings
+        call.wording = _returning(frame.f_code.co_name)
         call.spelled = wording.spells_nonfinite(sources.text(path), frame.f_lineno, frame.f_lineno)
         if not (call.spelled or self._log.lineage.escaped):
             call.constants = []
         self._log.after(call)
         return [tensor.buffer]
+
+    def _was_given(self, frame: FrameType, kind: str) -> bool:
+        names = frame.f_code.co_varnames[: frame.f_code.co_argcount]
+        arguments = (value for name, value in inert.frame_variables(frame) if name in names)
+        tensors = [t for x in arguments for t in self._reader.tensors(x) if t.device == "host"]
+        self._log.meter.read_host(tensors)
+        return any(tensor.count(kind) for tensor in tensors)
 
     def examine(self, error: BaseException | None) -> None:
         """Looks at what the code has left, once it has ended."""
@@ -122,7 +154,8 @@ class Results:
         last_value = f"_{self._session.meta.get('execution_count')}"
         if last_value in namespace and self._is_new(last_value):
             self._look_at(namespace[last_value], "", is_new=True)
-            self._warnings.shown(namespace[last_value], "the cell's value")
+            if is_tainted or self._log.has_warned:
+                self._look_at_text(namespace[last_value], "the cell's value")
         latest_first = list(self._variables())[::-1]
         # A model comes before its optimizer, which has no names for the same tensors.
         for name, value in sorted(
@@ -277,6 +310,11 @@ class Results:
             self._bytes_left -= item.nbytes
             self._log.meter.read_host(tensors)
             self._unexplained += [result] * any(tensor.is_nonfinite for tensor in tensors)
+
+
+@functools.cache
+def _returning(function: str) -> Callable[[], Wording]:
+    return functools.partial(Wording, f"{function}(...)")
 
 
 def _frames_that_record() -> list[FrameType]:

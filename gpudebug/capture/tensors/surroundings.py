@@ -16,6 +16,7 @@ from gpudebug.capture.tensors.places import Place
 from gpudebug.capture.tensors.user_frames import user_frames
 from gpudebug.heap import inert
 from gpudebug.store.filenames import is_user_file
+from gpudebug.units import format_line
 
 MAX_ARGUMENTS = 8
 MAX_VALUES_SHOWN = 6
@@ -66,7 +67,7 @@ class CallSurroundings:
         names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount][:MAX_ARGUMENTS]
         given = ", ".join(f"{name}={_shown(values.get(name))}" for name in names if name != "self")
         library = self._caller.wording().callee or self._caller.op
-        place = f"{self._caller.filename} line {self._caller.info.lineno}"
+        place = format_line(self._caller.filename, self._caller.info.lineno)
         return [f"`{library}` on {place} had called {code.co_name}({given})."]
 
 

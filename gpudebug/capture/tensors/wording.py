@@ -6,13 +6,12 @@ import re
 import warnings
 from collections import defaultdict
 
-from gpudebug.analysis.tensors.nonfinite.calls import INF, NAN, Wording
+from gpudebug.analysis.tensors.nonfinite.calls import Wording
 from gpudebug.capture.calls.syntax import Span
 from gpudebug.capture.sources import without_cell_magics
 
 MAX_CHARACTERS = 70
 _NONFINITE_WORD = re.compile(r"(?<![a-z])(n?inf(inity|ty|s)?|nans?)(?![a-z])", re.IGNORECASE)
-_PRINTED = {NAN: re.compile(r"(?<![\w.])(nan|NaN)(?!\w)"), INF: re.compile(r"(?<![\w.])inf(?!\w)")}
 
 
 class Source:
@@ -99,11 +98,6 @@ def operands_of(node: ast.AST, has_receiver: bool) -> list[ast.expr]:
             receiver = function.value if isinstance(function, ast.Attribute) else function
             return [receiver] * has_receiver + arguments + [each.value for each in keywords]
     return []
-
-
-def kinds_in(printed: str) -> list[str]:
-    """Which of NaN and inf a text shows."""
-    return [kind for kind, word in _PRINTED.items() if word.search(printed[:10_000])]
 
 
 def spells_nonfinite(text: str, first_line: int, last_line: int) -> bool:

@@ -378,3 +378,68 @@ def test_nan_that_a_library_only_shows_or_raises_for(lab, source, severity, outc
     assert finding.severity == severity and outcome in finding.message
     assert "score = x.sum() / x.sum()" in finding.message and "--into labkit" in finding.next_step
     assert ("No NaN or inf" in rec.report()) == (severity == "note")
+
+
+MIXED = """
+import pandas as pd, xarray as xr, dask.array as da
+from scipy import optimize
+x, m = np.array([-1.0, 0, 1, 4]), np.array([np.nan, 1, 2, 3])
+s, lazy = pd.Series([1.0, 0, 2, 4]), da.from_array(x, chunks=2)
+class Mine(pd.Series): pass
+"""
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "y = pd.Series(m).map(lambda v: v + 273.15)",
+        "y = s.shift().apply(lambda v: v * 2)",
+        "y = np.vectorize(lambda v: v * 2)(m)",
+        "y = pd.DataFrame({'m': m, 'q': x / x}).fillna({'q': 1})",
+        "y = pd.DataFrame({'m': m, 'q': x / x}).dropna(subset='q')",
+        "y = pd.DataFrame({'m': m, 'q': x / x}); y.loc[1, 'q'] = 1",
+        "y = np.where(x == 0, m, m * x / x)",
+        "y = np.where(x > 0, np.sqrt(x), np.nan)",
+        "y = np.where(x < 0, np.nan, np.sqrt(x))",
+        "print(s.shift().tolist(), m.tolist(), pd.DataFrame({'m': m}).to_dict('records'))",
+        "y = optimize.linprog([1, 1], A_ub=[[-1, -2]], b_ub=[-2])",
+        "y = s.rolling(3, center=True).mean().idxmax(), np.sqrt(s - 1).argmax()",
+    ],
+)
+def test_what_only_carries_or_repairs_them_is_no_alarm(source):
+    assert alarms(checked(source, MIXED)) == []
+
+
+@pytest.mark.parametrize(
+    ("source", "blamed"),
+    [
+        ("y = pd.DataFrame({'m': m, 'q': x / x}).fillna({'m': 1})", "x / x"),
+        ("y = pd.DataFrame({'m': m, 'q': x / x}).dropna(subset='m')", "x / x"),
+        ("y = np.where(x < 1, np.sqrt(x), np.nan)", "np.sqrt(x)"),
+        ("y = np.argmax(np.sqrt(x))", "np.sqrt(x)"),
+        ("y = lazy.map_blocks(lambda b: np.sqrt(b), dtype=float).compute()", "np.sqrt(b)"),
+        ("y = np.asarray(np.sqrt(lazy))", "np.asarray(np.sqrt(lazy))"),
+        ("y = np.sqrt(xr.DataArray(lazy)).values", "np.sqrt(xr.DataArray(lazy)).values"),
+        ("y = pd.Series(m).map(lambda v: v * 1e308 * 0)", "<lambda>(...)"),
+        (
+            "t = s.clip(0, 1)[[1, 0, 2, 3, 3]].reset_index(drop=True)\ny = t.rolling(2).corr(t)",
+            "t.rolling(2).corr(t)",
+        ),
+        ("t = Mine([0.0, 1])\ny = t / t", "t / t"),
+    ],
+)
+def test_a_new_nan_among_them_is_an_error(source, blamed):
+    finding = next(checked(source, MIXED).findings.itertuples())
+    assert finding.severity == "error" and finding.message.startswith(f"First NaN: `{blamed}`")
+
+
+@pytest.mark.parametrize("expression", ["s.pct_change()", "s / s.shift()"])
+def test_into_a_part_of_a_library_loses_nothing_that_its_other_parts_make(expression):
+    rec = checked(f"y = {expression}", MIXED, into="pandas.core.generic")
+    assert alarms(rec) == [("error", "inf")] and f"`{expression}`" in only(rec, "inf").message
+    assert "came in" not in rec.report()
+
+
+def test_into_keeps_the_alarm_for_a_nan_that_is_only_shown(lab):
+    rec = checked("print(labkit.Table(np.zeros(2)))", "import labkit", into="labkit")
+    assert alarms(rec) == [("error", "nan")] and "`x.sum() / x.sum()`" in only(rec, "nan").message

@@ -31,6 +31,8 @@ def run(source, **options):
         ("y = abs(small)", "integer_overflow", "128 became -128"),
         ("y = -dark", "integer_overflow", "-15 became 65521"),
         ("y = np.diff(raw)", "integer_overflow", "-95 became 65441"),
+        ("y = sum([raw, dark, raw]) / 3", "integer_overflow", "120007 became 54471"),
+        ("y = sum(np.stack([raw, raw]))", "integer_overflow", "120000 became"),
         ("y = raw @ raw", "integer_overflow", "in uint16"),
         ("y = np.cumsum(raw[[2, 2]], axis=0, dtype='u2')", "integer_overflow", "120000 became"),
         ("y = np.arange(1, 30).prod()", "integer_overflow", "8.84176e+30 became"),
@@ -54,6 +56,7 @@ def test_a_wrong_integer_is_named(source, kind, said):
     "source",
     [
         "y = raw - np.minimum(raw, dark)",
+        "y = sum([raw, dark]); z = sum([raw, raw], 0.0); w = np.sum([raw, raw], axis=0)",
         "y = raw.astype(int) - dark; z = raw.sum(); w = np.diff(np.sort(raw))",
         "y = np.array([-0.9, 255.9]).astype('u1')",
         "y = np.array([2**63 - 2, 0]) + np.array([1, 2**63 - 1])",

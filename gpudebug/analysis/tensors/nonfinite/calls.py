@@ -106,6 +106,9 @@ class Labels(Protocol):
     def has_rows(self) -> bool:
         """Whether it is of a table or a series."""
 
+    def has_row(self, other: "Labels", row: int) -> bool:
+        """False only if it lacks the label of that row of another table."""
+
     def columns(self) -> list[Hashable]:
         """The names of a table's columns, or the one of a series; otherwise none."""
 
@@ -219,6 +222,7 @@ class MeasuredCall:
     scopes: tuple[str, ...] = ()  # the modules of its callee and its caller, and that function
     lines: tuple[int, ...] = ()  # the first and last of its statement
     is_entered: bool = False  # it is in a package that `--into` names
+    reads_a_source: bool = False  # such as a file
     indexing: bool = False  # it only picks elements
     constants: Sequence[Any] = ()  # Python numbers among the arguments
     # For an elementwise call that is given a list: each argument that is made of Python numbers.

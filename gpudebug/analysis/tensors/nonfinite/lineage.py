@@ -89,6 +89,10 @@ class Lineage:
             self.nonfinite_calls += any(t.is_nonfinite and not t.note for t in tensors)
             self._confirm(call)
             carried = {kind: self._carried(call, kind) for kind in (INF, NAN)}
+            if family(call.op) in ("argmax", "argmin"):  # only those of containers skip NaN
+                for taint, given in carried[NAN]:
+                    if given and not given.labels and taint.is_loud:
+                        self.reach(taint, f"{place_of(call)}, which gives its index")
             for slot, output in enumerate(call.outputs):
                 if not _is_view(output, call):
                     for kind in (INF, NAN):
@@ -116,7 +120,7 @@ class Lineage:
         self, taint: Taint, result: str, always: bool = False, holder: Tensor | None = None
     ) -> None:
         """A result holds these values. With `always`, it matters even if they are only a fill."""
-        taint = taint.narrowed_to(holder) if holder else taint
+        taint = taint.narrowed_to(holder, []) if holder else taint
         origin = taint.origin
         matters = taint.is_loud or (always and origin.excuse is not Excuse.IGNORED)
         if origin.cause is Cause.INTERNAL:
@@ -174,7 +178,8 @@ class Lineage:
                 if taint.origin.excuse is not Excuse.IGNORED and self._is_expected(call, tensor):
                     self._ignore(taint.origin)
                 found.append((taint, tensor))
-        found += [(taint, None) for taint in taints_of(call.sources, kind)]
+        handed = taints_of(call.sources, kind)
+        found += [(t, None) for t in handed if call.is_entered or not t.origin.is_midway]
         for origin in (taint.origin for taint, _ in found):
             if origin.cause is Cause.INTERNAL and origin.formula != call.formula:
                 origin.cause = Cause.PRODUCED  # it was not masked after all
@@ -208,6 +213,7 @@ class Lineage:
         fitting = [
             x for x in carried[kind] if not x[1] or spreading.may_explain(call, x[1], output, kind)
         ]
+        fitting = [x for x in fitting if not (x[1] and spreading.is_left_out(call, x[1], kind))]
         taint = likeliest(fitting, output, kind)
         if output.reading.statistics is None:
             if taint and output.written:
@@ -216,15 +222,21 @@ class Lineage:
         if not output.count(kind):
             return
         if kind in output.buffer.taints and not output.written and not call.escapes:
-            return  # a call beneath this one made it
+            inner = output.buffer.taints[kind].origin
+            if call.is_entered or not inner.is_midway:
+                return  # a call beneath this one made it
+            del output.buffer.taints[kind]
+            if all(each.origin is not inner for each, _ in carried[kind]):
+                self._ignore(inner)
         if call.private_from is not None and slot >= call.private_from:
             taint = Taint(self._origin(call, "output", slot, kind, Cause.ASKED))
         elif taint and not spreading.makes_more(call, output, kind):
-            taint = self._pass_on(taint, call, output, kind)
+            carriers = [given for _, given in fitting if given]
+            taint = self._pass_on(taint.narrowed_to(output, carriers), call, output, kind)
         else:
             parent = min((t for t, _ in carried[INF] if kind == NAN), key=rank, default=None)
             new = self._explain(call, slot, kind, parent)
-            taint = merged(new, taint or new)
+            taint = merged(new, taint or new).among(fitting, output, kind)
         self._taint(call, output, kind, taint)
 
     def _pass_on(self, taint: Taint, call: MeasuredCall, output: Tensor, kind: str) -> Taint:
@@ -276,6 +288,8 @@ class Lineage:
             origin = self._came_in(call, "output", slot, kind)
             origin.reason = f"the Python number {scalars[0]}"
             return self._pass_on(Taint(origin), call, output, kind)
+        if kind == NAN and call.is_entered and _fills_its_argument(call, output):
+            return Taint(self._origin(call, "output", slot, kind, Cause.ASKED))
         if not call.inputs_known:
             if fills(call.op) or (_only_negative_inf(output, kind) and family(call.op) != "log"):
                 return Taint(self._origin(call, "output", slot, kind, Cause.ASKED))
@@ -344,6 +358,7 @@ class Lineage:
     def _is_news(self, origin: Origin) -> bool:
         room = MAX_ORIGINS if origin.cause in (Cause.PRODUCED, Cause.INTERNAL) else MAX_ORIGINS // 2
         is_wanted = len(self.origins) < room and origin.excuse is not Excuse.IGNORED
+        is_wanted &= not (origin.is_midway and origin.io == "output")
         return is_wanted and origin.site not in self._listed_at
 
     def _list(self, origin: Origin) -> None:
@@ -371,6 +386,8 @@ class Lineage:
             io == "output" and cause in (Cause.ASKED, Cause.INPUT) and call.private_from is None
         )
         origin.is_answer = call.is_entered and is_fill and not _only_negative_inf(tensor, kind)
+        is_known = io == "output" and (call.reads_a_source or cause is not Cause.INPUT)
+        origin.is_midway = call.is_entered and not is_known
         origin.expression, origin.run = quoted(call), call.run
         is_only = len(call.outputs) == 1 or tensor.labels is not None
         origin.subject = call.name_of(tensor) if io == "input" else call.wording().target * is_only
@@ -398,6 +415,11 @@ def _only_negative_inf(tensor: Tensor, kind: str) -> bool:
     """Whether -inf is the only non-finite value. Such data is assumed to be a mask."""
     found = tensor.reading.statistics
     return kind == INF and found is not None and not found.posinf_count
+
+
+def _fills_its_argument(call: MeasuredCall, output: Tensor) -> bool:
+    is_in_place = call.package and output.written and len(call.inputs) == 1
+    return bool(is_in_place) and output.count(NAN) == output.size and not call.has_warned
 
 
 def _unmeasured(tensor: Tensor) -> bool:

@@ -44,6 +44,19 @@ def may_explain(call: MeasuredCall, given: Tensor, output: Tensor, kind: str) ->
     )
 
 
+def is_left_out(call: MeasuredCall, given: Tensor, kind: str) -> bool:
+    """Whether `where` took the other branch at every place where this input has the kind."""
+    conditions = [t for t in call.inputs if t.dtype.kind == "b" and t.shape == given.shape]
+    if family(call.op) != "where" or len(conditions) != 1 or given.position < 0 or given.labels:
+        return False
+    if not (given.values and conditions[0].values):
+        return False
+    is_taken_if = given.position == (conditions[0].position == 0)
+    bad = (IS_KIND[kind](chunk) for chunk in given.values.chunks())
+    pairs = zip(bad, conditions[0].values.chunks(), strict=True)
+    return not any((is_bad & (chosen == is_taken_if)).any() for is_bad, chosen in pairs)
+
+
 def makes_more(call: MeasuredCall, output: Tensor, kind: str) -> bool:
     """Whether a call gave more non-finite values than its inputs explain."""
     if call.role is not Role.ELEMENTWISE:
@@ -222,7 +235,9 @@ def _is_at_the_edges(call: MeasuredCall, output: Tensor) -> bool:
             filled = np.flatnonzero(~by_slice.all(axis=1))
             is_kept = any(shape[axis : axis + 1] == (length,) for shape in given)
             if is_kept and len(filled) and not by_slice[filled[0] : filled[-1] + 1].any():
-                return True
+                had_none = not any(t.count(NAN) for t in (*call.inputs, *call.hidden))
+                is_lopsided = 0 < filled[0] < length - 1 - filled[-1]  # as no one window leaves it
+                return not (had_none and is_lopsided)
     return False
 
 

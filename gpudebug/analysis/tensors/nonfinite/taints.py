@@ -6,9 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from gpudebug.analysis.tensors.nonfinite import spreading
-from gpudebug.analysis.tensors.nonfinite.calls import Buffer, Tensor, fingerprint
+from gpudebug.analysis.tensors.nonfinite.calls import (
+    IS_KIND,
+    Buffer,
+    HostValues,
+    Tensor,
+    fingerprint,
+)
 from gpudebug.analysis.tensors.nonfinite.origins import Cause, Excuse, Origin
-from gpudebug.store.tables.tensors import shape_text
+from gpudebug.store.tables.tensors import parse_shape, shape_text
 
 MAX_JOINED = 3
 _BLAME = [Cause.PRODUCED, Cause.INTERNAL, Cause.INPUT, Cause.UNINITIALISED, Cause.ASKED]
@@ -21,6 +27,9 @@ class Taint(NamedTuple):
     route: tuple[str, ...] = ()  # the first calls that passed it on
     spread_at: str = ""  # the call that took it out of its places
     joined: "tuple[Taint, ...]" = ()  # other loud ones, whose values the buffer may hold as well
+    # Missing values that share the buffer with it, and how many there were when they met.
+    missing: "Taint | None" = None
+    missing_count: int = 0
     widenings: int = 0  # see `spreading.widens`
     steps: tuple[Hashable, ...] = ()  # the last calls of which `spreading.may_recur` was true
 
@@ -40,9 +49,25 @@ class Taint(NamedTuple):
         joined = tuple(known.values())[1:]
         return self if len(joined) == len(self.joined) else self._replace(joined=joined)
 
-    def narrowed_to(self, holder: Tensor) -> "Taint":
-        """Just the one of the joined whose values a result has, if their places show that."""
+    def among(self, carried: "Carried", output: Tensor, kind: str) -> "Taint":
+        """Notes the missing values that went into the same output."""
+        found = [
+            (taint.missing, taint.missing_count) if taint.is_loud else (taint, given.count(kind))
+            for taint, given in carried
+            if given and (taint.missing or not taint.is_loud)
+        ]
+        if not (found and self.is_loud):
+            return self
+        count = min(sum(count for _, count in found), output.count(kind) - 1)
+        return self._replace(missing=found[0][0], missing_count=count)
+
+    def narrowed_to(self, holder: Tensor, carriers: list[Tensor]) -> "Taint":
+        """Just the one whose values a tensor still has, if their places show that."""
         kind = self.origin.kind
+        if self.missing and holder.count(kind) <= self.missing_count:
+            loud = (self, *self.joined)
+            if all(_is_gone(each.origin, holder, carriers) for each in loud):
+                return self.missing
         pattern = shape_text(holder.shape), holder.count(kind), holder.first(kind)
         fitting = [
             each
@@ -54,6 +79,9 @@ class Taint(NamedTuple):
     def remarks_on(self, result: str, holder: Tensor | None) -> tuple[str, ...]:
         """Where a result may hold others too, or holds only some of what the origin made."""
         origin, kind = self.origin, self.origin.kind
+        is_unsure = self.missing and holder and holder.count(kind) <= self.missing_count
+        if is_unsure and holder and holder.shape[:1] != parse_shape(origin.shape)[:1]:
+            return (f"It may have been repaired: {result} has no more {kind} than the data had.",)
         if self.joined:
             others = ", ".join(other.origin.place for other in self.joined)
             return (f"It shared an array with that of {others}; a result may hold either.",)
@@ -86,7 +114,7 @@ def likeliest(carried: Carried, output: Tensor, kind: str) -> Taint | None:
     """Which of the taints that went in explains an output."""
     if len(carried) < 2:
         return carried[0][0] if carried else None
-    best = merged(*(taint for taint, _ in carried))
+    best = merged(*(taint for taint, _ in carried)).among(carried, output, kind)
     # The blocks of a table pass through side by side.
     twins = [t for t, given in carried if given and given.labels and _is_twin(given, output)]
     # As in `minimum(distances, detours)`, which takes the spreading back.
@@ -97,6 +125,23 @@ def likeliest(carried: Carried, output: Tensor, kind: str) -> Taint | None:
         if spreading.share(output, kind) <= spreading.share(given, kind)
     ]
     return min(twins, key=rank, default=best)
+
+
+def _is_gone(origin: Origin, holder: Tensor, carriers: list[Tensor]) -> bool:
+    """Whether the place of the origin's first value is sure to be well in `holder`, or dropped."""
+    kind, shape, at = origin.kind, parse_shape(origin.shape), origin.first_index
+    if not at:
+        return False
+    if holder.shape == shape:
+        is_alone = holder.count(kind) == 1 and holder.first(kind) != origin.index
+        is_well = holder.values and not IS_KIND[kind](holder.values.at(origin.index))
+        return bool(is_alone or is_well or holder.first(kind) > origin.index)
+    if not (holder.labels and holder.labels.has_rows and isinstance(holder.values, HostValues)):
+        return False
+    if holder.shape[0] == shape[0]:
+        return not IS_KIND[kind](holder.values.array[at[0]]).any()
+    rows = [t.labels for t in carriers if t.labels and t.shape[:1] == shape[:1]]
+    return bool(rows) and not holder.labels.has_row(rows[0], at[0])
 
 
 def _is_twin(given: Tensor, output: Tensor) -> bool:

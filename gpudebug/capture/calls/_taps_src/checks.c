@@ -8,7 +8,7 @@ enum { MOST_EVENTS = 16 };
 Checking checking = {.rows.fd = -1};
 static __thread Check *innermost;
 static Check *spares;
-static Check *last_opaque; /* still open, in any thread. It may have handed its work to a pool. */
+static Check *oldest; /* of the open ones in all threads. It may have handed its work to a pool. */
 Place *places;
 static int64_t *steps;
 static int32_t place_capacity, place_count, step_capacity, step_count;
@@ -34,7 +34,7 @@ static void remember_events(Check *check) {
 
 /* Operands are freed first to last, as Python would have freed them. */
 static void discard(Check *check) {
-    if (check == last_opaque) last_opaque = NULL;
+    if (check == oldest) oldest = NULL;
     remember_events(check);
     let_go(&check->inputs);
     Py_CLEAR(check->region);
@@ -191,7 +191,7 @@ int check_begin(const Operation *operation, int32_t call_id, int may_hold) {
     check->session = state.session;
     check->outer = innermost;
     innermost = check;
-    if (flags & OPAQUE) last_opaque = check;
+    if (!oldest) oldest = check;
     checking.open++;
     return 1;
 }
@@ -265,20 +265,16 @@ static PyObject *events_of(Check *check) {
 /* A function of the user's returns, perhaps to a library, which may reuse what it gave. */
 int check_leaving(PyObject *value) {
     if (!is_checking()) return 0;
-    if (!innermost) {
-        if (checking.has_readings && !caller_is_tapped()) distrust_readings();
-        return 0;
-    }
+    if (!innermost && (!(checking.has_readings || oldest) || caller_is_tapped())) return 0;
     check_settle();
     distrust_readings();
-    if (!innermost || !value || is_simple(value)) return 0;
+    if (!value || is_simple(value)) return 0;
     if (!checking.counts[TAINTED] && !is_nonfinite_float(value)) return 0;
     if (PyFloat_Check(value) && !is_nonfinite_float(value)) return 0;
     if (PyArray_CheckExact(value) && !is_followed(block_of((PyArrayObject *)value))) return 0;
-    PyObject *events = events_of(innermost);
-    return events ? tell(ask_checker("handed_back", "(OOK)", value, events,
-                                     address(innermost->frame_object)))
-                  : 0;
+    uint64_t frame = innermost ? address(innermost->frame_object) : 0;
+    PyObject *events = innermost || oldest ? events_of(innermost ? innermost : oldest) : NULL;
+    return events ? tell(ask_checker("handed_back", "(OOK)", value, events, frame)) : 0;
 }
 
 int check_shown(int32_t site, PyObject *const *values, Py_ssize_t count) {
@@ -296,7 +292,7 @@ static initproc start_warning;
 
 static int warning_started(PyObject *warning, PyObject *arguments, PyObject *keywords) {
     PyFrameObject *frame = checking.open && is_checking() ? PyEval_GetFrame() : NULL;
-    Check *check = innermost ? innermost : last_opaque;
+    Check *check = innermost ? innermost : oldest;
     int is_wanted = frame && check && PyTuple_GET_SIZE(arguments) == 1;
     PyObject *events = is_wanted ? Py_XNewRef(events_of(check)) : NULL;
     if (events && PyList_GET_SIZE(events) < MOST_EVENTS) {
@@ -312,7 +308,7 @@ static int warning_started(PyObject *warning, PyObject *arguments, PyObject *key
 void stop_checking(void) {
     Py_CLEAR(checking.checker);
     Py_CLEAR(warned);
-    last_opaque = NULL;
+    oldest = NULL;
     while (innermost && !is_busy()) check_abort();
     mapped_log_close(&checking.rows);
     close_lane();

@@ -133,6 +133,7 @@ PyObject *head_of(const Head *head, int is_held, uint32_t written);
 PyObject *tuple_of_statistics(const Statistics *found);
 
 /* operands.c */
+int sight_of(PyObject *value);
 int is_simple(PyObject *value);
 int is_basic(PyObject *key);
 int is_nonfinite_float(PyObject *value);

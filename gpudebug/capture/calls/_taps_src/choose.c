@@ -47,7 +47,8 @@ int resolve_callee(PyObject *function, Callee *callee) {
 
 /* Logs a traced operation, unless that is paused, and checks it whether it is traced or not. */
 static int start(const Operation *operation, int is_traced) {
-    int began = !is_traced ? before_untraced(operation) : is_paused() ? 0 : begin(operation);
+    int is_logged = operation->callee.action != CALLEE_ONLY_CHECKED && is_traced && !is_paused();
+    int began = !is_traced ? before_untraced(operation) : is_logged ? begin(operation) : 0;
     if (began < 0 || !is_checking()) return began;
     if (checking.open) check_settle();
     int checked = check_begin(operation, began ? current_call() : -1, is_traced);
@@ -102,16 +103,21 @@ int begin_call(int32_t site, PyObject *function, PyObject *const *operands, Py_s
 
 int begin_operator(int32_t site, PyObject *const *operands, Py_ssize_t count) {
     int left = kind_of(operands[0]), right = count > 1 ? kind_of(operands[1]) : left;
-    if (left == KIND_USER || right == KIND_USER) return 0; /* its own methods are traced */
-    int in_place = sites[site].form == SITE_IN_PLACE;
-    int is_untraced = left == KIND_FOREIGN && in_place;
-    if (left < KIND_SCALAR && right < KIND_SCALAR && !is_untraced) return 0;
+    int in_place = sites[site].form == SITE_IN_PLACE, action = CALLEE_TRACED;
+    int is_users = left == KIND_USER || right == KIND_USER; /* its own methods are traced */
+    int is_untraced = left == KIND_FOREIGN && in_place && !is_users;
+    if (is_users || (left < KIND_SCALAR && right < KIND_SCALAR && !is_untraced)) {
+        /* Not for the log, but it may be a table whose class `--into` or the user has a part in. */
+        PyObject *own = left == KIND_PLAIN ? operands[count - 1] : operands[0];
+        if (left + right == KIND_PLAIN || !is_checking() || sight_of(own) != SIGHT_ARRAY) return 0;
+        action = CALLEE_ONLY_CHECKED;
+    }
     /* Formatting, repeating, extending and searching are Python's work, whatever the items. */
     if (PyUnicode_CheckExact(operands[0]) && right != KIND_LIBRARY) return 0;
     if (left == KIND_PLAIN && in_place && PyList_Check(operands[0])) return 0;
     if (is_idle() || site_constant(site) < 0) return tell(NULL);
     Operation operation = {
-        site, {CALLEE_TRACED, sites[site].target, in_place}, NULL, operands, count};
+        site, {action, sites[site].target, in_place}, NULL, operands, count};
     return is_untraced ? start_unseen_write(&operation) : start(&operation, 1);
 }
 

@@ -6,7 +6,7 @@
 enum { MOST_SCANNED_IN_RESULT = 1 << 24, DEEPEST = 3 };
 enum { MOST_COPIED_BYTES = 64 << 20, SMALL_BYTES = 4096 };
 
-static int sight_of(PyObject *value) {
+int sight_of(PyObject *value) {
     int sight = int_map_get(&checking.sights, address(Py_TYPE(value)), 0);
     if (sight >= 0) return sight;
     sight = take_number(ask_checker("sight", "(O)", Py_TYPE(value)));
@@ -197,6 +197,9 @@ static int result_fits(Check *check, PyObject *const *operands, Py_ssize_t count
                             PyArray_CanCastSafely(seen->type, type);
         if (is_kept_whole) return 1;
     }
+    PyObject *items = operands[first];
+    int is_listing = items && (PyList_Check(items) || PyTuple_Check(items));
+    if (arithmetic == SUM && is_listing && type != NPY_INT64 && type != NPY_UINT64) return 0;
     Range a, b = {0, 0, 1};
     if (!range_of(check, operands, first, &a)) return -1;
     if (is_binary(arithmetic) && !range_of(check, operands, 1, &b)) return -1;
