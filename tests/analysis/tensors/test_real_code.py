@@ -436,7 +436,7 @@ def test_a_new_nan_among_them_is_an_error(source, blamed):
 @pytest.mark.parametrize("expression", ["s.pct_change()", "s / s.shift()"])
 def test_into_a_part_of_a_library_loses_nothing_that_its_other_parts_make(expression):
     rec = checked(f"y = {expression}", MIXED, into="pandas.core.generic")
-    assert alarms(rec) == [("error", "inf")] and f"`{expression}`" in only(rec, "inf").message
+    assert alarms(rec) == [("error", "inf")] and "a division by zero" in only(rec, "inf").message
     assert "came in" not in rec.report()
 
 

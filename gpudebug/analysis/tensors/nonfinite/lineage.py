@@ -221,6 +221,7 @@ class Lineage:
             return
         if not output.count(kind):
             return
+        inner = None
         if kind in output.buffer.taints and not output.written and not call.escapes:
             inner = output.buffer.taints[kind].origin
             if call.is_entered or not inner.is_midway:
@@ -234,7 +235,9 @@ class Lineage:
             carriers = [given for _, given in fitting if given]
             taint = self._pass_on(taint.narrowed_to(output, carriers), call, output, kind)
         else:
-            parent = min((t for t, _ in carried[INF] if kind == NAN), key=rank, default=None)
+            # An inf beneath an entered call was followed there, to any NaN that it led to.
+            infs = [t for t, given in carried[INF] if kind == NAN and (given or not inner)]
+            parent = min(infs, key=rank, default=None)
             new = self._explain(call, slot, kind, parent)
             taint = merged(new, taint or new).among(fitting, output, kind)
         self._taint(call, output, kind, taint)
