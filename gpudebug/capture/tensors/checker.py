@@ -285,4 +285,4 @@ def _has_given_up(call: MeasuredCall, result: Any) -> bool:
     if isinstance(result, dict):
         return _success(result) is False
     made = (taint.origin for tensor in call.outputs for taint in tensor.buffer.taints.values())
-    return any(origin.call_id == call.call_id and origin.alarming for origin in made)
+    return any(o.call_id == call.call_id and o.alarming and not o.excuse for o in made)

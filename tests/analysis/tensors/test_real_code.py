@@ -399,6 +399,7 @@ class Mine(pd.Series): pass
         "y = pd.DataFrame({'m': m, 'q': x / x}).dropna(subset='q')",
         "y = pd.DataFrame({'m': m, 'q': x / x}); y.loc[1, 'q'] = 1",
         "y = np.where(x == 0, m, m * x / x)",
+        "y = (m * (x / x))[x != 0]",
         "y = np.where(x > 0, np.sqrt(x), np.nan)",
         "y = np.where(x < 0, np.nan, np.sqrt(x))",
         "print(s.shift().tolist(), m.tolist(), pd.DataFrame({'m': m}).to_dict('records'))",
@@ -416,6 +417,7 @@ def test_what_only_carries_or_repairs_them_is_no_alarm(source):
         ("y = pd.DataFrame({'m': m, 'q': x / x}).fillna({'m': 1})", "x / x"),
         ("y = pd.DataFrame({'m': m, 'q': x / x}).dropna(subset='m')", "x / x"),
         ("y = np.where(x < 1, np.sqrt(x), np.nan)", "np.sqrt(x)"),
+        ("y = (m * (x / x))[x >= 0]", "x / x"),
         ("y = np.argmax(np.sqrt(x))", "np.sqrt(x)"),
         ("y = lazy.map_blocks(lambda b: np.sqrt(b), dtype=float).compute()", "np.sqrt(b)"),
         ("y = np.asarray(np.sqrt(lazy))", "np.asarray(np.sqrt(lazy))"),
@@ -437,7 +439,7 @@ def test_a_new_nan_among_them_is_an_error(source, blamed):
 def test_into_a_part_of_a_library_loses_nothing_that_its_other_parts_make(expression):
     rec = checked(f"y = {expression}", MIXED, into="pandas.core.generic")
     assert alarms(rec) == [("error", "inf")] and "a division by zero" in only(rec, "inf").message
-    assert "came in" not in rec.report()
+    assert "came in" not in rec.report() and "did not succeed" not in rec.report()
 
 
 def test_into_keeps_the_alarm_for_a_nan_that_is_only_shown(lab):

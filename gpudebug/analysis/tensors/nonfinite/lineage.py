@@ -232,8 +232,7 @@ class Lineage:
         if call.private_from is not None and slot >= call.private_from:
             taint = Taint(self._origin(call, "output", slot, kind, Cause.ASKED))
         elif taint and not spreading.makes_more(call, output, kind):
-            carriers = [given for _, given in fitting if given]
-            taint = self._pass_on(taint.narrowed_to(output, carriers), call, output, kind)
+            taint = self._pass_on(taint.narrowed_to(output, call.inputs), call, output, kind)
         else:
             # An inf beneath an entered call was followed there, to any NaN that it led to.
             infs = [t for t, given in carried[INF] if kind == NAN and (given or not inner)]

@@ -1,5 +1,6 @@
 """The mark on a buffer that holds NaN or inf, and which one to keep where several meet."""
 
+import math
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
@@ -61,12 +62,12 @@ class Taint(NamedTuple):
         count = min(sum(count for _, count in found), output.count(kind) - 1)
         return self._replace(missing=found[0][0], missing_count=count)
 
-    def narrowed_to(self, holder: Tensor, carriers: list[Tensor]) -> "Taint":
+    def narrowed_to(self, holder: Tensor, inputs: list[Tensor]) -> "Taint":
         """Just the one whose values a tensor still has, if their places show that."""
         kind = self.origin.kind
         if self.missing and holder.count(kind) <= self.missing_count:
             loud = (self, *self.joined)
-            if all(_is_gone(each.origin, holder, carriers) for each in loud):
+            if all(_is_gone(each.origin, holder, inputs) for each in loud):
                 return self.missing
         pattern = shape_text(holder.shape), holder.count(kind), holder.first(kind)
         fitting = [
@@ -127,7 +128,7 @@ def likeliest(carried: Carried, output: Tensor, kind: str) -> Taint | None:
     return min(twins, key=rank, default=best)
 
 
-def _is_gone(origin: Origin, holder: Tensor, carriers: list[Tensor]) -> bool:
+def _is_gone(origin: Origin, holder: Tensor, inputs: list[Tensor]) -> bool:
     """Whether the place of the origin's first value is sure to be well in `holder`, or dropped."""
     kind, shape, at = origin.kind, parse_shape(origin.shape), origin.first_index
     if not at:
@@ -136,11 +137,14 @@ def _is_gone(origin: Origin, holder: Tensor, carriers: list[Tensor]) -> bool:
         is_alone = holder.count(kind) == 1 and holder.first(kind) != origin.index
         is_well = holder.values and not IS_KIND[kind](holder.values.at(origin.index))
         return bool(is_alone or is_well or holder.first(kind) > origin.index)
+    masks = [t.values for t in inputs if t.dtype.kind == "b" and t.shape == shape and t.values]
+    if masks and holder.size < math.prod(shape):
+        return not masks[0].at(origin.index)
     if not (holder.labels and holder.labels.has_rows and isinstance(holder.values, HostValues)):
         return False
     if holder.shape[0] == shape[0]:
         return not IS_KIND[kind](holder.values.array[at[0]]).any()
-    rows = [t.labels for t in carriers if t.labels and t.shape[:1] == shape[:1]]
+    rows = [t.labels for t in inputs if t.labels and t.shape[:1] == shape[:1]]
     return bool(rows) and not holder.labels.has_row(rows[0], at[0])
 
 
