@@ -12,7 +12,7 @@ from gpudebug.version import VERSION
 
 # Each command and what it does. `_command` imports its module.
 COMMANDS = {
-    "run": "record a Python script",
+    "run": "record a Python script or module",
     "report": "print the report of a recording, or of another tool's file",
     "recover": "list and open what killed processes left unfinished",
     "export": "write a recording in another tool's format",

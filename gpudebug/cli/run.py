@@ -1,27 +1,22 @@
-"""`gpudebug run`: runs a script as `python` would, and saves a recording of it."""
+"""`gpudebug run`: runs a script or a module as `python` would, and saves a recording of it."""
 
 import argparse
-import ast
-import builtins
-import importlib
 import os
 import signal
 import sys
 import threading
-import types
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import TextIO
 
 from gpudebug.api import check_destination
 from gpudebug.capture import interrupts
-from gpudebug.capture.calls import rewrite
 from gpudebug.capture.options import NAMES, Options, add_flags, given_flags
 from gpudebug.capture.session import Session
 from gpudebug.cli import fail_on
+from gpudebug.cli.program import Module, Script
 from gpudebug.errors import NotFoundError
 from gpudebug.formats.rmm import names as rmm_names
 from gpudebug.store import archive
@@ -31,45 +26,48 @@ from gpudebug.views.text import report_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS]"
     parser.add_argument("-o", "--output", metavar="PATH", help="default: SCRIPT's name + .gpudebug")
     parser.add_argument("-q", "--quiet", action="store_true", help="print no report")
     fail_on.add_flag(parser)
     add_flags(parser, only=set(NAMES) - {"dask"})
-    parser.add_argument("script", nargs="?", metavar="SCRIPT")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
+    parser.add_argument(
+        "-m", dest="module", action="store_true", help="SCRIPT names a module, as for python -m"
+    )
+    # One argument, because argparse would drop a "--" that followed a separate SCRIPT.
+    parser.add_argument(
+        "words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS]", help="as for python"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     flags = given_flags(arguments)
-    words = [arguments.script, *arguments.arguments] if arguments.script else []
+    words = arguments.words[arguments.words[:1] == ["--"] :]
     if str(flags.get("log_file")).endswith(".py"):  # a bare --log-file took the script as its path
         words.insert(0, flags["log_file"])
         flags["log_file"] = True
-    if not words or not Path(words[0]).is_file():
-        raise NotFoundError(f"There is no script {words[0]}." if words else "Name a script to run.")
-    script = Path(words[0]).absolute()
-    output = Path(arguments.output or script.stem + archive.SUFFIX).absolute()
-    inputs = [script, *_named_files(words[1:])]
+    if not words:
+        raise NotFoundError(f"Name a {'module' if arguments.module else 'script'} to run.")
+    program = Module(words[0]) if arguments.module else Script(words[0])
+    output = Path(arguments.output or program.name + archive.SUFFIX).absolute()
+    inputs = [*filter(None, [program.file]), *_named_files(words[1:])]
     check_destination(output, *inputs)
     session = Session(Options(**flags))
     if isinstance(log_file := session.options.log_file, str | Path):
         for file in rmm_names.members(Path(log_file).expanduser().absolute()):
             check_is_no_input(file, inputs)
     try:
-        tree = ast.parse(script.read_bytes(), str(script))
-        tree = rewrite(tree) if session.options.api else tree
-        code = compile(tree, str(script), "exec", dont_inherit=True)
+        main = program.become_main(words[1:], session.options.api)
     except SyntaxError as error:
         return _exit_status(error.with_traceback(None))
 
-    main = _become_main(script, words)
     process = os.getpid()
     tell = partial(_tell, sys.stderr)
     ending = None
-    session.start(vars(main), str(script), _execute.__code__)
+    session.start(vars(sys.modules["__main__"]), str(program.file or ""), _execute.__code__)
     try:
         try:
-            ending = _execute(code, vars(main))
+            ending = _execute(main)
             status = _exit_status(ending)
             _wait_for_threads()
         finally:
@@ -110,23 +108,9 @@ def _tell(stderr: TextIO, text: str) -> None:
             return
 
 
-def _become_main(script: Path, argv: list[str]) -> types.ModuleType:
-    main = sys.modules["__main__"] = types.ModuleType("__main__")
-    loader = SourceFileLoader("__main__", str(script))
-    vars(main).update(
-        __file__=str(script), __loader__=loader, __builtins__=builtins, __cached__=None
-    )
-    if sys.version_info < (3, 14):
-        main.__annotations__ = {}
-    sys.argv = argv
-    sys.path[: 0 if sys.flags.safe_path else 1] = [str(script.resolve().parent)]
-    importlib.invalidate_caches()
-    return main
-
-
-def _execute(code: types.CodeType, namespace: dict[str, object]) -> BaseException | None:
+def _execute(main: Callable[[], object]) -> BaseException | None:
     try:
-        exec(code, namespace)
+        main()
     except BaseException as error:
         return _without_our_frame(error)
     return None

@@ -31,7 +31,7 @@ def test_run_behaves_as_python_does(tmp_path, ending):
     (tmp_path / "job").mkdir()
     (tmp_path / "job/sibling.py").touch()
     (tmp_path / "job/train.py").write_text(SCRIPT + ending)
-    words = ["job/train.py", "-o", "--help", "a b"]
+    words = ["job/train.py", "--", "-o", "--help", "a b"]
     plain = subprocess.run([sys.executable, *words], cwd=tmp_path, capture_output=True, text=True)
     ours = run_cli("run", "-q", *words, cwd=tmp_path)
     assert (ours.returncode, ours.stdout, ours.stderr) == (
@@ -42,6 +42,35 @@ def test_run_behaves_as_python_does(tmp_path, ending):
     if "= =" not in ending:
         lines = gpudebug.load(tmp_path / "train.gpudebug").by_line()
         assert lines[["lineno", "end_bytes"]].values.tolist() == [[6, 1000], [4, 500]]
+
+
+MODULE = """\
+import atexit, sys, numpy as np
+from . import made
+atexit.register(lambda: print(sys.modules["__main__"].ratio))
+print(__name__, __package__, __spec__.name, __file__, sys.argv, sys.path[0], list(globals()))
+with np.errstate(all="ignore"):
+    ratio = np.zeros(3) / np.zeros(3)
+ratio[5]
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "file"), [("job.steps.train", "train.py"), ("job.steps", "__main__.py")]
+)
+def test_run_m_behaves_as_python_m_does(tmp_path, name, file):
+    (tmp_path / "job/steps").mkdir(parents=True)  # `job` is a namespace package
+    (tmp_path / "job/steps/__init__.py").write_text(
+        "import sys, numpy; print(sys.argv); made = numpy.empty(7000, 'u1')"
+    )
+    (tmp_path / "job/steps" / file).write_text(MODULE)
+    words = ["-m", name, "-q", "--", "-m", "a b"]
+    plain = subprocess.run([sys.executable, *words], cwd=tmp_path, capture_output=True, text=True)
+    ours = run_cli("run", "-q", "--tensors", *words, cwd=tmp_path)
+    assert (ours.returncode, ours.stdout, ours.stderr) == (1, plain.stdout, plain.stderr)
+    rec = gpudebug.load(tmp_path / f"{name}.gpudebug")
+    assert 7000 in set(rec.by_line()["end_bytes"])
+    assert only(rec, "nan")["lineno"] == 6 and f"Recording of {file}" in repr(rec)
 
 
 def test_demo_then_report_and_export(tmp_path, capsys):
@@ -58,6 +87,10 @@ def test_demo_then_report_and_export(tmp_path, capsys):
     ("words", "status", "message"),
     [
         (["run", "absent.py"], 1, "no script absent.py"),
+        (["run", "-m", "absent.train"], 1, "no module absent.train"),
+        (["run", "-m", "os.py"], 1, "no module os.py"),
+        (["run", "-m", ".train"], 1, "no module .train"),
+        (["run", "-m"], 1, "Name a module"),
         (["run", "-o", __file__, __file__], 2, "would overwrite the input"),
         (["run", "--log-file", __file__], 2, "GPUDEBUG_LOG_FILE is not set"),
         (["report", "absent"], 1, "no file or folder absent"),
@@ -65,7 +98,8 @@ def test_demo_then_report_and_export(tmp_path, capsys):
         (["report"], 1, "no unfinished recording"),
     ],
 )
-def test_mistakes_get_one_line(capsys, words, status, message):
+def test_mistakes_get_one_line(capsys, monkeypatch, words, status, message):
+    monkeypatch.setattr(sys, "path", list(sys.path))
     assert main(words) == status
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
