@@ -63,11 +63,15 @@ class record:
         Stop logging calls for replay after this many. They are still checked for NaN and inf.
     max_saved_bytes
         Stop tracing calls once their saved inputs reach this size.
+    training
+        Watch PyTorch training step by step, for `rec.steps`. At the first NaN or inf, name the
+        step and the layer, and find the operator by running that step again on a copy.
     tensors
         Also record calls and the statistics of their tensors, which finds the first NaN.
-        `stop_on_nan`, `ignore` and the `keep` options turn this on.
+        `stop_on_nan`, `ignore` and the `keep` options turn this on, unless `training` is given.
     stop_on_nan
-        Raise `NonFiniteError` at the call that produces the first NaN or inf.
+        Raise `NonFiniteError` at the call that produces the first NaN or inf. With `training`,
+        raise it before the optimizer spoils the weights.
     ignore
         Expect NaN, inf and wrapped integers on these lines (12, or "model.py:12"), or in the calls,
         modules and variables of these names. They raise no alarm, and do not stop the code.
@@ -96,6 +100,7 @@ class record:
         api: bool = False,
         max_calls: int = 2_000_000,
         max_saved_bytes: int | str = "2GiB",
+        training: bool = False,
         tensors: bool = False,
         stop_on_nan: bool = False,
         ignore: str | int | Iterable[str | int] = (),

@@ -13,6 +13,7 @@ from gpudebug.analysis import logs, vitals
 from gpudebug.analysis.memory import assertions, blocks, segments, usage
 from gpudebug.analysis.tensors import nonfinite
 from gpudebug.analysis.tensors.table import overflows_table, tensors_table
+from gpudebug.analysis.training.steps import steps_table
 from gpudebug.capture.muting import muted
 from gpudebug.capture.session import Session
 from gpudebug.keywords import checked_keywords
@@ -395,6 +396,32 @@ class Recording:
             The whole decoded record, as a dictionary.
         """
         return self._table(overflows_table)
+
+    # Training.
+
+    @property
+    def steps(self) -> pd.DataFrame:
+        """A row per training step and measured tensor, from `%%trace_training` or `training=True`.
+
+        A long run is thinned to each stretch's highest values and spikes, at their own steps.
+
+        Columns
+        -------
+        step, time_ns, rank
+            The step, counted from 0, when it was read, and the process of a distributed run.
+        name
+            As in `named_modules()` or `named_parameters()`, or "loss".
+        kind
+            "loss", a module's "output", or a parameter's "gradient" or "weight". Gradients are
+            unscaled and not yet clipped. Weights are as the step's update left them.
+        value
+            The loss, or the tensor's L2 norm. It is NaN or inf if the tensor held one.
+        rms, abs_max
+            The root mean square, and for outputs and float16 tensors the largest magnitude.
+        skipped
+            Whether the step made no update, as when a GradScaler found an overflow.
+        """
+        return self._table(steps_table)
 
     # Views.
 

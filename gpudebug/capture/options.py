@@ -11,7 +11,8 @@ from gpudebug.units import parse_bytes
 
 LogTarget = str | os.PathLike[str] | IO[str]
 
-# Each of these turns on the recording of tensors, and so of calls.
+# Each of these turns on the recording of tensors, and so of calls. While training is watched,
+# the others apply to the rerun of its bad step instead.
 TENSOR_OPTIONS = ("tensors", "stop_on_nan", "ignore", "keep", "keep_line", "keep_every", "keep_all")
 CALL_OPTIONS = ("api", *TENSOR_OPTIONS)
 LEAST_DISK_BYTES = 1 << 20
@@ -57,6 +58,8 @@ class Options:
         "2GiB", "stop tracing calls once their saved inputs reach SIZE", metavar="SIZE"
     )
 
+    training: bool = _option(False, "watch PyTorch training, and name the step that broke")
+
     tensors: bool = _option(False, "record calls and statistics of their tensors")
     stop_on_nan: bool = _option(False, "raise at the call that produces the first NaN or inf")
     ignore: Sequence[str | int] = _option(
@@ -92,7 +95,8 @@ class Options:
         self.keep_line = [self.keep_line] if isinstance(self.keep_line, int) else self.keep_line
         self.into = [self.into] if isinstance(self.into, str) else self.into
         self.ignore = [self.ignore] if isinstance(self.ignore, str | int) else self.ignore
-        self.tensors = any(getattr(self, name) for name in TENSOR_OPTIONS)
+        if not self.training:
+            self.tensors = any(getattr(self, name) for name in TENSOR_OPTIONS)
         self.api = self.api or self.tensors
         if self.log_file is True:
             self.log_file = os.environ.get("GPUDEBUG_LOG_FILE")

@@ -43,6 +43,7 @@ class TraceMagics(Magics):
     trace_alloc = _cell_magic("trace_alloc")
     trace_api = _cell_magic("trace_api")
     trace_tensors = _cell_magic("trace_tensors")
+    trace_training = _cell_magic("trace_training")
     gpudebug = _cell_magic("gpudebug")
     vitals = _cell_magic("vitals")
 

@@ -13,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 
 from gpudebug.errors import FormatError
-from gpudebug.store import imported, journal, last_stack, recorder_files, tensor_rows
+from gpudebug.store import imported, journal, last_stack, recorder_files, step_rows, tensor_rows
 from gpudebug.store.cache import META, Entry
 from gpudebug.store.event_file import EventFile
 from gpudebug.store.filenames import is_user_file
@@ -25,6 +25,7 @@ from gpudebug.store.tables.context import MAX_SOURCE_CHARACTERS, SOURCES
 from gpudebug.store.tables.endings import DEATHS, LAST_STACK
 from gpudebug.store.tables.memory import LANES, POOLS, RESERVED, STACKS
 from gpudebug.store.tables.tensors import TENSORS
+from gpudebug.store.tables.training import STEPS
 from gpudebug.store.trace import Trace, map_file
 
 LAYOUT = 1
@@ -106,7 +107,7 @@ def _read(entry: Entry, meta: dict[str, Any] | None, log: EventFile) -> Trace:
     lanes = pd.DataFrame(recorder_files.read_records(path / "lanes.bin", recorder_files.LANE))
     frames = recorder_files.read_records(path / "stacks.bin", recorder_files.STACK)
     codes = recorder_files.read_codes(path / "codes.bin")
-    listed = tensor_rows.count(path)
+    listed, stepped = tensor_rows.count(path), step_rows.count(path)
     sizes = {file: file.stat().st_size for file in path.glob(f"*{journal.SUFFIX}")}
 
     def take_rows(schema: Schema) -> list[dict[str, Any]]:
@@ -136,13 +137,15 @@ def _read(entry: Entry, meta: dict[str, Any] | None, log: EventFile) -> Trace:
             rows = [{**frame._asdict(), **_named(frame.path, files)} for frame in last]
             endings = {DEATHS.name: DEATHS.build(deaths), LAST_STACK.name: LAST_STACK.build(rows)}
 
-    places = take_rows(tensor_rows.PLACES)
+    places, series = take_rows(tensor_rows.PLACES), take_rows(step_rows.SERIES)
     tables: dict[str, Any] = {
         file.stem: functools.partial(_read_journal, log, file, size) for file, size in sizes.items()
     }
     if listed or TENSORS.name in tables:
         journalled = tables.get(TENSORS.name)
         tables[TENSORS.name] = functools.partial(_read_tensors, entry, listed, places, journalled)
+    if stepped:
+        tables[STEPS.name] = functools.partial(_read_steps, entry, stepped, series)
     tables |= endings
     tables[POOLS.name] = POOLS.build(list(pools.values()))
     lanes, reserved = (t.assign(pool_id=t["pool_id"].map(row_of_pool)) for t in (lanes, reserved))
@@ -168,6 +171,11 @@ def _read_journal(log: EventFile, file: Path, size: int) -> Any:
 def _read_tensors(entry: Entry, count: int, places: list[dict[str, Any]], journalled: Any) -> Any:
     with _damage_reported(entry.path):
         return tensor_rows.read(entry.path, count, places, journalled and journalled())
+
+
+def _read_steps(entry: Entry, count: int, series: list[dict[str, Any]]) -> Any:
+    with _damage_reported(entry.path):
+        return step_rows.read(entry.path, count, series)
 
 
 def _read_blob(keeps_folder: Entry, file: Path) -> Any:

@@ -1,0 +1,64 @@
+"""What the watcher of a training run recorded, step by step."""
+
+from gpudebug.store.schema import Schema
+
+# A row for each step and series. A long run keeps, of each stretch of steps, every spike and each
+# series' highest value, at the step that had it. So series need not share their steps.
+STEPS = Schema(
+    "steps",
+    step="int64",
+    name="str",  # of a module or a parameter; "loss", and "loss#2" for a step's second update
+    kind="str",  # "loss", "output", "gradient" or "weight"
+    value="float64",  # the loss, or the L2 norm; NaN or inf if the tensor held one
+    rms="float64",
+    abs_max="float64",  # NaN where it was not measured
+    skipped="bool",  # the step made no update
+    time_ns="int64",
+    rank="int64",
+)
+
+# The first NaN or inf that did harm. A later row of the same rank replaces an earlier one.
+BAD_STEPS = Schema(
+    "bad_steps",
+    step="int64",
+    kind="str",  # "NaN" or "inf"
+    phase="str",  # "batch", "forward", "backward" or "update"
+    name="str",  # as in STEPS, or a key of the batch
+    headline="str",
+    detail="str",  # lines
+    # "reproduced"; "traced", if the tensor tracer saw the step itself; or else a sentence
+    rerun="str",
+    filename="str",
+    lineno="int64",
+    time_ns="int64",
+    rank="int64",
+)
+
+# The batch and the random state of that step.
+KEPT = Schema(
+    "bad_step_values",
+    group="str",  # "batch" or "random_state"
+    name="str",
+    dtype="str",
+    shape="str",
+    blob="str",
+    rank="int64",
+)
+
+# Early warnings and notes. A later row replaces an earlier one of the same topic and rank, and one
+# without a headline withdraws it.
+ALERTS = Schema(
+    "training_alerts",
+    # "explosion", "near_limit", "no_gradient" or "lost_update"; or the notes "scaler_overflow",
+    # "harmless" and "summary"
+    topic="str",
+    is_warning="bool",
+    step="Int64",
+    name="str",  # as in STEPS
+    headline="str",
+    detail="str",
+    advice="str",
+    filename="str",
+    lineno="int64",
+    rank="int64",
+)
