@@ -13,7 +13,7 @@ from gpudebug.analysis import logs, vitals
 from gpudebug.analysis.memory import assertions, blocks, segments, usage
 from gpudebug.analysis.tensors import nonfinite
 from gpudebug.analysis.tensors.table import overflows_table, tensors_table
-from gpudebug.analysis.training.steps import steps_table
+from gpudebug.analysis.training.steps import BadStep, kept_step, steps_table
 from gpudebug.capture.muting import muted
 from gpudebug.capture.session import Session
 from gpudebug.keywords import checked_keywords
@@ -407,8 +407,8 @@ class Recording:
 
         Columns
         -------
-        step, time_ns, rank
-            The step, counted from 0, when it was read, and the process of a distributed run.
+        step, time_ns, worker
+            The step, counted from 0, when it was read, and the rank in a distributed run.
         name
             As in `named_modules()` or `named_parameters()`, or "loss".
         kind
@@ -422,6 +422,11 @@ class Recording:
             Whether the step made no update, as when a GradScaler found an overflow.
         """
         return self._table(steps_table)
+
+    @property
+    def bad_step(self) -> BadStep | None:
+        """The training step of the first NaN or inf, with its batch and random state, or None."""
+        return self._call(kept_step)
 
     # Views.
 

@@ -15,7 +15,8 @@ ROW = np.dtype(
         *[("value", "<f8"), ("rms", "<f4"), ("abs_max", "<f4")],
     ]
 )
-SERIES = Schema("step_series", name="str", kind="str")  # a row's position is its id
+# A later row renames an earlier one with the same id.
+SERIES = Schema("step_series", series="int64", name="str", kind="str")
 
 
 def count(folder: Path) -> int:
@@ -24,9 +25,14 @@ def count(folder: Path) -> int:
 
 
 def read(folder: Path, length: int, series: list[dict[str, Any]]) -> pa.Table:
-    """The first `length` records as rows of STEPS, by step and then in the order of the series."""
+    """The first `length` records as rows of STEPS, by step and then in the order of the series.
+
+    Of a series that was measured several times in a step, the highest value counts.
+    """
     rows = np.fromfile(folder / FILE, ROW, length)
-    rows = rows[np.lexsort((rows["series"], rows["step"]))]
+    rows = rows[np.lexsort((rows["value"], rows["series"], rows["step"]))]
+    rows = rows[np.append((np.diff(rows["step"]) != 0) | (np.diff(rows["series"]) != 0), True)]
     columns = {name: np.ascontiguousarray(rows[name]) for name in ROW.names or ()}
-    named = SERIES.build(series).take(columns.pop("series"))
+    latest = {row["series"]: row for row in series}
+    named = SERIES.build([latest[at] for at in range(len(latest))]).take(columns.pop("series"))
     return pa.table({**columns, "name": named["name"], "kind": named["kind"]})

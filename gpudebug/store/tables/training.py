@@ -14,10 +14,10 @@ STEPS = Schema(
     abs_max="float64",  # NaN where it was not measured
     skipped="bool",  # the step made no update
     time_ns="int64",
-    rank="int64",
+    worker="str",  # "rank 0" in a distributed run
 )
 
-# The first NaN or inf that did harm. A later row of the same rank replaces an earlier one.
+# The first NaN or inf that did harm. A later row replaces an earlier one.
 BAD_STEPS = Schema(
     "bad_steps",
     step="int64",
@@ -31,7 +31,6 @@ BAD_STEPS = Schema(
     filename="str",
     lineno="int64",
     time_ns="int64",
-    rank="int64",
 )
 
 # The batch and the random state of that step.
@@ -39,13 +38,12 @@ KEPT = Schema(
     "bad_step_values",
     group="str",  # "batch" or "random_state"
     name="str",
-    dtype="str",
+    dtype="str",  # or "json"
     shape="str",
     blob="str",
-    rank="int64",
 )
 
-# Early warnings and notes. A later row replaces an earlier one of the same topic and rank, and one
+# Early warnings and notes. A later row replaces an earlier one of the same topic, and one
 # without a headline withdraws it.
 ALERTS = Schema(
     "training_alerts",
@@ -60,5 +58,4 @@ ALERTS = Schema(
     advice="str",
     filename="str",
     lineno="int64",
-    rank="int64",
 )
