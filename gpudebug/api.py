@@ -13,6 +13,7 @@ import pandas as pd
 from gpudebug.capture import history, interrupts, session, survivors
 from gpudebug.capture.muting import muted
 from gpudebug.capture.options import NAMES, LogTarget, Options
+from gpudebug.capture.ranks import Rank
 from gpudebug.capture.session import Session
 from gpudebug.capture.whereabouts import whereabouts
 from gpudebug.errors import NotFoundError, UsageError
@@ -42,7 +43,8 @@ class record:
     Parameters
     ----------
     save
-        Save the recording to this path when the block ends, however it ends.
+        Save the recording to this path when the block ends, however it ends. Under torchrun,
+        each rank above 0 writes "NAME.rankN.gpudebug" beside it, and `load` opens them as one.
     log_file
         Write an RMM log as the code runs: a path, an open text file, or a list of them.
         True stands for the path in GPUDEBUG_LOG_FILE.
@@ -118,7 +120,8 @@ class record:
         self._options = Options(
             **{name: _plain(v) for name, v in locals().items() if name in NAMES}
         )
-        self._save = None if save is None else Path(save).expanduser().absolute()
+        self._rank = Rank() if save is None else Rank.here()
+        self._save = None if save is None else self._rank.file(Path(save).expanduser().absolute())
         self._running: list[Session] = []
 
     @interrupts.uninterrupted
@@ -126,11 +129,14 @@ class record:
         caller = sys._getframe(1)
         if self._save:
             check_destination(self._save, Path(caller.f_code.co_filename))
-        started = Session(self._options, cell_key=f"{caller.f_code.co_filename}:{caller.f_lineno}")
+        key = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+        started = Session(self._options, cell_key=key, **self._rank.meta)
         recording = Recording(started)
         self._running.append(started)
         try:
             started.start(caller.f_globals, caller.f_code.co_filename)
+            if self._save:
+                self._rank.leave_address(started, self._save)
             interrupts.deliver()
             return recording
         except BaseException:  # such as an interrupt while it started: no __exit__ will follow

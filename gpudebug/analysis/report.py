@@ -1,9 +1,9 @@
 """Everything that a report says, before it is shown as text, as HTML or as a table."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
-from gpudebug.analysis import calls, cuda_failure, death, ending, logs, overview, vitals
+from gpudebug.analysis import calls, cuda_failure, death, ending, logs, overview, ranks, vitals
 from gpudebug.analysis.diagnosis import growth, verdict
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory import cluster, folded, segments
@@ -46,7 +46,21 @@ class Report:
 
 
 def report(trace: Trace) -> Report:
-    return trace.derived(_compose)
+    if trace.ranks:
+        parts = Report(*ranks.sections(trace, _reports_of(trace.ranks)))
+    else:
+        parts = trace.derived(_compose)
+    return replace(parts, footer=parts.footer + ranks.coverage(trace))
+
+
+def lead_rank(traces: Mapping[int, Trace]) -> int:
+    """The rank that went wrong first, or else the lowest."""
+    found = ranks.troubles(traces, _reports_of(traces))
+    return found[0].rank if found else min(traces)
+
+
+def _reports_of(traces: Mapping[int, Trace]) -> dict[int, Report]:
+    return {rank: trace.derived(_compose) for rank, trace in traces.items()}
 
 
 def _compose(trace: Trace) -> Report:

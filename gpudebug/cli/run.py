@@ -2,11 +2,14 @@
 
 import argparse
 import os
+import shlex
 import signal
 import sys
+import textwrap
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TextIO
@@ -14,6 +17,7 @@ from typing import TextIO
 from gpudebug.api import check_destination
 from gpudebug.capture import interrupts
 from gpudebug.capture.options import NAMES, Options, add_flags, given_flags
+from gpudebug.capture.ranks import Rank
 from gpudebug.capture.session import Session
 from gpudebug.cli import fail_on
 from gpudebug.cli.program import Module, Script
@@ -49,12 +53,15 @@ def run(arguments: argparse.Namespace) -> int:
     if not words:
         raise NotFoundError(f"Name a {'module' if arguments.module else 'script'} to run.")
     program = Module(words[0]) if arguments.module else Script(words[0])
-    output = Path(arguments.output or program.name + archive.SUFFIX).absolute()
+    rank = Rank.here()
+    wanted = Path(arguments.output or program.name + archive.SUFFIX).absolute()
+    output = rank.file(wanted)
     inputs = [*filter(None, [program.file]), *_named_files(words[1:])]
     check_destination(output, *inputs)
-    session = Session(Options(**flags))
+    session = Session(Options(**flags), **rank.meta)
     if isinstance(log_file := session.options.log_file, str | Path):
-        for file in rmm_names.members(Path(log_file).expanduser().absolute()):
+        log_file = session.options.log_file = rank.file(Path(log_file))
+        for file in rmm_names.members(log_file.expanduser().absolute()):
             check_is_no_input(file, inputs)
     try:
         main = program.become_main(words[1:], session.options.api)
@@ -67,11 +74,13 @@ def run(arguments: argparse.Namespace) -> int:
     session.start(vars(sys.modules["__main__"]), str(program.file or ""), _execute.__code__)
     try:
         try:
+            rank.leave_address(session, output)
             ending = _execute(main)
             status = _exit_status(ending)
             _wait_for_threads()
         finally:
-            _finish(session, ending, output, None if arguments.quiet else tell)
+            with rank.finishing():
+                _finish(session, ending, rank, wanted, None if arguments.quiet else tell)
         interrupts.deliver()
     except KeyboardInterrupt:  # after the script had ended
         return 128 + signal.SIGINT
@@ -89,13 +98,23 @@ def _named_files(arguments: list[str]) -> list[Path]:
 
 @interrupts.uninterrupted
 def _finish(
-    session: Session, ending: BaseException | None, output: Path, tell: Callable[[str], None] | None
+    session: Session,
+    ending: BaseException | None,
+    rank: Rank,
+    wanted: Path,
+    tell: Callable[[str], None] | None,
 ) -> None:
+    output = rank.file(wanted)
     if session.running:  # not in a child that the script forked
         session.stop_and_save(ending, lambda: archive.save(session.snapshot(), output))
         if tell:
-            text = report_text(session.snapshot(), at_shell(output))
-            tell(f"{text}\nSaved to {output}.")
+            reader = at_shell(output)
+            text = f"{report_text(session.snapshot(), reader)}\nSaved to {output}."
+            if rank.world_size > 1:
+                job = shlex.quote(str(replace(rank, number=0).file(wanted)))
+                text += f"\nFor all ranks, once they have ended: {reader.command} report {job}"
+                text = textwrap.indent(text, f"[rank{rank.number}]: ", lambda line: True)
+            tell(text)
 
 
 def _tell(stderr: TextIO, text: str) -> None:

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Protocol
 
 from gpudebug.errors import FormatError, NotFoundError, StorageError
-from gpudebug.store import archive, recovery
+from gpudebug.formats import recordings
+from gpudebug.store import recovery
 from gpudebug.store.trace import Trace
 
 HEAD_BYTES = 1 << 20
@@ -24,7 +25,7 @@ class Reader(Protocol):
 
 def readers() -> Iterator[Reader]:
     """The readers, in the order in which they are asked. Each is imported when its turn comes."""
-    yield archive
+    yield recordings
     yield recovery
 
     from gpudebug.formats import torch_snapshot
@@ -58,7 +59,6 @@ def load(path: Path) -> Trace:
             if reader.claims(path, head):
                 trace = reader.read(path)
                 trace.inputs = [file.absolute() for file in trace.inputs or [path]]
-                trace.is_archive = reader is archive
                 return trace
     except (NotFoundError, StorageError):
         raise

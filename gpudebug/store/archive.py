@@ -9,6 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,7 +25,6 @@ from gpudebug.store.meta import checked_meta
 from gpudebug.store.tables.folded import FOLDS
 from gpudebug.store.trace import Bytes, Trace
 
-DESCRIPTION = "its own recordings"
 FORMAT_VERSION = 2
 SUFFIX = ".gpudebug"
 
@@ -42,9 +42,19 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and
 
 
 def save(trace: Trace, path: Path) -> Path:
+    with atomic_write(path) as file:
+        _write(trace, file)
+    return path
+
+
+def _write(trace: Trace, file: IO[bytes]) -> None:
+    """A job is saved as its leading rank, with the others inside it. Loading merges them again."""
+    others = dict(trace.ranks)
+    trace = others.pop(trace.meta["rank"]) if others else trace
     manifest = {"format": "gpudebug", "version": _least_version(trace), "meta": trace.meta}
     manifest |= {"tables": list(trace.tables), "blobs": list(trace.blobs)}
-    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+    manifest |= {"ranks": list(others)} if others else {}
+    with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(_MANIFEST, json.dumps(manifest, indent=1))
         with archive.open(_EVENTS, "w", force_zip64=True) as member:
             _write_events(trace.events, member)
@@ -52,6 +62,9 @@ def save(trace: Trace, path: Path) -> Path:
             table = trace.stored_table(name)
             with archive.open(f"tables/{name}.parquet", "w", force_zip64=True) as member:
                 pq.write_table(table, member, compression="zstd", store_schema=False)
+        for rank, other in others.items():
+            with archive.open(f"ranks/{rank}{SUFFIX}", "w", force_zip64=True) as member:
+                _write(other, member)
         for name in trace.blobs:
             # Tensors stay as they are, so that loading can map them.
             archive.compression = zipfile.ZIP_DEFLATED if name.endswith(".log") else 0
@@ -60,7 +73,6 @@ def save(trace: Trace, path: Path) -> Path:
             with archive.open(f"blobs/{name}", "w", force_zip64=True) as member:
                 for start in range(0, len(blob), _COPY_BYTES):
                     member.write(np.ascontiguousarray(blob[start : start + _COPY_BYTES]).data)
-    return path
 
 
 def _least_version(trace: Trace) -> int:
@@ -97,8 +109,8 @@ def read(path: Path) -> Trace:
         )
 
 
-def unpack(content: Bytes, name: object) -> Trace:
-    """A saved recording from its bytes. `name` is for messages."""
+def unpack(content: Bytes, name: object, *, with_ranks: bool = True) -> Trace:
+    """A saved recording from its bytes. `name` is for messages. A job's ranks are not merged."""
     with _damage_reported(name):
         archive = zipfile.ZipFile(pa.BufferReader(pa.py_buffer(content)))
         manifest = _read_manifest(archive, name)
@@ -116,7 +128,14 @@ def unpack(content: Bytes, name: object) -> Trace:
             for blob in manifest["blobs"]
         }
         events = _open_events(_open_parquet(member(_EVENTS)), name)
-        return Trace(manifest["meta"], events, tables, blobs)
+        trace = Trace(manifest["meta"], events, tables, blobs)
+        if not (with_ranks and manifest.get("ranks")):
+            return trace
+        ranks = {
+            rank: unpack(member(f"ranks/{rank}{SUFFIX}"), name, with_ranks=False)
+            for rank in manifest["ranks"]
+        }
+        return replace(trace, ranks={trace.meta["rank"]: trace, **ranks})
 
 
 @contextmanager

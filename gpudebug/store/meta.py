@@ -12,6 +12,8 @@ _RULES: _Rule = {
     "ready_ns": _INT64,
     **dict.fromkeys(["host", "folder", "notebook", "kernel"], str),
     "thread": _INT64,
+    **dict.fromkeys(["rank", "world_size"], _INT64),
+    **dict.fromkeys(["job", "unsaved_in"], str),
     "cut_off": bool,
     "spare_disk_bytes": _INT64,
     "timed": bool,

@@ -33,6 +33,7 @@ class Trace:
     - `memory_error`, `cuda_error`: the same, of such an error that is that exception or led to it
     - `started_ns`: the Unix time of `time_ns` 0; `duration_ns`
     - `timed`: false where the source has no clock, and `time_ns` merely repeats `seq`
+    - `rank`, `world_size`, `job`: its place among the processes of one job
     - `dropped_events`, `pid`, `versions`
     """
 
@@ -42,6 +43,8 @@ class Trace:
     blobs: Mapping[str, Callable[[], Bytes]] = field(default_factory=dict)
     path: Path | None = None  # of the file that it was loaded from
     inputs: list[Path] = field(default_factory=list)  # every file that it was read from
+    # If it was merged from a job's ranks: each one's own trace.
+    ranks: Mapping[int, "Trace"] = field(default_factory=dict, kw_only=True)
     is_archive: bool = False  # that is one saved recording
     _derived: dict[object, Any] = field(default_factory=dict, init=False, repr=False)
 

@@ -8,6 +8,7 @@ from html import escape
 
 from gpudebug.analysis.timeline.sparklines import MAX_SERIES, Board, Series
 from gpudebug.analysis.vitals import as_number, format_number, format_value
+from gpudebug.store.ranks import is_rank
 from gpudebug.units import format_duration
 
 WIDTH, HEIGHT = 400, 100  # of a sparkline's own coordinates
@@ -109,7 +110,7 @@ def _groups(board: Board) -> Iterator[tuple[str, list[Card]]]:
 
 def _heading(series: Series) -> str:
     if series.worker:
-        return f"Worker {series.worker}"
+        return series.worker.title() if is_rank(series.worker) else f"Worker {series.worker}"
     if not series.sampled and (series.name, series.attr) != ("CUDA", "used"):
         return "Yours"
     return series.name if series.name.startswith("cuda:") else "Host"
