@@ -2,16 +2,14 @@
 
 const DRAG_PIXELS = 4;
 const SCROLL_GRACE_MS = 350;
-const THEME_COLOURS = ["fg", "bg", "muted", "border", "accent", "error", "warning"];
 
 // `memory` outlives the element: {range, squeezed}. A range of null follows the whole recording.
 function createChart({ memory, send, fetchFrame, onLayout, signal }) {
   const canvas = h("canvas.gd-canvas", { role: "img" });
   const map = h("canvas.gd-map", { title: "The range in view; drag to move it", onpointerdown: moveByMap, onpointermove: moveByMap });
   const [rule, cursor, brush, tip] = ["rule", "cursor", "brush", "tip"].map((name) => h(`div.gd-${name}`, { hidden: "" }));
-  // The canvas needs the theme's colours resolved.
-  const probes = THEME_COLOURS.map((name) => h("span.gd-probe", { style: `color:var(--gd-${name})` }));
-  const element = h("div.gd-chart", OWNS_KEYS, canvas, brush, cursor, rule, tip, probes);
+  const element = h("div.gd-chart", OWNS_KEYS, canvas, brush, cursor, rule, tip);
+  const readTheme = followTheme(element, schedule, signal);
   let scene, overview, detail, layout, drag, pointer, selection;
   let highlighted = -1;
   let scheduled = false;
@@ -48,8 +46,7 @@ function createChart({ memory, send, fetchFrame, onLayout, signal }) {
   }
 
   function draw() {
-    const theme = Object.fromEntries(THEME_COLOURS.map((name, i) => [name, getComputedStyle(probes[i]).color]));
-    theme.font = getComputedStyle(element).fontFamily;
+    const theme = readTheme();
     const floor = (memory.squeezed ?? scene.squeezed) ? scene.baseline_bytes : 0;
     if (!memory.range && overview.exact) detail = null;
     layout = layOut(scene, [overview, detail].filter(Boolean), range(), element.clientWidth, floor);
@@ -195,12 +192,6 @@ function createChart({ memory, send, fetchFrame, onLayout, signal }) {
   // A page that is being scrolled keeps scrolling as the chart passes under the pointer.
   const noteScroll = (event) => event.target.contains(element) && (scrolledAt = event.timeStamp);
   document.addEventListener("scroll", noteScroll, { capture: true, passive: true, signal });
-  const resizes = new ResizeObserver(schedule);
-  resizes.observe(element);
-  const themes = new MutationObserver(schedule);
-  for (const root of [document.documentElement, document.body]) themes.observe(root, { attributes: true });
-  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", schedule, { signal });
-  signal?.addEventListener("abort", () => [resizes, themes].forEach((observer) => observer.disconnect()));
 
   return {
     element, map, reset, setRange, redraw: schedule,

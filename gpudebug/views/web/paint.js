@@ -1,4 +1,4 @@
-// Lays out and paints the chart. Needs dom.js, units.js and frames.js.
+// Lays out and paints the chart. Needs dom.js, units.js, canvas.js and frames.js.
 
 const CHART_HEIGHT = 290;
 const MARGIN = { left: 64, right: 10, top: 16, axis: 24 };
@@ -39,43 +39,6 @@ function layOut(scene, frames, range, width, floor) {
     at: (px) => range[0] + ((px - left) / columns) * (range[1] - range[0]),
     py: (bytes) => (bytes < floor ? bottom : floorY - ((bytes - floor) / (topBytes - floor)) * (floorY - MARGIN.top)),
   };
-}
-
-function contextOf(canvas, width, height) {
-  const ratio = window.devicePixelRatio || 1;
-  const size = { width: Math.round(width * ratio), height: Math.round(height * ratio) };
-  if (canvas.width !== size.width || canvas.height !== size.height) Object.assign(canvas, size);
-  canvas.style.height = `${height}px`;
-  const context = canvas.getContext("2d");
-  context.setTransform(ratio, 0, 0, ratio, 0, 0);
-  context.clearRect(0, 0, width + 1, height + 1);
-  // Whole device pixels, so that neighbours meet without a seam.
-  const snap = (value) => Math.round(value * ratio) / ratio;
-  // Filled one by one: a single path of thousands of boxes is far slower.
-  context.box = (x0, y0, x1, y1) => {
-    const height = snap(y1) - snap(y0);
-    if (height) context.fillRect(snap(x0), snap(y0), snap(x1) - snap(x0), height);
-  };
-  context.paint = (colour, alpha, trace) => {
-    context.beginPath();
-    context.fillStyle = colour;
-    context.globalAlpha = alpha;
-    trace();
-    context.fill();
-    context.globalAlpha = 1;
-  };
-  return context;
-}
-
-function label(context, theme, text, x, y, align, colour) {
-  context.textAlign = align;
-  context.textBaseline = "middle";
-  context.lineJoin = "round";
-  context.lineWidth = 3;
-  context.strokeStyle = theme.bg;
-  context.strokeText(text, x, y);
-  context.fillStyle = colour;
-  context.fillText(text, x, y);
 }
 
 // `look` holds the theme's colours, the highlighted band (or -1) and the picked block.
