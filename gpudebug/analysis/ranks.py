@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from gpudebug.analysis import overview
 from gpudebug.analysis.findings import Finding, Kind, Severity
-from gpudebug.analysis.training.steps import bad_steps
+from gpudebug.analysis.training.steps import PHASES, bad_step
 from gpudebug.store.tables.endings import DEATHS
 from gpudebug.store.tables.tensors import tensor_listing
 from gpudebug.store.trace import Trace
@@ -22,7 +22,6 @@ MAX_RANGES = 8
 
 _NONFINITE = (Kind.NAN, Kind.INF)
 _ENDINGS = (Kind.CRASH, Kind.EXCEPTION, Kind.INTERRUPTED)
-_PHASES = ("batch", "forward", "backward", "update")
 _FROM_OUTSIDE = ("SIGTERM", "SIGHUP", "SIGQUIT")
 _LOST_A_PEER = re.compile(
     r"^Dist(Backend|Network|Store)Error|\b(gloo|nccl)\b.*(closed|reset|timed? ?out|abort|remote)",
@@ -115,12 +114,11 @@ def _trouble(rank: int, trace: Trace, findings: list[Finding]) -> Trouble | None
 
 
 def _when_made(trace: Trace, finding: Finding) -> tuple[float, ...]:
-    for bad in bad_steps(trace).to_dict("records"):
-        if bad["step"] == finding.step:
-            # DistributedDataParallel gives every rank the bad gradient in that same step. But the
-            # others meet it in a later phase, or cannot make it again from their own batch.
-            phase = _PHASES.index(bad["phase"]) if bad["phase"] in _PHASES else len(_PHASES)
-            return (bad["step"], phase, bad["rerun"] not in ("reproduced", "traced"))
+    if (bad := bad_step(trace)) is not None and bad["step"] == finding.step:
+        # DistributedDataParallel gives every rank the bad gradient in that same step. But the
+        # others meet it in a later phase, or cannot make it again from their own batch.
+        phase = PHASES.index(bad["phase"]) if bad["phase"] in PHASES else len(PHASES)
+        return (bad["step"], phase, bad["rerun"] not in ("reproduced", "traced"))
     rows = tensor_listing(trace)
     times = rows["time_ns"][rows["call_id"].isin([finding.call_id])]
     at_ns = trace.meta.get("started_ns", 0) + int(times.iloc[0]) if len(times) else _ended_ns(trace)

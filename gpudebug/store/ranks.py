@@ -11,19 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from gpudebug.store.events import Events
 from gpudebug.store.merge import merge_traces
 from gpudebug.store.schema import Schema
 from gpudebug.store.tables import context, diagnosis, folded, logs, memory, segments, vitals
-from gpudebug.store.tables.training import ALERTS, BAD_STEPS, STEPS
+from gpudebug.store.tables.training import STEPS
 from gpudebug.store.trace import Trace
 
-_WITH_A_RANK = {schema.name for schema in (STEPS, BAD_STEPS, ALERTS)}
 # The other tables and the blobs refer to call ids, which each process counts for itself.
-_FROM_EVERY_RANK = _WITH_A_RANK | {
+_FROM_EVERY_RANK = {STEPS.name} | {
     schema.name
     for module in (context, diagnosis, folded, logs, memory, segments, vitals)
     for schema in vars(module).values()
@@ -58,10 +56,7 @@ def files_beside(path: Path) -> list[Path]:
 def merge(ranks: Mapping[int, Trace], lead: int) -> Trace:
     """Memory, vitals, log records and steps are those of all ranks; the rest is that of `lead`."""
     order = sorted(ranks)
-    parts = [
-        _numbered(ranks[rank] if rank == lead else _without_calls(ranks[rank]), rank)
-        for rank in order
-    ]
+    parts = [ranks[rank] if rank == lead else _without_calls(ranks[rank]) for rank in order]
     starts = [part.meta.get("started_ns", 0) for part in parts]
     offsets = [start - min(starts) for start in starts]
     merged = merge_traces(parts, offsets, [worker_of(rank) for rank in order])
@@ -69,15 +64,6 @@ def merge(ranks: Mapping[int, Trace], lead: int) -> Trace:
     summed = {key: merged.meta[key] for key in {"duration_ns", "dropped_events"} & {*merged.meta}}
     meta = own | summed | {"started_ns": min(starts)}
     return replace(merged, meta=meta, ranks={rank: ranks[rank] for rank in order})
-
-
-def _numbered(trace: Trace, rank: int) -> Trace:
-    tables = dict(trace.tables)
-    for name in _WITH_A_RANK:
-        if (table := trace.stored_table(name)) is not None:
-            columns = dict(zip(table.column_names, table.columns, strict=True))
-            tables[name] = pa.table(columns | {"rank": pa.repeat(rank, len(table))})
-    return replace(trace, tables=tables)
 
 
 def _without_calls(trace: Trace) -> Trace:
