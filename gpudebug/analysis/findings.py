@@ -31,6 +31,11 @@ class Kind(StrEnum):
     UNINITIALISED = auto()
     DEVICE_OVERFLOW = auto()
 
+    EXPLOSION = auto()
+    NEAR_LIMIT = auto()
+    NO_GRADIENT = auto()
+    LOST_UPDATE = auto()
+
     OUT_OF_MEMORY = auto()
     LOW_MEMORY = auto()
     GROWTH = auto()
@@ -52,6 +57,7 @@ class Kind(StrEnum):
     MEMORY = auto()
     CALLS = auto()
     TENSORS = auto()
+    TRAINING = auto()
     VITALS = auto()
     LOGS = auto()
     INFO = auto()

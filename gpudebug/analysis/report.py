@@ -7,8 +7,9 @@ from gpudebug.analysis import calls, cuda_failure, death, ending, logs, overview
 from gpudebug.analysis.diagnosis import growth, verdict
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory import cluster, folded, segments
-from gpudebug.analysis.tensors import nonfinite, wrong_numbers
 from gpudebug.analysis.tensors import table as tensors
+from gpudebug.analysis.tensors import wrong_numbers
+from gpudebug.analysis.training import answer as training
 from gpudebug.store.trace import Trace
 
 # Findings of equal severity are listed in this order.
@@ -16,7 +17,7 @@ FINDERS: list[Callable[[Trace], list[Finding]]] = [
     cuda_failure.findings,
     death.findings,
     verdict.findings,
-    nonfinite.findings,
+    training.findings,
     wrong_numbers.findings,
     growth.findings,
     cluster.findings,

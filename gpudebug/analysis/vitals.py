@@ -8,6 +8,7 @@ import pandas as pd
 from gpudebug.analysis import next_steps
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.store.tables.tensors import TENSORS
+from gpudebug.store.tables.training import VITALS_GROUP
 from gpudebug.store.tables.vitals import VITALS
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_count, format_duration
@@ -121,6 +122,8 @@ def _not_finite(trace: Trace, own: pd.DataFrame) -> list[Finding]:
     One that only starts so is normal, such as a best loss so far.
     """
     numeric = own[own["type"].isin(["int", "float"])]
+    if trace.meta.get("training"):  # which has a finding of its own
+        numeric = numeric[numeric["name"] != VITALS_GROUP]
     finite = np.isfinite(numeric["number"])
     if finite.all():
         return []

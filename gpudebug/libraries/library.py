@@ -41,6 +41,8 @@ class Adapter:
     memory_probe: ClassVar["type[Probe] | None"] = None
     # Measures the tensors of its calls, where the call tracer does not see them.
     tensor_probe: ClassVar["type[Probe] | None"] = None
+    # Watches the steps of training.
+    training_probe: ClassVar["type[Probe] | None"] = None
     # True if its C++ side holds its arrays' Python objects, so that "held by C code" says little.
     holds_its_own_arrays: ClassVar[bool] = False
 

@@ -30,6 +30,7 @@ def probe_types() -> list[type[Probe]]:
         *(adapter.tensor_probe for adapter in adapters if adapter.tensor_probe),
         CallsProbe,
         ResultsProbe,
+        *(adapter.training_probe for adapter in adapters if adapter.training_probe),
         DiskProbe,
         EndingProbe,
     ]

@@ -20,11 +20,13 @@ from gpudebug.libraries.torch import counters
 from gpudebug.libraries.torch.handles import torch_handles
 from gpudebug.libraries.torch.probe import TorchProbe
 from gpudebug.libraries.torch.tensor_probe import TorchTensorProbe
+from gpudebug.libraries.torch.training.probe import TrainingProbe
 
 
 class TorchAdapter(Adapter):
     memory_probe = TorchProbe
     tensor_probe = TorchTensorProbe
+    training_probe = TrainingProbe
     holds_its_own_arrays = True  # the bases of views, and gradients
 
     def handles(self, graph: Graph) -> Iterable[Handle]:

@@ -2,6 +2,9 @@
 
 from gpudebug.store.schema import Schema
 
+VITALS_GROUP = "Training"  # of the vitals `loss` and `gradient_norm`
+REPRODUCED, TRACED = "reproduced", "traced"
+
 # A row for each step and series. A long run keeps, of each stretch of steps, every spike and each
 # series' highest value, at the step that had it. So series need not share their steps.
 STEPS = Schema(
@@ -26,7 +29,7 @@ BAD_STEPS = Schema(
     name="str",  # as in STEPS, or a key of the batch
     headline="str",
     detail="str",  # lines
-    # "reproduced"; "traced", if the tensor tracer saw the step itself; or else a sentence
+    # REPRODUCED; TRACED, if the tensor tracer saw the step itself; "", if none was due; or why not
     rerun="str",
     filename="str",
     lineno="int64",

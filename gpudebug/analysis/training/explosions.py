@@ -1,0 +1,107 @@
+"""Tells a loss or a gradient that explodes from one that is noisy, or that rises as it learns."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpudebug.analysis.training.thinning import Rows, grown
+
+WARM_UP = 8  # steps, in which a series' usual level is learnt quickly
+RISE_IN_WARM_UP, RISE, FALL = 2.0, 1.05, 0.99  # the most that a level moves in a step
+FLOOR = 0.25  # of the level after the warm-up: to return to where it began is no explosion
+RAISED = 3.0  # times its level; each of the following is such a factor too
+SUDDEN = (np.inf, 1e6, 1e3, 1e3, 100.0)  # in one step, by how many steps came before
+LASTING_LOSS, LASTING_GRADIENT, LASTING_STEPS = 10.0, 20.0, 3
+BEYOND_LEARNING = 1e4  # below this, a gradient may rise because the loss leaves a plateau
+
+_STATE = np.dtype(
+    [(name, "f8") for name in ("level", "floor", "last", "ratio")]
+    + [(name, "i8") for name in ("count", "raised_at")]
+)
+
+
+class Explosion(NamedTuple):
+    of_loss: bool  # or else of the gradient
+    value: float
+    usual: float
+    # The series in which it began, when, and by what factor; -1 if no layer stands out.
+    series: int
+    since: int
+    factor: float
+
+
+class Explosions:
+    """Follows the upper envelope of each series, and compares each step with it."""
+
+    def __init__(self) -> None:
+        self._state = np.zeros(0, _STATE)
+        self._lasting: dict[int, int] = {}  # steps, by series
+        self._lowest: dict[int, float] = {}  # by the series of a loss
+
+    def add(
+        self,
+        step: int,
+        loss: tuple[int, float],
+        norm: tuple[int, float],
+        outputs: Rows,
+        grads: Rows,
+    ) -> Explosion | None:
+        """`loss` and the gradients' total `norm` come with their series. Rows go forward."""
+        series = np.concatenate([[loss[0], norm[0]], outputs["series"], grads["series"]])
+        values = np.concatenate([[loss[1], norm[1]], outputs["rms"], grads["value"]])
+        self._state = grown(self._state, int(series.max()) + 1, np.zeros((), _STATE))
+        before = self._state[series]
+        with np.errstate(all="ignore"):
+            now = self._state[series] = _followed(before, np.abs(values), step)
+        is_best = loss[1] < self._lowest.get(loss[0], np.inf)
+        if is_best:
+            self._lowest[loss[0]] = loss[1]
+        # A loss that can be negative has no natural zero, so its size says nothing.
+        loss_ratio = now["ratio"][0] if self._lowest.get(loss[0], 0) >= 0 else 0.0
+        norm_ratio = 0.0 if is_best and now["ratio"][1] < BEYOND_LEARNING else now["ratio"][1]
+        is_lasting = loss_ratio >= LASTING_LOSS, norm_ratio >= LASTING_GRADIENT and loss_ratio > 1
+        for at, ratio in enumerate((loss_ratio, norm_ratio)):
+            lasted = self._lasting.get(series[at], 0) + 1 if is_lasting[at] else 0
+            self._lasting[series[at]] = lasted
+            if (
+                lasted >= LASTING_STEPS
+                or ratio >= SUDDEN[min(before["count"][at], len(SUDDEN) - 1)]
+            ):
+                where = _beginning(now[2:], len(outputs), at == 0)
+                began = (-1, step, 0.0)
+                if where is not None:
+                    began = series[2 + where], now["raised_at"][2 + where], now["ratio"][2 + where]
+                return Explosion(at == 0, values[at], before["level"][at], *began)
+        return None
+
+
+def _followed(state: NDArray[Any], values: NDArray[np.float64], step: int) -> NDArray[Any]:
+    new, level, is_finite = state.copy(), state["level"], np.isfinite(values)
+    is_warming = state["count"] < WARM_UP
+    values = np.where(is_finite, values, 0)
+    ratio = np.where(level > 0, values / level, 0)
+    reached = np.minimum(values, level * np.where(is_warming, RISE_IN_WARM_UP, RISE))
+    # What rose and then fell again in the first steps was noise.
+    noise = np.where(is_warming & (values < state["last"]), state["last"], state["floor"])
+    kept = np.maximum(level * np.where(is_warming, 1, FALL), noise)
+    new["level"] = np.where(level > 0, np.maximum(kept, reached), values)
+    new["floor"] = np.where(is_warming, FLOOR * new["level"], state["floor"])
+    new["raised_at"] = np.where(state["ratio"] >= RAISED, state["raised_at"], step)
+    new["last"], new["ratio"] = values, ratio
+    new["count"] += values > 0
+    return new
+
+
+def _beginning(state: NDArray[Any], output_count: int, of_loss: bool) -> int | None:
+    """An output grows from its layer forward, and a gradient from its layer backward."""
+    outputs, gradients = state[:output_count], state[output_count:]
+    if len(outputs) and (most := outputs["ratio"].max()) >= RAISED:
+        raised = np.flatnonzero(outputs["ratio"] >= max(RAISED, most ** (1 / 3)))
+        return int(raised[outputs["raised_at"][raised].argmin()])
+    if len(gradients) and (most := gradients["ratio"].max()) >= RAISED:
+        if of_loss and len(outputs):
+            return None
+        raised = np.flatnonzero(gradients["ratio"] >= max(RAISED, most**0.5))[::-1]
+        return output_count + int(raised[gradients["raised_at"][raised].argmin()])
+    return None

@@ -1,0 +1,222 @@
+"""The warnings that come before a NaN, and the notes on what did no harm."""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from gpudebug.analysis.training.explosions import Explosions
+from gpudebug.analysis.training.thinning import Rows
+from gpudebug.libraries.torch.training.lines import Line
+from gpudebug.libraries.torch.training.log import StepLog
+from gpudebug.libraries.torch.training.measuring import FLOAT16_MAX, Sizes
+from gpudebug.libraries.torch.training.updates import Rounding
+from gpudebug.units import format_count
+
+NEAR_LIMIT = FLOAT16_MAX / 2
+LEAST_ZERO_STEPS = 4  # a layer before one that starts at zero has no gradient at first
+LEAST_CHANGED = 0.2  # of a group's weights, in its best update
+LEAST_SAMPLES = 3
+LONG_OVERFLOW = 8  # steps in a row
+NAMES_SHOWN = 4
+
+
+class Alerts:
+    """Is told of each step, and keeps no more than a few numbers for each series."""
+
+    def __init__(self, log: StepLog) -> None:
+        self.overflows_in_a_row = 0
+        self._log = log
+        self._expected = [str(choice) for choice in log.session.options.ignore]
+        self._explosions = Explosions()
+        self._has_gradient: set[int] = set()
+        self._without: dict[int, list[int]] = {}  # by series: the first step, steps, and zero ones
+        self._best_changes: dict[tuple[int, int], tuple[int, float, int, list[int], str]] = {}
+        self._unchanged: Counter[int] = Counter()  # samples by series; negative once it has changed
+        self._overflows: list[int] = []  # the first steps
+        self._overflow_count = self._last_overflow = 0
+        self._first_overflow = ""
+
+    def is_expected(self, series: int) -> bool:
+        return bool(self._expected) and self.is_expected_name(self._log.names[series])
+
+    def is_expected_name(self, name: str) -> bool:
+        return any(name == choice or name.startswith(f"{choice}.") for choice in self._expected)
+
+    def start_afresh(self) -> None:
+        """Another model is being trained."""
+        self._explosions = Explosions()
+
+    def check_growth(
+        self,
+        step: int,
+        loss: tuple[int, float],
+        norm: tuple[int, float],
+        outputs: Rows,
+        gradients: Rows,
+        stack: tuple[Line, ...],
+    ) -> bool:
+        """Returns whether something is exploding."""
+        found = self._explosions.add(step, loss, norm, outputs, gradients)
+        if found is None or self._log.has_alert("explosion"):
+            return found is not None
+        what = "The loss" if found.of_loss else "The gradients' norm"
+        headline = (
+            f"{what} exploded at step {step}: {found.value:.3g}, from a usual {found.usual:.3g}."
+        )
+        name, advice = "loss", "check that step's targets, and the loss function"
+        if found.series < 0:
+            headline += " No layer's output grew with it."
+        elif self.is_expected(found.series):
+            return True
+        else:
+            name, kind = self._log.names[found.series], self._log.kinds[found.series]
+            headline += (
+                f" It began at step {found.since} in the {kind} of `{name}`, "
+                f"which is now {found.factor:.3g} times its usual size."
+            )
+            advice = "lower the learning rate, clip the gradients, or check that step's batch"
+        self._warn("explosion", headline, step, name, advice, stack=stack)
+        return True
+
+    def check_limits(self, step: int, sizes: Sizes) -> None:
+        if self._log.has_alert("near_limit"):
+            return
+        for series, peak in sizes.half_peaks():
+            if NEAR_LIMIT <= peak <= FLOAT16_MAX and not self.is_expected(series):
+                name, kind = self._log.names[series], self._log.kinds[series]
+                headline = (
+                    f"The {kind} of `{name}` reached {peak:,.0f} at step {step}, "
+                    f"near float16's limit of {FLOAT16_MAX:,.0f}."
+                )
+                advice = "use bfloat16, or run that layer in float32"
+                self._warn("near_limit", headline, step, name, advice)
+                return
+
+    def check_gradients(self, step: int, trained: list[int], gradients: Rows) -> None:
+        """`trained` are the series of the parameters that ought to have one."""
+        if self._has_gradient.issuperset(trained):
+            return
+        self._has_gradient.update(gradients["series"][gradients["value"] != 0].tolist())
+        measured = set(gradients["series"].tolist())
+        for series in trained:
+            if series not in self._has_gradient:
+                counts = self._without.setdefault(series, [step, 0, 0])
+                counts[1:] = counts[1] + 1, counts[2] + (series in measured)
+
+    def check_rounding(self, step: int, optimizer_id: int, rounding: Rounding) -> None:
+        groups = defaultdict(list)
+        for group, known, size, dtype, share in rounding.shares():
+            if not self.is_expected(known.weight):
+                groups[optimizer_id, group].append((share, size, known.weight, dtype))
+                count = self._unchanged[known.weight]
+                self._unchanged[known.weight] = -1 if share or count < 0 else count + 1
+        for key, entries in groups.items():
+            shares, sizes, _, dtypes = zip(*entries, strict=True)
+            first, best, samples, *_ = self._best_changes.get(key, (step, 0.0, 0))
+            best = max(best, float(np.average(shares, weights=sizes)))
+            worst_first = [entry[2] for entry in sorted(entries, key=lambda entry: entry[0])]
+            self._best_changes[key] = (first, best, samples + 1, worst_first, dtypes[0])
+
+    def note_overflow(self, step: int, series: int) -> None:
+        self.overflows_in_a_row += 1
+        if self._overflow_count and step == self._last_overflow:  # of another optimizer
+            return
+        self._overflow_count, self._last_overflow = self._overflow_count + 1, step
+        self._overflows += [step] * (len(self._overflows) < NAMES_SHOWN)
+        self._first_overflow = self._first_overflow or self._log.names[series]
+        if self._overflow_count.bit_count() == 1:
+            self._tell_of_overflows()
+
+    def note_harmless(self, step: int, series: int, kind: str) -> None:
+        if not (self._log.has_alert("harmless") or self.is_expected(series)):
+            name = self._log.names[series]
+            self._log.alert(
+                "harmless",
+                f"The {self._log.kinds[series]} of `{name}` held {kind} at step {step}, "
+                "but the loss and the gradients were finite.",
+                step=step,
+                name=name,
+            )
+
+    def sum_up(self) -> None:
+        """Says, or takes back, what only many steps can show."""
+        self._tell_of_missing_gradients()
+        self._tell_of_lost_updates()
+        self._tell_of_overflows()
+
+    def _tell_of_missing_gradients(self) -> None:
+        missing = {
+            series: counts
+            for series, counts in self._without.items()
+            if series not in self._has_gradient and not self.is_expected(series)
+            if not counts[2] or counts[1] >= LEAST_ZERO_STEPS
+        }
+        if not missing:
+            self._log.alert("no_gradient")
+            return
+        series, (first, steps, zero_steps) = next(iter(missing.items()))
+        headline = (
+            f"{format_count(len(missing), 'parameter')} got no gradient in "
+            f"{format_count(steps, 'step')}: {self._listing(list(missing))}."
+        )
+        detail = f"The loss does not depend on `{self._log.names[series]}`: its `grad` is None."
+        advice = "look for an unused layer, `detach()` or `no_grad`; or set `requires_grad=False`"
+        if zero_steps:
+            detail = f"The gradient of `{self._log.names[series]}` is all zeros."
+            advice = "look for dead ReLUs, a factor of 0, or an underflow in float16"
+        self._warn("no_gradient", headline, first, self._log.names[series], advice, detail)
+
+    def _tell_of_lost_updates(self) -> None:
+        advice = "keep the weights in float32 and use `torch.autocast`, or raise the learning rate"
+        for first, best, samples, series, dtype in self._best_changes.values():
+            if best < LEAST_CHANGED and samples >= LEAST_SAMPLES:
+                headline = (
+                    f"Updates round to nothing in {dtype}: at least {1 - best:.0%} of the weights "
+                    f"stayed as they were in each step that was sampled, most of all in "
+                    f"{self._listing(series)}."
+                )
+                self._warn("lost_update", headline, first, self._log.names[series[0]], advice)
+                return
+        stuck = [series for series, count in self._unchanged.items() if count >= LEAST_SAMPLES]
+        headline = f"Updates were too small to change {self._listing(stuck)}." * bool(stuck)
+        self._log.alert("lost_update", headline, advice=advice)
+
+    def _tell_of_overflows(self) -> None:
+        if not (count := self._overflow_count):
+            return
+        steps = ", ".join(map(str, self._overflows)) + ", ..." * (count > len(self._overflows))
+        headline = (
+            f"The GradScaler skipped {format_count(count, 'step')} ({steps}), whose scaled "
+            "gradients overflowed after a finite forward pass."
+        )
+        detail = f"That is how it finds its scale. The first was in `{self._first_overflow}`."
+        began = self._last_overflow - self.overflows_in_a_row + 1
+        # From the first step on, it may just be coming down from a high initial scale.
+        if is_stuck := self.overflows_in_a_row >= LONG_OVERFLOW and began > 0:
+            detail = f"It has skipped every step since step {began}, so the model no longer learns."
+        self._log.alert(
+            "scaler_overflow",
+            headline,
+            step=self._overflows[0],
+            name=self._first_overflow,
+            detail=detail,
+            is_warning=is_stuck,
+        )
+
+    def _warn(
+        self,
+        topic: str,
+        headline: str,
+        step: int,
+        name: str,
+        advice: str,
+        detail: str = "",
+        stack: tuple[Line, ...] = (),
+    ) -> None:
+        columns = {"step": step, "name": name, "advice": advice, "detail": detail}
+        self._log.alert(topic, headline, stack, is_warning=True, **columns)
+
+    def _listing(self, series: list[int]) -> str:
+        names = ", ".join(f"`{self._log.names[each]}`" for each in series[:NAMES_SHOWN])
+        more = len(series) - NAMES_SHOWN
+        return f"{names} and {more:,} more" if more > 0 else names

@@ -1,0 +1,179 @@
+"""Decides from a step's numbers whether it failed, in which phase, and where."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpudebug.analysis.training.thinning import Rows
+from gpudebug.libraries.torch.naming import unwrapped
+from gpudebug.libraries.torch.training.lines import Line
+from gpudebug.libraries.torch.training.log import StepLog
+from gpudebug.libraries.torch.training.measuring import nonfinite_kind
+from gpudebug.libraries.torch.training.models import Models
+from gpudebug.libraries.torch.training.passes import Pass
+from gpudebug.libraries.torch.training.tape import Call, Input
+
+_LOOK_INSIDE = (
+    "To see what made it, trace the tensors of the code that prepares the batch, and give a "
+    "DataLoader `num_workers=0`."
+)
+
+
+@dataclass
+class Failure:
+    """The first NaN or inf that did harm."""
+
+    step: int
+    kind: str
+    phase: str
+    name: str
+    what: str  # such as "the output of `fc`"
+    stack: tuple[Line, ...]
+    details: list[str] = field(default_factory=list)
+
+    @property
+    def headline(self) -> str:
+        how = {"batch": "it came with the batch", "update": "in the update"}
+        phase = how.get(self.phase, f"in the {self.phase} pass")
+        return f"First {self.kind} at step {self.step}, {phase}: {self.what}."
+
+
+def kind_of(value: float) -> str:
+    return "NaN" if np.isnan(value) else "inf"
+
+
+def nonfinite(rows: Rows) -> Rows:
+    found: Rows = rows[~np.isfinite(rows["value"])]
+    return found
+
+
+class Blame:
+    """Looks into a pass whose loss or gradients are not finite. It may wait for the device."""
+
+    def __init__(self, log: StepLog, models: Models) -> None:
+        self.harmless: set[tuple[int, str]] = set()  # series and kinds that healthy steps have had
+        self._log, self._models = log, models
+
+    def unusual(self, rows: Rows) -> Iterator[tuple[int, str]]:
+        found = ((int(row["series"]), kind_of(row["value"])) for row in nonfinite(rows))
+        return (each for each in found if each not in self.harmless)
+
+    def forward(self, step: int, suspect: Pass, trusts_batch: bool = False) -> Failure | None:
+        """The failure, if it was there before the backward pass began."""
+        loss = suspect.loss
+        has_bad_loss = loss is not None and not np.isfinite(loss)
+        for call in suspect.calls:
+            if call.outputs is not None and (bad := next(self.unusual(call.outputs.rows()), None)):
+                earlier = suspect.calls[: suspect.calls.index(call) + 1]
+                return (
+                    self._batch(step, [] if trusts_batch else earlier)
+                    or self._weights(step, call.stack)
+                    or self._in_output(step, *bad, call.stack)
+                )
+        if loss is None or not has_bad_loss:
+            return None
+        stack = next((call.stack for call in reversed(suspect.calls)), suspect.stack)
+        return (
+            self._batch(step, [] if trusts_batch else suspect.calls)
+            or self._weights(step, stack)
+            or Failure(step, kind_of(loss), "forward", "loss", "the loss", stack)
+        )
+
+    def _in_output(self, step: int, series: int, kind: str, stack: tuple[Line, ...]) -> Failure:
+        name = self._log.names[series]
+        return Failure(step, kind, "forward", name, f"the output of `{name}`", stack)
+
+    def backward(self, step: int, suspect: Pass, bad: Rows) -> Failure:
+        first = self.in_forward_order(bad, suspect.outputs())[-1]
+        name, kind = self._log.names[first["series"]], kind_of(first["value"])
+        failure = Failure(step, kind, "backward", name, f"the gradient of `{name}`", suspect.stack)
+        if suspect.loss is not None:
+            failure.details.append(f"The loss was finite: {suspect.loss:.4g}.")
+        if len(bad) > 1:
+            failure.details.append(
+                f"Of {len(bad):,} parameters with such a gradient, that is the nearest to the loss."
+            )
+        return failure
+
+    def in_forward_order(self, gradients: Rows, outputs: Rows) -> Rows:
+        """By when their modules ran. Of one module's parameters, the first comes last."""
+        ran = {series: at for at, series in enumerate(outputs["series"].tolist())}
+        owners = {known.gradient: known.owner for known, _ in self._models.parameters()}
+        keys, place = {}, -1
+        for series in sorted(gradients["series"].tolist()):
+            owner = owners.get(series, -1)
+            # A module that was not seen to run is taken to be as it is listed.
+            place = ran.get(owner, place) if len(ran) > 1 else owner
+            keys[series] = (place, owner, -series)
+        ordered: Rows = gradients[
+            sorted(range(len(gradients)), key=lambda at: keys[gradients["series"][at]])
+        ]
+        return ordered
+
+    def _batch(self, step: int, calls: list[Call]) -> Failure | None:
+        for name, call, given in named_inputs(calls):
+            # What has a history was made by code that was not seen, and is no part of the batch.
+            if not given.has_history and (kind := nonfinite_kind(given.copy, True)):
+                failure = Failure(step, kind, "batch", name, f"`{name}`", call.stack)
+                failure.details.append(_describe(name, given.copy, kind))
+                failure.details.append(_LOOK_INSIDE)
+                return failure
+        return None
+
+    def _weights(self, step: int, stack: tuple[Line, ...]) -> Failure | None:
+        for known, tensor in self._models.parameters():
+            kind = nonfinite_kind(tensor, True)
+            if kind and (known.weight, kind) not in self.harmless:
+                name = self._log.names[known.weight]
+                what = f"`{name}` already held it when the step began"
+                cause = "No optimizer that was watched put it there: look at what else writes it"
+                cause += "." if step else ", such as the initialisation or an earlier run."
+                return Failure(step, kind, "update", name, what, stack, [cause])
+        return None
+
+
+def named_inputs(calls: list[Call]) -> Iterator[tuple[str, Call, Input]]:
+    """The batch. A model's inputs are named after its arguments, and others also by their call."""
+    seen: set[object] = set()
+    names: set[str] = set()
+    for call in calls:
+        for given in call.inputs:
+            if given.copy is not None and given.identity not in seen:
+                seen.add(given.identity)
+                name = plain = _input_name(call, given.path)
+                while name in names:
+                    name = f"{plain}#{len(names) + 1}"
+                names.add(name)
+                yield name, call, given
+
+
+def _input_name(call: Call, path: tuple[Any, ...]) -> str:
+    target = call.target()
+    is_module = isinstance(target, torch.nn.Module)
+    _, key, *rest = path
+    if isinstance(key, int):
+        names = []
+        with suppress(TypeError, ValueError, AttributeError):
+            signature = inspect.signature(unwrapped(target).forward if is_module else target)
+            names = [p.name for p in signature.parameters.values() if p.kind < p.VAR_POSITIONAL]
+        key = names[key] if key < len(names) else f"args[{key}]"
+    name = key + "".join(f"[{each!r}]" for each in rest)
+    if call.outputs is not None:
+        return str(name)
+    called = type(target).__name__ if is_module else getattr(target, "__name__", "call")
+    return f"{called.strip('_')}.{name}"
+
+
+def _describe(name: str, tensor: Any, kind: str) -> str:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    text = f"`{name}` is {dtype}{list(tensor.shape)}"
+    if tensor.layout is not torch.strided or not tensor.dim():
+        return f"{text}."
+    is_bad = (tensor.isnan() if kind == "NaN" else tensor.isinf()).cpu().numpy()
+    first = [int(at) for at in np.unravel_index(is_bad.argmax(), is_bad.shape)]
+    return f"{text}, with {is_bad.sum():,} {kind}, the first at {first}."

@@ -1,0 +1,79 @@
+"""Keeps our frames out of the way: of tracebacks, of warnings and of the compiler."""
+
+import ast
+import functools
+import itertools
+from collections.abc import Callable
+from types import CodeType, FrameType, FunctionType
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from gpudebug.capture.tensors.user_frames import user_frames
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Line(NamedTuple):
+    """An instruction of running code."""
+
+    code: CodeType
+    offset: int
+    lineno: int
+    scope: dict[str, Any]
+
+    @classmethod
+    def of(cls, frame: FrameType) -> "Line":
+        return cls(frame.f_code, frame.f_lasti, frame.f_lineno or 0, frame.f_globals)
+
+    def caller(self) -> Callable[[Any, Any, Any], Any]:
+        """Makes the call `function(*args, **kwargs)` from a frame that stands at this instruction.
+
+        So a warning, or the tensor tracer, names this line and not ours.
+        """
+        return FunctionType(_calling_code(self.code, self.offset), self.scope)
+
+
+def user_stack(frame: FrameType | None) -> tuple[Line, ...]:
+    """Innermost first."""
+    return tuple(map(Line.of, user_frames(frame)))
+
+
+def route(stack: tuple[Line, ...]) -> tuple[tuple[str, int], ...]:
+    """Is equal for two calls that were reached through the same lines."""
+    return tuple((line.code.co_filename, line.lineno) for line in stack)
+
+
+@functools.lru_cache(maxsize=512)
+def _calling_code(code: CodeType, offset: int) -> CodeType:
+    first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
+    tree = ast.parse("lambda function, args, kwargs: function(*args, **kwargs)", mode="eval")
+    for node in ast.walk(tree):
+        vars(node).update(
+            lineno=first or 1, end_lineno=last or 1, col_offset=start or 0, end_col_offset=end or 0
+        )
+    made = compile(tree, code.co_filename, "eval").co_consts
+    calling = next(each for each in made if isinstance(each, CodeType))
+    return calling.replace(co_name=code.co_name, co_qualname=code.co_qualname)
+
+
+def hide_own_frames(error: BaseException, count: int = 1) -> None:
+    """Takes the handling frame, and `count - 1` below it, out of the traceback for a bare raise."""
+    for _ in range(count):
+        error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+
+
+def never_compiled(nor_its_calls: bool = False) -> Callable[[F], F]:
+    """Has the function run as it is when it is called in an eager stretch of compiled code."""
+
+    def mark(function: F) -> F:
+        frames = torch._C._dynamo.eval_frame
+        if hasattr(frames, "set_code_exec_strategy"):
+            skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+            strategy = frames._FrameExecStrategy(skip, skip if nor_its_calls else default)
+            frames.set_code_exec_strategy(function.__code__, strategy)
+        else:
+            frames.skip_code(function.__code__)
+        return function
+
+    return mark

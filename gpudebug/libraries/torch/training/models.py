@@ -1,0 +1,204 @@
+"""Finds the models and optimizers that a run uses, and numbers their layers and parameters."""
+
+import gc
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from gpudebug.libraries.torch.naming import Names, unwrapped, variable_name
+from gpudebug.libraries.torch.training.log import StepLog
+from gpudebug.libraries.torch.training.measuring import is_plain, unseen
+
+# Code that makes new modules on each step must not pay for a search of the heap each time.
+FREE_SEARCHES = 16
+SEARCH_INTERVAL_NS = 1_000_000_000
+MAX_BUFFER_BYTES = 64 << 10  # a larger one is a mask or a table, which a step does not change
+
+
+class Layer(NamedTuple):
+    module: "weakref.ref[Any]"
+    output: int  # the series
+
+
+class Parameter(NamedTuple):
+    tensor: "weakref.ref[Any]"
+    gradient: int  # the series
+    weight: int
+    owner: int  # the series of its module's output, or -1
+
+
+class Models:
+    """What is being trained. It keeps none of it alive."""
+
+    def __init__(self, log: StepLog) -> None:
+        self.names = Names()
+        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.gpus: set[int] = set()
+        self._log = log
+        self._layers: dict[int, Layer] = {}  # by the id of the module
+        self._parameters: dict[int, Parameter] = {}  # by the id of the tensor
+        self._loose: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        self._with_buffers: list[weakref.ref[Any]] = []
+        self._searches = self._search_due_ns = 0
+
+    def layer(self, module: Any) -> int | None:
+        found = self._layers.get(id(module))
+        return found.output if found and found.module() is module else None
+
+    def parameter(self, tensor: Any) -> Parameter | None:
+        found = self._parameters.get(id(tensor))
+        return found if found and found.tensor() is tensor else None
+
+    def parameters(self) -> list[tuple[Parameter, Any]]:
+        pairs = ((each, each.tensor()) for each in self._parameters.values())
+        return [pair for pair in pairs if pair[1] is not None]
+
+    def parameters_of(self, optimizer: Any) -> list[tuple[Parameter, Any]]:
+        tensors = _optimized(optimizer)
+        found = list(map(self.parameter, tensors))
+        if None in found or optimizer not in self.optimizers:
+            self._add_optimizer(optimizer)
+            self._search([t for t, known in zip(tensors, found, strict=True) if not known])
+            found = list(map(self.parameter, tensors))
+        return [(known, tensor) for known, tensor in zip(found, tensors, strict=True) if known]
+
+    def gradients_of_others(self, optimizer: Any) -> list[int]:
+        """The series of the parameters that only other optimizers update."""
+        if optimizer is None:
+            return []
+        own = set(map(id, _optimized(optimizer)))
+        held = (tensor for each in self.optimizers for tensor in _optimized(each))
+        return [known.gradient for t in held if id(t) not in own and (known := self.parameter(t))]
+
+    def meet(self, module: Any) -> bool:
+        """Takes note of an outermost call's module. Returns whether it is part of a model."""
+        module = unwrapped(module)
+        if self.layer(module) is not None:
+            return True
+        if not (tensors := list(module.parameters())):
+            return False
+        self.names.add_model(module)
+        self._search(tensors)
+        return True
+
+    def meet_graph(self, roots: Iterable[Any]) -> bool:
+        """Finds what a loss depends on, even if no module was seen to be called.
+
+        Returns whether an optimizer holds any of the parameters.
+        """
+        leaves = graph_leaves(roots)
+        unknown = [leaf for leaf in leaves if not self.parameter(leaf)]
+        # An optimizer may have been made since the model's first call.
+        if unknown or not self.optimizers:
+            self._search(leaves)
+        for number, leaf in enumerate(unknown):
+            is_weight = isinstance(leaf, torch.nn.Parameter) or len(unknown) == len(leaves)
+            if is_weight and not self.parameter(leaf):
+                self._loose[variable_name(leaf) or f"tensor {number}"] = leaf
+        if unknown:
+            self._number()
+        return bool(self.optimizers)
+
+    @unseen
+    def copy_buffers(self) -> dict[tuple[int, str], Any]:
+        """By the id of the module and the name. A forward pass changes running statistics."""
+        found = {
+            (id(module), name): buffer
+            for module in (each() for each in self._with_buffers)
+            if module is not None and module.training
+            for name, buffer in module._buffers.items()
+            if buffer is not None and is_plain(buffer) and buffer.layout is torch.strided
+            if buffer.nbytes <= MAX_BUFFER_BYTES
+        }
+        copies = list(map(torch.empty_like, found.values()))
+        for dtype in {each.dtype for each in copies}:
+            pairs = [p for p in zip(copies, found.values(), strict=True) if p[0].dtype is dtype]
+            torch._foreach_copy_(*zip(*pairs, strict=True))
+        return dict(zip(found, copies, strict=True))
+
+    def _add_optimizer(self, optimizer: Any) -> None:
+        self.optimizers.add(optimizer)
+        self.names.add_optimizer(optimizer)
+
+    def _search(self, tensors: list[Any]) -> None:
+        """Adds the whole models and the optimizers that hold these tensors."""
+        now_ns = self._log.session.now_ns()
+        if self._searches >= FREE_SEARCHES and now_ns < self._search_due_ns:
+            return
+        self._searches, self._search_due_ns = self._searches + 1, now_ns + SEARCH_INTERVAL_NS
+        wanted = set(map(id, tensors))
+        owners = _instances(torch.nn.Module, torch.optim.Optimizer) if wanted else []
+        modules = [each for each in owners if "_modules" in vars(each)]
+        inner = {id(child) for module in modules for child in module._modules.values()}
+        for model in (module for module in modules if id(module) not in inner):
+            if not wanted.isdisjoint(held := set(map(id, torch.nn.Module.parameters(model)))):
+                self.names.add_model(model)
+                wanted |= held
+        for optimizer in (each for each in owners if "param_groups" in vars(each)):
+            if not wanted.isdisjoint(map(id, _optimized(optimizer))):
+                self._add_optimizer(optimizer)
+        self._number()
+
+    def _number(self) -> None:
+        """Gives each a series. A name changes once a second model would share it."""
+        series, layers, parameters = self._log.series, {}, {}
+        owners: dict[int, int] = {}
+        modules = self.names.modules()
+        for name, module in _children_first(modules):
+            output = series(name, "output", module, self.layer(module))
+            layers[id(module)] = Layer(weakref.ref(module), output)
+            owners |= dict.fromkeys(map(id, module._parameters.values()), output)
+        for name, tensor in [*self.names.parameters(), *self._loose.items()]:
+            if id(tensor) not in parameters:
+                old = self.parameter(tensor)
+                parameters[id(tensor)] = Parameter(
+                    weakref.ref(tensor),
+                    series(name, "gradient", tensor, old and old.gradient),
+                    series(name, "weight", tensor, old and old.weight),
+                    owners.get(id(tensor), -1),
+                )
+                self.gpus |= {tensor.device.index} if tensor.is_cuda else set()
+        self._layers, self._parameters = layers, parameters
+        self._with_buffers = [weakref.ref(module) for _, module in modules if module._buffers]
+
+
+def graph_leaves(roots: Iterable[Any]) -> list[Any]:
+    """The tensors whose `grad` a backward pass from these would write."""
+    pending = [root.grad_fn for root in roots if isinstance(root, torch.Tensor)]
+    seen = {}  # holding the nodes keeps their ids apart
+    while pending:
+        if (node := pending.pop()) is not None and id(node) not in seen:
+            seen[id(node)] = node
+            pending += [following for following, _ in node.next_functions]
+    return [node.variable for node in seen.values() if type(node).__name__ == "AccumulateGrad"]
+
+
+def _optimized(optimizer: Any) -> list[Any]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+
+
+def _children_first(modules: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """In the order in which they give their outputs, if they are called as they are listed."""
+    done: list[tuple[str, Any]] = []
+    parents: list[tuple[str, Any]] = []
+    for name, module in modules:
+        while parents and not any(child is module for child in parents[-1][1]._modules.values()):
+            done.append(parents.pop())
+        parents.append((name, module))
+    return done + parents[::-1]
+
+
+def _instances(*bases: type) -> list[Any]:
+    def family(kind: type) -> Iterator[type]:
+        yield kind
+        children: list[type] = type.__subclasses__(kind)
+        for child in children:
+            yield from family(child)
+
+    kinds = {id(kind) for base in bases for kind in family(base)}
+    everything = gc.get_objects()
+    is_wanted = map(kinds.__contains__, map(id, map(type, everything)))
+    return list(itertools.compress(everything, is_wanted))

@@ -1,0 +1,66 @@
+"""One backward pass, with the forward calls that led to it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gpudebug.analysis.training.thinning import Rows
+from gpudebug.libraries.torch.training.lines import Line
+from gpudebug.libraries.torch.training.measuring import Scalars, Sizes
+from gpudebug.libraries.torch.training.models import Parameter
+from gpudebug.libraries.torch.training.tape import Call, Link
+from gpudebug.store.step_rows import ROW
+
+
+@dataclass(eq=False)
+class Pass:
+    """The numbers are there once `waiting` has been read."""
+
+    calls: list[Call]
+    stack: tuple[Line, ...]  # of `backward()`
+    roots: list[tuple[Link, Any]]  # what it started from, each with the gradient that it was given
+    losses: Scalars
+    number: int = 0  # among the run's backward passes
+    scales: Scalars = field(default_factory=Scalars)  # a GradScaler's, if one was used
+    is_loss_scaled: bool = False
+    gradients: Sizes = field(default_factory=Sizes)  # as summed so far, in this step
+
+    @classmethod
+    def of_gradients(
+        cls, parameters: list[tuple[Parameter, Any]], stack: tuple[Line, ...]
+    ) -> "Pass":
+        """Stands in where gradients were set by hand."""
+        made = cls([], stack, [], Scalars())
+        made.measure_gradients(parameters)
+        return made
+
+    def measure_gradients(self, parameters: list[tuple[Parameter, Any]]) -> None:
+        found = ((known.gradient, tensor.grad) for known, tensor in parameters if tensor.is_leaf)
+        self.gradients.add_all(pair for pair in found if pair[1] is not None)
+
+    def gradient_rows(self) -> Rows:
+        return self.gradients.rows(self.scale)
+
+    @property
+    def waiting(self) -> list[Scalars]:
+        outputs = [call.outputs for call in self.calls if call.outputs is not None]
+        return [self.losses, self.scales, self.gradients, *outputs]
+
+    @property
+    def scale(self) -> float:
+        return float(self.scales.values[0]) if len(self.scales.values) else 1.0
+
+    @property
+    def loss(self) -> float | None:
+        if not len(self.losses.values):
+            return None
+        total = sum(self.losses.values.tolist())
+        return float(total / self.scale if self.is_loss_scaled and self.scale else total)
+
+    def outputs(self) -> Rows:
+        return joined([call.outputs.rows() for call in self.calls if call.outputs is not None])
+
+
+def joined(parts: list[Rows]) -> Rows:
+    return parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, ROW), *parts])

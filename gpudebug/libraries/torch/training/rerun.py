@@ -1,0 +1,288 @@
+"""Runs the bad step again, on a copy and under the tensor tracer, to find its operator."""
+
+import copy
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from gpudebug.analysis.tensors.nonfinite.origins import Cause
+from gpudebug.capture.probes.tensors import TensorProbe
+from gpudebug.capture.session_writer import SessionWriter
+from gpudebug.libraries.torch.naming import unwrapped
+from gpudebug.libraries.torch.tensor_probe import TorchTensorProbe
+from gpudebug.libraries.torch.training import surroundings
+from gpudebug.libraries.torch.training.copying import Copier, cloned, has_room, tensors_in
+from gpudebug.libraries.torch.training.hooks import Hooks
+from gpudebug.libraries.torch.training.lines import Line
+from gpudebug.libraries.torch.training.measuring import is_plain, main_output, nonfinite_kind
+from gpudebug.libraries.torch.training.models import Models, graph_leaves
+from gpudebug.libraries.torch.training.passes import Pass
+from gpudebug.libraries.torch.training.tape import Call, Held, Input, Link, Stand, results_of
+from gpudebug.libraries.torch.training.updates import UpdateCopy
+from gpudebug.store.tables.training import REPRODUCED
+
+_NOT_RERUN = "The step was not run again, so its operator is not known: {}."
+_NO_ROOM = _NOT_RERUN.format("a copy does not fit in memory")
+_NOT_REPRODUCED = "Running the step again on a copy did not reproduce it. {}"
+
+
+class _RefusedError(Exception):
+    """The rerun cannot go on. The message says why."""
+
+
+class Rerun:
+    """One rerun. `of_pass` and `of_update` give REPRODUCED, or a sentence on why not."""
+
+    def __init__(self, session: SessionWriter, models: Models, hooks: Hooks) -> None:
+        self.layer: tuple[int, str] | None = None  # the series that made it, and the kind
+        self.acquits_inputs = False  # what did the harm was made by an operator
+        self._session, self._models, self._hooks = session, models, hooks
+        self._copier = Copier(self._copy_tensor, torch.Tensor)
+        self._series: dict[int, int] = {}  # by the id of a module's copy
+        self._running: list[int] = []
+        self._harmless: set[tuple[int, str]] = set()
+        self._inputs: dict[object, Any] = {}
+        self._results: dict[Call, list[Any]] = {}
+        self._log: Any = None
+
+    def of_pass(self, bad: Pass, backward: bool, harmless: set[tuple[int, str]]) -> str:
+        self._harmless = harmless
+        if not any(call.outputs is not None for call in bad.calls) and not bad.roots:
+            why = "no call of a model was seen, as happens inside a compiled function"
+            return _NOT_RERUN.format(why)
+        if any(call.arguments is None for call in bad.calls):
+            return _NOT_RERUN.format("its batch did not fit in memory, or in --tensor-budget")
+        why = "It may depend on Python state, or on a kernel that is not deterministic or compiled."
+        if backward and torch.distributed.is_available() and torch.distributed.is_initialized():
+            why = "The gradient may have come from another rank."
+        return self._attempt(lambda: self._run_pass(bad, backward), why)
+
+    def of_update(self, before: UpdateCopy | None, stack: tuple[Line, ...]) -> str:
+        if before is None:
+            return _NOT_RERUN.format(
+                "the weights were not copied before that update, which did not look at risk or "
+                "did not fit in memory"
+            )
+        why = "Something other than the optimizer's own `step` may have changed the weights."
+        return self._attempt(lambda: self._run_update(before, stack), why)
+
+    def _attempt(self, run: Callable[[], bool], why_not: str) -> str:
+        listener, self._hooks.listener = self._hooks.listener, self
+        state = surroundings.random_state(self._models.gpus)
+        try:
+            with warnings.catch_warnings(), _disable_current_modes(), torch.enable_grad():
+                warnings.simplefilter("ignore")
+                return REPRODUCED if run() else _NOT_REPRODUCED.format(why_not)
+        except _RefusedError as error:
+            return REPRODUCED if self.layer else _NOT_RERUN.format(error)
+        except Exception as error:
+            if self.layer:  # the user's code refuses a NaN
+                return REPRODUCED
+            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(
+                error
+            ):
+                return _NO_ROOM
+            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+            return _NOT_REPRODUCED.format(f"It raised {cause}")
+        finally:
+            surroundings.set_random_state(state)
+            self._hooks.listener = listener
+
+    def _run_pass(self, bad: Pass, backward: bool) -> bool:
+        used = {id(unwrapped(t)) for c in bad.calls if isinstance(t := c.target(), torch.nn.Module)}
+        models = self._copy_models(lambda model: any(id(m) in used for m in model.modules()))
+        for call in reversed(bad.calls):
+            for (module_id, name), buffer in call.buffers.items():
+                if (module := self._copier.copies.get(module_id)) is not None:
+                    module._buffers[name] = cloned(buffer)
+        for call in bad.calls:  # so that the tracer does not see the copying
+            self._arguments(call, lambda stand, _: isinstance(stand, Link) or self._resolve(stand))
+        with self._traced(models):
+            for call in bad.calls:
+                self._make(call)
+            roots = [self._resolve(link) for link, _ in bad.roots]
+            roots = roots or self._results[bad.calls[-1]][:1]
+            if not backward:
+                self._reach(roots, "loss")
+                return bool(self.layer or any(map(nonfinite_kind, roots)))
+            if not bad.roots:
+                raise _RefusedError("how the loss was computed was not seen")
+            own = set(map(id, (*self._copier.copies.values(), *self._inputs.values())))
+            leaves = graph_leaves(roots)
+            ours = [leaf for leaf in leaves if id(leaf) in own]
+            given = {"inputs": ours} if len(ours) < len(leaves) else {}
+            gradients = [gradient for _, gradient in bad.roots]
+            with surroundings.autocast_as(()):
+                _call_at(bad.stack, torch.autograd.backward, (roots, gradients), given)
+            weights = [p for model in models for p in model.parameters()] or ours
+            self._reach(models or ours, "gradient")
+            return any(nonfinite_kind(each.grad) for each in weights if each.grad is not None)
+
+    def _run_update(self, before: UpdateCopy, stack: tuple[Line, ...]) -> bool:
+        # The models are only there to give names, so they need no other values.
+        self._copier = Copier(lambda tensor, _: tensor, torch.Tensor)
+        self._copier.copies |= before.tensors
+        updated = [each for each in before.tensors.values() if each.grad is not None]
+        models = self._copy_models(
+            lambda model: any(id(p) in before.tensors for p in model.parameters()), needs_room=False
+        )
+        were = list(map(nonfinite_kind, updated))
+        step = type(before.optimizer).step
+        step = step.__wrapped__ if getattr(step, "hooked", False) else step
+        with self._traced(models, before.optimizer), surroundings.autocast_as(()):
+            _call_at(stack, step, (before.optimizer,), {})
+            self._reach(models or updated, "weight")
+        return list(map(nonfinite_kind, updated)) != were
+
+    def _copy_models(self, is_used: Callable[[Any], bool], needs_room: bool = True) -> list[Any]:
+        modules = [module for _, module in self._models.names.modules()]
+        inner = {id(child) for module in modules for child in module.children()}
+        models = [module for module in modules if id(module) not in inner and is_used(module)]
+        sizes: Counter[Any] = Counter()
+        for tensor in (t for model in models if needs_room for t in model.parameters()):
+            if not is_plain(tensor) or hasattr(tensor, "_is_flat_param"):
+                raise _RefusedError("its parameters are sharded, or of a tensor subclass")
+            sizes[tensor.device] += tensor.numel() * tensor.element_size()
+        if not all(has_room(nbytes, device) for device, nbytes in sizes.items()):
+            raise MemoryError
+        copies = [self._copier(model) for model in models]
+        for module in modules:
+            made, series = self._copier.copies.get(id(module)), self._models.layer(module)
+            if made is not None and series is not None:
+                self._series[id(made)] = series
+        return copies
+
+    def _copy_tensor(self, tensor: Any, path: object) -> Any:
+        made = cloned(tensor)
+        if made is not tensor and tensor.is_leaf and tensor.requires_grad:
+            for hook in (tensor._backward_hooks or {}).values():
+                made.register_hook(hook)
+        return made
+
+    def _make(self, call: Call) -> None:
+        target = call.target()
+        if isinstance(target, torch.nn.Module):
+            target = self._copier(target)
+        args, kwargs = self._arguments(call, lambda stand, _: self._resolve(stand))
+        surroundings.set_random_state(call.random_state)
+        with surroundings.autocast_as(call.autocast), torch.compiler.set_stance("force_eager"):
+            result = _call_at(call.stack, target, args, kwargs)
+        self._results[call] = results_of(target, args, result)
+
+    def _arguments(self, call: Call, resolve: Callable[[Any, Any], Any]) -> Any:
+        return Copier(resolve, Stand)(call.arguments)
+
+    def _resolve(self, stand: Stand) -> Any:
+        if isinstance(stand, Link):
+            if stand.call not in self._results:
+                raise _RefusedError("it goes back to calls that were not kept")
+            return self._results[stand.call][stand.position]
+        if isinstance(stand, Held):
+            return self._copier(stand.original())
+        assert isinstance(stand, Input)
+        key = stand.identity if stand.copy.requires_grad else stand
+        if key not in self._inputs:
+            self._inputs[key] = cloned(stand.copy)
+        return self._inputs[key]
+
+    @contextmanager
+    def _traced(self, models: list[Any], optimizer: Any = None) -> Iterator[None]:
+        session, options = self._session, self._session.options
+        with ExitStack() as stack:
+            stack.enter_context(_Fence(self._models))
+            stack.callback(setattr, session, "options", options)
+            session.options = copy.copy(options)
+            session.options.tensors, session.options.stop_on_nan = True, False
+            tensors = session.probe(TensorProbe)
+            assert tensors
+            for probe in (tensors, TorchTensorProbe(session)):
+                probe.start()
+                stack.callback(probe.stop, None)
+            self._log = tensors.log
+            yield
+            self._log.has_seen_results = True
+
+    def _reach(self, values: list[Any], role: str) -> None:
+        """Tells the tracer which values matter, so that it leaves harmless ones aside."""
+        self._log.flush()
+        for value in values:
+            for path, held in self._log.parts_of(value) or ():
+                if role in ("loss", held.role):
+                    name = f"`{path.lstrip('.')}`" if path.lstrip(".") else ""
+                    if role == "weight":  # whose inf the tracer would take for a mask
+                        self._log.reach_if_held(
+                            [held.tensor], f"the weight {name}".strip(), "fatal"
+                        )
+                    else:
+                        self._log.reach_if_held([held.tensor], name, role)
+        causes = {each.cause for each in self._log.lineage.origins.values() if each.mattered}
+        self.acquits_inputs = Cause.PRODUCED in causes and Cause.INPUT not in causes
+
+    # As the listener of the hooks, it sees each layer, even of a model that was compiled.
+
+    def enter(self, module: Any, args: Any, kwargs: Any) -> Any:
+        series = self._series.get(id(module))
+        if series is None or self.layer or torch._C._current_autograd_node():
+            return None
+        # A NaN that goes into a layer, and came out of none, is from the code of its parent.
+        if self._running:
+            self._check(self._running[-1], main_output(tensors_in((args, kwargs))[:1]))
+        self._running.append(series)
+        return series
+
+    def leave(self, entered: int, result: Any) -> None:
+        self._check(self._running.pop(), main_output(tensors_in(result)))
+
+    def _check(self, series: int, tensor: Any) -> None:
+        is_masked = any(kind == "inf" for _, kind in self._harmless)
+        if (
+            self.layer is None
+            and tensor is not None
+            and (kind := nonfinite_kind(tensor, is_masked))
+        ):
+            self.layer = None if (series, kind) in self._harmless else (series, kind)
+
+    def __getattr__(self, event: str) -> Callable[..., None]:
+        return lambda *arguments: None
+
+
+def _call_at(stack: tuple[Line, ...], function: Any, args: Any, kwargs: Any) -> Any:
+    return stack[0].caller()(function, args, kwargs) if stack else function(*args, **kwargs)
+
+
+class _Fence(TorchDispatchMode):  # type: ignore[misc]
+    """Stops a rerun that gets past its copy, as through a closure, before it does any harm."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, models: Models) -> None:
+        super().__init__()
+        tensors = [t for _, each in models.parameters() for t in (each, each.grad)]
+        tensors += [t for _, module in models.names.modules() for t in module._buffers.values()]
+        self._users = set(map(_address, tensors)) - {0}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if "c10d" in func.namespace:
+            raise _RefusedError("it would have to communicate with the other ranks")
+        described = func._schema.arguments if hasattr(func, "_schema") else []
+        given = dict(zip((each.name for each in described), args, strict=False)) | kwargs
+        for each in described:
+            # Batch normalisation does not declare that it writes its statistics.
+            is_written = each.name == "running_mean" or (
+                each.alias_info and each.alias_info.is_write
+            )
+            written = tensors_in(given.get(each.name)) if is_written else []
+            if not self._users.isdisjoint(map(_address, written)):
+                raise _RefusedError("it would have changed your model")
+        return func(*args, **kwargs)
+
+
+def _address(tensor: Any) -> int:
+    has_storage = tensor is not None and is_plain(tensor) and torch._C._has_storage(tensor)
+    return int(tensor.untyped_storage().data_ptr()) if has_storage else 0

@@ -1,0 +1,345 @@
+"""Counts the steps, reads each one's numbers, and acts on what they say.
+
+A turn is the backward passes up to an update, and it is read once, just before that update. The
+weights that the update leaves are read with the next turn. A step is one turn, or several that
+update different parameters, as in a GAN.
+"""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpudebug.analysis.training.thinning import Rows, highest_of_each
+from gpudebug.libraries.torch.training import updates
+from gpudebug.libraries.torch.training.alerts import Alerts
+from gpudebug.libraries.torch.training.blame import Failure, nonfinite
+from gpudebug.libraries.torch.training.lines import Line
+from gpudebug.libraries.torch.training.log import StepLog
+from gpudebug.libraries.torch.training.measuring import LARGEST_NORM, Sizes, nonfinite_kind, read
+from gpudebug.libraries.torch.training.models import Models, Parameter
+from gpudebug.libraries.torch.training.passes import Pass, joined
+from gpudebug.libraries.torch.training.updates import Rounding, UpdateCopy
+from gpudebug.libraries.torch.training.verdict import Verdict
+from gpudebug.store.step_rows import ROW
+from gpudebug.units import format_count
+
+Parameters = list[tuple[Parameter, Any]]
+
+HOPELESS_SCALE = 1.0  # a gradient that overflows at this scale does not do so from scaling
+RISKY_NORM = 1e15  # its square is close to overflowing
+
+
+@dataclass(eq=False)
+class Update:
+    """One update, until the weights that it left have been read."""
+
+    step: int
+    passes: list[Pass]
+    stack: tuple[Line, ...]
+    parameters: list[Parameter]
+    skipped: bool
+    is_by_hand: bool = False  # and not over yet
+    optimizer_id: int = 0
+    title: str = ""  # of the optimizer
+    before: UpdateCopy | None = None
+    is_urgent: bool = False  # it is read at once
+    rounding: Rounding | None = None
+    weights: Sizes | None = None
+
+
+class Steps:
+    """Is told of turns and updates."""
+
+    def __init__(self, log: StepLog, models: Models, verdict: Verdict) -> None:
+        self.step = -1
+        self._log, self._models, self._verdict = log, models, verdict
+        self._alerts = Alerts(log)
+        self._blame = verdict.blame
+        self._updated: set[int] = set()  # the series of the weights, in this step
+        self._ever_updated: set[int] = set()
+        self._turns = 0  # of this step
+        self._passes: list[Pass] = []  # of the latest turn
+        self._gradients = np.zeros(0, ROW)  # of that turn
+        self._is_exploding = False
+        self._unread: list[Update] = []
+        self._settings: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._summed_up_at = 0
+        log.series("loss", "loss")  # so that it is the first row of each step
+
+    @np.errstate(all="ignore")
+    def conclude(
+        self,
+        passes: list[Pass] | None,
+        optimizer: Any,
+        stack: tuple[Line, ...],
+        skipped: bool = False,
+        is_scaled: bool = False,
+    ) -> Update:
+        """Reads and judges a turn. With no `passes`, this is a further update of the latest one."""
+        models = self._models
+        own = models.parameters_of(optimizer) if optimizer else models.parameters()
+        weights = {known.weight for known, _ in own}
+        if passes is None and self._unread and self._unread[-1].is_by_hand:
+            self._unread[-1].is_by_hand = False  # the optimizer was not known until now
+            return self._unread[-1]
+        if passes is None and (self.step < 0 or not weights.isdisjoint(self._updated)):
+            passes = [Pass.of_gradients(models.parameters(), stack)]  # they were set by hand
+        if passes is not None:
+            self.settle(passes)
+            self._count(passes, weights, optimizer is None)
+            self._passes, self._gradients = passes, passes[-1].gradient_rows()
+        gradients = self._gradients
+        series = [known.gradient for known, _ in own]
+        if len(own) < len(models.parameters()):
+            foreign = models.gradients_of_others(optimizer)
+            gradients = gradients[~np.isin(gradients["series"], foreign)]
+        self._updated |= weights
+        self._ever_updated |= weights
+        overflowed = is_scaled and bool(len(self._bad_gradients(gradients)))
+        update = Update(self.step, self._passes, stack, [k for k, _ in own], skipped or overflowed)
+        update.is_by_hand = optimizer is None
+        if passes is None:
+            self._log.add(self.step, gradients, update.skipped)
+        else:
+            self._write_turn(update, gradients)
+        if len(gradients):
+            trained = [
+                s for s, (_, tensor) in zip(series, own, strict=True) if tensor.requires_grad
+            ]
+            self._alerts.check_gradients(self.step, trained, gradients)
+        self._unread.append(update)
+        self.judge(self.step, self._passes, gradients, is_scaled)
+        return update
+
+    def prepare(self, update: Update, optimizer: Any) -> None:
+        """Takes what it will need if the update goes wrong, which must be done before it."""
+        own = self._models.parameters_of(optimizer)
+        update.optimizer_id, update.title = id(optimizer), type(optimizer).__name__
+        if update.skipped or self._verdict.is_given:
+            return
+        if update.step < 8 or update.step.bit_count() == 1 or update.step % 64 == 0:
+            update.rounding = Rounding()
+            update.rounding.begin(optimizer, own)
+        tensors = [tensor for _, tensor in own]
+        is_small = sum(t.numel() * t.element_size() for t in tensors) <= updates.SMALL_BYTES
+        must_stop = self._log.session.options.stop_on_nan
+        is_at_risk = self._is_at_risk(optimizer, tensors)
+        if is_small or is_at_risk or (must_stop and not self._models.gpus):
+            update.before = UpdateCopy.take(optimizer, tensors, not is_small)
+        if update.before:  # a large copy must not be there during the next forward pass
+            update.is_urgent = not is_small or (must_stop and (is_at_risk or not self._models.gpus))
+
+    def finish(self, update: Update, optimizer: Any = None) -> None:
+        """Measures the weights that the update has left."""
+        if update.weights is not None:
+            return
+        update.weights, update.is_by_hand = Sizes(), False
+        known = update.parameters
+        if update.step == 0:  # once, those that stay as they are too
+            known = [each for each, _ in self._models.parameters()]
+        tensors = ((each.weight, each.tensor()) for each in known)
+        update.weights.add_all(pair for pair in tensors if pair[1] is not None)
+        if update.rounding:
+            update.rounding.end()
+        if update.is_urgent:
+            self.settle([], optimizer)
+
+    def finish_by_hand(self) -> None:
+        """With no optimizer, an update is known to be over only when the next pass begins."""
+        for update in self._unread:
+            self.finish(update)
+
+    @np.errstate(all="ignore")
+    def settle(self, passes: list[Pass], optimizer: Any = None) -> None:
+        """The one read: of the earlier updates' weights, and of these passes."""
+        unread, self._unread = self._unread, []
+        for update in unread:
+            update.is_urgent = False
+            self.finish(update)
+        waiting = [x for each in unread for x in (each.weights, each.rounding) if x is not None]
+        read([*waiting, *(scalars for each in passes for scalars in each.waiting)])
+        for update in unread:
+            self._judge_weights(update, optimizer)
+
+    def judge(self, step: int, passes: list[Pass], gradients: Rows, is_scaled: bool) -> None:
+        """Finds the first pass that failed. `gradients` are those that will be applied."""
+        if self._verdict.is_given:
+            return
+        bad = self._bad_gradients(gradients)
+        for each in passes:
+            own = nonfinite(each.gradient_rows()) if len(bad) else bad
+            own = own[np.isin(own["series"], bad["series"])] if len(own) else own
+            # With no loss, the code ended or moved on before it had one.
+            is_suspect = not np.isfinite(each.loss or 0) or not (
+                each.loss is not None or each.gradients
+            )
+            failure = self._blame.forward(step, each) if is_suspect or len(own) else None
+            if failure is None and len(own):
+                if is_scaled and not self._is_hopeless(each):
+                    continue
+                failure = self._blame.backward(step, each, own)
+                if is_scaled:
+                    failure.details.append(
+                        f"The GradScaler has skipped every step since step "
+                        f"{step - self._alerts.overflows_in_a_row}. Its scale is down to "
+                        f"{each.scale:g}, so scaling is not the cause."
+                    )
+            if failure and not self._alerts.is_expected_name(failure.name):
+                self._verdict.of_pass(failure, each, passes)
+                return
+        if is_scaled and len(bad):
+            nearest = self._blame.in_forward_order(bad, passes[-1].outputs())[-1]
+            self._alerts.note_overflow(step, nearest["series"])
+        elif is_scaled:
+            self._alerts.overflows_in_a_row = 0
+
+    @np.errstate(all="ignore")
+    def judge_unfinished(self, passes: list[Pass]) -> None:
+        """They count as a step only if they failed."""
+        self.settle(passes)
+        is_scaled = any(len(each.scales.values) for each in passes)
+        gradients = next(
+            (p.gradient_rows() for p in passes[::-1] if p.gradients), self._gradients[:0]
+        )
+        self.judge(self.step + 1, passes, gradients[:0] if is_scaled else gradients, False)
+        if self._verdict.is_given:
+            self._count(passes, set(), True)
+            self._write_turn(Update(self.step, passes, (), [], True), gradients)
+
+    def sum_up(self) -> None:
+        self._alerts.sum_up()
+        if self.step >= 0:
+            kinds = self._log.kinds
+            self._log.alert(
+                "summary",
+                f"Watched {format_count(self.step + 1, 'training step')}, with "
+                f"{format_count(kinds.count('output'), 'layer')} and "
+                f"{format_count(kinds.count('weight'), 'parameter')}.",
+            )
+
+    def _count(self, passes: list[Pass], weights: set[int], is_whole_step: bool) -> None:
+        is_new = is_whole_step or self.step < 0 or not weights.isdisjoint(self._updated)
+        is_first_time = weights.isdisjoint(self._ever_updated)
+        if not is_new and is_first_time and self.step > 0:
+            # A generator that starts late runs its critic. Another model's training does not.
+            ran = set(passes[-1].outputs()["series"].tolist())
+            updated = (k.owner for k, _ in self._models.parameters() if k.weight in self._updated)
+            is_new = ran.isdisjoint(updated)
+        if is_new:
+            if is_first_time or self._log.take_successions():
+                self._alerts.start_afresh()
+            self.step, self._turns, self._updated = self.step + 1, 0, set()
+            if self.step >= max(4, 2 * self._summed_up_at):
+                self._summed_up_at = self.step
+                self.sum_up()
+        self._turns += 1
+
+    def _write_turn(self, update: Update, gradients: Rows) -> None:
+        log, step, passes = self._log, update.step, update.passes
+        losses = [each.loss for each in passes if each.loss is not None]
+        loss = sum(losses) if losses else None
+        name = "loss" if self._turns == 1 else f"loss#{self._turns}"
+        loss_row = np.zeros(min(len(losses), 1), ROW)
+        loss_row["series"] = loss_series = log.series(name, "loss")
+        loss_row["value"] = loss or 0
+        loss_row["rms"] = loss_row["abs_max"] = np.abs(loss_row["value"])
+        norm = float(np.sqrt(np.square(gradients["value"]).sum()))
+        outputs = highest_of_each(joined([each.outputs() for each in passes]))
+        is_finite = bool(np.isfinite((loss or 0) + norm))
+        is_first_bad = not (is_finite or self._verdict.is_given)
+        log.add(step, joined([loss_row, outputs, gradients]), update.skipped, is_first_bad)
+        if self._turns == 1:
+            log.set_vitals(step, loss, None if update.skipped else norm)
+        if self._verdict.is_given:
+            return
+        for each in passes:
+            for sizes in (
+                *(c.outputs for c in each.calls),
+                None if each.scale != 1 else each.gradients,
+            ):
+                if sizes is not None:
+                    self._alerts.check_limits(step, sizes)
+        if is_finite and loss is not None:
+            for series, kind in list(self._blame.unusual(outputs)):
+                self._blame.harmless.add((series, kind))
+                self._alerts.note_harmless(step, series, kind)
+        if is_finite or (update.skipped and np.isfinite(loss or 0)):
+            self._is_exploding = self._alerts.check_growth(
+                step,
+                (loss_series, np.nan if loss is None else loss),
+                (log.series(name, "total gradient"), norm),
+                outputs,
+                gradients,
+                passes[-1].stack,
+            )
+
+    def _judge_weights(self, update: Update, optimizer: Any) -> None:
+        assert update.weights is not None
+        rows = update.weights.rows()
+        bad = self._confirmed(rows, "weight")
+        self._log.add(
+            update.step, rows, update.skipped, len(bad) > 0 and not self._verdict.is_given
+        )
+        if self._verdict.is_given:
+            return
+        self._alerts.check_limits(update.step, update.weights)
+        if update.rounding:
+            self._alerts.check_rounding(update.step, update.optimizer_id, update.rounding)
+        updated = {known.weight: known for known in update.parameters} if len(bad) else {}
+        spoiled = []
+        for series, kind in list(self._blame.unusual(bad)):
+            tensor = updated[series].tensor() if series in updated else None
+            was = update.before.tensors.get(id(tensor)) if update.before else None
+            if series not in updated or (was is not None and nonfinite_kind(was) == kind):
+                self._blame.harmless.add((series, kind))
+                self._alerts.note_harmless(update.step, series, kind)
+            elif not self._alerts.is_expected(series):
+                spoiled.append((self._log.names[series], kind))
+        if spoiled:
+            name, kind = spoiled[0]
+            what = f"{update.title or 'your code'} put it into `{name}`"
+            failure = Failure(update.step, kind, "update", name, what, update.stack)
+            if len(spoiled) > 1:
+                failure.details.append(f"It is the first of {len(spoiled):,} such parameters.")
+            self._verdict.of_update(failure, update.passes, update.before, optimizer)
+
+    def _bad_gradients(self, gradients: Rows) -> Rows:
+        bad = self._confirmed(gradients, "gradient")
+        return bad[[not self._alerts.is_expected(s) for s in bad["series"]]] if len(bad) else bad
+
+    def _confirmed(self, rows: Rows, kind: str) -> Rows:
+        """The rows that are not finite, once those whose norm alone overflowed are corrected."""
+        if np.isfinite(rows["value"]).all():
+            return rows[:0]
+        if not self._verdict.is_given and not any(p.scale != 1 for p in self._passes):
+            tensors = {getattr(known, kind): t for known, t in self._models.parameters()}
+            for at in np.flatnonzero(np.isinf(rows["value"])):
+                tensor = tensors.get(rows["series"][at])
+                tensor = tensor.grad if tensor is not None and kind == "gradient" else tensor
+                if tensor is not None and not nonfinite_kind(tensor):
+                    rows["value"][at] = LARGEST_NORM
+                    rows["rms"][at] = LARGEST_NORM / np.sqrt(tensor.numel())
+        return nonfinite(rows)
+
+    def _is_hopeless(self, overflowed: Pass) -> bool:
+        return overflowed.scale <= HOPELESS_SCALE and self._alerts.overflows_in_a_row >= 2
+
+    def _is_at_risk(self, optimizer: Any, tensors: list[Any]) -> bool:
+        settings = updates.settings_of(optimizer)
+        highest = self._settings.get(optimizer, [])
+        has_jumped = updates.has_jumped(highest, settings)
+        if len(highest) == len(settings):
+            settings = [
+                {
+                    key: value if key == "eps" else max(abs(value), old.get(key, 0))
+                    for key, value in now.items()
+                }
+                for old, now in zip(highest, settings, strict=True)
+            ]
+        self._settings[optimizer] = settings
+        is_huge = bool((self._gradients["value"] > RISKY_NORM).any())
+        state = optimizer.state
+        has_newcomer = bool(state) and any(t not in state and t.grad is not None for t in tensors)
+        return has_jumped or is_huge or has_newcomer or self._is_exploding

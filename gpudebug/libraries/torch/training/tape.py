@@ -1,0 +1,282 @@
+"""Records the calls that lead to a loss, so that they can be made again.
+
+A call is that of an outermost module, or of a PyTorch function between such a call and the
+backward pass, as in the loss. A tensor that came from an earlier call is noted as a link to it.
+Any other is copied: together these are the step's batch.
+"""
+
+import itertools
+import sys
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode, handle_torch_function
+
+from gpudebug.libraries.torch.training.copying import Copier, cloned, tensors_in
+from gpudebug.libraries.torch.training.lines import Line, hide_own_frames, never_compiled
+from gpudebug.libraries.torch.training.measuring import Sizes, is_plain, unseen
+from gpudebug.libraries.torch.training.surroundings import Autocast, autocast_state
+
+MAX_CALLS = 20_000
+MAX_UNUSED_BYTES = 64 << 20  # of older calls that no backward pass has used, as in an evaluation
+
+
+@dataclass(eq=False)
+class Call:
+    """One call. Its `arguments` are None once it has been let go, or if they were too large."""
+
+    number: int
+    target: Callable[[], Any]  # gives the module or the function
+    stack: tuple[Line, ...]
+    autocast: Autocast
+    arguments: Any = None  # (args, kwargs), with a `Stand` for each tensor
+    needs: list["Call"] = field(default_factory=list)
+    inputs: list["Input"] = field(default_factory=list)
+    keys: list[tuple[int, int]] = field(default_factory=list)
+    is_used: bool = False  # by a backward pass
+    scalar: Any = None  # its result, if that may be a loss
+    # Of a module.
+    outputs: Sizes | None = None
+    training: bool = False
+    random_state: dict[str, Any] = field(default_factory=dict)
+    buffers: dict[tuple[int, str], Any] = field(default_factory=dict)  # as they were before it
+
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self.inputs)
+
+
+class Stand:
+    """Stands for a tensor, or for a module, among a call's arguments."""
+
+
+@dataclass(eq=False)
+class Link(Stand):
+    """A result of an earlier call."""
+
+    call: Call
+    position: int
+
+
+@dataclass(eq=False)
+class Held(Stand):
+    """A parameter or a module, of which the rerun takes its own copy."""
+
+    original: Callable[[], Any]
+
+
+@dataclass(eq=False)
+class Input(Stand):
+    """A part of the batch."""
+
+    copy: Any
+    path: tuple[Any, ...]
+    identity: tuple[int, int]  # is the same where one tensor went into several calls
+    nbytes: int
+    has_history: bool
+
+
+class Tape:
+    """The calls since the last update, and those before it that no backward pass has used."""
+
+    def __init__(self, max_bytes: int, is_parameter: Callable[[Any], object]) -> None:
+        self.calls: deque[Call] = deque()
+        self._max_bytes, self._is_parameter = max_bytes, is_parameter
+        self._links: dict[tuple[int, int], Link] = {}
+        self._count = self._bytes = self._unused_bytes = self._last_turn = self._last_use = 0
+
+    @unseen
+    def begin(self, target: Callable[[], Any], stack: tuple[Line, ...], arguments: Any) -> Call:
+        self._make_room()
+        self._count += 1
+        call = Call(self._count, target, stack, autocast_state())
+        copier = Copier(lambda value, path: self._stand(call, value, path), *_LEAVES)
+        call.arguments = copier(arguments)
+        if any(each.copy is None for each in call.inputs):
+            call.arguments = None
+        self._unused_bytes += call.nbytes
+        self.calls.append(call)
+        return call
+
+    @unseen
+    def end(self, call: Call, results: list[Any]) -> None:
+        for position, tensor in enumerate(results):
+            if (key := key_of(tensor)) and key not in self._links:
+                self._links[key] = Link(call, position)
+                call.keys.append(key)
+        if results and results[0].requires_grad and is_plain(results[0]):
+            call.scalar = results[0].detach() if results[0].dim() == 0 else None
+
+    def is_new(self, tensor: Any) -> bool:
+        return (key := key_of(tensor)) is not None and key not in self._links
+
+    def link_to(self, tensor: Any) -> Link | None:
+        return self._links.get(key_of(tensor) or (-1, -1))
+
+    @unseen
+    def with_gradients(self, links: list[Any], gradients: list[Any]) -> list[tuple[Link, Any]]:
+        return [(x, y if y is None else cloned(y)) for x, y in zip(links, gradients, strict=True)]
+
+    def use(self, last: Iterable[Call], is_whole: bool = True) -> list[Call]:
+        """Gives these calls and all that they need, in order, and marks them as used.
+
+        Where the trail is lost, as in compiled code, the latest call of each model stands in.
+        """
+        calls = self.leading_to(last)
+        is_whole &= not any(given.has_history for call in calls for given in call.inputs)
+        met = {id(call.target()) for call in calls}
+        for call in itertools.takewhile(lambda c: c.number > self._last_use, reversed(self.calls)):
+            # A frozen model leaves no trail at all.
+            is_untraceable = call.outputs is not None and not (is_whole and call.keys)
+            if is_untraceable and id(call.target()) not in met:
+                met.add(id(call.target()))
+                calls = self.leading_to([*calls, call])
+        self._last_use = self._count
+        for call in calls:
+            self._unused_bytes -= 0 if call.is_used else call.nbytes
+            call.is_used = True
+        return calls
+
+    def leading_to(self, last: Iterable[Call]) -> list[Call]:
+        found, pending = set(), list(last)
+        while pending:
+            if (call := pending.pop()) not in found:
+                found.add(call)
+                pending += call.needs
+        return sorted(found, key=lambda call: call.number)
+
+    def end_turn(self) -> list[Call]:
+        """Takes off and gives the calls that are done with. The caller then lets them go."""
+        done = [call for call in self.calls if call.is_used or call.number <= self._last_turn]
+        self.calls = deque(c for c in self.calls if not c.is_used and c.number > self._last_turn)
+        self._last_turn = self._count
+        for call in done:
+            self._forget(call)
+        return done
+
+    def _make_room(self) -> None:
+        while self.calls and (
+            len(self.calls) >= MAX_CALLS
+            or (self._unused_bytes > MAX_UNUSED_BYTES and self._is_stale(self.calls[0]))
+        ):
+            self._forget(call := self.calls.popleft())
+            if not call.is_used:
+                let_go([call])
+
+    def _is_stale(self, call: Call) -> bool:
+        """Whether its module has been called twice more with no backward pass in between."""
+        if call.is_used or call.outputs is None:
+            return not call.is_used
+        same = (c for c in self.calls if c.target() is call.target() and not c.needs)
+        return sum(1 for _ in same) > 2
+
+    def _forget(self, call: Call) -> None:
+        for key in call.keys:
+            del self._links[key]
+        self._bytes -= call.nbytes
+        self._unused_bytes -= 0 if call.is_used else call.nbytes
+
+    def _stand(self, call: Call, value: Any, path: tuple[Any, ...]) -> Stand:
+        if not isinstance(value, torch.Tensor):
+            return Held(weakref.ref(value))
+        if (key := key_of(value)) and (link := self._links.get(key)):
+            call.needs.append(link.call)
+            return link
+        if isinstance(value, torch.nn.Parameter) or self._is_parameter(value):
+            return Held(weakref.ref(value))
+        nbytes = value.numel() * value.element_size()
+        try:
+            copy = cloned(value) if self._bytes + nbytes <= self._max_bytes else None
+        except torch.OutOfMemoryError:
+            copy = None
+        version = 0 if value.is_inference() else value._version
+        found = Input(copy, path, (id(value), version), 0 if copy is None else nbytes, bool(key))
+        self._bytes += found.nbytes
+        call.inputs.append(found)
+        return found
+
+
+_LEAVES = (torch.Tensor, torch.nn.Module)
+
+
+def let_go(calls: Iterable[Call]) -> None:
+    """A running total of losses would otherwise keep the batch of every step."""
+    for call in calls:
+        call.arguments = call.scalar = None
+        call.needs, call.inputs, call.buffers, call.random_state = [], [], {}, {}
+        call.outputs = None if call.outputs is None else Sizes()
+
+
+def key_of(tensor: Any) -> tuple[int, int] | None:
+    """Tells a tensor with a history from all others, and from itself before a change in place."""
+    try:
+        node = tensor.grad_fn
+    except RuntimeError:  # a view whose base was changed in a way that autograd refuses
+        return None
+    return None if node is None else (node._sequence_nr(), tensor.output_nr)
+
+
+def results_of(function: Any, args: Any, result: Any) -> list[Any]:
+    return tensors_in(args[:1] if changes_in_place(function) else result)
+
+
+def changes_in_place(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+_IN_PLACE_OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__ipow__"}
+_HANDLER = handle_torch_function.__code__
+
+
+class Window(TorchFunctionMode):  # type: ignore[misc]
+    """Tells of PyTorch's functions while it is open, which it never is inside a module."""
+
+    def __init__(self, tell: Callable[..., Any]) -> None:
+        super().__init__()
+        self._tell = tell
+
+    def open(self) -> None:
+        # The end of a `with` block takes the top mode off, whichever it is. Only the mode of
+        # `torch.device` minds those above it.
+        stack = torch.overrides._get_current_function_mode_stack()
+        if all(type(mode).__name__ == "DeviceContext" for mode in stack):
+            torch._C._push_on_torch_function_stack(self)
+
+    def close(self) -> bool:
+        """Returns whether it was open."""
+        if self not in torch.overrides._get_current_function_mode_stack():
+            return False
+        for mode in reversed(list(iter(torch._C._pop_torch_function_stack, self))):
+            torch._C._push_on_torch_function_stack(mode)
+        return True
+
+    @never_compiled(nor_its_calls=True)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        __tracebackhide__ = True
+        kwargs = kwargs or {}
+        if is_compiling():
+            return func(*args, **kwargs)
+        frame = sys._getframe(1)
+        is_python = frame.f_code is _HANDLER
+        caller = Line.of(sys._getframe(3) if is_python and frame.f_back.f_back else frame).caller()  # type: ignore[union-attr]
+        del frame
+        is_taped = torch.is_grad_enabled()
+        call = None
+        if is_taped and changes_in_place(func):
+            is_taped, call = False, self._tell("begin_function", func, args, kwargs, None)
+        try:
+            result = caller(func, args, kwargs)
+        except BaseException as error:
+            hide_own_frames(error, 2)
+            raise
+        if is_taped and isinstance(result, torch.Tensor | tuple | list):
+            call = self._tell("begin_function", func, args, kwargs, result)
+        if call:
+            self._tell("end_function", call, results_of(func, args, result))
+        return result

@@ -1,0 +1,135 @@
+"""What is taken before and after an optimizer's update."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from gpudebug.libraries.torch.training.copying import Copier, cloned, has_room
+from gpudebug.libraries.torch.training.measuring import Scalars, is_plain, unseen
+from gpudebug.libraries.torch.training.models import Parameter
+
+# Weights up to this size are copied before every update, since that costs next to nothing.
+SMALL_BYTES = 1 << 20
+SAMPLE_LENGTH = 1024
+_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+
+
+def settings_of(optimizer: Any) -> list[dict[str, float]]:
+    """Each group's numbers, such as `lr` and `eps`, apart from those that are on a device."""
+    return [
+        {
+            key: float(value)
+            for key, value in group.items()
+            if isinstance(value, float) or (key == "lr" and type(value) is int)
+        }
+        for group in optimizer.param_groups
+    ]
+
+
+def has_jumped(highest: list[dict[str, float]], settings: list[dict[str, float]]) -> bool:
+    """Whether a setting is new, far above all its earlier values, or `eps` is far below them."""
+    if len(highest) != len(settings):
+        return True
+    return any(
+        not abs(value) <= 10 * before.get(key, 0) or (key == "eps" and value < before[key] / 10)
+        for before, now in zip(highest, settings, strict=True)
+        for key, value in now.items()
+    )
+
+
+class UpdateCopy:
+    """An optimizer with its parameters, gradients and state, as they were before an update."""
+
+    def __init__(self, optimizer: Any) -> None:
+        copier = Copier(self._copy, torch.Tensor, torch.nn.Module)
+        self.optimizer = object.__new__(type(optimizer))
+        copier.copies[id(optimizer)] = self.optimizer
+        for name, value in vars(optimizer).items():
+            if name != "step":  # a scheduler's wrapper, which would step the user's optimizer
+                vars(self.optimizer)[name] = {} if name in _HOOKS else copier(value)
+        groups = optimizer.param_groups
+        self.tensors = {id(t): copier(t) for group in groups for t in group["params"]}
+
+    @staticmethod
+    @unseen
+    def take(optimizer: Any, tensors: list[Any], check_room: bool) -> "UpdateCopy | None":
+        """None if it does not fit, or cannot be copied."""
+        if not all(map(is_plain, tensors)):
+            return None
+        sizes: Counter[Any] = Counter()
+        for tensor in tensors if check_room else ():
+            if tensor.grad is not None:  # with its gradient, and two moments
+                sizes[tensor.device] += 4 * tensor.numel() * tensor.element_size()
+        try:
+            fits = all(has_room(nbytes, device) for device, nbytes in sizes.items())
+            return UpdateCopy(optimizer) if fits else None
+        except torch.OutOfMemoryError:
+            return None
+
+    @unseen
+    def restore(self, optimizer: Any) -> None:
+        """Takes the update back."""
+        for tensor in (t for group in optimizer.param_groups for t in group["params"]):
+            if (before := self.tensors[id(tensor)]).grad is not None:
+                tensor.copy_(before)
+                optimizer.state.pop(tensor, None)
+                if before in self.optimizer.state:
+                    state = self.optimizer.state[before]
+                    optimizer.state[tensor] = Copier(cloned, torch.Tensor)(state)
+
+    @staticmethod
+    def _copy(value: Any, path: object) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        if not (value.requires_grad and value.is_leaf) and not isinstance(
+            value, torch.nn.Parameter
+        ):
+            return cloned(value)
+        if (gradient := value.grad) is None:  # it will not be updated, so its values are not needed
+            return torch.nn.Parameter(value.new_zeros(()).expand(value.shape), False)
+        made = cloned(value)
+        if hasattr(value, "grad_dtype"):
+            made.grad_dtype = value.grad_dtype
+        made.grad = gradient.clone()
+        return made
+
+
+class Rounding(Scalars):
+    """Counts, in a sample of each narrow parameter, the weights that an update has changed."""
+
+    @unseen
+    def begin(self, optimizer: Any, parameters: list[tuple[Parameter, Any]]) -> None:
+        groups = {
+            id(tensor): number
+            for number, group in enumerate(optimizer.param_groups)
+            if not isinstance(rate := group.get("lr"), int | float) or rate
+            for tensor in group["params"]
+        }
+        self.sampled: list[tuple[int, Parameter, int, str]] = []  # with the group, size and dtype
+        self._before = []
+        for known, tensor in parameters:
+            if tensor.dtype in (torch.bfloat16, torch.float16) and id(tensor) in groups:
+                gradient = tensor.grad
+                if gradient is not None and is_plain(tensor) and gradient.layout is torch.strided:
+                    dtype = str(tensor.dtype).removeprefix("torch.")
+                    self.sampled.append((groups[id(tensor)], known, tensor.numel(), dtype))
+                    self._before.append((_sample(tensor).clone(), _sample(gradient) != 0))
+
+    @unseen
+    def end(self) -> None:
+        for (_, known, _, _), (before, is_due) in zip(self.sampled, self._before, strict=True):
+            has_changed = (_sample(known.tensor()) != before) & is_due
+            self.waiting += [each.sum(dtype=torch.float32) for each in (has_changed, is_due)]
+        self._before = []
+
+    def shares(self) -> Iterator[tuple[int, Parameter, int, str, float]]:
+        """Each entry of `sampled`, with the share that changed of its weights with a gradient."""
+        for entry, (changed, due) in zip(self.sampled, self.values.reshape(-1, 2), strict=False):
+            if due:
+                yield *entry, changed / due
+
+
+def _sample(tensor: Any) -> Any:
+    return tensor.reshape(-1)[:: tensor.numel() // SAMPLE_LENGTH | 1]

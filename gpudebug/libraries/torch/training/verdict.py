@@ -1,0 +1,91 @@
+"""Acts on the first failure: writes it, keeps its batch, has it run again, and stops the code."""
+
+from typing import Any
+
+from gpudebug.errors import NonFiniteError
+from gpudebug.libraries.torch.training.blame import Blame, Failure, named_inputs
+from gpudebug.libraries.torch.training.hooks import Hooks
+from gpudebug.libraries.torch.training.log import StepLog
+from gpudebug.libraries.torch.training.measuring import is_plain, nonfinite_kind
+from gpudebug.libraries.torch.training.models import Models
+from gpudebug.libraries.torch.training.passes import Pass
+from gpudebug.libraries.torch.training.rerun import Rerun
+from gpudebug.libraries.torch.training.updates import UpdateCopy
+from gpudebug.store.tables.training import BAD_STEPS, REPRODUCED, TRACED
+
+
+class Verdict:
+    """Is given once in a recording."""
+
+    def __init__(self, log: StepLog, models: Models, hooks: Hooks) -> None:
+        self.is_given = False
+        self.may_stop = log.session.options.stop_on_nan
+        self.blame = Blame(log, models)
+        self._log, self._models, self._hooks = log, models, hooks
+
+    def of_pass(self, failure: Failure, bad: Pass, passes: list[Pass]) -> None:
+        if len(passes) > 1:
+            failure.details.append(
+                f"That was batch {passes.index(bad)} of the {len(passes)} that the step "
+                f"accumulated, and batch {bad.number} of the run, both counted from 0."
+            )
+        outcome = self._begin(failure, [bad])
+        if not outcome and failure.phase != "update":
+            rerun = Rerun(self._log.session, self._models, self._hooks)
+            outcome = rerun.of_pass(bad, failure.phase == "backward", self.blame.harmless)
+            if failure.phase == "batch" and rerun.acquits_inputs:  # such as masked labels
+                failure = self.blame.forward(failure.step, bad, trusts_batch=True) or failure
+            if failure.phase == "forward" and outcome == REPRODUCED and rerun.layer:
+                name = self._log.names[rerun.layer[0]]
+                if name != failure.name:
+                    failure.name, failure.what = name, f"inside `{name}`"
+                    failure.kind = rerun.layer[1]
+        self._end(failure, outcome, failure.phase != "update")
+
+    def of_update(
+        self, failure: Failure, passes: list[Pass], before: UpdateCopy | None, optimizer: Any
+    ) -> None:
+        """With the `optimizer`, the update has only just been made, and can be taken back."""
+        gradients = [each.grad for each in before.tensors.values()] if before else []
+        if any(each is not None and nonfinite_kind(each) for each in gradients):
+            failure.details.append(
+                "The gradients were finite after `backward()`, but no longer when the optimizer "
+                "got them: look at the code in between."
+            )
+        if is_restored := bool(self.may_stop and before and optimizer):
+            before.restore(optimizer)  # type: ignore[union-attr]
+        outcome = self._begin(failure, passes)
+        if not outcome and failure.what.startswith("your code"):
+            outcome = "There was no optimizer, so the update could not be run again."
+        rerun = Rerun(self._log.session, self._models, self._hooks)
+        self._end(failure, outcome or rerun.of_update(before, failure.stack), is_restored)
+
+    def _begin(self, failure: Failure, passes: list[Pass]) -> str:
+        """Gives TRACED if the tensor tracer has seen the step itself."""
+        self.is_given = True
+        self._write(failure, "")  # in case the process does not survive the rerun
+        calls = [call for each in passes for call in each.calls]
+        for name, _, given in named_inputs(calls):
+            if is_plain(given.copy) and not given.has_history and not given.copy.is_quantized:
+                self._log.keep("batch", name, given.copy.to_dense())
+        for name, state in next((c.random_state for c in calls if c.random_state), {}).items():
+            self._log.keep("random_state", name, state)
+        return TRACED if self._log.session.options.tensors else ""
+
+    def _end(self, failure: Failure, rerun: str, are_weights_safe: bool) -> None:
+        self._write(failure, rerun)
+        if self.may_stop:
+            weights = "The weights are as they were before this step's update."
+            raise NonFiniteError(" ".join([failure.headline, *[weights] * are_weights_safe]))
+
+    def _write(self, failure: Failure, rerun: str) -> None:
+        session = self._log.session
+        session.append(
+            BAD_STEPS,
+            True,
+            **{key: getattr(failure, key) for key in ("step", "kind", "phase", "name", "headline")},
+            **self._log.place(failure.stack),
+            detail="\n".join(failure.details),
+            rerun=rerun,
+            time_ns=session.now_ns(),
+        )

@@ -1,0 +1,307 @@
+"""Follows a training loop through its module calls, backward passes and updates."""
+
+import sys
+import threading
+import traceback
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+
+from gpudebug.capture.session_writer import SessionWriter
+from gpudebug.cuda_errors import sticky_raised
+from gpudebug.libraries.torch.naming import unwrapped
+from gpudebug.libraries.torch.training.copying import tensors_in
+from gpudebug.libraries.torch.training.hooks import Hooks
+from gpudebug.libraries.torch.training.lines import Line, route, user_stack
+from gpudebug.libraries.torch.training.log import StepLog
+from gpudebug.libraries.torch.training.measuring import Scalars, Sizes, main_output, scalars_of
+from gpudebug.libraries.torch.training.models import Models
+from gpudebug.libraries.torch.training.passes import Pass
+from gpudebug.libraries.torch.training.steps import Steps, Update
+from gpudebug.libraries.torch.training.surroundings import random_state
+from gpudebug.libraries.torch.training.tape import Call, Tape, Window, key_of, let_go
+from gpudebug.libraries.torch.training.verdict import Verdict
+
+MAX_PASSES = 1024  # with no update
+_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+
+
+class _Outermost(NamedTuple):
+    call: Call | None  # None if it is no part of training
+    series: int | None
+
+
+class Watcher:
+    """The listener of the hooks. It gathers passes, and hands them to `Steps` at each update."""
+
+    def __init__(self, session: SessionWriter) -> None:
+        self._session = session
+        self._log = StepLog(session)
+        self._models = models = Models(self._log)
+        self._hooks = Hooks(session, self)
+        self._verdict = Verdict(self._log, models, self._hooks)
+        self._steps = Steps(self._log, models, self._verdict)
+        self._tape = Tape(session.options.tensor_budget, models.parameter)
+        self._window = Window(self._hooks.tell)
+        self._thread: threading.Thread | None = None
+        self._outputs: Sizes | None = None  # of the model that is running
+        self._is_inside = self._is_in_backward = False
+        self._last_output: tuple[Any, int] = (lambda: None, 0)
+        self._passes: list[Pass] = []
+        self._pass_count = 0
+        self._accumulates = False
+        self._optimized: dict[object, bool] = {}  # whether an optimizer follows, by `backward()`
+        self._sites: set[object] = set()  # of the backward passes since an optimizer's update
+        self._sentinel: tuple[Any, int] = (lambda: None, 0)  # a parameter and its version
+        self._usual_start: object = None
+        self._scale: list[Any] = []
+        self._unscaled: dict[object, list[Any]] = {}
+        self._update: tuple[Update, int] | None = None  # with the id of its optimizer
+        self._is_prepared = False
+        self._done: list[Call] = []
+
+    def start(self) -> None:
+        self._hooks.install()
+
+    def flush(self) -> None:
+        if self._thread is threading.current_thread() and not self._is_busy():
+            self._hooks.tell("catch_up")
+
+    def stop(self, error: BaseException | None) -> None:
+        self._verdict.may_stop = False
+        try:
+            self._window.close()
+            if not (self._session.cuda_has_failed or (error and sticky_raised(error))):
+                self._hooks.tell("catch_up")
+                self._hooks.tell("judge_the_rest")
+            self._steps.sum_up()
+            self._log.flush()
+        finally:
+            self._hooks.remove()
+            self._log.close()
+            vars(self).clear()  # so that the copies go now, and not with a later collection
+
+    # Forward.
+
+    def enter(self, module: Any, args: Any, kwargs: Any) -> Any:
+        if self._is_inside:
+            is_ours = self._outputs is not None and self._thread is threading.current_thread()
+            return self._models.layer(module) if is_ours and not self._is_in_backward else None
+        # An open window would take an evaluation off the fast path of transformer layers.
+        was_open = self._window.close()
+        if torch.is_grad_enabled() and not self._is_busy():
+            if self._models.meet(module):
+                if self._claim_thread():
+                    return self._enter_model(module, args, kwargs)
+            elif was_open and any(map(key_of, tensors_in((args, kwargs)))):  # such as a loss
+                self._is_inside = True
+                call = self._tape.begin(lambda: module, user_stack(sys._getframe()), (args, kwargs))
+                return _Outermost(call, None)
+        return _Outermost(None, None) if was_open else None
+
+    def _enter_model(self, module: Any, args: Any, kwargs: Any) -> _Outermost:
+        models = self._models
+        self._steps.finish_by_hand()
+        call = self._tape.begin(weakref.ref(module), user_stack(sys._getframe()), (args, kwargs))
+        call.training, call.outputs = module.training, Sizes()
+        call.random_state = random_state(models.gpus, with_pythons=not call.needs)
+        call.buffers = {} if call.needs else models.copy_buffers()
+        self._is_inside, self._outputs, self._last_output = True, call.outputs, (lambda: None, 0)
+        return _Outermost(call, models.layer(unwrapped(module)))
+
+    def leave(self, entered: "int | _Outermost", result: Any) -> None:
+        if isinstance(entered, int):
+            self._measure(entered, result)
+            return
+        if entered.call:
+            if entered.series is not None:
+                self._measure(entered.series, result)
+            self._is_inside, self._outputs = False, None
+            self._tape.end(entered.call, tensors_in(result))
+        self._window.open()
+
+    def _measure(self, series: int, result: Any) -> None:
+        tensor = result if type(result) is torch.Tensor else main_output(tensors_in(result))
+        if tensor is None or self._outputs is None or torch._C._are_functorch_transforms_active():
+            return
+        version = -1 if tensor.is_inference() else tensor._version
+        if self._last_output[0]() is tensor and self._last_output[1] == version:
+            self._outputs.repeat_last(series)
+        elif self._outputs.add_output(series, tensor):
+            self._last_output = weakref.ref(tensor), version
+
+    def begin_function(self, function: Any, args: Any, kwargs: Any, result: Any) -> Call | None:
+        """`result` is None for a call that is about to change its first argument."""
+        if result is None:
+            is_wanted = any(each.requires_grad for each in tensors_in((args, kwargs)))
+        else:
+            is_wanted = any(map(self._tape.is_new, tensors_in(result)))
+        if not is_wanted or self._is_in_backward or torch._C._are_functorch_transforms_active():
+            return None
+        return self._tape.begin(lambda: function, user_stack(sys._getframe()), (args, kwargs))
+
+    def end_function(self, call: Call, results: list[Any]) -> None:
+        self._tape.end(call, results)
+
+    def scaled(self, scaler: Any, loss: Any, result: Any) -> None:
+        if isinstance(result, torch.Tensor) and len(self._unscaled) < MAX_PASSES:
+            self._unscaled[key_of(result)] = scalars_of([loss])
+        self._scale = scalars_of([scaler._scale])
+
+    # Backward.
+
+    def begin_backward(self, roots: Any, gradients: Any, accumulates: bool) -> Any:
+        if self._is_in_backward:
+            return None
+        if self._is_inside or not accumulates or self._is_busy() or not self._claim_thread():
+            self._is_in_backward = True
+            return False
+        stack = user_stack(sys._getframe())
+        site = route(stack)
+        if site not in self._optimized or not self._models.parameters():
+            self._optimized[site] = self._models.meet_graph(roots)
+        self._sites.add(site)
+        self._steps.finish_by_hand()
+        begun = self._new_pass(list(roots), list(gradients), stack)
+        self._count_dropped_steps(begun)
+        self._is_in_backward = True
+        return begun
+
+    def end_backward(self, begun: "Pass | bool", succeeded: bool) -> None:
+        self._is_in_backward = False
+        if not isinstance(begun, Pass):
+            return
+        self._passes.append(begun)
+        self._usual_start = _start_of(begun.calls) or self._usual_start
+        if not succeeded:
+            return
+        parameters = self._models.parameters()
+        begun.measure_gradients(parameters)
+        sentinel = next((tensor for _, tensor in parameters if tensor.grad is not None), None)
+        if sentinel is not None:
+            self._sentinel = weakref.ref(sentinel), sentinel._version
+        if not self._optimized[route(begun.stack)] or len(self._passes) >= MAX_PASSES:
+            self._conclude(None, begun.stack)
+
+    def _new_pass(self, roots: list[Any], gradients: list[Any], stack: tuple[Line, ...]) -> Pass:
+        tensors = [each for each in roots if isinstance(each, torch.Tensor)]
+        links = list(map(self._tape.link_to, tensors))
+        unscaled = self._unscaled.get(key_of(tensors[0])) if len(tensors) == 1 else None
+        self._unscaled = {}
+        is_whole = len(tensors) == len(roots) and None not in links
+        made = Pass(
+            self._tape.use([link.call for link in links if link], is_whole),
+            stack,
+            self._tape.with_gradients(links, gradients) if is_whole else [],
+            Scalars(unscaled or scalars_of(tensors)),
+            self._pass_count,
+            Scalars(self._scale),
+            is_loss_scaled=bool(self._scale and not unscaled),
+        )
+        self._pass_count += 1
+        return made
+
+    def _count_dropped_steps(self, begun: Pass) -> None:
+        """Counts the turns of the user's loop that ended early, as with `continue` after a NaN."""
+        sentinel, version = self._sentinel[0](), self._sentinel[1]
+        is_repeat = self._passes and route(self._passes[-1].stack) == route(begun.stack)
+        if is_repeat and sentinel is not None and sentinel.grad is None:
+            self._conclude(None, begun.stack, skipped=sentinel._version == version, spare=begun)
+        if not (self._passes or self._accumulates) and (start := _start_of(begun.calls)):
+            for dropped in self._dropped_passes(start, begun.calls):
+                self._passes = [dropped]
+                self._conclude(None, dropped.stack, skipped=True, spare=begun)
+
+    def _dropped_passes(self, start: object, current: list[Call]) -> list[Pass]:
+        """Forward passes that began as those of training do, and whose loss went unused."""
+        found: list[Pass] = []
+        taken = set(current)
+        for last in reversed([call for call in self._tape.calls if not call.is_used]):
+            if last not in taken and (last.scalar is not None or not (current or found)):
+                calls = self._tape.leading_to([last])
+                if taken.isdisjoint(calls) and start in (None, _start_of(calls)):
+                    taken.update(calls)
+                    losses = Scalars(scalars_of([last.scalar] if last.scalar is not None else []))
+                    found.append(Pass(calls, last.stack, [], losses, self._pass_count))
+        for each in found:
+            self._tape.use(each.calls)
+        return found[::-1]
+
+    # Update.
+
+    def begin_scaled_update(self, optimizer: Any) -> None:
+        self._update = None
+        self._begin(optimizer, is_scaled=True)
+
+    def begin_update(self, optimizer: Any) -> None:
+        if self._update is None:
+            self._begin(optimizer, is_scaled=False)
+        if self._update and self._update[1] == id(optimizer) and not self._is_prepared:
+            self._is_prepared = True
+            self._steps.prepare(self._update[0], optimizer)
+
+    def _begin(self, optimizer: Any, is_scaled: bool) -> None:
+        if not (self._is_inside or self._is_busy()) and self._claim_thread():
+            self._window.close()
+            self._optimized |= dict.fromkeys(self._sites, True)
+            self._sites.clear()
+            update = self._conclude(optimizer, user_stack(sys._getframe()), is_scaled=is_scaled)
+            self._update, self._is_prepared = (update, id(optimizer)), False
+
+    def end_update(self, optimizer: Any) -> None:
+        if self._update and self._update[1] == id(optimizer):
+            (update, _), self._update = self._update, None
+            self._steps.finish(update, optimizer)
+
+    def _conclude(
+        self, optimizer: Any, stack: tuple[Line, ...], spare: Pass | None = None, **how: bool
+    ) -> Update:
+        passes, self._passes = self._passes, []
+        earlier: list[Call] = []
+        if passes:
+            self._accumulates = len(passes) > 1 and route(passes[0].stack) == route(passes[1].stack)
+            if spare is None:  # or else a pass has begun, whose calls are on the tape
+                earlier, self._done = self._done, self._tape.end_turn()
+        if optimizer is not None:
+            self._scale = []
+        try:
+            return self._steps.conclude(passes or None, optimizer, stack, **how)
+        finally:
+            let_go(earlier)
+
+    # Between steps, and at the end.
+
+    def catch_up(self) -> None:
+        self._steps.settle([])
+        self._steps.sum_up()
+        self._log.flush()
+
+    def judge_the_rest(self) -> None:
+        """The code may have ended because it saw the NaN, before the step's update."""
+        passes = self._passes + self._dropped_passes(self._usual_start, [])[-1:]
+        if passes and not self._verdict.is_given:
+            self._steps.judge_unfinished(passes)
+
+    def _is_busy(self) -> bool:
+        """Whether this is inside a backward pass or an update, or is not really being run."""
+        if self._update and not any(f.f_code is _STEP for f, _ in traceback.walk_stack(None)):
+            self._update = None  # it raised
+        return bool(
+            self._is_in_backward
+            or self._update
+            or torch._C._are_functorch_transforms_active()
+            or torch._C._get_tracing_state()
+            or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        )
+
+    def _claim_thread(self) -> bool:
+        if self._thread is None or not self._thread.is_alive():
+            self._thread = threading.current_thread()
+        return self._thread is threading.current_thread()
+
+
+def _start_of(calls: list[Call]) -> object:
+    """Tells the forward passes of training from those of an evaluation."""
+    first = next((call for call in calls if call.outputs is not None), None)
+    return first and (id(first.target()), first.training, route(first.stack))
