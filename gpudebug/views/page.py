@@ -21,11 +21,12 @@ from gpudebug.store.files import atomic_write
 from gpudebug.store.tables.memory import STACKS
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_line
-from gpudebug.views.assets import TIMELINE_SCRIPTS, TIMELINE_STYLES, WEB, bundle
+from gpudebug.views.assets import TIMELINE_SCRIPTS, TIMELINE_STYLES, TRAINING_SCRIPTS, WEB, bundle
 from gpudebug.views.page_tables import tables
-from gpudebug.views.plot import picture
 from gpudebug.views.report import report_html
 from gpudebug.views.scene import Scene, packed, without_bytes
+from gpudebug.views.stills import stills
+from gpudebug.views.training_scene import TrainingScene, has_steps
 from gpudebug.views.vitals import vitals_html
 
 # Each is shared out among the memory spaces, so that a page stays within a few megabytes.
@@ -36,22 +37,21 @@ LEAST_PER_SCOPE = 1000
 
 def write(trace: Trace, path: Path) -> list[Path]:
     buffers: list[bytes] = []
-    contents = without_bytes({"tables": tables(trace), **_timelines(trace)}, buffers)
+    training = TrainingScene(trace).describe() | {"running": False} if has_steps(trace) else None
+    shown = {"tables": tables(trace), "training": training, **_timelines(trace)}
+    contents = without_bytes(shown, buffers)
     contents["offsets"] = [0, *accumulate(map(len, buffers))]
-    still = ""
-    if scopes(trace):
-        png = base64.b64encode(picture(Chart(trace, find_scope(trace)))).decode()
-        still = f'<img alt="Live bytes" width="900" src="data:image/png;base64,{png}">'
+    chart = Chart(trace, find_scope(trace)) if scopes(trace) else None
     # The data goes as base64, so no text of the user's can end its script element.
     html = Template((WEB / "page.html").read_text(encoding="utf-8")).substitute(
         title=escape(str(trace.meta.get("title", "Recording"))),
-        style=bundle(*TIMELINE_STYLES, "vitals.css", "page.css"),
+        style=bundle(*TIMELINE_STYLES, "training.css", "vitals.css", "page.css"),
         report=report_html(trace, folded=True),
-        still=still,
+        still="".join(still.html for still in stills(trace, chart)),
         vitals=vitals_html(board_of(trace)),
         contents=_compressed(json.dumps(contents, allow_nan=False).encode()),
         buffers=_compressed(b"".join(buffers)),
-        script=bundle(*TIMELINE_SCRIPTS, "page_host.js", "page.js"),
+        script=bundle(*TIMELINE_SCRIPTS, *TRAINING_SCRIPTS, "page_host.js", "page.js"),
     )
     with atomic_write(path) as file:
         file.write(html.encode(errors="replace"))

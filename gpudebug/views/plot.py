@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import matplotlib.style
@@ -30,7 +31,7 @@ PICTURE_DPI = 140
 # A notebook holds the picture twice. A noisy one gets wider columns, which still keep every spike.
 MAX_PICTURE_BYTES = 22_000
 PICTURE_COLUMNS = (COLUMNS, 150, 60)
-_FAILURE_COLOUR = "#e5383f"
+FAILURE_COLOUR = "#e5383f"
 _TIME_UNITS = (("h", 3.6e12), ("min", 6e10), ("s", 1e9), ("ms", 1e6), ("µs", 1e3), ("ns", 1))
 
 
@@ -66,16 +67,24 @@ def plot(
 def picture(chart: Chart) -> bytes:
     """A small PNG, the same under any matplotlib style, for a notebook to keep."""
     for columns in PICTURE_COLUMNS:
-        if len(png := _png(chart, columns)) <= MAX_PICTURE_BYTES:
+        if len(drawn := _png(chart, columns)) <= MAX_PICTURE_BYTES:
             break
-    return png
+    return drawn
 
 
 def _png(chart: Chart, columns: int) -> bytes:
-    with matplotlib.style.context("default"), warnings.catch_warnings(action="ignore"):
-        figure = Figure(PICTURE_INCHES, PICTURE_DPI)
+    def fill(figure: Figure) -> None:
         # Fixed margins: a layout engine would draw everything twice.
         draw(figure.add_axes((0.08, 0.16, 0.71, 0.73)), chart, Axis(chart.trace), columns=columns)
+
+    return png(PICTURE_INCHES, fill)
+
+
+def png(inches: tuple[float, float], fill: Callable[[Figure], None]) -> bytes:
+    """What `fill` draws, in the default style and in few colours."""
+    with matplotlib.style.context("default"), warnings.catch_warnings(action="ignore"):
+        figure = Figure(inches, PICTURE_DPI)
+        fill(figure)
         canvas = FigureCanvasAgg(figure)
         canvas.draw()  # type: ignore[no-untyped-call]
     pixels = np.asarray(canvas.buffer_rgba())  # type: ignore[no-untyped-call]
@@ -127,7 +136,7 @@ def draw(
         legend.append((strip, f"folded: highs per {format_duration(chart.folded.stretch_ns)}"))
     if failures := Marks(chart, axis).failures(x0, x1, MAX_FAILURES):
         at = [mark.x / x_scale for mark in failures]
-        style = {"color": _FAILURE_COLOUR, "transform": ax.get_xaxis_transform()}
+        style = {"color": FAILURE_COLOUR, "transform": ax.get_xaxis_transform()}
         ax.vlines(at, 0, 1, linewidth=0.8, **style)
         [crosses] = ax.plot(at, [1] * len(at), "X", clip_on=False, **style)
         legend.append((crosses, "failed allocation"))

@@ -1,6 +1,5 @@
 """A recording's outputs in a notebook: the report, the widget, and a picture that outlasts it."""
 
-import base64
 import contextvars
 import secrets
 import threading
@@ -17,7 +16,6 @@ from gpudebug.analysis.memory.blocks import blocks_table
 from gpudebug.capture.muting import muted
 from gpudebug.log import get_logger
 from gpudebug.store.trace import Trace
-from gpudebug.units import format_bytes
 from gpudebug.views.report import report_html
 from gpudebug.views.text import report_text
 from gpudebug.widgets import colab
@@ -87,7 +85,7 @@ class View:
         An output whose widget is dead shows only an error. The picture's CSS hides the picture
         while the widget is on the page, and hides that error when it is not.
         """
-        from gpudebug.views.plot import picture  # matplotlib is slow to import
+        from gpudebug.views.stills import stills  # matplotlib is slow to import
 
         still, output = f".{self._name}-still", ".jp-OutputArea-child"
         style = (
@@ -95,14 +93,10 @@ class View:
             f"{output}:has(+ {output} {still}):not(:has(.{self._name})) {{display: none}}"
         )
         bundle = {"text/plain": ""}
-        if timeline := self._tabs.timeline:
-            chart = timeline.chart
-            png = bundle["image/png"] = base64.b64encode(picture(chart)).decode()
-            text = escape(
-                f"Live bytes of {chart.scope.label}: peak {format_bytes(chart.peak_bytes)}"
-            )
-            size = "width: 900px; max-width: 100%"
-            content = f'<img alt="{text}" style="{size}" src="data:image/png;base64,{png}">'
+        timeline = self._tabs.timeline
+        if pictures := stills(self._tabs.trace, timeline and timeline.chart):
+            bundle["image/png"] = pictures[0].png
+            content = "".join(picture.html for picture in pictures)
         else:
             content = (
                 f"<small>Run the cell again for: {escape(', '.join(self._tabs.titles))}</small>"

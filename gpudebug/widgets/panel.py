@@ -30,6 +30,7 @@ class Panel:
     """One tab. It is made when it is first opened, or as its content appears in a running cell."""
 
     title: ClassVar[str]
+    leads: ClassVar[bool] = False  # it comes before the timeline, and so is the tab on show
     widget: Any  # the ipywidgets.DOMWidget that fills the tab
 
     @staticmethod

@@ -22,14 +22,15 @@ TIMELINE = "Timeline"
 
 
 def panel_kinds() -> list[type[Panel]]:
-    """The tabs that follow the timeline, in order. They are imported when a widget is made."""
+    """The tabs besides the timeline, in order. They are imported when a widget is made."""
     from gpudebug.widgets.panels.calls import CallsPanel
     from gpudebug.widgets.panels.logs import LogsPanel
     from gpudebug.widgets.panels.segments import SegmentsPanel
     from gpudebug.widgets.panels.tensors import TensorsPanel
+    from gpudebug.widgets.panels.training import TrainingPanel
     from gpudebug.widgets.panels.vitals import VitalsPanel
 
-    return [SegmentsPanel, VitalsPanel, LogsPanel, CallsPanel, TensorsPanel]
+    return [TrainingPanel, SegmentsPanel, VitalsPanel, LogsPanel, CallsPanel, TensorsPanel]
 
 
 class Styles(anywidget.AnyWidget):  # type: ignore[misc]
@@ -68,7 +69,9 @@ class Tabs:
 
     @property
     def titles(self) -> list[str]:
-        return [title for title in (TIMELINE, *self._kinds) if title in self._pages]
+        leading = [title for title, kind in self._kinds.items() if kind.leads]
+        order = dict.fromkeys((*leading, TIMELINE, *self._kinds))
+        return [title for title in order if title in self._pages]
 
     def refresh(self, trace: Trace) -> None:
         running = trace.meta.get("status") == "running"

@@ -1,4 +1,4 @@
-// Unpacks the page's data and builds its tabs. Needs page_host.js.
+// Unpacks the page's data and builds its tabs. Needs page_host.js and training.js.
 
 function inflate(id) {
   const text = atob(document.getElementById(id).textContent);
@@ -25,7 +25,10 @@ const allBytes = await inflate("buffers").arrayBuffer();
 const pieces = contents.offsets.slice(1).map((stop, i) => new DataView(allBytes, contents.offsets[i], stop - contents.offsets[i]));
 const data = withBytes(contents, pieces);
 const vitals = document.getElementById("vitals").content;
+const training = data.training && createTraining();
+training?.show(data.training);
 const tabs = [
+  training && ["Training", training.element],
   data.timelines && ["Timeline", createPageTimeline(data)],
   vitals.hasChildNodes() && ["Vitals", h("div.gd-vitals", {}, vitals)],
   ...data.tables.map((table) => [table.title, createPageTable(table)]),

@@ -8,11 +8,14 @@ from playwright.sync_api import expect
 
 import gpudebug
 from gpudebug.recording import Recording
+from gpudebug.store import ranks
 from gpudebug.store.tables.logs import LOGS
+from gpudebug.store.tables.training import STEPS
 from gpudebug.store.trace import Trace
 from tests.support.chart_driver import ChartDriver
 from tests.support.large_traces import random_trace
 from tests.support.traces import GPU, make_trace
+from tests.support.training_traces import training_trace
 
 HOSTILE = "</script><img src=x onerror=alert(1)> $title é"
 EVENTS = [("+", 2**64 - 512, 4096, 1), ("+", 2, 65536, 2), ("-", 2, 0, 2), ("+", 3, 512, 1, 1)]
@@ -105,3 +108,43 @@ def test_a_recording_without_allocations_has_only_its_tables(open_page):
     chart = open_page(Trace(tables={LOGS.name: LOGS.build([{"message": "alone"}])}))
     expect(chart.root.get_by_role("tab")).to_have_text(["Logs"])
     expect(chart.root.locator("main")).to_contain_text("alone")
+
+
+def test_the_training_tab_copes_with_many_layers_ranks_and_a_thinned_run(open_page):
+    healthy = training_trace(300, 50_000, thinned=2000)
+    broken = training_trace(300, 50_000, bad=(45_000, 170), thinned=2000, rank=1)
+    root = open_page(ranks.merge({0: healthy, 1: broken}, lead=1)).root
+    heat = root.locator(".gd-heat")
+
+    def tip_at(share):
+        box = heat.bounding_box()
+        heat.hover(position={"x": 190 + share * (box["width"] - 198), "y": 100})
+        return root.locator(".gd-training .gd-tip")
+
+    expect(heat).to_have_accessible_name(
+        re.compile("Outputs, 300 rows.*NaN at step 45,000, rank 1")
+    )
+    expect(root.locator(".gd-layer")).to_have_text("blocks.170.mlp")
+    assert heat.bounding_box()["height"] < 400
+    expect(tip_at(0.945)).to_contain_text(re.compile(r"The highest in steps 4\d,\d+ to"))
+    root.get_by_role("button", name="Near step 45,000").click()
+    expect(heat).to_have_accessible_name(re.compile("1 step a column"))
+    root.get_by_role("button", name="Gradients").click()
+    root.get_by_placeholder("Filter layers").fill("S.29")
+    expect(heat).to_have_accessible_name(re.compile("Gradients, 22 rows"))
+    heat.press("ArrowDown")
+    expect(root.locator(".gd-layer")).to_have_text("blocks.29.mlp")
+
+
+def test_a_layers_name_stays_text_and_each_rank_has_its_own_values(open_page):
+    def run(rank, value):
+        row = {"name": HOSTILE, "kind": "output", "value": value, "rms": value}
+        return Trace({"rank": rank}, tables={STEPS.name: STEPS.build([row])})
+
+    root = open_page(ranks.merge({0: run(0, 2.5), 1: run(1, np.nan)}, lead=0)).root
+    for choice, value in (("Rank 0", "2.5"), ("Highest of all ranks", "NaN")):
+        root.get_by_label("Rank", exact=True).select_option(label=choice)
+        root.page.evaluate("new Promise(requestAnimationFrame)")
+        root.locator(".gd-heat").click(position={"x": 400, "y": 8})
+        expect(root.locator(".gd-tip")).to_contain_text(f"{HOSTILE}: {value}")
+    expect(root.locator(".gd-layer")).to_have_text(HOSTILE)
