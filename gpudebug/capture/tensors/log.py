@@ -3,6 +3,7 @@
 import array
 import functools
 import heapq
+import json
 import threading
 import weakref
 from collections import Counter, deque
@@ -20,7 +21,7 @@ from gpudebug.analysis.tensors.nonfinite.calls import (
     Tensor,
 )
 from gpudebug.analysis.tensors.nonfinite.lineage import Lineage, Taint
-from gpudebug.analysis.tensors.nonfinite.origins import Cause, Origin, explanation
+from gpudebug.analysis.tensors.nonfinite.origins import Cause, Excuse, Origin, explanation
 from gpudebug.capture.calls.borrowed import Unreadable
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors.codes import BEGUN, CHECKED, TAINTED, UNLOGGED
@@ -31,7 +32,7 @@ from gpudebug.capture.tensors.workspace import DeviceValues
 from gpudebug.cuda_errors import sticky_raised
 from gpudebug.errors import GpudebugError, NonFiniteError
 from gpudebug.store.tables.nonfinite import CHECKS, ORIGINS
-from gpudebug.store.tables.tensors import RATIONED, TENSORS, shape_text
+from gpudebug.store.tables.tensors import RATIONED, RECIPES, TENSORS, shape_text
 from gpudebug.store.tensors.dtypes import dtype_name
 
 BATCH_CALLS = 256
@@ -280,13 +281,16 @@ class TensorLog:
         origins = []
         try:
             origins = self.lineage.add(call)
+            if call.explain:
+                self._explain(call, call.explain, origins)
+            self._hold_for_later(call)
             if call.review:
                 call.review(call)
-            self._hold_for_later(call)
         except Unreadable as error:  # since it was measured
             self.meter.unreadable(error)
         own = [origin for origin in origins if origin.call_id == call.call_id]
-        kinds = {(o.cause, o.kind) for o in own if o.cause is not Cause.UNINITIALISED}
+        wanted = (origin for origin in own if origin.excuse is not Excuse.IGNORED)
+        kinds = {(o.cause, o.kind) for o in wanted if o.cause is not Cause.UNINITIALISED}
         self._kept_for.update(kinds)
         most = {cause: KEPT_ORIGINS if cause is Cause.PRODUCED else 1 for cause, _ in kinds}
         if urgent := any(self._kept_for[cause, kind] <= most[cause] for cause, kind in kinds):
@@ -296,7 +300,7 @@ class TensorLog:
         elif own:
             self._hold_values(own[0], call)
         if urgent or call.selected:
-            self._keep(call.op, call.inputs, call.outputs, urgent)
+            self._keep(call.op, [*call.inputs, *call.extras], call.outputs, urgent)
         if own or call.listed or call.selected:
             self._write(call, bool(own))
         self._write_origins(origins)
@@ -304,15 +308,21 @@ class TensorLog:
         call.is_routine = not (origins or is_special or call.review or call.sources)
         return origins
 
+    def _explain(self, call: MeasuredCall, explain: Any, listed: list[Origin]) -> None:
+        made = (o for o in (*listed, *self.lineage.unlisted) if o.call_id == call.call_id)
+        if own := [origin for origin in made if origin.cause is not Cause.UNINITIALISED]:
+            explain(call, own)
+
     def _hold_for_later(self, call: MeasuredCall) -> None:
         for origin in self.lineage.unlisted:
-            if origin.cause in (Cause.PRODUCED, Cause.INTERNAL):
+            is_mask = origin.cause is Cause.ASKED and origin.kind == INF
+            if origin.cause in (Cause.PRODUCED, Cause.INTERNAL) or (call.recipe and not is_mask):
                 self._hold_values(origin, call)
             else:
                 origin.call = _cut_loose(call, with_values=False)
 
     def _hold_values(self, origin: Origin, call: MeasuredCall) -> None:
-        is_small = sum(t.nbytes for t in (*call.inputs, *call.outputs)) <= MAX_WAITING_BYTES
+        is_small = sum(t.nbytes for t in _with_extras(call)) <= MAX_WAITING_BYTES
         has_room = is_small and len(self._with_values) < MAX_WAITING_ORIGINS
         origin.call = _cut_loose(call, has_room)
         if has_room:
@@ -325,7 +335,7 @@ class TensorLog:
                 if origin.mattered or any(each.parent is origin for each in origins):
                     origin.call = None
                     self._with_values.discard(origin)
-                    self._keep(call.op, call.inputs, call.outputs, urgent=True)
+                    self._keep(call.op, [*call.inputs, *call.extras], call.outputs, urgent=True)
                 self._write(call, True)
             self._written.add(origin.origin_id)
             self._session.append(ORIGINS, True, **origin.to_row())
@@ -353,6 +363,14 @@ class TensorLog:
             for slot, tensor in enumerate(tensors):
                 row = {**shared, **_columns(tensor)}
                 self._session.append(TENSORS, essential, io=io, slot=slot, **row)
+        kept = [tensor.reading.kept for tensor in _with_extras(call)] if call.recipe else []
+        if any(kept):
+            row = {"call_id": call.call_id, "recipe": call.recipe, "kept": json.dumps(kept)}
+            self._session.append(RECIPES, essential, **row)
+
+
+def _with_extras(call: MeasuredCall) -> tuple[Tensor, ...]:
+    return *call.inputs, *call.outputs, *call.extras
 
 
 def _cut_loose(call: MeasuredCall, with_values: bool) -> MeasuredCall:
@@ -365,9 +383,11 @@ def _cut_loose(call: MeasuredCall, with_values: bool) -> MeasuredCall:
 
     inputs, outputs = list(map(loose, call.inputs)), list(map(loose, call.outputs))
     place = (call.call_id, call.op, call.role, call.filename, call.lineno)
-    return MeasuredCall(
+    copy = MeasuredCall(
         *place, inputs, outputs, call.ordinal, call.step, time_ns=call.time_ns, module=call.module
     )
+    copy.recipe, copy.extras = call.recipe, list(map(loose, call.extras))
+    return copy
 
 
 def _let_go(tensor: Tensor) -> None:

@@ -60,6 +60,19 @@ FLOATS = [*MEASURES, "checksum"]
 COUNTS = ["nan_count", "posinf_count", "neginf_count", "zero_count"]
 UNINITIALISED = "uninitialised"  # the note of a tensor whose values mean nothing
 RATIONED = "not measured again: a large array that is indexed or passed on in a loop"
+OPERATORS_SEEN = "torch_operators"  # a key of `meta`: whether any of PyTorch's were checked
+
+# What it takes to run a PyTorch operator again. A later row replaces an earlier one of its call.
+RECIPES = Schema(
+    "operator_recipes",
+    call_id="int64",
+    # JSON. `tensors` describes those that it needs. `operator` is its `name`, `args` and `kwargs`,
+    # in which {"tensor": n} stands for one of them; it is absent for data that was only loaded.
+    # `outputs` says where each output row's tensor is afterwards. In a backward pass, `forward` is
+    # the operator whose derivative it belongs to, with the `gradients` of its results.
+    recipe="str",
+    kept="str",  # JSON: the blob and offset that each tensor's `values` is an index of, or null
+)
 
 # A row per unit of an Ascend Opdebug record. `record` is the whole decoded record, as JSON.
 OVERFLOWS = Schema(

@@ -231,6 +231,10 @@ class MeasuredCall:
     review: "Callable[[MeasuredCall], None] | None" = None  # once its statistics are known
     is_routine: bool = False  # it has been judged, and told nothing new
     needs_values: bool = False  # for that review
+    # Adds what only its library knows to the origins that it turns out to be, and may set the rest.
+    explain: "Callable[[MeasuredCall, list[Any]], None] | None" = None
+    recipe: str = ""  # see RECIPES
+    extras: Sequence[Tensor] = ()  # that the recipe needs; they are kept with it, and get no rows
 
     def name_of(self, tensor: Tensor) -> str:
         """The source text of an input."""
