@@ -24,8 +24,14 @@ from gpudebug.analysis.tensors.nonfinite.origins import (
 from gpudebug.analysis.tensors.table import public_rows
 from gpudebug.store.calls import read_calls
 from gpudebug.store.calls.summary import summarize_calls
-from gpudebug.store.tables.nonfinite import CHECKS, ORIGINS
-from gpudebug.store.tables.tensors import TENSORS, measured_rows, tensor_listing
+from gpudebug.store.tables.nonfinite import CHECKS, NUMBERS, ORIGINS
+from gpudebug.store.tables.tensors import (
+    OPERATORS_SEEN,
+    RECIPES,
+    TENSORS,
+    measured_rows,
+    tensor_listing,
+)
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_count
 
@@ -79,7 +85,8 @@ def findings(trace: Trace) -> list[Finding]:
     for origin in (_came_in(alarming) or _came_in(origins))[:1]:
         if not (story and story[-1].parent is origin):
             title, *lines = _tell(trace, [origin])
-            severity = Severity.WARNING if origin in alarming else Severity.REMARK
+            alarm = Severity.ERROR if _has_spoilt_training(origin) else Severity.WARNING
+            severity = alarm if origin in alarming else Severity.REMARK
             found.append(_located(trace, Finding(severity, _kind(origin), title, lines), origin))
     for origin in [o for o in origins if o.cause is Cause.UNINITIALISED and o.spread][:1]:
         remark = Finding(Severity.REMARK, Kind.UNINITIALISED, headline(origin))
@@ -106,14 +113,25 @@ def coverage(trace: Trace) -> list[Finding]:
         title = "No call on arrays was checked for NaN or inf."
     elif not checks["nonfinite"].iloc[-1]:
         title = f"No NaN or inf in {calls}."
-    elif _origins(trace, whole=False) or checks["unexplained"].iloc[-1]:
+    elif _origins(trace, whole=False) or checks["unexplained"].iloc[-1] or _has_caught(trace):
         title = f"Checked for NaN and inf: {calls}."
     else:
         title = (
             f"Checked for NaN and inf: {calls}. The only ones were fills or masks, or were ignored."
         )
     unseen = "Not checked: Python's own arithmetic, and the inside of libraries and compiled code."
+    if trace.meta.get(OPERATORS_SEEN):
+        unseen = (
+            "PyTorch's operators were checked inside libraries too. Not checked: Python's own "
+            "arithmetic, and the rest of what libraries and compiled code do."
+        )
     return [Finding(Severity.REMARK, Kind.COVERAGE, title, [unseen])]
+
+
+def _has_caught(trace: Trace) -> bool:
+    """Whether a note tells of an inf that was dealt with, as by a GradScaler."""
+    numbers = trace.table(NUMBERS)
+    return bool((numbers["harmless"] & (numbers["kind"] == Kind.INF.value)).any())
 
 
 def _alarming(trace: Trace, origins: list[Origin]) -> list[Origin]:
@@ -126,6 +144,10 @@ def _alarming(trace: Trace, origins: list[Origin]) -> list[Origin]:
         ]
     parents = [origin.parent for origin in origins if origin.mattered]
     return [o for o in origins if o.mattered or (o in parents and o.cause is Cause.PRODUCED)]
+
+
+def _has_spoilt_training(origin: Origin) -> bool:
+    return any(x.startswith(("the loss", "the gradient", "the weight")) for x in origin.reached)
 
 
 def _with_cause(origins: list[Origin], *causes: Cause) -> list[Origin]:
@@ -264,6 +286,9 @@ def _next(trace: Trace, origin: Origin) -> str:
         return next_steps.trace_into(trace.meta, origin.package)
     if _is_replayed(trace, origin.call_id):
         return next_steps.export_replay("nan.ipynb", "the fewest calls that reproduce it", "nan")
+    has_recipe = origin.call_id in trace.table(RECIPES)["call_id"].to_numpy()
+    if has_recipe and origin.cause is Cause.PRODUCED:
+        return next_steps.export_replay("nan.ipynb", "the operator alone, with its inputs", "nan")
     if tensor_listing(trace)["blob"].iloc[label]:
         purpose = "its values; its inputs are the rows before it"
         return next_steps.on_recording(f"tensor({label})", purpose)

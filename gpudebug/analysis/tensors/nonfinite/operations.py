@@ -19,7 +19,7 @@ _SYNONYMS = {
         "subtract": "sub isub rsub",
         "multiply": "mul imul rmul",
         "divide": "div truediv itruediv truedivide realdiv floordiv ifloordiv floordivide "
-        "rdiv rtruediv rfloordiv divmod rdivmod",
+        "rdiv rtruediv rfloordiv divmod rdivmod addcdiv",
         "remainder": "mod imod rmod fmod floormod",
         "power": "pow ipow rpow floatpower",
         "log": "log2 log10",
@@ -29,7 +29,8 @@ _SYNONYMS = {
     }.items()
     for name in names.split()
 }
-_ELEMENTWISE = {*_SYNONYMS.values(), "neg", "rsqrt", "where", "clip", "relu", "sigmoid"} | {
+_ELEMENTWISE = {*_SYNONYMS.values(), "neg", "rsqrt", "where", "clip", "relu", "sigmoid"}
+_ELEMENTWISE |= {"addcmul", "lerp"} | {
     name.replace("_", "")
     for name, function in vars(np).items()
     if isinstance(function, np.ufunc) and function.signature is None
@@ -78,4 +79,4 @@ def fills(op: str) -> bool:
 
 
 def _plain(op: str) -> str:
-    return op.rpartition(".")[2].replace("_", "").lower()
+    return op.rpartition(".")[2].replace("_", "").lower().removeprefix("foreach")

@@ -153,7 +153,7 @@ def headline(origin: Origin) -> str:
         reason = f", from {origin.reason}" if origin.reason else ""
         return f"First {origin.kind}: {origin.place}{reason}."
     if origin.cause is Cause.ASKED:
-        held = f" in `{origin.subject}`" if origin.io == "input" and origin.subject else ""
+        held = f" in {_ticked(origin.subject)}" if origin.io == "input" and origin.subject else ""
         return f"First {origin.kind}: a fill or a mask{held}, first seen at {origin.place}."
     if origin.cause is Cause.UNINITIALISED:
         return (
@@ -161,10 +161,15 @@ def headline(origin: Origin) -> str:
             f"of {origin.place}, which no traced call had filled."
         )
     if origin.io == "input" and origin.subject:
-        return f"{origin.kind} came in with an input: `{origin.subject}` in {origin.place}."
+        return f"{origin.kind} came in with an input: {_ticked(origin.subject)} in {origin.place}."
     given = "an operand" if origin.expression else f"input {origin.slot}"
     carrier = origin.reason or (given if origin.io == "input" else "the data")
     return f"{origin.kind} came in with an input: {carrier} of {origin.place}."
+
+
+def _ticked(subject: str) -> str:
+    """One of several words, such as "Adam's `exp_avg` of `bias`", has its backticks already."""
+    return subject if "`" in subject else f"`{subject}`"
 
 
 def facts(origin: Origin) -> str:
@@ -205,7 +210,7 @@ def _extent(origin: Origin) -> str:
     if not origin.count:
         return ""
     name = f"{origin.io.capitalize()} {origin.slot}"
-    if origin.expression:
+    if origin.expression or origin.subject:
         name = origin.subject or ("The result" if origin.io == "output" else "The operand")
     # A container's tensor is only a part of it, or has only its stored values.
     title = f"{name} ({origin.dtype}{'' if origin.position else f' {origin.shape}'})"
