@@ -14,6 +14,7 @@ from gpudebug.store.calls import Call, CallLog, Layout, Site, Value, read_calls,
 from gpudebug.store.calls.summary import summarize_calls
 from gpudebug.store.events import Action
 from gpudebug.store.tables.context import SOURCES
+from gpudebug.store.tables.tensors import OPERATORS_SEEN
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_count
 
@@ -65,6 +66,8 @@ def findings(trace: Trace) -> list[Finding]:
             found.append(Finding(Severity.WARNING, Kind.LOST_DATA, headline, details))
     if trace.meta.get("status") == "unfinished":
         found += [_died_in(trace, call) for call in read_calls(trace).calls if not call.finished]
+    if not summary.calls and trace.meta.get(OPERATORS_SEEN):
+        return found
     snapshots = summary.snapshots.total()
     needs = format_count(snapshots, "snapshot") if snapshots else "no snapshots"
     details = [f"Snapshots: {_tally(summary.snapshots)}."] if snapshots else []

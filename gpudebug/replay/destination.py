@@ -34,6 +34,7 @@ def check_destination(path: Path, libraries: Collection[str] = ()) -> None:
         "cupy",
         "cupyx",
         "scipy",
+        "torch",
         *libraries,
     ):
         raise UsageError(f"A script named {path.name} would hide that library. Rename it.")

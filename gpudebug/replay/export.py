@@ -27,13 +27,24 @@ from gpudebug.replay.scenario import (
 from gpudebug.replay.sources import Sources
 from gpudebug.replay.survey import survey
 from gpudebug.replay.text import one_line
+from gpudebug.replay.torch_export import OperatorReplay, chosen_calls
 from gpudebug.replay.verify import DIFFERS, Verdict, describe_call, some_of
 from gpudebug.replay.verify import verify as run_and_compare
 from gpudebug.store.calls import has_calls, read_calls
+from gpudebug.store.tables.tensors import OPERATORS_SEEN
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_count
 
 DEFAULT_TIMEOUT_S = 600.0
+_NO_OPERATOR = (
+    "There is nothing to replay. Of PyTorch's operators, only one that gave NaN or inf is "
+    "exported, and only if its tensors were kept. If the report names one, run the code again "
+    "with --keep-line and that line, or with a larger --tensor-budget."
+)
+_FOR_CALLS = (
+    "--on-numpy, --synchronize and --start-at are for NumPy and CuPy calls, and the recording has "
+    "none. Leave them out to export a PyTorch operator, which runs on the CPU if there is no GPU."
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,7 +83,13 @@ def export_replay(
         raise UsageError(f"The timeout must be a positive number of seconds, not {timeout}.")
     if on_numpy and synchronize:
         raise UsageError("A replay on NumPy has no GPU to synchronise. Choose one of the two.")
+    target = None if reduce is False else reduce
+    is_for_calls = on_numpy or synchronize or start_at is not None
+    if operators := [] if is_for_calls else chosen_calls(trace, target):
+        return _export_operators(trace, operators, path, verify or target is not None, timeout)
     if not has_calls(trace) or not read_calls(trace).calls:
+        if trace.meta.get(OPERATORS_SEEN):
+            raise UsageError(_FOR_CALLS if is_for_calls else _NO_OPERATOR)
         raise UsageError(
             "The recording has no NumPy or CuPy calls to replay. They are recorded by %%trace_api, "
             "%%gpudebug, record(api=True) and `gpudebug run --api`."
@@ -80,9 +97,29 @@ def export_replay(
     whole = replace(as_recorded(trace), synchronize=synchronize)
     whole = without_idle_calls(whole, {str(reduce), str(start_at)})
     exporter = _Exporter(trace, whole, path, on_numpy, timeout)
-    if (reduce is None or reduce is False) and start_at is None:
+    if target is None and start_at is None:
         return exporter.write(until_failure(whole), verify)
-    return exporter.write_reduced(None if reduce is False else reduce, start_at)
+    return exporter.write_reduced(target, start_at)
+
+
+def _export_operators(
+    trace: Trace, call_ids: list[int], path: Path, verify: bool, timeout: float
+) -> ReplayExport:
+    replay = OperatorReplay(trace, call_ids)
+    document, summary = replay.write(path, _title(trace))
+    verdict = replay.verify(document, timeout) if verify else None
+    if verdict:
+        summary.append(f"{verdict.headline}. {verdict.text}")
+    text = "\n".join(one_line(line, 2000) for line in summary)
+    return ReplayExport(path, document.data_path, replay.operators, 0, verdict, text)
+
+
+def _title(trace: Trace) -> str:
+    meta, when = trace.meta, ""
+    if isinstance(meta.get("started_ns"), int):
+        started = datetime.datetime.fromtimestamp(meta["started_ns"] // 10**9, datetime.UTC)
+        when = f", recorded {started:%Y-%m-%d %H:%M} UTC"
+    return f"{meta.get('title') or 'a recording'}{when}"
 
 
 class _Exporter:
@@ -221,16 +258,11 @@ class _Exporter:
         return replace(scenario, log=sliced)
 
     def _origin(self, count: str) -> list[str]:
-        meta = self._trace.meta
-        when = ""
-        if isinstance(meta.get("started_ns"), int):
-            started = datetime.datetime.fromtimestamp(meta["started_ns"] // 10**9, datetime.UTC)
-            when = f", recorded {started:%Y-%m-%d %H:%M} UTC"
-        environment = {**meta.get("versions", {}), **self._log.environment}
+        environment = {**self._trace.meta.get("versions", {}), **self._log.environment}
         devices = [f"{k} ({v})" for k, v in environment.items() if k.startswith("cuda:")]
         versions = [f"{k} {v}" for k, v in environment.items() if not k.startswith("cuda:")]
         return [
-            f"{count} from {meta.get('title') or 'a recording'}{when}.",
+            f"{count} from {_title(self._trace)}.",
             f"Versions: {', '.join(versions)}.",
             f"Device: {', '.join(devices) or 'host'}.",
         ]

@@ -2,12 +2,10 @@
 
 import ast
 import functools
-import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
-from types import ModuleType
+from pathlib import Path
 
-from gpudebug.replay import runtime
 from gpudebug.store.calls import digests
 
 
@@ -19,12 +17,14 @@ class _Definition:
 
 
 @functools.cache
-def _definitions() -> dict[str, _Definition]:
-    return _definitions_in(runtime) | _definitions_in(digests)  # which replace their imports
+def _definitions(further: str = "") -> dict[str, _Definition]:
+    paths = [Path(__file__).with_name(f"{name}.py") for name in ("runtime", further) if name]
+    paths.append(Path(digests.__file__))  # its functions replace their imports
+    return {name: each for path in paths for name, each in _definitions_in(path).items()}
 
 
-def _definitions_in(module: ModuleType) -> dict[str, _Definition]:
-    text = inspect.getsource(module)
+def _definitions_in(path: Path) -> dict[str, _Definition]:
+    text = path.read_text(encoding="utf-8")
     lines, found = text.splitlines(), {}
     for node in ast.parse(text).body:
         if isinstance(node, ast.Import | ast.ImportFrom):
@@ -42,9 +42,12 @@ def global_names() -> set[str]:
     return {*_definitions(), "DATA_FILE"}
 
 
-def helper_source(helpers: Iterable[str]) -> tuple[list[str], list[str]]:
-    """The import statements and the function definitions that these helpers need."""
-    definitions, needed, waiting = _definitions(), set(), list(helpers)
+def helper_source(helpers: Iterable[str], further: str = "") -> tuple[list[str], list[str]]:
+    """The import statements and the function definitions that these helpers need.
+
+    They may also come from a `further` module of this package.
+    """
+    definitions, needed, waiting = _definitions(further), set(), list(helpers)
     while waiting:
         name = waiting.pop()
         if name in definitions and name not in needed:

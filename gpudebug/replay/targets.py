@@ -75,9 +75,9 @@ def _at_first_nonfinite(whole: Scenario, trace: Trace) -> tuple[Scenario, Goal]:
         )
     if row["call_id"] < 0:
         raise UsageError(
-            "The first NaN or inf is in a call that is not replayed: one of PyTorch's, one in a "
-            "callback, one that cannot be repeated, or one past --max-calls. Its inputs are the "
-            "rows before it in `rec.tensors`."
+            "The first NaN or inf is in a call that is not replayed: one in a callback, one that "
+            "cannot be repeated, one past --max-calls, or one of PyTorch's whose tensors were not "
+            "kept. Its inputs are the rows before it in `rec.tensors`."
         )
     call = find_call(whole.log, int(row["call_id"]))
     scenario, goal = _at_call(whole, call)

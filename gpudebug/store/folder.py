@@ -137,7 +137,8 @@ def _read(entry: Entry, meta: dict[str, Any] | None, log: EventFile) -> Trace:
             rows = [{**frame._asdict(), **_named(frame.path, files)} for frame in last]
             endings = {DEATHS.name: DEATHS.build(deaths), LAST_STACK.name: LAST_STACK.build(rows)}
 
-    places, series = take_rows(tensor_rows.PLACES), take_rows(step_rows.SERIES)
+    places = {name: take_rows(schema) for name, schema in tensor_rows.FILES.items()}
+    series = take_rows(step_rows.SERIES)
     tables: dict[str, Any] = {
         file.stem: functools.partial(_read_journal, log, file, size) for file, size in sizes.items()
     }
@@ -168,9 +169,9 @@ def _read_journal(log: EventFile, file: Path, size: int) -> Any:
         return table if file.stem in imported.STAGING else log.renumbered(table)
 
 
-def _read_tensors(entry: Entry, count: int, places: list[dict[str, Any]], journalled: Any) -> Any:
+def _read_tensors(entry: Entry, counts: dict[str, int], places: Any, journalled: Any) -> Any:
     with _damage_reported(entry.path):
-        return tensor_rows.read(entry.path, count, places, journalled and journalled())
+        return tensor_rows.read(entry.path, counts, places, journalled and journalled())
 
 
 def _read_steps(entry: Entry, count: int, series: list[dict[str, Any]]) -> Any:

@@ -1,6 +1,7 @@
 """The table of tensors in a recording's folder.
 
-The taps write the rows of healthy calls as fixed-size records, and Python the rest to a journal.
+The rows of healthy calls are fixed-size records, in a file for the taps and one for PyTorch's
+operators. The rest go to a journal.
 """
 
 from pathlib import Path
@@ -21,17 +22,21 @@ from gpudebug.store.tables.tensors import (
     UNINITIALISED,
     shape_text,
 )
+from gpudebug.store.tensors.dtypes import parse_dtype
 
 FILE = "tensors.bin"
 PLACES = Schema("tensor_places", op="str", filename="str", lineno="int64")
+OPERATORS_FILE = "operators.bin"
+OPERATOR_PLACES = Schema("operator_places", **PLACES.columns, module="str")
+FILES = {FILE: PLACES, OPERATORS_FILE: OPERATOR_PLACES}
 
-_MOST_AXES = 6
+MOST_AXES = 6
 _STATISTICS = [*MEASURES, *COUNTS, "first_nan", "first_inf", "checksum"]
-# `Row` of capture/calls/_taps_src/checks.c.
+# `Row` of capture/calls/_taps_src/checks.h, and of libraries/torch/_operators.c.
 _ROW = np.dtype(
     [
         *[(name, "i8") for name in ("call_id", "step", "time_ns")],
-        ("shape", "i8", _MOST_AXES),
+        ("shape", "i8", MOST_AXES),
         *[(name, "i8" if TENSORS.columns[name] == "Int64" else "f8") for name in _STATISTICS],
         *[("place", "i4"), ("slot", "i4")],
         *[(name, "u1") for name in ("type", "ndim", "is_measured", "note", "device", "io")],
@@ -40,27 +45,33 @@ _ROW = np.dtype(
 )
 _DTYPES = {
     np.dtype(code).num: np.dtype(code) for code in "?" + np.typecodes["AllInteger"] + "efdgFDG"
-}
+} | {255: parse_dtype("bfloat16")}
 _NOTES = ["", UNINITIALISED, RATIONED]
 
 
-def count(folder: Path) -> int:
-    if not (folder / FILE).exists():
-        return 0
-    with (folder / FILE).open("rb", buffering=0) as file:
-        return recorder_files.count_records(file.fileno(), _ROW)
+def count(folder: Path) -> dict[str, int]:
+    """How many records there are, in each of the FILES that has any."""
+    counts = {}
+    for name in (name for name in FILES if (folder / name).exists()):
+        with (folder / name).open("rb", buffering=0) as file:
+            counts[name] = recorder_files.count_records(file.fileno(), _ROW)
+    return {name: count for name, count in counts.items() if count}
 
 
 def read(
-    folder: Path, count: int, places: list[dict[str, Any]], journalled: pa.Table | None
+    folder: Path,
+    counts: dict[str, int],
+    places: dict[str, list[dict[str, Any]]],
+    journalled: pa.Table | None,
 ) -> pa.Table:
-    """The first `count` records and the journal's rows, in the order in which their calls began.
+    """The counted records and the journal's rows, in the order in which their calls began.
 
     A later row for the same tensor of a call replaces an earlier one.
     """
     parts = [] if journalled is None else [journalled]
-    if count:
-        parts.append(_table(np.fromfile(folder / FILE, _ROW, count), PLACES.build(places)))
+    for name, count in counts.items():
+        rows = np.fromfile(folder / name, _ROW, count)
+        parts.append(_table(rows, FILES[name].build(places[name])))
     table = pa.concat_tables(parts, promote_options="default")
     is_output = pc.equal(table["io"], "output").to_numpy(zero_copy_only=False)
     keys = np.stack(
@@ -82,9 +93,9 @@ def _table(rows: NDArray[Any], places: pa.Table) -> pa.Table:
     columns |= {
         name: pa.array(rows[name].copy(), mask=rows["is_measured"] == 0) for name in _STATISTICS
     }
-    columns |= {name: places[name].take(rows["place"].copy()) for name in PLACES.columns}
+    columns |= {name: places[name].take(rows["place"].copy()) for name in places.column_names}
     # Hashed, as sorting whole shapes would take longer than all the rest.
-    weights = np.uint64(0x9E3779B97F4A7C15) ** np.arange(1, _MOST_AXES + 1, dtype="u8")
+    weights = np.uint64(0x9E3779B97F4A7C15) ** np.arange(1, MOST_AXES + 1, dtype="u8")
     hashes = (rows["shape"].astype("u8") @ weights) * np.uint64(65537)
     hashes += rows["type"].astype("u8") * np.uint64(256) + rows["ndim"]
     _, firsts, form = np.unique(hashes, return_index=True, return_inverse=True)

@@ -157,7 +157,7 @@ def test_torch_compile_keeps_working(torch_kernel, magic):
     )
     assert kernel.eval("results") == [[1, 1, 1]] * 3
     assert kernel.eval("(len(graphs), len(runs))") == (2, 4)
-    assert ("PyTorch calls are not replayed" in reply.text) == (magic != "trace_alloc")
+    assert ("PyTorch calls are not replayed" in reply.text) == (magic == "trace_api")
 
 
 def test_the_value_that_a_cell_shows_is_a_result(kernel):

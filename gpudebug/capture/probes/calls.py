@@ -2,13 +2,14 @@
 
 import sys
 import traceback
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import TYPE_CHECKING
 
 from gpudebug.capture import session_writer
 from gpudebug.capture.calls.untapped import has_taps
 from gpudebug.capture.probe import Probe
 from gpudebug.capture.probes.tensors import TensorProbe
+from gpudebug.store.tables.tensors import OPERATORS_SEEN
 
 if TYPE_CHECKING:
     from gpudebug.capture.calls.tracer import Tracer
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 class CallsProbe(Probe):
     _tracer: "Tracer | None" = None
+    _block = ""  # the place of a `with` block that has no taps, until the report has been told
 
     def prepare(self) -> None:
         if self.session.options.api:
@@ -36,18 +38,33 @@ class CallsProbe(Probe):
             tensors.is_tapped = True
         if block := _untapped_block():
             filename = self.session.sources.display_name(block.f_code.co_filename)
-            place = f"{filename} line {block.f_lineno}"
-            self.session.note(
-                "unseen",
-                f"Calls written directly in the `with` block at {place} were not traced, as that "
-                "code was already running; calls in your functions were. Move the block's code "
-                "into a function, or use %%trace_api or `gpudebug run --api`.",
-            )
+            self._block = f"{filename} line {block.f_lineno}"
+            may_be_torch = self.session.options.tensors and "torch" in sys.modules
+            if not may_be_torch or _names_array_library(block):
+                self._tell_of_block("NumPy and CuPy calls" if may_be_torch else "Calls")
 
     def stop(self, error: BaseException | None) -> None:
         tracer, self._tracer = self._tracer, None
         if tracer:
             tracer.stop(error)
+        if self._block and not self.session.meta.get(OPERATORS_SEEN):
+            self._tell_of_block("Calls")
+
+    def _tell_of_block(self, calls: str) -> None:
+        place, self._block = self._block, ""
+        self.session.note(
+            "unseen",
+            f"{calls} written directly in the `with` block at {place} were not traced, as that "
+            "code was already running; calls in your functions were. Move the block's code "
+            "into a function, or use %%trace_api or `gpudebug run --api`.",
+        )
+
+
+def _names_array_library(block: FrameType) -> bool:
+    """Calls to these need taps, whereas PyTorch's operators are seen wherever they are written."""
+    named = (block.f_globals.get(name) for name in block.f_code.co_names)
+    packages = {each.__name__.partition(".")[0] for each in named if type(each) is ModuleType}
+    return not packages.isdisjoint(("numpy", "scipy", "cupy", "cupyx"))
 
 
 def _untapped_block() -> FrameType | None:

@@ -80,11 +80,23 @@ class Names:
         return self.of_tensors([tensor])[0]
 
     def of_tensors(self, tensors: list[Any]) -> list[TensorName | None]:
-        known = [(name, span) for name, each in self._tensors() if (span := _span(each))]
+        return [found and found[0] for found in self.holders(list(map(_span, tensors)))]
+
+    def holders(self, spans: "list[Span | None]") -> list[tuple[TensorName, Any] | None]:
+        """For each stretch of memory, the tensor that it lies in, with its name."""
+        known = [(name, each, span) for name, each in self._tensors() if (span := _span(each))]
         return [
-            next((name for name, whole in known if span and whole.holds(span)), None)
-            for span in map(_span, tensors)
+            next(((name, each) for name, each, whole in known if span and whole.holds(span)), None)
+            for span in spans
         ]
+
+    def states(self, state: Any) -> list[tuple[TensorName, Any]] | None:
+        """What is in this `state` of an optimizer, or None if it is not that of a known one."""
+        for optimizer in self._optimizers.values():
+            if optimizer.state is state:
+                named = self.parameters()
+                return [pair for name, each in named for pair in _states(optimizer, name, each)]
+        return None
 
     def _tensors(self) -> Iterator[tuple[TensorName, Any]]:
         for name, parameter in self.parameters():
@@ -92,9 +104,7 @@ class Names:
             if parameter.is_leaf:
                 yield TensorName(name, GRAD), parameter.grad
             for optimizer in self._optimizers.values():
-                state = optimizer.state.get(parameter)
-                for key, value in state.items() if isinstance(state, dict) else ():
-                    yield TensorName(name, str(key), type(optimizer).__name__), value
+                yield from _states(optimizer, name, parameter)
         for name, buffer in self._named("named_buffers"):
             yield TensorName(name), buffer
 
@@ -145,6 +155,12 @@ def variable_name(value: Any) -> str:
     return ""
 
 
+def _states(optimizer: Any, name: str, parameter: Any) -> Iterator[tuple[TensorName, Any]]:
+    state = optimizer.state.get(parameter)
+    for key, value in state.items() if isinstance(state, dict) else ():
+        yield TensorName(name, str(key), type(optimizer).__name__), value
+
+
 def _outermost(modules: list[Any]) -> list[Any]:
     inner = {id(each) for module in modules for each in module.modules() if each is not module}
     return [module for module in modules if id(module) not in inner]
@@ -159,22 +175,22 @@ def _titles(models: list[Any]) -> list[str]:
     return titles
 
 
-class _Span(NamedTuple):
+class Span(NamedTuple):
     """The memory that a tensor reaches. Several parameters may lie in one storage."""
 
-    device: Any
+    device: str
     start: int
     end: int
 
-    def holds(self, other: "_Span") -> bool:
+    def holds(self, other: "Span") -> bool:
         return self.device == other.device and self.start <= other.start and other.end <= self.end
 
 
-def _span(tensor: Any) -> _Span | None:
+def _span(tensor: Any) -> Span | None:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_nested:
         return None
     if tensor.layout is not torch.strided or not (tensor.numel() and torch._C._has_storage(tensor)):
         return None
     last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
     start = tensor.data_ptr()
-    return _Span(tensor.device, start, start + (last + 1) * tensor.itemsize) if start else None
+    return Span(str(tensor.device), start, start + (last + 1) * tensor.itemsize) if start else None

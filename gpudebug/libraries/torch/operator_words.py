@@ -22,6 +22,8 @@ class OperatorWords:
     site: OperatorSite
     op: str
     input_count: int
+    is_derived: bool = False  # it is in the backward pass of what is written there
+    piece: int = 0  # tells apart the parameters of a foreach operator
 
     def __call__(self) -> Wording:
         if not self.site.code:
@@ -32,6 +34,8 @@ class OperatorWords:
         found = source.wording(span, False, isinstance(getattr(node, "ctx", None), ast.Store))
         is_call = isinstance(node, ast.Call)
         is_named = family(found.callee.rpartition(".")[2]) in (family(self.op), "tensor")
+        if self.is_derived:
+            return found._replace(operands=(), target="")
         if not (node and self.site.is_direct and (is_named or not is_call)):
             return found._replace(operands=(), target="", is_beneath=bool(node))
         for has_receiver in (False, True):

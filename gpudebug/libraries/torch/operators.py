@@ -14,6 +14,8 @@ _OVERWRITING = re.compile(
 )
 _WORKING_DATA_AFTER_FIRST = re.compile(r"_(cudnn_)?ctc_loss|_.*attention(?!.*backward).*")
 _INDEXING = ("select", "slice", "index", "index_select", "as_strided")
+_PER_PARAMETER = re.compile(r"_(amp_)?foreach_|_fused_(adam|adamw|adagrad|sgd)_?$")
+_SPECIAL = re.compile(r"ones_like|nll_loss(2d)?_forward|_amp_foreach_\w+")
 _UNDECLARED_WRITES = ("running_mean", "running_var")
 
 # Derivative formulas that divide by zero or take log(0), and then mask the result.
@@ -28,10 +30,13 @@ class Operator(NamedTuple):
     name: str
     role: Role
     arguments: tuple[str, ...]
-    written: frozenset[str]
-    unread: frozenset[str]  # mere destinations
+    # Of each argument that takes tensors: its position and name, and if it is read and written.
+    tensors: tuple[tuple[int, str, bool, bool], ...]
+    lists: frozenset[str]  # the arguments of a foreach or fused one that have an item per parameter
     indexing: bool
     private_from: int | None
+    is_view: bool
+    is_special: bool  # its call has more to it than its statistics, however healthy those are
 
 
 @functools.cache
@@ -45,23 +50,45 @@ def describe(function: Any) -> Operator | None:
         return None
     written = {each.name for each in arguments if each.alias_info and each.alias_info.is_write}
     unread = {each.name for each in arguments if each.is_out}
-    role = role_of(name)
-    if _OVERWRITING.fullmatch(name) or name.endswith("_like") or name.startswith("new_"):
+    role, changes_form = role_of(name), torch.Tag.inplace_view in function.tags
+    if name == "set_":  # as in `torch.load`, and for what another process sends
+        role, written, unread = Role.LOAD, set(), {"self"}
+    elif _OVERWRITING.fullmatch(name) or name.endswith("_like") or name.startswith("new_"):
         unread.add("self")
-    elif torch.Tag.inplace_view in function.tags:
+    elif changes_form:
         written.clear()
     elif "batch_norm" in name and "backward" not in name:
         written.update(_UNDECLARED_WRITES)
     elif function.namespace == "c10d":
         written.update(each.name for each in arguments)
-    if torch.Tag.pointwise in function.tags:
+    has_lists = bool(_PER_PARAMETER.match(name))
+    if _is_pointwise(function, name):
         role = Role.ELEMENTWISE
     return Operator(
         name,
         role,
         tuple(each.name for each in arguments),
-        frozenset(written),
-        frozenset(unread),
+        tuple(
+            (position, each.name, each.name not in unread, each.name in written)
+            for position, each in enumerate(arguments)
+            if "Tensor" in str(each.type)
+        ),
+        frozenset(each.name for each in arguments if has_lists and _is_per_parameter(each)),
         name in _INDEXING,
         1 if _WORKING_DATA_AFTER_FIRST.fullmatch(name) else None,
+        function.is_view or name == "_unsafe_view",
+        changes_form or role in (Role.ALLOCATE, Role.LOAD) or bool(_SPECIAL.fullmatch(name)),
     )
+
+
+def _is_per_parameter(argument: Any) -> bool:
+    return str(argument.type).startswith("List[") or argument.name == "scalars"
+
+
+def _is_pointwise(function: Any, name: str) -> bool:
+    """A foreach operator is judged a parameter at a time, as the operator that it repeats."""
+    if name.startswith("_foreach_"):
+        single = getattr(torch.ops.aten, name.removeprefix("_foreach_"), None)
+        overloads = single.overloads() if single and name != "_foreach_max" else ()
+        return any(torch.Tag.pointwise in getattr(single, each).tags for each in overloads)
+    return torch.Tag.pointwise in function.tags or bool(_PER_PARAMETER.match(name))

@@ -1,85 +1,52 @@
-"""Turns eager PyTorch operators, forward and backward, into calls for the tensor log."""
+"""Watches eager PyTorch operators, forward and backward.
 
-import cmath
-import functools
-import itertools
-import sys
-import traceback
-import weakref
-from collections import Counter
-from collections.abc import Callable, Iterator
-from types import SimpleNamespace
+An operator whose tensors are finite and on the host is only measured and listed. Any other becomes
+a call of the tensor log, if need be after it has run.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpudebug.analysis.tensors.nonfinite.calls import (
-    Buffer,
-    HostValues,
-    MeasuredCall,
-    Role,
-    Tensor,
-    Values,
-)
-from gpudebug.analysis.tensors.statistics import is_numeric
-from gpudebug.capture.calls import _taps
-from gpudebug.capture.calls.borrowed import OUT_OF_BOUNDS, Unreadable
 from gpudebug.capture.interrupts import uninterrupted
 from gpudebug.capture.muting import muted
 from gpudebug.capture.session_writer import SessionWriter
-from gpudebug.capture.tensors.borrowed_values import BorrowedValues
-from gpudebug.capture.tensors.codes import TAINTED
-from gpudebug.capture.tensors.kernels import DeviceArray
-from gpudebug.capture.tensors.log import Held, TensorLog
-from gpudebug.capture.tensors.pending import around
+from gpudebug.capture.tensors.borrowed_values import MAX_HOST_COPY_BYTES
+from gpudebug.capture.tensors.log import TensorLog
 from gpudebug.errors import NonFiniteError
-from gpudebug.libraries.torch.driver import TorchDriver
-from gpudebug.libraries.torch.operator_sites import OperatorSites
-from gpudebug.libraries.torch.operator_words import OperatorWords
-from gpudebug.libraries.torch.operators import MASKING_NODES, describe
-from gpudebug.store.tensors.dtypes import parse_dtype
-from gpudebug.units import format_line
+from gpudebug.libraries.torch import zeros
+from gpudebug.libraries.torch.forwards import Forwards
+from gpudebug.libraries.torch.operator_calls import OperatorCalls
+from gpudebug.libraries.torch.operator_rows import OperatorRows
+from gpudebug.libraries.torch.operator_runs import Place, Run
+from gpudebug.libraries.torch.operator_sites import OperatorSite, OperatorSites
+from gpudebug.libraries.torch.operators import describe
+from gpudebug.libraries.torch.storages import Storages, is_plain, nbytes_of, tensors_in
+from gpudebug.store.tables.tensors import OPERATORS_SEEN
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-
-
-@functools.cache
-def _numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
-    try:
-        found = parse_dtype(str(dtype).removeprefix("torch."))
-    except ValueError:
-        return None
-    return found if is_numeric(found) else None
-
-
-class _Storage(Buffer):
-    """Stands for a storage, and counts the writes to it."""
-
-    __slots__ = ("counter", "writes")
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.writes = 0
-        self.counter: int | None = None  # PyTorch's own, which tells of writes that we did not see
+_current_node = torch._C._current_autograd_node
 
 
 class TensorMode(TorchDispatchMode):  # type: ignore[misc]
-    """A dispatch mode that hands each operator's inputs and outputs to the tensor log."""
+    """A dispatch mode that checks each operator's inputs and outputs."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, session: SessionWriter, log: TensorLog, first_note: str) -> None:
+    def __init__(self, session: SessionWriter, log: TensorLog) -> None:
         super().__init__()
-        self._first_note = first_note
+        self.seen = 0
         self._session = session
         self._log: TensorLog | None = log
         self._sites = OperatorSites(session.sources)
-        self._storages: dict[int, tuple[_Storage, weakref.ref[Any]]] = {}  # by id
-        self._steps: Counter[object] = Counter()
-        log.parts_of = self._parts
-        self.seen = 0
+        self._storages = Storages(session, log.meter)
+        self._forwards = Forwards(self._storages)
+        self._rows = OperatorRows(session, log)
+        self._calls = OperatorCalls(session, log, self._storages, self._sites, self._forwards)
+        self._steps: defaultdict[object, list[int]] = defaultdict(lambda: [0])
+        self._is_scaled = False  # the running backward pass began at a GradScaler's product
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -88,18 +55,20 @@ class TensorMode(TorchDispatchMode):  # type: ignore[misc]
 
     def retire(self) -> None:
         self._log = None
+        self._rows.close()
+        self._forwards.clear()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         kwargs = kwargs or {}
         log = self._log if self._session.running else None
-        begun = log and self._guarded(self._before, log, func, args, kwargs)
-        result = func(*args, **kwargs)
-        if begun:
-            try:
-                self._guarded(self._after, log, *begun, result)
-            except NonFiniteError as error:
-                raise error.with_traceback(None) from None
+        try:
+            run = log and self._guarded(self._before, log, func, args, kwargs)
+            result = func(*args, **kwargs)
+            if run:
+                self._guarded(self._after, run, result)
+        except NonFiniteError as error:
+            raise error.with_traceback(None) from None
         return result
 
     @uninterrupted
@@ -114,173 +83,80 @@ class TensorMode(TorchDispatchMode):  # type: ignore[misc]
             with self._session.guard("Looking at PyTorch's tensors"):
                 raise
 
-    def _before(
-        self, log: TensorLog, func: Any, args: Any, kwargs: dict[str, Any]
-    ) -> tuple[MeasuredCall, list[Any]] | None:
-        if not (operator := describe(func)):
-            return None
-        given = dict(zip(operator.arguments, args, strict=False)) | kwargs
-        inputs, written, constants = [], [], []
-        for name, argument in given.items():
-            is_written = name in operator.written
-            for item in _flattened(argument):
-                if isinstance(item, torch.Tensor):
-                    written += [item] if is_written else []
-                    if name not in operator.unread and (
-                        found := self._tensor(log, item, is_written)
-                    ):
-                        inputs.append(found)
-                elif isinstance(item, float | complex) or (type(item) is int and name == "other"):
-                    constants.append(item)
-        op, formula = operator.name, None
-        if node := torch._C._current_autograd_node():
-            place, node_name = self._sites.backward(node), node.name().rpartition("::")[2]
-            op = f"{node_name}.{op}"
-            if MASKING_NODES.fullmatch(node_name):
-                formula = (torch._C._current_graph_task_id(), node._sequence_nr())
+    def _before(self, log: TensorLog, func: Any, args: Any, kwargs: dict[str, Any]) -> Run | None:
+        made = None
+        if (node := _current_node()) is None:
+            site, made = self._sites.forward()
+            self._is_scaled = is_formula = False
         else:
-            place = self._sites.forward()
-        call = log.new_call(op, operator.role, place.filename, place.lineno)
-        call.inputs, call.indexing = inputs, operator.indexing
-        call.wording = words = OperatorWords(self._session.sources, place, op, len(inputs))
-        for position, tensor in enumerate(inputs):
-            tensor.position = position
-        call.step, call.run = self._steps[place[:3], op], self._steps[place, op]
-        self._steps.update([(place[:3], op), (place, op)])
-        call.scopes = ("torch", "", place.code.co_qualname if place.code else "")
-        if operator.role is Role.LOAD and (outer := _taps.enclosing()):
-            call.around = around(*outer[2:])
-        call.constants, call.module, call.formula = constants, place.module, formula
-        call.private_from = operator.private_from
-        if operator.role is Role.LOAD or not all(map(cmath.isfinite, constants)):
-            call.spelled = words.spells_nonfinite
+            site, is_formula = self._sites.backward(number := node._sequence_nr())
+            self._forwards.enter(number)
+            self._is_scaled |= site.scales_loss
+        # By id, since hashing an operator runs Python code.
+        key = (id(func), type(node))
+        place = site.places.get(key) or self._place(site, key, func, node)
+        if (operator := place.operator) is None:
+            self._calls.on_marker(func, site)
+            return None
         if not self.seen:
-            self._session.note("info", self._first_note)
+            self._session.meta[OPERATORS_SEEN] = True
         self.seen += 1
-        if op == "ones_like" and log.counts[TAINTED] and _begins_backward():
-            log.flush()
-            loss = self._tensor(log, args[0], False)
-            where = f"on {format_line(place.filename, place.lineno)}" if place.filename else ""
-            log.reach_if_held([loss] if loss and loss.buffer.taints else [], where, "loss")
-        log.before(call)
-        return call, written
+        run = Run(place, args, kwargs, self._session.now_ns(), is_formula, self._is_scaled)
+        if made is not None and not operator.is_view:
+            run.forward = self._forwards.remember(made, run)
+        if operator.is_special or log.may_select or not self._look_at_inputs(run):
+            run.pieces = self._calls.begin(run)
+        return run
 
-    def _after(self, log: TensorLog, call: MeasuredCall, written: list[Any], result: Any) -> None:
-        for tensor in filter(_is_plain, written):
-            storage = self._storage(tensor)
-            storage.writes, storage.counter = storage.writes + 1, None
-        results = [item for item in _flattened(result) if isinstance(item, torch.Tensor)]
-        overwritten = set(map(id, written))
-        for tensor in {id(each): each for each in (*results, *written)}.values():
-            if found := self._tensor(log, tensor, id(tensor) in overwritten, is_output=True):
-                call.outputs.append(found)
-        log.after(call)
+    def _place(self, site: OperatorSite, key: object, func: Any, node: Any) -> Place:
+        operator = describe(func)
+        node_name = node.name().rpartition("::")[2] if node else ""
+        op = ".".join(filter(None, [node_name, operator and operator.name]))
+        steps = self._steps[site.filename, site.lineno, site.module, op]
+        site.places[key] = place = Place(func, operator, site, op, steps, self._steps[site, op])
+        return place
 
-    def _tensor(
-        self, log: TensorLog, tensor: Any, written: bool, is_output: bool = False
-    ) -> Tensor | None:
-        dtype = _numpy_dtype(tensor.dtype)
-        if dtype is None or not _is_plain(tensor):
-            if tensor.device.type != "meta":
-                self._session.note(
-                    "unseen",
-                    "PyTorch tensors that are sparse, nested, quantised, of a subclass, or on "
-                    "neither CPU nor CUDA have no statistics.",
-                )
-            return None
-        storage = self._storage(tensor)
-        if not (is_output or tensor.is_inference()):  # an output's count is not yet final
-            storage.writes += storage.counter not in (None, tensor._version)
-            storage.counter = tensor._version
-        strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
-        array = DeviceArray(tensor.data_ptr(), dtype, tuple(tensor.shape), strides)
-        try:
-            values, note = self._values(log, tensor, array)
-        except Unreadable as error:
-            values, note = None, log.meter.unreadable(error)
-        device = f"cuda:{tensor.device.index}" if tensor.is_cuda else "host"
-        whole = array.nbytes >= tensor.untyped_storage().nbytes()
-        version = (storage.writes, array)
-        return Tensor(dtype, array.shape, device, storage, version, values, whole, written, note)
+    def _look_at_inputs(self, run: Run) -> bool:
+        """Returns whether all are plainly healthy. Those about to be overwritten are copied."""
+        args, operator, look = run.args, run.operator, self._storages.look
+        room = MAX_HOST_COPY_BYTES
+        for position, name, is_read, is_written in operator.tensors:
+            value: Any = args[position] if position < len(args) else run.kwargs.get(name)
+            for tensor in (value,) if type(value) is torch.Tensor else tensors_in(value):
+                if is_written:
+                    run.written.append(tensor)
+                if not is_read:
+                    if not tensor.is_cpu:
+                        return False
+                    continue
+                if (seen := look(tensor, False, operator.indexing)) is None:
+                    return False
+                run.inputs.append(seen)
+                if is_written:
+                    room -= nbytes_of(seen[1])
+                    view = seen[0].host_view(seen[1]) if room >= 0 else None
+                    run.formers[id(tensor)] = seen[2], None if view is None else view.copy("K")
+        return not (run.place.adds_numbers and zeros.lost_number(run))
 
-    def _values(self, log: TensorLog, tensor: Any, array: DeviceArray) -> tuple[Values | None, str]:
-        storage = tensor.untyped_storage()
-        if array.size and not storage.nbytes():
-            return None, "not measured: its storage has been freed"
-        if array.size and array.span[1] > storage.data_ptr() + storage.nbytes():
-            raise Unreadable(OUT_OF_BOUNDS)
-        borrowed = not storage.resizable()  # as from `from_numpy`, `frombuffer` and DLPack
-        if not tensor.is_cuda:
-            return (BorrowedValues if borrowed else HostValues)(_host_view(array)), ""
-        try:
-            return log.meter.on_device(TorchDriver, tensor.device.index, array, borrowed)
-        except ImportError:
-            self._session.note(
-                "unseen", "PyTorch's CUDA tensors have no statistics: pip install cuda-bindings"
-            )
-            return None, "not measured: cuda-bindings is not installed"
+    def _after(self, run: Run, result: Any) -> None:
+        if run.forward:
+            self._forwards.add_results(run.forward, result)
+        if run.pieces is None and self._is_healthy(run, result):
+            self._rows.add(run)
+            if run.is_formula:
+                self._forwards.add_to_formula(run.place.op, run.inputs, run.outputs)
+            return
+        self._calls.end(run, self._calls.begin(run) if run.pieces is None else run.pieces, result)
 
-    def _storage(self, tensor: Any) -> _Storage:
-        real = tensor.untyped_storage()
-        if (key := id(real)) not in self._storages:
-            # A callback written in Python would swallow an interrupt that arrived in it.
-            gone = functools.partial(self._storages.pop, key)
-            self._storages.setdefault(key, (_Storage(), weakref.ref(real, gone)))
-        return self._storages[key][0]
-
-    def _parts(self, value: Any) -> list[tuple[str, Held]] | None:
-        """The tensors in a variable that an operator has seen, named as the user would."""
-        if issubclass(type(value), torch.nn.Module):
-            module = torch.nn.Module  # not the user's own methods
-            named = [*module.named_parameters(value), *module.named_buffers(value)]
-            return [
-                (f".{name}{step}", held) for name, x in named for step, held in self._parts(x) or ()
-            ]
-        if not issubclass(type(value), torch.Tensor):
-            return None
-        found = [("", value, "weight" if type(value) is torch.nn.Parameter else "")]
-        if type(value) in _PLAIN and value.is_leaf and value.grad is not None:
-            found.append((".grad", value.grad, "gradient"))
-        return [
-            (step, Held(tensor, role))
-            for step, each, role in found
-            if self._log and _is_plain(each) and id(each.untyped_storage()) in self._storages
-            if (tensor := self._tensor(self._log, each, False))
-        ]
-
-
-def _begins_backward() -> bool:
-    """Whether autograd is making the first gradient, that of the loss."""
-    frames = itertools.islice(traceback.walk_stack(sys._getframe()), 12)
-    return any(frame.f_code.co_name == "_make_grads" for frame, _ in frames)
-
-
-def _flattened(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _flattened(item)
-    else:
-        yield value
-
-
-def _is_plain(tensor: Any) -> bool:
-    return (
-        type(tensor) in _PLAIN
-        and (tensor.is_cpu or tensor.is_cuda)
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
-    )
-
-
-def _host_view(array: DeviceArray) -> Any:
-    """Not `Tensor.numpy()`, which forbids resizing the storage from then on."""
-    if not array.size:
-        return np.empty(array.shape, array.dtype)
-    interface = {
-        "version": 3,
-        "data": (array.address, True),
-        "typestr": f"|V{array.dtype.itemsize}",
-        "shape": array.shape,
-        "strides": array.strides,
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(array.dtype)
+    def _is_healthy(self, run: Run, result: Any) -> bool:
+        storages = self._storages
+        tensors = [result] if type(result) is torch.Tensor else list(tensors_in(result))
+        if run.written:
+            tensors = list({id(each): each for each in (*tensors, *run.written)}.values())
+            for tensor in filter(is_plain, run.written):
+                storages.of(tensor).note_write()
+        for tensor in tensors:
+            if (seen := storages.look(tensor, True)) is None:
+                return False
+            run.outputs.append(seen)
+        return True

@@ -13,7 +13,9 @@ from gpudebug.store.filenames import is_user_code
 if TYPE_CHECKING:
     from gpudebug.libraries.torch.tensor_mode import TensorMode
 
-NOT_REPLAYED = "PyTorch calls are not replayed: replay code holds only CuPy and NumPy calls."
+NOT_REPLAYED = (
+    "PyTorch calls are not replayed. With tensors traced, an operator that makes NaN or inf is."
+)
 
 
 class TorchTensorProbe(Probe):
@@ -38,7 +40,7 @@ class TorchTensorProbe(Probe):
         else:
             from gpudebug.libraries.torch.tensor_mode import TensorMode
 
-            self._mode = TensorMode(self.session, tensors.log, NOT_REPLAYED)
+            self._mode = TensorMode(self.session, tensors.log)
             self._mode.__enter__()
 
     def stop(self, error: BaseException | None) -> None:

@@ -60,8 +60,7 @@ def test_forward(device):
     assert row.device == {"cpu": "host", "cuda": "cuda:0"}[device]
     assert row.first_index == tuple(np.argwhere(hidden < 0)[0])
     np.testing.assert_array_equal(rec.tensor(row.name - 1), hidden)
-    assert only(rec, "info", "PyTorch calls are not replayed").severity == "note"
-    assert "export_replay" not in rec.report()
+    assert "export_replay('nan.ipynb', reduce='nan')" in only(rec, "nan").next_step
 
 
 def test_backward_is_blamed_on_its_forward_line(device):

@@ -1,0 +1,151 @@
+"""Writes a PyTorch operator that gave NaN or inf as a replay that needs only PyTorch."""
+
+import json
+import re
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from gpudebug.analysis.findings import Severity
+from gpudebug.analysis.tensors.nonfinite import findings, first_nonfinite
+from gpudebug.analysis.tensors.nonfinite.origins import describe_place
+from gpudebug.errors import FormatError, UsageError
+from gpudebug.replay import documents, prelude
+from gpudebug.replay.data_file import DataFile, data_path
+from gpudebug.replay.program import Program
+from gpudebug.replay.targets import Choice
+from gpudebug.replay.text import one_line
+from gpudebug.replay.torch_code import OperatorCode
+from gpudebug.replay.verify import DIFFERS, SAME_FAILURE, UNDECIDED, Verdict
+from gpudebug.store.calls import read_calls
+from gpudebug.store.tables.tensors import RECIPES, TENSORS, records
+from gpudebug.store.trace import Trace
+from gpudebug.units import format_bytes, format_count
+
+# Runs the cells that it is given. The set-up comes first, and status 3 is for a failure in that.
+_RUNNER = """
+import json, sys
+sys.modules["gpudebug"] = None
+path, (set_up, *cells) = sys.argv[1], json.load(sys.stdin)
+namespace = {"__name__": "__main__", "__file__": path}
+try:
+    exec(set_up, namespace)
+except Exception as error:
+    print(f"{type(error).__name__}: {error}", file=sys.stderr)
+    sys.exit(3)
+try:
+    for cell in cells:
+        exec(cell, namespace)
+except Exception as error:
+    name = "" if type(error) is AssertionError else f"It raises {type(error).__name__}: "
+    sys.exit(name + " ".join(str(error).split()))
+"""
+_CANNOT_START = 3
+
+
+def chosen_calls(trace: Trace, choice: Choice | None) -> list[int]:
+    """The operators that an export to this target is of, or none if it is of the traced calls.
+
+    Without a target, they are chosen if they raised the alarm or nothing else can be replayed.
+    """
+    known = set(trace.table(RECIPES)["call_id"].tolist())
+    if known and re.fullmatch(r"-\d+", str(choice)):
+        return [int(str(choice))] if int(str(choice)) in known else []
+    if not known or choice not in (None, True, "error", "nan"):
+        return []
+    if (first := first_nonfinite(trace)) is None:
+        return []
+    leading = findings(trace)[:1]
+    if choice != "nan" and (calls := read_calls(trace).calls):
+        has_failed = choice is not None and any(call.raised for call in calls)
+        if has_failed or not any(finding.severity <= Severity.WARNING for finding in leading):
+            return []
+    ids = dict.fromkeys([int(first["call_id"]), *(finding.call_id for finding in leading)])
+    return [each for each in ids if each and each in known] if first["call_id"] < 0 else []
+
+
+class OperatorReplay:
+    """The replay of some calls that have recipes."""
+
+    def __init__(self, trace: Trace, call_ids: list[int]) -> None:
+        self._trace, self._call_ids = trace, call_ids
+        self._data, self._names = DataFile(read_calls(trace)), {"DEVICE", *prelude.global_names()}
+        self._codes: list[OperatorCode] = []
+        try:
+            self._cells = [cell for call_id in call_ids for cell in self._cells_of(call_id)]
+        except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+            if isinstance(error, UsageError | FormatError):
+                raise
+            raise FormatError("The recording is damaged: an operator cannot be read.") from error
+        self.operators = sum(code.operators for code in self._codes)
+        self._gpus = sorted({each for code in self._codes for each in code.devices} - {"host"})
+
+    def write(self, path: Path, origin: str) -> tuple[documents.Document, list[str]]:
+        """Also gives the summary's lines. `origin` completes "2 operators from ..."."""
+        count = format_count(self.operators, "PyTorch operator") if self.operators else "the data"
+        remarks = list(dict.fromkeys(each for code in self._codes for each in code.remarks))
+        told = [each for each in findings(self._trace) if each.call_id in self._call_ids][:1]
+        header = [
+            f"{count[0].upper()}{count[1:]} from {origin}.",
+            f"Versions: torch {self._codes[0].version}. Device: {', '.join(self._gpus) or 'host'}.",
+            "",
+            *(line for each in told for line in (each.headline, *each.details)),
+            *remarks,
+        ]
+        *groups, ending = self._cells
+        program = Program(self._set_up(), groups, ending, self._data, Counter(), [], [], {}, [], {})
+        document = documents.write(program, header, path, data_path(path))
+        size = format_bytes(document.data_path.stat().st_size)
+        wrote = f"Wrote {path} ({count}) and {document.data_path} ({size}). It needs only PyTorch."
+        return document, [wrote, *remarks]
+
+    def verify(self, document: documents.Document, timeout: float) -> Verdict:
+        """Runs the file as it is on disk, in a fresh process that cannot import gpudebug."""
+        path, call_id = document.path.resolve(), self._call_ids[-1]
+        try:
+            done = subprocess.run(
+                [sys.executable, "-P", "-c", _RUNNER, str(path)],
+                input=json.dumps(_cell_texts(document)),
+                capture_output=True,
+                text=True,
+                errors="replace",
+                cwd=path.parent,
+                timeout=timeout,
+            )
+        except subprocess.TimeoutExpired:
+            text = f"The replay was stopped after {timeout:g} s. Give it a longer timeout."
+            return Verdict(UNDECIDED, text)
+        if not done.returncode:
+            said = " ".join(done.stdout.split())
+            return Verdict(SAME_FAILURE, f"The same failure in a fresh process. {said}", call_id)
+        said = one_line(done.stderr.strip().rpartition("\n")[2], 400)
+        if done.returncode == _CANNOT_START:
+            return Verdict(UNDECIDED, f"The replay cannot run here: {said}")
+        return Verdict(DIFFERS, said or f"It exits with status {done.returncode}.", call_id)
+
+    def _cells_of(self, call_id: int) -> list[Any]:
+        recipes, tensors = self._trace.table(RECIPES), self._trace.table(TENSORS)
+        recipe = recipes[recipes["call_id"] == call_id].iloc[-1].to_dict()
+        rows = records(tensors[tensors["call_id"].fillna(0) == call_id])
+        op, filename, lineno, module = (rows[0][k] for k in ("op", "filename", "lineno", "module"))
+        place = describe_place(op, filename, lineno, module, "")
+        self._codes.append(OperatorCode(self._trace, recipe, self._data, self._names))
+        return self._codes[-1].cells(f"{place}.", rows)
+
+    def _set_up(self) -> str:
+        helpers = ["find_data", "load_tensor", "check", *["gpu_or_cpu"] * bool(self._gpus)]
+        imports, definitions = prelude.helper_source(helpers, "torch_runtime")
+        index = int("0" + re.sub(r"\D", "", self._gpus[0])[:3]) if self._gpus else 0
+        device = [f"DEVICE = gpu_or_cpu({index})"] * bool(self._gpus)
+        return "\n\n\n".join(["\n".join(imports), *definitions, *device])
+
+
+def _cell_texts(document: documents.Document) -> list[str]:
+    text = document.path.read_text(encoding="utf-8")
+    if document.path.suffix.lower() == ".py":
+        lines, body = text.split("\n"), document.cells[1].position - 1
+        return ["\n".join(lines[:body]), "\n".join(lines[body:])]
+    cells = json.loads(text)["cells"]
+    return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
