@@ -134,10 +134,12 @@ def test_the_steps_for_a_loaded_dump(tmp_path, monkeypatch, capsys, at_shell):
         assert eval(command_in(dump.report()), {"dump": dump})["nan_count"] == 1
 
 
-def test_the_values_of_a_nan_that_is_not_replayed(tmp_path):
-    torch = pytest.importorskip("torch")
-    with gpudebug.record(tensors=True) as run:
-        _y = torch.log(-torch.ones(2))
+def test_the_values_of_a_nan_that_is_not_replayed():
+    def work():
+        return np.apply_along_axis(lambda row: np.log(row), 0, -np.ones(2))
+
+    with np.errstate(invalid="ignore"), gpudebug.record(tensors=True) as run:
+        _y = work()
     assert np.isnan(eval(command_in(run.report()), {"run": run})).all()
 
 
