@@ -220,7 +220,12 @@ class Rerun:
                         )
                     else:
                         self._log.reach_if_held([held.tensor], name, role)
-        causes = {each.cause for each in self._log.lineage.origins.values() if each.mattered}
+        causes = {
+            cause
+            for each in self._log.lineage.origins.values()
+            for cause in (each.cause, each.parent and each.parent.cause)
+            if each.mattered
+        }
         self.acquits_inputs = Cause.PRODUCED in causes and Cause.INPUT not in causes
 
     # As the listener of the hooks, it sees each layer, even of a model that was compiled.

@@ -1,0 +1,55 @@
+"""The warnings that come before a NaN."""
+
+import torch
+from torch import nn
+
+from tests.support.findings import alarms, only
+from tests.support.training import Net, Run, Scaled, switch_to
+
+
+def test_an_explosion_is_traced_to_its_layer():
+    rec = Run().watched(12, switch_to(lambda x: x * 1e3), at=10)
+    assert only(rec, "explosion", "output of `switch`")["step"] == 10
+    assert alarms(rec) == [("warning", "explosion")]
+
+
+def test_an_explosion_of_the_gradient_alone():
+    rec = Run().watched(12, switch_to(lambda x: x + (x - x.detach()) * 1e6), at=10)
+    assert only(rec, "explosion", "gradient of `norm.")["step"] == 10
+
+
+def test_a_divergence_is_announced_before_its_nan():
+    rec = Run(lambda: nn.Linear(8, 1), torch.optim.SGD, lr=3).watched(90)
+    assert only(rec, "explosion")["step"] < 8 < rec.bad_step.step
+
+
+def test_float16_near_its_limit():
+    rec = Scaled(2.0**-10).watched(2, switch_to(lambda x: x + 5e4), at=0)
+    assert only(rec, "near_limit", "`switch`")["step"] == 0
+
+
+def test_parameters_without_a_gradient():
+    rec = Run().watched(5, switch_to(torch.detach), at=0)
+    only(rec, "no_gradient", "4 parameters got no gradient in 5 steps: `first.weight`")
+    only(Run().watched(5, switch_to(lambda x: x * 0), at=0), "no_gradient", "all zeros")
+
+
+def test_frozen_parameters_and_late_gradients_are_no_alarm():
+    run = Run()
+    run.model.first.requires_grad_(False)
+    run.model.switch.fault = torch.detach
+    assert alarms(run.watched(10, switch_to(None), at=7)) == []
+
+
+def test_updates_that_round_to_nothing():
+    def narrow():
+        return Net(64).bfloat16()
+
+    only(Run(narrow, lr=1e-6).watched(5), "lost_update", "bfloat16")
+    assert alarms(Run(narrow, lr=1e-3).watched(5)) == []
+    assert alarms(Run(lr=1e-6).watched(5)) == []
+
+
+def test_a_scaler_that_has_come_to_skip_every_step():
+    rec = Scaled(2.0**12).watched(11, switch_to(torch.sqrt), at=2)
+    assert only(rec, "training", "every step since step 2")["severity"] == "warning"
