@@ -20,6 +20,10 @@ _KINDS = {
     "no_gradient": Kind.NO_GRADIENT,
     "lost_update": Kind.LOST_UPDATE,
 }
+_LOOK_AT = (
+    ("bad_step.batch", "what went into that step"),
+    ("steps", "the sizes of the weights and gradients before it"),
+)
 
 
 def findings(trace: Trace) -> list[Finding]:
@@ -45,7 +49,7 @@ def _failure(trace: Trace, bad: "pd.Series[Any]", operator: Finding | None) -> F
         Severity.ERROR,
         Kind.NAN if bad["kind"] == "NaN" else Kind.INF,
         bad["headline"],
-        next_step=next_steps.on_recording("bad_step.batch", "what went into that step"),
+        next_step=next_steps.on_recording(*_LOOK_AT[bad["phase"] == "update"]),
         filename=filename,
         lineno=lineno,
         step=int(bad["step"]),

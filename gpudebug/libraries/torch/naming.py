@@ -1,6 +1,7 @@
 """Names PyTorch's modules and tensors as their user does, such as `h.3.mlp.weight.grad`."""
 
 import gc
+import inspect
 import sys
 import weakref
 from collections.abc import Iterator
@@ -143,16 +144,24 @@ def unwrapped(model: Any) -> Any:
 
 def variable_name(value: Any) -> str:
     """The name of a variable that holds it in the user's running code, outermost first."""
-    frames, frame = [], sys._getframe().f_back
+    names = (name for name, each in user_variables() if each is value)
+    return next((name for name in names if name != "self" and not name.startswith("_")), "")
+
+
+def user_variables() -> list[tuple[str, Any]]:
+    """Those of the user's running code, outermost first."""
+    found: list[tuple[str, Any]] = []
+    frame = sys._getframe().f_back
     while frame:
-        frames += [frame] if is_user_file(frame.f_code.co_filename) else []
+        if is_user_file(frame.f_code.co_filename):
+            own = frame.f_locals
+            found[:0] = [*list(frame.f_globals.items()), *list(own.items())]
+            # Before Python 3.13 the frame keeps this copy, and with it what the variables hold now.
+            is_copy = type(own) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+            if is_copy and sys.getrefcount(own) <= 3:  # so nobody else has asked for it
+                own.clear()
         frame = frame.f_back
-    for frame in reversed(frames):
-        for scope in (frame.f_globals, frame.f_locals):
-            for name, each in list(scope.items()):
-                if each is value and name != "self" and not name.startswith("_"):
-                    return name
-    return ""
+    return found
 
 
 def _states(optimizer: Any, name: str, parameter: Any) -> Iterator[tuple[TensorName, Any]]:

@@ -38,9 +38,9 @@ class Failure:
 
     @property
     def headline(self) -> str:
-        how = {"batch": "it came with the batch", "update": "in the update"}
+        how = {"batch": "with the batch", "update": "in the update"}
         phase = how.get(self.phase, f"in the {self.phase} pass")
-        return f"First {self.kind} at step {self.step}, {phase}: {self.what}."
+        return f"The first {self.kind} came at step {self.step}, {phase}: {self.what}."
 
 
 def kind_of(value: float) -> str:

@@ -12,7 +12,7 @@ from types import MethodType
 from typing import Any, Protocol
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.optim import optimizer as optimizers
 
 from gpudebug.capture.interrupts import uninterrupted
@@ -105,7 +105,7 @@ class Hooks:
 
         @never_compiled(nor_its_calls=True)
         def detour(module: Any) -> Any:
-            return None if is_compiling() else MethodType(call, module)
+            return None if is_dynamo_compiling() else MethodType(call, module)
 
         def set_own(module: Any, compiled: Any) -> None:  # as `module.compile()` does
             module.__dict__[_DETOUR] = compiled

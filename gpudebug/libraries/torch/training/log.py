@@ -61,7 +61,8 @@ class StepLog:
     def add(self, step: int, rows: Rows, skipped: bool, is_essential: bool = False) -> None:
         rows["step"], rows["skipped"], rows["time_ns"] = step, skipped, self.session.now_ns()
         thinned = self._thinning.add(step, rows)
-        self._write(rows if is_essential and thinned is not rows else rows[:0])
+        if is_essential and thinned is not rows:
+            self._write(rows)
         self._write(thinned)
 
     def set_vitals(self, step: int, loss: float | None, norm: float | None) -> None:

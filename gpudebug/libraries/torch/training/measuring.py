@@ -1,6 +1,7 @@
 """Measures tensors where they are, and reads all the results from a device at once."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from gpudebug.libraries.torch.training import _sizes
 from gpudebug.store.step_rows import ROW
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -16,6 +18,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 FLOAT16_MAX = 65504.0
 # A norm in float32 overflows from here on, though each value is finite.
 LARGEST_NORM = float(np.sqrt(np.finfo(np.float32).max))
+_EXACT = (torch.Tensor, torch.nn.Parameter)
+_NOTHING = np.empty(0)
 _WIDE = (torch.float32, torch.float64)
 _NARROW = (torch.float16, torch.bfloat16)
 
@@ -44,7 +48,7 @@ def is_plain(tensor: Any) -> bool:
 
 def real_values(tensor: Any) -> Any:
     """A dense tensor with its floating-point values, or None. Of a sharded one, this rank's."""
-    if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
+    if type(tensor) not in _EXACT:
         tensor = getattr(tensor, "_local_tensor", tensor)
     if not is_plain(tensor):
         return None
@@ -71,7 +75,7 @@ class Scalars:
 
     def __init__(self, waiting: Iterable[Any] = ()) -> None:
         self.waiting = list(waiting)
-        self.values: NDArray[np.float64] = np.empty(0)
+        self.values: NDArray[np.float64] = _NOTHING
 
 
 @unseen
@@ -81,10 +85,18 @@ def scalars_of(tensors: list[Any]) -> list[Any]:
     return [each.reshape(()).clone() for each in found if each is not None and each.numel() == 1]
 
 
-@unseen
 def read(groups: Iterable[Scalars]) -> None:
     """Waits once for each device that has something to give."""
     groups = [group for group in groups if group.waiting]
+    if groups:
+        _read(groups)
+
+
+@unseen
+def _read(groups: list[Scalars]) -> None:
+    if len(groups) == 1 and len(groups[0].waiting) == 1:
+        groups[0].values = np.array([groups[0].waiting.pop().tolist()])
+        return
     scalars = [scalar for group in groups for scalar in group.waiting]
     places: dict[Any, dict[Any, list[int]]] = defaultdict(lambda: defaultdict(list))
     for position, scalar in enumerate(scalars):
@@ -100,71 +112,105 @@ def read(groups: Iterable[Scalars]) -> None:
 
 
 class Sizes(Scalars):
-    """The norms of some tensors, each of a series, and the extremes of some of them."""
+    """The norms of some tensors, each of a series, and the largest magnitudes of some of them."""
 
     def __init__(self) -> None:
         super().__init__()
-        # The series, the number of elements, the places of the norm, the lowest and the highest
-        # value among the scalars (-1 if not measured), and whether the dtype is float16.
-        self._entries: list[tuple[int, int, int, int, int, bool]] = []
+        # The series, the number of elements, the norm and the largest magnitude.
+        self._entries: list[tuple[int, int, float, float]] = []
+        # By the position of an entry that waits: the places of its norm, its lowest and its highest
+        # value among the scalars (-1 if not measured), and whether its dtype is float16.
+        self._places: dict[int, tuple[int, int, int, bool]] = {}
+        self._rows: NDArray[Any] | None = None
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    @unseen
     def add_output(self, series: int, tensor: Any) -> bool:
         """Returns whether it could be measured."""
-        if (values := real_values(tensor)) is not None:
-            at, dtype = len(self.waiting), values.dtype
-            norm = torch.linalg.vector_norm(
-                values, dtype=torch.float32 if dtype in _NARROW else None
-            )
-            self.waiting += (norm, *torch.aminmax(values))
-            self._entries.append((series, values.numel(), at, at + 1, at + 2, dtype is torch.half))
-        return values is not None
+        return self._add_from_host(series, tensor) or self._add_output(series, tensor)
 
     def repeat_last(self, series: int) -> None:
+        if place := self._places.get(len(self) - 1):
+            self._places[len(self)] = place
         self._entries.append((series, *self._entries[-1][1:]))
 
-    @unseen
     def add_all(self, tensors: Iterable[tuple[int, Any]]) -> None:
         """Takes (series, tensor) pairs, with one launch for each device and dtype."""
+        if others := [pair for pair in tensors if not self._add_from_host(*pair)]:
+            self._add_all(others)
+
+    def rows(self, scale: float = 1.0) -> NDArray[Any]:
+        """Once read: records of ROW in the order of measuring, without their step."""
+        if self._rows is None:
+            values = [*self.values.tolist(), math.nan]
+            for position, (at, low, high, _) in self._places.items():
+                norm, peak = values[at], max(abs(values[low]), abs(values[high]))
+                has_overflowed = norm == math.inf and peak < math.inf
+                sizes = max(peak, LARGEST_NORM) if has_overflowed else norm, peak
+                self._entries[position] = (*self._entries[position][:2], *sizes)
+            factor = 1 / scale if scale else math.nan
+            records = [
+                (0, 0, series, False, norm * factor, norm * factor / count**0.5, peak * factor)
+                for series, count, norm, peak in self._entries
+            ]
+            self._rows = np.array(records, ROW)
+        return self._rows
+
+    def half_peaks(self) -> list[tuple[int, float]]:
+        """Each float16 tensor's series and largest magnitude, apart from the values of masks."""
+        values = self.values
+        return [
+            (self._entries[at][0], max(values[high], -values[low] * (values[low] > -FLOAT16_MAX)))
+            for at, (_, low, high, is_half) in self._places.items()
+            if is_half
+        ]
+
+    def _add_from_host(self, series: int, tensor: Any) -> bool:
+        if type(tensor) not in _EXACT or tensor.dtype is not torch.float32 or not tensor.is_cpu:
+            return False
+        try:
+            address, count = tensor.data_ptr(), tensor.numel()
+            if not (address and count and (tensor.is_contiguous() or _span(tensor) == count)):
+                return False
+        except RuntimeError:  # it is sparse or nested, or a wrapper
+            return False
+        self._entries.append((series, count, *_sizes.measure(address, count)))
+        return True
+
+    @unseen
+    def _add_output(self, series: int, tensor: Any) -> bool:
+        if (values := real_values(tensor)) is None:
+            return False
+        at, dtype = len(self.waiting), values.dtype
+        norm = torch.linalg.vector_norm(values, dtype=torch.float32 if dtype in _NARROW else None)
+        self.waiting += (norm, *torch.aminmax(values))
+        self._places[len(self)] = (at, at + 1, at + 2, dtype is torch.half)
+        self._entries.append((series, values.numel(), 0, 0))
+        return True
+
+    @unseen
+    def _add_all(self, tensors: list[tuple[int, Any]]) -> None:
         groups = defaultdict(list)
         for series, tensor in tensors:
             if (values := real_values(tensor)) is not None:
                 groups[values.device, values.dtype].append((series, values))
         for (_, dtype), pairs in groups.items():
             group, is_half, start = [v for _, v in pairs], dtype is torch.half, len(self.waiting)
-            self.waiting += torch._foreach_norm(
-                group, 2, torch.float32 if dtype in _NARROW else None
-            )
+            wide = torch.float32 if dtype in _NARROW else None
+            self.waiting += torch._foreach_norm(group, 2, wide)
             if is_half:
-                self.waiting += torch._foreach_norm(group, np.inf)
+                self.waiting += torch._foreach_norm(group, math.inf)
             for at, (series, values) in enumerate(pairs, start):
                 peak = at + len(group) if is_half else -1
-                self._entries.append((series, values.numel(), at, peak, peak, is_half))
+                self._places[len(self)] = (at, peak, peak, is_half)
+                self._entries.append((series, values.numel(), 0, 0))
 
-    def rows(self, scale: float = 1.0) -> NDArray[Any]:
-        """Once read: records of ROW in the order of measuring, without their step."""
-        rows = np.zeros(len(self._entries), ROW)
-        if self._entries:
-            series, count, norm, low, high, _ = np.array(self._entries).T
-            values = np.append(self.values, np.nan)
-            peak = np.maximum(np.abs(values[low]), np.abs(values[high]))
-            size = np.where(np.isinf(values[norm]) & np.isfinite(peak), peak, values[norm])
-            with np.errstate(all="ignore"):
-                rows["series"], rows["value"], rows["abs_max"] = series, size / scale, peak / scale
-                rows["rms"] = rows["value"] / np.sqrt(count)
-        return rows
 
-    def half_peaks(self) -> list[tuple[int, float]]:
-        """Each float16 tensor's series and largest magnitude, apart from the values of masks."""
-        values = self.values
-        return [
-            (series, max(values[high], -values[low] if values[low] > -FLOAT16_MAX else 0))
-            for series, _, _, low, high, is_half in self._entries
-            if is_half
-        ]
+def _span(tensor: Any) -> int:
+    """The elements from its first to its last. A transposed tensor has no gaps among them."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return int(1 + sum((length - 1) * stride for length, stride in steps))
 
 
 def main_output(tensors: list[Any]) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpudebug.libraries.torch.naming import Names, unwrapped, variable_name
+from gpudebug.libraries.torch.naming import Names, unwrapped, user_variables, variable_name
 from gpudebug.libraries.torch.training.log import StepLog
 from gpudebug.libraries.torch.training.measuring import is_plain, unseen
 
@@ -129,18 +129,30 @@ class Models:
         if self._searches >= FREE_SEARCHES and now_ns < self._search_due_ns:
             return
         self._searches, self._search_due_ns = self._searches + 1, now_ns + SEARCH_INTERVAL_NS
-        wanted = set(map(id, tensors))
-        owners = _instances(torch.nn.Module, torch.optim.Optimizer) if wanted else []
-        modules = [each for each in owners if "_modules" in vars(each)]
+        if tensors and not self._add_owners(tensors, [value for _, value in user_variables()]):
+            self._add_owners(tensors, _instances(torch.nn.Module, torch.optim.Optimizer))
+        self._number()
+
+    def _add_owners(self, tensors: list[Any], candidates: list[Any]) -> bool:
+        """Returns whether it found an optimizer, and a model for all that it updates."""
+        modules, optimizers = (
+            [each for each in candidates if issubclass(type(each), kind) and key in vars(each)]
+            for kind, key in (
+                (torch.nn.Module, "_modules"),
+                (torch.optim.Optimizer, "param_groups"),
+            )
+        )
+        wanted, in_models, updated = set(map(id, tensors)), set(), set()
         inner = {id(child) for module in modules for child in module._modules.values()}
         for model in (module for module in modules if id(module) not in inner):
             if not wanted.isdisjoint(held := set(map(id, torch.nn.Module.parameters(model)))):
                 self.names.add_model(model)
-                wanted |= held
-        for optimizer in (each for each in owners if "param_groups" in vars(each)):
-            if not wanted.isdisjoint(map(id, _optimized(optimizer))):
+                in_models |= held
+        for optimizer in optimizers:
+            if not (wanted | in_models).isdisjoint(held := set(map(id, _optimized(optimizer)))):
                 self._add_optimizer(optimizer)
-        self._number()
+                updated |= held
+        return bool(updated) and updated <= in_models
 
     def _number(self) -> None:
         """Gives each a series. A name changes once a second model would share it."""

@@ -1,6 +1,7 @@
 """One backward pass, with the forward calls that led to it."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ class Pass:
     def scale(self) -> float:
         return float(self.scales.values[0]) if len(self.scales.values) else 1.0
 
-    @property
+    @cached_property
     def loss(self) -> float | None:
         if not len(self.losses.values):
             return None
@@ -63,4 +64,9 @@ class Pass:
 
 
 def joined(parts: list[Rows]) -> Rows:
-    return parts[0] if len(parts) == 1 else np.concatenate([np.zeros(0, ROW), *parts])
+    # `np.concatenate` takes long over the fields of records.
+    return (
+        parts[0]
+        if len(parts) == 1
+        else np.frombuffer(bytearray().join(p.tobytes() for p in parts), ROW)
+    )

@@ -73,9 +73,13 @@ class Rerun:
 
     def _attempt(self, run: Callable[[], bool], why_not: str) -> str:
         listener, self._hooks.listener = self._hooks.listener, self
-        state = surroundings.random_state(self._models.gpus)
         try:
-            with warnings.catch_warnings(), _disable_current_modes(), torch.enable_grad():
+            with (
+                surroundings.random_state_kept(self._models.gpus),
+                warnings.catch_warnings(),
+                _disable_current_modes(),
+                torch.enable_grad(),
+            ):
                 warnings.simplefilter("ignore")
                 return REPRODUCED if run() else _NOT_REPRODUCED.format(why_not)
         except _RefusedError as error:
@@ -90,7 +94,6 @@ class Rerun:
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
             return _NOT_REPRODUCED.format(f"It raised {cause}")
         finally:
-            surroundings.set_random_state(state)
             self._hooks.listener = listener
 
     def _run_pass(self, bad: Pass, backward: bool) -> bool:
@@ -126,16 +129,17 @@ class Rerun:
     def _run_update(self, before: UpdateCopy, stack: tuple[Line, ...]) -> bool:
         # The models are only there to give names, so they need no other values.
         self._copier = Copier(lambda tensor, _: tensor, torch.Tensor)
-        self._copier.copies |= before.tensors
-        updated = [each for each in before.tensors.values() if each.grad is not None]
+        optimizer, tensors = before.rebuild()
+        self._copier.copies |= tensors
+        updated = list(tensors.values())
         models = self._copy_models(
-            lambda model: any(id(p) in before.tensors for p in model.parameters()), needs_room=False
+            lambda model: any(id(p) in tensors for p in model.parameters()), needs_room=False
         )
         were = list(map(nonfinite_kind, updated))
-        step = type(before.optimizer).step
+        step = type(optimizer).step
         step = step.__wrapped__ if getattr(step, "hooked", False) else step
-        with self._traced(models, before.optimizer), surroundings.autocast_as(()):
-            _call_at(stack, step, (before.optimizer,), {})
+        with self._traced(models, optimizer), surroundings.autocast_as(()):
+            _call_at(stack, step, (optimizer,), {})
             self._reach(models or updated, "weight")
         return list(map(nonfinite_kind, updated)) != were
 

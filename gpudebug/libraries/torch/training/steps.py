@@ -291,8 +291,8 @@ class Steps:
         spoiled = []
         for series, kind in list(self._blame.unusual(bad)):
             tensor = updated[series].tensor() if series in updated else None
-            was = update.before.tensors.get(id(tensor)) if update.before else None
-            if series not in updated or (was is not None and nonfinite_kind(was) == kind):
+            was = update.before.saved.get(id(tensor)) if update.before else None
+            if series not in updated or (was and nonfinite_kind(was[0]) == kind):
                 self._blame.harmless.add((series, kind))
                 self._alerts.note_harmless(update.step, series, kind)
             elif not self._alerts.is_expected(series):

@@ -1,5 +1,7 @@
 """The state outside a call's arguments that its result depends on: randomness and autocast."""
 
+import ctypes
+import functools
 import random
 import sys
 from collections.abc import Iterable, Iterator
@@ -9,6 +11,7 @@ from typing import Any
 import torch
 
 Autocast = tuple[tuple[str, Any], ...]  # the types of device that have it on, with their dtypes
+_MT_BYTES = 625 * 4  # the words of a Mersenne Twister, and its position
 _DEVICE_TYPES = ("cpu", "cuda")
 
 
@@ -19,9 +22,27 @@ def random_state(gpus: Iterable[int], with_pythons: bool = True) -> dict[str, An
     if with_pythons:
         state["python"] = random.getstate()
         numpys = sys.modules.get("numpy.random")
-        if numpys and type(numpys.get_bit_generator()) is numpys.MT19937:
-            state["numpy"] = numpys.get_state()
+        if numpys and type(generator := numpys.get_bit_generator()) is numpys.MT19937:
+            state["numpy"] = _numpys_state(
+                ctypes.string_at(generator.ctypes.state_address, _MT_BYTES)
+            )
     return state
+
+
+@functools.lru_cache(maxsize=1)
+def _numpys_state(fingerprint: bytes) -> Any:
+    """Asking takes long, and most steps draw nothing from NumPy."""
+    return sys.modules["numpy.random"].get_state()
+
+
+@contextmanager
+def random_state_kept(gpus: Iterable[int]) -> Iterator[None]:
+    _numpys_state.cache_clear()  # the fingerprint leaves out a spare normal deviate
+    state = random_state(gpus)
+    try:
+        yield
+    finally:
+        set_random_state(state)
 
 
 def set_random_state(state: dict[str, Any]) -> None:

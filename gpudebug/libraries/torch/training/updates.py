@@ -1,6 +1,6 @@
 """What is taken before and after an optimizer's update."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +13,7 @@ from gpudebug.libraries.torch.training.models import Parameter
 # Weights up to this size are copied before every update, since that costs next to nothing.
 SMALL_BYTES = 1 << 20
 SAMPLE_LENGTH = 1024
-_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_REBUILT = ("state", "param_groups", "step")
 
 
 def settings_of(optimizer: Any) -> list[dict[str, float]]:
@@ -40,23 +40,33 @@ def has_jumped(highest: list[dict[str, float]], settings: list[dict[str, float]]
 
 
 class UpdateCopy:
-    """An optimizer with its parameters, gradients and state, as they were before an update."""
+    """An optimizer's parameters, gradients and state, as they were before an update."""
 
     def __init__(self, optimizer: Any) -> None:
-        copier = Copier(self._copy, torch.Tensor, torch.nn.Module)
-        self.optimizer = object.__new__(type(optimizer))
-        copier.copies[id(optimizer)] = self.optimizer
-        for name, value in vars(optimizer).items():
-            if name != "step":  # a scheduler's wrapper, which would step the user's optimizer
-                vars(self.optimizer)[name] = {} if name in _HOOKS else copier(value)
-        groups = optimizer.param_groups
-        self.tensors = {id(t): copier(t) for group in groups for t in group["params"]}
+        copier = Copier(lambda value, _: self._shared_or_copy(value), torch.Tensor, torch.nn.Module)
+        self._kind = type(optimizer)
+        # A scheduler's wrapper of `step` would step the user's optimizer.
+        self._attributes = {k: v for k, v in vars(optimizer).items() if k not in _REBUILT}
+        self._groups = [
+            {key: copier(value) for key, value in group.items() if key != "params"}
+            | {"params": list(map(id, group["params"]))}
+            for group in optimizer.param_groups
+        ]
+        # By the id of each parameter that has a gradient: its values, that, and its state.
+        self.saved: dict[int, tuple[Any, Any, dict[str, Any]]] = {}
+        for tensor in (each for group in optimizer.param_groups for each in group["params"]):
+            if (gradient := tensor.grad) is not None:
+                state = {
+                    key: value.clone() if type(value) is torch.Tensor else copier(value)
+                    for key, value in optimizer.state.get(tensor, {}).items()
+                }
+                self.saved[id(tensor)] = tensor.clone(), gradient.clone(), state
 
     @staticmethod
     @unseen
     def take(optimizer: Any, tensors: list[Any], check_room: bool) -> "UpdateCopy | None":
         """None if it does not fit, or cannot be copied."""
-        if not all(map(is_plain, tensors)):
+        if any(tensor._python_dispatch for tensor in tensors):
             return None
         sizes: Counter[Any] = Counter()
         for tensor in tensors if check_room else ():
@@ -71,29 +81,33 @@ class UpdateCopy:
     @unseen
     def restore(self, optimizer: Any) -> None:
         """Takes the update back."""
-        for tensor in (t for group in optimizer.param_groups for t in group["params"]):
-            if (before := self.tensors[id(tensor)]).grad is not None:
-                tensor.copy_(before)
-                optimizer.state.pop(tensor, None)
-                if before in self.optimizer.state:
-                    state = self.optimizer.state[before]
-                    optimizer.state[tensor] = Copier(cloned, torch.Tensor)(state)
+        for tensor in (each for group in optimizer.param_groups for each in group["params"]):
+            if id(tensor) in self.saved:
+                values, _, state = self.saved[id(tensor)]
+                tensor.copy_(values)
+                optimizer.state[tensor] = Copier(cloned, torch.Tensor)(state)
+
+    def rebuild(self) -> tuple[Any, dict[int, Any]]:
+        """An optimizer over the saved values, and its parameters by the ids of the user's."""
+        optimizer, tensors = object.__new__(self._kind), {}
+        copier = Copier(lambda value, _: self._shared_or_copy(value), torch.Tensor, torch.nn.Module)
+        states: dict[Any, Any] = defaultdict(dict)
+        for key, (values, gradient, state) in self.saved.items():
+            made = tensors[key] = copier.copies[key] = torch.nn.Parameter(values)
+            if hasattr(made, "grad_dtype"):
+                made.grad_dtype = gradient.dtype
+            made.grad, states[made] = gradient, state
+        groups = [
+            group | {"params": [tensors[key] for key in group["params"] if key in tensors]}
+            for group in self._groups
+        ]
+        vars(optimizer).update(copier(self._attributes), state=states, param_groups=groups)
+        return optimizer, tensors
 
     @staticmethod
-    def _copy(value: Any, path: object) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        if not (value.requires_grad and value.is_leaf) and not isinstance(
-            value, torch.nn.Parameter
-        ):
-            return cloned(value)
-        if (gradient := value.grad) is None:  # it will not be updated, so its values are not needed
-            return torch.nn.Parameter(value.new_zeros(()).expand(value.shape), False)
-        made = cloned(value)
-        if hasattr(value, "grad_dtype"):
-            made.grad_dtype = value.grad_dtype
-        made.grad = gradient.clone()
-        return made
+    def _shared_or_copy(value: Any) -> Any:
+        is_users = isinstance(value, torch.nn.Module | torch.nn.Parameter)
+        return value if is_users else cloned(value)
 
 
 class Rounding(Scalars):

@@ -46,8 +46,8 @@ class Verdict:
         self, failure: Failure, passes: list[Pass], before: UpdateCopy | None, optimizer: Any
     ) -> None:
         """With the `optimizer`, the update has only just been made, and can be taken back."""
-        gradients = [each.grad for each in before.tensors.values()] if before else []
-        if any(each is not None and nonfinite_kind(each) for each in gradients):
+        gradients = [gradient for _, gradient, _ in before.saved.values()] if before else []
+        if any(map(nonfinite_kind, gradients)):
             failure.details.append(
                 "The gradients were finite after `backward()`, but no longer when the optimizer "
                 "got them: look at the code in between."

@@ -290,6 +290,7 @@ class Watcher:
         return bool(
             self._is_in_backward
             or self._update
+            or torch.compiler.is_compiling()
             or torch._C._are_functorch_transforms_active()
             or torch._C._get_tracing_state()
             or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

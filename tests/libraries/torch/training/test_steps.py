@@ -61,7 +61,7 @@ def test_the_weights_are_bit_for_bit_the_same(make):
 def test_a_step_is_read_once(monkeypatch):
     reads, tolist = [], torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda t: reads.append(t) or tolist(t))
-    Run().watched(10)
+    Run(lambda: Net().double()).watched(10)  # which is measured as on a GPU
     assert len(reads) == 10 + 1  # and the last weights, at the end
 
 
