@@ -22,6 +22,7 @@ MAX_RANGES = 8
 
 _NONFINITE = (Kind.NAN, Kind.INF)
 _ENDINGS = (Kind.CRASH, Kind.EXCEPTION, Kind.INTERRUPTED)
+_OF_THE_LEAD = (Kind.CALLS, Kind.TENSORS, Kind.COVERAGE)  # summaries of what was kept
 _FROM_OUTSIDE = ("SIGTERM", "SIGHUP", "SIGQUIT")
 _LOST_A_PEER = re.compile(
     r"^Dist(Backend|Network|Store)Error|\b(gloo|nccl)\b.*(closed|reset|timed? ?out|abort|remote)",
@@ -60,10 +61,12 @@ def sections(trace: Trace, reports: Mapping[int, "Report"]) -> list[list[Finding
     """Those of a `Report`. What several ranks say alike is said once."""
     found = troubles(trace.ranks, reports)
     verdict, told = _verdict(found, len(reports)) if found else ([], set())
-    order = sorted(reports, key=lambda rank: (rank != trace.meta.get("rank"), rank))
+    lead = trace.meta["rank"]
+    others = [rank for rank in reports if rank != lead]
+    told |= {f for rank in others for f in reports[rank].findings if f.kind in _OF_THE_LEAD}
     alerts, remarks, footer = (
         _gathered(
-            {rank: [f for f in getattr(reports[rank], name) if f not in told] for rank in order}
+            {r: [f for f in getattr(reports[r], name) if f not in told] for r in (lead, *others)}
         )
         for name in ("alerts", "remarks", "footer")
     )
@@ -153,7 +156,8 @@ def _verdict(found: list[Trouble], count: int) -> tuple[list[Finding], set[Findi
         opening = f"Rank {first.rank} went wrong first."
     else:
         who = "All ranks" if len(together) == count else _subject(together)
-        opening = f"{who} went wrong together. On rank {first.rank}:"
+        opening = f"{who} went wrong in the same step, and none is known to be the first."
+        opening += f" On rank {first.rank}:"
     details = [f"{_subject(those)} {fate}" for fate, those in fates.items()]
     finding = replace(
         first.finding,

@@ -13,8 +13,9 @@ from gpudebug.cli import main
 from gpudebug.errors import FormatError, UsageError
 from gpudebug.store import archive
 from gpudebug.store.tables.endings import DEATHS
+from gpudebug.store.tables.training import BAD_STEPS
 from tests.support.findings import alarms, only
-from tests.support.subprocesses import start_python
+from tests.support.subprocesses import run_cli, start_python
 from tests.support.traces import make_trace
 
 
@@ -131,6 +132,17 @@ def test_a_killed_rank_is_read_from_the_cache(play, tmp_path, monkeypatch):
     assert only(gpudebug.load(path), "lost_data")["message"].startswith("Rank 0: Its recording")
 
 
+def test_a_rank_that_is_told_to_stop_while_it_saves_does_so_afterwards(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    (tmp_path / "job.py").write_text(
+        "import signal; from gpudebug.store import archive; save = archive.save\n"
+        "archive.save = lambda *given: signal.raise_signal(signal.SIGTERM) or save(*given)"
+    )
+    assert run_cli("run", "job.py", cwd=tmp_path).returncode == -15
+    assert archive.read(tmp_path / "job.rank1.gpudebug").meta["status"] == "ok"
+
+
 def ending(rank, how, at_ns):
     meta = {"rank": rank, "world_size": 3, "started_ns": 0, "duration_ns": at_ns}
     if how.startswith("SIG"):
@@ -159,6 +171,19 @@ def test_a_rank_that_was_stopped_or_lost_its_peer_is_not_blamed(tmp_path, ending
         archive.save(ending(rank, how, at_ns=rank + 1), tmp_path / name)
     rec = gpudebug.load(tmp_path / "run.gpudebug")
     assert rec.findings["message"][0].startswith(opening) and len(alarms(rec)) == count
+
+
+def test_no_rank_is_blamed_for_a_gradient_that_none_can_make_again(tmp_path):
+    def save(rank, step=5, rerun="It did not fit."):
+        bad = {"step": step, "phase": "backward", "kind": "NaN", "rerun": rerun}
+        trace = make_trace([], tables={BAD_STEPS.name: BAD_STEPS.build([bad])}, rank=rank)
+        archive.save(trace, tmp_path / f"run{f'.rank{rank}' * bool(rank)}.gpudebug")
+        return gpudebug.load(tmp_path / "run.gpudebug").findings["message"][0]
+
+    save(0)
+    assert save(1).startswith("All ranks went wrong in the same step, and none is known")
+    assert save(2, rerun="reproduced").startswith("Rank 2 went wrong first.")
+    assert save(3, step=4).startswith("Rank 3 went wrong first.")
 
 
 def test_many_ranks_are_named_briefly():
