@@ -13,7 +13,7 @@ from gpudebug.views.text import is_numeric
 
 _STYLE = files(__package__).joinpath("report.css").read_text()
 _CODE_COLUMNS = {"Source", "Held by"}
-_QUOTED_NAME = re.compile(r"`([\w.]+)`")
+_QUOTED_NAME = re.compile(r"`([\w.=]+)`")
 _QUOTED_CODE = re.compile(r"`([^`]+)`")
 _AS_CODE = r'<span class="gr-code">\1</span>'
 

@@ -17,6 +17,7 @@ MAX_BANDS = 100
 MAX_LABELS = 20
 # As in training_paint.js.
 CHANGE_DECADES = 2
+OFF_THE_TOP = 1000
 _HEAT = LinearSegmentedColormap.from_list("heat", ["#2f7df6", "#eaeaea", "#e8a200"], 15)
 _TONES = {"error": FAILURE_COLOUR, "warning": "#b36f00"}
 
@@ -43,7 +44,8 @@ def _draw(figure: Figure, scene: TrainingScene) -> None:
     key.set_ticks([-1, 0, 1], labels=[f"/{factor}", "usual", f"x{factor}"], fontsize=8)
     key.set_label(f"RMS of {scene.kind}s; red: NaN or inf", fontsize=8, labelpad=3)
     for place, mark in enumerate(scene.marks):
-        colour, x = _TONES[mark["tone"]], mark["step"] - 0.5
+        is_narrow = scene.extent[1] - scene.extent[0] > COLUMNS / 2  # the line would hide its step
+        colour, x = _TONES[mark["tone"]], mark["step"] - 0.5 * is_narrow
         for ax in (loss, heat):
             ax.axvline(
                 x, color=colour, linewidth=1, linestyle="-" if mark["tone"] == "error" else "--"
@@ -70,6 +72,7 @@ def _draw_loss(ax: Axes, grid: Grid) -> None:
     finite = lines[np.isfinite(lines)]
     if len(finite) and 0 < 30 * finite.min() < finite.max():
         ax.set_yscale("log")
+        ax.set_ylim(finite.min() / 2, min(2 * finite.max(), OFF_THE_TOP * np.quantile(finite, 0.9)))
         ax.yaxis.set_minor_formatter(NullFormatter())
     ax.set_ylabel("loss", fontsize=9)
     ax.tick_params(axis="y", labelsize=8)

@@ -93,7 +93,8 @@ function createTraining({ memory = {}, send = () => {}, signal } = {}) {
     fill(status, formatCount(scene.extent[1], "step"), scene.running && h("span.gd-live", {}, "live"));
     const ramp = `background:linear-gradient(to right, ${SMALLER}, var(--gd-surface), ${LARGER})`;
     fill(legend,
-      h("span", {}, memory.absolute ? "RMS " : "RMS against the row's usual ", scale.ends[0], h("i.gd-ramp", { style: ramp }), scale.ends[1]),
+      h("span", {}, memory.absolute ? "RMS" : "RMS against the row's usual"),
+      h("span", {}, scale.ends[0], h("i.gd-ramp", { style: ramp }), scale.ends[1]),
       h("span", {}, h("i", { style: "background:var(--gd-error)" }), "NaN or inf"),
       grid.skipped.some(Boolean) && h("span", {}, h("i.gd-tick"), "step skipped"),
       grid.width > 1 && h("span", {}, `A column has the highest of ${formatCount(grid.width, "step")}; drag to zoom`));
@@ -102,7 +103,7 @@ function createTraining({ memory = {}, send = () => {}, signal } = {}) {
 
   function drawLayer(frame, picked) {
     const hint = rows.length ? "Click a row for that layer's curves." : memory.filter ? "No layer has that name." : "";
-    fill(heading, picked === undefined || !rows.length ? h("span.gd-muted", {}, hint) : h("b.gd-code", {}, layerOf(picked) || "(the model)"));
+    fill(heading, picked === undefined || !rows.length ? h("span.gd-muted", {}, hint) : ["Layer ", h("b.gd-code", {}, layerOf(picked) || "(the model)")]);
     for (const chart of charts) chart.element.hidden = !rows.length || !linesOf(chart.kind).length;
     for (const { kind, canvas, key } of charts.filter((chart) => !chart.element.hidden)) {
       const lines = linesOf(kind);

@@ -8,6 +8,7 @@ const LINE_COLOURS = ["#4c8fe8", "#3cb68d", "#a57de6", "#f4a142", "#45bcd8", "#e
 const SMALLER = "#2f7df6";
 const LARGER = "#e8a200";
 const CHANGE_DECADES = 2;
+const OFF_THE_TOP = 1000; // times the 90th percentile
 
 const isBad = (value) => Number.isNaN(value) || value === Infinity;
 const seriesOf = (grid, index) => grid.values.subarray(index * grid.skipped.length, (index + 1) * grid.skipped.length);
@@ -38,14 +39,16 @@ function prepare(canvas, height, theme) {
 function paintSteps(context, { range, theme }, axis, y) {
   for (const { value, text } of positionTicks("event", [range[0], range[1] - 1 || 1], axis.right - axis.left)) {
     const x = axis.px(value + 0.5);
-    if (x <= axis.right) label(context, theme, text, x, y, x > axis.right - 20 ? "right" : "center", theme.muted);
+    const fits = x + context.measureText(text).width / 2 <= axis.right + 8;
+    if (fits) label(context, theme, text, x, y, "center", theme.muted);
   }
 }
 
 function paintStepMarks(context, { marks, range, theme }, axis, top, bottom, labelled) {
   let taken = []; // a label is left out where an earlier, more important one stands
   for (const mark of marks.filter(({ step }) => step >= range[0] && step < range[1])) {
-    const x = axis.px(mark.step);
+    // It stands before a narrow column, which it would hide.
+    const x = axis.px(mark.step + (axis.px(1) - axis.px(0) >= 10 ? 0.5 : 0));
     context.fillStyle = theme[mark.tone];
     const isHidden = mark !== marks[0] && Math.abs(x - axis.px(marks[0].step)) < 2;
     if (isHidden) continue;
@@ -59,11 +62,13 @@ function paintStepMarks(context, { marks, range, theme }, axis, top, bottom, lab
   }
 }
 
-// Logarithmic where the values span orders of magnitude, as they do when something explodes.
+// Logarithmic where the values span orders of magnitude. The last steps of an explosion go off the
+// top, or they would flatten all the others.
 function valueAxis(values, top, bottom) {
-  const extremes = (list) => list.reduce(([a, b], value) => [Math.min(a, value), Math.max(b, value)], [Infinity, -Infinity]);
-  const [least, most] = extremes(values);
-  const [smallest] = extremes(values.filter((value) => value > 0));
+  const sorted = Float64Array.from(values).sort();
+  const [least = 0, smallest] = [sorted[0], sorted.find((value) => value > 0)];
+  const high90 = sorted[Math.floor(sorted.length * 0.9)];
+  const most = Math.min(sorted.at(-1) ?? 0, high90 > 0 ? OFF_THE_TOP * high90 : Infinity);
   const isLog = least >= 0 && most > 30 * smallest;
   let [low, high] = isLog ? [Math.log10(smallest), Math.log10(most)] : [least, most];
   const margin = Math.max((high - low) * 0.06, isLog ? 0 : Math.abs(high) * 0.02) || 1;
@@ -71,7 +76,7 @@ function valueAxis(values, top, bottom) {
   const step = Math.max(roundStep((high - low) / 4), isLog ? 1 : 0);
   const ticks = [];
   for (let i = Math.ceil(low / step); i * step <= high; i++) ticks.push(isLog ? 10 ** (i * step) : i * step);
-  return { ticks, py: (value) => bottom - ((Math.max(isLog ? Math.log10(value) : value, low) - low) / (high - low)) * (bottom - top) };
+  return { ticks, py: (value) => bottom - ((clamp(isLog ? Math.log10(value) : value, low, high) - low) / (high - low)) * (bottom - top) };
 }
 
 // Returns the axis of steps. `indices` are the series to draw.

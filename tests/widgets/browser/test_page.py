@@ -124,7 +124,7 @@ def test_the_training_tab_copes_with_many_layers_ranks_and_a_thinned_run(open_pa
     expect(heat).to_have_accessible_name(
         re.compile("Outputs, 300 rows.*NaN at step 45,000, rank 1")
     )
-    expect(root.locator(".gd-layer")).to_have_text("blocks.170.mlp")
+    expect(root.locator(".gd-layer b")).to_have_text("blocks.170.mlp")
     assert heat.bounding_box()["height"] < 400
     expect(tip_at(0.945)).to_contain_text(re.compile(r"The highest in steps 4\d,\d+ to"))
     root.get_by_role("button", name="Near step 45,000").click()
@@ -133,7 +133,7 @@ def test_the_training_tab_copes_with_many_layers_ranks_and_a_thinned_run(open_pa
     root.get_by_placeholder("Filter layers").fill("S.29")
     expect(heat).to_have_accessible_name(re.compile("Gradients, 22 rows"))
     heat.press("ArrowDown")
-    expect(root.locator(".gd-layer")).to_have_text("blocks.29.mlp")
+    expect(root.locator(".gd-layer b")).to_have_text("blocks.29.mlp")
 
 
 def test_a_layers_name_stays_text_and_each_rank_has_its_own_values(open_page):
@@ -147,4 +147,4 @@ def test_a_layers_name_stays_text_and_each_rank_has_its_own_values(open_page):
         root.page.evaluate("new Promise(requestAnimationFrame)")
         root.locator(".gd-heat").click(position={"x": 400, "y": 8})
         expect(root.locator(".gd-tip")).to_contain_text(f"{HOSTILE}: {value}")
-    expect(root.locator(".gd-layer")).to_have_text(HOSTILE)
+    expect(root.locator(".gd-layer b")).to_have_text(HOSTILE)
