@@ -30,6 +30,11 @@ def test_it_runs_and_was_saved_with_its_pictures(path, library, monkeypatch, tmp
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
+    if path.stem == "training":
+        pytest.importorskip("torch")
+        if library == "CuPy":
+            pytest.skip("it uses PyTorch only")
+        library = "PyTorch"
     saved, fresh = nbformat.read(path, 4), runpy.run_path(FOLDER / "execute.py")["execute"](path)
     assert outputs(fresh)[0].text.startswith(f"Using {library}")
     for notebook in (saved, fresh):
