@@ -9,6 +9,7 @@ const MAX_LINES = LINE_COLOURS.length;
 // picked (a series' name and kind) and range (steps, or "close").
 function createTraining({ memory = {}, send = () => {}, signal } = {}) {
   let scene, grids, rows, scheduled;
+  let hover; // shows the tooltip again, for what is under the pointer after a change
   const axes = new Map(); // by canvas, as last painted, each with its grid
   const choose = (choice) => (Object.assign(memory, choice), schedule());
   const button = (text, title, choice) => h("button.gd-button", { title, onclick: () => choose(choice) }, text);
@@ -79,6 +80,7 @@ function createTraining({ memory = {}, send = () => {}, signal } = {}) {
     heat.setAttribute("aria-label", `${KIND_TITLES[kind]}, ${formatCount(rows.length, "row")}, ${span}, ${formatCount(grid.width, "step")} a column${marked}`);
     drawControls(grid, kind, scale);
     drawLayer(frame, picked);
+    hover?.();
   }
 
   function drawControls(grid, kind, scale) {
@@ -137,7 +139,11 @@ function createTraining({ memory = {}, send = () => {}, signal } = {}) {
         const at = under(event);
         brush.hidden = !isDrag(at);
         if (isDrag(at)) brush.style.cssText = `left:${canvas.offsetLeft + Math.min(at.x, pressed.x)}px;width:${Math.abs(at.x - pressed.x)}px;top:${canvas.offsetTop}px;height:${canvas.clientHeight}px`;
-        showTip(event, at, lines() ?? (at.row ? [at.row.index] : []));
+        hover = () => {
+          const now = under(event);
+          showTip(event, now, lines() ?? (now.row ? [now.row.index] : []));
+        };
+        hover();
       },
       onpointerup(event) {
         if (!pressed) return;
@@ -152,7 +158,7 @@ function createTraining({ memory = {}, send = () => {}, signal } = {}) {
         [pressed, brush.hidden] = [null, true];
       },
       onpointercancel: () => ([pressed, brush.hidden] = [null, true]),
-      onpointerleave: () => (tip.hidden = true),
+      onpointerleave: () => ([hover, tip.hidden] = [null, true]),
       ondblclick: () => choose({ range: null }),
     });
     return canvas;

@@ -144,7 +144,6 @@ def test_a_layers_name_stays_text_and_each_rank_has_its_own_values(open_page):
     root = open_page(ranks.merge({0: run(0, 2.5), 1: run(1, np.nan)}, lead=0)).root
     for choice, value in (("Rank 0", "2.5"), ("Highest of all ranks", "NaN")):
         root.get_by_label("Rank", exact=True).select_option(label=choice)
-        root.page.evaluate("new Promise(requestAnimationFrame)")
         root.locator(".gd-heat").click(position={"x": 400, "y": 8})
         expect(root.locator(".gd-tip")).to_contain_text(f"{HOSTILE}: {value}")
     expect(root.locator(".gd-layer b")).to_have_text(HOSTILE)

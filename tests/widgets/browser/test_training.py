@@ -1,13 +1,17 @@
 import re
+from importlib.util import find_spec
 
+import pytest
 from playwright.sync_api import expect
 
-CELL = """\
-%%trace_training
+MODEL = """\
 import pathlib, time, torch
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+"""
+CELL = """\
+%%trace_training
 for step in range(40):
     while (name := {10: "grow", 20: "end"}.get(step)) and not pathlib.Path(name).exists():
         time.sleep(0.05)
@@ -21,7 +25,9 @@ pathlib.Path("grow").unlink(), pathlib.Path("end").unlink();
 """
 
 
+@pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")
 def test_it_grows_and_answers_clicks_while_the_cell_runs(lab):
+    lab.execute(MODEL)
     output = lab.run(CELL, wait=False)
     heat, layer = output.locator(".gd-heat"), output.locator(".gd-layer b")
     expect(heat).to_have_accessible_name(re.compile(r"Gradients, 4 rows, steps 0 to [89],"))
