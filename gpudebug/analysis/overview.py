@@ -11,7 +11,7 @@ from gpudebug.analysis.memory.folded import folded_event_count
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.lines import NO_LINE, OLDER, lines
 from gpudebug.analysis.memory.usage import churn, usage
-from gpudebug.analysis.tensors import nonfinite
+from gpudebug.analysis.training import answer as training
 from gpudebug.store.tables.cluster import WORKERS
 from gpudebug.store.tables.context import NOTES
 from gpudebug.store.tables.memory import POOLS
@@ -83,7 +83,7 @@ def coverage(trace: Trace) -> list[Finding]:
         found.append(Finding(Severity.REMARK, Kind.COVERAGE, sentence))
     notes = trace.table(NOTES)
     notes = notes[notes["kind"] != "dropped"].drop_duplicates("text")
-    found += untraced.findings(trace) + nonfinite.coverage(trace)
+    found += untraced.findings(trace) + training.coverage(trace)
     return found + list(map(_from_note, notes["kind"], notes["text"]))
 
 

@@ -7,7 +7,6 @@ from gpudebug.analysis import calls, cuda_failure, death, ending, logs, overview
 from gpudebug.analysis.diagnosis import growth, verdict
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory import cluster, folded, segments
-from gpudebug.analysis.tensors import table as tensors
 from gpudebug.analysis.tensors import wrong_numbers
 from gpudebug.analysis.training import answer as training
 from gpudebug.store.trace import Trace
@@ -23,7 +22,7 @@ FINDERS: list[Callable[[Trace], list[Finding]]] = [
     cluster.findings,
     segments.findings,
     calls.findings,
-    tensors.findings,
+    training.tensor_findings,
     vitals.findings,
     logs.findings,
     overview.losses,

@@ -8,7 +8,7 @@ import pandas as pd
 from gpudebug.analysis import next_steps
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.lines import source_line
-from gpudebug.analysis.tensors import nonfinite
+from gpudebug.analysis.tensors import nonfinite, table
 from gpudebug.analysis.training.steps import alerts, bad_step
 from gpudebug.store.tables.training import REPRODUCED, STEPS, TRACED
 from gpudebug.store.trace import Trace
@@ -41,6 +41,21 @@ def findings(trace: Trace) -> list[Finding]:
         )
         found.append(Finding(Severity.REMARK, Kind.NOT_CHECKED, headline))
     return [*traced, *found]
+
+
+def tensor_findings(trace: Trace) -> list[Finding]:
+    """The summary of the table of tensors, which may be of one step only."""
+    prefix = "In the rerun of the bad step: " * _was_rerun(trace)
+    return [replace(each, headline=prefix + each.headline) for each in table.findings(trace)]
+
+
+def coverage(trace: Trace) -> list[Finding]:
+    """How many calls were checked says nothing of a run of which one step was traced."""
+    return [] if _was_rerun(trace) else nonfinite.coverage(trace)
+
+
+def _was_rerun(trace: Trace) -> bool:
+    return (bad := bad_step(trace)) is not None and bad["rerun"] != TRACED
 
 
 def _failure(trace: Trace, bad: "pd.Series[Any]", operator: Finding | None) -> Finding:

@@ -63,7 +63,7 @@ class Alerts:
         headline = (
             f"{what} exploded at step {step}: {found.value:.3g}, from a usual {found.usual:.3g}."
         )
-        name, advice = "loss", "check that step's targets, and the loss function"
+        name, advice = "loss", "look for outliers in the targets, and check the loss function"
         if found.series < 0:
             headline += " No layer's output grew with it."
         elif self.is_expected(found.series):
@@ -74,7 +74,7 @@ class Alerts:
                 f" It began at step {found.since} in the {kind} of `{name}`, "
                 f"which is now {found.factor:.3g} times its usual size."
             )
-            advice = "lower the learning rate, clip the gradients, or check that step's batch"
+            advice = "lower the learning rate, clip the gradients, or look for outliers in the data"
         self._warn("explosion", headline, step, name, advice, stack=stack)
         return True
 

@@ -88,6 +88,23 @@ class Blame:
         name = self._log.names[series]
         return Failure(step, kind, "forward", name, f"the output of `{name}`", stack)
 
+    def buffer(self, step: int, suspect: Pass) -> Failure | None:
+        """A running statistic may overflow while the loss stays finite."""
+        if not (suspect.buffers and (bad := dict(self.unusual(suspect.buffers.rows())))):
+            return None
+        before = {
+            key[2]: copy for call in suspect.calls[::-1] for key, copy in call.buffers.items()
+        }
+        now = dict(self._models.statistics())
+        for series, kind in bad.items():
+            was_finite = series in before and not nonfinite_kind(before[series])
+            if was_finite and series in now and nonfinite_kind(now[series], True):
+                name, stack = self._log.names[series], suspect.calls[0].stack
+                detail = "The loss was finite, but an evaluation would use that buffer."
+                return Failure(step, kind, "forward", name, f"the buffer `{name}`", stack, [detail])
+            self.harmless.add((series, kind))
+        return None
+
     def backward(self, step: int, suspect: Pass, bad: Rows) -> Failure:
         first = self.in_forward_order(bad, suspect.outputs())[-1]
         name, kind = self._log.names[first["series"]], kind_of(first["value"])
@@ -101,17 +118,17 @@ class Blame:
         return failure
 
     def in_forward_order(self, gradients: Rows, outputs: Rows) -> Rows:
-        """By when their modules ran. Of one module's parameters, the first comes last."""
-        ran = {series: at for at, series in enumerate(outputs["series"].tolist())}
-        owners = {known.gradient: known.owner for known, _ in self._models.parameters()}
-        keys, place = {}, -1
-        for series in sorted(gradients["series"].tolist()):
-            owner = owners.get(series, -1)
-            # A module that was not seen to run is taken to be as it is listed.
-            place = ran.get(owner, place) if len(ran) > 1 else owner
-            keys[series] = (place, owner, -series)
+        """By when their modules first ran. Of one module's parameters, the first comes last."""
+        ran = {series: at for at, series in reversed(list(enumerate(outputs["series"].tolist())))}
+        keys, place = {}, (-1, 0)
+        for known, _ in self._models.parameters():
+            # A module that was not seen to run is taken to come where it is listed. A parent uses
+            # its own parameters, such as positions, before its layers.
+            places = [ran[each] for each in known.owner if each in ran] if len(ran) > 1 else []
+            place = (min(places), -len(known.owner)) if places else place
+            keys[known.gradient] = (place, known.owner.start, -known.gradient)
         ordered: Rows = gradients[
-            sorted(range(len(gradients)), key=lambda at: keys[gradients["series"][at]])
+            sorted(range(len(gradients)), key=lambda at: keys.get(gradients["series"][at], ()))
         ]
         return ordered
 

@@ -7,7 +7,9 @@ turns off the fast path of transformer layers, which changes their values.
 
 import functools
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any, Protocol
 
@@ -23,6 +25,24 @@ from gpudebug.libraries.torch.training.lines import hide_own_frames, never_compi
 
 # `Module.__call__` goes through this attribute unless it is None, and the compiler ignores it.
 _DETOUR = "_compiled_call_impl"
+_FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
+_INHERITED = object()
+
+
+class _Detour:
+    """The attribute _DETOUR. It is no `property`, which TorchScript would try to compile."""
+
+    def __init__(self, call: Any) -> None:
+        self._call = call
+
+    @never_compiled(nor_its_calls=True)
+    def __get__(self, module: Any, owner: Any = None) -> Any:
+        if module is None or is_dynamo_compiling():
+            return None
+        return MethodType(self._call, module)
+
+    def __set__(self, module: Any, compiled: Any) -> None:  # as `module.compile()` does
+        module.__dict__[_DETOUR] = compiled
 
 
 class Listener(Protocol):
@@ -30,6 +50,8 @@ class Listener(Protocol):
 
     def enter(self, module: Any, args: Any, kwargs: Any) -> Any: ...
     def leave(self, entered: Any, result: Any) -> None: ...
+    def begin_custom_function(self, kind: Any, args: Any, kwargs: Any) -> Any: ...
+    def end_function(self, call: Any, function: Any, args: Any, result: Any) -> None: ...
     def begin_backward(self, roots: Any, gradients: Any, accumulates: bool) -> Any: ...
     def end_backward(self, begun: Any, succeeded: bool) -> None: ...
     def scaled(self, scaler: Any, loss: Any, result: Any) -> None: ...
@@ -44,11 +66,14 @@ class Hooks:
     def __init__(self, session: SessionWriter, listener: Listener) -> None:
         self.listener: Any = listener
         self._session = session
+        self._copies: dict[int, Any] = {}
+        self._rerun_thread = 0
         self._undo: list[Callable[[], object]] = []
 
     def install(self) -> None:
         scaler = torch.amp.GradScaler
-        self._replace(torch.nn.Module, _DETOUR, lambda _: self._module_detour())
+        self._replace(torch.nn.Module, _DETOUR, lambda _: _Detour(self._watched_call()))
+        self._replace(_FUNCTION_BASE, "apply", lambda _: self._watched_apply())
         self._replace(torch.autograd, "_engine_run_backward", self._watched_backward)
         self._replace(scaler, "scale", self._watched_scale)
         self._replace(scaler, "step", self._watched_scaled_step)
@@ -59,6 +84,18 @@ class Hooks:
         self.listener = None
         while self._undo:
             self._undo.pop()()
+
+    @contextmanager
+    def diverted(self, listener: Any, copies: dict[int, Any]) -> Iterator[None]:
+        """Meanwhile, a call of a module whose id is in `copies` goes to its copy."""
+        usual, self.listener = self.listener, listener
+        self._rerun_thread = threading.get_ident()
+        self._copies.update(copies)
+        try:
+            yield
+        finally:
+            self._copies.clear()
+            self.listener = usual
 
     @uninterrupted
     @never_compiled(nor_its_calls=True)
@@ -76,23 +113,29 @@ class Hooks:
                 raise
 
     def _replace(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
-        original = vars(owner)[name]
+        original = vars(owner).get(name, _INHERITED)
         setattr(owner, name, ours := wrap(original))
 
         def undo() -> None:
-            if vars(owner)[name] is ours:  # or else it was wrapped in turn, and stays idle
+            if vars(owner)[name] is not ours:  # it was wrapped in turn, and stays idle
+                return
+            if original is _INHERITED:
+                delattr(owner, name)
+            else:
                 setattr(owner, name, original)
 
         self._undo.append(undo)
 
-    def _module_detour(self) -> property:
-        tell = self.tell
+    def _watched_call(self) -> Any:
+        tell, copies = self.tell, self._copies
 
         @never_compiled()
         def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             entered = result = None
             try:
+                if copies and threading.get_ident() == self._rerun_thread:
+                    module = copies.get(id(module), module)
                 entered = tell("enter", module, args, kwargs)
                 result = (module.__dict__.get(_DETOUR) or module._call_impl)(*args, **kwargs)
                 return result
@@ -103,14 +146,23 @@ class Hooks:
                 if entered is not None:
                     tell("leave", entered, result)
 
-        @never_compiled(nor_its_calls=True)
-        def detour(module: Any) -> Any:
-            return None if is_dynamo_compiling() else MethodType(call, module)
+        return call
 
-        def set_own(module: Any, compiled: Any) -> None:  # as `module.compile()` does
-            module.__dict__[_DETOUR] = compiled
+    def _watched_apply(self) -> Any:
+        @never_compiled()
+        def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            call = self.tell("begin_custom_function", kind, args, kwargs)
+            try:
+                result = super(_FUNCTION_BASE, kind).apply(*args, **kwargs)
+            except BaseException as error:
+                hide_own_frames(error)
+                raise
+            if call:
+                self.tell("end_function", call, kind.apply, args, result)
+            return result
 
-        return property(detour, set_own)
+        return classmethod(apply)
 
     def _watched_backward(self, original: Any) -> Any:
         @functools.wraps(original)
@@ -164,6 +216,9 @@ class Hooks:
     @never_compiled()
     def _before_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         __tracebackhide__ = True
+        # PyTorch's own optimizers break the graph around their step in any case.
+        if is_dynamo_compiling() and type(optimizer).__module__.startswith("torch.optim"):
+            torch._dynamo.graph_break()
         if is_compiling() or _is_inner_step():
             return None
         if callable(closure := kwargs.get("closure")):

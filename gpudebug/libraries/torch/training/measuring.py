@@ -135,10 +135,10 @@ class Sizes(Scalars):
             self._places[len(self)] = place
         self._entries.append((series, *self._entries[-1][1:]))
 
-    def add_all(self, tensors: Iterable[tuple[int, Any]]) -> None:
+    def add_all(self, tensors: Iterable[tuple[int, Any]], in_float64: bool = False) -> None:
         """Takes (series, tensor) pairs, with one launch for each device and dtype."""
         if others := [pair for pair in tensors if not self._add_from_host(*pair)]:
-            self._add_all(others)
+            self._add_all(others, in_float64)
 
     def rows(self, scale: float = 1.0) -> NDArray[Any]:
         """Once read: records of ROW in the order of measuring, without their step."""
@@ -190,14 +190,14 @@ class Sizes(Scalars):
         return True
 
     @unseen
-    def _add_all(self, tensors: list[tuple[int, Any]]) -> None:
+    def _add_all(self, tensors: list[tuple[int, Any]], in_float64: bool) -> None:
         groups = defaultdict(list)
         for series, tensor in tensors:
             if (values := real_values(tensor)) is not None:
                 groups[values.device, values.dtype].append((series, values))
         for (_, dtype), pairs in groups.items():
             group, is_half, start = [v for _, v in pairs], dtype is torch.half, len(self.waiting)
-            wide = torch.float32 if dtype in _NARROW else None
+            wide = torch.float64 if in_float64 else torch.float32 if dtype in _NARROW else None
             self.waiting += torch._foreach_norm(group, 2, wide)
             if is_half:
                 self.waiting += torch._foreach_norm(group, math.inf)

@@ -27,7 +27,7 @@ class Parameter(NamedTuple):
     tensor: "weakref.ref[Any]"
     gradient: int  # the series
     weight: int
-    owner: int  # the series of its module's output, or -1
+    owner: range  # the series of the outputs of its module's layers, and last its own
 
 
 class Models:
@@ -41,8 +41,16 @@ class Models:
         self._layers: dict[int, Layer] = {}  # by the id of the module
         self._parameters: dict[int, Parameter] = {}  # by the id of the tensor
         self._loose: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-        self._with_buffers: list[weakref.ref[Any]] = []
+        # Each buffer's module and series, by the series of the module's output and its own name.
+        self._buffers: dict[tuple[int, str], tuple[weakref.ref[Any], int]] = {}
         self._searches = self._search_due_ns = 0
+
+    @property
+    def has_layers(self) -> bool:
+        return bool(self._layers)
+
+    def name_of(self, series: int) -> str:
+        return self._log.names[series]
 
     def layer(self, module: Any) -> int | None:
         found = self._layers.get(id(module))
@@ -102,16 +110,23 @@ class Models:
             self._number()
         return bool(self.optimizers)
 
+    def statistics(self) -> list[tuple[int, Any]]:
+        """The series and the tensor of each buffer that a forward pass may change."""
+        return [(series, buffer) for series, _, _, buffer in self._changing_buffers()]
+
+    def _changing_buffers(self) -> Iterator[tuple[int, Any, str, Any]]:
+        for (_, key), (reference, series) in self._buffers.items():
+            module = reference()
+            buffer = module._buffers.get(key) if module is not None and module.training else None
+            is_dense = buffer is not None and is_plain(buffer) and buffer.layout is torch.strided
+            if buffer is not None and is_dense and buffer.nbytes <= MAX_BUFFER_BYTES:
+                yield series, module, key, buffer
+
     @unseen
-    def copy_buffers(self) -> dict[tuple[int, str], Any]:
-        """By the id of the module and the name. A forward pass changes running statistics."""
+    def copy_buffers(self) -> dict[tuple[int, str, int], Any]:
+        """By the id of the module, the name and the series."""
         found = {
-            (id(module), name): buffer
-            for module in (each() for each in self._with_buffers)
-            if module is not None and module.training
-            for name, buffer in module._buffers.items()
-            if buffer is not None and is_plain(buffer) and buffer.layout is torch.strided
-            if buffer.nbytes <= MAX_BUFFER_BYTES
+            (id(m), key, series): buffer for series, m, key, buffer in self._changing_buffers()
         }
         copies = list(map(torch.empty_like, found.values()))
         for dtype in {each.dtype for each in copies}:
@@ -157,12 +172,20 @@ class Models:
     def _number(self) -> None:
         """Gives each a series. A name changes once a second model would share it."""
         series, layers, parameters = self._log.series, {}, {}
-        owners: dict[int, int] = {}
-        modules = self.names.modules()
+        owners: dict[int, range] = {}
+        firsts: dict[int, int] = {}
+        modules, buffers = self.names.modules(), {}
         for name, module in _children_first(modules):
             output = series(name, "output", module, self.layer(module))
             layers[id(module)] = Layer(weakref.ref(module), output)
-            owners |= dict.fromkeys(map(id, module._parameters.values()), output)
+            first = min([output, *(firsts.get(id(x), output) for x in module._modules.values())])
+            firsts[id(module)] = first
+            for tensor in module._parameters.values():
+                owners.setdefault(id(tensor), range(first, output + 1))  # a tied one's first use
+            for key in module._buffers:
+                old = self._buffers.get((output, key))
+                number = series(f"{name}.{key}", "buffer", module, old and old[1])
+                buffers[output, key] = weakref.ref(module), number
         for name, tensor in [*self.names.parameters(), *self._loose.items()]:
             if id(tensor) not in parameters:
                 old = self.parameter(tensor)
@@ -170,11 +193,10 @@ class Models:
                     weakref.ref(tensor),
                     series(name, "gradient", tensor, old and old.gradient),
                     series(name, "weight", tensor, old and old.weight),
-                    owners.get(id(tensor), -1),
+                    owners.get(id(tensor), range(0)),
                 )
                 self.gpus |= {tensor.device.index} if tensor.is_cuda else set()
-        self._layers, self._parameters = layers, parameters
-        self._with_buffers = [weakref.ref(module) for _, module in modules if module._buffers]
+        self._layers, self._parameters, self._buffers = layers, parameters, buffers
 
 
 def graph_leaves(roots: Iterable[Any]) -> list[Any]:

@@ -13,6 +13,8 @@ from gpudebug.libraries.torch.training.models import Parameter
 from gpudebug.libraries.torch.training.tape import Call, Link
 from gpudebug.store.step_rows import ROW
 
+HUGE_SCALE = 2.0**40  # the square of a gradient that is scaled so much may overflow in float32
+
 
 @dataclass(eq=False)
 class Pass:
@@ -26,6 +28,7 @@ class Pass:
     scales: Scalars = field(default_factory=Scalars)  # a GradScaler's, if one was used
     is_loss_scaled: bool = False
     gradients: Sizes = field(default_factory=Sizes)  # as summed so far, in this step
+    buffers: Sizes = field(default_factory=Sizes)  # such as running statistics
 
     @classmethod
     def of_gradients(
@@ -36,9 +39,10 @@ class Pass:
         made.measure_gradients(parameters)
         return made
 
-    def measure_gradients(self, parameters: list[tuple[Parameter, Any]]) -> None:
+    def measure_gradients(self, parameters: list[tuple[Parameter, Any]], scale: float = 1) -> None:
+        """`scale` is about the one that they have."""
         found = ((known.gradient, tensor.grad) for known, tensor in parameters if tensor.is_leaf)
-        self.gradients.add_all(pair for pair in found if pair[1] is not None)
+        self.gradients.add_all((pair for pair in found if pair[1] is not None), scale > HUGE_SCALE)
 
     def gradient_rows(self) -> Rows:
         return self.gradients.rows(self.scale)
@@ -46,7 +50,7 @@ class Pass:
     @property
     def waiting(self) -> list[Scalars]:
         outputs = [call.outputs for call in self.calls if call.outputs is not None]
-        return [self.losses, self.scales, self.gradients, *outputs]
+        return [self.losses, self.scales, self.gradients, self.buffers, *outputs]
 
     @property
     def scale(self) -> float:

@@ -1,20 +1,20 @@
 """Runs the bad step again, on a copy and under the tensor tracer, to find its operator."""
 
-import copy
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from gpudebug.analysis.tensors.nonfinite.origins import Cause
-from gpudebug.capture.probes.tensors import TensorProbe
 from gpudebug.capture.session_writer import SessionWriter
+from gpudebug.capture.tensors.log import TensorLog
+from gpudebug.errors import NonFiniteError
 from gpudebug.libraries.torch.naming import unwrapped
-from gpudebug.libraries.torch.tensor_probe import TorchTensorProbe
+from gpudebug.libraries.torch.tensor_mode import TensorMode
 from gpudebug.libraries.torch.training import surroundings
 from gpudebug.libraries.torch.training.copying import Copier, cloned, has_room, tensors_in
 from gpudebug.libraries.torch.training.hooks import Hooks
@@ -23,7 +23,7 @@ from gpudebug.libraries.torch.training.measuring import is_plain, main_output, n
 from gpudebug.libraries.torch.training.models import Models, graph_leaves
 from gpudebug.libraries.torch.training.passes import Pass
 from gpudebug.libraries.torch.training.tape import Call, Held, Input, Link, Stand, results_of
-from gpudebug.libraries.torch.training.updates import UpdateCopy
+from gpudebug.libraries.torch.training.updates import UpdateCopy, spoiled_state
 from gpudebug.store.tables.training import REPRODUCED
 
 _NOT_RERUN = "The step was not run again, so its operator is not known: {}."
@@ -35,6 +35,17 @@ class _RefusedError(Exception):
     """The rerun cannot go on. The message says why."""
 
 
+class _PromptLog(TensorLog):
+    """Judges each call at once, while its inputs are still there, and never stops the code."""
+
+    def __init__(self, session: SessionWriter) -> None:
+        super().__init__(session)
+        self._may_stop = False
+
+    def _is_due(self, call: Any, live: Any) -> bool:
+        return True
+
+
 class Rerun:
     """One rerun. `of_pass` and `of_update` give REPRODUCED, or a sentence on why not."""
 
@@ -44,6 +55,7 @@ class Rerun:
         self._session, self._models, self._hooks = session, models, hooks
         self._copier = Copier(self._copy_tensor, torch.Tensor)
         self._series: dict[int, int] = {}  # by the id of a module's copy
+        self._checks_layers = False
         self._running: list[int] = []
         self._harmless: set[tuple[int, str]] = set()
         self._inputs: dict[object, Any] = {}
@@ -51,9 +63,9 @@ class Rerun:
         self._log: Any = None
 
     def of_pass(self, bad: Pass, backward: bool, harmless: set[tuple[int, str]]) -> str:
-        self._harmless = harmless
+        self._harmless, self._checks_layers = harmless, not backward
         if not any(call.outputs is not None for call in bad.calls) and not bad.roots:
-            why = "no call of a model was seen, as happens inside a compiled function"
+            why = "its forward pass was not seen, as happens inside a compiled function"
             return _NOT_RERUN.format(why)
         if any(call.arguments is None for call in bad.calls):
             return _NOT_RERUN.format("its batch did not fit in memory, or in --tensor-budget")
@@ -72,7 +84,6 @@ class Rerun:
         return self._attempt(lambda: self._run_update(before, stack), why)
 
     def _attempt(self, run: Callable[[], bool], why_not: str) -> str:
-        listener, self._hooks.listener = self._hooks.listener, self
         try:
             with (
                 surroundings.random_state_kept(self._models.gpus),
@@ -93,26 +104,27 @@ class Rerun:
                 return _NO_ROOM
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
             return _NOT_REPRODUCED.format(f"It raised {cause}")
-        finally:
-            self._hooks.listener = listener
 
     def _run_pass(self, bad: Pass, backward: bool) -> bool:
         used = {id(unwrapped(t)) for c in bad.calls if isinstance(t := c.target(), torch.nn.Module)}
         models = self._copy_models(lambda model: any(id(m) in used for m in model.modules()))
         for call in reversed(bad.calls):
-            for (module_id, name), buffer in call.buffers.items():
+            for (module_id, name, _), buffer in call.buffers.items():
                 if (module := self._copier.copies.get(module_id)) is not None:
                     module._buffers[name] = cloned(buffer)
         for call in bad.calls:  # so that the tracer does not see the copying
             self._arguments(call, lambda stand, _: isinstance(stand, Link) or self._resolve(stand))
-        with self._traced(models):
+        with self._traced():
             for call in bad.calls:
                 self._make(call)
             roots = [self._resolve(link) for link, _ in bad.roots]
             roots = roots or self._results[bad.calls[-1]][:1]
             if not backward:
-                self._reach(roots, "loss")
-                return bool(self.layer or any(map(nonfinite_kind, roots)))
+                self._reach(roots, "", "the loss")
+                if self.layer or any(map(nonfinite_kind, roots)):
+                    return True
+                self._reach(models, "")
+                return any(nonfinite_kind(x, True) for model in models for x in model.buffers())
             if not bad.roots:
                 raise _RefusedError("how the loss was computed was not seen")
             own = set(map(id, (*self._copier.copies.values(), *self._inputs.values())))
@@ -138,10 +150,12 @@ class Rerun:
         were = list(map(nonfinite_kind, updated))
         step = type(optimizer).step
         step = step.__wrapped__ if getattr(step, "hooked", False) else step
-        with self._traced(models, optimizer), surroundings.autocast_as(()):
+        with self._traced(), surroundings.autocast_as(()):
             _call_at(stack, step, (optimizer,), {})
             self._reach(models or updated, "weight")
-        return list(map(nonfinite_kind, updated)) != were
+            if state := spoiled_state(optimizer):
+                self._reach([optimizer.state[state[0]][state[1]]], "", f"`{state[1]}`")
+        return bool(state) or list(map(nonfinite_kind, updated)) != were
 
     def _copy_models(self, is_used: Callable[[Any], bool], needs_room: bool = True) -> list[Any]:
         modules = [module for _, module in self._models.names.modules()]
@@ -195,35 +209,30 @@ class Rerun:
         return self._inputs[key]
 
     @contextmanager
-    def _traced(self, models: list[Any], optimizer: Any = None) -> Iterator[None]:
-        session, options = self._session, self._session.options
-        with ExitStack() as stack:
-            stack.enter_context(_Fence(self._models))
-            stack.callback(setattr, session, "options", options)
-            session.options = copy.copy(options)
-            session.options.tensors, session.options.stop_on_nan = True, False
-            tensors = session.probe(TensorProbe)
-            assert tensors
-            for probe in (tensors, TorchTensorProbe(session)):
-                probe.start()
-                stack.callback(probe.stop, None)
-            self._log = tensors.log
-            yield
-            self._log.has_seen_results = True
+    def _traced(self) -> Iterator[None]:
+        self._log = log = _PromptLog(self._session)
+        mode = TensorMode(self._session, log)
+        copies = {
+            key: made for key, made in self._copier.copies.items() if id(made) in self._series
+        }
+        try:
+            with self._hooks.diverted(self, copies), _Fence(self._models), mode:
+                yield
+        finally:
+            log.has_seen_results = any(each.mattered for each in log.lineage.origins.values())
+            mode.retire()
+            log.close(None)
 
-    def _reach(self, values: list[Any], role: str) -> None:
-        """Tells the tracer which values matter, so that it leaves harmless ones aside."""
-        self._log.flush()
+    def _reach(self, values: list[Any], role: str, title: str = "") -> None:
+        """Tells the tracer which values matter, so that it leaves harmless ones aside.
+
+        It takes a value's tensors that have this `role`, or all of them with a `title`.
+        """
         for value in values:
             for path, held in self._log.parts_of(value) or ():
-                if role in ("loss", held.role):
-                    name = f"`{path.lstrip('.')}`" if path.lstrip(".") else ""
-                    if role == "weight":  # whose inf the tracer would take for a mask
-                        self._log.reach_if_held(
-                            [held.tensor], f"the weight {name}".strip(), "fatal"
-                        )
-                    else:
-                        self._log.reach_if_held([held.tensor], name, role)
+                if title or role == held.role:
+                    name = f"the {role or 'buffer'} `{path.lstrip('.')}`".removesuffix(" ``")
+                    self._log.reach_if_held([held.tensor], title or name, "fatal")
         causes = {
             cause
             for each in self._log.lineage.origins.values()
@@ -236,7 +245,12 @@ class Rerun:
 
     def enter(self, module: Any, args: Any, kwargs: Any) -> Any:
         series = self._series.get(id(module))
-        if series is None or self.layer or torch._C._current_autograd_node():
+        if (
+            series is None
+            or self.layer
+            or not self._checks_layers
+            or torch._C._current_autograd_node()
+        ):
             return None
         # A NaN that goes into a layer, and came out of none, is from the code of its parent.
         if self._running:
@@ -248,13 +262,15 @@ class Rerun:
         self._check(self._running.pop(), main_output(tensors_in(result)))
 
     def _check(self, series: int, tensor: Any) -> None:
-        is_masked = any(kind == "inf" for _, kind in self._harmless)
-        if (
-            self.layer is None
-            and tensor is not None
-            and (kind := nonfinite_kind(tensor, is_masked))
-        ):
-            self.layer = None if (series, kind) in self._harmless else (series, kind)
+        if self.layer or tensor is None or not (kind := nonfinite_kind(tensor)):
+            return
+        has_made_one = any(each.alarming for each in self._log.lineage.origins.values())
+        if (series, kind) in self._harmless or not (has_made_one or nonfinite_kind(tensor, True)):
+            return  # a mask
+        self.layer = series, kind
+        if kind == "inf" and has_made_one:  # the NaN that would follow is only a consequence
+            self._reach([tensor], "", f"the output of `{self._models.name_of(series)}`")
+            raise NonFiniteError
 
     def __getattr__(self, event: str) -> Callable[..., None]:
         return lambda *arguments: None

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from gpudebug.analysis.training.thinning import Rows, highest_of_each
 from gpudebug.libraries.torch.training import updates
@@ -28,7 +29,7 @@ from gpudebug.units import format_count
 Parameters = list[tuple[Parameter, Any]]
 
 HOPELESS_SCALE = 1.0  # a gradient that overflows at this scale does not do so from scaling
-RISKY_NORM = 1e15  # its square is close to overflowing
+RISKY_NORM, RISKY_HALF_NORM = 1e18, 255.0  # of a gradient whose square may overflow
 
 
 @dataclass(eq=False)
@@ -45,6 +46,8 @@ class Update:
     title: str = ""  # of the optimizer
     before: UpdateCopy | None = None
     is_urgent: bool = False  # it is read at once
+    may_overflow: bool = False  # the optimizer's state, from the squares of the gradients
+    state: tuple[Any, str, str] | None = None  # where it did: the parameter, the key and the kind
     rounding: Rounding | None = None
     weights: Sizes | None = None
 
@@ -54,6 +57,7 @@ class Steps:
 
     def __init__(self, log: StepLog, models: Models, verdict: Verdict) -> None:
         self.step = -1
+        self.scale = 1.0  # a GradScaler's, as it was last read
         self._log, self._models, self._verdict = log, models, verdict
         self._alerts = Alerts(log)
         self._blame = verdict.blame
@@ -90,6 +94,7 @@ class Steps:
             self.settle(passes)
             self._count(passes, weights, optimizer is None)
             self._passes, self._gradients = passes, passes[-1].gradient_rows()
+            self.scale = passes[-1].scale
         gradients = self._gradients
         series = [known.gradient for known, _ in own]
         if len(own) < len(models.parameters()):
@@ -125,7 +130,11 @@ class Steps:
         tensors = [tensor for _, tensor in own]
         is_small = sum(t.numel() * t.element_size() for t in tensors) <= updates.SMALL_BYTES
         must_stop = self._log.session.options.stop_on_nan
-        is_at_risk = self._is_at_risk(optimizer, tensors)
+        largest = self._gradients["value"].max(initial=0)
+        update.may_overflow = largest > RISKY_HALF_NORM and (
+            largest > RISKY_NORM or any(tensor.dtype is torch.half for tensor in tensors)
+        )
+        is_at_risk = self._is_at_risk(optimizer, tensors) or update.may_overflow
         if is_small or is_at_risk or (must_stop and not self._models.gpus):
             update.before = UpdateCopy.take(optimizer, tensors, not is_small)
         if update.before:  # a large copy must not be there during the next forward pass
@@ -143,7 +152,9 @@ class Steps:
         update.weights.add_all(pair for pair in tensors if pair[1] is not None)
         if update.rounding:
             update.rounding.end()
-        if update.is_urgent:
+        if update.may_overflow and optimizer is not None:
+            update.state = updates.spoiled_state(optimizer)
+        if update.is_urgent or update.state:
             self.settle([], optimizer)
 
     def finish_by_hand(self) -> None:
@@ -176,6 +187,7 @@ class Steps:
                 each.loss is not None or each.gradients
             )
             failure = self._blame.forward(step, each) if is_suspect or len(own) else None
+            failure = failure or self._blame.buffer(step, each)
             if failure is None and len(own):
                 if is_scaled and not self._is_hopeless(each):
                     continue
@@ -225,8 +237,8 @@ class Steps:
         if not is_new and is_first_time and self.step > 0:
             # A generator that starts late runs its critic. Another model's training does not.
             ran = set(passes[-1].outputs()["series"].tolist())
-            updated = (k.owner for k, _ in self._models.parameters() if k.weight in self._updated)
-            is_new = ran.isdisjoint(updated)
+            updated = (k for k, _ in self._models.parameters() if k.weight in self._updated)
+            is_new = all(ran.isdisjoint(known.owner) for known in updated)
         if is_new:
             if is_first_time or self._log.take_successions():
                 self._alerts.start_afresh()
@@ -303,6 +315,14 @@ class Steps:
             failure = Failure(update.step, kind, "update", name, what, update.stack)
             if len(spoiled) > 1:
                 failure.details.append(f"It is the first of {len(spoiled):,} such parameters.")
+        elif update.state and (known := self._models.parameter(update.state[0])):
+            name, (_, key, kind) = self._log.names[known.weight], update.state
+            what = f"{update.title}'s `{key}` of `{name}`"
+            failure = Failure(update.step, kind, "update", name, what, update.stack)
+            failure.details.append("The weights are still finite.")
+        else:
+            return
+        if not self._alerts.is_expected_name(failure.name):
             self._verdict.of_update(failure, update.passes, update.before, optimizer)
 
     def _bad_gradients(self, gradients: Rows) -> Rows:
@@ -339,7 +359,6 @@ class Steps:
                 for old, now in zip(highest, settings, strict=True)
             ]
         self._settings[optimizer] = settings
-        is_huge = bool((self._gradients["value"] > RISKY_NORM).any())
         state = optimizer.state
         has_newcomer = bool(state) and any(t not in state and t.grad is not None for t in tensors)
-        return has_jumped or is_huge or has_newcomer or self._is_exploding
+        return has_jumped or has_newcomer or self._is_exploding

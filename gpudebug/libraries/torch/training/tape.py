@@ -44,7 +44,7 @@ class Call:
     outputs: Sizes | None = None
     training: bool = False
     random_state: dict[str, Any] = field(default_factory=dict)
-    buffers: dict[tuple[int, str], Any] = field(default_factory=dict)  # as they were before it
+    buffers: dict[tuple[int, str, int], Any] = field(default_factory=dict)  # as they were before it
 
     @property
     def nbytes(self) -> int:
@@ -240,17 +240,21 @@ class Window(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, tell: Callable[..., Any]) -> None:
         super().__init__()
         self._tell = tell
+        self._is_handling = False  # PyTorch then takes it off the stack, and puts it back after
+
+    def is_on(self) -> bool:
+        return self in torch.overrides._get_current_function_mode_stack()
 
     def open(self) -> None:
         # The end of a `with` block takes the top mode off, whichever it is. Only the mode of
         # `torch.device` minds those above it.
         stack = torch.overrides._get_current_function_mode_stack()
-        if all(type(mode).__name__ == "DeviceContext" for mode in stack):
+        if not self._is_handling and all(type(mode).__name__ == "DeviceContext" for mode in stack):
             torch._C._push_on_torch_function_stack(self)
 
     def close(self) -> bool:
         """Returns whether it was open."""
-        if self not in torch.overrides._get_current_function_mode_stack():
+        if not self.is_on():
             return False
         for mode in reversed(list(iter(torch._C._pop_torch_function_stack, self))):
             torch._C._push_on_torch_function_stack(mode)
@@ -271,12 +275,15 @@ class Window(TorchFunctionMode):  # type: ignore[misc]
         if is_taped and changes_in_place(func):
             is_taped, call = False, self._tell("begin_function", func, args, kwargs, None)
         try:
+            self._is_handling = True
             result = caller(func, args, kwargs)
         except BaseException as error:
             hide_own_frames(error, 2)
             raise
+        finally:
+            self._is_handling = False
         if is_taped and isinstance(result, torch.Tensor | tuple | list):
             call = self._tell("begin_function", func, args, kwargs, result)
         if call:
-            self._tell("end_function", call, results_of(func, args, result))
+            self._tell("end_function", call, func, args, result)
         return result

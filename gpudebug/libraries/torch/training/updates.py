@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gpudebug.libraries.torch.training.copying import Copier, cloned, has_room
-from gpudebug.libraries.torch.training.measuring import Scalars, is_plain, unseen
+from gpudebug.libraries.torch.training.measuring import Scalars, is_plain, nonfinite_kind, unseen
 from gpudebug.libraries.torch.training.models import Parameter
 
 # Weights up to this size are copied before every update, since that costs next to nothing.
@@ -37,6 +37,15 @@ def has_jumped(highest: list[dict[str, float]], settings: list[dict[str, float]]
         for before, now in zip(highest, settings, strict=True)
         for key, value in now.items()
     )
+
+
+def spoiled_state(optimizer: Any) -> tuple[Any, str, str] | None:
+    """The parameter, the key and the kind of the first NaN or inf. It waits for the device."""
+    for tensor, state in optimizer.state.items():
+        for key, value in state.items() if isinstance(state, dict) else ():
+            if isinstance(value, torch.Tensor) and (kind := nonfinite_kind(value)):
+                return tensor, key, kind
+    return None
 
 
 class UpdateCopy:

@@ -20,11 +20,15 @@ from gpudebug.libraries.torch.training.models import Models
 from gpudebug.libraries.torch.training.passes import Pass
 from gpudebug.libraries.torch.training.steps import Steps, Update
 from gpudebug.libraries.torch.training.surroundings import random_state
-from gpudebug.libraries.torch.training.tape import Call, Tape, Window, key_of, let_go
+from gpudebug.libraries.torch.training.tape import Call, Tape, Window, key_of, let_go, results_of
 from gpudebug.libraries.torch.training.verdict import Verdict
 
 MAX_PASSES = 1024  # with no update
 _STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+_COMPILED = (
+    "Inside torch.compile, the outputs of layers are not watched. The loss, the gradients and the "
+    "weights are."
+)
 
 
 class _Outermost(NamedTuple):
@@ -56,6 +60,7 @@ class Watcher:
         self._sentinel: tuple[Any, int] = (lambda: None, 0)  # a parameter and its version
         self._usual_start: object = None
         self._scale: list[Any] = []
+        self._initial_scale = 1.0
         self._unscaled: dict[object, list[Any]] = {}
         self._update: tuple[Update, int] | None = None  # with the id of its optimizer
         self._is_prepared = False
@@ -107,6 +112,8 @@ class Watcher:
         call.training, call.outputs = module.training, Sizes()
         call.random_state = random_state(models.gpus, with_pythons=not call.needs)
         call.buffers = {} if call.needs else models.copy_buffers()
+        if "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl"):
+            self._session.note("unseen", _COMPILED)
         self._is_inside, self._outputs, self._last_output = True, call.outputs, (lambda: None, 0)
         return _Outermost(call, models.layer(unwrapped(module)))
 
@@ -132,7 +139,7 @@ class Watcher:
             self._last_output = weakref.ref(tensor), version
 
     def begin_function(self, function: Any, args: Any, kwargs: Any, result: Any) -> Call | None:
-        """`result` is None for a call that is about to change its first argument."""
+        """`result` is None before the call, as for one that changes its first argument."""
         if result is None:
             is_wanted = any(each.requires_grad for each in tensors_in((args, kwargs)))
         else:
@@ -141,13 +148,20 @@ class Watcher:
             return None
         return self._tape.begin(lambda: function, user_stack(sys._getframe()), (args, kwargs))
 
-    def end_function(self, call: Call, results: list[Any]) -> None:
-        self._tape.end(call, results)
+    def begin_custom_function(self, kind: Any, args: Any, kwargs: Any) -> Call | None:
+        is_compiled = kind.__module__.startswith("torch._functorch")
+        if self._is_inside or is_compiled or not (torch.is_grad_enabled() and self._window.is_on()):
+            return None
+        return self.begin_function(kind.apply, args, kwargs, None)
+
+    def end_function(self, call: Call, function: Any, args: Any, result: Any) -> None:
+        self._tape.end(call, results_of(function, args, result))
 
     def scaled(self, scaler: Any, loss: Any, result: Any) -> None:
         if isinstance(result, torch.Tensor) and len(self._unscaled) < MAX_PASSES:
             self._unscaled[key_of(result)] = scalars_of([loss])
         self._scale = scalars_of([scaler._scale])
+        self._initial_scale = scaler._init_scale
 
     # Backward.
 
@@ -177,12 +191,14 @@ class Watcher:
         if not succeeded:
             return
         parameters = self._models.parameters()
-        begun.measure_gradients(parameters)
+        begun.measure_gradients(parameters, max(self._initial_scale, self._steps.scale))
+        begun.buffers.add_all(self._models.statistics())
         sentinel = next((tensor for _, tensor in parameters if tensor.grad is not None), None)
         if sentinel is not None:
             self._sentinel = weakref.ref(sentinel), sentinel._version
         if not self._optimized[route(begun.stack)] or len(self._passes) >= MAX_PASSES:
             self._conclude(None, begun.stack)
+            self._open_for_bare_tensors()
 
     def _new_pass(self, roots: list[Any], gradients: list[Any], stack: tuple[Line, ...]) -> Pass:
         tensors = [each for each in roots if isinstance(each, torch.Tensor)]
@@ -253,6 +269,12 @@ class Watcher:
         if self._update and self._update[1] == id(optimizer):
             (update, _), self._update = self._update, None
             self._steps.finish(update, optimizer)
+            self._open_for_bare_tensors()
+
+    def _open_for_bare_tensors(self) -> None:
+        """With no module, nothing else marks the start of the next forward pass."""
+        if not self._models.has_layers:
+            self._window.open()
 
     def _conclude(
         self, optimizer: Any, stack: tuple[Line, ...], spare: Pass | None = None, **how: bool

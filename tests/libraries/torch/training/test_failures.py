@@ -74,7 +74,7 @@ def test_stopping_leaves_the_weights_unspoiled(fault):
     plain = Run()
     plain.loop(3)
     run = Run()
-    with pytest.raises(gpudebug.NonFiniteError, match="step 3.*weights are as they were"):
+    with pytest.raises(gpudebug.NonFiniteError, match=r"step 3.*weights are as they were"):
         run.watched(plant=FAULTS[fault][0], options={"stop_on_nan": True})
     assert all(map(torch.equal, run.model.parameters(), plain.model.parameters()))
     assert [kind for _, kind in alarms(gpudebug.last())] == ["nan"]
