@@ -5,6 +5,7 @@ from torch import nn
 from torch.nn import functional
 
 import gpudebug
+from gpudebug.store.tables.context import NOTES
 
 
 class Switch(nn.Module):
@@ -87,7 +88,7 @@ class Scaled(Run):
 def watch(loop, **options):
     with gpudebug.record(training=True, **options) as rec:
         loop()
-    assert "internal_error" not in set(rec.findings["kind"]), rec.report()
+    assert "fault" not in set(rec._trace.table(NOTES)["kind"]), rec.report()
     return rec
 
 

@@ -11,7 +11,7 @@ WARM_UP = 8  # steps, in which a series' usual level is learnt quickly
 RISE_IN_WARM_UP, RISE, FALL = 2.0, 1.05, 0.99  # the most that a level moves in a step
 FLOOR = 0.25  # of the level after the warm-up: to return to where it began is no explosion
 RAISED = 3.0  # times its level; each of the following is such a factor too
-SUDDEN = (np.inf, 1e6, 1e3, 1e3, 100.0)  # in one step, by how many steps came before
+SUDDEN = (np.inf, 1e4, 1e3, 1e3, 100.0)  # in one step, by how many steps came before
 LASTING_LOSS, LASTING_GRADIENT, LASTING_STEPS = 10.0, 20.0, 3
 BEYOND_LEARNING = 1e4  # below this, a gradient may rise because the loss leaves a plateau
 
@@ -61,13 +61,14 @@ class Explosions:
         loss_ratio = now["ratio"][0] if self._lowest.get(loss[0], 0) >= 0 else 0.0
         norm_ratio = 0.0 if is_best and now["ratio"][1] < BEYOND_LEARNING else now["ratio"][1]
         is_lasting = loss_ratio >= LASTING_LOSS, norm_ratio >= LASTING_GRADIENT and loss_ratio > 1
+        # The first losses may be small by chance, so then a layer's output must have grown too.
+        has_grown = now["ratio"][2 : 2 + len(outputs)].max(initial=0) >= LASTING_LOSS
         for at, ratio in enumerate((loss_ratio, norm_ratio)):
+            count = min(before["count"][at], len(SUDDEN) - 1)
+            is_sudden = ratio >= SUDDEN[count] and (has_grown or count == len(SUDDEN) - 1)
             lasted = self._lasting.get(series[at], 0) + 1 if is_lasting[at] else 0
             self._lasting[series[at]] = lasted
-            if (
-                lasted >= LASTING_STEPS
-                or ratio >= SUDDEN[min(before["count"][at], len(SUDDEN) - 1)]
-            ):
+            if lasted >= LASTING_STEPS or is_sudden:
                 where = _beginning(now[2:], len(outputs), at == 0)
                 began = (-1, step, 0.0)
                 if where is not None:

@@ -136,10 +136,10 @@ def unwrapped(model: Any) -> Any:
     """The user's model inside `torch.compile`, DataParallel and DistributedDataParallel."""
     parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
     while True:
-        inner = model._modules.get("module" if isinstance(model, parallel) else "_orig_mod")
-        if inner is None:
+        key = "module" if isinstance(model, parallel) else "_orig_mod"
+        if key not in model._modules:  # which under TorchScript is no dictionary
             return model
-        model = inner
+        model = model._modules[key]
 
 
 def variable_name(value: Any) -> str:

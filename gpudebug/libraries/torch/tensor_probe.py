@@ -53,7 +53,7 @@ class TorchTensorProbe(Probe):
         if mode.seen and "torch._inductor.compile_fx" in sys.modules:
             self.session.note("unseen", "Tensors inside torch.compile's kernels are not seen.")
         if isinstance(error, NonFiniteError):
-            _end_at_users_line(error)
+            end_at_users_line(error)
 
 
 def _leave(mode: Any) -> None:
@@ -69,7 +69,7 @@ def _leave(mode: Any) -> None:
             each.__enter__()
 
 
-def _end_at_users_line(error: BaseException) -> None:
+def end_at_users_line(error: BaseException) -> None:
     """So that `%debug` opens there, and not inside PyTorch."""
     entry, last = error.__traceback__, None
     while entry:

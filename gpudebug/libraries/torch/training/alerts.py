@@ -1,6 +1,7 @@
 """The warnings that come before a NaN, and the notes on what did no harm."""
 
 from collections import Counter, defaultdict
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from gpudebug.units import format_count
 
 NEAR_LIMIT = FLOAT16_MAX / 2
 LEAST_ZERO_STEPS = 4  # a layer before one that starts at zero has no gradient at first
-LEAST_CHANGED = 0.2  # of a group's weights, in its best update
+# Of a group's weights, in its best update: with fewer it is a warning, or else a note.
+LEAST_CHANGED, FEW_CHANGED = 0.1, 0.5
 LEAST_SAMPLES = 3
 LONG_OVERFLOW = 8  # steps in a row
 NAMES_SHOWN = 4
@@ -168,14 +170,20 @@ class Alerts:
 
     def _tell_of_lost_updates(self) -> None:
         advice = "keep the weights in float32 and use `torch.autocast`, or raise the learning rate"
-        for first, best, samples, series, dtype in self._best_changes.values():
-            if best < LEAST_CHANGED and samples >= LEAST_SAMPLES:
+        judged = [each for each in self._best_changes.values() if each[2] >= LEAST_SAMPLES]
+        for first, best, _, series, dtype in sorted(judged, key=lambda each: each[1]):
+            if best < FEW_CHANGED:
                 headline = (
                     f"Updates round to nothing in {dtype}: at least {1 - best:.0%} of the weights "
                     f"stayed as they were in each step that was sampled, most of all in "
                     f"{self._listing(series)}."
                 )
-                self._warn("lost_update", headline, first, self._log.names[series[0]], advice)
+                columns: dict[str, Any] = {
+                    "step": first,
+                    "name": self._log.names[series[0]],
+                    "advice": advice,
+                }
+                self._log.alert("lost_update", headline, is_warning=best < LEAST_CHANGED, **columns)
                 return
         stuck = [series for series, count in self._unchanged.items() if count >= LEAST_SAMPLES]
         headline = f"Updates were too small to change {self._listing(stuck)}." * bool(stuck)

@@ -99,7 +99,8 @@ class Blame:
         for series, kind in bad.items():
             was_finite = series in before and not nonfinite_kind(before[series])
             if was_finite and series in now and nonfinite_kind(now[series], True):
-                name, stack = self._log.names[series], suspect.calls[0].stack
+                named, stack = self._models.names.of_tensor(now[series]), suspect.calls[0].stack
+                name = named.owner if named else self._log.names[series]
                 detail = "The loss was finite, but an evaluation would use that buffer."
                 return Failure(step, kind, "forward", name, f"the buffer `{name}`", stack, [detail])
             self.harmless.add((series, kind))

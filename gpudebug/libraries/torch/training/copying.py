@@ -73,7 +73,7 @@ class Copier:
         if kind in _GENERATORS:
             return copy.deepcopy(value)
         return (
-            self._with_attributes(value, object.__new__(kind), path) if _is_record(kind) else value
+            self._with_attributes(value, object.__new__(kind), path) if is_record(kind) else value
         )
 
     def _container(self, value: Any, path: tuple[Any, ...]) -> Any:
@@ -109,7 +109,7 @@ class Copier:
 
 
 @functools.lru_cache(maxsize=256)
-def _is_record(kind: Any) -> bool:
+def is_record(kind: Any) -> bool:
     """Whether an instance is no more than its attributes, and the user's own or a mere holder."""
     if kind.__new__ is not object.__new__ or hasattr(kind, "__del__"):
         return False
@@ -139,7 +139,7 @@ def tensors_in(value: Any, depth: int = 4) -> list[Any]:
     if isinstance(value, dict):
         value = list(dict.values(value))
     elif not isinstance(value, list | tuple):
-        if isinstance(value, torch.distributions.Distribution) or _is_record(value.__class__):
+        if isinstance(value, torch.distributions.Distribution) or is_record(value.__class__):
             value = list(vars(value).values())
         else:
             return []

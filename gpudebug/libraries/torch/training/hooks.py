@@ -154,7 +154,7 @@ class Hooks:
             __tracebackhide__ = True
             call = self.tell("begin_custom_function", kind, args, kwargs)
             try:
-                result = super(_FUNCTION_BASE, kind).apply(*args, **kwargs)
+                result = super(_FUNCTION_BASE, kind).apply(*args, **kwargs)  # type: ignore[misc]
             except BaseException as error:
                 hide_own_frames(error)
                 raise

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gpudebug.libraries.torch.naming import Names, unwrapped, user_variables, variable_name
+from gpudebug.libraries.torch.training.copying import is_record
 from gpudebug.libraries.torch.training.log import StepLog
 from gpudebug.libraries.torch.training.measuring import is_plain, unseen
 
@@ -117,9 +118,11 @@ class Models:
     def _changing_buffers(self) -> Iterator[tuple[int, Any, str, Any]]:
         for (_, key), (reference, series) in self._buffers.items():
             module = reference()
-            buffer = module._buffers.get(key) if module is not None and module.training else None
+            if module is None or not module.training or key not in module._buffers:
+                continue
+            buffer = module._buffers[key]
             is_dense = buffer is not None and is_plain(buffer) and buffer.layout is torch.strided
-            if buffer is not None and is_dense and buffer.nbytes <= MAX_BUFFER_BYTES:
+            if is_dense and buffer.nbytes <= MAX_BUFFER_BYTES:
                 yield series, module, key, buffer
 
     @unseen
@@ -144,7 +147,7 @@ class Models:
         if self._searches >= FREE_SEARCHES and now_ns < self._search_due_ns:
             return
         self._searches, self._search_due_ns = self._searches + 1, now_ns + SEARCH_INTERVAL_NS
-        if tensors and not self._add_owners(tensors, [value for _, value in user_variables()]):
+        if tensors and not self._add_owners(tensors, _nearby()):
             self._add_owners(tensors, _instances(torch.nn.Module, torch.optim.Optimizer))
         self._number()
 
@@ -159,9 +162,14 @@ class Models:
         )
         wanted, in_models, updated = set(map(id, tensors)), set(), set()
         inner = {id(child) for module in modules for child in module._modules.values()}
+        layers = {id(module): module for _, module in self.names.modules()}
+        outermost = set(layers) - {id(x) for each in layers.values() for x in each.children()}
+        known = {id(each) for module in layers.values() for each in module._parameters.values()}
         for model in (module for module in modules if id(module) not in inner):
             if not wanted.isdisjoint(held := set(map(id, torch.nn.Module.parameters(model)))):
-                self.names.add_model(model)
+                # A second view of a known model, such as a slice of it, would only blur the names.
+                if not held <= known or not outermost.isdisjoint(map(id, model.modules())):
+                    self.names.add_model(model)
                 in_models |= held
         for optimizer in optimizers:
             if not (wanted | in_models).isdisjoint(held := set(map(id, _optimized(optimizer)))):
@@ -182,9 +190,9 @@ class Models:
             firsts[id(module)] = first
             for tensor in module._parameters.values():
                 owners.setdefault(id(tensor), range(first, output + 1))  # a tied one's first use
-            for key in module._buffers:
-                old = self._buffers.get((output, key))
-                number = series(f"{name}.{key}", "buffer", module, old and old[1])
+            for key, _ in module._buffers.items():
+                was = self._buffers.get((output, key))
+                number = series(f"{name}.{key}", "buffer", module, was and was[1])
                 buffers[output, key] = weakref.ref(module), number
         for name, tensor in [*self.names.parameters(), *self._loose.items()]:
             if id(tensor) not in parameters:
@@ -223,6 +231,12 @@ def _children_first(modules: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
             done.append(parents.pop())
         parents.append((name, module))
     return done + parents[::-1]
+
+
+def _nearby() -> list[Any]:
+    """The user's variables, and what their own objects hold, such as `self.optimizer`."""
+    values = [value for _, value in user_variables()]
+    return values + [each for x in values if is_record(type(x)) for each in vars(x).values()]  # type: ignore[arg-type]
 
 
 def _instances(*bases: type) -> list[Any]:

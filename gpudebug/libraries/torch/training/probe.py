@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 from gpudebug.capture import session_writer
 from gpudebug.capture.probe import Probe
+from gpudebug.errors import NonFiniteError
+from gpudebug.libraries.torch.tensor_probe import end_at_users_line
 
 if TYPE_CHECKING:
     from gpudebug.libraries.torch.training.watcher import Watcher
@@ -24,7 +26,8 @@ class TrainingProbe(Probe):
         session = self.session
         if not session.options.training:
             return
-        if any(s.options.training for s in session_writer.active[: _position(session)]):
+        outer = session_writer.active[: session_writer.active.index(session)]
+        if any(each.options.training for each in outer):
             del session.meta["training"]
             session.note("unseen", "Training went to the enclosing recording, which watches it.")
             return
@@ -41,7 +44,5 @@ class TrainingProbe(Probe):
         watcher, self._watcher = self._watcher, None
         if watcher:
             watcher.stop(error)
-
-
-def _position(session: session_writer.SessionWriter) -> int:
-    return session_writer.active.index(session)
+            if isinstance(error, NonFiniteError):
+                end_at_users_line(error)

@@ -1,9 +1,10 @@
 """Runs the bad step again, on a copy and under the tensor tracer, to find its operator."""
 
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -51,6 +52,7 @@ class Rerun:
 
     def __init__(self, session: SessionWriter, models: Models, hooks: Hooks) -> None:
         self.layer: tuple[int, str] | None = None  # the series that made it, and the kind
+        self.is_before_layer = False  # it was made outside any layer, and went into that one
         self.acquits_inputs = False  # what did the harm was made by an operator
         self._session, self._models, self._hooks = session, models, hooks
         self._copier = Copier(self._copy_tensor, torch.Tensor)
@@ -98,9 +100,9 @@ class Rerun:
         except Exception as error:
             if self.layer:  # the user's code refuses a NaN
                 return REPRODUCED
-            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(
-                error
-            ):
+            if isinstance(
+                error, MemoryError | torch.cuda.OutOfMemoryError
+            ) or "allocate memory" in str(error):
                 return _NO_ROOM
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
             return _NOT_REPRODUCED.format(f"It raised {cause}")
@@ -128,6 +130,7 @@ class Rerun:
             if not bad.roots:
                 raise _RefusedError("how the loss was computed was not seen")
             own = set(map(id, (*self._copier.copies.values(), *self._inputs.values())))
+            own |= {id(each) for model in models for each in model.parameters()}
             leaves = graph_leaves(roots)
             ours = [leaf for leaf in leaves if id(leaf) in own]
             given = {"inputs": ours} if len(ours) < len(leaves) else {}
@@ -188,7 +191,7 @@ class Rerun:
             target = self._copier(target)
         args, kwargs = self._arguments(call, lambda stand, _: self._resolve(stand))
         surroundings.set_random_state(call.random_state)
-        with surroundings.autocast_as(call.autocast), torch.compiler.set_stance("force_eager"):
+        with surroundings.autocast_as(call.autocast), _eagerly():
             result = _call_at(call.stack, target, args, kwargs)
         self._results[call] = results_of(target, args, result)
 
@@ -253,8 +256,9 @@ class Rerun:
         ):
             return None
         # A NaN that goes into a layer, and came out of none, is from the code of its parent.
-        if self._running:
-            self._check(self._running[-1], main_output(tensors_in((args, kwargs))[:1]))
+        self.is_before_layer = not self._running
+        self._check((self._running or [series])[-1], main_output(tensors_in((args, kwargs))[:1]))
+        self.is_before_layer &= self.layer is not None
         self._running.append(series)
         return series
 
@@ -269,11 +273,17 @@ class Rerun:
             return  # a mask
         self.layer = series, kind
         if kind == "inf" and has_made_one:  # the NaN that would follow is only a consequence
-            self._reach([tensor], "", f"the output of `{self._models.name_of(series)}`")
+            self._reach([tensor], "", f"`{self._models.name_of(series)}`")
             raise NonFiniteError
 
     def __getattr__(self, event: str) -> Callable[..., None]:
         return lambda *arguments: None
+
+
+def _eagerly() -> Any:
+    """For compiled functions that a model calls. The copy of a compiled module is eager anyway."""
+    can_force = "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance")
+    return torch.compiler.set_stance("force_eager") if can_force else nullcontext()
 
 
 def _call_at(stack: tuple[Line, ...], function: Any, args: Any, kwargs: Any) -> Any:

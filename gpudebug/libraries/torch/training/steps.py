@@ -5,8 +5,6 @@ weights that the update leaves are read with the next turn. A step is one turn, 
 update different parameters, as in a GAN.
 """
 
-import weakref
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,41 +13,18 @@ import torch
 from gpudebug.analysis.training.thinning import Rows, highest_of_each
 from gpudebug.libraries.torch.training import updates
 from gpudebug.libraries.torch.training.alerts import Alerts
-from gpudebug.libraries.torch.training.blame import Failure, nonfinite
+from gpudebug.libraries.torch.training.judge import Judge
 from gpudebug.libraries.torch.training.lines import Line
 from gpudebug.libraries.torch.training.log import StepLog
-from gpudebug.libraries.torch.training.measuring import LARGEST_NORM, Sizes, nonfinite_kind, read
-from gpudebug.libraries.torch.training.models import Models, Parameter
+from gpudebug.libraries.torch.training.measuring import Sizes, read
+from gpudebug.libraries.torch.training.models import Models
 from gpudebug.libraries.torch.training.passes import Pass, joined
-from gpudebug.libraries.torch.training.updates import Rounding, UpdateCopy
+from gpudebug.libraries.torch.training.updates import Rounding, Settings, Update, UpdateCopy
 from gpudebug.libraries.torch.training.verdict import Verdict
 from gpudebug.store.step_rows import ROW
 from gpudebug.units import format_count
 
-Parameters = list[tuple[Parameter, Any]]
-
-HOPELESS_SCALE = 1.0  # a gradient that overflows at this scale does not do so from scaling
 RISKY_NORM, RISKY_HALF_NORM = 1e18, 255.0  # of a gradient whose square may overflow
-
-
-@dataclass(eq=False)
-class Update:
-    """One update, until the weights that it left have been read."""
-
-    step: int
-    passes: list[Pass]
-    stack: tuple[Line, ...]
-    parameters: list[Parameter]
-    skipped: bool
-    is_by_hand: bool = False  # and not over yet
-    optimizer_id: int = 0
-    title: str = ""  # of the optimizer
-    before: UpdateCopy | None = None
-    is_urgent: bool = False  # it is read at once
-    may_overflow: bool = False  # the optimizer's state, from the squares of the gradients
-    state: tuple[Any, str, str] | None = None  # where it did: the parameter, the key and the kind
-    rounding: Rounding | None = None
-    weights: Sizes | None = None
 
 
 class Steps:
@@ -60,6 +35,7 @@ class Steps:
         self.scale = 1.0  # a GradScaler's, as it was last read
         self._log, self._models, self._verdict = log, models, verdict
         self._alerts = Alerts(log)
+        self._judge = Judge(log, models, verdict, self._alerts)
         self._blame = verdict.blame
         self._updated: set[int] = set()  # the series of the weights, in this step
         self._ever_updated: set[int] = set()
@@ -68,7 +44,7 @@ class Steps:
         self._gradients = np.zeros(0, ROW)  # of that turn
         self._is_exploding = False
         self._unread: list[Update] = []
-        self._settings: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._settings = Settings()
         self._summed_up_at = 0
         log.series("loss", "loss")  # so that it is the first row of each step
 
@@ -102,7 +78,7 @@ class Steps:
             gradients = gradients[~np.isin(gradients["series"], foreign)]
         self._updated |= weights
         self._ever_updated |= weights
-        overflowed = is_scaled and bool(len(self._bad_gradients(gradients)))
+        overflowed = is_scaled and bool(len(self._judge.bad_gradients(gradients, True)))
         update = Update(self.step, self._passes, stack, [k for k, _ in own], skipped or overflowed)
         update.is_by_hand = optimizer is None
         if passes is None:
@@ -115,7 +91,7 @@ class Steps:
             ]
             self._alerts.check_gradients(self.step, trained, gradients)
         self._unread.append(update)
-        self.judge(self.step, self._passes, gradients, is_scaled)
+        self._judge.passes(self.step, self._passes, gradients, is_scaled)
         return update
 
     def prepare(self, update: Update, optimizer: Any) -> None:
@@ -134,7 +110,8 @@ class Steps:
         update.may_overflow = largest > RISKY_HALF_NORM and (
             largest > RISKY_NORM or any(tensor.dtype is torch.half for tensor in tensors)
         )
-        is_at_risk = self._is_at_risk(optimizer, tensors) or update.may_overflow
+        is_at_risk = self._settings.have_jumped(optimizer) or update.may_overflow
+        is_at_risk |= self._is_exploding or updates.has_newcomer(optimizer, tensors)
         if is_small or is_at_risk or (must_stop and not self._models.gpus):
             update.before = UpdateCopy.take(optimizer, tensors, not is_small)
         if update.before:  # a large copy must not be there during the next forward pass
@@ -172,40 +149,7 @@ class Steps:
         waiting = [x for each in unread for x in (each.weights, each.rounding) if x is not None]
         read([*waiting, *(scalars for each in passes for scalars in each.waiting)])
         for update in unread:
-            self._judge_weights(update, optimizer)
-
-    def judge(self, step: int, passes: list[Pass], gradients: Rows, is_scaled: bool) -> None:
-        """Finds the first pass that failed. `gradients` are those that will be applied."""
-        if self._verdict.is_given:
-            return
-        bad = self._bad_gradients(gradients)
-        for each in passes:
-            own = nonfinite(each.gradient_rows()) if len(bad) else bad
-            own = own[np.isin(own["series"], bad["series"])] if len(own) else own
-            # With no loss, the code ended or moved on before it had one.
-            is_suspect = not np.isfinite(each.loss or 0) or not (
-                each.loss is not None or each.gradients
-            )
-            failure = self._blame.forward(step, each) if is_suspect or len(own) else None
-            failure = failure or self._blame.buffer(step, each)
-            if failure is None and len(own):
-                if is_scaled and not self._is_hopeless(each):
-                    continue
-                failure = self._blame.backward(step, each, own)
-                if is_scaled:
-                    failure.details.append(
-                        f"The GradScaler has skipped every step since step "
-                        f"{step - self._alerts.overflows_in_a_row}. Its scale is down to "
-                        f"{each.scale:g}, so scaling is not the cause."
-                    )
-            if failure and not self._alerts.is_expected_name(failure.name):
-                self._verdict.of_pass(failure, each, passes)
-                return
-        if is_scaled and len(bad):
-            nearest = self._blame.in_forward_order(bad, passes[-1].outputs())[-1]
-            self._alerts.note_overflow(step, nearest["series"])
-        elif is_scaled:
-            self._alerts.overflows_in_a_row = 0
+            self._judge.weights(update, optimizer)
 
     @np.errstate(all="ignore")
     def judge_unfinished(self, passes: list[Pass]) -> None:
@@ -215,7 +159,7 @@ class Steps:
         gradients = next(
             (p.gradient_rows() for p in passes[::-1] if p.gradients), self._gradients[:0]
         )
-        self.judge(self.step + 1, passes, gradients[:0] if is_scaled else gradients, False)
+        self._judge.passes(self.step + 1, passes, gradients[:0] if is_scaled else gradients, False)
         if self._verdict.is_given:
             self._count(passes, set(), True)
             self._write_turn(Update(self.step, passes, (), [], True), gradients)
@@ -267,12 +211,10 @@ class Steps:
         if self._verdict.is_given:
             return
         for each in passes:
-            for sizes in (
-                *(c.outputs for c in each.calls),
-                None if each.scale != 1 else each.gradients,
-            ):
-                if sizes is not None:
-                    self._alerts.check_limits(step, sizes)
+            for sizes in filter(None, (call.outputs for call in each.calls)):
+                self._alerts.check_limits(step, sizes)
+            if each.scale == 1:  # a scaler keeps its gradients near the limit on purpose
+                self._alerts.check_limits(step, each.gradients)
         if is_finite and loss is not None:
             for series, kind in list(self._blame.unusual(outputs)):
                 self._blame.harmless.add((series, kind))
@@ -286,79 +228,3 @@ class Steps:
                 gradients,
                 passes[-1].stack,
             )
-
-    def _judge_weights(self, update: Update, optimizer: Any) -> None:
-        assert update.weights is not None
-        rows = update.weights.rows()
-        bad = self._confirmed(rows, "weight")
-        self._log.add(
-            update.step, rows, update.skipped, len(bad) > 0 and not self._verdict.is_given
-        )
-        if self._verdict.is_given:
-            return
-        self._alerts.check_limits(update.step, update.weights)
-        if update.rounding:
-            self._alerts.check_rounding(update.step, update.optimizer_id, update.rounding)
-        updated = {known.weight: known for known in update.parameters} if len(bad) else {}
-        spoiled = []
-        for series, kind in list(self._blame.unusual(bad)):
-            tensor = updated[series].tensor() if series in updated else None
-            was = update.before.saved.get(id(tensor)) if update.before else None
-            if series not in updated or (was and nonfinite_kind(was[0]) == kind):
-                self._blame.harmless.add((series, kind))
-                self._alerts.note_harmless(update.step, series, kind)
-            elif not self._alerts.is_expected(series):
-                spoiled.append((self._log.names[series], kind))
-        if spoiled:
-            name, kind = spoiled[0]
-            what = f"{update.title or 'your code'} put it into `{name}`"
-            failure = Failure(update.step, kind, "update", name, what, update.stack)
-            if len(spoiled) > 1:
-                failure.details.append(f"It is the first of {len(spoiled):,} such parameters.")
-        elif update.state and (known := self._models.parameter(update.state[0])):
-            name, (_, key, kind) = self._log.names[known.weight], update.state
-            what = f"{update.title}'s `{key}` of `{name}`"
-            failure = Failure(update.step, kind, "update", name, what, update.stack)
-            failure.details.append("The weights are still finite.")
-        else:
-            return
-        if not self._alerts.is_expected_name(failure.name):
-            self._verdict.of_update(failure, update.passes, update.before, optimizer)
-
-    def _bad_gradients(self, gradients: Rows) -> Rows:
-        bad = self._confirmed(gradients, "gradient")
-        return bad[[not self._alerts.is_expected(s) for s in bad["series"]]] if len(bad) else bad
-
-    def _confirmed(self, rows: Rows, kind: str) -> Rows:
-        """The rows that are not finite, once those whose norm alone overflowed are corrected."""
-        if np.isfinite(rows["value"]).all():
-            return rows[:0]
-        if not self._verdict.is_given and not any(p.scale != 1 for p in self._passes):
-            tensors = {getattr(known, kind): t for known, t in self._models.parameters()}
-            for at in np.flatnonzero(np.isinf(rows["value"])):
-                tensor = tensors.get(rows["series"][at])
-                tensor = tensor.grad if tensor is not None and kind == "gradient" else tensor
-                if tensor is not None and not nonfinite_kind(tensor):
-                    rows["value"][at] = LARGEST_NORM
-                    rows["rms"][at] = LARGEST_NORM / np.sqrt(tensor.numel())
-        return nonfinite(rows)
-
-    def _is_hopeless(self, overflowed: Pass) -> bool:
-        return overflowed.scale <= HOPELESS_SCALE and self._alerts.overflows_in_a_row >= 2
-
-    def _is_at_risk(self, optimizer: Any, tensors: list[Any]) -> bool:
-        settings = updates.settings_of(optimizer)
-        highest = self._settings.get(optimizer, [])
-        has_jumped = updates.has_jumped(highest, settings)
-        if len(highest) == len(settings):
-            settings = [
-                {
-                    key: value if key == "eps" else max(abs(value), old.get(key, 0))
-                    for key, value in now.items()
-                }
-                for old, now in zip(highest, settings, strict=True)
-            ]
-        self._settings[optimizer] = settings
-        state = optimizer.state
-        has_newcomer = bool(state) and any(t not in state and t.grad is not None for t in tensors)
-        return has_jumped or has_newcomer or self._is_exploding

@@ -23,6 +23,7 @@ from gpudebug.libraries.torch.training.measuring import Sizes, is_plain, unseen
 from gpudebug.libraries.torch.training.surroundings import Autocast, autocast_state
 
 MAX_CALLS = 20_000
+MAX_VIEWS = 8  # calls of one model for one loss, as with triplets or crops
 MAX_UNUSED_BYTES = 64 << 20  # of older calls that no backward pass has used, as in an evaluation
 
 
@@ -150,14 +151,15 @@ class Tape:
                 pending += call.needs
         return sorted(found, key=lambda call: call.number)
 
-    def end_turn(self) -> list[Call]:
+    def end_turn(self, spared: list[Call]) -> list[Call]:
         """Takes off and gives the calls that are done with. The caller then lets them go."""
-        done = [call for call in self.calls if call.is_used or call.number <= self._last_turn]
-        self.calls = deque(c for c in self.calls if not c.is_used and c.number > self._last_turn)
+        old = (call for call in self.calls if call.is_used or call.number <= self._last_turn)
+        done = set(old).difference(spared)
+        self.calls = deque(call for call in self.calls if call not in done)
         self._last_turn = self._count
         for call in done:
             self._forget(call)
-        return done
+        return list(done)
 
     def _make_room(self) -> None:
         while self.calls and (
@@ -169,11 +171,11 @@ class Tape:
                 let_go([call])
 
     def _is_stale(self, call: Call) -> bool:
-        """Whether its module has been called twice more with no backward pass in between."""
+        """Whether its module has been called many more times with no backward pass in between."""
         if call.is_used or call.outputs is None:
             return not call.is_used
         same = (c for c in self.calls if c.target() is call.target() and not c.needs)
-        return sum(1 for _ in same) > 2
+        return sum(1 for _ in same) > MAX_VIEWS
 
     def _forget(self, call: Call) -> None:
         for key in call.keys:
@@ -192,7 +194,7 @@ class Tape:
         nbytes = value.numel() * value.element_size()
         try:
             copy = cloned(value) if self._bytes + nbytes <= self._max_bytes else None
-        except torch.OutOfMemoryError:
+        except torch.cuda.OutOfMemoryError:
             copy = None
         version = 0 if value.is_inference() else value._version
         found = Input(copy, path, (id(value), version), 0 if copy is None else nbytes, bool(key))

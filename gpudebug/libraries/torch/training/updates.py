@@ -2,13 +2,23 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from gpudebug.libraries.torch.training.copying import Copier, cloned, has_room
-from gpudebug.libraries.torch.training.measuring import Scalars, is_plain, nonfinite_kind, unseen
+from gpudebug.libraries.torch.training.lines import Line
+from gpudebug.libraries.torch.training.measuring import (
+    Scalars,
+    Sizes,
+    is_plain,
+    nonfinite_kind,
+    unseen,
+)
 from gpudebug.libraries.torch.training.models import Parameter
+from gpudebug.libraries.torch.training.passes import Pass
 
 # Weights up to this size are copied before every update, since that costs next to nothing.
 SMALL_BYTES = 1 << 20
@@ -16,27 +26,51 @@ SAMPLE_LENGTH = 1024
 _REBUILT = ("state", "param_groups", "step")
 
 
-def settings_of(optimizer: Any) -> list[dict[str, float]]:
-    """Each group's numbers, such as `lr` and `eps`, apart from those that are on a device."""
-    return [
-        {
-            key: float(value)
-            for key, value in group.items()
-            if isinstance(value, float) or (key == "lr" and type(value) is int)
-        }
-        for group in optimizer.param_groups
-    ]
+@dataclass(eq=False)
+class Update:
+    """One update, until the weights that it left have been read."""
+
+    step: int
+    passes: list[Pass]
+    stack: tuple[Line, ...]
+    parameters: list[Parameter]
+    skipped: bool
+    is_by_hand: bool = False  # and not over yet
+    optimizer_id: int = 0
+    title: str = ""  # of the optimizer
+    before: "UpdateCopy | None" = None
+    is_urgent: bool = False  # it is read at once
+    may_overflow: bool = False  # the optimizer's state, from the squares of the gradients
+    state: tuple[Any, str, str] | None = None  # where it did: the parameter, the key and the kind
+    rounding: "Rounding | None" = None
+    weights: Sizes | None = None
 
 
-def has_jumped(highest: list[dict[str, float]], settings: list[dict[str, float]]) -> bool:
-    """Whether a setting is new, far above all its earlier values, or `eps` is far below them."""
-    if len(highest) != len(settings):
-        return True
-    return any(
-        not abs(value) <= 10 * before.get(key, 0) or (key == "eps" and value < before[key] / 10)
-        for before, now in zip(highest, settings, strict=True)
-        for key, value in now.items()
-    )
+class Settings:
+    """Follows the numbers of each optimizer's groups, such as `lr` and `eps`."""
+
+    def __init__(self) -> None:
+        self._known: WeakKeyDictionary[Any, dict[tuple[int, str], float]] = WeakKeyDictionary()
+
+    def have_jumped(self, optimizer: Any) -> bool:
+        """Whether one is new or far above all its earlier values, or `eps` has fallen far."""
+        has_jumped = optimizer not in self._known
+        known = self._known.setdefault(optimizer, {})
+        for number, group in enumerate(optimizer.param_groups):
+            for key, value in group.items():
+                if type(value) is int or isinstance(value, float):
+                    size = 1 / (value or 1e-300) if key == "eps" else abs(value)
+                    highest = known.get((number, key), -1)
+                    has_jumped |= not size <= 10 * highest
+                    known[number, key] = max(highest, size)
+        return has_jumped
+
+
+def has_newcomer(optimizer: Any, tensors: list[Any]) -> bool:
+    """Whether a parameter is about to get its first update, after others have had theirs."""
+    state = optimizer.state
+    is_partial = 0 < len(state) < len(tensors)
+    return is_partial and any(each.grad is not None and each not in state for each in tensors)
 
 
 def spoiled_state(optimizer: Any) -> tuple[Any, str, str] | None:
@@ -84,7 +118,7 @@ class UpdateCopy:
         try:
             fits = all(has_room(nbytes, device) for device, nbytes in sizes.items())
             return UpdateCopy(optimizer) if fits else None
-        except torch.OutOfMemoryError:
+        except torch.cuda.OutOfMemoryError:
             return None
 
     @unseen

@@ -37,8 +37,9 @@ class Verdict:
                 failure = self.blame.forward(failure.step, bad, trusts_batch=True) or failure
             if failure.phase == "forward" and outcome == REPRODUCED and rerun.layer:
                 name = self._log.names[rerun.layer[0]]
-                if name != failure.name:
-                    failure.name, failure.what = name, f"inside `{name}`"
+                if rerun.is_before_layer or name != failure.name:
+                    where = "in the code before" if rerun.is_before_layer else "inside"
+                    failure.name, failure.what = name, f"{where} `{name}`"
                     failure.kind = rerun.layer[1]
         self._end(failure, outcome, failure.phase != "update")
 

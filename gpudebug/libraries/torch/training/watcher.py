@@ -18,9 +18,10 @@ from gpudebug.libraries.torch.training.log import StepLog
 from gpudebug.libraries.torch.training.measuring import Scalars, Sizes, main_output, scalars_of
 from gpudebug.libraries.torch.training.models import Models
 from gpudebug.libraries.torch.training.passes import Pass
-from gpudebug.libraries.torch.training.steps import Steps, Update
+from gpudebug.libraries.torch.training.steps import Steps
 from gpudebug.libraries.torch.training.surroundings import random_state
 from gpudebug.libraries.torch.training.tape import Call, Tape, Window, key_of, let_go, results_of
+from gpudebug.libraries.torch.training.updates import Update
 from gpudebug.libraries.torch.training.verdict import Verdict
 
 MAX_PASSES = 1024  # with no update
@@ -222,12 +223,15 @@ class Watcher:
         """Counts the turns of the user's loop that ended early, as with `continue` after a NaN."""
         sentinel, version = self._sentinel[0](), self._sentinel[1]
         is_repeat = self._passes and route(self._passes[-1].stack) == route(begun.stack)
-        if is_repeat and sentinel is not None and sentinel.grad is None:
+        if (
+            is_repeat
+            and sentinel is not None
+            and (sentinel.grad is None or sentinel._version != version)
+        ):
             self._conclude(None, begun.stack, skipped=sentinel._version == version, spare=begun)
         if not (self._passes or self._accumulates) and (start := _start_of(begun.calls)):
             for dropped in self._dropped_passes(start, begun.calls):
-                self._passes = [dropped]
-                self._conclude(None, dropped.stack, skipped=True, spare=begun)
+                self._steps.conclude([dropped], None, dropped.stack, skipped=True)
 
     def _dropped_passes(self, start: object, current: list[Call]) -> list[Pass]:
         """Forward passes that began as those of training do, and whose loss went unused."""
@@ -236,7 +240,8 @@ class Watcher:
         for last in reversed([call for call in self._tape.calls if not call.is_used]):
             if last not in taken and (last.scalar is not None or not (current or found)):
                 calls = self._tape.leading_to([last])
-                if taken.isdisjoint(calls) and start in (None, _start_of(calls)):
+                is_apart = taken.isdisjoint(calls) and not any(call.is_used for call in calls)
+                if is_apart and start in (None, _start_of(calls)):
                     taken.update(calls)
                     losses = Scalars(scalars_of([last.scalar] if last.scalar is not None else []))
                     found.append(Pass(calls, last.stack, [], losses, self._pass_count))
@@ -283,8 +288,7 @@ class Watcher:
         earlier: list[Call] = []
         if passes:
             self._accumulates = len(passes) > 1 and route(passes[0].stack) == route(passes[1].stack)
-            if spare is None:  # or else a pass has begun, whose calls are on the tape
-                earlier, self._done = self._done, self._tape.end_turn()
+            earlier, self._done = self._done, self._tape.end_turn(spare.calls if spare else [])
         if optimizer is not None:
             self._scale = []
         try:

@@ -15,6 +15,7 @@ from tests.support.training import (
     Net,
     Run,
     Scaled,
+    Switch,
     blamed,
     series,
     spoil_batch,
@@ -116,6 +117,12 @@ def test_a_parents_own_code_is_not_blamed_on_the_next_layer():
     assert blamed(rec) == (0, "forward", "0") and only(rec, "nan")["op"] == "sqrt"
 
 
+def test_code_between_two_models_is_not_blamed_on_the_second():
+    run = Run()
+    run.call = lambda x: run.model.last(run.model.first(x).sqrt())
+    only(run.watched(1), "nan", "in the code before `last`")
+
+
 def test_labels_that_are_masked_with_nan_are_not_blamed():
     run = Run()
 
@@ -164,7 +171,7 @@ def test_under_a_scaler_a_bad_batch_is_an_error():
 def test_under_a_scaler_the_rerun_has_the_same_autocast():
     rec = Scaled().watched(plant=switch_to(lambda x: x * 1e3 * 1e3))
     assert blamed(rec) == (3, "forward", "switch")
-    only(rec, "inf", "float16")
+    assert only(rec, "inf", "float16")["op"] == "mul"
 
 
 def test_a_gradient_that_no_scale_can_save_is_an_error():
@@ -225,22 +232,61 @@ def test_what_does_not_fit_says_so(monkeypatch):
     only(Run().watched(4, fault), "nan", "does not fit in memory")
 
 
-def test_a_rerun_that_reaches_the_users_model_is_stopped():
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_rerun_that_reaches_the_users_model_leaves_it_alone(writes):
     def make():
         run = Run()
-        run.model.forward = lambda x: Net.forward(run.model, x)
+
+        def forward(x):
+            if writes:
+                run.model.norm.running_mean.add_(1)
+            return Net.forward(run.model, x) * run.model.last.bias
+
+        run.model.forward = forward
         return run
 
     plain, fault = make(), switch_to(torch.sqrt)
     plain.loop(4, fault)
     expected, run = plain.state(), make()
-    only(run.watched(4, fault), "nan", "would have changed your model")
+    only(run.watched(4, fault), "nan", "would have changed your model" if writes else "Sqrt")
     assert run.state() == expected
 
 
+def test_a_tied_weight_is_not_taken_for_the_nearest_to_the_loss():
+    run = Run(lambda: nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), Switch(), nn.Linear(8, 8)))
+    run.model[3].weight, run.loss_of = run.model[0].weight, lambda out, y: out.sum()
+    run.model[2].fault = lambda x: (x * 0).sqrt()
+    assert blamed(run.watched(1)) == (0, "backward", "1.weight")
+
+
+def test_running_statistics_and_moments_that_overflow_under_a_finite_loss():
+    run = Run(lambda: Net().half(), torch.optim.SGD)
+    rec = run.watched(4, lambda run: run.x.mul_(5000))
+    assert blamed(rec) == (3, "forward", "norm.running_var")
+    run = Run(lambda: nn.Linear(8, 1))
+    run.loss_of = lambda out, y: out.mean()
+    error = only(run.watched(4, lambda run: run.x.mul_(1e30)), "inf", "`exp_avg_sq` of `weight`")
+    assert (error["step"], error["op"]) == (3, "addcmul_")
+
+
+def test_a_custom_function_in_the_loss():
+    class Mean(torch.autograd.Function):
+        forward = staticmethod(lambda context, out: out.mean())
+        backward = staticmethod(lambda context, gradient: gradient.expand(6, 1).neg().sqrt())
+
+    run = Run()
+    run.loss_of = lambda out, y: Mean.apply(out)
+    assert only(run.watched(1), "nan")["op"] == "MeanBackward.sqrt"
+
+
+def test_the_failure_can_be_exported(tmp_path):
+    rec = Run().watched(4, switch_to(lambda x: (x - 1).log()))
+    assert "log" in rec.export_replay(tmp_path / "nan.py").path.read_text()
+
+
 def test_an_ignored_layer_raises_no_alarm():
-    rec = Run().watched(4, switch_to(lambda x: x / 0), options={"ignore": "switch"})
-    assert rec.bad_step is None or rec.bad_step.name != "switch"
+    rec = Run().watched(4, switch_to(torch.sqrt), options={"ignore": ["first", "norm"]})
+    assert alarms(rec) == []
 
 
 def test_with_the_tensor_tracer_on_there_is_one_error_and_no_rerun():

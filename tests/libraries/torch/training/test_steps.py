@@ -15,7 +15,11 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import gpudebug
-from gpudebug.libraries.torch.training import measuring
+from gpudebug.capture.options import Options
+from gpudebug.libraries.torch.training import _sizes, measuring
+from gpudebug.libraries.torch.training.passes import Pass
+from gpudebug.libraries.torch.training.tape import Call, Input, Link
+from gpudebug.magics.header import read_request
 from tests.support.findings import alarms, only
 from tests.support.training import Net, Run, Scaled, series, steps_of, watch
 
@@ -109,6 +113,25 @@ def test_accumulation_and_evaluation_make_no_steps(has_no_grad):
     assert rec.steps["value"].max() < 1e3 and alarms(rec) == []
 
 
+def test_what_else_is_computed_from_the_loss_makes_no_steps():
+    run = Run()
+    totals = [0]
+    run.update = lambda loss: (totals.append(totals[-1] + loss), Run.update(run, loss), loss * 2)
+    assert steps_of(run.watched(4)) == [0, 1, 2, 3]
+
+
+def test_memory_does_not_grow_with_the_run():
+    run, counts = Run(lambda: nn.Linear(8, 1)), []
+    with gpudebug.record(training=True):
+        for _ in range(3):
+            run.loop(10)
+            ours = (
+                x for x in gc.get_objects() if type(x) in (Call, Input, Link, Pass, measuring.Sizes)
+            )
+            counts.append(sum(1 for _ in ours))
+    assert 0 < counts[2] <= counts[1]
+
+
 def test_two_optimizers_share_a_step():
     maker, critic = (nn.Sequential(nn.Linear(4, n), nn.Tanh()) for n in (4, 1))
     of_maker, of_critic = (torch.optim.Adam(each.parameters()) for each in (maker, critic))
@@ -200,6 +223,30 @@ def test_layers_that_are_called_directly_are_named_after_their_model():
     assert set(run.watched(2).steps.query("kind == 'output'")["name"]) == {"body", "head"}
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_model_can_be_scripted_meanwhile():
+    rec = watch(lambda: Run(lambda: torch.jit.script(nn.Sequential(nn.Linear(8, 1)))).loop(2))
+    assert list(series(rec, "0.weight", "gradient")) == [0, 1]
+
+
+def test_a_huge_scale_is_no_overflow():
+    run = Scaled(2.0**100)
+    run.call = run.model
+    with pytest.MonkeyPatch.context() as patch:  # as on a GPU
+        patch.setattr(measuring.Sizes, "_add_from_host", lambda *_: False)
+        rec = run.watched(2)
+    assert not rec.steps["skipped"].any() and rec.steps["value"].max() < 100
+
+
+@pytest.mark.parametrize("count", [1, 63, 64, 4097, 10_000])
+@pytest.mark.parametrize("last", [-7.0, 1e30, torch.inf, torch.nan])
+def test_sizes_on_the_host_agree_with_pytorchs(count, last):
+    values = torch.randn(count, generator=torch.Generator().manual_seed(0))
+    values[count // 2] = last
+    expected = [values.double().norm().item(), values.abs().max().item()]
+    assert _sizes.measure(values.data_ptr(), count) == pytest.approx(expected, nan_ok=True)
+
+
 def test_training_in_another_thread():
     thread = threading.Thread(target=Run().loop, args=(2,))
     assert steps_of(watch(lambda: (thread.start(), thread.join()))) == [0, 1]
@@ -266,6 +313,6 @@ def test_code_that_does_not_train_says_so():
     only(watch(lambda: Net()(torch.ones(2, 8))), "not_checked", "No training step")
 
 
-def test_the_magic(kernel):
-    kernel.ok("%%trace_training -q -o rec --stop-on-nan\nx = np.log(np.ones(2))")
-    kernel.ok("assert rec.steps.empty and rec.calls.empty and rec.bad_step is None")
+def test_the_magic_does_not_trace_calls_to_stop_on_nan():
+    options = Options(**read_request(["%%trace_training --stop-on-nan"]).options)
+    assert options.training and not (options.api or options.tensors)

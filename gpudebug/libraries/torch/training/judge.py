@@ -1,0 +1,118 @@
+"""Decides whether a turn's passes, or the weights after an update, hold a failure."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gpudebug.analysis.training.thinning import Rows
+from gpudebug.libraries.torch.training.alerts import Alerts
+from gpudebug.libraries.torch.training.blame import Failure, nonfinite
+from gpudebug.libraries.torch.training.log import StepLog
+from gpudebug.libraries.torch.training.measuring import LARGEST_NORM, nonfinite_kind
+from gpudebug.libraries.torch.training.models import Models
+from gpudebug.libraries.torch.training.passes import Pass
+from gpudebug.libraries.torch.training.updates import Update
+from gpudebug.libraries.torch.training.verdict import Verdict
+
+HOPELESS_SCALE = 1.0  # a gradient that overflows at this scale does not do so from scaling
+
+
+class Judge:
+    """Hands a failure to the verdict, and what did no harm to the alerts."""
+
+    def __init__(self, log: StepLog, models: Models, verdict: Verdict, alerts: Alerts) -> None:
+        self._log, self._models, self._verdict, self._alerts = log, models, verdict, alerts
+        self._blame = verdict.blame
+
+    def passes(self, step: int, passes: list[Pass], gradients: Rows, is_scaled: bool) -> None:
+        """Finds the first pass that failed. `gradients` are those that will be applied."""
+        if self._verdict.is_given:
+            return
+        bad = self.bad_gradients(gradients, is_scaled)
+        for each in passes:
+            own = nonfinite(each.gradient_rows()) if len(bad) else bad
+            own = own[np.isin(own["series"], bad["series"])] if len(own) else own
+            # With no loss, the code ended or moved on before it had one.
+            is_unfinished = each.loss is None and not each.gradients
+            is_suspect = is_unfinished or not math.isfinite(each.loss or 0)
+            failure = self._blame.forward(step, each) if is_suspect or len(own) else None
+            failure = failure or self._blame.buffer(step, each)
+            if failure is None and len(own):
+                if is_scaled and not self._is_hopeless(each):
+                    continue
+                failure = self._blame.backward(step, each, own)
+                if is_scaled:
+                    failure.details.append(
+                        f"The GradScaler has skipped every step since step "
+                        f"{step - self._alerts.overflows_in_a_row}. Its scale is down to "
+                        f"{each.scale:g}, so scaling is not the cause."
+                    )
+            if failure and not self._alerts.is_expected_name(failure.name):
+                self._verdict.of_pass(failure, each, passes)
+                return
+        if is_scaled and len(bad):
+            nearest = self._blame.in_forward_order(bad, passes[-1].outputs())[-1]
+            self._alerts.note_overflow(step, nearest["series"])
+        elif is_scaled:
+            self._alerts.overflows_in_a_row = 0
+
+    def weights(self, update: Update, optimizer: Any) -> None:
+        """Writes their rows too. With the `optimizer`, the update has only just been made."""
+        assert update.weights is not None
+        rows = update.weights.rows()
+        bad = self._confirmed(rows, "weight")
+        self._log.add(
+            update.step, rows, update.skipped, len(bad) > 0 and not self._verdict.is_given
+        )
+        if self._verdict.is_given:
+            return
+        self._alerts.check_limits(update.step, update.weights)
+        if update.rounding:
+            self._alerts.check_rounding(update.step, update.optimizer_id, update.rounding)
+        updated = {known.weight: known for known in update.parameters} if len(bad) else {}
+        spoiled = []
+        for series, kind in list(self._blame.unusual(bad)):
+            tensor = updated[series].tensor() if series in updated else None
+            was = update.before.saved.get(id(tensor)) if update.before else None
+            if series not in updated or (was and nonfinite_kind(was[0]) == kind):
+                self._blame.harmless.add((series, kind))
+                self._alerts.note_harmless(update.step, series, kind)
+            elif not self._alerts.is_expected(series):
+                spoiled.append((self._log.names[series], kind))
+        if spoiled:
+            name, kind = spoiled[0]
+            what = f"{update.title or 'your code'} put it into `{name}`"
+            failure = Failure(update.step, kind, "update", name, what, update.stack)
+            if len(spoiled) > 1:
+                failure.details.append(f"It is the first of {len(spoiled):,} such parameters.")
+        elif update.state and (known := self._models.parameter(update.state[0])):
+            name, (_, key, kind) = self._log.names[known.weight], update.state
+            what = f"{update.title}'s `{key}` of `{name}`"
+            failure = Failure(update.step, kind, "update", name, what, update.stack)
+            failure.details.append("The weights are still finite.")
+        else:
+            return
+        if not self._alerts.is_expected_name(failure.name):
+            self._verdict.of_update(failure, update.passes, update.before, optimizer)
+
+    def bad_gradients(self, gradients: Rows, is_scaled: bool) -> Rows:
+        bad = nonfinite(gradients) if is_scaled else self._confirmed(gradients, "gradient")
+        return bad[[not self._alerts.is_expected(s) for s in bad["series"]]] if len(bad) else bad
+
+    def _confirmed(self, rows: Rows, kind: str) -> Rows:
+        """The rows that are not finite, once those whose norm alone overflowed are corrected."""
+        if np.isfinite(rows["value"]).all():
+            return rows[:0]
+        if not self._verdict.is_given:
+            tensors = {getattr(known, kind): t for known, t in self._models.parameters()}
+            for at in np.flatnonzero(np.isinf(rows["value"]) & np.isnan(rows["abs_max"])):
+                tensor = tensors.get(rows["series"][at])
+                tensor = tensor.grad if tensor is not None and kind == "gradient" else tensor
+                if tensor is not None and not nonfinite_kind(tensor):
+                    rows["value"][at] = LARGEST_NORM
+                    rows["rms"][at] = LARGEST_NORM / np.sqrt(tensor.numel())
+        return nonfinite(rows)
+
+    def _is_hopeless(self, overflowed: Pass) -> bool:
+        return overflowed.scale <= HOPELESS_SCALE and self._alerts.overflows_in_a_row >= 2
