@@ -3,12 +3,11 @@
 The model is two transformer layers, on a batch of 8×32 with Adam. Times are per step.
 """
 
-import gc
 import statistics
 import time
-import tracemalloc
 from contextlib import contextmanager, nullcontext
 
+import psutil
 import torch
 from torch import nn
 
@@ -16,16 +15,16 @@ import gpudebug
 from benchmarks.harness import print_row
 
 GOALS = {64: 1.3, 256: 1.05}
-STEPS = {64: 30, 256: 8}
-ROUNDS = 9
+STEPS = {64: 15, 256: 5}
+ROUNDS = 12
 
 
-def training(width, layers=2, batch=(8, 32)):
+def training(width):
     torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
-    model = nn.TransformerEncoder(layer, layers)
+    model = nn.TransformerEncoder(layer, 2)
     optimizer = torch.optim.Adam(model.parameters(), 1e-4)
-    x, y = torch.randn(2, *batch, width)
+    x, y = torch.randn(2, 8, 32, width)
 
     def step():
         optimizer.zero_grad()
@@ -70,31 +69,30 @@ def speed(width):
                 took = time.process_time() - start
             times[name].append(took / STEPS[width] * 1e3)
             fixed += [time.process_time() - began - took] * (name == "%%trace_training")
-    plain = statistics.median(times.pop("untraced"))
+    plain = times.pop("untraced")
     for name, each in times.items():
-        goal = GOALS[width] if name == "%%trace_training" else None
-        ours = statistics.median(each)
-        print_row(f"Width {width}, {name}", ours, "untraced", plain, "ms", at_most=goal)
-    print(f"Width {width}, starting and stopping: {statistics.median(fixed) * 1e3 - plain:.0f} ms")
+        # The machine's speed drifts, so each round is set against the untraced one beside it.
+        ratio = statistics.median(ours / peer for ours, peer in zip(each, plain, strict=True))
+        goal, peer = GOALS[width] if name == "%%trace_training" else None, statistics.median(plain)
+        print_row(f"Width {width}, {name}", ratio * peer, "untraced", peer, "ms", at_most=goal)
+    once = statistics.median(fixed) * 1e3 - statistics.median(plain)
+    print(f"Width {width}, starting, finding the model and stopping: {once:.0f} ms")
 
 
 def memory():
-    _, step = training(8, 1, (2, 4))
-    held = []
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
+    optimizer, resident = torch.optim.SGD(model.parameters()), []
     with gpudebug.record(training=True) as rec:
-        for _ in range(1200):
-            step()
-        tracemalloc.start()
-        for _ in range(2):
-            for _ in range(600):
-                step()
-            gc.collect()
-            held.append(tracemalloc.get_traced_memory()[0])
-        tracemalloc.stop()
-    steps = rec.steps.query("kind == 'loss'")
+        for steps in (2_000, 18_000):
+            for _ in range(steps):
+                optimizer.zero_grad()
+                model(torch.randn(8, 4)).square().mean().backward()
+                optimizer.step()
+            resident.append(psutil.Process().memory_info().rss)
+    kept = len(rec.steps.query("kind == 'loss'"))
     print(
-        f"Python's memory grew by {held[1] - held[0]:,} bytes from step 1,800 to step 2,400; "
-        f"{len(steps):,} of the losses were kept."
+        f"From step 2,000 to step 20,000, RSS grew by {(resident[1] - resident[0]) / 1e3:,.0f} kB; "
+        f"{kept:,} losses were kept."
     )
 
 

@@ -71,7 +71,7 @@ class Recording:
         op, call_id
             The call that it is about, as in `calls` and `tensors`.
         step
-            The training step, such as a dump's iteration.
+            The training step, as in `steps`, or a dump's iteration.
         """
         return self._table(findings_table)
 
@@ -417,7 +417,7 @@ class Recording:
         value
             The loss, or the tensor's L2 norm. It is NaN or inf if the tensor held one.
         rms, abs_max
-            The root mean square, and for outputs and float16 tensors the largest magnitude.
+            The root mean square, and the largest magnitude where that was measured.
         skipped
             Whether the step made no update, as when a GradScaler found an overflow.
         """

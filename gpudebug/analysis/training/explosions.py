@@ -13,6 +13,7 @@ FLOOR = 0.25  # of the level after the warm-up: to return to where it began is n
 RAISED = 3.0  # times its level; each of the following is such a factor too
 SUDDEN = (np.inf, 1e4, 1e3, 1e3, 100.0)  # in one step, by how many steps came before
 LASTING_LOSS, LASTING_GRADIENT, LASTING_STEPS = 10.0, 20.0, 3
+RUNAWAY = 1e4  # for an output, whose growth a normalisation may hide from the loss
 BEYOND_LEARNING = 1e4  # below this, a gradient may rise because the loss leaves a plateau
 
 _STATE = np.dtype(
@@ -22,7 +23,7 @@ _STATE = np.dtype(
 
 
 class Explosion(NamedTuple):
-    of_loss: bool  # or else of the gradient
+    what: str  # "loss", "gradient" or "output"
     value: float
     usual: float
     # The series in which it began, when, and by what factor; -1 if no layer stands out.
@@ -69,11 +70,16 @@ class Explosions:
             lasted = self._lasting.get(series[at], 0) + 1 if is_lasting[at] else 0
             self._lasting[series[at]] = lasted
             if lasted >= LASTING_STEPS or is_sudden:
-                where = _beginning(now[2:], len(outputs), at == 0)
-                began = (-1, step, 0.0)
-                if where is not None:
-                    began = series[2 + where], now["raised_at"][2 + where], now["ratio"][2 + where]
-                return Explosion(at == 0, values[at], before["level"][at], *began)
+                found = ("loss", "gradient")[at], values[at], before["level"][at]
+                return Explosion(*found, *_beginning(series[2:], now[2:], len(outputs), at == 0))
+        of_outputs = slice(2, 2 + len(outputs))
+        if (
+            has_grown
+            and (sizes := np.minimum(now["ratio"], now["last"])[of_outputs]).max() >= RUNAWAY
+        ):
+            at = 2 + int(sizes.argmax())
+            began = _beginning(series[2:], now[2:], len(outputs), False)
+            return Explosion("output", values[at], before["level"][at], *began)
         return None
 
 
@@ -94,15 +100,16 @@ def _followed(state: NDArray[Any], values: NDArray[np.float64], step: int) -> ND
     return new
 
 
-def _beginning(state: NDArray[Any], output_count: int, of_loss: bool) -> int | None:
+def _beginning(
+    series: NDArray[Any], state: NDArray[Any], output_count: int, of_loss: bool
+) -> tuple[int, int, float]:
     """An output grows from its layer forward, and a gradient from its layer backward."""
-    outputs, gradients = state[:output_count], state[output_count:]
-    if len(outputs) and (most := outputs["ratio"].max()) >= RAISED:
-        raised = np.flatnonzero(outputs["ratio"] >= max(RAISED, most ** (1 / 3)))
-        return int(raised[outputs["raised_at"][raised].argmin()])
-    if len(gradients) and (most := gradients["ratio"].max()) >= RAISED:
-        if of_loss and len(outputs):
-            return None
-        raised = np.flatnonzero(gradients["ratio"] >= max(RAISED, most**0.5))[::-1]
-        return output_count + int(raised[gradients["raised_at"][raised].argmin()])
-    return None
+    outputs, gradients = state["ratio"][:output_count], state["ratio"][output_count:]
+    if (most := outputs.max(initial=0)) >= RAISED:
+        raised = np.flatnonzero(outputs >= max(RAISED, min(most, 1e6) ** (1 / 3)))
+    elif (most := gradients.max(initial=0)) >= RAISED and not (of_loss and output_count):
+        raised = output_count + np.flatnonzero(gradients >= max(RAISED, most**0.5))[::-1]
+    else:
+        return -1, 0, 0.0
+    first = raised[state["raised_at"][raised].argmin()]
+    return series[first], state["raised_at"][first], state["ratio"][first]

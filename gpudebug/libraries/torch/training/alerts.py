@@ -20,6 +20,7 @@ LEAST_CHANGED, FEW_CHANGED = 0.1, 0.5
 LEAST_SAMPLES = 3
 LONG_OVERFLOW = 8  # steps in a row
 NAMES_SHOWN = 4
+_EXPLODING = {"loss": "The loss", "gradient": "The gradients' norm", "output": "A layer's output"}
 
 
 class Alerts:
@@ -61,7 +62,7 @@ class Alerts:
         found = self._explosions.add(step, loss, norm, outputs, gradients)
         if found is None or self._log.has_alert("explosion"):
             return found is not None
-        what = "The loss" if found.of_loss else "The gradients' norm"
+        what = _EXPLODING[found.what]
         headline = (
             f"{what} exploded at step {step}: {found.value:.3g}, from a usual {found.usual:.3g}."
         )

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from tests.support.findings import alarms, only
-from tests.support.training import Net, Run, Scaled, switch_to
+from tests.support.training import Net, Run, Scaled, Switch, switch_to
 
 
 def test_an_explosion_is_traced_to_its_layer():
@@ -16,6 +16,12 @@ def test_an_explosion_is_traced_to_its_layer():
 def test_an_explosion_of_the_gradient_alone():
     rec = Run().watched(12, switch_to(lambda x: x + (x - x.detach()) * 1e6), at=10)
     assert only(rec, "explosion", "gradient of `norm.")["step"] == 10
+
+
+def test_an_output_that_explodes_behind_a_normalisation():
+    run = Run(lambda: nn.Sequential(nn.Linear(8, 8), Switch(), nn.LayerNorm(8), nn.Linear(8, 1)))
+    rec = run.watched(4, lambda run: setattr(run.model[1], "fault", lambda x: x * 1e6))
+    assert only(rec, "explosion", "output of `1`")["step"] == 3
 
 
 def test_a_divergence_is_announced_before_its_nan():
