@@ -10,8 +10,8 @@ from gpudebug.replay import flags
 
 PARSER = argparse.ArgumentParser(
     prog="%export_replay",
-    description="Write the calls of the latest recording as a notebook or script that runs "
-    "without gpudebug.",
+    description="Write the calls of the latest recording, or its PyTorch operator that gave NaN "
+    "or inf, as a notebook or script that runs without gpudebug.",
 )
 flags.add_flags(PARSER)
 

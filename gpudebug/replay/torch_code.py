@@ -45,7 +45,7 @@ class OperatorCode:
             title = f"The step of that gradient's formula that went wrong. {title}"
         elif "Backward" in rows[0]["op"]:
             self.remarks.append(
-                "The forward operator's tensors were gone, so this is only the step of its "
+                "The forward operator could not be recovered, so this is only the step of its "
                 "gradient's formula that went wrong."
             )
         loads = [_comment(title)]

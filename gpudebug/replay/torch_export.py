@@ -57,7 +57,7 @@ def chosen_calls(trace: Trace, choice: Choice | None) -> list[int]:
         return []
     if (first := first_nonfinite(trace)) is None:
         return []
-    leading = findings(trace)[:1]
+    leading = sorted(findings(trace), key=lambda finding: finding.severity)[:1]
     if choice != "nan" and (calls := read_calls(trace).calls):
         has_failed = choice is not None and any(call.raised for call in calls)
         if has_failed or not any(finding.severity <= Severity.WARNING for finding in leading):

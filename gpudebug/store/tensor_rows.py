@@ -32,7 +32,7 @@ FILES = {FILE: PLACES, OPERATORS_FILE: OPERATOR_PLACES}
 
 MOST_AXES = 6
 _STATISTICS = [*MEASURES, *COUNTS, "first_nan", "first_inf", "checksum"]
-# `Row` of capture/calls/_taps_src/checks.h, and of libraries/torch/_operators.c.
+# `Row` of capture/calls/_taps_src/checks.h, and of libraries/torch/_operators_src/checks.c.
 _ROW = np.dtype(
     [
         *[(name, "i8") for name in ("call_id", "step", "time_ns")],

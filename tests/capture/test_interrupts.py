@@ -103,7 +103,7 @@ def test_the_user_gets_the_exception_and_tracing_goes_on(arm, kind, place, monke
 
 def test_while_pytorch_is_measured(arm, monkeypatch):
     torch = pytest.importorskip("torch")
-    with gpudebug.record(tensors=True) as rec:
+    with gpudebug.record(tensors=True, keep_all=True) as rec:  # so that the log sees each operator
         ended = interrupt_in(monkeypatch, TensorLog, "before", arm(RuntimeError))
         with pytest.raises(RuntimeError):
             torch.ones(2).sum()

@@ -38,7 +38,9 @@ class Batches:
         parts = [
             (path, found)
             for path, tensor in _tensors(batch, "batch", _DEPTH)
-            if is_plain(tensor) and tensor.is_cpu and not self._storages.look(tensor, False)
+            if is_plain(tensor)
+            and tensor.is_cpu
+            and (tensor.is_floating_point() or tensor.is_complex())
             if (found := self._storages.tensor(tensor))
         ]
         self._log.meter.read_host([tensor for _, tensor in parts])
@@ -67,9 +69,10 @@ def _explain(
     number: int, passes: int, has_workers: bool, call: MeasuredCall, origins: list[Origin]
 ) -> None:
     for origin in origins:
-        origin.expression, origin.reason = "the DataLoader", f"batch {number:,}"
-        if passes > 1:
-            origin.reason += f", in epoch {passes - 1:,},"
+        batch = f"batch {number:,}" + f", in epoch {passes - 1:,}," * (passes > 1)
+        origin.expression, origin.reason = "the DataLoader", batch
+        if origin.cause is Cause.ASKED:  # -inf alone, which is told without a reason
+            origin.expression = f"{batch} of the DataLoader"
         remark = f"Batches {'and epochs ' * (passes > 1)}count from 0."
         if has_workers:
             remark += (

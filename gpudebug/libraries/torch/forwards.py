@@ -5,22 +5,23 @@ saved it. Where autograd saves something else instead, such as the result, the i
 """
 
 import functools
+import weakref
 from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 
-from gpudebug.analysis.tensors.nonfinite.calls import HostValues, MeasuredCall, Tensor
+from gpudebug.analysis.tensors.nonfinite.calls import Buffer, HostValues, MeasuredCall, Tensor
+from gpudebug.capture.calls.borrowed import Unreadable
 from gpudebug.libraries.torch.operator_runs import Run
 from gpudebug.libraries.torch.recipes import Invocation, Slot, invocation
 from gpudebug.libraries.torch.storages import (
-    Layout,
-    Storage,
+    InMemory,
     Storages,
     layout_of,
-    nbytes_of,
     place_in_memory,
 )
 
@@ -33,10 +34,10 @@ _saving_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", 
 class Forward:
     invocation: Invocation
     needs_copies: bool
-    # For each of its slots: the storage, how often that had been written, and our copy.
-    inputs: list[tuple[Storage, int, NDArray[Any] | None]]
+    # For each of its slots: the storage, its stamp at that time, and our copy.
+    inputs: list[tuple["weakref.ref[Any]", int, HostValues | None]]
     copied_bytes: int = 0
-    results: list[tuple[Storage, Layout] | None] = field(default_factory=list)
+    results: list[InMemory | None] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -55,9 +56,10 @@ class Forwards:
         self._storages = storages
         self._waiting: OrderedDict[int, Forward] = OrderedDict()
         self._copied_bytes = 0
-        self._number: int | None = None
-        self._current: Forward | None = None
-        self._formula: list[tuple[str, list[Any], list[Any]]] = []
+        self.node: int | None = None  # that is running, or ran last
+        self.current: Forward | None = None
+        # Its operators so far, each with what gives the places of its inputs and outputs.
+        self.formula: list[tuple[str, Callable[[], Any]]] = []
 
     def remember(self, node: int, run: Run) -> Forward | None:
         called, tensors = invocation(run.place.function, run.args, run.kwargs)
@@ -65,17 +67,11 @@ class Forwards:
             return None
         forward = Forward(called, _loses_inputs(run.operator.name, run.operator.arguments[:1]), [])
         is_copied = forward.needs_copies or _saving_hooks(True)  # as under a checkpoint
-        for slot, tensor in zip(called.slots, tensors, strict=True):
-            storage, copy = self._storages.of(tensor), None
-            if is_copied and slot.layout and tensor.is_cpu and type(tensor) is torch.Tensor:
-                fits = nbytes_of(slot.layout) <= MAX_COPIED_BYTES // 4
-                if fits and (view := storage.host_view(slot.layout)) is not None:
-                    copy = view.copy("K") if tensor.untyped_storage().resizable() else None
-                    forward.copied_bytes += 0 if copy is None else copy.nbytes
-            if not tensor.is_inference():
-                storage.note_counter(tensor._version)
-            forward.inputs.append((storage, storage.writes, copy))
-        self._waiting[node] = forward
+        for tensor in tensors:
+            real, copy = tensor.untyped_storage(), self._copy(tensor) if is_copied else None
+            forward.copied_bytes += copy.array.nbytes if copy else 0
+            forward.inputs.append((weakref.ref(real), self._storages.watch.stamp(real), copy))
+        self._waiting[node], self.node = forward, None
         self._copied_bytes += forward.copied_bytes
         while len(self._waiting) > MAX_FORWARDS or self._copied_bytes > MAX_COPIED_BYTES:
             self._copied_bytes -= self._waiting.popitem(last=False)[1].copied_bytes
@@ -84,24 +80,18 @@ class Forwards:
     def add_results(self, forward: Forward, result: Any) -> None:
         for item in result if isinstance(result, list | tuple) else (result,):
             layout = layout_of(item) if isinstance(item, torch.Tensor) else None
-            forward.results.append((self._storages.of(item), layout) if layout else None)
+            forward.results.append(
+                (weakref.ref(item.untyped_storage()), layout) if layout else None
+            )
 
     def enter(self, node: int) -> None:
-        """An operator is about to run for this node."""
-        if node == self._number:
-            return
-        self._number, self._current, self._formula = node, self._waiting.get(node), []
-        if self._current and not torch._C._autograd._get_current_graph_task_keep_graph():
+        self.node, self.current, self.formula = node, self._waiting.get(node), []
+        if self.current and not torch._C._autograd._get_current_graph_task_keep_graph():
             self._copied_bytes -= self._waiting.pop(node).copied_bytes
-
-    def add_to_formula(self, op: str, inputs: list[Any], outputs: list[Any]) -> None:
-        """Each tensor is a tuple that begins with its storage and its layout."""
-        if self._current:
-            self._formula.append((op, inputs, outputs))
 
     def derivative(self, call: MeasuredCall) -> Derivative | None:
         """Of the running node, if this operator of its formula can be traced back that far."""
-        forward, node = self._current, call.op.partition(".")[0]
+        forward, node = self.current, call.op.partition(".")[0]
         if not (forward and _is_node_of(node, forward.invocation.name)):
             return None
         inputs = list(map(self._input, forward.invocation.slots, forward.inputs))
@@ -115,35 +105,51 @@ class Forwards:
 
     def clear(self) -> None:
         self._waiting.clear()
-        self._current, self._formula, self._copied_bytes = None, [], 0
+        self.current, self.formula, self._copied_bytes = None, [], 0
 
-    def _input(self, slot: Slot, kept: tuple[Storage, int, NDArray[Any] | None]) -> Tensor | None:
-        storage, writes, copy = kept
-        if copy is not None:
-            values = HostValues(copy, is_copy=True)
-            return Tensor(copy.dtype, copy.shape, "host", storage, None, values)
-        if storage.writes != writes or not slot.layout:
+    def _copy(self, tensor: Any) -> HostValues | None:
+        """A parameter outlives the backward pass, and needs none."""
+        is_wanted = type(tensor) is torch.Tensor and tensor.is_cpu
+        if is_wanted and tensor.nbytes <= MAX_COPIED_BYTES // 4:
+            found = self._storages.tensor(tensor)
+            with suppress(Unreadable):
+                return (
+                    found.values.copy() if found and isinstance(found.values, HostValues) else None
+                )
+        return None
+
+    def _input(self, slot: Slot, kept: tuple[Any, int, HostValues | None]) -> Tensor | None:
+        reference, stamp, copy = kept
+        if copy:
+            return Tensor(copy.array.dtype, copy.array.shape, "host", Buffer(), None, copy)
+        if (real := reference()) is None or self._storages.watch.stamp(real) != stamp:
             return None
-        found = self._storages.at(storage, slot.layout)
+        found = slot.layout and self._storages.at(real, slot.layout)
         return found if found and found.values else None
 
     def _gradients(self, forward: Forward, call: MeasuredCall) -> dict[int, Any]:
         """They are what the formula reads that neither it nor the forward operator has made."""
-        others = {each[0] for each in (*forward.inputs, *forward.results) if each}
+        others = {id(each[0]) for each in (*forward.inputs, *forward.results) if each}
         wanted = {n: each[1][1:3] for n, each in enumerate(forward.results) if each}
+        steps: list[Any] = [(op, *places()) for op, places in self.formula]
+        steps.append((call.op, *places_of(call)))
         found = {}
-        last: Any = (call.op, [place_in_memory(each) for each in call.inputs], [])
-        for op, inputs, outputs in (*self._formula, last):
+        for op, inputs, outputs in steps:
             # Autograd detaches what it has saved as it unpacks it.
-            for storage, layout, *_ in () if op.endswith(".detach") else inputs:
+            for reference, layout in () if op.endswith(".detach") else inputs:
                 position = next((n for n, form in wanted.items() if form == layout[1:3]), None)
-                tensor = self._storages.at(storage, layout) if storage not in others else None
-                if position is not None and tensor:
+                if position is not None and id(reference) not in others and reference() is not None:
+                    tensor = self._storages.at(reference(), layout)
                     found[position] = Slot("gradient", layout, tensor.device, False), tensor
-                    others.add(storage)
+                    others.add(id(reference))
                     del wanted[position]
-            others.update(each[0] for each in outputs)
+            others.update(id(reference) for reference, _ in outputs)
         return found
+
+
+def places_of(call: MeasuredCall) -> list[list[InMemory]]:
+    groups = (map(place_in_memory, group) for group in (call.inputs, call.outputs))
+    return [[(storage.real, layout) for storage, layout in group] for group in groups]
 
 
 def _is_node_of(node: str, operator: str) -> bool:

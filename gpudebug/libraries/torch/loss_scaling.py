@@ -20,7 +20,7 @@ class LossScaling:
         self._excused: weakref.WeakSet[Origin] = weakref.WeakSet()
         self._first: Origin | None = None
         self._skipped: list[int] = []  # the first few steps
-        self._skips, self._last_skip = 0, -1
+        self._skips, self._last_skip, self._scale = 0, -1, 1.0
 
     @property
     def has_excused(self) -> bool:
@@ -38,25 +38,26 @@ class LossScaling:
         self._excused.add(origin)
         return True
 
+    def review_product(self, call: MeasuredCall) -> None:
+        """For the scaler's product of a loss and its scale."""
+        if found := call.inputs[-1].reading.statistics:
+            self._scale = found.max
+
     def review_check(self, call: MeasuredCall) -> None:
-        """For the scaler's look at one gradient. Its last input is the inverse of the scale."""
-        inverse = call.inputs[-1].reading.statistics
-        if not (inverse and (root := self._root(call.inputs[0]))):
+        """For the scaler's look at one gradient."""
+        if not (call.inputs and (root := self._root(call.inputs[0]))):
             return
-        if not inverse.max < 1:
-            remark = "GradScaler had lowered its scale to 1 or less, so the scale is not the cause."
+        if self._scale <= 1:
+            remark = "GradScaler's scale was 1 or less, so the scale is not the cause."
             self._accuse(call.inputs[0], "the gradients", remark)
         elif call.run != self._last_skip:
-            self._note_skip(root, call.run, 1 / inverse.max)
+            self._note_skip(root, call.run)
 
     def review_use(self, call: MeasuredCall) -> None:
-        """For an operator that updates a parameter or runs a model."""
-        for tensor in call.outputs:
-            if self._root(tensor):
-                remark = (
-                    "The loss was scaled, but the step was taken: call `scaler.step(optimizer)`."
-                )
-                self._accuse(tensor, "the weights", remark)
+        """For an operator that runs a model, or updates a parameter, which is its first output."""
+        if call.outputs and self._root(call.outputs[0]):
+            remark = "The loss was scaled, but the step was taken: call `scaler.step(optimizer)`."
+            self._accuse(call.outputs[0], "the weights", remark)
 
     def _root(self, tensor: Tensor) -> Origin | None:
         for kind, taint in tensor.buffer.taints.items():
@@ -75,7 +76,7 @@ class LossScaling:
                 self._log.reach(taint._replace(origin=root), result, always=True)
                 self._log.reach(taint, result, always=True)
 
-    def _note_skip(self, root: Origin, step: int, scale: float) -> None:
+    def _note_skip(self, root: Origin, step: int) -> None:
         first = self._first = self._first or root
         self._skips, self._last_skip = self._skips + 1, step
         self._skipped += [step] * (len(self._skipped) < _STEPS_SHOWN)
@@ -90,7 +91,7 @@ class LossScaling:
             headline="GradScaler caught an overflow in the scaled gradients, which is how it finds "
             "its scale.",
             detail=f"It skipped step{'s' * (self._skips > 1)} {steps}, last at a scale of "
-            f"{scale:,.0f}. The first overflow was in {first.place}.",
+            f"{self._scale:,.0f}. The first overflow was in {first.place}.",
             call_id=first.call_id,
             op=first.op,
             filename=first.filename,

@@ -12,6 +12,7 @@ import torch
 
 from gpudebug.analysis.tensors.nonfinite.calls import HostValues, MeasuredCall, Reading, Role
 from gpudebug.analysis.tensors.nonfinite.origins import Cause, Origin
+from gpudebug.analysis.tensors.statistics import Statistics
 from gpudebug.capture.calls import _taps
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors.borrowed_values import MAX_HOST_COPY_BYTES
@@ -19,13 +20,13 @@ from gpudebug.capture.tensors.codes import TAINTED
 from gpudebug.capture.tensors.log import TensorLog
 from gpudebug.capture.tensors.pending import around
 from gpudebug.libraries.torch import batches, recipes, zeros
-from gpudebug.libraries.torch.forwards import Forwards
+from gpudebug.libraries.torch.forwards import Forwards, places_of
 from gpudebug.libraries.torch.loss_scaling import UNSCALE, LossScaling
 from gpudebug.libraries.torch.operator_runs import Run
 from gpudebug.libraries.torch.operator_sites import OperatorSite, OperatorSites
 from gpudebug.libraries.torch.operator_words import OperatorWords
 from gpudebug.libraries.torch.operators import MASKING_NODES
-from gpudebug.libraries.torch.storages import Storages, is_plain, place_in_memory, tensors_in
+from gpudebug.libraries.torch.storages import Storages, place_in_memory, tensors_in
 from gpudebug.libraries.torch.tensor_names import TensorNames
 from gpudebug.units import format_line
 
@@ -65,7 +66,7 @@ class OperatorCalls:
     ) -> None:
         self._sources, self._log = session.sources, log
         self._storages, self._forwards = storages, forwards
-        self._names = TensorNames(storages, sites)
+        self._names = TensorNames(storages, sites, session.namespace)
         self._scaling = LossScaling(session, log)
         self._batches = batches.Batches(log, storages)
         log.parts_of = self._names.parts
@@ -92,23 +93,23 @@ class OperatorCalls:
             loss = self._storages.tensor(run.args[0])
             where = f"on {format_line(site.filename, site.lineno)}" if site.filename else ""
             self._log.reach_if_held([loss] if loss and loss.buffer.taints else [], where, "loss")
+        formers = run.check.formers() if run.check else {}
         if not (lists := run.operator.lists):
-            return [self._begin(run, arguments, None, True)]
+            return [self._begin(run, arguments, None, formers, True)]
         pieces, room = [], MAX_HOST_COPY_BYTES
         for index in range(max(len(arguments.get(name) or ()) for name in lists - {"scalars"})):
             part = {
                 name: value[index : index + 1] if name in lists and value is not None else value
                 for name, value in arguments.items()
             }
-            pieces.append(self._begin(run, part, index, room > 0))
+            pieces.append(self._begin(run, part, index, formers, room > 0))
             room -= sum(tensor.nbytes for tensor in pieces[-1].call.inputs if tensor.written)
         return pieces
 
     def end(self, run: Run, pieces: list[Piece], result: Any) -> None:
         """Raises NonFiniteError if the user asked to stop here."""
         for tensor, _ in (each for piece in pieces for each in piece.written):
-            if is_plain(tensor):
-                self._storages.of(tensor).note_write()
+            self._storages.note_write(tensor)
         for piece in pieces:
             call, context = piece.call, piece.context
             is_part = piece.index is not None and isinstance(result, list | tuple)
@@ -120,12 +121,16 @@ class OperatorCalls:
                 self._log.after(call)
             finally:
                 context.is_in_formula = False
-            if run.is_formula:
-                tensors = (list(map(place_in_memory, each)) for each in (call.inputs, call.outputs))
-                self._forwards.add_to_formula(call.op, *tensors)
+            if run.is_formula and self._forwards.current:
+                self._forwards.formula.append((call.op, places_of(call).copy))
 
     def _begin(
-        self, run: Run, arguments: dict[str, Any], index: int | None, may_copy: bool
+        self,
+        run: Run,
+        arguments: dict[str, Any],
+        index: int | None,
+        formers: dict[int, Any],
+        may_copy: bool,
     ) -> Piece:
         operator, site, op = run.operator, run.place.site, run.place.op
         values = list(arguments.values())
@@ -138,7 +143,7 @@ class OperatorCalls:
             is_read, is_written = uses.get(slot.argument, (True, False))
             written += [(tensor, slot)] * is_written
             if is_read:
-                self._add_input(run, call, tensor, is_written, may_copy)
+                self._add_input(call, tensor, is_written, formers.get(id(tensor)), may_copy)
         call.time_ns, call.step, call.run = run.time_ns, run.step, run.number
         call.module, call.indexing = site.module, operator.indexing
         call.scopes = ("torch", "", site.code.co_qualname if site.code else "")
@@ -160,6 +165,8 @@ class OperatorCalls:
         is_update = any(type(tensor) is torch.nn.Parameter for tensor, _ in written)
         if operator.name == UNSCALE:
             call.review = self._scaling.review_check
+        elif site.scales_loss and op == "mul":
+            call.review = self._scaling.review_product
         elif self._scaling.has_excused and (is_update or (site.module and "." not in op)):
             call.review = self._scaling.review_use
         self._log.before(call)
@@ -167,13 +174,13 @@ class OperatorCalls:
         return Piece(call, context, written, index)
 
     def _add_input(
-        self, run: Run, call: MeasuredCall, tensor: Any, is_written: bool, may_copy: bool
+        self, call: MeasuredCall, tensor: Any, is_written: bool, former: Any, may_copy: bool
     ) -> None:
         if not (found := self._storages.tensor(tensor, is_written)):
             return
-        if former := run.formers.get(id(tensor)):
+        if former:
             statistics, copy = former
-            found.reading = Reading(statistics)
+            found.reading = Reading(Statistics(*statistics))
             found.values = None if copy is None else HostValues(copy, is_copy=True)
         elif is_written and found.device == "host" and not (may_copy or self._log.may_select):
             self._log.meter.read_host([found])

@@ -3,13 +3,10 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from numpy.typing import NDArray
-
 from gpudebug.analysis.tensors.nonfinite.operations import family
-from gpudebug.analysis.tensors.statistics import Statistics
+from gpudebug.libraries.torch._operators import Check
 from gpudebug.libraries.torch.operator_sites import OperatorSite
 from gpudebug.libraries.torch.operators import Operator
-from gpudebug.libraries.torch.storages import Seen
 
 if TYPE_CHECKING:
     from gpudebug.libraries.torch.forwards import Forward
@@ -33,38 +30,22 @@ class Place:
         self.adds_numbers = family(self.op) in ("add", "clamp", "clampmin", "clip")
 
 
+@dataclass(slots=True)
 class Run:
     """It holds the user's tensors, so it lasts only as long as the operator runs."""
 
-    __slots__ = (
-        *("args", "kwargs", "place", "operator", "time_ns", "step", "number"),
-        *("is_formula", "is_scaled", "forward", "pieces"),
-        *("inputs", "outputs", "written", "formers"),
-    )
-
-    def __init__(
-        self,
-        place: Place,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        time_ns: int,
-        is_formula: bool,
-        is_scaled: bool,
-    ) -> None:
-        assert place.operator
-        self.place, self.operator, self.args, self.kwargs = place, place.operator, args, kwargs
-        self.time_ns, self.step, self.number = time_ns, place.steps[0], place.runs[0]
-        place.steps[0] += 1
-        place.runs[0] += 1
-        self.is_formula = is_formula  # it is a part of the running node's derivative
-        self.is_scaled = is_scaled  # it is in the backward pass of a GradScaler's product
-        self.forward: Forward | None = None  # if it has a node of its own
-        self.pieces: list[Piece] | None = None  # if the log has seen it begin
-        self.inputs: list[Seen] = []
-        self.outputs: list[Seen] = []
-        self.written: list[Any] = []
-        # By id, what its inputs were before it overwrote them. Large ones are not copied.
-        self.formers: dict[int, tuple[Statistics, NDArray[Any] | None]] = {}
+    place: Place
+    step: int  # `place.steps` and `place.runs` as it began
+    number: int
+    is_formula: bool  # it is a part of the running node's derivative
+    is_scaled: bool  # it is in the backward pass of a GradScaler's product
+    operator: Operator
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    time_ns: int
+    check: Check | None = None  # if its inputs were plainly healthy
+    forward: "Forward | None" = None  # if it has a node of its own
+    pieces: "list[Piece] | None" = None  # if the log has seen it begin
 
     @property
     def arguments(self) -> dict[str, Any]:

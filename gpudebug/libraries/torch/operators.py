@@ -15,7 +15,8 @@ _OVERWRITING = re.compile(
 _WORKING_DATA_AFTER_FIRST = re.compile(r"_(cudnn_)?ctc_loss|_.*attention(?!.*backward).*")
 _INDEXING = ("select", "slice", "index", "index_select", "as_strided")
 _PER_PARAMETER = re.compile(r"_(amp_)?foreach_|_fused_(adam|adamw|adagrad|sgd)_?$")
-_SPECIAL = re.compile(r"ones_like|nll_loss(2d)?_forward|_amp_foreach_\w+")
+LABEL_LOSSES = re.compile(r"nll_loss(2d|_nd)?(_forward)?|cross_entropy_loss")
+_SPECIAL = re.compile(rf"ones_like|{LABEL_LOSSES.pattern}|_amp_foreach_\w+")
 _UNDECLARED_WRITES = ("running_mean", "running_var")
 
 # Derivative formulas that divide by zero or take log(0), and then mask the result.

@@ -1,32 +1,31 @@
 """Follows PyTorch's storages without keeping them alive, and reads the tensors in them."""
 
 import functools
-import math
 import weakref
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from gpudebug.analysis.tensors.nonfinite.calls import Buffer, HostValues, Reading, Tensor, Values
-from gpudebug.analysis.tensors.statistics import Statistics, host_statistics, is_numeric
+from gpudebug.analysis.tensors import _statistics
+from gpudebug.analysis.tensors.nonfinite.calls import Buffer, HostValues, Tensor, Values
+from gpudebug.analysis.tensors.statistics import _loop, is_numeric
 from gpudebug.capture.calls.borrowed import OUT_OF_BOUNDS, Unreadable
 from gpudebug.capture.session_writer import SessionWriter
-from gpudebug.capture.tensors.borrowed_values import BorrowedValues
+from gpudebug.capture.tensors.borrowed_values import MAX_HOST_COPY_BYTES, BorrowedValues
 from gpudebug.capture.tensors.kernels import DeviceArray
-from gpudebug.capture.tensors.meter import MAX_READINGS, RATIONED_BYTES, Meter
-from gpudebug.libraries.torch._operators import host_view
+from gpudebug.capture.tensors.log import TensorLog
+from gpudebug.libraries.torch._operators import Watch, is_mapped
 from gpudebug.libraries.torch.driver import TorchDriver
-from gpudebug.store.tensor_rows import MOST_AXES
 from gpudebug.store.tensors.dtypes import parse_dtype
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 
-# Plain tuples, as they are made for every operator. The strides count elements.
-Layout = tuple[int, np.dtype[Any], tuple[int, ...], tuple[int, ...]]  # address first
-Seen = tuple["Storage", Layout, Statistics]
+Layout = tuple[int, np.dtype[Any], tuple[int, ...], tuple[int, ...]]  # strides count items
+# Python has one weak reference without a callback to a storage, so its id stands for the storage.
+InMemory = tuple["weakref.ref[Any]", Layout]
 
 
 @functools.cache
@@ -47,82 +46,36 @@ _USUAL_DTYPES = {
         *(torch.complex64, torch.complex128),
     )
 }
+_MEASURE_BFLOAT16 = (_statistics.measure, *(_loop(parse_dtype("bfloat16")) or ()))
 
 
 class Storage(Buffer):
-    """Stands for a storage, and counts the writes to it."""
+    """Stands for a storage that the log has met."""
 
-    __slots__ = ("counter", "real", "why_zero", "writes")
+    __slots__ = ("forget", "real", "why_zero")
 
-    def __init__(self, real: "weakref.ref[Any]") -> None:
+    def __init__(self, real: Any, forget: Callable[[Any], object]) -> None:
         super().__init__()
-        self.real = real
-        self.writes = self.stamp = 0
-        self.counter: int | None = None  # PyTorch's own, which tells of writes that we did not see
+        self.real, self.forget = weakref.ref(real), weakref.ref(real, forget)
         self.why_zero: Callable[[], str] | None = None  # see zeros.py
-
-    def note_write(self) -> None:
-        self.writes = self.stamp = self.writes + 1
-        self.readings, self.counter, self.why_zero = {}, None, None
-
-    def note_counter(self, counter: int) -> None:
-        if self.counter is not None and self.counter != counter:
-            self.note_write()
-        self.counter = counter
-
-    def host_view(self, layout: Layout) -> NDArray[Any] | None:
-        """Not `Tensor.numpy()`, which forbids resizing the storage from then on."""
-        real = self.real()
-        return None if real is None else host_view(layout, real.data_ptr() + real.nbytes())
 
 
 class Storages:
-    """Gives a tensor as `Seen` if it is plainly healthy, and any tensor as the log's `Tensor`."""
+    """Gives tensors in the form that the log takes."""
 
-    def __init__(self, session: SessionWriter, meter: Meter) -> None:
-        self._session, self._meter = session, meter
+    def __init__(self, session: SessionWriter, log: TensorLog) -> None:
+        self._session, self._meter = session, log.meter
         self._known: dict[int, Storage] = {}  # by id
-
-    def of(self, tensor: Any) -> Storage:
-        real = tensor.untyped_storage()
-        return self._known.get(id(real)) or self._add(real)
+        origin_ns = session.recorder.origin_ns
+        tensors = (*PLAIN, _USUAL_DTYPES, _MEASURE_BFLOAT16)
+        self.watch = Watch(*tensors, self._known, MAX_HOST_COPY_BYTES, log.counts, origin_ns)
 
     def has_seen(self, tensor: Any) -> bool:
         return is_plain(tensor) and id(tensor.untyped_storage()) in self._known
 
-    def look(self, tensor: Any, is_output: bool, indexing: bool = False) -> Seen | None:
-        """None for all but a finite tensor in memory of its own on the host, with no history."""
-        if type(tensor) not in PLAIN or not tensor.is_cpu:
-            return None
-        try:
-            real = tensor.untyped_storage()
-            layout: Any = (
-                tensor.data_ptr(),
-                _USUAL_DTYPES[tensor.dtype],
-                tensor.shape,
-                tensor.stride(),
-            )
-        except (RuntimeError, KeyError):  # sparse, nested, quantised and the like
-            return None
-        storage = self._known.get(id(real)) or self._add(real)
-        if storage.taints or storage.blank or storage.why_zero:
-            return None
-        if not (is_output or tensor.is_inference()):  # an output's count is not yet final
-            storage.note_counter(tensor._version)
-        reading = storage.readings.get(layout)
-        if reading is None:
-            if len(layout[2]) > MOST_AXES or not real.resizable():
-                return None
-            view = host_view(layout, real.data_ptr() + real.nbytes())
-            if view is None or (indexing and view.nbytes > RATIONED_BYTES):
-                return None
-            if len(storage.readings) > MAX_READINGS:
-                storage.readings = {}
-            reading = storage.readings[layout] = Reading(host_statistics(view))
-        found = reading.statistics
-        if found is None or found[4] or found[5] or found[6] or len(layout[2]) > MOST_AXES:
-            return None
-        return storage, layout, found
+    def note_write(self, tensor: Any) -> None:
+        if is_plain(tensor):
+            self.watch.note_write(tensor.untyped_storage())
 
     def tensor(self, tensor: Any, written: bool = False, is_output: bool = False) -> Tensor | None:
         if not (layout := layout_of(tensor)):
@@ -133,27 +86,24 @@ class Storages:
                     "neither CPU nor CUDA have no statistics.",
                 )
             return None
-        storage = self.of(tensor)
-        if not (is_output or tensor.is_inference()):
-            storage.note_counter(tensor._version)
-        return self.at(storage, layout, written)
+        is_counted = not (is_output or tensor.is_inference())  # an output's count is not yet final
+        counter = tensor._version if is_counted else -1
+        return self.at(tensor.untyped_storage(), layout, written, counter)
 
-    def at(self, storage: Storage, layout: Layout, written: bool = False) -> Tensor | None:
-        """None once the storage is gone."""
-        if (real := storage.real()) is None:
-            return None
+    def at(self, real: Any, layout: Layout, written: bool = False, counter: int = -1) -> Tensor:
         array = device_array(layout)
         try:
-            values, note = self._values(real, layout, array)
+            values, note = self._values(real, array)
         except Unreadable as error:
             values, note = None, self._meter.unreadable(error)
         device = "host" if real.device.type == "cpu" else str(real.device)
-        version, whole = (storage.writes, layout), array.nbytes >= real.nbytes()
+        version, whole = (self.watch.stamp(real, counter), layout), array.nbytes >= real.nbytes()
+        storage = self._known.get(id(real)) or self._add(real)
         return Tensor(
             array.dtype, array.shape, device, storage, version, values, whole, written, note
         )
 
-    def _values(self, real: Any, layout: Layout, array: DeviceArray) -> tuple[Values | None, str]:
+    def _values(self, real: Any, array: DeviceArray) -> tuple[Values | None, str]:
         start, end = real.data_ptr(), real.data_ptr() + real.nbytes()
         if array.size and start == end:
             return None, "not measured: its storage has been freed"
@@ -161,8 +111,8 @@ class Storages:
             raise Unreadable(OUT_OF_BOUNDS)
         borrowed = not real.resizable()  # as from `from_numpy`, `frombuffer` and DLPack
         if real.device.type == "cpu":
-            view: Any = host_view(layout, end)
-            return (BorrowedValues if borrowed else HostValues)(view), ""
+            is_risky = borrowed and not is_mapped(*array.span)
+            return (BorrowedValues if is_risky else HostValues)(_host_view(array)), ""
         try:
             return self._meter.on_device(TorchDriver, real.device.index, array, borrowed)
         except ImportError:
@@ -174,7 +124,7 @@ class Storages:
     def _add(self, real: Any) -> Storage:
         # A callback written in Python would swallow an interrupt that arrived in it.
         gone = functools.partial(self._known.pop, id(real))
-        return self._known.setdefault(id(real), Storage(weakref.ref(real, gone)))
+        return self._known.setdefault(id(real), Storage(real, gone))
 
 
 def is_plain(tensor: Any) -> bool:
@@ -205,8 +155,18 @@ def device_array(layout: Layout) -> DeviceArray:
     return DeviceArray(address, dtype, tuple(shape), tuple(n * dtype.itemsize for n in strides))
 
 
-def nbytes_of(layout: Layout) -> int:
-    return math.prod(layout[2]) * layout[1].itemsize
+def _host_view(array: DeviceArray) -> Any:
+    """Not `Tensor.numpy()`, which forbids resizing the storage from then on."""
+    if not array.size:
+        return np.empty(array.shape, array.dtype)
+    interface = {
+        "version": 3,
+        "data": (array.address, True),
+        "typestr": f"|V{array.dtype.itemsize}",
+        "shape": array.shape,
+        "strides": array.strides,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(array.dtype)
 
 
 def tensors_in(value: Any) -> Iterator[Any]:

@@ -26,8 +26,8 @@ MAX_SEARCHES = 8  # of the heap, for the models around those that have run
 class TensorNames:
     """Knows the models and optimizers that have run. It looks a name up only for a finding."""
 
-    def __init__(self, storages: Storages, sites: OperatorSites) -> None:
-        self._storages, self._sites = storages, sites
+    def __init__(self, storages: Storages, sites: OperatorSites, namespace: dict[str, Any]) -> None:
+        self._storages, self._sites, self._namespace = storages, sites, namespace
         self._names = Names()
         self._known: set[int] = set()
         self._has_news, self._searches = False, 0
@@ -109,7 +109,11 @@ class TensorNames:
         ]
 
     def _add_models(self) -> None:
-        for model in list(self._sites.roots):
+        models = list(self._sites.roots)
+        if not (models or self._known):  # the code only works on a model's tensors
+            variables = list(self._namespace.values())
+            models = [each for each in variables if issubclass(type(each), torch.nn.Module)]
+        for model in models:
             self._names.add_model(model)
             self._note(model)
 

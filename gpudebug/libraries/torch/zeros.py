@@ -14,17 +14,18 @@ from gpudebug.analysis.tensors.nonfinite.calls import MeasuredCall, Reading
 from gpudebug.analysis.tensors.nonfinite.operations import family
 from gpudebug.analysis.tensors.nonfinite.origins import Origin
 from gpudebug.libraries.torch.operator_runs import Run
+from gpudebug.libraries.torch.operators import LABEL_LOSSES
 from gpudebug.libraries.torch.storages import place_in_memory, tensors_in
 
 _KEEPING_ZERO = ("sqrt", "power", "cast", "clone", "sum", "multiply", "add", "neg")
 _FROM_ZERO = ("0 / 0", "a division by zero", "a division by zero or an overflow", "log(0)")
 
 
-def lost_number(run: Run) -> str:
+def lost_number(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     """Says so if the operator adds a number, or clamps to one, that is 0 in its tensor's dtype."""
-    for number in (*run.args[1:2], run.kwargs.get("min")):
+    for number in (*args[1:2], kwargs.get("min")):
         if type(number) is float and 0 < number < 1e-7:
-            dtype = next(tensors_in(run.args), torch).dtype
+            dtype = next(tensors_in(args), torch).dtype
             if getattr(dtype, "is_floating_point", False) is True and number <= _least(dtype) / 2:
                 return (
                     f"an `eps` of {number:g} vanishes in {str(dtype).removeprefix('torch.')}, "
@@ -35,10 +36,10 @@ def lost_number(run: Run) -> str:
 
 def reason_of(run: Run, call: MeasuredCall) -> Callable[[], str] | None:
     """Why the call's result may be zero. On a GPU that is known only once it has been fetched."""
-    if run.place.adds_numbers and (lost := lost_number(run)):
+    if run.place.adds_numbers and (lost := lost_number(run.args, run.kwargs)):
         return lambda: lost
-    if run.operator.name.startswith("nll_loss") and run.operator.name.endswith("forward"):
-        labels, ignored = call.inputs[1:2], run.arguments["ignore_index"]
+    if LABEL_LOSSES.fullmatch(call.op):
+        labels, ignored = call.inputs[1:2], run.arguments.get("ignore_index", -100)
         reason = labels and functools.partial(_all_ignored, labels[0].reading, ignored)
         return reason if reason and (labels[0].device != "host" or reason()) else None
     if family(call.op) in _KEEPING_ZERO and call.inputs:
@@ -49,7 +50,7 @@ def reason_of(run: Run, call: MeasuredCall) -> Callable[[], str] | None:
 def explain(origin: Origin, call: MeasuredCall, reasons: list[Any]) -> None:
     """`reasons` are those of the call's inputs, and last that of its result."""
     *given, own = (reason() if reason else "" for reason in reasons)
-    if "nll_loss" in call.op and own and not origin.parent:
+    if LABEL_LOSSES.fullmatch(call.op) and own and not origin.parent:
         origin.reason = f"0 / 0: it is a mean, and {own}"
     elif origin.reason in _FROM_ZERO and (reason := next(filter(None, given[::-1]), "")):
         origin.reason += f": {reason}"
