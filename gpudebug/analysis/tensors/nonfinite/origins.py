@@ -225,6 +225,8 @@ def _source_of_inf(parent: Origin) -> str:
         return f"The inf was a fill or a mask, first seen at {parent.place}."
     if parent.cause is Cause.UNINITIALISED:
         return f"The inf was in the uninitialised memory of {parent.place}."
+    if parent.cause is Cause.INPUT and (parent.reason or parent.subject not in parent.expression):
+        return " ".join([f"The {headline(parent)}", *parent.remarks])
     if parent.cause is Cause.INPUT:
         return f"The inf came in with an input of {parent.place}."
     return f"The inf came from {parent.place}{f': {parent.reason}' if parent.reason else ''}."
