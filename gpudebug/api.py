@@ -221,6 +221,7 @@ def load(path: PathLike) -> Recording:
     path
         A saved recording, an RMM log, a PyTorch memory snapshot, a log of vitals or of
         MindSpore, a `.npy` or `.npz` file, or a file or folder of tensor dumps.
+        The file of a job's rank 0 brings those of the other ranks with it.
 
     Raises
     ------
