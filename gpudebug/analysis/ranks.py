@@ -11,7 +11,9 @@ from gpudebug.analysis import overview
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.training.steps import PHASES, bad_step
 from gpudebug.store.tables.endings import DEATHS
+from gpudebug.store.tables.nonfinite import ORIGINS
 from gpudebug.store.tables.tensors import tensor_listing
+from gpudebug.store.tables.training import REPRODUCED, TRACED
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_line
 
@@ -117,15 +119,17 @@ def _trouble(rank: int, trace: Trace, findings: list[Finding]) -> Trouble | None
 
 
 def _when_made(trace: Trace, finding: Finding) -> tuple[float, ...]:
+    origins = trace.table(ORIGINS)
+    came_in = finding.call_id in set(origins["call_id"][origins["cause"] == "input"])
     if (bad := bad_step(trace)) is not None and bad["step"] == finding.step:
         # DistributedDataParallel gives every rank the bad gradient in that same step. But the
         # others meet it in a later phase, or cannot make it again from their own batch.
         phase = PHASES.index(bad["phase"]) if bad["phase"] in PHASES else len(PHASES)
-        return (bad["step"], phase, bad["rerun"] not in ("reproduced", "traced"))
+        return (bad["step"], phase, bad["rerun"] not in (REPRODUCED, TRACED), came_in)
     rows = tensor_listing(trace)
     times = rows["time_ns"][rows["call_id"].isin([finding.call_id])]
     at_ns = trace.meta.get("started_ns", 0) + int(times.iloc[0]) if len(times) else _ended_ns(trace)
-    return (float("inf"), at_ns)
+    return (float("inf"), came_in, at_ns)
 
 
 def _ended_ns(trace: Trace) -> int:

@@ -79,6 +79,18 @@ def test_calls_and_tensors_are_those_of_the_rank_that_went_wrong_first(play, tmp
         assert main(["export", str(path), str(tmp_path / name)]) == 0
 
 
+def test_a_rank_whose_nan_only_came_in_is_not_the_first_whatever_its_clock_says(play):
+    received = np.full(3, np.nan)
+
+    def work(rank):
+        with np.errstate(all="ignore"):
+            loss = np.zeros(3) / 0 if rank else received * 2
+        gpudebug.set_vital("Job", "loss", float(loss.sum()))
+
+    [path] = {play(rank, work, size=2, tensors=True) for rank in (0, 1)}
+    assert gpudebug.load(path).findings["message"][0].startswith("Rank 1 went wrong first.")
+
+
 def test_files_of_another_job_or_attempt_stay_apart(play, tmp_path):
     for rank in range(3):
         play(rank, allocate, environment={"TORCHELASTIC_RUN_ID": "earlier"})
