@@ -60,15 +60,15 @@ def speed(width):
     times, fixed = {name: [] for name in ways}, []
     for _ in range(ROUNDS):
         for name, way in ways.items():
-            began = time.process_time()
+            began = time.perf_counter()
             with way(model):
                 step()  # in which the watcher finds the model
-                start = time.process_time()
+                start = time.perf_counter()
                 for _ in range(STEPS[width]):
                     step()
-                took = time.process_time() - start
+                took = time.perf_counter() - start
             times[name].append(took / STEPS[width] * 1e3)
-            fixed += [time.process_time() - began - took] * (name == "%%trace_training")
+            fixed += [time.perf_counter() - began - took] * (name == "%%trace_training")
     plain = times.pop("untraced")
     for name, each in times.items():
         # The machine's speed drifts, so each round is set against the untraced one beside it.
@@ -83,7 +83,7 @@ def memory():
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
     optimizer, resident = torch.optim.SGD(model.parameters()), []
     with gpudebug.record(training=True) as rec:
-        for steps in (2_000, 18_000):
+        for steps in (2_000, 10_000):
             for _ in range(steps):
                 optimizer.zero_grad()
                 model(torch.randn(8, 4)).square().mean().backward()
@@ -91,7 +91,7 @@ def memory():
             resident.append(psutil.Process().memory_info().rss)
     kept = len(rec.steps.query("kind == 'loss'"))
     print(
-        f"From step 2,000 to step 20,000, RSS grew by {(resident[1] - resident[0]) / 1e3:,.0f} kB; "
+        f"From step 2,000 to step 12,000, RSS grew by {(resident[1] - resident[0]) / 1e3:,.0f} kB; "
         f"{kept:,} losses were kept."
     )
 

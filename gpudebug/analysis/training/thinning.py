@@ -29,7 +29,7 @@ def highest_of_each(rows: Rows) -> Rows:
     return highest[np.argsort(np.unique(series, return_index=True)[1])]
 
 
-def grown(array: NDArray[Any], length: int, fill: Any) -> NDArray[Any]:
+def _grown(array: NDArray[Any], length: int, fill: Any) -> NDArray[Any]:
     """The array, filled up to at least this length."""
     if len(array) >= length:
         return array
@@ -76,10 +76,10 @@ class Thinning:
     def _make_room(self, length: int) -> None:
         if length > len(self._held):
             blank = np.zeros((), ROW)
-            self._held = grown(self._held, length, blank)
-            self._latest = grown(self._latest, length, blank)
-            self._highest = grown(self._highest, length, -1)
-            self._earlier = np.stack([grown(each, length, np.inf) for each in self._earlier])
+            self._held = _grown(self._held, length, blank)
+            self._latest = _grown(self._latest, length, blank)
+            self._highest = _grown(self._highest, length, -1)
+            self._earlier = np.stack([_grown(each, length, np.inf) for each in self._earlier])
 
 
 def _size(rows: Rows) -> NDArray[np.float64]:

@@ -1,6 +1,7 @@
 """Decides from a step's numbers whether it failed, in which phase, and where."""
 
 import inspect
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -48,7 +49,8 @@ def kind_of(value: float) -> str:
 
 
 def nonfinite(rows: Rows) -> Rows:
-    found: Rows = rows[~np.isfinite(rows["value"])]
+    is_finite = math.isfinite(sum(rows["value"].tolist()))  # which is quicker to ask
+    found: Rows = rows[:0] if is_finite else rows[~np.isfinite(rows["value"])]
     return found
 
 

@@ -132,6 +132,13 @@ def cloned(tensor: Any, path: object = ()) -> Any:
     return made.requires_grad_() if tensor.requires_grad else made
 
 
+def clones(tensors: list[Any]) -> list[Any]:
+    """With one call, where PyTorch has that."""
+    if tensors and hasattr(torch, "_foreach_clone"):
+        return list(torch._foreach_clone(tensors))
+    return [each.clone() for each in tensors]
+
+
 def tensors_in(value: Any, depth: int = 4) -> list[Any]:
     """Those of a call's result, in order."""
     if isinstance(value, torch.Tensor):

@@ -102,8 +102,8 @@ class Judge:
 
     def _confirmed(self, rows: Rows, kind: str) -> Rows:
         """The rows that are not finite, once those whose norm alone overflowed are corrected."""
-        if np.isfinite(rows["value"]).all():
-            return rows[:0]
+        if not len(bad := nonfinite(rows)):
+            return bad
         if not self._verdict.is_given:
             tensors = {getattr(known, kind): t for known, t in self._models.parameters()}
             for at in np.flatnonzero(np.isinf(rows["value"]) & np.isnan(rows["abs_max"])):

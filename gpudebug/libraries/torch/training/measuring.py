@@ -131,7 +131,7 @@ class Sizes(Scalars):
         return self._add_from_host(series, tensor) or self._add_output(series, tensor)
 
     def repeat_last(self, series: int) -> None:
-        if place := self._places.get(len(self) - 1):
+        if self._places and (place := self._places.get(len(self) - 1)):
             self._places[len(self)] = place
         self._entries.append((series, *self._entries[-1][1:]))
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gpudebug.libraries.torch.naming import Names, unwrapped, user_variables, variable_name
-from gpudebug.libraries.torch.training.copying import is_record
+from gpudebug.libraries.torch.training.copying import clones, is_record
 from gpudebug.libraries.torch.training.log import StepLog
 from gpudebug.libraries.torch.training.measuring import is_plain, unseen
 
@@ -49,6 +49,14 @@ class Models:
     @property
     def has_layers(self) -> bool:
         return bool(self._layers)
+
+    @property
+    def has_buffers(self) -> bool:
+        return bool(self._buffers)
+
+    @property
+    def parameter_count(self) -> int:
+        return len(self._parameters)
 
     def name_of(self, series: int) -> str:
         return self._log.names[series]
@@ -131,11 +139,7 @@ class Models:
         found = {
             (id(m), key, series): buffer for series, m, key, buffer in self._changing_buffers()
         }
-        copies = list(map(torch.empty_like, found.values()))
-        for dtype in {each.dtype for each in copies}:
-            pairs = [p for p in zip(copies, found.values(), strict=True) if p[0].dtype is dtype]
-            torch._foreach_copy_(*zip(*pairs, strict=True))
-        return dict(zip(found, copies, strict=True))
+        return dict(zip(found, clones(list(found.values())), strict=True))
 
     def _add_optimizer(self, optimizer: Any) -> None:
         self.optimizers.add(optimizer)

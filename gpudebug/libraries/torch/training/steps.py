@@ -5,6 +5,7 @@ weights that the update leaves are read with the next turn. A step is one turn, 
 update different parameters, as in a GAN.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,7 @@ class Steps:
             self.scale = passes[-1].scale
         gradients = self._gradients
         series = [known.gradient for known, _ in own]
-        if len(own) < len(models.parameters()):
+        if len(own) < models.parameter_count:
             foreign = models.gradients_of_others(optimizer)
             gradients = gradients[~np.isin(gradients["series"], foreign)]
         self._updated |= weights
@@ -96,7 +97,7 @@ class Steps:
 
     def prepare(self, update: Update, optimizer: Any) -> None:
         """Takes what it will need if the update goes wrong, which must be done before it."""
-        own = self._models.parameters_of(optimizer)
+        own = [(known, known.tensor()) for known in update.parameters]
         update.optimizer_id, update.title = id(optimizer), type(optimizer).__name__
         if update.skipped or self._verdict.is_given:
             return
@@ -106,7 +107,7 @@ class Steps:
         tensors = [tensor for _, tensor in own]
         is_small = sum(t.numel() * t.element_size() for t in tensors) <= updates.SMALL_BYTES
         must_stop = self._log.session.options.stop_on_nan
-        largest = self._gradients["value"].max(initial=0)
+        largest = max(self._gradients["value"].tolist(), default=0)
         update.may_overflow = largest > RISKY_HALF_NORM and (
             largest > RISKY_NORM or any(tensor.dtype is torch.half for tensor in tensors)
         )
@@ -197,13 +198,12 @@ class Steps:
         losses = [each.loss for each in passes if each.loss is not None]
         loss = sum(losses) if losses else None
         name = "loss" if self._turns == 1 else f"loss#{self._turns}"
-        loss_row = np.zeros(min(len(losses), 1), ROW)
-        loss_row["series"] = loss_series = log.series(name, "loss")
-        loss_row["value"] = loss or 0
-        loss_row["rms"] = loss_row["abs_max"] = np.abs(loss_row["value"])
-        norm = float(np.sqrt(np.square(gradients["value"]).sum()))
+        loss_series = log.series(name, "loss")
+        records = [] if loss is None else [(0, 0, loss_series, False, loss, abs(loss), abs(loss))]
+        loss_row = np.array(records, ROW)
+        norm = math.hypot(*gradients["value"].tolist())
         outputs = highest_of_each(joined([each.outputs() for each in passes]))
-        is_finite = bool(np.isfinite((loss or 0) + norm))
+        is_finite = math.isfinite((loss or 0) + norm)
         is_first_bad = not (is_finite or self._verdict.is_given)
         log.add(step, joined([loss_row, outputs, gradients]), update.skipped, is_first_bad)
         if self._turns == 1:

@@ -96,8 +96,19 @@ class Tape:
         self._make_room()
         self._count += 1
         call = Call(self._count, target, stack, autocast_state())
-        copier = Copier(lambda value, path: self._stand(call, value, path), *_LEAVES)
-        call.arguments = copier(arguments)
+        args, kwargs = arguments
+        if _FLAT.issuperset(map(type, (*args, *kwargs.values()))):  # which needs no copier
+
+            def stand(key: object, value: Any) -> Any:
+                return self._stand(call, value, (0, key)) if type(value) is torch.Tensor else value
+
+            call.arguments = (
+                [stand(*each) for each in enumerate(args)],
+                {key: stand(key, value) for key, value in kwargs.items()},
+            )
+        else:
+            copier = Copier(lambda value, path: self._stand(call, value, path), *_LEAVES)
+            call.arguments = copier(arguments)
         if any(each.copy is None for each in call.inputs):
             call.arguments = None
         self._unused_bytes += call.nbytes
@@ -204,6 +215,7 @@ class Tape:
 
 
 _LEAVES = (torch.Tensor, torch.nn.Module)
+_FLAT = frozenset({torch.Tensor, type(None), bool, int, float, str})
 
 
 def let_go(calls: Iterable[Call]) -> None:

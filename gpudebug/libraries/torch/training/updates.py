@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from gpudebug.libraries.torch.training.copying import Copier, cloned, has_room
+from gpudebug.libraries.torch.training.copying import Copier, cloned, clones, has_room
 from gpudebug.libraries.torch.training.lines import Line
 from gpudebug.libraries.torch.training.measuring import (
     Scalars,
@@ -20,8 +20,8 @@ from gpudebug.libraries.torch.training.measuring import (
 from gpudebug.libraries.torch.training.models import Parameter
 from gpudebug.libraries.torch.training.passes import Pass
 
-# Weights up to this size are copied before every update, since that costs next to nothing.
-SMALL_BYTES = 1 << 20
+# Weights up to this size are copied before every update, which takes a fraction of a millisecond.
+SMALL_BYTES = 256 << 10
 SAMPLE_LENGTH = 1024
 _REBUILT = ("state", "param_groups", "step")
 
@@ -97,13 +97,22 @@ class UpdateCopy:
         ]
         # By the id of each parameter that has a gradient: its values, that, and its state.
         self.saved: dict[int, tuple[Any, Any, dict[str, Any]]] = {}
-        for tensor in (each for group in optimizer.param_groups for each in group["params"]):
-            if (gradient := tensor.grad) is not None:
-                state = {
-                    key: value.clone() if type(value) is torch.Tensor else copier(value)
-                    for key, value in optimizer.state.get(tensor, {}).items()
-                }
-                self.saved[id(tensor)] = tensor.clone(), gradient.clone(), state
+        tensors = [t for g in optimizer.param_groups for t in g["params"] if t.grad is not None]
+        states = [optimizer.state.get(tensor, {}) for tensor in tensors]
+        moments = [x for state in states for x in state.values() if type(x) is torch.Tensor]
+        copies = clones([*tensors, *(tensor.grad for tensor in tensors), *moments])
+        gradients, copied_moments = copies[len(tensors) :], iter(copies[2 * len(tensors) :])
+        for tensor, values, gradient, state in zip(
+            tensors, copies, gradients, states, strict=False
+        ):
+            self.saved[id(tensor)] = (
+                values,
+                gradient,
+                {
+                    key: next(copied_moments) if type(value) is torch.Tensor else copier(value)
+                    for key, value in state.items()
+                },
+            )
 
     @staticmethod
     @unseen

@@ -112,7 +112,7 @@ class Watcher:
         call = self._tape.begin(weakref.ref(module), user_stack(sys._getframe()), (args, kwargs))
         call.training, call.outputs = module.training, Sizes()
         call.random_state = random_state(models.gpus, with_pythons=not call.needs)
-        call.buffers = {} if call.needs else models.copy_buffers()
+        call.buffers = models.copy_buffers() if models.has_buffers and not call.needs else {}
         if "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl"):
             self._session.note("unseen", _COMPILED)
         self._is_inside, self._outputs, self._last_output = True, call.outputs, (lambda: None, 0)
