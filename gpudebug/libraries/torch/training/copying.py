@@ -104,7 +104,8 @@ class Copier:
     def _with_attributes(self, value: Any, made: Any, path: tuple[Any, ...]) -> Any:
         self.copies[id(value)] = made
         for name, item in list(vars(value).items()):
-            vars(made)[name] = self(item, (*path, name))
+            is_content = name == "data" and isinstance(value, UserDict)
+            vars(made)[name] = self(item, path if is_content else (*path, name))
         return made
 
 

@@ -194,6 +194,8 @@ class Rerun:
         with surroundings.autocast_as(call.autocast), _eagerly():
             result = _call_at(call.stack, target, args, kwargs)
         self._results[call] = results_of(target, args, result)
+        if self.layer and not call.keys:  # a frozen model, whose output later calls have a copy of
+            self._reach(self._results[call], "", "the model's output")
 
     def _arguments(self, call: Call, resolve: Callable[[Any, Any], Any]) -> Any:
         return Copier(resolve, Stand)(call.arguments)

@@ -20,7 +20,15 @@ from gpudebug.libraries.torch.training.models import Models
 from gpudebug.libraries.torch.training.passes import Pass
 from gpudebug.libraries.torch.training.steps import Steps
 from gpudebug.libraries.torch.training.surroundings import random_state
-from gpudebug.libraries.torch.training.tape import Call, Tape, Window, key_of, let_go, results_of
+from gpudebug.libraries.torch.training.tape import (
+    Call,
+    Link,
+    Tape,
+    Window,
+    key_of,
+    let_go,
+    results_of,
+)
 from gpudebug.libraries.torch.training.updates import Update
 from gpudebug.libraries.torch.training.verdict import Verdict
 
@@ -55,6 +63,7 @@ class Watcher:
         self._last_output: tuple[Any, int] = (lambda: None, 0)
         self._passes: list[Pass] = []
         self._pass_count = 0
+        self._asked: Link | None = None  # the loss of the latest `autograd.grad`
         self._accumulates = False
         self._optimized: dict[object, bool] = {}  # whether an optimizer follows, by `backward()`
         self._sites: set[object] = set()  # of the backward passes since an optimizer's update
@@ -170,6 +179,9 @@ class Watcher:
         if self._is_in_backward:
             return None
         if self._is_inside or not accumulates or self._is_busy() or not self._claim_thread():
+            if not (accumulates or self._is_inside) and isinstance(roots[0], torch.Tensor):
+                link = self._tape.link_to(roots[0]) if len(roots) == 1 else None
+                self._asked = link if link and link.call.scalar is not None else None
             self._is_in_backward = True
             return False
         stack = user_stack(sys._getframe())
@@ -267,6 +279,12 @@ class Watcher:
             self._window.close()
             self._optimized |= dict.fromkeys(self._sites, True)
             self._sites.clear()
+            asked, self._asked = self._asked, None
+            if asked and not self._passes and asked.call in self._tape.calls:
+                losses = Scalars(scalars_of([asked.call.scalar]))
+                calls = self._tape.use([asked.call])
+                self._passes = [Pass(calls, asked.call.stack, [(asked, None)], losses)]
+                self._passes[0].measure_gradients(self._models.parameters())
             update = self._conclude(optimizer, user_stack(sys._getframe()), is_scaled=is_scaled)
             self._update, self._is_prepared = (update, id(optimizer)), False
 

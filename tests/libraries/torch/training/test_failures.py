@@ -279,6 +279,20 @@ def test_a_custom_function_in_the_loss():
     assert only(run.watched(1), "nan")["op"] == "MeanBackward.sqrt"
 
 
+def test_gradients_that_are_set_from_autograd_grad():
+    def update(loss):
+        weights = list(run.model.parameters())
+        for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+            weight.grad = gradient
+        run.optimizer.step()
+
+    run = Run()
+    run.update = update
+    rec = run.watched(4, switch_to(torch.sqrt))
+    assert series(rec, "loss", "loss") == dict(enumerate(run.losses))
+    assert only(rec, "nan", "SqrtBackward")["step"] == 3
+
+
 def test_the_failure_can_be_exported(tmp_path):
     rec = Run().watched(4, switch_to(lambda x: (x - 1).log()))
     assert "log" in rec.export_replay(tmp_path / "nan.py").path.read_text()
