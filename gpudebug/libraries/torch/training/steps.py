@@ -18,7 +18,7 @@ from gpudebug.libraries.torch.training.judge import Judge
 from gpudebug.libraries.torch.training.lines import Line
 from gpudebug.libraries.torch.training.log import StepLog
 from gpudebug.libraries.torch.training.measuring import Sizes, read
-from gpudebug.libraries.torch.training.models import Models
+from gpudebug.libraries.torch.training.models import Models, Parameter
 from gpudebug.libraries.torch.training.passes import Pass, joined
 from gpudebug.libraries.torch.training.updates import Rounding, Settings, Update, UpdateCopy
 from gpudebug.libraries.torch.training.verdict import Verdict
@@ -97,7 +97,7 @@ class Steps:
 
     def prepare(self, update: Update, optimizer: Any) -> None:
         """Takes what it will need if the update goes wrong, which must be done before it."""
-        own = [(known, known.tensor()) for known in update.parameters]
+        own: list[tuple[Parameter, Any]] = [(known, known.tensor()) for known in update.parameters]
         update.optimizer_id, update.title = id(optimizer), type(optimizer).__name__
         if update.skipped or self._verdict.is_given:
             return
