@@ -531,6 +531,8 @@ class Recording:
     ) -> "ReplayExport":
         """Writes the traced calls as a notebook or script, with a data file beside it.
 
+        Of PyTorch code it writes the operator that gave NaN or inf, with its inputs.
+
         Parameters
         ----------
         path
