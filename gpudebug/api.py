@@ -13,6 +13,7 @@ import pandas as pd
 from gpudebug.capture import history, interrupts, session, survivors
 from gpudebug.capture.muting import muted
 from gpudebug.capture.options import NAMES, LogTarget, Options
+from gpudebug.capture.ranks import Rank
 from gpudebug.capture.session import Session
 from gpudebug.capture.whereabouts import whereabouts
 from gpudebug.errors import NotFoundError, UsageError
@@ -42,7 +43,8 @@ class record:
     Parameters
     ----------
     save
-        Save the recording to this path when the block ends, however it ends.
+        Save the recording to this path when the block ends, however it ends. Under torchrun,
+        each rank above 0 writes "NAME.rankN.gpudebug" beside it, and `load` opens them as one.
     log_file
         Write an RMM log as the code runs: a path, an open text file, or a list of them.
         True stands for the path in GPUDEBUG_LOG_FILE.
@@ -63,11 +65,15 @@ class record:
         Stop logging calls for replay after this many. They are still checked for NaN and inf.
     max_saved_bytes
         Stop tracing calls once their saved inputs reach this size.
+    training
+        Watch PyTorch training step by step, for `rec.steps`. At the first NaN or inf, name the
+        step and the layer, and find the operator by running that step again on a copy.
     tensors
         Also record calls and the statistics of their tensors, which finds the first NaN.
-        `stop_on_nan`, `ignore` and the `keep` options turn this on.
+        `stop_on_nan`, `ignore` and the `keep` options turn this on, unless `training` is given.
     stop_on_nan
-        Raise `NonFiniteError` at the call that produces the first NaN or inf.
+        Raise `NonFiniteError` at the call that produces the first NaN or inf. With `training`,
+        raise it before the optimizer spoils the weights.
     ignore
         Expect NaN, inf and wrapped integers on these lines (12, or "model.py:12"), or in the calls,
         modules and variables of these names. They raise no alarm, and do not stop the code.
@@ -96,6 +102,7 @@ class record:
         api: bool = False,
         max_calls: int = 2_000_000,
         max_saved_bytes: int | str = "2GiB",
+        training: bool = False,
         tensors: bool = False,
         stop_on_nan: bool = False,
         ignore: str | int | Iterable[str | int] = (),
@@ -113,7 +120,8 @@ class record:
         self._options = Options(
             **{name: _plain(v) for name, v in locals().items() if name in NAMES}
         )
-        self._save = None if save is None else Path(save).expanduser().absolute()
+        self._rank = Rank() if save is None else Rank.here()
+        self._save = None if save is None else self._rank.file(Path(save).expanduser().absolute())
         self._running: list[Session] = []
 
     @interrupts.uninterrupted
@@ -121,11 +129,14 @@ class record:
         caller = sys._getframe(1)
         if self._save:
             check_destination(self._save, Path(caller.f_code.co_filename))
-        started = Session(self._options, cell_key=f"{caller.f_code.co_filename}:{caller.f_lineno}")
+        key = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+        started = Session(self._options, cell_key=key, **self._rank.meta)
         recording = Recording(started)
         self._running.append(started)
         try:
             started.start(caller.f_globals, caller.f_code.co_filename)
+            if self._save:
+                self._rank.leave_address(started, self._save)
             interrupts.deliver()
             return recording
         except BaseException:  # such as an interrupt while it started: no __exit__ will follow
@@ -210,6 +221,7 @@ def load(path: PathLike) -> Recording:
     path
         A saved recording, an RMM log, a PyTorch memory snapshot, a log of vitals or of
         MindSpore, a `.npy` or `.npz` file, or a file or folder of tensor dumps.
+        The file of a job's rank 0 brings those of the other ranks with it.
 
     Raises
     ------

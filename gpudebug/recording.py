@@ -13,6 +13,7 @@ from gpudebug.analysis import logs, vitals
 from gpudebug.analysis.memory import assertions, blocks, segments, usage
 from gpudebug.analysis.tensors import nonfinite
 from gpudebug.analysis.tensors.table import overflows_table, tensors_table
+from gpudebug.analysis.training.steps import BadStep, kept_step, steps_table
 from gpudebug.capture.muting import muted
 from gpudebug.capture.session import Session
 from gpudebug.keywords import checked_keywords
@@ -70,7 +71,7 @@ class Recording:
         op, call_id
             The call that it is about, as in `calls` and `tensors`.
         step
-            The training step, such as a dump's iteration.
+            The training step, as in `steps`, or a dump's iteration.
         """
         return self._table(findings_table)
 
@@ -396,6 +397,37 @@ class Recording:
         """
         return self._table(overflows_table)
 
+    # Training.
+
+    @property
+    def steps(self) -> pd.DataFrame:
+        """A row per training step and measured tensor, from `%%trace_training` or `training=True`.
+
+        A long run is thinned to each stretch's highest values and spikes, at their own steps.
+
+        Columns
+        -------
+        step, time_ns, worker
+            The step, counted from 0, when it was read, and the rank in a distributed run.
+        name
+            As in `named_modules()` or `named_parameters()`, or "loss".
+        kind
+            "loss", a module's "output", or a parameter's "gradient" or "weight". Gradients are
+            unscaled and not yet clipped. Weights are as the step's update left them.
+        value
+            The loss, or the tensor's L2 norm. It is NaN or inf if the tensor held one.
+        rms, abs_max
+            The root mean square, and the largest magnitude where that was measured.
+        skipped
+            Whether the step made no update, as when a GradScaler found an overflow.
+        """
+        return self._table(steps_table)
+
+    @property
+    def bad_step(self) -> BadStep | None:
+        """The training step of the first NaN or inf, with its batch and random state, or None."""
+        return self._call(kept_step)
+
     # Views.
 
     def report(self) -> str:
@@ -498,6 +530,8 @@ class Recording:
         timeout: float = 600.0,
     ) -> "ReplayExport":
         """Writes the traced calls as a notebook or script, with a data file beside it.
+
+        Of PyTorch code it writes the operator that gave NaN or inf, with its inputs.
 
         Parameters
         ----------

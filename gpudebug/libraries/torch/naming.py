@@ -1,6 +1,7 @@
 """Names PyTorch's modules and tensors as their user does, such as `h.3.mlp.weight.grad`."""
 
 import gc
+import inspect
 import sys
 import weakref
 from collections.abc import Iterator
@@ -80,11 +81,23 @@ class Names:
         return self.of_tensors([tensor])[0]
 
     def of_tensors(self, tensors: list[Any]) -> list[TensorName | None]:
-        known = [(name, span) for name, each in self._tensors() if (span := _span(each))]
+        return [found and found[0] for found in self.holders(list(map(_span, tensors)))]
+
+    def holders(self, spans: "list[Span | None]") -> list[tuple[TensorName, Any] | None]:
+        """For each stretch of memory, the tensor that it lies in, with its name."""
+        known = [(name, each, span) for name, each in self._tensors() if (span := _span(each))]
         return [
-            next((name for name, whole in known if span and whole.holds(span)), None)
-            for span in map(_span, tensors)
+            next(((name, each) for name, each, whole in known if span and whole.holds(span)), None)
+            for span in spans
         ]
+
+    def states(self, state: Any) -> list[tuple[TensorName, Any]] | None:
+        """What is in this `state` of an optimizer, or None if it is not that of a known one."""
+        for optimizer in self._optimizers.values():
+            if optimizer.state is state:
+                named = self.parameters()
+                return [pair for name, each in named for pair in _states(optimizer, name, each)]
+        return None
 
     def _tensors(self) -> Iterator[tuple[TensorName, Any]]:
         for name, parameter in self.parameters():
@@ -92,9 +105,7 @@ class Names:
             if parameter.is_leaf:
                 yield TensorName(name, GRAD), parameter.grad
             for optimizer in self._optimizers.values():
-                state = optimizer.state.get(parameter)
-                for key, value in state.items() if isinstance(state, dict) else ():
-                    yield TensorName(name, str(key), type(optimizer).__name__), value
+                yield from _states(optimizer, name, parameter)
         for name, buffer in self._named("named_buffers"):
             yield TensorName(name), buffer
 
@@ -125,24 +136,38 @@ def unwrapped(model: Any) -> Any:
     """The user's model inside `torch.compile`, DataParallel and DistributedDataParallel."""
     parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
     while True:
-        inner = model._modules.get("module" if isinstance(model, parallel) else "_orig_mod")
-        if inner is None:
+        key = "module" if isinstance(model, parallel) else "_orig_mod"
+        if key not in model._modules:  # which under TorchScript is no dictionary
             return model
-        model = inner
+        model = model._modules[key]
 
 
 def variable_name(value: Any) -> str:
     """The name of a variable that holds it in the user's running code, outermost first."""
-    frames, frame = [], sys._getframe().f_back
+    names = (name for name, each in user_variables() if each is value)
+    return next((name for name in names if name != "self" and not name.startswith("_")), "")
+
+
+def user_variables() -> list[tuple[str, Any]]:
+    """Those of the user's running code, outermost first."""
+    found: list[tuple[str, Any]] = []
+    frame = sys._getframe().f_back
     while frame:
-        frames += [frame] if is_user_file(frame.f_code.co_filename) else []
+        if is_user_file(frame.f_code.co_filename):
+            own = frame.f_locals
+            found[:0] = [*list(frame.f_globals.items()), *list(own.items())]
+            # Before Python 3.13 the frame keeps this copy, and with it what the variables hold now.
+            is_copy = type(own) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+            if is_copy and sys.getrefcount(own) <= 3:  # so nobody else has asked for it
+                own.clear()
         frame = frame.f_back
-    for frame in reversed(frames):
-        for scope in (frame.f_globals, frame.f_locals):
-            for name, each in list(scope.items()):
-                if each is value and name != "self" and not name.startswith("_"):
-                    return name
-    return ""
+    return found
+
+
+def _states(optimizer: Any, name: str, parameter: Any) -> Iterator[tuple[TensorName, Any]]:
+    state = optimizer.state.get(parameter)
+    for key, value in state.items() if isinstance(state, dict) else ():
+        yield TensorName(name, str(key), type(optimizer).__name__), value
 
 
 def _outermost(modules: list[Any]) -> list[Any]:
@@ -159,22 +184,22 @@ def _titles(models: list[Any]) -> list[str]:
     return titles
 
 
-class _Span(NamedTuple):
+class Span(NamedTuple):
     """The memory that a tensor reaches. Several parameters may lie in one storage."""
 
-    device: Any
+    device: str
     start: int
     end: int
 
-    def holds(self, other: "_Span") -> bool:
+    def holds(self, other: "Span") -> bool:
         return self.device == other.device and self.start <= other.start and other.end <= self.end
 
 
-def _span(tensor: Any) -> _Span | None:
+def _span(tensor: Any) -> Span | None:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_nested:
         return None
     if tensor.layout is not torch.strided or not (tensor.numel() and torch._C._has_storage(tensor)):
         return None
     last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
     start = tensor.data_ptr()
-    return _Span(tensor.device, start, start + (last + 1) * tensor.itemsize) if start else None
+    return Span(str(tensor.device), start, start + (last + 1) * tensor.itemsize) if start else None

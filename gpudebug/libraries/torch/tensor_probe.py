@@ -13,7 +13,9 @@ from gpudebug.store.filenames import is_user_code
 if TYPE_CHECKING:
     from gpudebug.libraries.torch.tensor_mode import TensorMode
 
-NOT_REPLAYED = "PyTorch calls are not replayed: replay code holds only CuPy and NumPy calls."
+NOT_REPLAYED = (
+    "PyTorch calls are not replayed. With tensors traced, an operator that makes NaN or inf is."
+)
 
 
 class TorchTensorProbe(Probe):
@@ -38,7 +40,7 @@ class TorchTensorProbe(Probe):
         else:
             from gpudebug.libraries.torch.tensor_mode import TensorMode
 
-            self._mode = TensorMode(self.session, tensors.log, NOT_REPLAYED)
+            self._mode = TensorMode(self.session, tensors.log)
             self._mode.__enter__()
 
     def stop(self, error: BaseException | None) -> None:
@@ -51,7 +53,7 @@ class TorchTensorProbe(Probe):
         if mode.seen and "torch._inductor.compile_fx" in sys.modules:
             self.session.note("unseen", "Tensors inside torch.compile's kernels are not seen.")
         if isinstance(error, NonFiniteError):
-            _end_at_users_line(error)
+            end_at_users_line(error)
 
 
 def _leave(mode: Any) -> None:
@@ -67,7 +69,7 @@ def _leave(mode: Any) -> None:
             each.__enter__()
 
 
-def _end_at_users_line(error: BaseException) -> None:
+def end_at_users_line(error: BaseException) -> None:
     """So that `%debug` opens there, and not inside PyTorch."""
     entry, last = error.__traceback__, None
     while entry:
