@@ -43,8 +43,8 @@ class record:
     Parameters
     ----------
     save
-        Save the recording to this path when the block ends, however it ends. Under torchrun,
-        each rank above 0 writes "NAME.rankN.gpudebug" beside it, and `load` opens them as one.
+        Save the recording to this path when the block ends, however it ends. With `training` under
+        torchrun, each rank above 0 writes "NAME.rankN.gpudebug" beside it; `load` opens them all.
     log_file
         Write an RMM log as the code runs: a path, an open text file, or a list of them.
         True stands for the path in GPUDEBUG_LOG_FILE.
@@ -120,7 +120,7 @@ class record:
         self._options = Options(
             **{name: _plain(v) for name, v in locals().items() if name in NAMES}
         )
-        self._rank = Rank() if save is None else Rank.here()
+        self._rank = Rank.here() if training and save is not None else Rank()
         self._save = None if save is None else self._rank.file(Path(save).expanduser().absolute())
         self._running: list[Session] = []
 

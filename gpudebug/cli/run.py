@@ -53,7 +53,9 @@ def run(arguments: argparse.Namespace) -> int:
     if not words:
         raise NotFoundError(f"Name a {'module' if arguments.module else 'script'} to run.")
     program = Module(words[0]) if arguments.module else Script(words[0])
-    rank = Rank.here()
+    # A script that gives each rank a path of its own must find its files there.
+    has_paths = arguments.output or flags.get("log_file")
+    rank = Rank() if has_paths and not flags.get("training") else Rank.here()
     wanted = Path(arguments.output or program.name + archive.SUFFIX).absolute()
     output = rank.file(wanted)
     inputs = [*filter(None, [program.file]), *_named_files(words[1:])]

@@ -24,7 +24,10 @@ def play(monkeypatch, tmp_path):
     def play_(rank, work, size=3, name="run.gpudebug", environment=(), **options):
         for variable, value in {"RANK": rank, "WORLD_SIZE": size, **dict(environment)}.items():
             monkeypatch.setenv(variable, str(value))
-        with contextlib.suppress(ValueError), gpudebug.record(save=tmp_path / name, **options):
+        with (
+            contextlib.suppress(ValueError),
+            gpudebug.record(save=tmp_path / name, training=True, **options),
+        ):
             work(rank)
         return tmp_path / name
 
@@ -131,7 +134,7 @@ def test_a_killed_rank_is_read_from_the_cache(play, tmp_path, monkeypatch):
     monkeypatch.setenv("GPUDEBUG_CACHE_DIR", str(tmp_path / "elsewhere"))
     killed = start_python(f"""
         import gpudebug, numpy, signal
-        with gpudebug.record(save={str(path)!r}):
+        with gpudebug.record(save={str(path)!r}, training=True):
             kept = numpy.empty(7000, "u1")
             signal.raise_signal(signal.SIGTERM)""")
     assert killed.returncode == -signal.SIGTERM
@@ -201,3 +204,13 @@ def test_no_rank_is_blamed_for_a_gradient_that_none_can_make_again(tmp_path):
 def test_many_ranks_are_named_briefly():
     assert name_ranks([7, 0, 1, 3, 4, 5]) == "ranks 0, 1, 3-5, 7"
     assert name_ranks(range(0, 1000, 2)).endswith("14, ...")
+
+
+def test_without_training_a_rank_saves_to_the_very_path_that_it_is_given(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    (tmp_path / "job.py").write_text("")
+    with gpudebug.record(save=tmp_path / "a.gpudebug"):
+        pass
+    assert run_cli("run", "-o", "b.gpudebug", "job.py", cwd=tmp_path).returncode == 0
+    assert sorted(path.name for path in tmp_path.glob("*.gpudebug")) == ["a.gpudebug", "b.gpudebug"]

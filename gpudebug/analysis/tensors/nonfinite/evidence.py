@@ -206,9 +206,10 @@ def _describe_inputs(origin: Origin, call: MeasuredCall, values: list[Any]) -> s
             name = element_name(call, slot, origin.first_index or (), call.outputs[origin.slot])
             there.append(f"{name} was {value!s}")
         elif found and tensor.size and tensor.position not in shown and not _is_part(call, tensor):
-            infs = f" and held {found.inf_count:,} inf" if found.inf_count else ""
-            span = f"ran from {found.min:.6g} to {found.max:.6g}{infs}"
-            span = f"was {found.min:.6g}" if tensor.size == 1 else span
+            span = f"ran from {found.min:.6g} to {found.max:.6g}"
+            if found.min == found.max:
+                span = f"was {'all ' * (tensor.size > 1)}{found.min:.6g}"
+            span += f" apart from {found.inf_count:,} inf" * bool(found.inf_count)
             name = call.name_of(tensor) or _unnamed(call, slot)
             ranges.append(f"{name} {span if found.min <= found.max else 'was not finite'}")
     sentences = []
