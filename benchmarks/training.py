@@ -1,6 +1,7 @@
 """What watching training costs, beside PyTorch's anomaly mode and Transformers' debugger.
 
-The model is two transformer layers, on a batch of 8×32 with Adam. Times are per step.
+The model is two transformer layers, on a batch of 8×32 with Adam. Times are per step, and are
+the processor time of the thread that trains.
 """
 
 import statistics
@@ -60,15 +61,15 @@ def speed(width):
     times, fixed = {name: [] for name in ways}, []
     for _ in range(ROUNDS):
         for name, way in ways.items():
-            began = time.perf_counter()
+            began = time.thread_time()
             with way(model):
                 step()  # in which the watcher finds the model
-                start = time.perf_counter()
+                start = time.thread_time()
                 for _ in range(STEPS[width]):
                     step()
-                took = time.perf_counter() - start
+                took = time.thread_time() - start
             times[name].append(took / STEPS[width] * 1e3)
-            fixed += [time.perf_counter() - began - took] * (name == "%%trace_training")
+            fixed += [time.thread_time() - began - took] * (name == "%%trace_training")
     plain = times.pop("untraced")
     for name, each in times.items():
         # The machine's speed drifts, so each round is set against the untraced one beside it.

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
@@ -11,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from gpudebug.libraries.torch.training import _sizes
+from gpudebug.libraries.torch.training.copying import tensors_in
 from gpudebug.store.step_rows import ROW
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -121,19 +123,26 @@ class Sizes(Scalars):
         # By the position of an entry that waits: the places of its norm, its lowest and its highest
         # value among the scalars (-1 if not measured), and whether its dtype is float16.
         self._places: dict[int, tuple[int, int, int, bool]] = {}
+        self._last: tuple[weakref.ref[Any], int, int] | None = None  # with its version and position
         self._rows: NDArray[Any] | None = None
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def add_output(self, series: int, tensor: Any) -> bool:
-        """Returns whether it could be measured."""
-        return self._add_from_host(series, tensor) or self._add_output(series, tensor)
-
-    def repeat_last(self, series: int) -> None:
-        if self._places and (place := self._places.get(len(self) - 1)):
-            self._places[len(self)] = place
-        self._entries.append((series, *self._entries[-1][1:]))
+    def add_output(self, series: int, result: Any) -> None:
+        """Takes what a layer has returned."""
+        if self._add_from_host(series, result):
+            return
+        tensor = main_output(tensors_in(result))
+        if tensor is None or torch._C._are_functorch_transforms_active():
+            return
+        # A block often returns what its last layer did.
+        version = -1 if tensor.is_inference() else tensor._version
+        if self._last and self._last[0]() is tensor and self._last[1] == version:
+            self._places[len(self)] = self._places[self._last[2]]
+            self._entries.append((series, self._entries[self._last[2]][1], 0, 0))
+        elif not self._add_from_host(series, tensor) and self._add_output(series, tensor):
+            self._last = weakref.ref(tensor), version, len(self) - 1
 
     def add_all(self, tensors: Iterable[tuple[int, Any]], in_float64: bool = False) -> None:
         """Takes (series, tensor) pairs, with one launch for each device and dtype."""

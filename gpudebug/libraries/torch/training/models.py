@@ -44,6 +44,7 @@ class Models:
         self._loose: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         # Each buffer's module and series, by the series of the module's output and its own name.
         self._buffers: dict[tuple[int, str], tuple[weakref.ref[Any], int]] = {}
+        self._users_modules: list[weakref.ref[Any]] = []
         self._searches = self._search_due_ns = 0
 
     @property
@@ -141,6 +142,14 @@ class Models:
         }
         return dict(zip(found, clones(list(found.values())), strict=True))
 
+    def copy_numbers(self) -> dict[int, dict[str, Any]]:
+        """The plain numbers, such as counters, in the modules that the user wrote, by their ids."""
+        return {
+            id(module): {k: v for k, v in vars(module).items() if type(v) in (int, float, bool)}
+            for module in (each() for each in self._users_modules)
+            if module is not None
+        }
+
     def _add_optimizer(self, optimizer: Any) -> None:
         self.optimizers.add(optimizer)
         self.names.add_optimizer(optimizer)
@@ -209,6 +218,7 @@ class Models:
                 )
                 self.gpus |= {tensor.device.index} if tensor.is_cuda else set()
         self._layers, self._parameters, self._buffers = layers, parameters, buffers
+        self._users_modules = [weakref.ref(m) for _, m in modules if is_record(m.__class__)]
 
 
 def graph_leaves(roots: Iterable[Any]) -> list[Any]:

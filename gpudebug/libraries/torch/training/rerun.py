@@ -114,6 +114,9 @@ class Rerun:
             for (module_id, name, _), buffer in call.buffers.items():
                 if (module := self._copier.copies.get(module_id)) is not None:
                     module._buffers[name] = cloned(buffer)
+            for module_id, numbers in call.numbers.items():
+                if (module := self._copier.copies.get(module_id)) is not None:
+                    vars(module).update(numbers)
         for call in bad.calls:  # so that the tracer does not see the copying
             self._arguments(call, lambda stand, _: isinstance(stand, Link) or self._resolve(stand))
         with self._traced():

@@ -46,6 +46,7 @@ class Call:
     training: bool = False
     random_state: dict[str, Any] = field(default_factory=dict)
     buffers: dict[tuple[int, str, int], Any] = field(default_factory=dict)  # as they were before it
+    numbers: dict[int, dict[str, Any]] = field(default_factory=dict)  # the same
 
     @property
     def nbytes(self) -> int:

@@ -15,7 +15,7 @@ from gpudebug.libraries.torch.training.copying import tensors_in
 from gpudebug.libraries.torch.training.hooks import Hooks
 from gpudebug.libraries.torch.training.lines import Line, route, user_stack
 from gpudebug.libraries.torch.training.log import StepLog
-from gpudebug.libraries.torch.training.measuring import Scalars, Sizes, main_output, scalars_of
+from gpudebug.libraries.torch.training.measuring import Scalars, Sizes, scalars_of
 from gpudebug.libraries.torch.training.models import Models
 from gpudebug.libraries.torch.training.passes import Pass
 from gpudebug.libraries.torch.training.steps import Steps
@@ -58,9 +58,9 @@ class Watcher:
         self._tape = Tape(session.options.tensor_budget, models.parameter)
         self._window = Window(self._hooks.tell)
         self._thread: threading.Thread | None = None
+        self._ident = 0  # of that thread
         self._outputs: Sizes | None = None  # of the model that is running
         self._is_inside = self._is_in_backward = False
-        self._last_output: tuple[Any, int] = (lambda: None, 0)
         self._passes: list[Pass] = []
         self._pass_count = 0
         self._asked: Link | None = None  # the loss of the latest `autograd.grad`
@@ -101,7 +101,7 @@ class Watcher:
 
     def enter(self, module: Any, args: Any, kwargs: Any) -> Any:
         if self._is_inside:
-            is_ours = self._outputs is not None and self._thread is threading.current_thread()
+            is_ours = self._outputs is not None and self._ident == threading.get_ident()
             return self._models.layer(module) if is_ours and not self._is_in_backward else None
         # An open window would take an evaluation off the fast path of transformer layers.
         was_open = self._window.close()
@@ -121,32 +121,23 @@ class Watcher:
         call = self._tape.begin(weakref.ref(module), user_stack(sys._getframe()), (args, kwargs))
         call.training, call.outputs = module.training, Sizes()
         call.random_state = random_state(models.gpus, with_pythons=not call.needs)
-        call.buffers = models.copy_buffers() if models.has_buffers and not call.needs else {}
+        if not call.needs:
+            call.buffers = models.copy_buffers() if models.has_buffers else {}
+            call.numbers = models.copy_numbers()
         if "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl"):
             self._session.note("unseen", _COMPILED)
-        self._is_inside, self._outputs, self._last_output = True, call.outputs, (lambda: None, 0)
+        self._is_inside, self._outputs = True, call.outputs
         return _Outermost(call, models.layer(unwrapped(module)))
 
     def leave(self, entered: "int | _Outermost", result: Any) -> None:
-        if isinstance(entered, int):
-            self._measure(entered, result)
-            return
-        if entered.call:
-            if entered.series is not None:
-                self._measure(entered.series, result)
-            self._is_inside, self._outputs = False, None
-            self._tape.end(entered.call, tensors_in(result))
-        self._window.open()
-
-    def _measure(self, series: int, result: Any) -> None:
-        tensor = result if type(result) is torch.Tensor else main_output(tensors_in(result))
-        if tensor is None or self._outputs is None or torch._C._are_functorch_transforms_active():
-            return
-        version = -1 if tensor.is_inference() else tensor._version
-        if self._last_output[0]() is tensor and self._last_output[1] == version:
-            self._outputs.repeat_last(series)
-        elif self._outputs.add_output(series, tensor):
-            self._last_output = weakref.ref(tensor), version
+        series = entered if isinstance(entered, int) else entered.series
+        if series is not None and self._outputs is not None:
+            self._outputs.add_output(series, result)
+        if not isinstance(entered, int):
+            if entered.call:
+                self._is_inside, self._outputs = False, None
+                self._tape.end(entered.call, tensors_in(result))
+            self._window.open()
 
     def begin_function(self, function: Any, args: Any, kwargs: Any, result: Any) -> Call | None:
         """`result` is None before the call, as for one that changes its first argument."""
@@ -342,7 +333,7 @@ class Watcher:
 
     def _claim_thread(self) -> bool:
         if self._thread is None or not self._thread.is_alive():
-            self._thread = threading.current_thread()
+            self._thread, self._ident = threading.current_thread(), threading.get_ident()
         return self._thread is threading.current_thread()
 
 

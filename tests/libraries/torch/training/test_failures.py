@@ -218,6 +218,17 @@ def test_a_loop_that_notices_the_nan_itself(reaction):
     assert list(series(rec, "loss", "loss")) == list(range(4 if reaction == "break" else 6))
 
 
+def test_a_modules_counter_is_put_back_in_the_copy():
+    class Counting(nn.Linear):
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x) / (self.calls != 3)
+
+    run = Run(lambda: Counting(8, 1))
+    run.model.calls = 0
+    assert only(run.watched(3), "inf")["op"] == "div" and run.model.calls == 3
+
+
 def test_what_does_not_reproduce_says_so():
     divisors = iter([0, 1])
     rec = Run().watched(4, switch_to(lambda x: x / next(divisors)))

@@ -24,8 +24,9 @@ from tests.support.findings import alarms, only
 from tests.support.training import Net, Run, Scaled, series, steps_of, watch
 
 
-def test_the_table_holds_the_real_sizes(tmp_path):
-    run, expected = Run(), {}
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])  # the latter as on a GPU
+def test_the_table_holds_the_real_sizes(tmp_path, dtype):
+    run, expected = Run(lambda: Net().to(dtype)), {}
 
     def update(loss):
         loss.backward()
@@ -47,6 +48,7 @@ def test_the_table_holds_the_real_sizes(tmp_path):
     row, output = rec.steps.query("name == 'first'").iloc[-1], expected["output"]
     sizes = output.norm(), output.square().mean().sqrt(), output.abs().max()
     assert row[["value", "rms", "abs_max"]].tolist() == pytest.approx(list(map(float, sizes)))
+    assert series(rec, "Net", "output") == series(rec, "last", "output")
     vitals = rec.vitals.query("name == 'Training'")
     assert vitals.query("attr == 'loss'")["number"].tolist() == run.losses
     assert len(vitals.query("attr == 'gradient_norm'")) == 4
