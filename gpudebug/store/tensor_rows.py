@@ -45,8 +45,13 @@ _ROW = np.dtype(
 )
 _DTYPES = {
     np.dtype(code).num: np.dtype(code) for code in "?" + np.typecodes["AllInteger"] + "efdgFDG"
-} | {255: parse_dtype("bfloat16")}
+}
+_BFLOAT16 = 255
 _NOTES = ["", UNINITIALISED, RATIONED]
+
+
+def _dtype(code: int) -> np.dtype[Any]:
+    return parse_dtype("bfloat16") if code == _BFLOAT16 else _DTYPES[code]
 
 
 def count(folder: Path) -> dict[str, int]:
@@ -99,7 +104,7 @@ def _table(rows: NDArray[Any], places: pa.Table) -> pa.Table:
     hashes = (rows["shape"].astype("u8") @ weights) * np.uint64(65537)
     hashes += rows["type"].astype("u8") * np.uint64(256) + rows["ndim"]
     _, firsts, form = np.unique(hashes, return_index=True, return_inverse=True)
-    forms = [(_DTYPES[row["type"]], row["shape"][: row["ndim"]]) for row in rows[firsts]]
+    forms = [(_dtype(row["type"]), row["shape"][: row["ndim"]]) for row in rows[firsts]]
     return pa.table(
         columns
         | {

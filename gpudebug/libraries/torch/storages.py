@@ -11,7 +11,7 @@ import torch
 
 from gpudebug.analysis.tensors import _statistics
 from gpudebug.analysis.tensors.nonfinite.calls import Buffer, HostValues, Tensor, Values
-from gpudebug.analysis.tensors.statistics import _loop, is_numeric
+from gpudebug.analysis.tensors.statistics import _KINDS, is_numeric
 from gpudebug.capture.calls.borrowed import OUT_OF_BOUNDS, Unreadable
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors.borrowed_values import MAX_HOST_COPY_BYTES, BorrowedValues
@@ -34,6 +34,8 @@ def numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
         found = parse_dtype(str(dtype).removeprefix("torch."))
     except ValueError:
         return None
+    if dtype is torch.bfloat16:  # only now, as the user's code can see that NumPy has learnt of it
+        _USUAL_DTYPES[dtype] = found
     return found if is_numeric(found) else None
 
 
@@ -42,11 +44,11 @@ _USUAL_DTYPES = {
     dtype: numpy_dtype(dtype)
     for dtype in (
         *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-        *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+        *(torch.float16, torch.float32, torch.float64),
         *(torch.complex64, torch.complex128),
     )
 }
-_MEASURE_BFLOAT16 = (_statistics.measure, *(_loop(parse_dtype("bfloat16")) or ()))
+_MEASURE_BFLOAT16 = (_statistics.measure, _KINDS.index("bfloat16"), b"")
 
 
 class Storage(Buffer):
