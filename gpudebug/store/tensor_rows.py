@@ -43,7 +43,7 @@ _ROW = np.dtype(
     ],
     align=True,
 )
-_DTYPES = {
+_DTYPES: dict[int, np.dtype[Any]] = {
     np.dtype(code).num: np.dtype(code) for code in "?" + np.typecodes["AllInteger"] + "efdgFDG"
 }
 _BFLOAT16 = 255

@@ -1,5 +1,7 @@
 """Healthy operators on the host are checked in C. Keeping their tensors sends them to the log."""
 
+import gc
+
 import pandas as pd
 import pytest
 
@@ -55,8 +57,10 @@ def test_a_compiled_function_with_a_graph_break_compiles_nothing_of_ours():
         return torch._dynamo.disable(torch.cos, recursive=False)(x.sin()).neg().log()
     z = broken(x * 9)
     assert len(graphs) == 2
+    del broken  # while it is alive, later tests would not be traced inside their functions
     """
     try:
         assert with_model(source).first_nonfinite().op == "log"
     finally:
         torch.compiler.reset()
+        gc.collect()

@@ -1,5 +1,6 @@
 """The first NaN or inf: its step, its phase, its layer and its operator."""
 
+import gc
 import random
 
 import numpy as np
@@ -322,20 +323,26 @@ def test_with_the_tensor_tracer_on_there_is_one_error_and_no_rerun():
     assert (error["step"], error["op"], len(calls)) == (3, "log", 1)
 
 
+@pytest.fixture
+def compiler():
+    """While any compiled function is alive, the call tracer stays out of all functions."""
+    yield
+    torch.compiler.reset()
+    gc.collect()
+
+
 @pytest.mark.parametrize("in_place", [False, True])
-def test_a_compiled_model_keeps_its_graph_and_is_rerun_eagerly(in_place):
+def test_a_compiled_model_keeps_its_graph_and_is_rerun_eagerly(compiler, in_place):
     graphs, run = [], Run()
     run.model.switch.fault = lambda x: (x + run.model.offset).log()
     run.model.offset = torch.ones(())
     options = {"backend": lambda graph, _: graphs.append(graph) or graph, "fullgraph": True}
-    run.call = (
-        run.model.compile(**options) or run.model
-        if in_place
-        else torch.compile(run.model, **options)
-    )
+    if in_place:
+        run.model.compile(**options)
+    else:
+        run.call = torch.compile(run.model, **options)
     run.loop(1)
     rec = run.watched(plant=lambda run: run.model.offset.fill_(-1))
-    torch.compiler.reset()
     assert len(graphs) == 1
     assert blamed(rec) == (3, "forward", "switch") and only(rec, "nan")["op"] == "log"
     assert list(series(rec, "first.weight", "gradient")) == list(range(6))
