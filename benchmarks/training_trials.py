@@ -1,9 +1,8 @@
 """Trains real models under the watcher: a healthy run must be quiet, and a planted fault named.
 
-It needs Transformers, Accelerate and Lightning, and downloads three models.
+It downloads three models.
 """
 
-import importlib.util
 import logging
 import sys
 import tempfile
@@ -125,6 +124,7 @@ def trial(name, load, loop, layer, fault):
     print(f"{name}, {loop.__name__}, fault {fault}: {'right' if is_right else 'WRONG'}. {said}")
     if not is_right or "-v" in sys.argv:
         print(rec.report())
+    return bool(is_right)
 
 
 TRIALS = [
@@ -134,9 +134,6 @@ TRIALS = [
 ]
 
 if __name__ == "__main__":
-    if not all(map(importlib.util.find_spec, ("transformers", "accelerate", "lightning"))):
-        print("The trials need: pip install transformers accelerate lightning")
-        sys.exit()
     for name, load, loop, layer, own_fault in TRIALS:
         for fault in ("none", "forward", "backward", own_fault):
             trial(name, load, loop, layer, fault)

@@ -25,6 +25,8 @@ TESTS = [
     "tests/libraries/numpy",
     "tests/libraries/cupy",
     "tests/libraries/rmm",
+    "tests/libraries/torch/test_healthy_operators.py",  # _operators
+    "tests/libraries/torch/training/test_steps.py",  # _sizes
     "tests/heap",  # _graph
     "tests/analysis/memory",  # _ledger
     "tests/analysis/timeline",  # _scan

@@ -1,4 +1,4 @@
-"""Describes an operator's call as data, from which `replay/operators.py` writes code.
+"""Describes an operator's call as data, from which `replay/torch_code.py` writes code.
 
 The form is explained at RECIPES.
 """
