@@ -18,6 +18,7 @@ _KINDS = {
     "explosion": Kind.EXPLOSION,
     "near_limit": Kind.NEAR_LIMIT,
     "no_gradient": Kind.NO_GRADIENT,
+    "standstill": Kind.NO_GRADIENT,
     "lost_update": Kind.LOST_UPDATE,
 }
 _LOOK_AT = (

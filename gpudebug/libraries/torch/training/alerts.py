@@ -10,7 +10,7 @@ from gpudebug.analysis.training.thinning import Rows
 from gpudebug.libraries.torch.training.lines import Line
 from gpudebug.libraries.torch.training.log import StepLog
 from gpudebug.libraries.torch.training.measuring import FLOAT16_MAX, Sizes
-from gpudebug.libraries.torch.training.updates import Rounding
+from gpudebug.libraries.torch.training.updates import Rounding, Update
 from gpudebug.units import format_count
 
 NEAR_LIMIT = FLOAT16_MAX / 2
@@ -19,6 +19,8 @@ LEAST_ZERO_STEPS = 4  # a layer before one that starts at zero has no gradient a
 LEAST_CHANGED, FEW_CHANGED = 0.1, 0.5
 LEAST_SAMPLES = 3
 LONG_OVERFLOW = 8  # steps in a row
+LOW_SCALE = 256.0  # and as a factor, how far a scale has fallen if it is to be a warning
+LEAST_STILL_STEPS = 8
 NAMES_SHOWN = 4
 _EXPLODING = {"loss": "The loss", "gradient": "The gradients' norm", "output": "A layer's output"}
 
@@ -38,6 +40,9 @@ class Alerts:
         self._overflows: list[int] = []  # the first steps
         self._overflow_count = self._last_overflow = 0
         self._first_overflow = ""
+        self._best_scale = self._last_scale = 0.0  # of a step that was taken, and of an overflow
+        self._still: dict[int, tuple[bytes | None, int]] = {}  # by the id of an optimizer
+        self._unowned: list[int] = []  # gradients that no optimizer takes
 
     def is_expected(self, series: int) -> bool:
         return bool(self._expected) and self.is_expected_name(self._log.names[series])
@@ -101,6 +106,7 @@ class Alerts:
             return
         self._has_gradient.update(gradients["series"][gradients["value"] != 0].tolist())
         measured = set(gradients["series"].tolist())
+        self._unowned = sorted(measured.difference(trained))
         for series in trained:
             if series not in self._has_gradient:
                 counts = self._without.setdefault(series, [step, 0, 0])
@@ -120,7 +126,32 @@ class Alerts:
             worst_first = [entry[2] for entry in sorted(entries, key=lambda entry: entry[0])]
             self._best_changes[key] = (first, best, samples + 1, worst_first, dtypes[0])
 
-    def note_overflow(self, step: int, series: int) -> None:
+    def check_movement(self, update: Update, weights: Rows) -> None:
+        """Counts an optimizer's updates for as long as no weight has changed its size."""
+        sizes, count = self._still.get(update.optimizer_id, (None, 0))
+        if count >= 0 and update.step and update.optimizer_id and not update.skipped:
+            is_same = sizes in (None, weights["value"].tobytes())
+            self._still[update.optimizer_id] = (
+                weights["value"].tobytes(),
+                count + 1 if is_same else -1,
+            )
+
+    def warn_of_ruin(
+        self, step: int, kind: str, series: int, survived: str, stack: tuple[Line, ...]
+    ) -> None:
+        name = self._log.names[series]
+        headline = (
+            f"The weights survived that, but became {kind} at step {step}, beginning with the "
+            f"{self._log.kinds[series]} of `{name}`."
+        )
+        advice = f"if the first is harmless, add `--ignore {survived}` to have this one examined"
+        self._warn("ruin", headline, step, name, advice, stack=stack)
+
+    def note_scaled_step(self, scale: float) -> None:
+        self.overflows_in_a_row, self._best_scale = 0, max(self._best_scale, scale)
+
+    def note_overflow(self, step: int, series: int, scale: float) -> None:
+        self._last_scale = scale
         self.overflows_in_a_row += 1
         if self._overflow_count and step == self._last_overflow:  # of another optimizer
             return
@@ -145,6 +176,7 @@ class Alerts:
         """Says, or takes back, what only many steps can show."""
         self._tell_of_missing_gradients()
         self._tell_of_lost_updates()
+        self._tell_of_standstill()
         self._tell_of_overflows()
 
     def _tell_of_missing_gradients(self) -> None:
@@ -167,7 +199,16 @@ class Alerts:
         if zero_steps:
             detail = f"The gradient of `{self._log.names[series]}` is all zeros."
             advice = "look for dead ReLUs, a factor of 0, or an underflow in float16"
-        self._warn("no_gradient", headline, first, self._log.names[series], advice, detail)
+        elif self._unowned:
+            detail += f" No optimizer has {self._listing(self._unowned)}, on which it does."
+            advice = "make the optimizer after the model's last change"
+        # A bias cancels in a difference, a softmax or a normalisation.
+        is_harmless = all(c[2] and self._log.names[s].endswith("bias") for s, c in missing.items())
+        columns: dict[str, Any] = {"step": first, "name": self._log.names[series], "detail": detail}
+        advice = "" if is_harmless else advice
+        self._log.alert(
+            "no_gradient", headline, is_warning=not is_harmless, advice=advice, **columns
+        )
 
     def _tell_of_lost_updates(self) -> None:
         advice = "keep the weights in float32 and use `torch.autocast`, or raise the learning rate"
@@ -190,6 +231,18 @@ class Alerts:
         headline = f"Updates were too small to change {self._listing(stuck)}." * bool(stuck)
         self._log.alert("lost_update", headline, advice=advice)
 
+    def _tell_of_standstill(self) -> None:
+        steps = max((count for _, count in self._still.values()), default=0)
+        is_explained = any(map(self._log.is_standing, ("no_gradient", "lost_update")))
+        if steps < LEAST_STILL_STEPS or is_explained:
+            self._log.alert("standstill")
+            return
+        headline = (
+            f"An optimizer changed no weight in {steps + 1:,} steps, though there were gradients."
+        )
+        advice = "look for `zero_grad()` between `backward()` and `step()`, or a learning rate of 0"
+        self._warn("standstill", headline, 0, "", advice)
+
     def _tell_of_overflows(self) -> None:
         if not (count := self._overflow_count):
             return
@@ -203,6 +256,12 @@ class Alerts:
         # From the first step on, it may just be coming down from a high initial scale.
         if is_stuck := self.overflows_in_a_row >= LONG_OVERFLOW and began > 0:
             detail = f"It has skipped every step since step {began}, so the model no longer learns."
+        elif is_stuck := self._last_scale <= min(LOW_SCALE, self._best_scale / LOW_SCALE):
+            detail = (
+                f"Its scale has fallen from {self._best_scale:,.0f}, which worked, to "
+                f"{self._last_scale:g}. So some batches may give NaN or inf at any scale: run "
+                "without the scaler to have the first one examined."
+            )
         self._log.alert(
             "scaler_overflow",
             headline,

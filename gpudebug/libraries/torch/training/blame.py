@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from gpudebug.analysis.training.thinning import Rows
-from gpudebug.libraries.torch.naming import unwrapped
+from gpudebug.libraries.torch.naming import unwrapped, user_variables
 from gpudebug.libraries.torch.training.lines import Line
 from gpudebug.libraries.torch.training.log import StepLog
 from gpudebug.libraries.torch.training.measuring import nonfinite_kind
@@ -20,8 +20,8 @@ from gpudebug.libraries.torch.training.passes import Pass
 from gpudebug.libraries.torch.training.tape import Call, Input
 
 _LOOK_INSIDE = (
-    "To see what made it, trace the tensors of the code that prepares the batch, and give a "
-    "DataLoader `num_workers=0`."
+    "It was in the data, or was computed without gradients, which is not watched. To see what made "
+    "it, add `--tensors`; if a DataLoader prepares it, give that `num_workers=0` too."
 )
 
 
@@ -36,6 +36,7 @@ class Failure:
     what: str  # such as "the output of `fc`"
     stack: tuple[Line, ...]
     details: list[str] = field(default_factory=list)
+    why_no_rerun: str = ""
 
     @property
     def headline(self) -> str:
@@ -59,7 +60,10 @@ class Blame:
 
     def __init__(self, log: StepLog, models: Models) -> None:
         self.harmless: set[tuple[int, str]] = set()  # series and kinds that healthy steps have had
+        self.updates_in_backward = False  # so a step's own update is over when it is judged
+        self.unwatched_call = ""  # the latest of another model without gradients, in this step
         self._log, self._models = log, models
+        self._known_buffers: set[int] = set()
 
     def unusual(self, rows: Rows) -> Iterator[tuple[int, str]]:
         found = ((int(row["series"]), kind_of(row["value"])) for row in nonfinite(rows))
@@ -92,7 +96,12 @@ class Blame:
 
     def buffer(self, step: int, suspect: Pass) -> Failure | None:
         """A running statistic may overflow while the loss stays finite."""
-        if not (suspect.buffers and (bad := dict(self.unusual(suspect.buffers.rows())))):
+        if not suspect.buffers:
+            return None
+        known, rows = self._known_buffers, suspect.buffers.rows()
+        if len(known) < len(rows):
+            self._known_buffers = known.union(rows["series"].tolist())
+        if not (bad := dict(self.unusual(rows))):
             return None
         before = {
             key[2]: copy for call in suspect.calls[::-1] for key, copy in call.buffers.items()
@@ -100,13 +109,27 @@ class Blame:
         now = dict(self._models.statistics())
         for series, kind in bad.items():
             was_finite = series in before and not nonfinite_kind(before[series])
-            if was_finite and series in now and nonfinite_kind(now[series], True):
-                named, stack = self._models.names.of_tensor(now[series]), suspect.calls[0].stack
-                name = named.owner if named else self._log.names[series]
-                detail = "The loss was finite, but an evaluation would use that buffer."
-                return Failure(step, kind, "forward", name, f"the buffer `{name}`", stack, [detail])
+            is_new = was_finite or series in known
+            if is_new and series in now and nonfinite_kind(now[series], True):
+                stack = suspect.calls[0].stack if was_finite else ()
+                return self._in_buffer(step, kind, series, now[series], stack)
             self.harmless.add((series, kind))
         return None
+
+    def _in_buffer(
+        self, step: int, kind: str, series: int, tensor: Any, stack: tuple[Line, ...]
+    ) -> Failure:
+        """Without a `stack`, it was spoiled between two steps."""
+        named = self._models.names.of_tensor(tensor)
+        name = named.owner if named else self._log.names[series]
+        detail = "The loss was finite, but an evaluation would use that buffer."
+        failure = Failure(step, kind, "forward", name, f"the buffer `{name}`", stack, [detail])
+        if not stack:
+            failure.why_no_rerun = (
+                "That happened before the step, in a call that no backward pass followed. Look "
+                "for an evaluation without `model.eval()`."
+            )
+        return failure
 
     def backward(self, step: int, suspect: Pass, bad: Rows) -> Failure:
         first = self.in_forward_order(bad, suspect.outputs())[-1]
@@ -141,12 +164,12 @@ class Blame:
             if not given.has_history and (kind := nonfinite_kind(given.copy, True)):
                 failure = Failure(step, kind, "batch", name, f"`{name}`", call.stack)
                 failure.details.append(_describe(name, given.copy, kind))
-                failure.details.append(_LOOK_INSIDE)
+                failure.details += filter(None, [self.unwatched_call, _LOOK_INSIDE])
                 return failure
         return None
 
     def _weights(self, step: int, stack: tuple[Line, ...]) -> Failure | None:
-        for known, tensor in self._models.parameters():
+        for known, tensor in () if self.updates_in_backward else self._models.parameters():
             kind = nonfinite_kind(tensor, True)
             if kind and (known.weight, kind) not in self.harmless:
                 name = self._log.names[known.weight]
@@ -165,11 +188,20 @@ def named_inputs(calls: list[Call]) -> Iterator[tuple[str, Call, Input]]:
         for given in call.inputs:
             if given.copy is not None and given.identity not in seen:
                 seen.add(given.identity)
-                name = plain = _input_name(call, given.path)
+                name = plain = _variable_of(call, given) or _input_name(call, given.path)
                 while name in names:
                     name = f"{plain}#{len(names) + 1}"
                 names.add(name)
                 yield name, call, given
+
+
+def _variable_of(call: Call, given: Input) -> str:
+    """For an operand of an operator, whose arguments have no names."""
+    if call.outputs is not None or not _input_name(call, given.path).endswith("]"):
+        return ""
+    same = (pair for pair in user_variables() if id(pair[1]) == given.identity[0])
+    names = (k for k, x in same if isinstance(x, torch.Tensor) and x.shape == given.copy.shape)
+    return next((name for name in names if not name.startswith("_")), "")
 
 
 def _input_name(call: Call, path: tuple[Any, ...]) -> str:

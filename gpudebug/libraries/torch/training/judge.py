@@ -24,6 +24,7 @@ class Judge:
     def __init__(self, log: StepLog, models: Models, verdict: Verdict, alerts: Alerts) -> None:
         self._log, self._models, self._verdict, self._alerts = log, models, verdict, alerts
         self._blame = verdict.blame
+        self._has_lost_weights = False
 
     def passes(self, step: int, passes: list[Pass], gradients: Rows, is_scaled: bool) -> None:
         """Finds the first pass that failed. `gradients` are those that will be applied."""
@@ -53,9 +54,9 @@ class Judge:
                 return
         if is_scaled and len(bad):
             nearest = self._blame.in_forward_order(bad, passes[-1].outputs())[-1]
-            self._alerts.note_overflow(step, nearest["series"])
+            self._alerts.note_overflow(step, nearest["series"], passes[-1].scale)
         elif is_scaled:
-            self._alerts.overflows_in_a_row = 0
+            self._alerts.note_scaled_step(passes[-1].scale if passes else 1)
 
     def weights(self, update: Update, optimizer: Any) -> None:
         """Writes their rows too. With the `optimizer`, the update has only just been made."""
@@ -66,8 +67,10 @@ class Judge:
             update.step, rows, update.skipped, len(bad) > 0 and not self._verdict.is_given
         )
         if self._verdict.is_given:
+            self._follow_survivor(update, bad)
             return
         self._alerts.check_limits(update.step, update.weights)
+        self._alerts.check_movement(update, rows)
         if update.rounding:
             self._alerts.check_rounding(update.step, update.optimizer_id, update.rounding)
         updated = {known.weight: known for known in update.parameters} if len(bad) else {}
@@ -95,6 +98,19 @@ class Judge:
             return
         if not self._alerts.is_expected_name(failure.name):
             self._verdict.of_update(failure, update.passes, update.before, optimizer)
+
+    def _follow_survivor(self, update: Update, bad: Rows) -> None:
+        """The code may have dealt with the first failure, and a later one ruins the weights."""
+        first, spoiled = self._verdict.failure, next(self._blame.unusual(bad), None)
+        if not first or self._has_lost_weights or not spoiled:
+            return
+        self._has_lost_weights = True
+        if update.step > first.step:
+            gradients = nonfinite(update.passes[-1].gradient_rows()) if update.passes else bad[:0]
+            if len(gradients):
+                gradients = self._blame.in_forward_order(gradients, update.passes[-1].outputs())
+            series = gradients["series"][-1] if len(gradients) else spoiled[0]
+            self._alerts.warn_of_ruin(update.step, spoiled[1], series, first.name, update.stack)
 
     def bad_gradients(self, gradients: Rows, is_scaled: bool) -> Rows:
         bad = nonfinite(gradients) if is_scaled else self._confirmed(gradients, "gradient")

@@ -84,6 +84,9 @@ class StepLog:
     def has_alert(self, topic: str) -> bool:
         return topic in self._alerts
 
+    def is_standing(self, topic: str) -> bool:
+        return bool(self._alerts.get(topic, {}).get("headline"))
+
     def place(self, stack: tuple[Line, ...]) -> dict[str, Any]:
         if not stack:
             return {}

@@ -142,6 +142,13 @@ class Models:
         }
         return dict(zip(found, clones(list(found.values())), strict=True))
 
+    @unseen
+    def restore_buffers(self, copies: dict[tuple[int, str, int], Any]) -> None:
+        for series, module, key, buffer in self._changing_buffers():
+            copy = copies.get((id(module), key, series))
+            if copy is not None and copy.shape == buffer.shape:
+                buffer.copy_(copy)
+
     def copy_numbers(self) -> dict[int, dict[str, Any]]:
         """The plain numbers, such as counters, in the modules that the user wrote, by their ids."""
         return {

@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 
 from gpudebug.analysis.tensors.nonfinite.origins import Cause
 from gpudebug.capture.session_writer import SessionWriter
@@ -18,6 +18,7 @@ from gpudebug.libraries.torch.naming import unwrapped
 from gpudebug.libraries.torch.tensor_mode import TensorMode
 from gpudebug.libraries.torch.training import surroundings
 from gpudebug.libraries.torch.training.copying import Copier, cloned, has_room, tensors_in
+from gpudebug.libraries.torch.training.fence import Fence, RefusedError
 from gpudebug.libraries.torch.training.hooks import Hooks
 from gpudebug.libraries.torch.training.lines import Line
 from gpudebug.libraries.torch.training.measuring import is_plain, main_output, nonfinite_kind
@@ -30,10 +31,6 @@ from gpudebug.store.tables.training import REPRODUCED
 _NOT_RERUN = "The step was not run again, so its operator is not known: {}."
 _NO_ROOM = _NOT_RERUN.format("a copy does not fit in memory")
 _NOT_REPRODUCED = "Running the step again on a copy did not reproduce it. {}"
-
-
-class _RefusedError(Exception):
-    """The rerun cannot go on. The message says why."""
 
 
 class _PromptLog(TensorLog):
@@ -95,7 +92,7 @@ class Rerun:
             ):
                 warnings.simplefilter("ignore")
                 return REPRODUCED if run() else _NOT_REPRODUCED.format(why_not)
-        except _RefusedError as error:
+        except RefusedError as error:
             return REPRODUCED if self.layer else _NOT_RERUN.format(error)
         except Exception as error:
             if self.layer:  # the user's code refuses a NaN
@@ -119,7 +116,7 @@ class Rerun:
                     vars(module).update(numbers)
         for call in bad.calls:  # so that the tracer does not see the copying
             self._arguments(call, lambda stand, _: isinstance(stand, Link) or self._resolve(stand))
-        with self._traced():
+        with self._traced(undoes=True):
             for call in bad.calls:
                 self._make(call)
             roots = [self._resolve(link) for link, _ in bad.roots]
@@ -131,7 +128,7 @@ class Rerun:
                 self._reach(models, "")
                 return any(nonfinite_kind(x, True) for model in models for x in model.buffers())
             if not bad.roots:
-                raise _RefusedError("how the loss was computed was not seen")
+                raise RefusedError("how the loss was computed was not seen")
             own = set(map(id, (*self._copier.copies.values(), *self._inputs.values())))
             own |= {id(each) for model in models for each in model.parameters()}
             leaves = graph_leaves(roots)
@@ -170,7 +167,7 @@ class Rerun:
         sizes: Counter[Any] = Counter()
         for tensor in (t for model in models if needs_room for t in model.parameters()):
             if not is_plain(tensor) or hasattr(tensor, "_is_flat_param"):
-                raise _RefusedError("its parameters are sharded, or of a tensor subclass")
+                raise RefusedError("its parameters are sharded, or of a tensor subclass")
             sizes[tensor.device] += tensor.numel() * tensor.element_size()
         if not all(has_room(nbytes, device) for device, nbytes in sizes.items()):
             raise MemoryError
@@ -206,7 +203,10 @@ class Rerun:
     def _resolve(self, stand: Stand) -> Any:
         if isinstance(stand, Link):
             if stand.call not in self._results:
-                raise _RefusedError("it goes back to calls that were not kept")
+                raise RefusedError("it goes back to calls that were not kept")
+            if stand.place:
+                module = self._copier(stand.place[0]())
+                return tensors_in(vars(module)[stand.place[1]], 1)[stand.position]
             return self._results[stand.call][stand.position]
         if isinstance(stand, Held):
             return self._copier(stand.original())
@@ -217,19 +217,21 @@ class Rerun:
         return self._inputs[key]
 
     @contextmanager
-    def _traced(self) -> Iterator[None]:
+    def _traced(self, undoes: bool = False) -> Iterator[None]:
         self._log = log = _PromptLog(self._session)
         mode = TensorMode(self._session, log)
         copies = {
             key: made for key, made in self._copier.copies.items() if id(made) in self._series
         }
+        fence = Fence(self._models, undoes)
         try:
-            with self._hooks.diverted(self, copies), _Fence(self._models), mode:
+            with self._hooks.diverted(self, copies), fence, mode:
                 yield
         finally:
             log.has_seen_results = any(each.mattered for each in log.lineage.origins.values())
             mode.retire()
             log.close(None)
+            fence.undo()
 
     def _reach(self, values: list[Any], role: str, title: str = "") -> None:
         """Tells the tracer which values matter, so that it leaves harmless ones aside.
@@ -293,36 +295,3 @@ def _eagerly() -> Any:
 
 def _call_at(stack: tuple[Line, ...], function: Any, args: Any, kwargs: Any) -> Any:
     return stack[0].caller()(function, args, kwargs) if stack else function(*args, **kwargs)
-
-
-class _Fence(TorchDispatchMode):  # type: ignore[misc]
-    """Stops a rerun that gets past its copy, as through a closure, before it does any harm."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, models: Models) -> None:
-        super().__init__()
-        tensors = [t for _, each in models.parameters() for t in (each, each.grad)]
-        tensors += [t for _, module in models.names.modules() for t in module._buffers.values()]
-        self._users = set(map(_address, tensors)) - {0}
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if "c10d" in func.namespace:
-            raise _RefusedError("it would have to communicate with the other ranks")
-        described = func._schema.arguments if hasattr(func, "_schema") else []
-        given = dict(zip((each.name for each in described), args, strict=False)) | kwargs
-        for each in described:
-            # Batch normalisation does not declare that it writes its statistics.
-            is_written = each.name == "running_mean" or (
-                each.alias_info and each.alias_info.is_write
-            )
-            written = tensors_in(given.get(each.name)) if is_written else []
-            if not self._users.isdisjoint(map(_address, written)):
-                raise _RefusedError("it would have changed your model")
-        return func(*args, **kwargs)
-
-
-def _address(tensor: Any) -> int:
-    has_storage = tensor is not None and is_plain(tensor) and torch._C._has_storage(tensor)
-    return int(tensor.untyped_storage().data_ptr()) if has_storage else 0

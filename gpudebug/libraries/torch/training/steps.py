@@ -17,7 +17,7 @@ from gpudebug.libraries.torch.training.alerts import Alerts
 from gpudebug.libraries.torch.training.judge import Judge
 from gpudebug.libraries.torch.training.lines import Line
 from gpudebug.libraries.torch.training.log import StepLog
-from gpudebug.libraries.torch.training.measuring import Sizes, read
+from gpudebug.libraries.torch.training.measuring import Scalars, Sizes, read
 from gpudebug.libraries.torch.training.models import Models, Parameter
 from gpudebug.libraries.torch.training.passes import Pass, joined
 from gpudebug.libraries.torch.training.updates import Rounding, Settings, Update, UpdateCopy
@@ -64,6 +64,7 @@ class Steps:
         weights = {known.weight for known, _ in own}
         if passes is None and self._unread and self._unread[-1].is_by_hand:
             self._unread[-1].is_by_hand = False  # the optimizer was not known until now
+            self._updated |= weights
             return self._unread[-1]
         if passes is None and (self.step < 0 or not weights.isdisjoint(self._updated)):
             passes = [Pass.of_gradients(models.parameters(), stack)]  # they were set by hand
@@ -164,6 +165,14 @@ class Steps:
         if self._verdict.is_given:
             self._count(passes, set(), True)
             self._write_turn(Update(self.step, passes, (), [], True), gradients)
+
+    def judge_buffers(self) -> None:
+        """An evaluation after the last step may have spoiled them."""
+        if self.step >= 0 and not self._verdict.is_given:
+            last = Pass([], (), [], Scalars())
+            last.buffers.add_all(self._models.statistics())
+            read([last.buffers])
+            self._judge.passes(self.step + 1, [last], self._gradients[:0], False)
 
     def sum_up(self) -> None:
         self._alerts.sum_up()

@@ -8,7 +8,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
+
+from gpudebug.libraries.torch.naming import user_variables
 
 Autocast = tuple[tuple[str, Any], ...]  # the types of device that have it on, with their dtypes
 _MT_BYTES = 625 * 4  # the words of a Mersenne Twister, and its position
@@ -38,11 +41,16 @@ def _numpys_state(fingerprint: bytes) -> Any:
 @contextmanager
 def random_state_kept(gpus: Iterable[int]) -> Iterator[None]:
     _numpys_state.cache_clear()  # the fingerprint leaves out a spare normal deviate
-    state = random_state(gpus)
-    try:
+    with ExitStack() as stack:
+        stack.callback(set_random_state, random_state(gpus))
+        for _, each in user_variables():
+            if type(each) is random.Random:
+                stack.callback(each.setstate, each.getstate())
+            elif type(each) is np.random.RandomState:
+                stack.callback(each.set_state, each.get_state(legacy=False))
+            elif type(each) is np.random.Generator:
+                stack.callback(setattr, each.bit_generator, "state", each.bit_generator.state)
         yield
-    finally:
-        set_random_state(state)
 
 
 def set_random_state(state: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ import itertools
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,6 +63,8 @@ class Link(Stand):
 
     call: Call
     position: int
+    # The module and the attribute on which the call left it, as with `self.kl = ...`.
+    place: tuple[Callable[[], Any], str] | None = None
 
 
 @dataclass(eq=False)
@@ -129,7 +131,22 @@ class Tape:
         return (key := key_of(tensor)) is not None and key not in self._links
 
     def link_to(self, tensor: Any) -> Link | None:
-        return self._links.get(key_of(tensor) or (-1, -1))
+        key = key_of(tensor)
+        return key and (self._links.get(key) or self._left_on_a_module(tensor, key))
+
+    def _left_on_a_module(self, tensor: Any, key: tuple[int, int]) -> Link | None:
+        searched = set()
+        for call in itertools.takewhile(lambda call: not call.is_used, reversed(self.calls)):
+            if call.outputs is None or (model := call.target()) is None or id(model) in searched:
+                continue
+            searched.add(id(model))
+            for module, name, value in _attributes(model):
+                for position, each in enumerate(tensors_in(value, 1)):
+                    if each is tensor:
+                        self._links[key] = Link(call, position, (weakref.ref(module), name))
+                        call.keys.append(key)
+                        return self._links[key]
+        return None
 
     @unseen
     def with_gradients(self, links: list[Any], gradients: list[Any]) -> list[tuple[Link, Any]]:
@@ -198,7 +215,7 @@ class Tape:
     def _stand(self, call: Call, value: Any, path: tuple[Any, ...]) -> Stand:
         if not isinstance(value, torch.Tensor):
             return Held(weakref.ref(value))
-        if (key := key_of(value)) and (link := self._links.get(key)):
+        if (key := key_of(value)) and (link := self.link_to(value)):
             call.needs.append(link.call)
             return link
         if isinstance(value, torch.nn.Parameter) or self._is_parameter(value):
@@ -216,7 +233,13 @@ class Tape:
 
 
 _LEAVES = (torch.Tensor, torch.nn.Module)
+_INTERNAL = frozenset(vars(torch.nn.Module()))
 _FLAT = frozenset({torch.Tensor, type(None), bool, int, float, str})
+
+
+def _attributes(model: Any) -> Iterator[tuple[Any, str, Any]]:
+    for module in torch.nn.Module.modules(model):
+        yield from ((module, *pair) for pair in vars(module).items() if pair[0] not in _INTERNAL)
 
 
 def let_go(calls: Iterable[Call]) -> None:

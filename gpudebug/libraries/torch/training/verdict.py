@@ -1,5 +1,6 @@
 """Acts on the first failure: writes it, keeps its batch, has it run again, and stops the code."""
 
+from dataclasses import replace
 from typing import Any
 
 from gpudebug.errors import NonFiniteError
@@ -19,6 +20,7 @@ class Verdict:
 
     def __init__(self, log: StepLog, models: Models, hooks: Hooks) -> None:
         self.is_given = False
+        self.failure: Failure | None = None
         self.may_stop = log.session.options.stop_on_nan
         self.blame = Blame(log, models)
         self._log, self._models, self._hooks = log, models, hooks
@@ -30,6 +32,9 @@ class Verdict:
                 f"accumulated, and batch {bad.number} of the run, both counted from 0."
             )
         outcome = self._begin(failure, [bad])
+        if self.blame.updates_in_backward:
+            failure.why_no_rerun = "The step was not run again: its update had changed the weights."
+        outcome = outcome or failure.why_no_rerun
         if not outcome and failure.phase != "update":
             rerun = Rerun(self._log.session, self._models, self._hooks)
             outcome = rerun.of_pass(bad, failure.phase == "backward", self.blame.harmless)
@@ -41,7 +46,10 @@ class Verdict:
                     where = "in the code before" if rerun.is_before_layer else "inside"
                     failure.name, failure.what = name, f"{where} `{name}`"
                     failure.kind = rerun.layer[1]
-        self._end(failure, outcome, failure.phase != "update")
+        is_intact = failure.phase != "update" and not failure.why_no_rerun
+        if self.may_stop and is_intact:
+            self._models.restore_buffers(next((c.buffers for c in bad.calls if c.buffers), {}))
+        self._end(failure, outcome, is_intact)
 
     def of_update(
         self, failure: Failure, passes: list[Pass], before: UpdateCopy | None, optimizer: Any
@@ -74,6 +82,7 @@ class Verdict:
         return TRACED if self._log.session.options.tensors else ""
 
     def _end(self, failure: Failure, rerun: str, are_weights_safe: bool) -> None:
+        self.failure = replace(failure, stack=())
         self._write(failure, rerun)
         if self.may_stop:
             weights = "The weights are as they were before this step's update."

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gpudebug.capture.session_writer import SessionWriter
+from gpudebug.capture.tensors.user_frames import user_frame
 from gpudebug.cuda_errors import sticky_raised
 from gpudebug.libraries.torch.naming import unwrapped
 from gpudebug.libraries.torch.training.copying import tensors_in
@@ -31,12 +32,17 @@ from gpudebug.libraries.torch.training.tape import (
 )
 from gpudebug.libraries.torch.training.updates import Update
 from gpudebug.libraries.torch.training.verdict import Verdict
+from gpudebug.units import format_line
 
 MAX_PASSES = 1024  # with no update
 _STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 _COMPILED = (
     "Inside torch.compile, the outputs of layers are not watched. The loss, the gradients and the "
     "weights are."
+)
+_IN_BACKWARD = (
+    "An optimizer steps inside `backward()`. So gradients are not watched, a bad step is not run "
+    "again, and --stop-on-nan comes after the update."
 )
 
 
@@ -113,7 +119,22 @@ class Watcher:
                 self._is_inside = True
                 call = self._tape.begin(lambda: module, user_stack(sys._getframe()), (args, kwargs))
                 return _Outermost(call, None)
+        elif not torch.is_grad_enabled() and self._models.layer(unwrapped(module)) is None:
+            self._note_unwatched(module)
         return _Outermost(None, None) if was_open else None
+
+    def _note_unwatched(self, module: Any) -> None:
+        is_news = not self._verdict.blame.unwatched_call
+        if (
+            is_news
+            and next(module.parameters(), None) is not None
+            and (frame := user_frame(sys._getframe()))
+        ):
+            filename = self._session.sources.display_name(frame.f_code.co_filename)
+            self._verdict.blame.unwatched_call = (
+                f"Just before, a {type(module).__name__} had run without gradients on "
+                f"{format_line(filename, frame.f_lineno)}, and may have made it."
+            )
 
     def _enter_model(self, module: Any, args: Any, kwargs: Any) -> _Outermost:
         models = self._models
@@ -259,6 +280,10 @@ class Watcher:
         self._begin(optimizer, is_scaled=True)
 
     def begin_update(self, optimizer: Any) -> None:
+        if self._is_in_backward:
+            self._optimized |= dict.fromkeys(self._sites, False)
+            self._verdict.blame.updates_in_backward = True
+            self._session.note("unseen", _IN_BACKWARD)
         if self._update is None:
             self._begin(optimizer, is_scaled=False)
         if self._update and self._update[1] == id(optimizer) and not self._is_prepared:
@@ -303,6 +328,7 @@ class Watcher:
         try:
             return self._steps.conclude(passes or None, optimizer, stack, **how)
         finally:
+            self._verdict.blame.unwatched_call = ""
             let_go(earlier)
 
     # Between steps, and at the end.
@@ -317,6 +343,7 @@ class Watcher:
         passes = self._passes + self._dropped_passes(self._usual_start, [])[-1:]
         if passes and not self._verdict.is_given:
             self._steps.judge_unfinished(passes)
+        self._steps.judge_buffers()
 
     def _is_busy(self) -> bool:
         """Whether this is inside a backward pass or an update, or is not really being run."""
