@@ -96,8 +96,10 @@ class OperatorCode:
         """Of the outputs that held NaN or inf or, if none did, of such inputs."""
         what = f"result of {called['name']}" if called else "data"
         wrong = [row for row in rows if any(_counts(row)) and row["note"] != UNINITIALISED]
+        outputs = [row for row in wrong if row["io"] == "output"]
+        private_from = self._recipe.get("private_from") or math.inf  # working space, partly unset
         lines = []
-        for row in [row for row in wrong if row["io"] == "output"] or wrong:
+        for row in [row for row in outputs if row["slot"] < private_from] or outputs or wrong:
             if row["io"] == "output":
                 where = self._recipe["outputs"][row["slot"]]
             else:

@@ -43,6 +43,7 @@ DEPTH = 5
 MAX_LOOKED_AT = 100_000
 MAX_TEXT_SEARCHES = 20
 MAX_UNEXPLAINED_BYTES = 256 << 20  # of new variables that are searched for what no call made
+_PAST_PRIVATE = re.compile(r".*\._\w+\.(.+)")
 
 
 class Results:
@@ -219,6 +220,8 @@ class Results:
         for path, item in found if self._looks_left > 0 else ():
             self._looks_left -= 1
             result = f"`{name}{path.partition('._')[0]}`" if name else "the cell's value"
+            if type(item) is Held and (inner := _PAST_PRIVATE.fullmatch(path)):
+                result = f"`{inner[1]}`"  # of a model that a trainer keeps to itself
             if name and self._log.expected.is_variable(name + path):
                 continue
             if is_nonfinite_number(item):

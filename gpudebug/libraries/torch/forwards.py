@@ -65,7 +65,7 @@ class Forwards:
         called, tensors = invocation(run.place.function, run.args, run.kwargs)
         if not all(slot.layout for slot in called.slots):
             return None
-        forward = Forward(called, _loses_inputs(run.operator.name, run.operator.arguments[:1]), [])
+        forward = Forward(called, _loses_inputs(run.place.function), [])
         is_copied = forward.needs_copies or _saving_hooks(True)  # as under a checkpoint
         for tensor in tensors:
             real, copy = tensor.untyped_storage(), self._copy(tensor) if is_copied else None
@@ -159,10 +159,12 @@ def _is_node_of(node: str, operator: str) -> bool:
 
 
 @functools.cache
-def _loses_inputs(operator: str, first_argument: tuple[str, ...]) -> bool:
+def _loses_inputs(function: Any) -> bool:
     """Whether its derivative depends on an input that autograd does not keep as it is."""
+    operator, schema = function._opname, function._schema
     name = "".join(map(str.capitalize, operator.split("_")))
     saved = dir(getattr(torch._C._functions, f"{name}Backward0", None))
-    if any(f"_saved_{each}" in saved for each in first_argument):
+    if any(f"_saved_{each.name}" in saved for each in schema.arguments[:1]):
         return operator.endswith("_")
-    return any(each.startswith("_saved_result") for each in saved)
+    results = tuple(f"_saved_{each.name or 'result'}" for each in schema.returns)
+    return any(each.startswith(("_saved_result", *results)) for each in saved)

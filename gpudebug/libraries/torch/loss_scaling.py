@@ -1,15 +1,21 @@
 """Excuses the overflows that a GradScaler causes on purpose, for as long as it catches them."""
 
+import traceback
 import weakref
+
+import torch
 
 from gpudebug.analysis.tensors.nonfinite.calls import MeasuredCall, Tensor
 from gpudebug.analysis.tensors.nonfinite.origins import Cause, Excuse, Origin
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors.log import TensorLog
+from gpudebug.libraries.torch.operator_runs import Run
+from gpudebug.libraries.torch.operator_sites import RUN_BACKWARD
 from gpudebug.store.tables.nonfinite import NUMBERS
 
 UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 _STEPS_SHOWN = 5
+_STUCK_STEPS, _LOW_SCALE = 8, 256
 
 
 class LossScaling:
@@ -21,18 +27,30 @@ class LossScaling:
         self._first: Origin | None = None
         self._skipped: list[int] = []  # the first few steps
         self._skips, self._last_skip, self._scale = 0, -1, 1.0
+        self._is_stuck = False
 
     @property
     def has_excused(self) -> bool:
         return bool(self._excused)
 
+    def may_be_reducing(self, run: Run) -> bool:
+        """Whether it may be the first to see scaled gradients that other ranks have added to."""
+        if not (self._scale > 1 and not run.place.site.module and _has_peers()):
+            return False
+        names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+        return run.operator.name == UNSCALE or RUN_BACKWARD in names
+
     def excuse(self, origin: Origin, call: MeasuredCall) -> bool:
         """For an origin in the backward pass of a scaled loss. No scale cures a division by 0."""
-        if origin.cause not in (Cause.PRODUCED, Cause.INTERNAL) or origin.parent or origin.excuse:
+        is_received = (
+            origin.cause in (Cause.INPUT, Cause.ASKED) and origin.io == "input" and _has_peers()
+        )
+        is_made = origin.cause in (Cause.PRODUCED, Cause.INTERNAL)
+        if not (is_made or is_received) or origin.parent or origin.excuse:
             return False
         is_narrow = any(t.dtype.name == "float16" for t in (*call.inputs, *call.outputs))
         may_have_overflowed = is_narrow and (not origin.reason or "overflow" in origin.reason)
-        if not (may_have_overflowed or origin.reason.startswith("an overflow")):
+        if not (is_received or may_have_overflowed or origin.reason.startswith("an overflow")):
             return False
         origin.excuse = Excuse.IGNORED
         self._excused.add(origin)
@@ -45,6 +63,8 @@ class LossScaling:
 
     def review_check(self, call: MeasuredCall) -> None:
         """For the scaler's look at one gradient."""
+        if self._is_stuck and call.run > self._last_skip + 1:
+            self._tell(is_stuck=False)
         if not (call.inputs and (root := self._root(call.inputs[0]))):
             return
         if self._scale <= 1:
@@ -77,9 +97,15 @@ class LossScaling:
                 self._log.reach(taint, result, always=True)
 
     def _note_skip(self, root: Origin, step: int) -> None:
-        first = self._first = self._first or root
+        self._first = self._first or root
         self._skips, self._last_skip = self._skips + 1, step
         self._skipped += [step] * (len(self._skipped) < _STEPS_SHOWN)
+        self._tell(is_stuck=self._skips == step + 1 >= _STUCK_STEPS and self._scale <= _LOW_SCALE)
+
+    def _tell(self, is_stuck: bool) -> None:
+        first, self._is_stuck = self._first, is_stuck
+        assert first
+        where = f"in {first.place}" if first.io == "output" else "on another rank"
         steps = ", ".join(map(str, self._skipped))
         if more := self._skips - len(self._skipped):
             steps += f" and {more:,} more"
@@ -87,13 +113,19 @@ class LossScaling:
             NUMBERS,
             True,
             kind="inf",
-            harmless=True,
+            harmless=not is_stuck,
             headline="GradScaler caught an overflow in the scaled gradients, which is how it finds "
             "its scale.",
             detail=f"It skipped step{'s' * (self._skips > 1)} {steps}, last at a scale of "
-            f"{self._scale:,.0f}. The first overflow was in {first.place}.",
+            f"{self._scale:,.0f}. The first overflow was {where}."
+            + " That is every step so far, so the model has not learnt."
+            * is_stuck,
             call_id=first.call_id,
             op=first.op,
             filename=first.filename,
             lineno=first.lineno,
         )
+
+
+def _has_peers() -> bool:
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())

@@ -159,7 +159,7 @@ class OperatorCalls:
             call.formula = (torch._C._current_graph_task_id(), node._sequence_nr())
         why_zero = [place_in_memory(tensor)[0].why_zero for tensor in call.inputs]
         is_loaded = operator.role is Role.LOAD and not call.inputs
-        is_scaled = run.is_scaled or site.scales_loss
+        is_scaled = run.is_scaled or site.scales_loss or self._scaling.may_be_reducing(run)
         context = _Context(site, None if is_loaded else called, is_scaled, why_zero)
         call.explain = functools.partial(self._explain, context)
         is_update = any(type(tensor) is torch.nn.Parameter for tensor, _ in written)

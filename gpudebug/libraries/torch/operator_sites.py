@@ -23,7 +23,7 @@ MAX_NODES = 200_000
 MAX_STACKS = 50_000
 TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
 _CALL_MODULE = torch.nn.Module._call_impl.__code__
-_RUN_BACKWARD = "_engine_run_backward"
+RUN_BACKWARD = "_engine_run_backward"
 _THIN_WRAPPERS = (
     OWN_FOLDER,
     *(TORCH_FOLDER + name for name in ("_tensor.py", "_compile.py", "_dynamo/")),
@@ -107,7 +107,7 @@ class OperatorSites:
     def _learn(self, key: int) -> _Stack:
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
         codes = [frame.f_code for frame in frames]
-        end = next((n for n, code in enumerate(codes) if code.co_name == _RUN_BACKWARD), None)
+        end = next((n for n, code in enumerate(codes) if code.co_name == RUN_BACKWARD), None)
         caller = None if end is None else user_frame(frames[end])
         calls = [frame for frame in frames[:end] if frame.f_code is _CALL_MODULE]
         modules = [frame.f_locals["self"] for frame in calls[:1] + calls[-1:]]

@@ -125,6 +125,7 @@ class _Recipe:
             at = layouts.index(slot.layout) if slot.layout in layouts else None
             self.tensor(slot._replace(requires_grad=False), at, id(slot))
         self.data["operator"] = self._operator(called)
+        self.data["private_from"] = self._call.private_from
         self.data["outputs"] = [
             self._encoded[id(each)] if type(each) is Slot else {"result": each} for each in results
         ]

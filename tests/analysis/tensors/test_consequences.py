@@ -263,3 +263,14 @@ def test_the_position_in_the_result_is_given_if_only_some_got_there():
         in left_by("return np.where(v == -1, 1, np.log(v))").message
     )
     assert "Only" not in left_by("return 2 * np.log(v)").message
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a = np.log(v + [0, 0, 9]); return a + np.sqrt(v)",
+        "return np.sqrt(np.log(v + [9, 0, 0]) - 2)",
+    ],
+)
+def test_a_later_source_that_covers_an_earlier_one_does_not_take_its_place(body):
+    assert (finding := left_by(body)).op == "log" and "no result" not in finding.message

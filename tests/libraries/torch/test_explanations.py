@@ -211,3 +211,21 @@ def test_stopping_in_an_update_names_the_parameter():
     before += "model(x).sum().backward(); model.out.bias.grad[0] = 1e30"
     with pytest.raises(NonFiniteError, match=r"for `out\.bias`"):
         with_model("optimizer.step()", before, stop_on_nan=True)
+
+
+@pytest.mark.parametrize(("healthy_steps", "expected"), [(0, [("warning", "inf")]), (2, [])])
+def test_a_scaler_that_has_skipped_every_step_is_a_warning(healthy_steps, expected):
+    source = f"""
+    scaler._init_scale = 2.0**12
+    train([x] * 9, lambda: model(x).float().sum() * 1e9)
+    train([x] * {healthy_steps})
+    """
+    assert alarms(with_model(source, SCALER)) == expected
+
+
+def test_a_model_that_only_a_trainer_holds_is_named():
+    source = """
+    trainer = __import__("types").SimpleNamespace(_module=nn.Sequential(nn.Linear(4, 1)))
+    (trainer._module(x) - 99).sqrt().sum().backward()
+    """
+    assert "the gradient `0.weight.grad`" in headline(with_model(source))

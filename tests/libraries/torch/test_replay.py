@@ -133,3 +133,23 @@ def test_what_cannot_be_exported_is_refused(tmp_path):
     with pytest.raises(FormatError, match="not a Python name"):
         with_recipe(rec, lambda text: text.replace("log.", "log(); ")).export_replay(path)
     assert not path.exists()
+
+
+def test_an_operators_working_space_is_neither_blamed_nor_checked(tmp_path):
+    source = """
+    torch.use_deterministic_algorithms(True)  # which fills it with NaN
+    try:
+        z = F.ctc_loss(x[:, None].log_softmax(2), torch.tensor([[1, 2, 3]]), [2], [3])
+    finally:
+        torch.use_deterministic_algorithms(False)
+    """
+    rec = with_model(source)
+    assert rec.findings["message"][0].startswith("First inf: `_ctc_loss`")
+    code, _ = replayed(rec, tmp_path)
+    assert "result[0], original=(0, 1)" in code and "result[1]" not in code
+
+
+def test_an_input_is_kept_where_autograd_saves_named_results(tmp_path):
+    source = "w = torch.eye(3).requires_grad_(); torch.linalg.eigh(w * 2)[1].sum().backward()"
+    _, variables = replayed(with_model(source), tmp_path)
+    assert torch.equal(variables["A"], 2 * torch.eye(3))

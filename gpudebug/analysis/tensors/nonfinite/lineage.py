@@ -230,7 +230,8 @@ class Lineage:
             if all(each.origin is not inner for each, _ in carried[kind]):
                 self._ignore(inner)
         if call.private_from is not None and slot >= call.private_from:
-            taint = Taint(self._origin(call, "output", slot, kind, Cause.ASKED))
+            cause = Cause.ASKED if kind == INF else Cause.UNINITIALISED  # it may not be all filled
+            taint = Taint(self._origin(call, "output", slot, kind, cause))
         elif taint and not spreading.makes_more(call, output, kind):
             taint = self._pass_on(taint.narrowed_to(output, call.inputs), call, output, kind)
         else:
@@ -323,6 +324,7 @@ class Lineage:
         evidence.gather(origin, call)
         output = call.outputs[slot]
         origin.position = _position(origin, output)
+        origin.inherited = max((tensor.count(kind) for tensor in call.inputs), default=0)
         if origin.parent and origin.parent.excuse is Excuse.IGNORED:
             origin.excuse = Excuse.IGNORED
         elif not origin.excuse and spreading.is_mask(call, output, kind):

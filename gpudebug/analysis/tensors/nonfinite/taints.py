@@ -73,9 +73,13 @@ class Taint(NamedTuple):
         fitting = [
             each
             for each in (self, *self.joined)
-            if (each.origin.shape, each.origin.count, each.origin.index) == pattern
+            if (own := each.origin)
+            if (own.shape, own.count - own.inherited, own.index) == pattern
         ]
-        return fitting[0]._replace(joined=()) if self.joined and len(fitting) == 1 else self
+        others = (each.origin for each in (self, *self.joined) if each not in fitting)
+        if self.joined and len(fitting) == 1 and all(_is_gone(x, holder, inputs) for x in others):
+            return fitting[0]._replace(joined=())
+        return self
 
     def remarks_on(self, result: str, holder: Tensor | None) -> tuple[str, ...]:
         """Where a result may hold others too, or holds only some of what the origin made."""
@@ -83,8 +87,7 @@ class Taint(NamedTuple):
         is_unsure = self.missing and holder and holder.count(kind) <= self.missing_count
         if is_unsure and holder and holder.shape[:1] != parse_shape(origin.shape)[:1]:
             return (f"It may have been repaired: {result} has no more {kind} than the data had.",)
-        if self.joined:
-            others = ", ".join(other.origin.place for other in self.joined)
+        if others := ", ".join(x.origin.place for x in self.joined if not x.origin.inherited):
             return (f"It shared an array with that of {others}; a result may hold either.",)
         is_alike = holder and shape_text(holder.shape) == origin.shape
         if not (holder and is_alike and holder.count(kind) < origin.count):
