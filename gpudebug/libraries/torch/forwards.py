@@ -161,7 +161,7 @@ def _is_node_of(node: str, operator: str) -> bool:
 @functools.cache
 def _loses_inputs(function: Any) -> bool:
     """Whether its derivative depends on an input that autograd does not keep as it is."""
-    operator, schema = function._opname, function._schema
+    operator, schema = str(function._opname), function._schema
     name = "".join(map(str.capitalize, operator.split("_")))
     saved = dir(getattr(torch._C._functions, f"{name}Backward0", None))
     if any(f"_saved_{each.name}" in saved for each in schema.arguments[:1]):

@@ -69,8 +69,8 @@ RECIPES = Schema(
     # JSON. `tensors` describes those that it needs. `operator` is its `name`, `args` and `kwargs`,
     # in which {"tensor": n} stands for one of them; it is absent for data that was only loaded.
     # `outputs` says where each output row's tensor is afterwards, and those from `private_from`
-    # on are its working space. In a backward pass, `forward` is
-    # the operator whose derivative it belongs to, with the `gradients` of its results.
+    # on are its working space. In a backward pass, `forward` is the operator whose derivative it
+    # belongs to, with the `gradients` of its results.
     recipe="str",
     kept="str",  # JSON: the blob and offset that each tensor's `values` is an index of, or null
 )

@@ -13,7 +13,8 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
 CELL = """\
 %%trace_training
 for step in range(40):
-    while (name := {10: "grow", 20: "end"}.get(step)) and not pathlib.Path(name).exists():
+    gate = {10: "more-steps", 20: "last-steps"}.get(step)  # other tests share the folder
+    while gate and not pathlib.Path(gate).exists():
         time.sleep(0.05)
     x = torch.randn(16, 4)
     if step == 30:
@@ -21,7 +22,6 @@ for step in range(40):
     optimizer.zero_grad()
     (model(x) - x[:, :1]).pow(2).mean().backward()
     optimizer.step()
-pathlib.Path("grow").unlink(), pathlib.Path("end").unlink();
 """
 
 
@@ -34,11 +34,11 @@ def test_it_grows_and_answers_clicks_while_the_cell_runs(lab):
     heat.click(position={"x": 400, "y": 9})
     expect(layer).to_have_text("0")
     expect(output.get_by_label("Curves of gradients: 0.weight, 0.bias")).to_be_visible()
-    (lab.folder / "grow").touch()
+    (lab.folder / "more-steps").touch()
     expect(heat).to_have_accessible_name(re.compile(r"steps 0 to 1[89],"))
     expect(output.locator(".gd-training .gd-live")).to_be_visible()
     lab.screenshot("training-live", output)
-    (lab.folder / "end").touch()
+    (lab.folder / "last-steps").touch()
     lab.wait()
     expect(heat).to_have_accessible_name(re.compile("steps 0 to 39,.*inf at step 30"))
     expect(layer).to_have_text("0")
