@@ -16,8 +16,9 @@ import gpudebug
 from benchmarks.harness import print_row
 
 GOALS = {64: 1.3, 256: 1.05}
-STEPS = {64: 15, 256: 5}
+STEPS = {64: 20, 256: 10}
 ROUNDS = 12
+FIRST_STEPS = 9  # in which the watcher finds the model, and learns what is usual
 
 
 def training(width):
@@ -63,7 +64,8 @@ def speed(width):
         for name, way in ways.items():
             began = time.thread_time()
             with way(model):
-                step()  # in which the watcher finds the model
+                for _ in range(FIRST_STEPS):
+                    step()
                 start = time.thread_time()
                 for _ in range(STEPS[width]):
                     step()
@@ -76,8 +78,8 @@ def speed(width):
         ratio = statistics.median(ours / peer for ours, peer in zip(each, plain, strict=True))
         goal, peer = GOALS[width] if name == "%%trace_training" else None, statistics.median(plain)
         print_row(f"Width {width}, {name}", ratio * peer, "untraced", peer, "ms", at_most=goal)
-    once = statistics.median(fixed) * 1e3 - statistics.median(plain)
-    print(f"Width {width}, starting, finding the model and stopping: {once:.0f} ms")
+    once = statistics.median(fixed) * 1e3 - FIRST_STEPS * statistics.median(plain)
+    print(f"Width {width}, added by the start, the first steps and the end: {once:.0f} ms")
 
 
 def memory():
