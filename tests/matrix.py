@@ -14,7 +14,15 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
 TEST_TOOLS = ["pytest", "pytest-timeout", "hypothesis", "ipykernel", "pexpect", "nbclient"]
-TEST_TOOLS += ["cloudpickle", "nbconvert", "scipy", "xarray", "scikit-image", "scikit-learn"]
+TEST_TOOLS += [
+    "cloudpickle",
+    "dask",
+    "nbconvert",
+    "scipy",
+    "xarray",
+    "scikit-image",
+    "scikit-learn",
+]
 
 # What depends most on the interpreter.
 CORE_TESTS = [
