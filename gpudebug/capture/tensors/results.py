@@ -119,7 +119,8 @@ class Results:
 
     def gave_up(self, call: MeasuredCall, handed_back: list[Buffer]) -> None:
         for taint in (taint for buffer in handed_back for taint in buffer.taints.values()):
-            self._log.reach(taint, f"{place_of(call)}, which did not succeed")
+            if taint.origin.call_id != call.call_id:  # or it is the result of an entered function
+                self._log.reach(taint, f"{place_of(call)}, which did not succeed")
 
     def buffer_of_pythons(
         self, number: complex, frame: FrameType, surroundings: Surroundings

@@ -442,6 +442,11 @@ def test_into_a_part_of_a_library_loses_nothing_that_its_other_parts_make(expres
     assert "came in" not in rec.report() and "did not succeed" not in rec.report()
 
 
+def test_into_gives_one_alarm_for_one_nan():
+    rec = checked("y = (s * (s < 2)).pct_change()", MIXED, into="pandas.core.generic")
+    assert alarms(rec) == [("error", "nan")] and "from 0 / 0" in rec.findings["message"][0]
+
+
 def test_into_keeps_the_alarm_for_a_nan_that_is_only_shown(lab):
     rec = checked("print(labkit.Table(np.zeros(2)))", "import labkit", into="labkit")
     assert alarms(rec) == [("error", "nan")] and "`x.sum() / x.sum()`" in only(rec, "nan").message

@@ -385,13 +385,11 @@ class Lineage:
         form = (dtype_name(tensor.dtype), shape_text(tensor.shape))
         count = tensor.count(kind) if index >= 0 else 0
         origin = Origin(next(self._ids), kind, cause, *place, *form, count, index)
-        # A library gives NaN or inf as its answer where a script would use it as a placeholder.
-        is_fill = (
-            io == "output" and cause in (Cause.ASKED, Cause.INPUT) and call.private_from is None
-        )
-        origin.is_answer = call.is_entered and is_fill and not _only_negative_inf(tensor, kind)
         is_known = io == "output" and (call.reads_a_source or cause is not Cause.INPUT)
         origin.is_midway = call.is_entered and not is_known
+        # A library gives NaN or inf as its answer where a script would use it as a placeholder.
+        is_fill = is_known and cause in (Cause.ASKED, Cause.INPUT) and call.private_from is None
+        origin.is_answer = call.is_entered and is_fill and not _only_negative_inf(tensor, kind)
         origin.expression, origin.run = quoted(call), call.run
         is_only = len(call.outputs) == 1 or tensor.labels is not None
         origin.subject = call.name_of(tensor) if io == "input" else call.wording().target * is_only

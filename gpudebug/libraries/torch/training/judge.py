@@ -105,7 +105,7 @@ class Judge:
         if not first or self._has_lost_weights or not spoiled:
             return
         self._has_lost_weights = True
-        if update.step > first.step:
+        if update.step > first.step and first.phase != "update":
             gradients = nonfinite(update.passes[-1].gradient_rows()) if update.passes else bad[:0]
             if len(gradients):
                 gradients = self._blame.in_forward_order(gradients, update.passes[-1].outputs())

@@ -67,6 +67,7 @@ def test_each_fault_is_named_and_the_run_is_unchanged(plant, phase, name, op):
     assert run.state() == expected
     assert blamed(rec) == (3, phase, name)
     (error,) = rec.findings.query("severity == 'error'").itertuples()
+    assert "survived" not in rec.report()
     assert error.step == 3 and op in error.op and phase in error.message and error.lineno
     assert steps_of(rec) == list(range(6))
 
