@@ -37,7 +37,9 @@ LEAST_PER_SCOPE = 1000
 
 def write(trace: Trace, path: Path) -> list[Path]:
     buffers: list[bytes] = []
-    training = TrainingScene(trace).describe() | {"running": False} if has_steps(trace) else None
+    training = None
+    if has_steps(trace):
+        training = trace.derived(TrainingScene).describe() | {"running": False}
     shown = {"tables": tables(trace), "training": training, **_timelines(trace)}
     contents = without_bytes(shown, buffers)
     contents["offsets"] = [0, *accumulate(map(len, buffers))]

@@ -24,7 +24,7 @@ def stills(trace: Trace, chart: Chart | None) -> list[Still]:
     """In the order of the tabs."""
     found = []
     if has_steps(trace):
-        scene = TrainingScene(trace)
+        scene = trace.derived(TrainingScene)
         found.append(Still(training_picture(scene), picture_text(scene)))
     if chart:
         text = f"Live bytes of {chart.scope.label}: peak {format_bytes(chart.peak_bytes)}"

@@ -19,6 +19,19 @@ function followTheme(element, redraw, signal) {
   });
 }
 
+// Gives a function that has `draw` run before the next frame, once however often it is called.
+function oncePerFrame(draw) {
+  let scheduled = false;
+  return () => {
+    if (scheduled) return;
+    scheduled = true;
+    requestAnimationFrame(() => {
+      scheduled = false;
+      draw();
+    });
+  };
+}
+
 function contextOf(canvas, width, height) {
   const ratio = window.devicePixelRatio || 1;
   const size = { width: Math.round(width * ratio), height: Math.round(height * ratio) };

@@ -9,10 +9,10 @@ function createChart({ memory, send, fetchFrame, onLayout, signal }) {
   const map = h("canvas.gd-map", { title: "The range in view; drag to move it", onpointerdown: moveByMap, onpointermove: moveByMap });
   const [rule, cursor, brush, tip] = ["rule", "cursor", "brush", "tip"].map((name) => h(`div.gd-${name}`, { hidden: "" }));
   const element = h("div.gd-chart", OWNS_KEYS, canvas, brush, cursor, rule, tip);
+  const schedule = oncePerFrame(() => scene && element.clientWidth && draw());
   const readTheme = followTheme(element, schedule, signal);
   let scene, overview, detail, layout, drag, pointer, selection;
   let highlighted = -1;
-  let scheduled = false;
   let fetching = false;
   let scrolledAt = -Infinity;
 
@@ -35,15 +35,6 @@ function createChart({ memory, send, fetchFrame, onLayout, signal }) {
 
   const pan = (distance, [x0, x1] = range()) => setRange(x0 + distance, x1 + distance);
   const reset = () => setRange(...scene.extent);
-
-  function schedule() {
-    if (scheduled) return;
-    scheduled = true;
-    requestAnimationFrame(() => {
-      scheduled = false;
-      if (scene && element.clientWidth) draw();
-    });
-  }
 
   function draw() {
     const theme = readTheme();

@@ -8,7 +8,7 @@ const MAX_LINES = LINE_COLOURS.length;
 // `memory` outlives the element, and holds what the reader chose: kind, absolute, rank, filter,
 // picked (a series' name and kind) and range (steps, or "close").
 function createTraining({ memory = {}, send = () => {}, signal } = {}) {
-  let scene, grids, rows, scheduled;
+  let scene, grids, rows;
   let hover; // shows the tooltip again, for what is under the pointer after a change
   const axes = new Map(); // by canvas, as last painted, each with its grid
   const choose = (choice) => (Object.assign(memory, choice), schedule());
@@ -28,6 +28,7 @@ function createTraining({ memory = {}, send = () => {}, signal } = {}) {
   const element = h("div.gd-training", { "data-lm-suppress-shortcuts": "true" },
     h("div.gd-bar", {}, group(kinds.map(([, each]) => each)), group(scales), group(spans), ranks, filter, status),
     loss, heat, legend, heading, h("div.gd-curves", {}, charts.map((chart) => chart.element)), brush, tip);
+  const schedule = oncePerFrame(() => scene && element.clientWidth && draw());
   const readTheme = followTheme(element, schedule, signal);
   tip.hidden = brush.hidden = true;
   Object.assign(heat, { tabIndex: 0, onkeydown: moveByKey });
@@ -49,15 +50,6 @@ function createTraining({ memory = {}, send = () => {}, signal } = {}) {
     const all = picked === undefined ? [] : indicesOf(kind).filter((index) => layerOf(index) === layerOf(picked));
     const from = Math.max(all.findIndex((index) => scene.names[index] === scene.names[picked]) - MAX_LINES + 1, 0);
     return all.slice(from, from + MAX_LINES);
-  }
-
-  function schedule() {
-    if (scheduled) return;
-    scheduled = true;
-    requestAnimationFrame(() => {
-      scheduled = false;
-      if (scene && element.clientWidth) draw();
-    });
   }
 
   function draw() {

@@ -35,13 +35,13 @@ class TrainingPanel(Panel):
     def __init__(self, trace: Trace, focus: Focus) -> None:
         super().__init__(trace, focus)
         self._zoom: tuple[int, int] | None = None
-        self._scene = TrainingScene(trace)
+        self._scene = trace.derived(TrainingScene)
         self.widget = TrainingWidget(scene=self._scene.describe())
         self.widget.on_msg(self._receive)
 
     def refresh(self, trace: Trace) -> None:
         super().refresh(trace)
-        self._scene = TrainingScene(trace)
+        self._scene = trace.derived(TrainingScene)
         self.widget.scene = self._scene.describe(self._zoom)
 
     def _receive(self, widget: Any, message: dict[str, Any], buffers: Any) -> None:

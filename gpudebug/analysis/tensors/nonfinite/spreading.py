@@ -46,10 +46,10 @@ def may_explain(call: MeasuredCall, given: Tensor, output: Tensor, kind: str) ->
 
 def is_left_out(call: MeasuredCall, given: Tensor, kind: str) -> bool:
     """Whether `where` took the other branch at every place where this input has the kind."""
-    conditions = [t for t in call.inputs if t.dtype.kind == "b" and t.shape == given.shape]
-    if family(call.op) != "where" or len(conditions) != 1 or given.position < 0 or given.labels:
+    if family(call.op) != "where" or given.position < 0 or given.labels:
         return False
-    if not (given.values and conditions[0].values):
+    conditions = [t for t in call.inputs if t.dtype.kind == "b" and t.shape == given.shape]
+    if not (len(conditions) == 1 and given.values and conditions[0].values):
         return False
     is_taken_if = given.position == (conditions[0].position == 0)
     bad = (IS_KIND[kind](chunk) for chunk in given.values.chunks())
