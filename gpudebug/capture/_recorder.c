@@ -2,7 +2,6 @@
 
 #include "_recorder_src/recorder.h"
 
-#include <pthread.h>
 #include <structmember.h>
 
 #include "recorder_api.h"
@@ -10,6 +9,8 @@
 PyObject *open_recorders;
 __thread ThreadState this_thread = {.call_id = -1};
 int32_t next_pool_id;
+pthread_mutex_t logs_lock = PTHREAD_MUTEX_INITIALIZER;
+bool logs_are_shared;
 
 static const long long LARGEST_BOUND = 1LL << 60;
 static const char *LOG_NAMES[LOG_COUNT] = {"lanes", "stacks", "codes", "reserved"};
@@ -54,7 +55,10 @@ int open_event_log(Recorder *recorder, EventLog *log, const char *name) {
 static PyObject *recorder_close(Recorder *self, PyObject *unused) {
     Py_XDECREF(unwatch_numpy(self, NULL));
     Py_XDECREF(unwatch_cupy(self, NULL));
+    Py_XDECREF(unhook_torch(self, NULL));
+    lock_logs();
     self->open = self->sink_count = 0;
+    unlock_logs();
     for (int log = 0; log < LOG_COUNT; log++) mapped_log_close(&self->logs[log]);
     event_log_close(&self->events);
     event_log_close(&self->imported);
@@ -62,7 +66,10 @@ static PyObject *recorder_close(Recorder *self, PyObject *unused) {
                       &self->code_ids, &self->stack_ids,      &self->cupy_pool_ids};
     for (size_t i = 0; i < sizeof maps / sizeof *maps; i++) int_map_clear(maps[i]);
     for (Py_ssize_t i = 0; open_recorder(i); i++) {
-        if (open_recorder(i) == self && PySequence_DelItem(open_recorders, i) < 0) return NULL;
+        lock_logs();
+        int failed = open_recorder(i) == self && PySequence_DelItem(open_recorders, i) < 0;
+        unlock_logs();
+        if (failed) return NULL;
     }
     Py_RETURN_NONE;
 }
@@ -70,7 +77,7 @@ static PyObject *recorder_close(Recorder *self, PyObject *unused) {
 static void recorder_dealloc(Recorder *self) {
     Py_XDECREF(recorder_close(self, NULL));
     Py_XDECREF(self->boundary);
-    Py_XDECREF(self->codes);
+    release_codes(&self->codes);
     free(self->sinks);
     free(self->folder);
     Py_TYPE(self)->tp_free(self);
@@ -85,20 +92,19 @@ static PyObject *recorder_new(PyTypeObject *type, PyObject *args, PyObject *keyw
     for (int log = 0; log < LOG_COUNT; log++) self->logs[log].fd = -1;
     self->events.file.fd = self->imported.file.fd = -1;
     self->budget.bound = LARGEST_BOUND;
-    self->numpy_pool_id = -1;
+    self->numpy_pool_id = self->leader_stack_id = -1;
+    self->torch_pool_ids[TORCH_PRIVATE] = self->torch_pool_ids[TORCH_SHARED] = -1;
     self->boundary = Py_NewRef(boundary);
     if (!(self->folder = strdup(folder))) PyErr_NoMemory();
     else open_event_log(self, &self->events, "events");
     for (int log = 0; log < LOG_COUNT && !PyErr_Occurred(); log++) {
         free(open_log(self, &self->logs[log], LOG_NAMES[log]));
     }
-    if (PyErr_Occurred() || !(self->codes = PyList_New(0)) ||
-        PyList_Append(open_recorders, (PyObject *)self) < 0) {
-        Py_DECREF(self);
-        return NULL;
-    }
     self->origin_ns = monotonic_ns();
-    self->open = 1;
+    lock_logs();
+    self->open = !PyErr_Occurred() && PyList_Append(open_recorders, (PyObject *)self) == 0;
+    unlock_logs();
+    if (!self->open) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
@@ -132,11 +138,11 @@ static PyObject *recorder_add_sink(Recorder *self, PyObject *args) {
     if (!PyArg_ParseTuple(args, "iiy", &sink.fd, &sink.pool_id, &suffix)) return NULL;
     if (strlen(suffix) >= sizeof sink.suffix) return PyErr_Format(PyExc_ValueError, "long suffix");
     strcpy(sink.suffix, suffix);
+    lock_logs();
     Sink *sinks = realloc(self->sinks, (size_t)(self->sink_count + 1) * sizeof sink);
-    if (!sinks) return PyErr_NoMemory();
-    self->sinks = sinks;
-    sinks[self->sink_count++] = sink;
-    Py_RETURN_NONE;
+    if (sinks) (self->sinks = sinks)[self->sink_count++] = sink;
+    unlock_logs();
+    return sinks ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }
 
 static PyObject *recorder_group_pool(Recorder *self, PyObject *args) {
@@ -145,9 +151,11 @@ static PyObject *recorder_group_pool(Recorder *self, PyObject *args) {
                           &firsts[BY_DEVICE])) {
         return NULL;
     }
+    lock_logs();
     for (int by = BY_LABEL; by < GROUPINGS && self->open; by++) {
         remember(&self->events.group_of_pool, firsts[BY_POOL], by, (uint32_t)firsts[by]);
     }
+    unlock_logs();
     Py_RETURN_NONE;
 }
 
@@ -183,6 +191,10 @@ static PyMethodDef recorder_methods[] = {
     {"watch_cupy", (PyCFunction)watch_cupy, METH_VARARGS, NULL},
     {"unwatch_cupy", (PyCFunction)unwatch_cupy, METH_NOARGS, NULL},
     {"cupy_pool_id", (PyCFunction)cupy_pool_id, METH_VARARGS, NULL},
+    {"hook_torch", (PyCFunction)hook_torch, METH_VARARGS, NULL},
+    {"watch_torch", (PyCFunction)watch_torch, METH_VARARGS, NULL},
+    {"unhook_torch", (PyCFunction)unhook_torch, METH_NOARGS, NULL},
+    {"codes_since", (PyCFunction)codes_since, METH_O, NULL},
     {"close", (PyCFunction)recorder_close, METH_NOARGS, NULL},
     {NULL},
 };
@@ -199,7 +211,6 @@ static PyMemberDef recorder_members[] = {
     {"shortened_stacks", T_BOOL, offsetof(Recorder, shortened_stacks), READONLY, NULL},
     {"lost_frames", T_BOOL, offsetof(Recorder, lost_frames), READONLY, NULL},
     {"boundary", T_OBJECT, offsetof(Recorder, boundary), READONLY, NULL},
-    {"codes", T_OBJECT, offsetof(Recorder, codes), READONLY, NULL},
     {NULL},
 };
 
@@ -214,8 +225,14 @@ PyTypeObject RecorderType = {
     .tp_members = recorder_members,
 };
 
+/* Or the child could inherit the lock from a thread that it does not have. */
+static void before_fork(void) { pthread_mutex_lock(&logs_lock); }
+
+static void after_fork(void) { pthread_mutex_unlock(&logs_lock); }
+
 /* The child shares its parent's mappings, so it must let go of them before anything allocates. */
 static void after_fork_in_child(void) {
+    after_fork();
     this_thread.thread_id = 0;
     Recorder *recorder;
     for (Py_ssize_t i = 0; Py_IsInitialized() && (recorder = open_recorder(i)); i++) {
@@ -298,6 +315,8 @@ static PyMethodDef functions[] = {
     {"is_muted", py_is_muted, METH_NOARGS, NULL},
     {"set_call", py_set_call, METH_O, NULL},
     {"numpy_allocator_name", numpy_allocator_name, METH_NOARGS, NULL},
+    {"torch_calls_seen", torch_calls_seen, METH_NOARGS, NULL},
+    {"add_shared_block", add_shared_block, METH_O, NULL},
     {"new_pool_id", py_new_pool_id, METH_NOARGS, NULL},
     {NULL},
 };
@@ -315,7 +334,7 @@ PyMODINIT_FUNC PyInit__recorder(void) {
                 PyModule_AddIntMacro(module, OVER_BUDGET) == 0 &&
                 PyModule_AddObjectRef(module, "api", capsule) == 0;
     Py_XDECREF(capsule);
-    if (ready && pthread_atfork(NULL, NULL, after_fork_in_child)) PyErr_NoMemory();
+    if (ready && pthread_atfork(before_fork, after_fork, after_fork_in_child)) PyErr_NoMemory();
     if (PyErr_Occurred()) Py_CLEAR(module);
     return module;
 }

@@ -16,7 +16,6 @@ class Recorder:
     dropped: int
     error: int  # the errno that stopped the log, or 0
     boundary: CodeType | None
-    codes: list[CodeType]  # each that has been in a stack, in order of appearance
     bound_bytes: int  # the most that the folder may hold
     used_bytes: int
     # What was given up to stay within the bound.
@@ -26,6 +25,9 @@ class Recorder:
     lost_frames: bool
     def __init__(self, folder: bytes, boundary: CodeType | None, /) -> None:
         """A stack ends below the innermost frame that runs `boundary`."""
+
+    def codes_since(self, first: int, /) -> list[CodeType]:
+        """Those that have been in a stack, in order of appearance."""
 
     def set_bound(self, bound_bytes: int, /) -> None: ...
     def spend(self, nbytes: int, essential: bool, /) -> bool:
@@ -73,6 +75,17 @@ class Recorder:
     def cupy_pool_id(self, key: object, device: int, counter: object, /) -> int:
         """Tells the observer of the pool, if it is new."""
 
+    def hook_torch(self, allocating: str, mapping: str, /) -> bool:
+        """Takes the file names of the libraries that call `alloc_cpu`, and `mmap`.
+
+        Returns whether the memory comes from malloc, without which older blocks have no size.
+        Raises LookupError if the hooks do not fit.
+        """
+
+    def watch_torch(self, pool_id: int, shared_pool_id: int, /) -> None:
+        """Begins to record what the hooks see."""
+
+    def unhook_torch(self) -> None: ...
     def close(self) -> None: ...
 
 class RmmTap:
@@ -101,6 +114,12 @@ class muted:
 
 def numpy_allocator_name() -> str:
     """Of the data allocator that the user's code gets in this context."""
+
+def torch_calls_seen() -> tuple[int, int]:
+    """How many of this thread's allocations, and of its frees, have passed PyTorch's hooks."""
+
+def add_shared_block(address: int, /) -> None:
+    """Tells those hooks of a block of shared memory that is older than they are."""
 
 def new_pool_id() -> int: ...
 def mute() -> None:

@@ -21,7 +21,7 @@ class Sources:
 
     def __init__(self, journal: Journal, path: Path, recorder: Recorder) -> None:
         self._journal = journal
-        self._codes = recorder.codes
+        self._recorder = recorder
         self._codes_seen = 0
         self._names: dict[str, str] = {}
         self._texts: dict[str, str] = {}
@@ -56,10 +56,11 @@ class Sources:
 
     def catch_up(self) -> None:
         """Names the files that have appeared in stacks."""
-        count = len(self._codes)
-        for code in self._codes[self._codes_seen : count]:
+        first = self._codes_seen
+        codes = self._recorder.codes_since(first)
+        for code in codes:
             self.display_name(code.co_filename)
-        self._codes_seen = count
+        self._codes_seen = first + len(codes)
 
     def describe_error(self, error: BaseException) -> dict[str, Any]:
         """Its type, its message and the innermost line of the user's that it passed through."""

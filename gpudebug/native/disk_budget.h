@@ -22,6 +22,6 @@ static inline int64_t disk_budget_room(const DiskBudget *budget, Purpose purpose
 /* Returns whether there was room. Negative bytes are given back. */
 static inline int disk_budget_spend(DiskBudget *budget, int64_t nbytes, Purpose purpose) {
     if (nbytes > 0 && nbytes > disk_budget_room(budget, purpose)) return 0;
-    budget->used += nbytes;
+    __atomic_fetch_add(&budget->used, nbytes, __ATOMIC_RELAXED); /* some writers lack the GIL */
     return 1;
 }

@@ -75,15 +75,13 @@ static void write_rmm_row(const Sink *sink, const Event *event, int32_t thread) 
             event->address, event->nbytes, event->stream, sink->suffix);
 }
 
-void record_event(Recorder *recorder, const Event *event) {
-    if (!recorder->open) return;
+void append_event(Recorder *recorder, const Event *event, int32_t stack_id) {
     ThreadState *thread = &this_thread;
     if (!thread->thread_id) thread->thread_id = (int32_t)syscall(SYS_gettid);
     for (int i = 0; i < recorder->sink_count; i++) {
         if (recorder->sinks[i].pool_id != event->pool_id) continue;
         write_rmm_row(&recorder->sinks[i], event, thread->thread_id);
     }
-    int32_t stack_id = event->action == ACTION_FREE ? -1 : current_stack_id(recorder);
     int32_t lane_id = lane_id_of(recorder, event->pool_id, event->stream, thread->thread_id);
     if (event->action == ACTION_FAILURE) note_failure(recorder, event->pool_id);
     EventLog *log = &recorder->events;
@@ -97,6 +95,15 @@ void record_event(Recorder *recorder, const Event *event) {
                             event->requested_bytes, lane_id, stack_id, thread->call_id, 0};
     mapped_log_publish(&record->action, event->action);
     recorder->event_count++;
+}
+
+void record_event(Recorder *recorder, const Event *event) {
+    if (!recorder->open) return;
+    lock_logs();
+    int32_t stack_id = event->action == ACTION_FREE ? -1 : current_stack_id(recorder, PyThreadState_Get());
+    keep_codes(&recorder->codes);
+    append_event(recorder, event, stack_id);
+    unlock_logs();
 }
 
 /* A muted allocation is remembered, so that its free is left out too, in whichever thread. */

@@ -1,19 +1,31 @@
-/* Shared by the parts of gpudebug.capture._recorder. The GIL is their only lock. */
+/* Shared by the parts of gpudebug.capture._recorder.
+ *
+ * The GIL is their only lock, except while PyTorch is hooked, which allocates without it. Then the
+ * open recorders and their logs are also under `lock_logs`. Whoever holds that lock runs no Python
+ * code and waits for nothing, so any thread can wait for it. */
 #pragma once
 
 #include <Python.h>
+#include <pthread.h>
+#include <stdbool.h>
 
 #include "event_log.h"
 
 enum { MAX_STACK_DEPTH = 256 };
 enum { LANES_LOG, STACKS_LOG, CODES_LOG, RESERVED_LOG, LOG_COUNT };
 enum { FIRST_FAILURE, LAST_FAILURE };
+enum { TORCH_PRIVATE, TORCH_SHARED, TORCH_POOLS };
 
 typedef struct {
     int fd;
     int32_t pool_id;
     char suffix[128];
 } Sink;
+
+typedef struct {
+    PyObject **objects;
+    size_t count, capacity, kept; /* we have a reference to the first `kept` */
+} Codes;
 
 typedef struct {
     PyObject_HEAD
@@ -32,7 +44,7 @@ typedef struct {
     int sink_count;
 
     PyObject *boundary; /* the code object at which a walk stops, or None */
-    PyObject *codes;    /* keeps code alive, so that an instruction's address stays unique */
+    Codes codes;
     IntMap code_ids, stack_ids;
     /* The last stack, outermost first: the next one usually begins the same. */
     int last_depth;
@@ -42,6 +54,9 @@ typedef struct {
     int32_t numpy_pool_id;   /* -1 unless it watches NumPy */
     PyObject *cupy_observer; /* NULL unless it watches CuPy */
     IntMap cupy_pool_ids;
+    bool hooks_torch;
+    int32_t torch_pool_ids[TORCH_POOLS]; /* -1 unless it watches PyTorch */
+    int32_t leader_stack_id;             /* of the last tensor that a Python thread made */
 } Recorder;
 
 typedef struct {
@@ -60,6 +75,22 @@ extern PyTypeObject RecorderType, RmmTapType;
 extern PyObject *open_recorders; /* a list */
 extern __thread ThreadState this_thread;
 extern int32_t next_pool_id;
+extern pthread_mutex_t logs_lock;
+extern bool logs_are_shared; /* it changes under both the GIL and the lock */
+
+/* For a thread that holds the GIL. */
+static inline void lock_logs(void) {
+    if (logs_are_shared) pthread_mutex_lock(&logs_lock);
+}
+
+static inline void unlock_logs(void) {
+    if (logs_are_shared) pthread_mutex_unlock(&logs_lock);
+}
+
+/* Needs both the GIL and the lock. */
+static inline void keep_codes(Codes *codes) {
+    while (codes->kept < codes->count) Py_INCREF(codes->objects[codes->kept++]);
+}
 
 static inline Recorder *open_recorder(Py_ssize_t index) {
     if (index >= PyList_GET_SIZE(open_recorders)) return NULL;
@@ -75,6 +106,7 @@ int open_event_log(Recorder *recorder, EventLog *log, const char *name);
 int64_t monotonic_ns(void);
 void *reserve(Recorder *recorder, MappedLog *log, size_t size);
 void remember(IntMap *map, uint64_t a, uint64_t b, int64_t value);
+void append_event(Recorder *recorder, const Event *event, int32_t stack_id); /* needs only the lock */
 void record_event(Recorder *recorder, const Event *event);
 void record_unless_muted(Recorder *recorder, const Event *event);
 
@@ -85,8 +117,23 @@ PyObject *fold_imported(Recorder *recorder, PyObject *unused);
 /* reserved.c */
 void record_reserved(Recorder *recorder, int32_t pool_id, int64_t nbytes);
 
-/* stacks.c */
-int32_t current_stack_id(Recorder *recorder);
+/* stacks.c: `thread` is the calling one. They do not need the GIL. */
+int32_t current_stack_id(Recorder *recorder, PyThreadState *thread);
+bool has_frames(PyThreadState *thread);
+
+/* codes.c */
+int32_t code_id_of(Recorder *recorder, PyCodeObject *code); /* needs only the lock */
+PyObject *codes_since(Recorder *recorder, PyObject *first);
+void release_codes(Codes *codes);
+void guard_listed_codes(void);
+void stop_guarding_listed_codes(void);
+
+/* torch_hooks.c */
+PyObject *hook_torch(Recorder *recorder, PyObject *args);
+PyObject *watch_torch(Recorder *recorder, PyObject *args);
+PyObject *unhook_torch(Recorder *recorder, PyObject *unused);
+PyObject *torch_calls_seen(PyObject *module, PyObject *unused);
+PyObject *add_shared_block(PyObject *module, PyObject *address);
 
 /* numpy_hooks.c */
 PyObject *watch_numpy(Recorder *recorder, PyObject *pool_id);

@@ -97,9 +97,7 @@ static void thin(Recorder *recorder) {
     errno = saved_errno;
 }
 
-/* Writes only changes. */
-void record_reserved(Recorder *recorder, int32_t pool_id, int64_t nbytes) {
-    if (!recorder->open || int_map_get(&recorder->reserved_bytes, pool_id, 0) == nbytes) return;
+static void append_reserved(Recorder *recorder, int32_t pool_id, int64_t nbytes) {
     int64_t length = recorder->logs[RESERVED_LOG].length;
     if (length > recorder->budget.bound / SHARE_OF_BOUND && length > 2 * recorder->thinned_length) {
         thin(recorder);
@@ -110,4 +108,12 @@ void record_reserved(Recorder *recorder, int32_t pool_id, int64_t nbytes) {
     *record = (ReservedRecord){recorder->event_count, time_ns, nbytes, pool_id, 0};
     mapped_log_publish(&record->whole, 1);
     remember(&recorder->reserved_bytes, pool_id, 0, nbytes);
+}
+
+/* Writes only changes. */
+void record_reserved(Recorder *recorder, int32_t pool_id, int64_t nbytes) {
+    if (!recorder->open || int_map_get(&recorder->reserved_bytes, pool_id, 0) == nbytes) return;
+    lock_logs();
+    append_reserved(recorder, pool_id, nbytes);
+    unlock_logs();
 }

@@ -13,39 +13,6 @@ typedef struct {
     uint8_t whole;
 } StackRecord;
 
-/* A code record is the byte 1, the file name, a zero, the function name and a zero. */
-static int write_code(Recorder *recorder, PyCodeObject *code) {
-    PyObject *file = PyUnicode_AsEncodedString(code->co_filename, "utf-8", "backslashreplace");
-    PyObject *name = PyUnicode_AsEncodedString(code->co_qualname, "utf-8", "backslashreplace");
-    uint8_t *record = NULL;
-    if (file && name && PyList_Append(recorder->codes, (PyObject *)code) == 0) {
-        size_t file_size = strlen(PyBytes_AS_STRING(file)) + 1;
-        size_t name_size = strlen(PyBytes_AS_STRING(name)) + 1;
-        if ((record = reserve(recorder, &recorder->logs[CODES_LOG], 1 + file_size + name_size))) {
-            memcpy(record + 1, PyBytes_AS_STRING(file), file_size);
-            memcpy(record + 1 + file_size, PyBytes_AS_STRING(name), name_size);
-            mapped_log_publish(record, 1);
-        }
-    }
-    Py_XDECREF(file);
-    Py_XDECREF(name);
-    return record ? 0 : -1;
-}
-
-static int32_t code_id_of(Recorder *recorder, PyCodeObject *code) {
-    int32_t id = (int32_t)int_map_get(&recorder->code_ids, (uintptr_t)code, 0);
-    if (id >= 0) return id;
-    PyObject *type, *pending, *traceback;
-    PyErr_Fetch(&type, &pending, &traceback);
-    id = (int32_t)recorder->code_ids.count;
-    if (write_code(recorder, code) < 0 ||
-        int_map_put(&recorder->code_ids, (uintptr_t)code, 0, id) < 0) {
-        if (!recorder->error) recorder->error = ENOMEM;
-    }
-    PyErr_Restore(type, pending, traceback);
-    return id;
-}
-
 /* How many times the stacks have filled their share of the bound. */
 static int64_t shares_used(const Recorder *recorder) {
     int64_t bound = recorder->budget.bound, least = bound / 16 < 4 << 20 ? bound / 16 : 4 << 20;
@@ -88,12 +55,14 @@ static int32_t stack_id_of(Recorder *recorder, _PyInterpreterFrame *frame, int32
     return id;
 }
 
-int32_t current_stack_id(Recorder *recorder) {
+bool has_frames(PyThreadState *thread) { return TOP_FRAME(thread) != NULL; }
+
+int32_t current_stack_id(Recorder *recorder, PyThreadState *thread) {
     if (recorder->error) return -1;
     _PyInterpreterFrame *frames[MAX_STACK_DEPTH];
     int depth = 0;
-    for (_PyInterpreterFrame *frame = TOP_FRAME(PyThreadState_Get());
-         frame && depth < MAX_STACK_DEPTH; frame = frame->previous) {
+    for (_PyInterpreterFrame *frame = TOP_FRAME(thread); frame && depth < MAX_STACK_DEPTH;
+         frame = frame->previous) {
         if (_PyFrame_IsIncomplete(frame)) continue;
         if ((PyObject *)CODE_OF(frame) == recorder->boundary) break;
         frames[depth++] = frame;

@@ -1,4 +1,4 @@
-"""PyTorch's CUDA caching allocator, by draining its history as the traced code runs."""
+"""PyTorch's memory: CPU tensors by a hook, and the CUDA allocator by draining its history."""
 
 import gc
 import importlib
@@ -13,7 +13,7 @@ from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.formats.torch_history import overlap
 from gpudebug.formats.torch_history.history import History, segments_by_device
 from gpudebug.formats.torch_history.state import State
-from gpudebug.libraries.torch import counters, history_switch
+from gpudebug.libraries.torch import counters, cpu_tensors, history_switch
 from gpudebug.libraries.torch.counters import Counters
 from gpudebug.libraries.torch.history_switch import lock, switch
 from gpudebug.store.filenames import is_user_file
@@ -57,8 +57,9 @@ class TorchProbe(Probe):
         torch = sys.modules["torch"]
         if not self.session.options.allocations:
             return
+        with self.session.guard("Hooking PyTorch's CPU allocator"):
+            cpu_tensors.watch(self.session)
         if not torch.backends.cuda.is_built():
-            self.session.note("unseen", "PyTorch's memory is not traced: this is a CPU-only build.")
             return
         # A snapshot imports it. In the polling thread, that would race the user's own import of
         # torch._dynamo, which an optimizer makes, and fail it with a circular ImportError.
@@ -77,7 +78,8 @@ class TorchProbe(Probe):
             return  # its blocks are RMM's, and are counted there
         if backend != "native":
             self.session.note(
-                "unseen", f"PyTorch's memory is not traced: its {backend} allocator has no history."
+                "unseen",
+                f"PyTorch's GPU memory is not traced: its {backend} allocator has no history.",
             )
             return
         self._history = History(self._describe_file, self.session.meta["started_ns"])
@@ -99,6 +101,7 @@ class TorchProbe(Probe):
                 self._drain()
 
     def stop(self, error: BaseException | None) -> None:
+        self.session.recorder.unhook_torch()
         if self in _awaiting_cuda:
             _awaiting_cuda.remove(self)
         with lock:

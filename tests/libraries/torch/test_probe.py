@@ -40,19 +40,6 @@ def totals(recording, *columns):
     return rows[list(columns or ("start_bytes", "peak_bytes", "end_bytes"))].values.tolist()
 
 
-def test_a_cpu_build_is_reported():
-    if torch.backends.cuda.is_built():
-        pytest.skip("needs a CPU build of PyTorch")
-    with gpudebug.record() as recording:
-        torch.ones(3)
-    assert (
-        only(
-            recording, "not_checked", "PyTorch's memory is not traced: this is a CPU-only build."
-        ).severity
-        == "note"
-    )
-
-
 def test_what_a_snapshot_imports_is_imported_before_polling_starts(cuda, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch._inductor", None)  # makes the import fail
     with gpudebug.record() as recording:
@@ -244,7 +231,7 @@ def test_other_allocators_are_named_unless_rmm_counts_them(cuda, monkeypatch):
     monkeypatch.setitem(sys.modules, "rmm.allocators.torch", sys)
     with gpudebug.record() as recording:
         cuda.allocate(1)
-    assert totals(recording) == [] and "PyTorch" not in recording.report()
+    assert totals(recording) == [] and "not traced" not in recording.report()
 
 
 @pytest.mark.parametrize("auto_flush", [False, True])

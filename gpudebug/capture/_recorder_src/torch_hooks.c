@@ -1,0 +1,241 @@
+/* Diverts the functions with which PyTorch takes and frees host memory.
+ *
+ * They are called in any thread, mostly without the GIL, and perhaps with a lock that the GIL's
+ * holder is waiting for. So the hooks never take it. They take the lock of the logs, and read only
+ * their own thread's frames, which cannot change during the call. */
+
+#include "recorder.h"
+
+#include <malloc.h>
+
+#include "symbol_slots.h"
+
+enum { ALLOC_CPU, FREE_CPU, OUT_OF_MEMORY, MMAP, MMAP64, MUNMAP, DIVERSION_COUNT };
+enum { MUTED = 1 };                        /* a block's flag, below its size */
+enum { MOST_BLOCKS_REMEMBERED = 1 << 15 }; /* from one recording to the next */
+
+static const char SHARED_FILES[] = "/dev/shm/torch_";
+
+static Diversion diversions[DIVERSION_COUNT];
+#define ORIGINAL(index, hook) ((typeof(&hook))diversions[index].original)
+
+/* These are under the lock. */
+static IntMap private_blocks;  /* (address, usable size) -> size << 1 | MUTED */
+static IntMap shared_blocks;   /* (address, 0) -> the same */
+static bool comes_from_malloc; /* in some builds it comes from an allocator inside libc10 */
+static bool leader_is_muted;
+
+static __thread struct {
+    unsigned long long allocations, frees;
+} calls_seen;
+
+/* A thread of PyTorch's own has no frames. It works for the Python thread that allocated last, its
+ * leader, since an operator makes its output before it shares out the work. */
+static PyThreadState *python_thread(void) {
+    PyThreadState *thread = PyGILState_GetThisThreadState();
+    return thread && has_frames(thread) ? thread : NULL;
+}
+
+static void announce(uint8_t action, int pool, const void *address, size_t size, PyThreadState *thread) {
+    Event event = {action, -1, (uintptr_t)address, 0, (int64_t)size, (int64_t)size};
+    Recorder *recorder;
+    for (Py_ssize_t i = 0; (recorder = open_recorder(i)); i++) {
+        if (!recorder->open || (event.pool_id = recorder->torch_pool_ids[pool]) < 0) continue;
+        if (thread) recorder->leader_stack_id = current_stack_id(recorder, thread);
+        append_event(recorder, &event, action == ACTION_FREE ? -1 : recorder->leader_stack_id);
+    }
+}
+
+static IntMap *blocks_of(int pool) { return pool == TORCH_PRIVATE ? &private_blocks : &shared_blocks; }
+
+/* With malloc's padding; 0 if unknown. It is part of a block's key, because between two recordings
+ * the address may have gone to another block. */
+static int64_t usable_size(int pool, void *address) {
+    return pool == TORCH_PRIVATE && comes_from_malloc ? (int64_t)malloc_usable_size(address) : 0;
+}
+
+/* `address` is NULL if the request has failed. */
+static void requested(int pool, void *address, size_t size) {
+    int saved_errno = errno;
+    pthread_mutex_lock(&logs_lock);
+    if (logs_are_shared) {
+        PyThreadState *thread = python_thread();
+        if (thread) leader_is_muted = this_thread.muted;
+        int64_t block = (int64_t)(size << 1 | leader_is_muted);
+        if (address) remember(blocks_of(pool), (uintptr_t)address, usable_size(pool, address), block);
+        if (!leader_is_muted) announce(address ? ACTION_ALLOCATE : ACTION_FAILURE, pool, address, size, thread);
+    }
+    pthread_mutex_unlock(&logs_lock);
+    errno = saved_errno;
+}
+
+/* Before the block goes, or another thread could be recorded as taking its address first. */
+static void freeing(int pool, void *address, size_t mapped_size) {
+    int saved_errno = errno;
+    pthread_mutex_lock(&logs_lock);
+    if (logs_are_shared) {
+        int64_t usable = usable_size(pool, address);
+        int64_t block = int_map_pop(blocks_of(pool), (uintptr_t)address, usable);
+        if (block < 0 && pool == TORCH_PRIVATE) block = usable << 1; /* PyTorch passes no size */
+        size_t size = pool == TORCH_PRIVATE ? (size_t)block >> 1 : mapped_size;
+        if (block >= 0 && !(block & MUTED)) announce(ACTION_FREE, pool, address, size, NULL);
+    }
+    pthread_mutex_unlock(&logs_lock);
+    errno = saved_errno;
+}
+
+/* When there is no memory, a C++ exception passes through this frame. */
+static void *hooked_alloc_cpu(size_t size) {
+    void *address = ORIGINAL(ALLOC_CPU, hooked_alloc_cpu)(size);
+    calls_seen.allocations++;
+    if (address) requested(TORCH_PRIVATE, address, size);
+    return address;
+}
+
+static void hooked_free_cpu(void *address) {
+    calls_seen.frees++;
+    if (address) freeing(TORCH_PRIVATE, address, 0);
+    ORIGINAL(FREE_CPU, hooked_free_cpu)(address);
+}
+
+/* PyTorch tells its profiler of that exception. */
+static void hooked_out_of_memory(void *reporter, size_t size) {
+    if (size <= INT64_MAX) requested(TORCH_PRIVATE, NULL, size);
+    ORIGINAL(OUT_OF_MEMORY, hooked_out_of_memory)(reporter, size);
+}
+
+/* Other mappings are of files, whose pages the system can drop. */
+static bool is_shared_memory(int flags, int fd) {
+    if (!(flags & MAP_SHARED) || fd < 0) return false;
+    char link[64], target[sizeof SHARED_FILES - 1];
+    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    return readlink(link, target, sizeof target) == sizeof target && !memcmp(target, SHARED_FILES, sizeof target);
+}
+
+static void *mapped(void *address, size_t size, int flags, int fd) {
+    if (address != MAP_FAILED && is_shared_memory(flags, fd)) requested(TORCH_SHARED, address, size);
+    return address;
+}
+
+static void *hooked_mmap(void *hint, size_t size, int access, int flags, int fd, off_t offset) {
+    return mapped(ORIGINAL(MMAP, hooked_mmap)(hint, size, access, flags, fd, offset), size, flags, fd);
+}
+
+static void *hooked_mmap64(void *hint, size_t size, int access, int flags, int fd, off_t offset) {
+    return mapped(ORIGINAL(MMAP64, hooked_mmap64)(hint, size, access, flags, fd, offset), size, flags, fd);
+}
+
+static int hooked_munmap(void *address, size_t size) {
+    freeing(TORCH_SHARED, address, size);
+    return ORIGINAL(MUNMAP, hooked_munmap)(address, size);
+}
+
+static Diversion diversions[DIVERSION_COUNT] = {
+    [ALLOC_CPU] = {"_ZN3c109alloc_cpuEm", hooked_alloc_cpu},
+    [FREE_CPU] = {"_ZN3c108free_cpuEPv", hooked_free_cpu},
+    [OUT_OF_MEMORY] = {"_ZN3c1025ProfiledCPUMemoryReporter11OutOfMemoryEm", hooked_out_of_memory},
+    [MMAP] = {"mmap", hooked_mmap},
+    [MMAP64] = {"mmap64", hooked_mmap64},
+    [MUNMAP] = {"munmap", hooked_munmap},
+};
+
+static Diversion memalign_spy;
+static __thread void *spied_address;
+
+static int spy_on_memalign(void **address, size_t alignment, size_t size) {
+    int error = ((typeof(&spy_on_memalign))memalign_spy.original)(address, alignment, size);
+    if (!error) spied_address = *address;
+    return error;
+}
+
+/* Asking malloc about a block that is not its own would crash. */
+static bool takes_from_malloc(const char *library) {
+    memalign_spy.symbol = "posix_memalign";
+    memalign_spy.replacement = spy_on_memalign;
+    if (!divert(&memalign_spy, library)) return false;
+    spied_address = NULL;
+    void *address = ORIGINAL(ALLOC_CPU, hooked_alloc_cpu)(1);
+    undivert(&memalign_spy);
+    bool is_mallocs = address == spied_address;
+    ORIGINAL(FREE_CPU, hooked_free_cpu)(address);
+    return is_mallocs;
+}
+
+static void unhook(void) {
+    for (int i = 0; i < DIVERSION_COUNT; i++) undivert(&diversions[i]);
+    pthread_mutex_lock(&logs_lock);
+    logs_are_shared = false;
+    if (!comes_from_malloc || private_blocks.mask / 4 > MOST_BLOCKS_REMEMBERED) int_map_clear(&private_blocks);
+    int_map_clear(&shared_blocks);
+    pthread_mutex_unlock(&logs_lock);
+    stop_guarding_listed_codes();
+}
+
+static bool hook(const char *allocating, const char *mapping) {
+    if (!divert(&diversions[FREE_CPU], allocating) || !divert(&diversions[ALLOC_CPU], allocating)) {
+        unhook();
+        return false;
+    }
+    divert(&diversions[OUT_OF_MEMORY], allocating); /* without it, the error tells of the failure */
+    if (divert(&diversions[MUNMAP], mapping)) {
+        divert(&diversions[MMAP], mapping);
+        divert(&diversions[MMAP64], mapping);
+    }
+    bool is_mallocs = takes_from_malloc(allocating);
+    guard_listed_codes();
+    pthread_mutex_lock(&logs_lock);
+    comes_from_malloc = is_mallocs;
+    leader_is_muted = false;
+    logs_are_shared = true;
+    pthread_mutex_unlock(&logs_lock);
+    return true;
+}
+
+PyObject *hook_torch(Recorder *recorder, PyObject *args) {
+    const char *allocating, *mapping;
+    if (!PyArg_ParseTuple(args, "ss", &allocating, &mapping)) return NULL;
+    if (!recorder->open) return PyErr_Format(PyExc_ValueError, "the recorder is closed");
+    if (!logs_are_shared && !hook(allocating, mapping)) {
+        return PyErr_Format(PyExc_LookupError, "%s does not call its allocator through the linker", allocating);
+    }
+    recorder->hooks_torch = true;
+    return PyBool_FromLong(comes_from_malloc);
+}
+
+PyObject *watch_torch(Recorder *recorder, PyObject *args) {
+    int private_id, shared_id;
+    if (!PyArg_ParseTuple(args, "ii", &private_id, &shared_id)) return NULL;
+    if (!recorder->hooks_torch) return PyErr_Format(PyExc_ValueError, "PyTorch is not hooked");
+    lock_logs();
+    recorder->torch_pool_ids[TORCH_PRIVATE] = private_id;
+    recorder->torch_pool_ids[TORCH_SHARED] = shared_id;
+    unlock_logs();
+    Py_RETURN_NONE;
+}
+
+PyObject *unhook_torch(Recorder *recorder, PyObject *unused) {
+    if (!recorder->hooks_torch) Py_RETURN_NONE;
+    recorder->hooks_torch = false;
+    lock_logs();
+    recorder->torch_pool_ids[TORCH_PRIVATE] = recorder->torch_pool_ids[TORCH_SHARED] = -1;
+    keep_codes(&recorder->codes);
+    unlock_logs();
+    for (Py_ssize_t i = 0; (recorder = open_recorder(i)); i++) {
+        if (recorder->hooks_torch) Py_RETURN_NONE;
+    }
+    unhook();
+    Py_RETURN_NONE;
+}
+
+PyObject *torch_calls_seen(PyObject *module, PyObject *unused) {
+    return Py_BuildValue("KK", calls_seen.allocations, calls_seen.frees);
+}
+
+PyObject *add_shared_block(PyObject *module, PyObject *argument) {
+    unsigned long long address;
+    if (!PyArg_Parse(argument, "K", &address)) return NULL;
+    lock_logs();
+    if (logs_are_shared && int_map_get(&shared_blocks, address, 0) < 0) remember(&shared_blocks, address, 0, 0);
+    unlock_logs();
+    Py_RETURN_NONE;
+}
