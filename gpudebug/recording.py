@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from gpudebug.analysis import logs, vitals
 from gpudebug.analysis.memory import assertions, blocks, segments, usage
+from gpudebug.analysis.roles.split import by_role
 from gpudebug.analysis.tensors import nonfinite
 from gpudebug.analysis.tensors.table import overflows_table, tensors_table
 from gpudebug.analysis.training.steps import BadStep, kept_step, steps_table
@@ -118,6 +119,25 @@ class Recording:
             How much of that was live at the space's peak, and at the end.
         """
         return self._call(usage.by_line)
+
+    def by_role(self) -> pd.DataFrame:
+        """PyTorch's memory: a row per memory space, role and module, each role's largest first.
+
+        With what was there before the recording, a space's rows add up to its peak and its end.
+
+        Columns
+        -------
+        worker, device, allocator, memory
+            The memory space, such as "", "cuda:0", "torch" and "device".
+        role
+            "parameters" (with buffers), "gradients", "optimizer", "activations" or "other".
+        module
+            As in `named_modules()`, without its children's memory; "" if it is no module's.
+        peak_bytes, end_bytes
+            How much was live at the space's peak, and at the end.
+        """
+        self.flush()
+        return self._call(by_role)
 
     def churn(self) -> pd.DataFrame:
         """The lines whose blocks were freed within 10 ms, those with the most first.

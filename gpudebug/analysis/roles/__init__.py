@@ -1,0 +1,1 @@
+"""What PyTorch's memory is for, and which layer it belongs to."""
