@@ -8,9 +8,9 @@ from gpudebug import libraries
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory import untraced
 from gpudebug.analysis.memory.folded import folded_event_count
-from gpudebug.analysis.memory.ledger import ledger
+from gpudebug.analysis.memory.inside import library_lines
 from gpudebug.analysis.memory.lines import NO_LINE, OLDER, lines
-from gpudebug.analysis.memory.usage import churn, usage
+from gpudebug.analysis.memory.usage import churn, peak_line_id, usage
 from gpudebug.analysis.training import answer as training
 from gpudebug.store.tables.cluster import WORKERS
 from gpudebug.store.tables.context import NOTES
@@ -21,7 +21,9 @@ from gpudebug.units import format_bytes, format_count, format_duration, format_l
 MAX_SPACES = 6
 MAX_LINES = 5
 MIN_SHARE = 0.01  # of a space's peak, for a line to be listed; of the largest peak, for a table
-PEAK_LOOKBACK = 10_000
+# A line that holds this much at the peak gets the lines of the library that it called.
+MIN_CALL_SHARE, MIN_CALL_BYTES = 0.25, 1 << 20
+MAX_LIBRARY_LINES = 4
 MIN_CHURN = 10_000
 MAX_SOURCE_WIDTH = 70
 
@@ -96,7 +98,7 @@ def _from_note(note_kind: str, text: str) -> Finding:
 
 def _describe_space(trace: Trace, space: Any, with_lines: bool) -> Finding:
     headline = f"{space_name(space)}: peak {format_bytes(space.peak_bytes)}"
-    line_id = _peak_line_id(trace, space)
+    line_id = peak_line_id(trace, space.Index)
     line = lines(trace).table.iloc[line_id]
     if line_id != NO_LINE:
         headline += f" at {line['label']}"
@@ -123,19 +125,6 @@ def _describe_space(trace: Trace, space: Any, with_lines: bool) -> Finding:
     )
 
 
-def _peak_line_id(trace: Trace, space: Any) -> int:
-    """The line of the last sizeable block in the peak; a scalar often adds the very last bytes."""
-    if space.peak_seq < 0:
-        return NO_LINE
-    book = ledger(trace)
-    recent = slice(max(0, space.peak_seq - PEAK_LOOKBACK), space.peak_seq + 1)
-    in_space = usage(trace).group_of_pool[book.pool_of_lane[book.lane_id[recent]]] == space.Index
-    stays = (book.partner[recent] < 0) | (book.partner[recent] > space.peak_seq)
-    sizeable = book.delta_bytes[recent] >= MIN_SHARE * (space.peak_bytes - space.start_bytes)
-    candidates = book.line_id[recent][in_space & stays & sizeable]
-    return int(candidates[-1] if len(candidates) else book.line_id[space.peak_seq])
-
-
 def _top_lines(trace: Trace, space: Any) -> pd.DataFrame | None:
     rows = usage(trace).lines
     rows = rows[rows["group_id"] == space.Index].join(lines(trace).table, on="line_id")
@@ -143,16 +132,29 @@ def _top_lines(trace: Trace, space: Any) -> pd.DataFrame | None:
     rows = rows[(rows["weight"] > 0) & (rows["weight"] >= MIN_SHARE * rows["weight"].max())]
     if rows["line_id"].isin([NO_LINE, OLDER]).all():
         return None
-    rows = rows.nlargest(MAX_LINES, "weight")
-    return pd.DataFrame(
-        {
-            "At peak": rows["peak_bytes"].map(format_bytes),
-            "Still live": rows["end_bytes"].map(format_bytes),
-            "Allocations": rows["allocations"].map(lambda count: f"{count:,}" if count else ""),
-            "Line": rows["label"],
-            "Source": rows["source"].map(shorten_source),
-        }
-    )
+    shown = []
+    large = max(MIN_CALL_SHARE * rows["peak_bytes"][rows["line_id"] != OLDER].sum(), MIN_CALL_BYTES)
+    for _, row in rows.nlargest(MAX_LINES, "weight").iterrows():
+        sizes = format_bytes(row["peak_bytes"]), format_bytes(row["end_bytes"])
+        count = f"{row['allocations']:,}" if row["allocations"] else ""
+        shown.append((*sizes, count, row["label"], row["source"]))
+        if row["peak_bytes"] >= large and row["line_id"] > OLDER:
+            shown += _library_rows(trace, space, row)
+    table = pd.DataFrame(shown, columns=["At peak", "Still live", "Allocations", "Line", "Source"])
+    return table.assign(Source=table["Source"].map(shorten_source))
+
+
+def _library_rows(trace: Trace, space: Any, line: Any) -> list[tuple[str, str, str, str, str]]:
+    """They go under the user's line. With no frame of the user's, `line` is itself a library's."""
+    rows = []
+    for inner in library_lines(trace, space, line["line_id"])[:MAX_LIBRARY_LINES]:
+        frame, caller = inner.frame, None if rows else inner.caller
+        if (frame.filename, frame.lineno) != (line["filename"], line["lineno"]):
+            sizes = format_bytes(inner.peak_bytes), format_bytes(inner.end_bytes)
+            rows.append((*sizes, "", f"  in {frame.label}", frame.source(trace)))
+        if caller:
+            rows.append(("", "", "", f"    from {caller.label}", caller.source(trace)))
+    return rows
 
 
 def _churn(trace: Trace) -> list[Finding]:

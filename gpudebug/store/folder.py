@@ -13,7 +13,15 @@ import pandas as pd
 import pyarrow as pa
 
 from gpudebug.errors import FormatError
-from gpudebug.store import imported, journal, last_stack, recorder_files, step_rows, tensor_rows
+from gpudebug.store import (
+    imported,
+    journal,
+    last_stack,
+    library_lines,
+    recorder_files,
+    step_rows,
+    tensor_rows,
+)
 from gpudebug.store.cache import META, Entry
 from gpudebug.store.event_file import EventFile
 from gpudebug.store.filenames import is_user_file
@@ -21,7 +29,7 @@ from gpudebug.store.files import atomic_write
 from gpudebug.store.merge import merge_traces
 from gpudebug.store.meta import checked_meta
 from gpudebug.store.schema import Schema
-from gpudebug.store.tables.context import MAX_SOURCE_CHARACTERS, SOURCES
+from gpudebug.store.tables.context import LIBRARY_LINES, MAX_SOURCE_CHARACTERS, SOURCES
 from gpudebug.store.tables.endings import DEATHS, LAST_STACK
 from gpudebug.store.tables.memory import LANES, POOLS, RESERVED, STACKS
 from gpudebug.store.tables.tensors import TENSORS
@@ -153,7 +161,10 @@ def _read(entry: Entry, meta: dict[str, Any] | None, log: EventFile) -> Trace:
     tables[LANES.name] = LANES.build(lanes)
     tables[RESERVED.name] = log.renumbered(RESERVED.build(reserved))
     tables |= log.folded_tables(lanes["pool_id"].to_numpy(), row_of_pool.__getitem__)
-    tables[STACKS.name] = STACKS.build(_stacks(frames, codes, files))
+    stacks = _stacks(frames, codes, files)
+    tables[STACKS.name] = STACKS.build(stacks)
+    started_ns = meta.get("started_ns", 0)
+    tables[LIBRARY_LINES.name] = functools.partial(library_lines.read, stacks, started_ns)
     tables[SOURCES.name] = SOURCES.build(sources)
     blobs = {
         str(file.relative_to(path / "blobs")): functools.partial(_read_blob, entry, file)

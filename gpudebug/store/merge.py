@@ -13,13 +13,15 @@ from numpy.typing import NDArray
 
 from gpudebug.errors import FormatError
 from gpudebug.store.events import COLUMNS, MAX_EVENTS, Events
-from gpudebug.store.tables.context import NOTES, SOURCES
+from gpudebug.store.tables.context import LIBRARY_LINES, NOTES, SOURCES
 from gpudebug.store.tables.memory import LANES, OLDER_BLOCKS, POOLS, RESERVED, STACKS
 from gpudebug.store.trace import Trace
 
 # A column with one of these names holds row positions in that table; negative means none.
 _ID_COLUMNS = {"pool_id": POOLS, "lane_id": LANES, "stack_id": STACKS, "caller_id": STACKS}
-_WITHOUT_WORKER = {table.name for table in (LANES, STACKS, RESERVED, OLDER_BLOCKS, SOURCES, NOTES)}
+_WITHOUT_WORKER = {
+    table.name for table in (LANES, STACKS, RESERVED, OLDER_BLOCKS, SOURCES, LIBRARY_LINES, NOTES)
+}
 _UNIQUE_BY = {SOURCES.name: "filename", NOTES.name: "text"}
 
 

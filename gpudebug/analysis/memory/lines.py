@@ -7,7 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from gpudebug.errors import FormatError
-from gpudebug.store.tables.context import SOURCES
+from gpudebug.store.tables.context import LIBRARY_LINES, SOURCES
 from gpudebug.store.tables.memory import STACKS
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_line
@@ -30,7 +30,10 @@ def lines(trace: Trace) -> Lines:
 
 
 def source_line(trace: Trace, filename: str, lineno: int) -> str:
+    """A line of the user's, or a library's line that a stack names; else ""."""
     text = trace.derived(source_texts).get(filename, [])
+    if filename and not text:
+        return trace.derived(_library_texts).get((filename, lineno), "")
     return text[lineno - 1].strip() if 0 < lineno <= len(text) else ""
 
 
@@ -41,6 +44,11 @@ def source_texts(trace: Trace) -> dict[str, list[str]]:
         name: text.split("\n")
         for name, text in zip(sources["filename"], sources["text"], strict=True)
     }
+
+
+def _library_texts(trace: Trace) -> dict[tuple[str, int], str]:
+    rows = trace.table(LIBRARY_LINES).itertuples(index=False)
+    return {(filename, lineno): source for filename, lineno, source in rows}
 
 
 def stack(trace: Trace, stack_id: int) -> pd.DataFrame:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from gpudebug.analysis.memory import _ledger
 from gpudebug.analysis.memory.folded import folded_totals
 from gpudebug.analysis.memory.ledger import build_ledger, ledger
-from gpudebug.analysis.memory.lines import OLDER, attribute_lines, lines
+from gpudebug.analysis.memory.lines import NO_LINE, OLDER, attribute_lines, lines
 from gpudebug.errors import UsageError
 from gpudebug.store.tables.memory import POOLS, RESERVED, SPACE
 from gpudebug.store.trace import Trace
@@ -55,6 +55,16 @@ def usage(trace: Trace, by: str = "space") -> Usage:
 
 def summary(trace: Trace, by: str = "space") -> pd.DataFrame:
     return usage(trace, by).groups.copy()
+
+
+def peak_line_id(trace: Trace, group_id: int, by: str = "space") -> int:
+    """The line that holds most at a group's peak, or the later of two that hold as much."""
+    rows = usage(trace, by).lines
+    rows = rows[(rows["group_id"] == group_id) & (rows["line_id"] != OLDER)]
+    most = rows["line_id"][
+        rows["peak_bytes"] >= max(rows["peak_bytes"].to_numpy().max(initial=0), 1)
+    ]
+    return int(most.to_numpy().max(initial=NO_LINE))
 
 
 def by_line(trace: Trace) -> pd.DataFrame:

@@ -92,9 +92,9 @@ def test_reserved_bytes_add_up_over_the_pools_of_a_space():
     assert summary[["reserved_bytes", "peak_reserved_bytes"]].values.tolist() == [[70, 150]]
 
 
-def test_the_peak_is_put_down_to_its_last_sizeable_block():
+def test_the_peak_is_put_down_to_the_line_that_holds_most():
     trace = make_trace([("+", 1, 5000, 1), ("+", 2, 3000, 2), ("+", 3, 8, 3)])
-    assert Recording(trace).report().startswith("cuda:0 (CuPy): peak 7.8 KiB at In[1] line 2")
+    assert Recording(trace).report().startswith("cuda:0 (CuPy): peak 7.8 KiB at In[1] line 1")
 
 
 def test_an_empty_recording_has_every_table():
