@@ -193,6 +193,7 @@ static PyMethodDef recorder_methods[] = {
     {"cupy_pool_id", (PyCFunction)cupy_pool_id, METH_VARARGS, NULL},
     {"hook_torch", (PyCFunction)hook_torch, METH_VARARGS, NULL},
     {"watch_torch", (PyCFunction)watch_torch, METH_VARARGS, NULL},
+    {"adopt_torch_block", (PyCFunction)adopt_torch_block, METH_VARARGS, NULL},
     {"unhook_torch", (PyCFunction)unhook_torch, METH_NOARGS, NULL},
     {"codes_since", (PyCFunction)codes_since, METH_O, NULL},
     {"close", (PyCFunction)recorder_close, METH_NOARGS, NULL},
@@ -316,7 +317,6 @@ static PyMethodDef functions[] = {
     {"set_call", py_set_call, METH_O, NULL},
     {"numpy_allocator_name", numpy_allocator_name, METH_NOARGS, NULL},
     {"torch_calls_seen", torch_calls_seen, METH_NOARGS, NULL},
-    {"add_shared_block", add_shared_block, METH_O, NULL},
     {"new_pool_id", py_new_pool_id, METH_NOARGS, NULL},
     {NULL},
 };

@@ -85,6 +85,9 @@ class Recorder:
     def watch_torch(self, pool_id: int, shared_pool_id: int, /) -> None:
         """Begins to record what the hooks see."""
 
+    def adopt_torch_block(self, address: int, nbytes: int, is_shared: bool, /) -> int | None:
+        """Tells the hooks of a live block. Returns a lane for it, if it is older than they are."""
+
     def unhook_torch(self) -> None: ...
     def close(self) -> None: ...
 
@@ -117,9 +120,6 @@ def numpy_allocator_name() -> str:
 
 def torch_calls_seen() -> tuple[int, int]:
     """How many of this thread's allocations, and of its frees, have passed PyTorch's hooks."""
-
-def add_shared_block(address: int, /) -> None:
-    """Tells those hooks of a block of shared memory that is older than they are."""
 
 def new_pool_id() -> int: ...
 def mute() -> None:

@@ -47,7 +47,7 @@ static int32_t add_lane(Recorder *recorder, int32_t pool_id, uint64_t stream, in
 }
 
 /* Code that keeps making threads or streams gets, in the end, one lane for all new ones. */
-static int32_t lane_id_of(Recorder *recorder, int32_t pool_id, uint64_t stream, int32_t thread) {
+int32_t lane_id_of(Recorder *recorder, int32_t pool_id, uint64_t stream, int32_t thread) {
     int64_t id = int_map_get(&recorder->lane_ids, stream, (uint64_t)pool_id << 32 | (uint32_t)thread);
     if (id >= 0) return (int32_t)id;
     if (!thread || (int64_t)recorder->logs[LANES_LOG].length < recorder->budget.bound / 256) {

@@ -54,7 +54,7 @@ typedef struct {
     int32_t numpy_pool_id;   /* -1 unless it watches NumPy */
     PyObject *cupy_observer; /* NULL unless it watches CuPy */
     IntMap cupy_pool_ids;
-    bool hooks_torch;
+    int torch_era;                       /* 0 unless it has hooked PyTorch */
     int32_t torch_pool_ids[TORCH_POOLS]; /* -1 unless it watches PyTorch */
     int32_t leader_stack_id;             /* of the last tensor that a Python thread made */
 } Recorder;
@@ -106,6 +106,7 @@ int open_event_log(Recorder *recorder, EventLog *log, const char *name);
 int64_t monotonic_ns(void);
 void *reserve(Recorder *recorder, MappedLog *log, size_t size);
 void remember(IntMap *map, uint64_t a, uint64_t b, int64_t value);
+int32_t lane_id_of(Recorder *recorder, int32_t pool_id, uint64_t stream, int32_t thread);
 void append_event(Recorder *recorder, const Event *event, int32_t stack_id); /* needs only the lock */
 void record_event(Recorder *recorder, const Event *event);
 void record_unless_muted(Recorder *recorder, const Event *event);
@@ -133,7 +134,7 @@ PyObject *hook_torch(Recorder *recorder, PyObject *args);
 PyObject *watch_torch(Recorder *recorder, PyObject *args);
 PyObject *unhook_torch(Recorder *recorder, PyObject *unused);
 PyObject *torch_calls_seen(PyObject *module, PyObject *unused);
-PyObject *add_shared_block(PyObject *module, PyObject *address);
+PyObject *adopt_torch_block(Recorder *recorder, PyObject *args);
 
 /* numpy_hooks.c */
 PyObject *watch_numpy(Recorder *recorder, PyObject *pool_id);

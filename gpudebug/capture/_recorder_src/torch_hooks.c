@@ -11,8 +11,17 @@
 #include "symbol_slots.h"
 
 enum { ALLOC_CPU, FREE_CPU, OUT_OF_MEMORY, MMAP, MMAP64, MUNMAP, DIVERSION_COUNT };
-enum { MUTED = 1 };                        /* a block's flag, below its size */
 enum { MOST_BLOCKS_REMEMBERED = 1 << 15 }; /* from one recording to the next */
+enum { LAST_ERA = (1 << 13) - 1 };
+enum { MOST_PADDING = 128, LEAST_MAPPED_BYTES = 64 << 10 }; /* malloc's */
+
+/* What is known of a live block, as the value of an IntMap. A new era begins with each recording. */
+typedef union {
+    struct {
+        uint64_t size : 48, era : 13, is_shared : 1, is_muted : 1, is_unknown : 1;
+    };
+    int64_t value;
+} Block;
 
 static const char SHARED_FILES[] = "/dev/shm/torch_";
 
@@ -20,8 +29,8 @@ static Diversion diversions[DIVERSION_COUNT];
 #define ORIGINAL(index, hook) ((typeof(&hook))diversions[index].original)
 
 /* These are under the lock. */
-static IntMap private_blocks;  /* (address, usable size) -> size << 1 | MUTED */
-static IntMap shared_blocks;   /* (address, 0) -> the same */
+static IntMap blocks;          /* by address */
+static int era, hooking_era;   /* the latest, and that in which the hooks went in */
 static bool comes_from_malloc; /* in some builds it comes from an allocator inside libc10 */
 static bool leader_is_muted;
 
@@ -46,14 +55,6 @@ static void announce(uint8_t action, int pool, const void *address, size_t size,
     }
 }
 
-static IntMap *blocks_of(int pool) { return pool == TORCH_PRIVATE ? &private_blocks : &shared_blocks; }
-
-/* With malloc's padding; 0 if unknown. It is part of a block's key, because between two recordings
- * the address may have gone to another block. */
-static int64_t usable_size(int pool, void *address) {
-    return pool == TORCH_PRIVATE && comes_from_malloc ? (int64_t)malloc_usable_size(address) : 0;
-}
-
 /* `address` is NULL if the request has failed. */
 static void requested(int pool, void *address, size_t size) {
     int saved_errno = errno;
@@ -61,12 +62,23 @@ static void requested(int pool, void *address, size_t size) {
     if (logs_are_shared) {
         PyThreadState *thread = python_thread();
         if (thread) leader_is_muted = this_thread.muted;
-        int64_t block = (int64_t)(size << 1 | leader_is_muted);
-        if (address) remember(blocks_of(pool), (uintptr_t)address, usable_size(pool, address), block);
+        Block block = {{size, era, pool == TORCH_SHARED, leader_is_muted}};
+        if (address) remember(&blocks, (uintptr_t)address, 0, block.value);
         if (!leader_is_muted) announce(address ? ACTION_ALLOCATE : ACTION_FAILURE, pool, address, size, thread);
     }
     pthread_mutex_unlock(&logs_lock);
     errno = saved_errno;
+}
+
+/* PyTorch passes no size with a free. For a block whose making we did not see, malloc knows it,
+ * but with its padding. What we have from an earlier recording is exact, unless the address has
+ * gone to another block since. */
+static Block older_private_block(void *address, Block known) {
+    if (known.is_unknown || known.is_shared) known = (Block){0};
+    if (!comes_from_malloc) return known;
+    size_t usable = malloc_usable_size(address);
+    size_t padding = MOST_PADDING + (usable < LEAST_MAPPED_BYTES ? 0 : getpagesize());
+    return known.size && usable - known.size < padding ? known : (Block){{.size = usable}};
 }
 
 /* Before the block goes, or another thread could be recorded as taking its address first. */
@@ -74,11 +86,14 @@ static void freeing(int pool, void *address, size_t mapped_size) {
     int saved_errno = errno;
     pthread_mutex_lock(&logs_lock);
     if (logs_are_shared) {
-        int64_t usable = usable_size(pool, address);
-        int64_t block = int_map_pop(blocks_of(pool), (uintptr_t)address, usable);
-        if (block < 0 && pool == TORCH_PRIVATE) block = usable << 1; /* PyTorch passes no size */
-        size_t size = pool == TORCH_PRIVATE ? (size_t)block >> 1 : mapped_size;
-        if (block >= 0 && !(block & MUTED)) announce(ACTION_FREE, pool, address, size, NULL);
+        Block block = {.value = int_map_pop(&blocks, (uintptr_t)address, 0)};
+        if (pool == TORCH_SHARED) {
+            block.is_unknown |= !block.is_shared || block.era < hooking_era;
+            block.size = mapped_size;
+        } else if (block.is_unknown || block.era < hooking_era) {
+            block = older_private_block(address, block);
+        }
+        if (!block.is_unknown && !block.is_muted) announce(ACTION_FREE, pool, address, block.size, NULL);
     }
     pthread_mutex_unlock(&logs_lock);
     errno = saved_errno;
@@ -165,8 +180,10 @@ static void unhook(void) {
     for (int i = 0; i < DIVERSION_COUNT; i++) undivert(&diversions[i]);
     pthread_mutex_lock(&logs_lock);
     logs_are_shared = false;
-    if (!comes_from_malloc || private_blocks.mask / 4 > MOST_BLOCKS_REMEMBERED) int_map_clear(&private_blocks);
-    int_map_clear(&shared_blocks);
+    if (!comes_from_malloc || blocks.mask / 4 > MOST_BLOCKS_REMEMBERED || era > LAST_ERA / 2) {
+        int_map_clear(&blocks);
+        era = 0;
+    }
     pthread_mutex_unlock(&logs_lock);
     stop_guarding_listed_codes();
 }
@@ -186,6 +203,7 @@ static bool hook(const char *allocating, const char *mapping) {
     pthread_mutex_lock(&logs_lock);
     comes_from_malloc = is_mallocs;
     leader_is_muted = false;
+    hooking_era = ++era;
     logs_are_shared = true;
     pthread_mutex_unlock(&logs_lock);
     return true;
@@ -198,14 +216,16 @@ PyObject *hook_torch(Recorder *recorder, PyObject *args) {
     if (!logs_are_shared && !hook(allocating, mapping)) {
         return PyErr_Format(PyExc_LookupError, "%s does not call its allocator through the linker", allocating);
     }
-    recorder->hooks_torch = true;
+    lock_logs();
+    recorder->torch_era = era += era < LAST_ERA;
+    unlock_logs();
     return PyBool_FromLong(comes_from_malloc);
 }
 
 PyObject *watch_torch(Recorder *recorder, PyObject *args) {
     int private_id, shared_id;
     if (!PyArg_ParseTuple(args, "ii", &private_id, &shared_id)) return NULL;
-    if (!recorder->hooks_torch) return PyErr_Format(PyExc_ValueError, "PyTorch is not hooked");
+    if (!recorder->torch_era) return PyErr_Format(PyExc_ValueError, "PyTorch is not hooked");
     lock_logs();
     recorder->torch_pool_ids[TORCH_PRIVATE] = private_id;
     recorder->torch_pool_ids[TORCH_SHARED] = shared_id;
@@ -214,14 +234,14 @@ PyObject *watch_torch(Recorder *recorder, PyObject *args) {
 }
 
 PyObject *unhook_torch(Recorder *recorder, PyObject *unused) {
-    if (!recorder->hooks_torch) Py_RETURN_NONE;
-    recorder->hooks_torch = false;
+    if (!recorder->torch_era) Py_RETURN_NONE;
+    recorder->torch_era = 0;
     lock_logs();
     recorder->torch_pool_ids[TORCH_PRIVATE] = recorder->torch_pool_ids[TORCH_SHARED] = -1;
     keep_codes(&recorder->codes);
     unlock_logs();
     for (Py_ssize_t i = 0; (recorder = open_recorder(i)); i++) {
-        if (recorder->hooks_torch) Py_RETURN_NONE;
+        if (recorder->torch_era) Py_RETURN_NONE;
     }
     unhook();
     Py_RETURN_NONE;
@@ -231,11 +251,20 @@ PyObject *torch_calls_seen(PyObject *module, PyObject *unused) {
     return Py_BuildValue("KK", calls_seen.allocations, calls_seen.frees);
 }
 
-PyObject *add_shared_block(PyObject *module, PyObject *argument) {
+PyObject *adopt_torch_block(Recorder *recorder, PyObject *args) {
     unsigned long long address;
-    if (!PyArg_Parse(argument, "K", &address)) return NULL;
+    long long size;
+    int is_shared;
+    if (!PyArg_ParseTuple(args, "KLp", &address, &size, &is_shared)) return NULL;
+    Block given = {{size, hooking_era, is_shared}};
+    if (size < 0 || given.size != size) return PyErr_Format(PyExc_ValueError, "%lld is not a size", size);
+    int32_t pool_id = recorder->torch_pool_ids[is_shared ? TORCH_SHARED : TORCH_PRIVATE];
+    if (pool_id < 0) Py_RETURN_NONE;
     lock_logs();
-    if (logs_are_shared && int_map_get(&shared_blocks, address, 0) < 0) remember(&shared_blocks, address, 0, 0);
+    Block block = {.value = int_map_get(&blocks, address, 0)};
+    if (block.is_unknown || block.era < hooking_era) remember(&blocks, address, 0, (block = given).value);
+    bool is_older = block.era < recorder->torch_era && !block.is_muted;
+    int32_t lane_id = is_older ? lane_id_of(recorder, pool_id, 0, 0) : -1;
     unlock_logs();
-    Py_RETURN_NONE;
+    return lane_id < 0 ? Py_NewRef(Py_None) : PyLong_FromLong(lane_id);
 }

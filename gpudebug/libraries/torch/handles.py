@@ -9,6 +9,7 @@ from gpudebug.analysis.diagnosis.holders import SAVED_FOR_BACKWARD
 from gpudebug.heap import inert
 from gpudebug.heap.graph import Graph
 from gpudebug.heap.handle import Handle
+from gpudebug.libraries.torch.host_memory import Owners
 
 
 def torch_handles(graph: Graph) -> list[Handle]:
@@ -17,6 +18,7 @@ def torch_handles(graph: Graph) -> list[Handle]:
         return []
     core, handles = sys.modules["torch._C"], []
     visited: dict[int, Any] = {}  # autograd nodes; holding their wrappers keeps the ids stable
+    owners = Owners()
     nodes = sorted(graph.nodes_of(bases), key=lambda node: (graph.tier[node], graph.depth[node]))
     with core.DisableTorchFunction(), core._DisableTorchDispatch():
         for node in nodes:
@@ -27,22 +29,25 @@ def torch_handles(graph: Graph) -> list[Handle]:
                 # Sparse, nested and wrapper tensors have no storage of their own.
                 with suppress(RuntimeError):
                     shown = bases[0].numel(tensor) * bases[0].element_size(tensor)
-                    handles += _storage(node, bases[0].untyped_storage(tensor), shown, step)
+                    storage = bases[0].untyped_storage(tensor)
+                    handles += _storage(node, storage, shown, step, owners)
         for node in graph.nodes_of((core.StorageBase,)):
             with suppress(RuntimeError):
-                handles += _storage(node, graph.objects[node], None, "")
+                handles += _storage(node, graph.objects[node], None, "", owners)
     return handles
 
 
-def _storage(node: int, storage: Any, shown_bytes: int | None, step: str) -> list[Handle]:
+def _storage(node: int, storage: Any, shown_bytes: int | None, step: str, owners: Owners) -> list[Handle]:
     base = sys.modules["torch._C"].StorageBase
     device, nbytes = inert.field(base, "device", storage), base.nbytes(storage)
     if device.type == "meta":
         return []
     space = ("host", "torch", "host") if device.type == "cpu" else (str(device), "torch", "device")
     shown_bytes = nbytes if shown_bytes is None else shown_bytes
-    # A storage that cannot be resized was lent by NumPy, DLPack or a file, or lent to NumPy.
+    # One that cannot be resized may have been lent by NumPy, DLPack or a file.
     owns = base.resizable(storage)
+    if device.type == "cpu" and not owns:
+        owns = owners.is_private(storage) or owners.mapping_of(storage) is not None
     return [Handle(node, base.data_ptr(storage), nbytes, shown_bytes, space, owns, True, step)]
 
 
