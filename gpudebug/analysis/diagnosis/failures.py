@@ -189,7 +189,8 @@ def _examine(trace: Trace, seqs: Any, seq: int, fatal: bool) -> Failure:
         peak_bytes=peak,
         check=check,
     )
-    pool = _failed_pool(check, failure.device, failure.allocator)
+    is_on_host = failure.memory == "host"  # where the process's limits are listed as NumPy's
+    pool = _failed_pool(check, failure.device, "numpy" if is_on_host else failure.allocator)
     if pool is None or libraries.named(failure.allocator).records_segments:
         pool = _pool_from_events(trace, failure, pool_id, int(lane["stream"]), pool)
     noted = trace.table(DEVICE_FREE)

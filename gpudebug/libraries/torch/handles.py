@@ -37,7 +37,9 @@ def torch_handles(graph: Graph) -> list[Handle]:
     return handles
 
 
-def _storage(node: int, storage: Any, shown_bytes: int | None, step: str, owners: Owners) -> list[Handle]:
+def _storage(
+    node: int, storage: Any, shown_bytes: int | None, step: str, owners: Owners
+) -> list[Handle]:
     base = sys.modules["torch._C"].StorageBase
     device, nbytes = inert.field(base, "device", storage), base.nbytes(storage)
     if device.type == "meta":
