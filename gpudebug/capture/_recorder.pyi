@@ -57,6 +57,14 @@ class Recorder:
     ) -> None:
         """One event, with this thread's id, stack and call. Muting applies."""
 
+    def stack_id(self, codes: list[CodeType], offsets: list[int], /) -> int:
+        """Of a stack that ran earlier: the innermost frame first, each with its `f_lasti`."""
+
+    def record_sampled(
+        self, action: int, pool_id: int, address: int, nbytes: int, stack_id: int, /
+    ) -> None:
+        """An event that was noticed afterwards, so it has no thread or call and is never muted."""
+
     def record_reserved(self, pool_id: int, reserved_bytes: int, /) -> None: ...
     def add_sink(self, fd: int, pool_id: int, suffix: bytes, /) -> None:
         """Writes each later event of this pool to `fd` at once: an RMM log row, then `suffix`."""
@@ -114,6 +122,9 @@ class muted:
 
     def __enter__(self) -> None: ...
     def __exit__(self, *exception: object) -> None: ...
+
+def is_in_numpy_block(address: int, /) -> bool:
+    """Whether it lies in a live block of 64 KiB or more that a running recording saw NumPy make."""
 
 def numpy_allocator_name() -> str:
     """Of the data allocator that the user's code gets in this context."""

@@ -1,6 +1,7 @@
 """Finds the objects that stand for memory, and joins those that share it into buffers."""
 
 import io
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,8 +70,9 @@ def find_buffers(graph: Graph) -> Buffers:
     names, space = np.array(spaces, object), handles["space"][owner]
     shown = np.where(_held_for_itself(graph, handles, buffer), handles["shown_bytes"], 0)
     lent = (names[:, 0] == "host")[space] & (handles["owns"][owner] == 0)
+    recorded_as = handles["recorded_as"][owner]
     columns = {
-        "address": starts[by_size].astype(np.uint64),
+        "address": np.where(recorded_as, recorded_as, starts[by_size]).astype(np.uint64),
         "nbytes": sizes[by_size],
         "device": pd.Series(names[:, 0][space], dtype=object, copy=False),
         "allocator": pd.Series(names[:, 1][space], dtype=object, copy=False),
@@ -87,6 +89,14 @@ def find_buffers(graph: Graph) -> Buffers:
         "step": pd.Series(np.array(steps, object)[handles["step"][holder]], dtype=object),
     }
     return Buffers(pd.DataFrame(columns, copy=False), node, buffer)
+
+
+def libraries_origins() -> Iterator[pd.DataFrame]:
+    """What the libraries themselves know of where their arrays were made, as `origins` takes it."""
+    for adapter in libraries.adapters():
+        if rows := list(adapter.origins()):
+            table = pd.DataFrame(rows).astype({"address": np.uint64})
+            yield table.assign(requested_bytes=table["nbytes"]).set_index("address")
 
 
 def _held_for_itself(
@@ -138,7 +148,7 @@ def _all_handles(
         for handle in handles
     ]
     rows += [
-        (node, address, nbytes, nbytes, _LENDER if is_owner else 0, False, False, 0)
+        (node, address, nbytes, nbytes, _LENDER if is_owner else 0, False, False, 0, 0)
         for node, address, nbytes, is_owner in loans
     ]
     table = np.zeros((len(Handle._fields), len(arrays) + len(rows)), np.int64)

@@ -14,3 +14,4 @@ class Handle(NamedTuple):
     owns: bool  # false where the memory is borrowed from another library
     pooled: bool
     step: str = ""  # from the object to the memory, where that is not the object's own
+    recorded_as: int = 0  # what recordings have in place of the address, if they lack that

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from types import FrameType
 from typing import Any
 
@@ -17,7 +18,7 @@ from gpudebug.analysis.diagnosis.holders import listed
 from gpudebug.analysis.memory.origins import Source, origins
 from gpudebug.gil import require_gil
 from gpudebug.heap import paths, roots, states
-from gpudebug.heap.buffers import Buffers, find_buffers
+from gpudebug.heap.buffers import Buffers, find_buffers, libraries_origins
 from gpudebug.heap.graph import Graph
 from gpudebug.heap.roots import RELEASABLE, Root, Tier
 from gpudebug.libraries.library import Row
@@ -124,7 +125,8 @@ class Search:
         if unexplained := list(_unexplained(table, pools)):
             table = pd.concat([table, *unexplained])
             table = table.sort_values("nbytes", ascending=False, kind="stable", ignore_index=True)
-        made = origins(traces, table["address"].to_numpy(), table["nbytes"].to_numpy())
+        sources = chain(traces, libraries_origins())
+        made = origins(sources, table["address"].to_numpy(), table["nbytes"].to_numpy())
         table = table.join(made).assign(worker=pd.Series("", table.index, dtype=object))
         errors = [root for root in self.stale_holders()[1] if root.tier == Tier.TRACEBACK]
         if not errors:

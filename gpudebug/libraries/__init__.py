@@ -6,11 +6,11 @@ A folder's `__init__` holds a `Library`, which is plain data and may be imported
 
 import sys
 
-from gpudebug.libraries import cupy, numpy, rmm, torch
+from gpudebug.libraries import cupy, jax, numpy, rmm, torch
 from gpudebug.libraries.library import Adapter, Library
 
 # RMM comes last, because the others may allocate through it.
-LIBRARIES = [numpy.LIBRARY, cupy.LIBRARY, torch.LIBRARY, rmm.LIBRARY]
+LIBRARIES = [numpy.LIBRARY, cupy.LIBRARY, torch.LIBRARY, jax.LIBRARY, rmm.LIBRARY]
 
 
 def named(allocator: str) -> Library:

@@ -60,6 +60,13 @@ class Adapter:
         """The library's objects that keep memory alive."""
         return ()
 
+    def origins(self) -> Iterable[Row]:
+        """Where its live arrays were made, if it keeps that itself.
+
+        A row has the address that recordings use, nbytes, filename, lineno, source and call.
+        """
+        return ()
+
     # Pools and counters.
 
     def counters(self) -> Iterable[PoolCounters]:
@@ -121,6 +128,8 @@ class Library:
     copy_method: str = ".copy()"
     share_pool: str = ""  # where it never shrinks, and another library needs its idle bytes
     count_usage: str = ""  # where its pool has no counter
+    stop_preallocating: str = ""  # the setting, where its pool takes most of a GPU at once
+    shrink_call: str = ""  # where its pool can be read only after a failed call has unwound
 
     # For `gpudebug doctor`.
     needs_gpu: bool = True

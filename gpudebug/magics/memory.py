@@ -16,7 +16,7 @@ def _row_count(text: str) -> int:
 HOLDERS = argparse.ArgumentParser(
     prog="%gpu_holders",
     description="Show where each GPU's memory is, and who holds the live buffers of CuPy, NumPy, "
-    "PyTorch and RMM. gpudebug.holders() returns every buffer as a table.",
+    "PyTorch, JAX and RMM. gpudebug.holders() returns every buffer as a table.",
 )
 HOLDERS.add_argument("-n", type=_row_count, default=15, help="list N holders (default 15)")
 

@@ -81,6 +81,10 @@ def describe(sheet: Sheet) -> list[str]:
             idle = pool.reserved_bytes - pool.used_bytes
             managed = _sum([(pool.used_bytes, "in use"), (idle, "cached")])
             lines.append(f"{indent}Managed memory of {name}, on the GPU or the host: {managed}")
+        if pool.preallocated:
+            setting = libraries.named(pool.allocator).stop_preallocating
+            size = format_bytes(pool.reserved_bytes)
+            lines.append(f"{indent}{name} preallocated its pool of {size}; {setting} stops that.")
         if pool.other_stream_bytes:
             lines.append(f"{indent}{other_streams(pool)}.")
         if not pool.counted and pool.reserved_bytes > pool.used_bytes:

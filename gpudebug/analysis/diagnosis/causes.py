@@ -63,6 +63,8 @@ def cause(trace: Trace, failure: Failure) -> Cause:
         return Cause(text, f"check the shape; if it is right, {SMALLER}", about_holders=False)
 
     device_short = None
+    if free is not None and (pool := failure.pool) is not None and pool.preallocated:
+        free += int(pool.reserved_bytes - pool.used_bytes)
     if free is not None and failure.memory in ("device", "host"):
         slack = min(DRIVER_SLACK_BYTES, (total or free) // 256) if failure.memory == "device" else 0
         device_short = max(asked - free, 1) if asked > free - slack else None
@@ -113,7 +115,8 @@ def _avoidable(trace: Trace, failure: Failure, limited: bool) -> Iterator[tuple[
             text = f"It should fit: {other_streams(pool)}, and a stream reuses only its own blocks."
             step = "reuse a few streams, and allocate what outlives a stream's work outside it"
             yield int(pool.other_stream_bytes), Cause(text, step)
-        yield cached, _fragmentation(trace, failure, cached)
+        if not pool.preallocated:  # there, what is cached has been counted as room already
+            yield cached, _fragmentation(trace, failure, cached)
     elif pool is not None:
         spare = int(pool.reserved_bytes - pool.used_bytes)
         library = libraries.named(pool.allocator)
@@ -130,11 +133,17 @@ def _avoidable(trace: Trace, failure: Failure, limited: bool) -> Iterator[tuple[
 
 
 def _fragmentation(trace: Trace, failure: Failure, cached: int) -> Cause:
-    pool = failure.pool
+    pool, library = failure.pool, libraries.named(failure.allocator)
+    if library.shrink_call:
+        text = (
+            f"{library.title}'s pool had {format_bytes(cached)} idle after the error. The evidence "
+            "cannot tell whether the failing call had filled that itself, or it is fragmented."
+        )
+        return Cause(text, library.shrink_call)
     text = f"The cause is fragmentation: {format_bytes(cached)} is cached, but in smaller pieces"
     if not pool.segment_bytes:
         step = "allocate long-lived arrays before large temporary ones"
-        if libraries.named(failure.allocator).records_segments:
+        if library.records_segments:
             step = ""  # the finding on its segments has a better one
         return Cause(f"{text}.", step, about_holders=False)
     empty = 100 * pool.segment_free_bytes // pool.segment_bytes
@@ -202,7 +211,7 @@ def _largest_share(trace: Trace, failure: Failure, short: int) -> Cause:
     if most == sheet.outside_bytes:
         pooling = in_words([each.title for each in libraries.LIBRARIES if each.needs_gpu])
         text = f"{missing}: this process holds {size} outside the pools of {pooling}."
-        step = f"if another library reserves memory (JAX, TensorFlow), limit it; else {SMALLER}"
+        step = f"if another library reserves memory (as TensorFlow does), limit it; else {SMALLER}"
         return Cause(text, step, about_holders=False)
     text = f"{missing}: {size} is outside any pool, in this process or another."
     return Cause(text, "run nvidia-smi, outside any container, to see who has it", False)

@@ -94,7 +94,7 @@ def _headline(trace: Trace, failure: Failure) -> str:
         return f"{start}."
     facts = [f"asked for {format_bytes(failure.requested_bytes)}"]
     room, free = limit_room(failure), failure.free_bytes
-    if room is not None and (free is None or room < free):
+    if room is not None and (free is None or room < free or failure.pool.preallocated):
         limit = format_bytes(failure.pool.limit_bytes)
         facts.append(f"{format_bytes(room)} free under a limit of {limit}")
     elif free is not None:

@@ -75,9 +75,7 @@ static void write_rmm_row(const Sink *sink, const Event *event, int32_t thread) 
             event->address, event->nbytes, event->stream, sink->suffix);
 }
 
-void append_event(Recorder *recorder, const Event *event, int32_t stack_id) {
-    ThreadState *thread = &this_thread;
-    if (!thread->thread_id) thread->thread_id = (int32_t)syscall(SYS_gettid);
+void append_event_of(const ThreadState *thread, Recorder *recorder, const Event *event, int32_t stack_id) {
     for (int i = 0; i < recorder->sink_count; i++) {
         if (recorder->sinks[i].pool_id != event->pool_id) continue;
         write_rmm_row(&recorder->sinks[i], event, thread->thread_id);
@@ -95,6 +93,12 @@ void append_event(Recorder *recorder, const Event *event, int32_t stack_id) {
                             event->requested_bytes, lane_id, stack_id, thread->call_id, 0};
     mapped_log_publish(&record->action, event->action);
     recorder->event_count++;
+}
+
+void append_event(Recorder *recorder, const Event *event, int32_t stack_id) {
+    ThreadState *thread = &this_thread;
+    if (!thread->thread_id) thread->thread_id = (int32_t)syscall(SYS_gettid);
+    append_event_of(thread, recorder, event, stack_id);
 }
 
 void record_event(Recorder *recorder, const Event *event) {

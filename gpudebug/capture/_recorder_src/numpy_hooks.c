@@ -11,6 +11,9 @@
 
 static PyDataMemAllocator *installed, original;
 static IntMap muted_blocks;
+/* Their sizes. Another library may take one over without a copy, and must not count it again. */
+static IntMap large_blocks;
+enum { LARGE_BYTES = 64 << 10 };
 
 static void announce(uint8_t action, void *address, size_t size) {
     Event event = {action, -1, (uintptr_t)address, 0, (int64_t)size, (int64_t)size};
@@ -23,13 +26,18 @@ static void announce(uint8_t action, void *address, size_t size) {
 
 static void *allocated(void *address, size_t size) {
     if (!installed) return address;
-    if (!this_thread.muted) announce(address ? ACTION_ALLOCATE : ACTION_FAILURE, address, size);
-    else if (address) remember(&muted_blocks, (uintptr_t)address, 0, 0);
+    if (!this_thread.muted) {
+        announce(address ? ACTION_ALLOCATE : ACTION_FAILURE, address, size);
+        if (address && size >= LARGE_BYTES) int_map_put(&large_blocks, (uintptr_t)address, 0, size);
+    } else if (address) {
+        remember(&muted_blocks, (uintptr_t)address, 0, 0);
+    }
     return address;
 }
 
 static void freed(void *address, size_t size) {
     if (address && int_map_pop(&muted_blocks, (uintptr_t)address, 0) < 0) {
+        int_map_pop(&large_blocks, (uintptr_t)address, 0);
         announce(ACTION_FREE, address, size);
     }
 }
@@ -101,6 +109,16 @@ int leave_own_allocator(void) {
     return own ? 0 : -1;
 }
 
+PyObject *is_in_numpy_block(PyObject *module, PyObject *argument) {
+    unsigned long long address = PyLong_AsUnsignedLongLong(argument);
+    if (PyErr_Occurred()) return NULL;
+    for (size_t i = 0; large_blocks.count && i <= large_blocks.mask; i++) {
+        const IntMapSlot *block = &large_blocks.slots[i];
+        if (block->filled_value && address - block->a < block->filled_value - 1) Py_RETURN_TRUE;
+    }
+    Py_RETURN_FALSE;
+}
+
 PyObject *numpy_allocator_name(PyObject *module, PyObject *unused) {
     if (enter_own_allocator() < 0) return NULL;
     PyDataMem_Handler *handler = PyCapsule_GetPointer(users_handler, "mem_handler");
@@ -132,5 +150,6 @@ PyObject *unwatch_numpy(Recorder *recorder, PyObject *unused) {
     if (installed) *installed = original;
     installed = NULL;
     int_map_clear(&muted_blocks);
+    int_map_clear(&large_blocks);
     Py_RETURN_NONE;
 }

@@ -108,6 +108,7 @@ void *reserve(Recorder *recorder, MappedLog *log, size_t size);
 void remember(IntMap *map, uint64_t a, uint64_t b, int64_t value);
 int32_t lane_id_of(Recorder *recorder, int32_t pool_id, uint64_t stream, int32_t thread);
 void append_event(Recorder *recorder, const Event *event, int32_t stack_id); /* needs only the lock */
+void append_event_of(const ThreadState *thread, Recorder *recorder, const Event *event, int32_t stack_id);
 void record_event(Recorder *recorder, const Event *event);
 void record_unless_muted(Recorder *recorder, const Event *event);
 
@@ -120,7 +121,12 @@ void record_reserved(Recorder *recorder, int32_t pool_id, int64_t nbytes);
 
 /* stacks.c: `thread` is the calling one. They do not need the GIL. */
 int32_t current_stack_id(Recorder *recorder, PyThreadState *thread);
+int32_t stack_id_of(Recorder *recorder, PyCodeObject *code, const void *instruction, int32_t caller_id);
 bool has_frames(PyThreadState *thread);
+
+/* sampled.c */
+PyObject *given_stack_id(Recorder *recorder, PyObject *args);
+PyObject *record_sampled(Recorder *recorder, PyObject *args);
 
 /* codes.c */
 int32_t code_id_of(Recorder *recorder, PyCodeObject *code); /* needs only the lock */
@@ -141,6 +147,7 @@ PyObject *watch_numpy(Recorder *recorder, PyObject *pool_id);
 PyObject *unwatch_numpy(Recorder *recorder, PyObject *unused);
 int enter_own_allocator(void);
 int leave_own_allocator(void);
+PyObject *is_in_numpy_block(PyObject *module, PyObject *address);
 PyObject *numpy_allocator_name(PyObject *module, PyObject *unused);
 
 /* cupy_hooks.c */

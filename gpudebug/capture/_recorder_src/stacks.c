@@ -36,22 +36,21 @@ static int shorten(Recorder *recorder, _PyInterpreterFrame **frames, int depth) 
     return kept;
 }
 
-static int32_t stack_id_of(Recorder *recorder, _PyInterpreterFrame *frame, int32_t caller_id) {
-    uintptr_t instruction = (uintptr_t)INSTRUCTION_OF(frame);
-    int32_t id = (int32_t)int_map_get(&recorder->stack_ids, instruction, caller_id);
+int32_t stack_id_of(Recorder *recorder, PyCodeObject *code, const void *instruction, int32_t caller_id) {
+    int32_t id = (int32_t)int_map_get(&recorder->stack_ids, (uintptr_t)instruction, caller_id);
     if (id >= 0) return id;
     int64_t shares = shares_used(recorder);
     recorder->shortened_stacks |= shares >= 1;
     recorder->lost_frames |= shares >= 2;
     if (recorder->lost_frames) return caller_id;
-    int32_t code_id = code_id_of(recorder, CODE_OF(frame));
+    int32_t code_id = code_id_of(recorder, code);
     StackRecord *record = reserve(recorder, &recorder->logs[STACKS_LOG], sizeof *record);
     if (!record) return -1;
-    int offset = _PyInterpreterFrame_LASTI(frame) * (int)sizeof(_Py_CODEUNIT);
-    *record = (StackRecord){caller_id, code_id, PyCode_Addr2Line(CODE_OF(frame), offset), 0};
+    int offset = (int)((const char *)instruction - code->co_code_adaptive);
+    *record = (StackRecord){caller_id, code_id, PyCode_Addr2Line(code, offset), 0};
     mapped_log_publish(&record->whole, 1);
     id = (int32_t)recorder->stack_ids.count;
-    remember(&recorder->stack_ids, instruction, caller_id, id);
+    remember(&recorder->stack_ids, (uintptr_t)instruction, caller_id, id);
     return id;
 }
 
@@ -76,7 +75,7 @@ int32_t current_stack_id(Recorder *recorder, PyThreadState *thread) {
     int32_t id = level ? recorder->last_stack_ids[level - 1] : -1;
     for (; level < depth; level++) {
         _PyInterpreterFrame *frame = frames[depth - 1 - level];
-        recorder->last_stack_ids[level] = id = stack_id_of(recorder, frame, id);
+        recorder->last_stack_ids[level] = id = stack_id_of(recorder, CODE_OF(frame), INSTRUCTION_OF(frame), id);
         recorder->last_instructions[level] = INSTRUCTION_OF(frame);
     }
     recorder->last_depth = depth;

@@ -15,7 +15,6 @@ from gpudebug.store.tables.memory import PROCESS_GROWTH
 
 # Module -> library. The report names these when they are loaded; nothing is decided by them.
 UNTRACED = {
-    "jax": "JAX",
     "numba.cuda": "Numba's CUDA arrays",
     "pycuda": "PyCUDA",
     "tensorflow": "TensorFlow",

@@ -46,6 +46,7 @@ POOL_STATES = Schema(
     reserved_bytes="int64",
     counted="bool",  # false: `used_bytes` is only what the search found
     size_unknown="bool",  # the pool may hold more than `reserved_bytes`
+    preallocated="bool",  # it took `reserved_bytes` at once, whatever was needed
     split_bytes="int64",  # idle, but in segments that are partly in use, so not to be returned
     limit_bytes="Int64",
     limited_bytes="int64",  # what counts against the limit
