@@ -59,8 +59,7 @@ class JaxProbe(Probe):
         _turnover.watch(arrays.array_type(), _sample_all)
 
     def poll(self) -> None:
-        if self in _running:
-            self.sample_if_affordable()
+        self.sample_if_affordable()
 
     def flush(self) -> None:
         if self in _running:
@@ -90,7 +89,8 @@ class JaxProbe(Probe):
                 self._credit_s, self._credited_at = min(self._credit_s + earned_s, FREE_S), now
                 if self._credit_s >= 0 and self in _running:
                     began = time.thread_time()
-                    self._sample()
+                    with self.session.guard("Sampling JAX's arrays"), suppress(RecursionError):
+                        self._sample()
                     left_s = self._credit_s - (time.thread_time() - began)
                     self._credit_s = max(left_s, -TIME_SHARE * LONGEST_REST_S)
             finally:
@@ -205,9 +205,6 @@ def _failed_space(message: str, counters: list[Counters]) -> Space:
 
 @uninterrupted
 def _sample_all() -> float:
-    rests = []
     # Our own code may be halfway through a record; and a forked child has no recording.
-    for probe in [] if is_muted() else [each for each in _running if each.session.running]:
-        with probe.session.guard("Sampling JAX's arrays"), suppress(RecursionError):
-            rests.append(probe.sample_if_affordable())
-    return min(rests, default=0.0)
+    probes = [] if is_muted() else [each for each in _running if each.session.running]
+    return min([probe.sample_if_affordable() for probe in probes], default=0.0)
