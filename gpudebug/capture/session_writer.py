@@ -45,6 +45,8 @@ class SessionWriter:
         self.pool_listeners: list[Callable[[int, dict[str, Any]], None]] = []
         # (pool id, requested bytes, the allocator), in the thread whose allocation just failed.
         self.failure_listeners: list[Callable[[int, int, Any], None]] = []
+        # Tells of a finding at once, where no widget shows it while the code runs.
+        self.announce: Callable[[str], None] = lambda headline: None
         self.dropped_events = 0  # by probes; the recorder counts its own
         self.cuda_has_failed = False  # set by the probe that sees it; then none calls CUDA
         self._finished: Trace | None = None

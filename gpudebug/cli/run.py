@@ -72,6 +72,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     process = os.getpid()
     tell = partial(_tell, sys.stderr)
+    if not arguments.quiet:
+        prefix = f"[rank{rank.number}]: " * (rank.world_size > 1)
+        session.announce = lambda headline: tell(f"{prefix}gpudebug: {headline}")
     ending = None
     session.start(vars(sys.modules["__main__"]), str(program.file or ""), _execute.__code__)
     try:

@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gpudebug.capture.sources import Sources
 from gpudebug.capture.tensors.user_frames import user_frame
 from gpudebug.libraries.torch._operators import stack_key
+from gpudebug.libraries.torch.naming import unwrapped
 from gpudebug.store.filenames import OWN_FOLDER, is_user_file
 
 MAX_NODES = 200_000
@@ -28,6 +29,7 @@ _THIN_WRAPPERS = (
     OWN_FOLDER,
     *(TORCH_FOLDER + name for name in ("_tensor.py", "_compile.py", "_dynamo/")),
 )
+_COMPILER = f"{TORCH_FOLDER}_dynamo/eval_frame.py"
 _SCALER = f"{TORCH_FOLDER}amp/grad_scaler.py"
 _next_node = torch._C._autograd._get_sequence_nr
 
@@ -61,6 +63,14 @@ class _Stack(NamedTuple):
     keeps: tuple[Any, ...]  # so that the addresses in its key are not given to others
 
 
+class _Numbering(threading.local):
+    """Each thread counts its own nodes."""
+
+    def __init__(self) -> None:
+        self.next_node = max(0, _next_node() - (torch._C._current_autograd_node() is not None))
+        self.previous = OperatorSite()
+
+
 class OperatorSites:
     """Remembers where each forward operator ran, so that its backward one can be placed too."""
 
@@ -72,23 +82,26 @@ class OperatorSites:
         self._stacks: dict[int, _Stack] = {}
         # Autograd numbers its nodes as it makes them, which is just before we see their operator.
         self._of_node: OrderedDict[int, OperatorSite] = OrderedDict()
-        self._next_node = _next_node()
-        self._previous = OperatorSite()
+        self._numbering = _Numbering()
 
     def forward(self) -> tuple[OperatorSite, int | None]:
         """Also gives the number of the operator's autograd node, if it has one."""
         key = stack_key(_CALL_MODULE)
-        site, node = (self._stacks.get(key) or self._learn(key)).site, None
-        if threading.get_ident() == self._thread:
-            if (end := _next_node()) != self._next_node:
-                for number in range(max(self._next_node, end - 64), end - 1):
-                    self._of_node[number] = self._previous
-                self._next_node, node = end, end - 1
-                self._of_node[node] = site
-                while len(self._of_node) > MAX_NODES:
-                    self._of_node.popitem(last=False)
-            self._previous = site
-        return site, node
+        site = (self._stacks.get(key) or self._learn(key)).site
+        return site, self.note_node(site) if threading.get_ident() == self._thread else None
+
+    def note_node(self, site: OperatorSite) -> int | None:
+        """The number of the node that autograd has just made for an operator, if it has."""
+        numbering, node = self._numbering, None
+        if (end := _next_node()) != numbering.next_node:
+            for number in range(max(numbering.next_node, end - 64), end - 1):
+                self._of_node[number] = numbering.previous
+            numbering.next_node, node = end, end - 1
+            self._of_node[node] = site
+            while len(self._of_node) > MAX_NODES:
+                self._of_node.popitem(last=False)
+        numbering.previous = site
+        return node
 
     def backward(self, node: int) -> tuple[OperatorSite, bool]:
         """Also says whether the operator is one of the node's own formula."""
@@ -116,7 +129,11 @@ class OperatorSites:
         keeps = (*codes, *(weakref.ref(module, forget) for module in modules))
         if len(self._stacks) >= MAX_STACKS:
             self._stacks.clear()
-        site = self._running(frames[:end], self._path(*modules) if modules else "")
+        layers = [unwrapped(frame.f_locals["self"]) for frame in calls]
+        if any(code.co_filename.startswith(_COMPILER) for code in codes):  # it generates modules
+            layers = [each for each in layers if not isinstance(each, torch.fx.GraphModule)]
+        path = self._path(layers[0], layers[-1]) if layers else ""
+        site = self._running(frames[:end], path)
         self._stacks[key] = stack = _Stack(site, caller and self._at(caller), keeps)
         return stack
 
@@ -141,6 +158,11 @@ class OperatorSites:
         return self._sites.get(fields) or self._sites.setdefault(fields, OperatorSite(*fields))
 
     def _path(self, module: Any, root: Any) -> str:
+        if root not in self.roots and torch._C._current_autograd_node() is not None:
+            # A checkpoint runs a part of a model again.
+            for paths in self.roots.values():
+                if id(root) in paths and id(module) in paths:
+                    return str(paths[id(module)])
         if root not in self.roots:
             named = root.named_modules(prefix=type(root).__name__)
             self.roots[root] = {id(each): name for name, each in named}

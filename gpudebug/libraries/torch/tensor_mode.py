@@ -29,6 +29,8 @@ from gpudebug.libraries.torch.zeros import lost_number
 from gpudebug.store.tables.tensors import OPERATORS_SEEN
 
 _current_node = torch._C._current_autograd_node
+_is_grad_enabled = torch.is_grad_enabled
+_CustomNode = torch.autograd.function.BackwardCFunction
 _frames = torch._C._dynamo.eval_frame
 _CAN_SKIP_FRAMES = hasattr(_frames, "set_code_exec_strategy")
 
@@ -94,6 +96,9 @@ class TensorMode(TorchDispatchMode):  # type: ignore[misc]
                 if number != self._forwards.node:
                     self._forwards.enter(number)
                     self._is_scaled |= site.scales_loss
+                if _is_grad_enabled():  # a checkpoint runs its forward pass again
+                    made = self._sites.note_node(site)
+                    made = made if isinstance(node, _CustomNode) else None
             key = (id(func), type(node))  # hashing an operator would run Python code
             place = site.places.get(key) or self._place(site, key, func, node)
             if (operator := place.operator) is None:

@@ -1,5 +1,6 @@
 """What a finding says in training code."""
 
+import gc
 import importlib.util
 
 import numpy as np
@@ -229,3 +230,23 @@ def test_a_model_that_only_a_trainer_holds_is_named():
     (trainer._module(x) - 99).sqrt().sum().backward()
     """
     assert "the gradient `0.weight.grad`" in headline(with_model(source))
+
+
+@pytest.mark.parametrize("quotient", ["z / 0", "z / z.imag", "1 / (z - z)", "(z + 1j) / (z * 0)"])
+def test_a_complex_division_by_zero(quotient):
+    rec = with_model(f"y = {quotient}", "z = torch.tensor([1 + 0j, 2])")
+    assert "from a division by zero" in rec.findings["message"][0].splitlines()[0]
+
+
+def test_what_the_compiler_generates_is_no_layer():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    model.forward = lambda x: (x - 9).log()
+    model = torch.compile(model, backend=lambda graph, _: graph)
+    try:
+        with gpudebug.record(tensors=True) as rec:
+            model(torch.ones(2))
+    finally:  # while it is alive, the call tracer stays out of all functions
+        del model
+        torch.compiler.reset()
+        gc.collect()
+    assert set(rec.tensors.query("op == 'log'")["module"]) == {"Sequential"}

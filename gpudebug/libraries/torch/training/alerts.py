@@ -84,6 +84,7 @@ class Alerts:
             )
             advice = "lower the learning rate, clip the gradients, or look for outliers in the data"
         self._warn("explosion", headline, step, name, advice, stack=stack)
+        self._log.session.announce(headline)
         return True
 
     def check_limits(self, step: int, sizes: Sizes) -> None:
@@ -98,6 +99,7 @@ class Alerts:
                 )
                 advice = "use bfloat16, or run that layer in float32"
                 self._warn("near_limit", headline, step, name, advice)
+                self._log.session.announce(headline)
                 return
 
     def check_gradients(self, step: int, trained: list[int], gradients: Rows) -> None:
@@ -160,6 +162,24 @@ class Alerts:
         self._first_overflow = self._first_overflow or self._log.names[series]
         if self._overflow_count.bit_count() == 1:
             self._tell_of_overflows()
+
+    def withdraw_overflows(self) -> None:
+        """They have turned out to be a failure."""
+        self._overflow_count = 0
+        self._log.alert("scaler_overflow")
+
+    @property
+    def first_skipped(self) -> int:
+        return self._overflows[0]
+
+    def doubts_the_scaler(self, step: int, scale: float) -> bool:
+        """Whether one more overflow, in this step, is more than finding a scale would take."""
+        in_a_row = self.overflows_in_a_row + 1
+        is_odd = _is_stuck(in_a_row, step - in_a_row + 1) or self._has_collapsed(scale)
+        return bool(self._overflows) and is_odd
+
+    def _has_collapsed(self, scale: float) -> bool:
+        return scale <= min(LOW_SCALE, self._best_scale / LOW_SCALE)
 
     def note_harmless(self, step: int, series: int, kind: str) -> None:
         if not (self._log.has_alert("harmless") or self.is_expected(series)):
@@ -253,14 +273,12 @@ class Alerts:
         )
         detail = f"That is how it finds its scale. The first was in `{self._first_overflow}`."
         began = self._last_overflow - self.overflows_in_a_row + 1
-        # From the first step on, it may just be coming down from a high initial scale.
-        if is_stuck := self.overflows_in_a_row >= LONG_OVERFLOW and began > 0:
+        if is_stuck := _is_stuck(self.overflows_in_a_row, began):
             detail = f"It has skipped every step since step {began}, so the model no longer learns."
-        elif is_stuck := self._last_scale <= min(LOW_SCALE, self._best_scale / LOW_SCALE):
+        elif is_stuck := self._has_collapsed(self._last_scale):
             detail = (
                 f"Its scale has fallen from {self._best_scale:,.0f}, which worked, to "
-                f"{self._last_scale:g}. So some batches may give NaN or inf at any scale: run "
-                "without the scaler to have the first one examined."
+                f"{self._last_scale:g}, so the gradients of some batches are very large."
             )
         self._log.alert(
             "scaler_overflow",
@@ -288,3 +306,8 @@ class Alerts:
         names = ", ".join(f"`{self._log.names[each]}`" for each in series[:NAMES_SHOWN])
         more = len(series) - NAMES_SHOWN
         return f"{names} and {more:,} more" if more > 0 else names
+
+
+def _is_stuck(overflows_in_a_row: int, since_step: int) -> bool:
+    """From the first step on, a scaler may just be coming down from a high initial scale."""
+    return overflows_in_a_row >= LONG_OVERFLOW and since_step > 0

@@ -12,6 +12,7 @@ import torch
 
 from gpudebug.analysis.training.thinning import Rows
 from gpudebug.libraries.torch.naming import unwrapped, user_variables
+from gpudebug.libraries.torch.training.gradless import calls_behind
 from gpudebug.libraries.torch.training.lines import Line
 from gpudebug.libraries.torch.training.log import StepLog
 from gpudebug.libraries.torch.training.measuring import nonfinite_kind
@@ -20,8 +21,8 @@ from gpudebug.libraries.torch.training.passes import Pass
 from gpudebug.libraries.torch.training.tape import Call, Input
 
 _LOOK_INSIDE = (
-    "It was in the data, or was computed without gradients, which is not watched. To see what made "
-    "it, add `--tensors`; if a DataLoader prepares it, give that `num_workers=0` too."
+    "It was in the data, or in what your code had made of it. To see what made it, add "
+    "`--tensors`; if a DataLoader prepares it, give that `num_workers=0` too."
 )
 
 
@@ -61,7 +62,6 @@ class Blame:
     def __init__(self, log: StepLog, models: Models) -> None:
         self.harmless: set[tuple[int, str]] = set()  # series and kinds that healthy steps have had
         self.updates_in_backward = False  # so a step's own update is over when it is judged
-        self.unwatched_call = ""  # the latest of another model without gradients, in this step
         self._log, self._models = log, models
         self._known_buffers: set[int] = set()
 
@@ -75,6 +75,7 @@ class Blame:
         has_bad_loss = loss is not None and not np.isfinite(loss)
         for call in suspect.calls:
             if call.outputs is not None and (bad := next(self.unusual(call.outputs.rows()), None)):
+                self._add_gradless_calls(suspect)
                 earlier = suspect.calls[: suspect.calls.index(call) + 1]
                 return (
                     self._batch(step, [] if trusts_batch else earlier)
@@ -83,12 +84,20 @@ class Blame:
                 )
         if loss is None or not has_bad_loss:
             return None
+        self._add_gradless_calls(suspect)
         stack = next((call.stack for call in reversed(suspect.calls)), suspect.stack)
         return (
             self._batch(step, [] if trusts_batch else suspect.calls)
             or self._weights(step, stack)
             or Failure(step, kind_of(loss), "forward", "loss", "the loss", stack)
         )
+
+    def _add_gradless_calls(self, suspect: Pass) -> None:
+        behind = [call for call in calls_behind(suspect.calls) if call not in suspect.calls]
+        suspect.calls = behind + suspect.calls
+        for model in (call.target() for call in behind):
+            if isinstance(model, torch.nn.Module):
+                self._models.meet(model)
 
     def _in_output(self, step: int, series: int, kind: str, stack: tuple[Line, ...]) -> Failure:
         name = self._log.names[series]
@@ -162,10 +171,11 @@ class Blame:
         for name, call, given in named_inputs(calls):
             # What has a history was made by code that was not seen, and is no part of the batch.
             if not given.has_history and (kind := nonfinite_kind(given.copy, True)):
-                failure = Failure(step, kind, "batch", name, f"`{name}`", call.stack)
-                failure.details.append(_describe(name, given.copy, kind))
-                failure.details += filter(None, [self.unwatched_call, _LOOK_INSIDE])
-                return failure
+                if given.is_remade and given.made_by:
+                    what = f"`{name}`, which was computed without gradients"
+                    return Failure(step, kind, "forward", name, what, given.made_by.call.stack)
+                details = [_describe(name, given.copy, kind), _LOOK_INSIDE]
+                return Failure(step, kind, "batch", name, f"`{name}`", call.stack, details)
         return None
 
     def _weights(self, step: int, stack: tuple[Line, ...]) -> Failure | None:
@@ -197,7 +207,7 @@ def named_inputs(calls: list[Call]) -> Iterator[tuple[str, Call, Input]]:
 
 def _variable_of(call: Call, given: Input) -> str:
     """For an operand of an operator, whose arguments have no names."""
-    if call.outputs is not None or not _input_name(call, given.path).endswith("]"):
+    if call.is_of_model or not _input_name(call, given.path).endswith("]"):
         return ""
     same = (pair for pair in user_variables() if id(pair[1]) == given.identity[0])
     names = (k for k, x in same if isinstance(x, torch.Tensor) and x.shape == given.copy.shape)
@@ -215,7 +225,7 @@ def _input_name(call: Call, path: tuple[Any, ...]) -> str:
             names = [p.name for p in signature.parameters.values() if p.kind < p.VAR_POSITIONAL]
         key = names[key] if key < len(names) else f"args[{key}]"
     name = key + "".join(f"[{each!r}]" for each in rest)
-    if call.outputs is not None:
+    if call.is_of_model:
         return str(name)
     called = type(target).__name__ if is_module else getattr(target, "__name__", "call")
     return f"{called.strip('_')}.{name}"

@@ -40,15 +40,12 @@ class Judge:
             failure = self._blame.forward(step, each) if is_suspect or len(own) else None
             failure = failure or self._blame.buffer(step, each)
             if failure is None and len(own):
-                if is_scaled and not self._is_hopeless(each):
+                if is_scaled and not (why := self._why_no_scale_helps(step, each)):
                     continue
                 failure = self._blame.backward(step, each, own)
                 if is_scaled:
-                    failure.details.append(
-                        f"The GradScaler has skipped every step since step "
-                        f"{step - self._alerts.overflows_in_a_row}. Its scale is down to "
-                        f"{each.scale:g}, so scaling is not the cause."
-                    )
+                    failure.details.append(why)
+                    self._alerts.withdraw_overflows()
             if failure and not self._alerts.is_expected_name(failure.name):
                 self._verdict.of_pass(failure, each, passes)
                 return
@@ -130,5 +127,17 @@ class Judge:
                     rows["rms"][at] = LARGEST_NORM / np.sqrt(tensor.numel())
         return nonfinite(rows)
 
-    def _is_hopeless(self, overflowed: Pass) -> bool:
-        return overflowed.scale <= HOPELESS_SCALE and self._alerts.overflows_in_a_row >= 2
+    def _why_no_scale_helps(self, step: int, overflowed: Pass) -> str:
+        """Empty if the overflow may be one by which a GradScaler finds its scale."""
+        skipped, scale = self._alerts.overflows_in_a_row, overflowed.scale
+        if scale <= HOPELESS_SCALE and skipped >= 2:
+            return (
+                f"The GradScaler has skipped every step since step {step - skipped}. "
+                f"Its scale is down to {scale:g}, so scaling is not the cause."
+            )
+        if self._alerts.doubts_the_scaler(step, scale) and self._verdict.fails_unscaled(overflowed):
+            return (
+                "The GradScaler skipped this step, but it fails without the scale too. So may "
+                f"those that it skipped before, beginning with step {self._alerts.first_skipped}."
+            )
+        return ""

@@ -1,6 +1,6 @@
 """One backward pass, with the forward calls that led to it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -43,6 +43,13 @@ class Pass:
         """`scale` is about the one that they have."""
         found = ((known.gradient, tensor.grad) for known, tensor in parameters if tensor.is_leaf)
         self.gradients.add_all((pair for pair in found if pair[1] is not None), scale > HUGE_SCALE)
+
+    def unscaled(self) -> "Pass":
+        """The same pass as it would be without a GradScaler."""
+        roots = [
+            (link, given if given is None else given / self.scale) for link, given in self.roots
+        ]
+        return replace(self, roots=roots)
 
     def gradient_rows(self) -> Rows:
         return self.gradients.rows(self.scale)

@@ -54,7 +54,7 @@ class Rerun:
         self._session, self._models, self._hooks = session, models, hooks
         self._copier = Copier(self._copy_tensor, torch.Tensor)
         self._series: dict[int, int] = {}  # by the id of a module's copy
-        self._checks_layers = False
+        self._checks_layers = self._is_trial = False
         self._running: list[int] = []
         self._harmless: set[tuple[int, str]] = set()
         self._inputs: dict[object, Any] = {}
@@ -72,6 +72,11 @@ class Rerun:
         if backward and torch.distributed.is_available() and torch.distributed.is_initialized():
             why = "The gradient may have come from another rank."
         return self._attempt(lambda: self._run_pass(bad, backward), why)
+
+    def is_reproducible(self, bad: Pass) -> bool:
+        """Whether a gradient comes out NaN or inf again. It records nothing."""
+        self._is_trial = True
+        return self.of_pass(bad, True, set()) == REPRODUCED
 
     def of_update(self, before: UpdateCopy | None, stack: tuple[Line, ...]) -> str:
         if before is None:
@@ -115,7 +120,7 @@ class Rerun:
                 if (module := self._copier.copies.get(module_id)) is not None:
                     vars(module).update(numbers)
         for call in bad.calls:  # so that the tracer does not see the copying
-            self._arguments(call, lambda stand, _: isinstance(stand, Link) or self._resolve(stand))
+            self._arguments(call, lambda stand, _: _link_of(stand) or self._resolve(stand))
         with self._traced(undoes=True):
             for call in bad.calls:
                 self._make(call)
@@ -138,7 +143,8 @@ class Rerun:
             with surroundings.autocast_as(()):
                 _call_at(bad.stack, torch.autograd.backward, (roots, gradients), given)
             weights = [p for model in models for p in model.parameters()] or ours
-            self._reach(models or ours, "gradient")
+            if not self._is_trial:
+                self._reach(models or ours, "gradient")
             return any(nonfinite_kind(each.grad) for each in weights if each.grad is not None)
 
     def _run_update(self, before: UpdateCopy, stack: tuple[Line, ...]) -> bool:
@@ -191,17 +197,18 @@ class Rerun:
             target = self._copier(target)
         args, kwargs = self._arguments(call, lambda stand, _: self._resolve(stand))
         surroundings.set_random_state(call.random_state)
-        with surroundings.autocast_as(call.autocast), _eagerly():
+        has_gradients = torch.set_grad_enabled(not call.is_gradless)
+        with has_gradients, surroundings.autocast_as(call.autocast), _eagerly():
             result = _call_at(call.stack, target, args, kwargs)
         self._results[call] = results_of(target, args, result)
-        if self.layer and not call.keys:  # a frozen model, whose output later calls have a copy of
+        if self.layer and (call.is_gradless or not call.keys):  # a frozen model
             self._reach(self._results[call], "", "the model's output")
 
     def _arguments(self, call: Call, resolve: Callable[[Any, Any], Any]) -> Any:
         return Copier(resolve, Stand)(call.arguments)
 
     def _resolve(self, stand: Stand) -> Any:
-        if isinstance(stand, Link):
+        if isinstance(stand := _link_of(stand) or stand, Link):
             if stand.call not in self._results:
                 raise RefusedError("it goes back to calls that were not kept")
             if stand.place:
@@ -218,20 +225,28 @@ class Rerun:
 
     @contextmanager
     def _traced(self, undoes: bool = False) -> Iterator[None]:
-        self._log = log = _PromptLog(self._session)
-        mode = TensorMode(self._session, log)
         copies = {
             key: made for key, made in self._copier.copies.items() if id(made) in self._series
         }
         fence = Fence(self._models, undoes)
+        tracer = nullcontext() if self._is_trial else self._tracer()
         try:
-            with self._hooks.diverted(self, copies), fence, mode:
+            with self._hooks.diverted(self, copies), fence, tracer:
+                yield
+        finally:
+            fence.undo()
+
+    @contextmanager
+    def _tracer(self) -> Iterator[None]:
+        self._log = log = _PromptLog(self._session)
+        mode = TensorMode(self._session, log)
+        try:
+            with mode:
                 yield
         finally:
             log.has_seen_results = any(each.mattered for each in log.lineage.origins.values())
             mode.retire()
             log.close(None)
-            fence.undo()
 
     def _reach(self, values: list[Any], role: str, title: str = "") -> None:
         """Tells the tracer which values matter, so that it leaves harmless ones aside.
@@ -285,6 +300,12 @@ class Rerun:
 
     def __getattr__(self, event: str) -> Callable[..., None]:
         return lambda *arguments: None
+
+
+def _link_of(stand: Stand) -> Link | None:
+    if isinstance(stand, Input):
+        return stand.made_by if stand.is_remade else None
+    return stand if isinstance(stand, Link) else None
 
 
 def _eagerly() -> Any:

@@ -22,7 +22,6 @@ from gpudebug.libraries.torch.training.lines import Line, hide_own_frames, never
 from gpudebug.libraries.torch.training.measuring import Sizes, is_plain, unseen
 from gpudebug.libraries.torch.training.surroundings import Autocast, autocast_state
 
-MAX_CALLS = 20_000
 MAX_VIEWS = 8  # calls of one model for one loss, as with triplets or crops
 MAX_UNUSED_BYTES = 64 << 20  # of older calls that no backward pass has used, as in an evaluation
 
@@ -40,6 +39,7 @@ class Call:
     inputs: list["Input"] = field(default_factory=list)
     keys: list[tuple[int, int]] = field(default_factory=list)
     is_used: bool = False  # by a backward pass
+    is_gradless: bool = False
     scalar: Any = None  # its result, if that may be a loss
     # Of a module.
     outputs: Sizes | None = None
@@ -47,6 +47,10 @@ class Call:
     random_state: dict[str, Any] = field(default_factory=dict)
     buffers: dict[tuple[int, str, int], Any] = field(default_factory=dict)  # as they were before it
     numbers: dict[int, dict[str, Any]] = field(default_factory=dict)  # the same
+
+    @property
+    def is_of_model(self) -> bool:
+        return bool(self.outputs is not None or self.random_state)
 
     @property
     def nbytes(self) -> int:
@@ -83,14 +87,23 @@ class Input(Stand):
     identity: tuple[int, int]  # is the same where one tensor went into several calls
     nbytes: int
     has_history: bool
+    made_by: Link | None = None  # a call without gradients
+    is_remade: bool = False  # that call is part of the failure, so this is no part of the batch
 
 
 class Tape:
     """The calls since the last update, and those before it that no backward pass has used."""
 
-    def __init__(self, max_bytes: int, is_parameter: Callable[[Any], object]) -> None:
+    max_calls = 20_000
+
+    def __init__(
+        self,
+        max_bytes: int,
+        is_parameter: Callable[[Any], object],
+        maker_of: Callable[[Any], Link | None] = lambda tensor: None,
+    ) -> None:
         self.calls: deque[Call] = deque()
-        self._max_bytes, self._is_parameter = max_bytes, is_parameter
+        self._max_bytes, self._is_parameter, self._maker_of = max_bytes, is_parameter, maker_of
         self._links: dict[tuple[int, int], Link] = {}
         self._count = self._bytes = self._unused_bytes = self._last_turn = self._last_use = 0
 
@@ -157,7 +170,7 @@ class Tape:
 
         Where the trail is lost, as in compiled code, the latest call of each model stands in.
         """
-        calls = self.leading_to(last)
+        calls = leading_to(last)
         is_whole &= not any(given.has_history for call in calls for given in call.inputs)
         met = {id(call.target()) for call in calls}
         for call in itertools.takewhile(lambda c: c.number > self._last_use, reversed(self.calls)):
@@ -165,20 +178,12 @@ class Tape:
             is_untraceable = call.outputs is not None and not (is_whole and call.keys)
             if is_untraceable and id(call.target()) not in met:
                 met.add(id(call.target()))
-                calls = self.leading_to([*calls, call])
+                calls = leading_to([*calls, call])
         self._last_use = self._count
         for call in calls:
             self._unused_bytes -= 0 if call.is_used else call.nbytes
             call.is_used = True
         return calls
-
-    def leading_to(self, last: Iterable[Call]) -> list[Call]:
-        found, pending = set(), list(last)
-        while pending:
-            if (call := pending.pop()) not in found:
-                found.add(call)
-                pending += call.needs
-        return sorted(found, key=lambda call: call.number)
 
     def end_turn(self, spared: list[Call]) -> list[Call]:
         """Takes off and gives the calls that are done with. The caller then lets them go."""
@@ -192,7 +197,7 @@ class Tape:
 
     def _make_room(self) -> None:
         while self.calls and (
-            len(self.calls) >= MAX_CALLS
+            len(self.calls) >= self.max_calls
             or (self._unused_bytes > MAX_UNUSED_BYTES and self._is_stale(self.calls[0]))
         ):
             self._forget(call := self.calls.popleft())
@@ -215,7 +220,7 @@ class Tape:
     def _stand(self, call: Call, value: Any, path: tuple[Any, ...]) -> Stand:
         if not isinstance(value, torch.Tensor):
             return Held(weakref.ref(value))
-        if (key := key_of(value)) and (link := self.link_to(value)):
+        if link := self.link_to(value):
             call.needs.append(link.call)
             return link
         if isinstance(value, torch.nn.Parameter) or self._is_parameter(value):
@@ -225,8 +230,9 @@ class Tape:
             copy = cloned(value) if self._bytes + nbytes <= self._max_bytes else None
         except torch.cuda.OutOfMemoryError:
             copy = None
-        version = 0 if value.is_inference() else value._version
-        found = Input(copy, path, (id(value), version), 0 if copy is None else nbytes, bool(key))
+        held = 0 if copy is None else nbytes
+        found = Input(copy, path, identity_of(value), held, key_of(value) is not None)
+        found.made_by = self._maker_of(value)
         self._bytes += found.nbytes
         call.inputs.append(found)
         return found
@@ -240,6 +246,15 @@ _FLAT = frozenset({torch.Tensor, type(None), bool, int, float, str})
 def _attributes(model: Any) -> Iterator[tuple[Any, str, Any]]:
     for module in torch.nn.Module.modules(model):
         yield from ((module, *pair) for pair in vars(module).items() if pair[0] not in _INTERNAL)
+
+
+def leading_to(last: Iterable[Call]) -> list[Call]:
+    found, pending = set(), list(last)
+    while pending:
+        if (call := pending.pop()) not in found:
+            found.add(call)
+            pending += call.needs
+    return sorted(found, key=lambda call: call.number)
 
 
 def let_go(calls: Iterable[Call]) -> None:
@@ -257,6 +272,11 @@ def key_of(tensor: Any) -> tuple[int, int] | None:
     except RuntimeError:  # a view whose base was changed in a way that autograd refuses
         return None
     return None if node is None else (node._sequence_nr(), tensor.output_nr)
+
+
+def identity_of(tensor: Any) -> tuple[int, int]:
+    """Holds only for as long as the tensor lives."""
+    return id(tensor), 0 if tensor.is_inference() else tensor._version
 
 
 def results_of(function: Any, args: Any, result: Any) -> list[Any]:
@@ -277,6 +297,7 @@ class Window(TorchFunctionMode):  # type: ignore[misc]
 
     def __init__(self, tell: Callable[..., Any]) -> None:
         super().__init__()
+        self.sees_gradless = False  # it tells of calls without gradients too
         self._tell = tell
         self._is_handling = False  # PyTorch then takes it off the stack, and puts it back after
 
@@ -308,7 +329,7 @@ class Window(TorchFunctionMode):  # type: ignore[misc]
         is_python = frame.f_code is _HANDLER
         caller = Line.of(sys._getframe(3) if is_python and frame.f_back.f_back else frame).caller()  # type: ignore[union-attr]
         del frame
-        is_taped = torch.is_grad_enabled()
+        is_taped = self.sees_gradless or torch.is_grad_enabled()
         call = None
         if is_taped and changes_in_place(func):
             is_taped, call = False, self._tell("begin_function", func, args, kwargs, None)

@@ -14,6 +14,8 @@ from gpudebug.libraries.torch.training.rerun import Rerun
 from gpudebug.libraries.torch.training.updates import UpdateCopy
 from gpudebug.store.tables.training import BAD_STEPS, REPRODUCED, TRACED
 
+MAX_TRIALS = 3
+
 
 class Verdict:
     """Is given once in a recording."""
@@ -24,6 +26,7 @@ class Verdict:
         self.may_stop = log.session.options.stop_on_nan
         self.blame = Blame(log, models)
         self._log, self._models, self._hooks = log, models, hooks
+        self._trials = 0
 
     def of_pass(self, failure: Failure, bad: Pass, passes: list[Pass]) -> None:
         if len(passes) > 1:
@@ -50,6 +53,16 @@ class Verdict:
         if self.may_stop and is_intact:
             self._models.restore_buffers(next((c.buffers for c in bad.calls if c.buffers), {}))
         self._end(failure, outcome, is_intact)
+
+    def fails_unscaled(self, overflowed: Pass) -> bool:
+        """If so, the pass is left without its scale. Each trial runs the user's model again."""
+        self._trials += 1
+        if self._trials > MAX_TRIALS:
+            return False
+        unscaled = overflowed.unscaled()
+        if fails := Rerun(self._log.session, self._models, self._hooks).is_reproducible(unscaled):
+            overflowed.roots = unscaled.roots
+        return fails
 
     def of_update(
         self, failure: Failure, passes: list[Pass], before: UpdateCopy | None, optimizer: Any
@@ -84,6 +97,7 @@ class Verdict:
     def _end(self, failure: Failure, rerun: str, are_weights_safe: bool) -> None:
         self.failure = replace(failure, stack=())
         self._write(failure, rerun)
+        self._log.session.announce(failure.headline)
         if self.may_stop:
             weights = "The weights are as they were before this step's update."
             raise NonFiniteError(" ".join([failure.headline, *[weights] * are_weights_safe]))

@@ -1,5 +1,6 @@
 """Follows a training loop through its module calls, backward passes and updates."""
 
+import math
 import sys
 import threading
 import traceback
@@ -9,30 +10,31 @@ from typing import Any, NamedTuple
 import torch
 
 from gpudebug.capture.session_writer import SessionWriter
-from gpudebug.capture.tensors.user_frames import user_frame
 from gpudebug.cuda_errors import sticky_raised
 from gpudebug.libraries.torch.naming import unwrapped
 from gpudebug.libraries.torch.training.copying import tensors_in
+from gpudebug.libraries.torch.training.gradless import GradlessTape
 from gpudebug.libraries.torch.training.hooks import Hooks
 from gpudebug.libraries.torch.training.lines import Line, route, user_stack
 from gpudebug.libraries.torch.training.log import StepLog
-from gpudebug.libraries.torch.training.measuring import Scalars, Sizes, scalars_of
+from gpudebug.libraries.torch.training.measuring import Scalars, Sizes, read, scalars_of
 from gpudebug.libraries.torch.training.models import Models
 from gpudebug.libraries.torch.training.passes import Pass
 from gpudebug.libraries.torch.training.steps import Steps
 from gpudebug.libraries.torch.training.surroundings import random_state
 from gpudebug.libraries.torch.training.tape import (
+    MAX_VIEWS,
     Call,
     Link,
     Tape,
     Window,
     key_of,
+    leading_to,
     let_go,
     results_of,
 )
 from gpudebug.libraries.torch.training.updates import Update
 from gpudebug.libraries.torch.training.verdict import Verdict
-from gpudebug.units import format_line
 
 MAX_PASSES = 1024  # with no update
 _STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
@@ -51,6 +53,11 @@ class _Outermost(NamedTuple):
     series: int | None
 
 
+class _Gradless(NamedTuple):
+    call: Call | None  # None if it is taken for an evaluation
+    opens_window: bool
+
+
 class Watcher:
     """The listener of the hooks. It gathers passes, and hands them to `Steps` at each update."""
 
@@ -61,12 +68,15 @@ class Watcher:
         self._hooks = Hooks(session, self)
         self._verdict = Verdict(self._log, models, self._hooks)
         self._steps = Steps(self._log, models, self._verdict)
-        self._tape = Tape(session.options.tensor_budget, models.parameter)
+        self._gradless = GradlessTape(session.options.tensor_budget, models.parameter)
+        self._tape = Tape(session.options.tensor_budget, models.parameter, self._gradless.link_to)
+        self._is_inside_gradless = self._is_open_for_gradless = False
         self._window = Window(self._hooks.tell)
         self._thread: threading.Thread | None = None
         self._ident = 0  # of that thread
         self._outputs: Sizes | None = None  # of the model that is running
         self._is_inside = self._is_in_backward = False
+        self._views, self._views_limit = 0, MAX_VIEWS  # calls of models since a backward pass
         self._passes: list[Pass] = []
         self._pass_count = 0
         self._asked: Link | None = None  # the loss of the latest `autograd.grad`
@@ -119,26 +129,34 @@ class Watcher:
                 self._is_inside = True
                 call = self._tape.begin(lambda: module, user_stack(sys._getframe()), (args, kwargs))
                 return _Outermost(call, None)
-        elif not torch.is_grad_enabled() and self._models.layer(unwrapped(module)) is None:
-            self._note_unwatched(module)
+        elif not (torch.is_grad_enabled() or self._is_inside_gradless):
+            return self._enter_gradless(module, args, kwargs, was_open)
         return _Outermost(None, None) if was_open else None
 
-    def _note_unwatched(self, module: Any) -> None:
-        is_news = not self._verdict.blame.unwatched_call
-        if (
-            is_news
-            and next(module.parameters(), None) is not None
-            and (frame := user_frame(sys._getframe()))
-        ):
-            filename = self._session.sources.display_name(frame.f_code.co_filename)
-            self._verdict.blame.unwatched_call = (
-                f"Just before, a {type(module).__name__} had run without gradients on "
-                f"{format_line(filename, frame.f_lineno)}, and may have made it."
-            )
+    def _enter_gradless(self, module: Any, args: Any, kwargs: Any, was_open: bool) -> Any:
+        is_fed = any(map(self._gradless.link_to, tensors_in((args, kwargs))))
+        is_wanted = is_fed or next(module.parameters(), None) is not None
+        is_ours = self._thread in (None, threading.current_thread())
+        if not (is_wanted and is_ours) or self._is_busy():
+            return _Outermost(None, None) if was_open else None
+        self._is_inside_gradless = True
+        if not self._gradless.admits(stack := user_stack(sys._getframe())):
+            self._window.sees_gradless = False
+            return _Gradless(None, was_open and not self._is_open_for_gradless)
+        call = self._gradless.begin(weakref.ref(module), stack, (args, kwargs))
+        call.random_state = random_state(self._models.gpus, with_pythons=False)
+        self._window.sees_gradless = True
+        self._is_open_for_gradless |= not was_open
+        return _Gradless(call, True)
 
     def _enter_model(self, module: Any, args: Any, kwargs: Any) -> _Outermost:
         models = self._models
         self._steps.finish_by_hand()
+        self._is_open_for_gradless = False
+        self._views += 1
+        if self._views > self._views_limit:  # the loop may have come to skip every turn
+            self._views_limit *= 2
+            self._conclude_bad_turns()
         call = self._tape.begin(weakref.ref(module), user_stack(sys._getframe()), (args, kwargs))
         call.training, call.outputs = module.training, Sizes()
         call.random_state = random_state(models.gpus, with_pythons=not call.needs)
@@ -150,7 +168,14 @@ class Watcher:
         self._is_inside, self._outputs = True, call.outputs
         return _Outermost(call, models.layer(unwrapped(module)))
 
-    def leave(self, entered: "int | _Outermost", result: Any) -> None:
+    def leave(self, entered: "int | _Outermost | _Gradless", result: Any) -> None:
+        if isinstance(entered, _Gradless):
+            self._is_inside_gradless = False
+            if entered.call:
+                self._gradless.end(entered.call, tensors_in(result))
+            if entered.opens_window:
+                self._window.open()
+            return
         series = entered if isinstance(entered, int) else entered.series
         if series is not None and self._outputs is not None:
             self._outputs.add_output(series, result)
@@ -166,9 +191,13 @@ class Watcher:
             is_wanted = any(each.requires_grad for each in tensors_in((args, kwargs)))
         else:
             is_wanted = any(map(self._tape.is_new, tensors_in(result)))
-        if not is_wanted or self._is_in_backward or torch._C._are_functorch_transforms_active():
+        tape = self._tape if is_wanted and torch.is_grad_enabled() else None
+        if not tape and self._window.sees_gradless and (result is None or tensors_in(result)):
+            is_fed = any(map(self._gradless.link_to, tensors_in((args, kwargs))))
+            tape = self._gradless if is_fed else None
+        if not tape or self._is_in_backward or torch._C._are_functorch_transforms_active():
             return None
-        return self._tape.begin(lambda: function, user_stack(sys._getframe()), (args, kwargs))
+        return tape.begin(lambda: function, user_stack(sys._getframe()), (args, kwargs))
 
     def begin_custom_function(self, kind: Any, args: Any, kwargs: Any) -> Call | None:
         is_compiled = kind.__module__.startswith("torch._functorch")
@@ -177,7 +206,8 @@ class Watcher:
         return self.begin_function(kind.apply, args, kwargs, None)
 
     def end_function(self, call: Call, function: Any, args: Any, result: Any) -> None:
-        self._tape.end(call, results_of(function, args, result))
+        tape = self._gradless if call.is_gradless else self._tape
+        tape.end(call, results_of(function, args, result))
 
     def scaled(self, scaler: Any, loss: Any, result: Any) -> None:
         if isinstance(result, torch.Tensor) and len(self._unscaled) < MAX_PASSES:
@@ -203,6 +233,8 @@ class Watcher:
         self._sites.add(site)
         self._steps.finish_by_hand()
         begun = self._new_pass(list(roots), list(gradients), stack)
+        self._gradless.note_backward()
+        self._views, self._views_limit = 0, max(self._views_limit, 4 * self._views)
         self._count_dropped_steps(begun)
         self._is_in_backward = True
         return begun
@@ -254,8 +286,21 @@ class Watcher:
         ):
             self._conclude(None, begun.stack, skipped=sentinel._version == version, spare=begun)
         if not (self._passes or self._accumulates) and (start := _start_of(begun.calls)):
-            for dropped in self._dropped_passes(start, begun.calls):
-                self._steps.conclude([dropped], None, dropped.stack, skipped=True)
+            self._skip(self._dropped_passes(start, begun.calls))
+
+    def _conclude_bad_turns(self) -> None:
+        """Turns whose loss is not finite count even if no later one reaches `backward()`."""
+        if not (self._passes or self._accumulates):
+            dropped = self._dropped_passes(self._usual_start, [])
+            read(each.losses for each in dropped)
+            if bad := [each for each in dropped if not math.isfinite(each.loss or 0)]:
+                self._skip(bad)
+                let_go(self._tape.end_turn([call for call in self._tape.calls if not call.is_used]))
+
+    def _skip(self, passes: list[Pass]) -> None:
+        for each in passes:
+            self._tape.use(each.calls)
+            self._steps.conclude([each], None, each.stack, skipped=True)
 
     def _dropped_passes(self, start: object, current: list[Call]) -> list[Pass]:
         """Forward passes that began as those of training do, and whose loss went unused."""
@@ -263,14 +308,12 @@ class Watcher:
         taken = set(current)
         for last in reversed([call for call in self._tape.calls if not call.is_used]):
             if last not in taken and (last.scalar is not None or not (current or found)):
-                calls = self._tape.leading_to([last])
+                calls = leading_to([last])
                 is_apart = taken.isdisjoint(calls) and not any(call.is_used for call in calls)
                 if is_apart and start in (None, _start_of(calls)):
                     taken.update(calls)
                     losses = Scalars(scalars_of([last.scalar] if last.scalar is not None else []))
                     found.append(Pass(calls, last.stack, [], losses, self._pass_count))
-        for each in found:
-            self._tape.use(each.calls)
         return found[::-1]
 
     # Update.
@@ -323,12 +366,13 @@ class Watcher:
         if passes:
             self._accumulates = len(passes) > 1 and route(passes[0].stack) == route(passes[1].stack)
             earlier, self._done = self._done, self._tape.end_turn(spare.calls if spare else [])
+            self._done += self._gradless.end_turn([])
+            self._window.sees_gradless = self._is_open_for_gradless = False
         if optimizer is not None:
             self._scale = []
         try:
             return self._steps.conclude(passes or None, optimizer, stack, **how)
         finally:
-            self._verdict.blame.unwatched_call = ""
             let_go(earlier)
 
     # Between steps, and at the end.
@@ -340,6 +384,7 @@ class Watcher:
 
     def judge_the_rest(self) -> None:
         """The code may have ended because it saw the NaN, before the step's update."""
+        self._conclude_bad_turns()
         passes = self._passes + self._dropped_passes(self._usual_start, [])[-1:]
         if passes and not self._verdict.is_given:
             self._steps.judge_unfinished(passes)

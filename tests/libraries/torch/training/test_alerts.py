@@ -1,5 +1,9 @@
 """The warnings that come before a NaN."""
 
+import subprocess
+import sys
+
+import pytest
 import torch
 from torch import nn
 
@@ -57,5 +61,21 @@ def test_updates_that_round_to_nothing():
 
 
 def test_a_scaler_that_has_come_to_skip_every_step():
-    rec = Scaled(2.0**12).watched(11, switch_to(torch.sqrt), at=2)
+    def plant(run):
+        run.loss_of = lambda out, y: out.float().sum() * 5000
+
+    rec = Scaled(2.0**12).watched(10, plant, at=2)
     assert only(rec, "training", "every step since step 2")["severity"] == "warning"
+    rec = Scaled(2.0**12).watched(11, switch_to(torch.sqrt), at=2)
+    assert only(rec, "nan", "beginning with step 2")["severity"] == "error"
+
+
+@pytest.mark.examples
+def test_a_script_is_warned_while_it_runs(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import sys\nfrom tests.support.training import Run\n"
+        "Run().loop(9, lambda run: run.y.mul_(1e4), at=7)\nprint('done', file=sys.stderr)"
+    )
+    command = [sys.executable, "-m", "gpudebug", "run", "--training", "train.py"]
+    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr.splitlines()
+    assert said[0].startswith("gpudebug: The loss exploded at step 7") and said[1] == "done"

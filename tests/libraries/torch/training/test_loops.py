@@ -4,10 +4,22 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from gpudebug.errors import NonFiniteError
+from gpudebug.libraries.torch.training import tape
 from tests.support.findings import alarms, only
-from tests.support.training import Run, Scaled, blamed, spoil_batch, steps_of, switch_to, watch
+from tests.support.training import (
+    Net,
+    Run,
+    Scaled,
+    Switch,
+    blamed,
+    spoil_batch,
+    steps_of,
+    switch_to,
+    watch,
+)
 
 
 @pytest.mark.parametrize("at", [3, 6], ids=["between steps", "after the last"])
@@ -97,32 +109,131 @@ def test_an_optimizer_that_steps_inside_the_backward_pass():
         run.watched(plant=spoil_batch, options={"stop_on_nan": True})
 
 
-def test_a_scale_that_keeps_falling_is_a_warning():
+def _every_other_step(run, fault):
+    for step in range(20):
+        run.model.switch.fault = fault if step % 2 else None
+        run.loop(1)
+
+
+def test_batches_that_fail_at_any_scale_are_examined_once_the_scale_has_fallen():
+    plain = Scaled(init_scale=2.0**10)
+    _every_other_step(plain, torch.sqrt)
+    expected, run = plain.state(), Scaled(init_scale=2.0**10)
+    rec = watch(lambda: _every_other_step(run, torch.sqrt))
+    error = only(rec, "nan", "fails without the scale too")
+    assert error.step == 17 and run.state() == expected
+    assert "beginning with step 1." in error.message and "(SqrtBackward0)" in error.message
+    assert "how it finds its scale" not in rec.report()
+
+
+def test_a_scale_that_large_gradients_bring_down_is_a_warning():
     run = Scaled(init_scale=2.0**10)
-
-    def loop():
-        for step in range(20):
-            run.model.switch.fault = torch.sqrt if step % 2 else None
-            run.loop(1)
-
-    assert (
-        "Its scale has fallen from 1,024" in only(rec := watch(loop), "training", "skipped").message
-    )
-    assert alarms(rec) == [("warning", "training")]
+    run.loss_of = lambda out, y: out.float().sum() * (9000 if run.model.switch.fault else 1e-3)
+    rec = watch(lambda: _every_other_step(run, torch.relu))
+    assert "Its scale has fallen from 1,024" in only(rec, "training", "skipped").message
+    assert rec.bad_step is None
 
 
-def test_what_was_computed_without_gradients_is_not_put_down_to_the_data():
-    run, teacher = Run(), nn.Linear(8, 1)
-    teacher.weight.data.fill_(torch.inf)
+class Distilling(Run):
+    """`soften` turns the teacher's output into the targets."""
+
+    def __init__(self, soften=lambda scores: scores, mode=torch.no_grad):
+        super().__init__()
+        self.teacher, self.soften, self.mode = Teacher().eval(), soften, mode
+
+    def loss_of_student(self, out, y):
+        with self.mode():
+            scores = self.teacher(self.x * 2)
+        return (out - self.soften(scores.clone())).square().mean()
+
+    def loop(self, *args, **kwargs):
+        self.loss_of = self.loss_of_student
+        super().loop(*args, **kwargs)
+
+
+class Teacher(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.top = nn.Linear(8, 3), Switch()
+
+    def forward(self, images):
+        return self.top(self.body(images))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_layer_of_a_model_that_runs_without_gradients_is_named(mode):
+    def plant(run):
+        run.teacher.top.fault = lambda x: (x.abs() + 100).exp()
+
+    plain = Distilling(mode=mode)
+    plain.loop(plant=plant)
+    expected, run = plain.state(), Distilling(mode=mode)
+    rec = run.watched(plant=plant)
+    assert blamed(rec) == (3, "forward", "top") and only(rec, "inf").op == "exp"
+    assert run.state() == expected
+
+
+def test_what_is_made_of_a_teachers_output_is_followed():
+    def plant(run):
+        run.teacher.top.fault = lambda x: x * 1e4
+
+    rec = Distilling(lambda scores: scores.softmax(1).log()).watched(plant=plant)
+    assert blamed(rec)[:2] == (3, "forward")
+    assert only(rec, "inf", "log(0)").op == "log"
+
+
+def test_bad_data_that_goes_through_a_teacher_is_still_the_batch():
+    def plant(run):
+        run.loss_of = lambda out, y: (setattr(run, "x", run.x / 0), run.loss_of_student(out, y))[1]
+
+    assert blamed(Distilling().watched(plant=plant)) == (3, "batch", "images")
+
+
+def test_an_evaluation_is_not_copied_batch_by_batch(monkeypatch):
+    run, copied = Run(), []
+    monkeypatch.setattr(tape, "cloned", lambda tensor: copied.append(0) or tensor.clone())
 
     def loop():
         with torch.no_grad():
-            targets = teacher(torch.ones(6, 8))
-        run.update((run.model(run.batch()[0]) - targets).sum())
+            for _ in range(50):
+                run.model(run.batch()[0])
+        assert not torch.overrides._get_current_function_mode_stack()
+
+    watch(loop)
+    assert len(copied) == tape.MAX_VIEWS
+
+
+@pytest.mark.parametrize("steps", [6, 40])
+def test_a_loop_that_skips_every_turn_from_some_step_on(steps):
+    run = Run(lambda: nn.Linear(8, 1))
+
+    def loop():
+        for run.step in range(steps):
+            loss = run.model(run.batch()[0] * (np.nan if run.step >= 3 else 1)).mean()
+            if loss.isfinite():
+                run.update(loss)
 
     rec = watch(loop)
-    assert blamed(rec) == (0, "batch", "targets")
-    assert "a Linear had run without gradients on test_loops.py line" in only(rec, "inf").message
+    assert blamed(rec) == (3, "batch", "input") and steps_of(rec) == list(range(steps))
+    if steps > 20:
+        with pytest.raises(NonFiniteError, match="at step 3"):
+            watch(loop, stop_on_nan=True)
+        assert run.step < 20
+
+
+@pytest.mark.parametrize("is_reentrant", [True, False])
+def test_a_backward_operator_inside_a_checkpoint_has_its_layer_and_line(is_reentrant, tmp_path):
+    class Checkpointed(Net):
+        def forward(self, x):
+            return self.last(checkpoint(self.switch, self.first(x), use_reentrant=is_reentrant))
+
+    def fault(x):
+        return (x * 0).sqrt()
+
+    rec = Run(Checkpointed).watched(4, switch_to(fault))
+    error = only(rec, "nan", "in the backward pass of Checkpointed.switch (SqrtBackward0)")
+    assert "return (x * 0).sqrt()" in error.message
+    assert "sqrt" in rec.export_replay(tmp_path / "nan.py").path.read_text()
 
 
 @pytest.mark.parametrize("keep", [lambda x: x, lambda x: [0, x], lambda x: {"kl": x}])
