@@ -25,7 +25,7 @@ from gpudebug.store.tables.tensors import (
 from gpudebug.store.tensors.dtypes import parse_dtype
 
 FILE = "tensors.bin"
-PLACES = Schema("tensor_places", op="str", filename="str", lineno="int64")
+PLACES = Schema("tensor_places", op="str", expression="str", filename="str", lineno="int64")
 OPERATORS_FILE = "operators.bin"
 OPERATOR_PLACES = Schema("operator_places", **PLACES.columns, module="str")
 FILES = {FILE: PLACES, OPERATORS_FILE: OPERATOR_PLACES}

@@ -37,6 +37,7 @@ def test_choosing_a_tensor_sets_the_focus_and_the_panel_follows_it(open_panel):
     assert panel.focus.call_id is None
     assert "were not kept" in panel.inspector.about["absence"]
 
+    assert list(panel.table.frame["call"]) == ["x * 2"] * 2 + ["np.log(doubled)"] * 2
     panel.table.selected = 2
     assert panel.inspector.about["title"] == "2: input 0 of log"
     assert panel.inspector.about["source"] == "return np.log(doubled)"

@@ -81,6 +81,11 @@ def kind_of_type(kind: type) -> Kind:
     return Kind.FOREIGN
 
 
+def inherits_from_a_library(kind: type) -> bool:
+    """As a user's own estimator does, or a class that `--into` has made the user's."""
+    return any(kind_of_type(base) in (Kind.LIBRARY, Kind.INSTALLED) for base in kind.__mro__[1:])
+
+
 def is_foreign_context(kind: type) -> bool:
     """Whether this is a context manager of a class that the traced libraries borrow."""
     return package_of(kind) in ("contextlib", "uarray") and hasattr(kind, "__enter__")
@@ -190,6 +195,8 @@ def _method(callee: Any, receiver: Any) -> Callee:
         # `numpy.random.rand` is a method of a RandomState too, so no answer can be shared.
         scope = Scope.NONE if isinstance(receiver, np.random.RandomState) else scope
         return _traced(scope, Target(Form.METHOD, name), callee, receiver)
+    if kind is Kind.USER and type(callee) is MethodType and inherits_from_a_library(owner):
+        return Callee(scope, Action.FOREIGN, Target(Form.METHOD, name), takes_self=True)
     is_quiet = kind is Kind.PLAIN or (owner is random.Random and name != "shuffle")
     return Callee(scope, Action.QUIET if is_quiet else Action.FOREIGN, special=is_quiet)
 

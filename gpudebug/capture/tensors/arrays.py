@@ -15,7 +15,7 @@ from gpudebug.analysis.tensors.nonfinite.calls import Buffer, HostValues, Measur
 from gpudebug.analysis.tensors.statistics import is_numeric
 from gpudebug.capture.calls import _taps
 from gpudebug.capture.calls.borrowed import Unreadable, is_borrowed_on_device
-from gpudebug.capture.calls.callees import kind_of_type
+from gpudebug.capture.calls.callees import inherits_from_a_library, kind_of_type
 from gpudebug.capture.calls.codes import Kind
 from gpudebug.capture.calls.memory import place_of
 from gpudebug.capture.calls.names import package_of
@@ -64,9 +64,10 @@ class ArrayReader:
         is_array_like = {"__array__", "shape", "ndim"} <= members or package == "polars"
         if is_array_like and package not in ("torch", "pandas", "xarray", "numpy", "__main__"):
             self._note_unread(kind)
-        is_open = kind_of_type(kind) in (Kind.LIBRARY, Kind.INSTALLED) and (
-            kind.__dictoffset__ or "__slots__" in members
+        is_librarys = kind_of_type(kind) in (Kind.LIBRARY, Kind.INSTALLED) or (
+            kind_of_type(kind) is Kind.USER and inherits_from_a_library(kind)
         )
+        is_open = is_librarys and (kind.__dictoffset__ or "__slots__" in members)
         is_handle = kind.__module__.startswith(("cupy.cuda", "cupy._core", "numpy.random"))
         return Sight.OBJECT if is_open and not is_handle else Sight.NOTHING
 

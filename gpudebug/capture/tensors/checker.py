@@ -111,7 +111,7 @@ class Checker:
         with self._log.lock:
             self._places.append(place)
             row = {"op": place.op, "filename": place.filename, "lineno": info.lineno}
-            self._session.append(tensor_rows.PLACES, **row)
+            self._session.append(tensor_rows.PLACES, expression=place.wording().expression, **row)
             key = (place.filename, *info[:3], place.scopes[2], called.name)
             counter = self._counters.setdefault(key, len(self._counters))
             return len(self._places) - 1, place.traits, place.arithmetic, counter
@@ -196,7 +196,10 @@ class Checker:
             if tensor.note == RATIONED:
                 tensor.note, tensor.values = "", reader.tensor(part).values
         objects = (item for item in pending.objects if item is not result)
-        inner = [x for item in objects for _, x in reader.inside(item, 4, private=True)]
+        contents = [[x for _, x in reader.inside(item, 4, private=True)] for item in objects]
+        inner = [x for found in contents for x in found]
+        # A table may be built from an object that cannot be read, and that had the NaN already.
+        call.foreign |= call.is_entered and bool(call.outputs[0].labels) and not all(contents)
         if call.escapes and isinstance(result, dict):  # such as an estimator's settings
             call.constants = [*call.constants, *filter(is_nonfinite_number, inner)]
         arrays = [x for x in inner if reader.sight(type(x)) is Sight.ARRAY][:MAX_TENSORS]

@@ -203,9 +203,10 @@ def settle_role(reader: ArrayReader, pending: Pending, constants: list[Any]) -> 
         has_numbers = constants or pending.has_integers
         if place.is_class or names_a_source or not has_numbers or not pending.is_held:
             call.role = Role.LOAD
-    call.reads_a_source = call.role is Role.LOAD and (names_a_source or place.role is Role.LOAD)
     call.constants = constants
     nonfinite = list(filter(is_nonfinite_number, constants))
+    is_reader = names_a_source or (place.role is Role.LOAD and not nonfinite)
+    call.reads_a_source = call.role is Role.LOAD and is_reader
     if nonfinite or call.role is Role.LOAD:
         call.spelled = place.spells_nonfinite
     if not call.spelled:

@@ -359,6 +359,7 @@ class TensorLog:
     def _write(self, call: MeasuredCall, essential: bool) -> None:
         shared = {
             "op": call.op,
+            "expression": call.wording().own_expression,
             "step": call.step,
             "call_id": call.call_id,
             "time_ns": call.time_ns,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpudebug.analysis.tensors.nonfinite.calls import Role, Tensor
+from gpudebug.analysis.tensors.nonfinite.calls import NAN, Role, Tensor
 from gpudebug.capture.calls import _taps, effects
 from gpudebug.capture.calls.borrowed import Unreadable
 from gpudebug.capture.calls.memory import place_of
@@ -73,7 +73,11 @@ def _changed_unannounced(reader: ArrayReader, pending: Pending, result: Any) -> 
         if tensor.written and pending.written:
             continue
         is_returned = part.array is result
-        if tensor.device == "host":
+        if result is None and _is_prepared_result(pending, tensor):
+            pending.call.inputs.remove(tensor)
+            del tensor.buffer.taints[NAN]
+            has_changed = True
+        elif tensor.device == "host":
             has_changed = _differs(reader, pending, tensor, part, is_returned)
         elif not pending.is_held and (result is None or is_returned):  # such as a kernel of Numba's
             pending.call.role, has_changed = Role.KERNEL, True
@@ -85,6 +89,14 @@ def _changed_unannounced(reader: ArrayReader, pending: Pending, result: Any) -> 
             tensor.written = True
             tensor.values = tensor.values if tensor.values and tensor.values.is_copy else None
             yield part
+
+
+def _is_prepared_result(pending: Pending, tensor: Tensor) -> bool:
+    """Whether a library has filled it with NaN, for its compiled code to write the answer into."""
+    call, taint = pending.call, tensor.buffer.taints.get(NAN)
+    is_compiled = pending.place.traits & Trait.OPAQUE and not call.package
+    is_blank = taint and taint.origin.is_answer and tensor.count(NAN) == tensor.size
+    return bool(is_compiled and is_blank and len(call.inputs) > 1)
 
 
 def _differs(

@@ -14,7 +14,8 @@ import numpy as np
 from gpudebug.analysis.tensors.nonfinite.calls import Role, Wording
 from gpudebug.analysis.tensors.nonfinite.operations import role_of
 from gpudebug.capture.calls import effects
-from gpudebug.capture.calls.callees import users_function
+from gpudebug.capture.calls.callees import kind_of_type, users_function
+from gpudebug.capture.calls.codes import Kind
 from gpudebug.capture.calls.memory import is_array
 from gpudebug.capture.calls.names import module_of
 from gpudebug.capture.calls.syntax import SiteInfo
@@ -154,7 +155,9 @@ def _callee_module(target: Target, function: Any, first: Any) -> str:
     if target.form is Form.FUNCTION:
         is_bound = type(function) in (MethodType, BuiltinFunctionType)
         return target.module or (module_of(type(function.__self__)) if is_bound else "")
-    return module_of(first if isinstance(first, type) else type(first))
+    owner = first if isinstance(first, type) else type(first)
+    is_inherited = type(function) is MethodType and kind_of_type(owner) is Kind.USER
+    return module_of(function.__func__ if is_inherited else owner)
 
 
 def _is_stateful(target: Target, first: Any) -> bool:

@@ -5,6 +5,7 @@ from gpudebug.capture.tensors.codes import BEGUN
 from gpudebug.capture.tensors.log import TensorLog
 from gpudebug.libraries.torch._operators import Watch
 from gpudebug.libraries.torch.operator_runs import Place
+from gpudebug.libraries.torch.operator_words import OperatorWords
 from gpudebug.store.tensor_rows import OPERATOR_PLACES, OPERATORS_FILE
 
 
@@ -29,5 +30,6 @@ class OperatorRows:
     def add(self, place: Place) -> None:
         site = place.site
         row = {"filename": site.filename, "lineno": site.lineno, "module": site.module}
-        self._session.append(OPERATOR_PLACES, op=place.op, **row)
+        words = OperatorWords(self._session.sources, site, place.op, 0, "." in place.op)
+        self._session.append(OPERATOR_PLACES, op=place.op, expression=words().own_expression, **row)
         place.row, self._places = self._places, self._places + 1

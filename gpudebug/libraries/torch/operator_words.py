@@ -35,7 +35,7 @@ class OperatorWords:
         is_call = isinstance(node, ast.Call)
         is_named = family(found.callee.rpartition(".")[2]) in (family(self.op), "tensor")
         if self.is_derived:
-            return found._replace(operands=(), target="")
+            return found._replace(operands=(), target="", is_derived=True)
         if not (node and self.site.is_direct and (is_named or not is_call)):
             return found._replace(operands=(), target="", is_beneath=bool(node))
         for has_receiver in (False, True):

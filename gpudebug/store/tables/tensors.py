@@ -21,6 +21,7 @@ from gpudebug.store.trace import Trace
 TENSORS = Schema(
     "tensors",
     op="str",  # "log", "Conv2D"; for a plain array file, the array's name
+    expression="str",  # the call as the user wrote it, if they wrote just this one
     io="str",  # "input" or "output"
     slot="int64",
     step="int64",  # a dump's iteration; in a capture, how often this call site ran before

@@ -26,7 +26,7 @@ def _brief(value: float) -> str:
 
 COLUMNS = [
     Column("label", "#", style="muted"),
-    Column("op", "Op", style="code"),
+    Column("call", "Call", style="code"),
     Column("tensor", "Tensor"),
     Column("where", "Where", style="wide muted"),
     Column("rank", "Rank"),
@@ -48,6 +48,7 @@ FILTERS = {
     "With values": "kept",
 }
 SLOW_ROWS = 10_000
+MAX_CALL_WIDTH = 28
 
 
 class TensorsPanel(Panel):
@@ -177,6 +178,7 @@ def _rows(trace: Trace) -> pd.DataFrame:
     nonfinite, kept = is_nonfinite(rows), rows["blob"] != ""
     return rows.assign(
         label=rows.index,
+        call=_texts(rows, ["op", "expression"], _call),
         tensor=_texts(rows, ["io", "slot"], "{} {}".format),
         where=_texts(rows, ["filename", "lineno", "module"], _where),
         shape=_texts(rows, ["shape"], lambda shape: str(parse_shape(shape))),
@@ -188,6 +190,11 @@ def _rows(trace: Trace) -> pd.DataFrame:
         nonfinite=nonfinite,
         kept=kept,
     )
+
+
+def _call(op: str, expression: str) -> str:
+    is_long = len(expression) > MAX_CALL_WIDTH
+    return f"{expression[: MAX_CALL_WIDTH - 1]}…" if is_long else expression or op
 
 
 def _where(filename: str, lineno: int, module: str) -> str:

@@ -450,3 +450,50 @@ def test_into_gives_one_alarm_for_one_nan():
 def test_into_keeps_the_alarm_for_a_nan_that_is_only_shown(lab):
     rec = checked("print(labkit.Table(np.zeros(2)))", "import labkit", into="labkit")
     assert alarms(rec) == [("error", "nan")] and "`x.sum() / x.sum()`" in only(rec, "nan").message
+
+
+@pytest.mark.parametrize(
+    "table",
+    ["xr.DataArray(d, dims=('t', 'x')).std('t', ddof=1)", "pd.DataFrame(d, columns=[7, 8]).std()"],
+)
+def test_a_reduction_of_a_square_is_not_taken_for_a_window(table):
+    rec = checked(f"y = {table}", f"{MIXED}d = np.array([[1, 3], [2, np.nan]])")
+    assert alarms(rec) == [("warning", "nan")]
+
+
+OWN_CLASSES = """
+import pandas as pd
+from sklearn.decomposition import PCA
+class Column(pd.Series): pass
+class Reducer(PCA): pass
+df = pd.DataFrame({'g': list('aab'), 'h': list('abc'), 'w': [1.0, 2, 4]})
+"""
+
+
+@pytest.mark.parametrize(
+    ("expression", "into", "package"),
+    [
+        ("Column([1.0]).std()", (), "pandas"),
+        ("Reducer().fit(np.ones((3, 2)))", (), "sklearn"),
+        ("df.groupby('g').w.std()", "pandas.api", "pandas"),
+        ("df.groupby('g').w.std()", "pandas.core.groupby.generic", ""),
+    ],
+)
+def test_a_librarys_method_is_blamed_whoever_owns_the_class(expression, into, package):
+    rec = checked(f"y = {expression}", OWN_CLASSES, into=into)
+    assert alarms(rec) == [("error", "nan")]
+    finding = next(rec.findings.itertuples())
+    assert finding.op in ("std", "fit") and (
+        not package or f"--into {package}" in finding.next_step
+    )
+
+
+def test_into_blames_the_compiled_call_and_not_the_fill_that_it_writes_over():
+    source = "some = df.groupby('g').w.std()\nevery = df.groupby('h').w.sem()"
+    rec = checked(source, OWN_CLASSES, into="pandas.core.groupby")
+    errors = rec.findings.query("severity == 'error'")["message"]
+    assert len(errors) and all(message.startswith("First NaN: `func(") for message in errors)
+
+
+def test_into_takes_no_converted_fill_value_for_data():
+    assert alarms(checked("y = (s + 1).shift()", MIXED, into="pandas.core.dtypes")) == []

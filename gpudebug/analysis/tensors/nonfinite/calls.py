@@ -182,6 +182,11 @@ class Wording(NamedTuple):
     variables: frozenset[str] = frozenset()  # that its statement assigns to
     callee: str = ""  # `np.log`
     is_beneath: bool = False  # the operator is only a part of what the expression calls
+    is_derived: bool = False  # it is in the backward pass of the expression
+
+    @property
+    def own_expression(self) -> str:
+        return "" if self.is_beneath or self.is_derived else self.expression
 
 
 class Surroundings(Protocol):

@@ -164,6 +164,9 @@ def _reason(origin: Origin, call: MeasuredCall, values: list[Any]) -> str:
             return _NAN_FROM_INF.get(name, "an infinite input") if call.inputs_known else ""
         if any(not tensor.size for tensor in call.inputs):
             return "an empty input"
+        is_complex = call.outputs[origin.slot].dtype.kind == "c"
+        if is_complex and name in _DIVIDING and (any(known) or name != "divide"):
+            return "a division by zero" if 0 in known else ""  # which gives inf + NaN j
         return _NAN_FROM_FINITE.get(name, "")
     if name in _POLES:
         return _POLES[name]

@@ -82,7 +82,7 @@ def _bad_rows(call: MeasuredCall, output: Tensor, kind: str) -> tuple[np.ndarray
     tensors = [*carriers, output]
     is_alike = all(
         t.labels and t.labels.has_rows and t.shape[:1] == output.shape[:1] for t in tensors
-    )
+    ) and all(_keeps_its_axes(t, output) for t in carriers)
     arrays = _arrays(tensors) if carriers and is_alike and not call.indexing else []
     if len(arrays) < len(tensors):
         return ()
@@ -228,7 +228,7 @@ def _only_moves(call: MeasuredCall, least_sample: int = 1) -> bool:
 
 def _is_at_the_edges(call: MeasuredCall, output: Tensor) -> bool:
     """Whether NaN is only at the ends of one axis that the call has kept, as after a window."""
-    given = [tensor.shape for tensor in (*call.inputs, *call.hidden) if tensor.labels]
+    given = [t.shape for t in (*call.inputs, *call.hidden) if _keeps_its_axes(t, output)]
     for array in _arrays([output]):
         for axis, length in enumerate(array.shape):
             by_slice = np.moveaxis(np.isnan(array), axis, 0).reshape(length, -1)
@@ -239,6 +239,15 @@ def _is_at_the_edges(call: MeasuredCall, output: Tensor) -> bool:
                 is_lopsided = 0 < filled[0] < length - 1 - filled[-1]  # as no one window leaves it
                 return not (had_none and is_lopsided)
     return False
+
+
+def _keeps_its_axes(given: Tensor, output: Tensor) -> bool:
+    """False after a reduction. A window over a table may give just one of its columns."""
+    if not (given.labels and output.labels and output.size):
+        return False
+    if given.labels.has_rows and len(given.shape) > len(output.shape):
+        return given.labels.has_row(output.labels, 0) or bool(output.labels.columns())
+    return len(given.shape) <= len(output.shape)
 
 
 def _is_left_blank(output: Tensor) -> bool:

@@ -51,7 +51,8 @@ static int start(const Operation *operation, int is_traced) {
     int began = !is_traced ? before_untraced(operation) : is_logged ? begin(operation) : 0;
     if (began < 0 || !is_checking()) return began;
     if (checking.open) check_settle();
-    int checked = check_begin(operation, began ? current_call() : -1, is_traced);
+    int may_hold = is_traced || operation->callee.takes_self;
+    int checked = check_begin(operation, began ? current_call() : -1, may_hold);
     if (began) restart_clock();
     return checked < 0 ? -1 : began | checked * BEGAN_CHECK;
 }
@@ -72,7 +73,8 @@ int begin_call(int32_t site, PyObject *function, PyObject *const *operands, Py_s
     if (function == checking.print && check_shown(site, operands, count) < 0) return -1;
     if (action == CALLEE_QUIET)
         return operation.callee.special ? before_pythons_own(&operation) : 0;
-    if (action == CALLEE_FOREIGN) return start(&operation, 0);
+    int is_traced = action != CALLEE_FOREIGN;
+    if (!is_traced && !(operation.callee.takes_self && is_checking())) return start(&operation, 0);
     if (action == CALLEE_IF_GIVEN_ARRAYS) {
         int given = 0, foreign = 0;
         for (Py_ssize_t i = 0; i < count; i++) {
@@ -96,7 +98,7 @@ int begin_call(int32_t site, PyObject *function, PyObject *const *operands, Py_s
     if (count) memcpy(all + 1, operands, count * sizeof *all);
     operation.operands = all;
     operation.count++;
-    int status = start(&operation, 1);
+    int status = start(&operation, is_traced);
     if (all != small) PyMem_Free(all);
     return status;
 }
