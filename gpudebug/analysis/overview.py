@@ -15,6 +15,7 @@ from gpudebug.analysis.training import answer as training
 from gpudebug.store.tables.cluster import WORKERS
 from gpudebug.store.tables.context import NOTES
 from gpudebug.store.tables.memory import POOLS
+from gpudebug.store.tables.tensors import OPERATORS_SEEN
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_count, format_duration, format_line
 
@@ -33,6 +34,12 @@ def space_name(space: Any) -> str:
     kinds = [libraries.named(space.allocator).title]
     kinds += [space.memory] if space.memory not in ("device", "host") else []
     return f"{space.worker} {space.device} ({', '.join(kinds)})".strip()
+
+
+def is_aside(trace: Trace, space: Any) -> bool:
+    """Whether these are CPU tensors, in a recording that was made to check PyTorch's numbers."""
+    checks_numbers = trace.meta.get("training") or trace.meta.get(OPERATORS_SEEN)
+    return bool(checks_numbers) and (space.device, space.allocator) == ("host", "torch")
 
 
 def memory_findings(trace: Trace) -> list[Finding]:
@@ -97,6 +104,7 @@ def _from_note(note_kind: str, text: str) -> Finding:
 
 
 def _describe_space(trace: Trace, space: Any, with_lines: bool) -> Finding:
+    with_lines = with_lines and not is_aside(trace, space)
     headline = f"{space_name(space)}: peak {format_bytes(space.peak_bytes)}"
     line_id = peak_line_id(trace, space.Index)
     line = lines(trace).table.iloc[line_id]

@@ -241,7 +241,8 @@ def _live_data(trace: Trace, failure: Failure, live: int, missing: str, short: i
 def _unexplained(trace: Trace, failure: Failure) -> Cause:
     pool, asked = failure.pool, failure.requested_bytes or 0
     library = libraries.named(failure.allocator)
-    if library.records_segments and failure.seq is not None and failure.free_bytes is not None:
+    knows_free = library.records_segments and failure.memory != "host"
+    if knows_free and failure.seq is not None and failure.free_bytes is not None:
         text = (
             f"{failure.device} had room, so a limit on {library.title}'s pool stopped the request."
         )

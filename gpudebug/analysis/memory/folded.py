@@ -119,7 +119,8 @@ def inexact_devices(trace: Trace) -> pd.DataFrame:
     pools, key = trace.table(POOLS), ["worker", "device", "memory"]
     pools = pools.assign(
         folded=pools.index.isin(trace.table(FOLDED_TOTALS)["pool_id"]),
-        imported=[libraries.named(name).records_segments for name in pools["allocator"]],
+        imported=(pools["memory"] != "host")
+        & np.array([libraries.named(name).records_segments for name in pools["allocator"]], bool),
     )
     devices = pools.groupby(key, as_index=False).agg({"folded": "any", "imported": "nunique"})
     return devices.loc[devices["folded"] & (devices["imported"] > 1), key]

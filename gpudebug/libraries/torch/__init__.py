@@ -1,4 +1,4 @@
-"""PyTorch: its CUDA caching allocator, and the tensors of its eager operators."""
+"""PyTorch: its CPU and CUDA allocators, and the tensors of its eager operators."""
 
 from gpudebug.libraries.library import Adapter, Library
 
@@ -17,5 +17,5 @@ LIBRARY = Library(
     raise_limit="raise the limit (torch.cuda.set_per_process_memory_fraction)",
     copy_method=".clone()",
     install="install a CUDA build of torch",
-    without_gpu="%%trace_tensors works on its CPU tensors",
+    without_gpu="its CPU tensors are traced",
 )

@@ -10,6 +10,7 @@ from gpudebug.store.tables.segments import DEVICE_FREE
 
 pytestmark = pytest.mark.gpu
 MIB = 1 << 20
+ON_GPU = "allocator == 'torch' and memory == 'device'"
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def torch():
 def space(recording):
     notes = recording._trace.table(NOTES)
     assert notes[notes["kind"].isin(["fault", "dropped"])]["text"].tolist() == []
-    return recording.summary().query("allocator == 'torch'").iloc[0]
+    return recording.summary().query(ON_GPU).iloc[0]
 
 
 def test_the_peak_is_max_memory_allocated(torch):
@@ -37,7 +38,7 @@ def test_the_peak_is_max_memory_allocated(torch):
         kept = torch.ones(16 * MIB, device="cuda")
         (kept * 2 + 1).clone()
     assert space(recording)["peak_bytes"] + rounding == torch.cuda.max_memory_allocated()
-    lines = recording.by_line().query("allocator == 'torch'")
+    lines = recording.by_line().query(ON_GPU)
     assert lines["source"].iloc[0] == "(kept * 2 + 1).clone()"
     assert not torch._C._cuda_isHistoryEnabled()
 
@@ -64,7 +65,7 @@ def test_training_agrees_with_pytorchs_counters(torch):
     # A large block's padding shows as free once the block after it has been freed.
     padding = torch.cuda.memory_allocated() - recording.segments["used_bytes"].sum()
     assert 0 <= padding <= MIB * stats["active.large_pool.current"]
-    lines = recording.by_line().query("allocator == 'torch'").set_index("source")
+    lines = recording.by_line().query(ON_GPU).set_index("source")
     assert lines.loc["loss.backward()", "total_bytes"] > 20 * 777 * 1333 * 4
     assert "" not in lines.index
     times = recording.events["time_ns"]
@@ -85,7 +86,7 @@ def test_overflow_is_reported(torch, monkeypatch):
     monkeypatch.setattr(history_switch, "RING_ENTRIES", 50)
     with gpudebug.record() as recording:
         kept = [torch.empty(128, device="cuda") for _ in range(500)]
-    row = recording.summary().query("allocator == 'torch'").iloc[0]
+    row = recording.summary().query(ON_GPU).iloc[0]
     assert row["end_bytes"] - row["start_bytes"] == 512 * len(kept)
     assert "overflowed" in recording.report()
 
@@ -123,7 +124,7 @@ with gpudebug.record() as recording:
     recording.flush()
     assert not torch._C._cuda_hasPrimaryContext(0)
     x = torch.empty(1000, device="cuda")
-assert recording.summary().query("allocator == 'torch'")["end_bytes"].tolist() == [4000]
+assert recording.summary().query("device != 'host'")["end_bytes"].tolist() == [4000]
 """
 
 

@@ -184,7 +184,8 @@ class Rerun:
                 self._series[id(made)] = series
         return copies
 
-    def _copy_tensor(self, tensor: Any, path: object) -> Any:
+    @staticmethod  # a bound method would make a cycle, and keep the user's model alive
+    def _copy_tensor(tensor: Any, path: object) -> Any:
         made = cloned(tensor)
         if made is not tensor and tensor.is_leaf and tensor.requires_grad:
             for hook in (tensor._backward_hooks or {}).values():
