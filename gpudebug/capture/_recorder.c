@@ -93,7 +93,7 @@ static PyObject *recorder_new(PyTypeObject *type, PyObject *args, PyObject *keyw
     self->events.file.fd = self->imported.file.fd = -1;
     self->budget.bound = LARGEST_BOUND;
     self->numpy_pool_id = self->leader_stack_id = -1;
-    self->torch_pool_ids[TORCH_PRIVATE] = self->torch_pool_ids[TORCH_SHARED] = -1;
+    memset(self->torch_pool_ids, -1, sizeof self->torch_pool_ids);
     self->boundary = Py_NewRef(boundary);
     if (!(self->folder = strdup(folder))) PyErr_NoMemory();
     else open_event_log(self, &self->events, "events");
@@ -196,6 +196,7 @@ static PyMethodDef recorder_methods[] = {
     {"hook_torch", (PyCFunction)hook_torch, METH_VARARGS, NULL},
     {"watch_torch", (PyCFunction)watch_torch, METH_VARARGS, NULL},
     {"adopt_torch_block", (PyCFunction)adopt_torch_block, METH_VARARGS, NULL},
+    {"adopt_file_part", (PyCFunction)adopt_file_part, METH_VARARGS, NULL},
     {"unhook_torch", (PyCFunction)unhook_torch, METH_NOARGS, NULL},
     {"codes_since", (PyCFunction)codes_since, METH_O, NULL},
     {"close", (PyCFunction)recorder_close, METH_NOARGS, NULL},
@@ -209,6 +210,7 @@ static PyMemberDef recorder_members[] = {
     {"error", T_INT, offsetof(Recorder, error), READONLY, NULL},
     {"bound_bytes", T_LONGLONG, offsetof(Recorder, budget.bound), READONLY, NULL},
     {"used_bytes", T_LONGLONG, offsetof(Recorder, budget.used), READONLY, NULL},
+    {"uncounted_file_bytes", T_LONGLONG, offsetof(Recorder, uncounted_file_bytes), READONLY, NULL},
     {"thinned_reserved", T_BOOL, offsetof(Recorder, thinned_reserved), READONLY, NULL},
     {"merged_lanes", T_BOOL, offsetof(Recorder, merged_lanes), READONLY, NULL},
     {"shortened_stacks", T_BOOL, offsetof(Recorder, shortened_stacks), READONLY, NULL},

@@ -18,6 +18,7 @@ class Recorder:
     boundary: CodeType | None
     bound_bytes: int  # the most that the folder may hold
     used_bytes: int
+    uncounted_file_bytes: int  # that PyTorch has mapped since, and that are in no block
     # What was given up to stay within the bound.
     thinned_reserved: bool
     merged_lanes: bool
@@ -90,11 +91,14 @@ class Recorder:
         Raises LookupError if the hooks do not fit.
         """
 
-    def watch_torch(self, pool_id: int, shared_pool_id: int, /) -> None:
+    def watch_torch(self, pool_id: int, shared_pool_id: int, mapped_pool_id: int, /) -> None:
         """Begins to record what the hooks see."""
 
     def adopt_torch_block(self, address: int, nbytes: int, is_shared: bool, /) -> int | None:
         """Tells the hooks of a live block. Returns a lane for it, if it is older than they are."""
+
+    def adopt_file_part(self, mapping_address: int, address: int, nbytes: int, /) -> int | None:
+        """Makes it a block, once. It is recorded, or gets a lane if its mapping is older."""
 
     def unhook_torch(self) -> None: ...
     def close(self) -> None: ...

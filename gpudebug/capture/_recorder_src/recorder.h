@@ -14,7 +14,7 @@
 enum { MAX_STACK_DEPTH = 256 };
 enum { LANES_LOG, STACKS_LOG, CODES_LOG, RESERVED_LOG, LOG_COUNT };
 enum { FIRST_FAILURE, LAST_FAILURE };
-enum { TORCH_PRIVATE, TORCH_SHARED, TORCH_POOLS };
+enum { TORCH_PRIVATE, TORCH_SHARED, TORCH_MAPPED, TORCH_POOLS };
 
 typedef struct {
     int fd;
@@ -57,6 +57,8 @@ typedef struct {
     int torch_era;                       /* 0 unless it has hooked PyTorch */
     int32_t torch_pool_ids[TORCH_POOLS]; /* -1 unless it watches PyTorch */
     int32_t leader_stack_id;             /* of the last tensor that a Python thread made */
+    IntMap mapped_files, file_parts;     /* see torch_files.c */
+    long long uncounted_file_bytes;
 } Recorder;
 
 typedef struct {
@@ -134,6 +136,11 @@ PyObject *codes_since(Recorder *recorder, PyObject *first);
 void release_codes(Codes *codes);
 void guard_listed_codes(void);
 void stop_guarding_listed_codes(void);
+
+/* torch_files.c: the first two need only the lock. */
+void file_mapped(Recorder *recorder, uintptr_t start, size_t size, int32_t stack_id);
+void file_unmapping(Recorder *recorder, uintptr_t start, size_t size);
+PyObject *adopt_file_part(Recorder *recorder, PyObject *args);
 
 /* torch_hooks.c */
 PyObject *hook_torch(Recorder *recorder, PyObject *args);

@@ -51,7 +51,10 @@ static void announce(uint8_t action, int pool, const void *address, size_t size,
     for (Py_ssize_t i = 0; (recorder = open_recorder(i)); i++) {
         if (!recorder->open || (event.pool_id = recorder->torch_pool_ids[pool]) < 0) continue;
         if (thread) recorder->leader_stack_id = current_stack_id(recorder, thread);
-        append_event(recorder, &event, action == ACTION_FREE ? -1 : recorder->leader_stack_id);
+        int32_t stack_id = action == ACTION_FREE ? -1 : recorder->leader_stack_id;
+        if (pool != TORCH_MAPPED) append_event(recorder, &event, stack_id);
+        else if (action == ACTION_FREE) file_unmapping(recorder, event.address, size);
+        else file_mapped(recorder, event.address, size, stack_id);
     }
 }
 
@@ -63,7 +66,7 @@ static void requested(int pool, void *address, size_t size) {
         PyThreadState *thread = python_thread();
         if (thread) leader_is_muted = this_thread.muted;
         Block block = {{size, era, pool == TORCH_SHARED, leader_is_muted}};
-        if (address) remember(&blocks, (uintptr_t)address, 0, block.value);
+        if (address && pool != TORCH_MAPPED) remember(&blocks, (uintptr_t)address, 0, block.value);
         if (!leader_is_muted) announce(address ? ACTION_ALLOCATE : ACTION_FAILURE, pool, address, size, thread);
     }
     pthread_mutex_unlock(&logs_lock);
@@ -82,18 +85,20 @@ static Block older_private_block(void *address, Block known) {
 }
 
 /* Before the block goes, or another thread could be recorded as taking its address first. */
-static void freeing(int pool, void *address, size_t mapped_size) {
+static void freeing(void *address, size_t mapped_size) {
     int saved_errno = errno;
     pthread_mutex_lock(&logs_lock);
     if (logs_are_shared) {
         Block block = {.value = int_map_pop(&blocks, (uintptr_t)address, 0)};
-        if (pool == TORCH_SHARED) {
-            block.is_unknown |= !block.is_shared || block.era < hooking_era;
-            block.size = mapped_size;
-        } else if (block.is_unknown || block.era < hooking_era) {
-            block = older_private_block(address, block);
+        bool is_current = !block.is_unknown && block.era >= hooking_era;
+        if (!mapped_size) {
+            if (!is_current) block = older_private_block(address, block);
+            if (!block.is_muted) announce(ACTION_FREE, TORCH_PRIVATE, address, block.size, NULL);
+        } else if (!is_current || !block.is_shared) {
+            announce(ACTION_FREE, TORCH_MAPPED, address, mapped_size, NULL);
+        } else if (!block.is_muted) {
+            announce(ACTION_FREE, TORCH_SHARED, address, mapped_size, NULL);
         }
-        if (!block.is_unknown && !block.is_muted) announce(ACTION_FREE, pool, address, block.size, NULL);
     }
     pthread_mutex_unlock(&logs_lock);
     errno = saved_errno;
@@ -109,7 +114,7 @@ static void *hooked_alloc_cpu(size_t size) {
 
 static void hooked_free_cpu(void *address) {
     calls_seen.frees++;
-    if (address) freeing(TORCH_PRIVATE, address, 0);
+    if (address) freeing(address, 0);
     ORIGINAL(FREE_CPU, hooked_free_cpu)(address);
 }
 
@@ -119,16 +124,16 @@ static void hooked_out_of_memory(void *reporter, size_t size) {
     ORIGINAL(OUT_OF_MEMORY, hooked_out_of_memory)(reporter, size);
 }
 
-/* Other mappings are of files, whose pages the system can drop. */
 static bool is_shared_memory(int flags, int fd) {
-    if (!(flags & MAP_SHARED) || fd < 0) return false;
+    if (!(flags & MAP_SHARED)) return false;
     char link[64], target[sizeof SHARED_FILES - 1];
     snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
     return readlink(link, target, sizeof target) == sizeof target && !memcmp(target, SHARED_FILES, sizeof target);
 }
 
 static void *mapped(void *address, size_t size, int flags, int fd) {
-    if (address != MAP_FAILED && is_shared_memory(flags, fd)) requested(TORCH_SHARED, address, size);
+    if (address == MAP_FAILED || flags & MAP_ANONYMOUS) return address;
+    requested(is_shared_memory(flags, fd) ? TORCH_SHARED : TORCH_MAPPED, address, size);
     return address;
 }
 
@@ -141,7 +146,7 @@ static void *hooked_mmap64(void *hint, size_t size, int access, int flags, int f
 }
 
 static int hooked_munmap(void *address, size_t size) {
-    freeing(TORCH_SHARED, address, size);
+    if (size) freeing(address, size);
     return ORIGINAL(MUNMAP, hooked_munmap)(address, size);
 }
 
@@ -223,12 +228,11 @@ PyObject *hook_torch(Recorder *recorder, PyObject *args) {
 }
 
 PyObject *watch_torch(Recorder *recorder, PyObject *args) {
-    int private_id, shared_id;
-    if (!PyArg_ParseTuple(args, "ii", &private_id, &shared_id)) return NULL;
+    int32_t ids[TORCH_POOLS];
+    if (!PyArg_ParseTuple(args, "iii", &ids[TORCH_PRIVATE], &ids[TORCH_SHARED], &ids[TORCH_MAPPED])) return NULL;
     if (!recorder->torch_era) return PyErr_Format(PyExc_ValueError, "PyTorch is not hooked");
     lock_logs();
-    recorder->torch_pool_ids[TORCH_PRIVATE] = private_id;
-    recorder->torch_pool_ids[TORCH_SHARED] = shared_id;
+    memcpy(recorder->torch_pool_ids, ids, sizeof ids);
     unlock_logs();
     Py_RETURN_NONE;
 }
@@ -237,7 +241,9 @@ PyObject *unhook_torch(Recorder *recorder, PyObject *unused) {
     if (!recorder->torch_era) Py_RETURN_NONE;
     recorder->torch_era = 0;
     lock_logs();
-    recorder->torch_pool_ids[TORCH_PRIVATE] = recorder->torch_pool_ids[TORCH_SHARED] = -1;
+    memset(recorder->torch_pool_ids, -1, sizeof recorder->torch_pool_ids);
+    int_map_clear(&recorder->mapped_files);
+    int_map_clear(&recorder->file_parts);
     keep_codes(&recorder->codes);
     unlock_logs();
     for (Py_ssize_t i = 0; (recorder = open_recorder(i)); i++) {

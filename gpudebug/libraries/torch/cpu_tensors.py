@@ -9,16 +9,18 @@ from gpudebug.capture import _recorder
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.libraries.torch import host_memory
 from gpudebug.store.tables.memory import OLDER_BLOCKS
+from gpudebug.units import format_bytes
 
 ALLOCATING_LIBRARY = "libc10.so"
 MAPPING_LIBRARY = "libtorch_cpu.so"
+MIN_NOTED_FILE_BYTES = 16 << 20
 
 # The addresses that each recording has listed.
 _listed: "weakref.WeakKeyDictionary[SessionWriter, set[int]]" = weakref.WeakKeyDictionary()
 
 
 def watch(session: SessionWriter) -> None:
-    """Records them until `unhook_torch`, or says why it cannot."""
+    """Records them until `stop`, or says why it cannot."""
     recorder = session.recorder
     try:
         uses_malloc = recorder.hook_torch(ALLOCATING_LIBRARY, MAPPING_LIBRARY)
@@ -28,10 +30,20 @@ def watch(session: SessionWriter) -> None:
         session.note("unseen", f"PyTorch's CPU tensors are not traced: {error}.")
         return
     space = {"device": "host", "allocator": "torch", "memory": "host"}
-    pools = ("default" if uses_malloc else "built-in", "shared")
+    pools = ("default" if uses_malloc else "built-in", "shared", "mapped")
     recorder.watch_torch(*(session.add_pool(pool=pool, **space) for pool in pools))
     for mapping in host_memory.shared_mappings():  # so that their unmapping counts as a free
         recorder.adopt_torch_block(mapping.start, len(mapping), True)
+
+
+def stop(session: SessionWriter) -> None:
+    session.recorder.unhook_torch()
+    if (nbytes := session.recorder.uncounted_file_bytes) >= MIN_NOTED_FILE_BYTES:
+        session.note(
+            "unseen",
+            f"Not counted: {format_bytes(nbytes)} of files that PyTorch has mapped, as safetensors "
+            "and torch.load(mmap=True) do. The system reads their pages as they are used.",
+        )
 
 
 def list_older(session: SessionWriter, storages: Iterable[Any]) -> None:
@@ -49,8 +61,25 @@ def list_older(session: SessionWriter, storages: Iterable[Any]) -> None:
             lane_id = session.recorder.adopt_torch_block(address, nbytes, not is_private)
             if lane_id is not None:
                 listed.add(address)
-                row = {"lane_id": lane_id, "address": address, "nbytes": nbytes, "stack_id": -1}
-                session.append(OLDER_BLOCKS, **row)
+                _add_older(session, lane_id, address, nbytes)
+
+
+def count_mapped(session: SessionWriter, weights: Iterable[Any]) -> None:
+    """Counts those of a model's `UntypedStorage`s that lie in a mapped file.
+
+    A model reads all of its weights, so they take memory. A mapped data set may not.
+    """
+    owners = host_memory.Owners()
+    for storage in weights:
+        if storage.device.type == "cpu" and (mapping := owners.file_of(storage)):
+            address, nbytes = storage.data_ptr(), storage.nbytes()
+            lane_id = session.recorder.adopt_file_part(mapping, address, nbytes)
+            if lane_id is not None:
+                _add_older(session, lane_id, address, nbytes)
+
+
+def _add_older(session: SessionWriter, lane_id: int, address: int, nbytes: int) -> None:
+    session.append(OLDER_BLOCKS, lane_id=lane_id, address=address, nbytes=nbytes, stack_id=-1)
 
 
 def _try_hooks() -> None:

@@ -1,8 +1,9 @@
-"""Tells whose memory a CPU storage has: PyTorch's own, shared memory, or another's.
+"""Tells whose memory a CPU storage has: PyTorch's own, shared memory, a file's or another's.
 
 `resizable()` does not tell, since `Tensor.numpy()` and `torch.load` turn it off for PyTorch's own.
 """
 
+import bisect
 import ctypes
 import functools
 import mmap
@@ -16,6 +17,9 @@ from gpudebug.heap import inert, process
 
 _SHARED_FILES = b" /dev/shm/torch_"
 _SHARED_MAPPING = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) rw-s .*" + _SHARED_FILES, re.MULTILINE)
+_FILE_MAPPING = re.compile(
+    rb"^([0-9a-f]+)-([0-9a-f]+) .* /(?!dev/shm/torch_|dev/zero)", re.MULTILINE
+)
 
 
 class Owners:
@@ -33,6 +37,18 @@ class Owners:
         page = base.data_ptr(storage) // mmap.PAGESIZE * mmap.PAGESIZE  # a header may come first
         return page if page in self._mappings else None
 
+    def file_of(self, storage: Any) -> int | None:
+        """The address of the mapped file that it lies in, if any."""
+        if self.is_private(storage):
+            return None
+        address = sys.modules["torch._C"].StorageBase.data_ptr(storage)
+        after = bisect.bisect(self._files, address, key=lambda mapping: mapping.start)
+        return self._files[after - 1].start if after and address in self._files[after - 1] else None
+
+    @functools.cached_property
+    def _files(self) -> list[range]:
+        return _mappings_like(_FILE_MAPPING, b"/")
+
     @functools.cached_property
     def _mappings(self) -> set[int]:
         return {mapping.start for mapping in shared_mappings()}
@@ -40,9 +56,13 @@ class Owners:
 
 def shared_mappings() -> list[range]:
     """The addresses of what `share_memory_()` made, here or in a process that sent it."""
+    return _mappings_like(_SHARED_MAPPING, _SHARED_FILES)
+
+
+def _mappings_like(pattern: re.Pattern[bytes], sure_part: bytes) -> list[range]:
     with suppress(OSError):  # no /proc
-        if _SHARED_FILES in (mappings := process.mappings()):
-            found = _SHARED_MAPPING.findall(mappings)
+        if sure_part in (mappings := process.mappings()):
+            found = pattern.findall(mappings)
             return [range(int(start, 16), int(end, 16)) for start, end in found]
     return []
 

@@ -101,7 +101,7 @@ class TorchProbe(Probe):
                 self._drain()
 
     def stop(self, error: BaseException | None) -> None:
-        self.session.recorder.unhook_torch()
+        cpu_tensors.stop(self.session)
         if self in _awaiting_cuda:
             _awaiting_cuda.remove(self)
         with lock:

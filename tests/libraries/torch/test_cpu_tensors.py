@@ -158,6 +158,34 @@ def test_listed_storages_count_from_the_start_if_they_are_older_and_pytorchs():
     assert totals(outer, "shared") == totals(inner, "shared") == [300_001] * 3
 
 
+def test_of_a_mapped_file_only_a_models_weights_count(tmp_path):
+    saved = {"weight": torch.ones(256, 1024), "bias": torch.ones(256), "data": block(20 * MIB)}
+    torch.save(saved, tmp_path / "saved.pt")
+    model, batch = nn.Linear(1024, 256, device="meta"), torch.ones(1024)
+
+    def count():
+        cpu_tensors.count_mapped(
+            session.active[-1], [p.untyped_storage() for p in model.parameters()]
+        )
+
+    with gpudebug.record() as loading:
+        state = torch.load(tmp_path / "saved.pt", mmap=True)
+        model.load_state_dict(state, strict=False, assign=True)
+        count()
+        model(batch)
+    nbytes = MIB + 1024
+    assert totals(loading, "mapped") == [0, nbytes, nbytes]
+    assert loading.by_line().iloc[0]["source"].startswith("state = torch.load(")
+    only(loading, "not_checked", "Not counted: 20.0 MiB of files")
+
+    with gpudebug.record() as using:
+        count()
+        model(batch)
+        model = state = None
+    assert totals(using, "mapped") == [nbytes, nbytes, 0]
+    assert "Not counted" not in using.report()
+
+
 def test_an_inner_recording_leaves_the_hooks_to_the_outer():
     with gpudebug.record() as outer:
         first = block(100)
@@ -185,15 +213,20 @@ def test_shared_memory_and_the_batches_of_workers_are_a_pool_of_their_own():
     ]
 
 
+def repeated(x):
+    return x.repeat(1000)
+
+
+def forking(x):
+    return torch.jit.wait(torch.jit.fork(repeated, x + x))
+
+
 def test_a_thread_of_pytorchs_own_takes_the_line_that_it_works_for():
-    script = (
-        "def ones():\n return torch.ones(1000)\n"
-        "def forked():\n return torch.ones(1), torch.jit.wait(torch.jit.fork(ones))\n"
-    )
-    unit = torch.jit.CompilationUnit(script)
+    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
+        scripted, one = torch.jit.script(forking), torch.ones(1)
     with gpudebug.record() as rec:
         line = inspect.currentframe().f_lineno + 1
-        unit.forked()
+        scripted(one)
     made = rec.events.query("action == 'allocate' and nbytes == 4000").iloc[0]
     assert made["thread"] != threading.get_native_id()
     assert made["lineno"] == line

@@ -116,7 +116,7 @@ def test_hooks_that_do_not_fit_are_reported(link, flags, why):
 def test_wrong_arguments_are_refused(tmp_path):
     recorder = _recorder.Recorder(bytes(tmp_path), None)
     with pytest.raises(ValueError, match="not hooked"):
-        recorder.watch_torch(0, 1)
+        recorder.watch_torch(0, 1, 2)
     with pytest.raises(LookupError, match="absent"):
         recorder.hook_torch("absent.so", "absent.so")
     with pytest.raises(IndexError):
