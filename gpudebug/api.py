@@ -68,6 +68,12 @@ class record:
     training
         Watch PyTorch training step by step, for `rec.steps`. At the first NaN or inf, name the
         step and the layer, and find the operator by running that step again on a copy.
+    check
+        Find what a GPU hides: indices out of range, writes out of bounds and reads of uninitialised
+        memory. PyTorch's device-side asserts become ordinary errors. It traces calls as `api`
+        does, and may pad allocations, fill uninitialised memory and wait for the device.
+    against_numpy
+        Check, and also run each CuPy call with NumPy or SciPy, to name the first that differs.
     tensors
         Also record calls and the statistics of their tensors, which finds the first NaN.
         `stop_on_nan`, `ignore` and the `keep` options turn this on, unless `training` is given.
@@ -77,6 +83,7 @@ class record:
     ignore
         Expect NaN, inf and wrapped integers on these lines (12, or "model.py:12"), or in the calls,
         modules and variables of these names. They raise no alarm, and do not stop the code.
+        With `check`, the same goes for its findings, and `tensors` is not turned on.
     keep
         Keep the values of the tensors of calls with these names, such as "exp", for `rec.tensor`.
     keep_line
@@ -103,6 +110,8 @@ class record:
         max_calls: int = 2_000_000,
         max_saved_bytes: int | str = "2GiB",
         training: bool = False,
+        check: bool = False,
+        against_numpy: bool = False,
         tensors: bool = False,
         stop_on_nan: bool = False,
         ignore: str | int | Iterable[str | int] = (),

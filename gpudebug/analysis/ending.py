@@ -3,6 +3,7 @@
 import textwrap
 from typing import Any
 
+from gpudebug.analysis import checks
 from gpudebug.analysis.cuda_failure import is_cuda_error
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.lines import source_line
@@ -29,6 +30,8 @@ def ended_by(trace: Trace, alerts: list[Finding]) -> list[Finding]:
         causes = {Kind.CUDA_ERROR if is_cuda_error(error) else Kind.OUT_OF_MEMORY}
         if error.get("type") == NonFiniteError.__name__:
             causes |= {Kind.NAN, Kind.INF}
+        if checks.raised_it(trace, error):
+            causes.add(Kind.INDEX)
         reported = any(a.severity == Severity.ERROR and a.kind in causes for a in alerts)
         severity, kind = Severity.REMARK if reported else Severity.ERROR, Kind.EXCEPTION
     message = textwrap.shorten(str(error.get("message") or ""), MESSAGE_WIDTH, placeholder=" ...")

@@ -31,6 +31,10 @@ class Kind(StrEnum):
     UNINITIALISED = auto()
     DEVICE_OVERFLOW = auto()
 
+    INDEX = auto()
+    OUT_OF_BOUNDS_WRITE = auto()
+    DIVERGENCE = auto()
+
     EXPLOSION = auto()
     NEAR_LIMIT = auto()
     NO_GRADIENT = auto()

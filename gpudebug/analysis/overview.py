@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 
 from gpudebug import libraries
+from gpudebug.analysis import checks
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory import untraced
 from gpudebug.analysis.memory.folded import folded_event_count
@@ -92,7 +93,7 @@ def coverage(trace: Trace) -> list[Finding]:
         found.append(Finding(Severity.REMARK, Kind.COVERAGE, sentence))
     notes = trace.table(NOTES)
     notes = notes[notes["kind"] != "dropped"].drop_duplicates("text")
-    found += untraced.findings(trace) + training.coverage(trace)
+    found += untraced.findings(trace) + training.coverage(trace) + checks.coverage(trace)
     return found + list(map(_from_note, notes["kind"], notes["text"]))
 
 

@@ -3,7 +3,17 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from gpudebug.analysis import calls, cuda_failure, death, ending, logs, overview, ranks, vitals
+from gpudebug.analysis import (
+    calls,
+    checks,
+    cuda_failure,
+    death,
+    ending,
+    logs,
+    overview,
+    ranks,
+    vitals,
+)
 from gpudebug.analysis.diagnosis import growth, verdict
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory import cluster, folded, segments
@@ -13,6 +23,7 @@ from gpudebug.store.trace import Trace
 
 # Findings of equal severity are listed in this order.
 FINDERS: list[Callable[[Trace], list[Finding]]] = [
+    checks.findings,
     cuda_failure.findings,
     death.findings,
     verdict.findings,

@@ -12,9 +12,9 @@ from gpudebug.units import parse_bytes
 LogTarget = str | os.PathLike[str] | IO[str]
 
 # Each of these turns on the recording of tensors, and so of calls. While training is watched,
-# the others apply to the rerun of its bad step instead.
+# the others apply to the rerun of its bad step instead. With the checks, `ignore` applies to them.
 TENSOR_OPTIONS = ("tensors", "stop_on_nan", "ignore", "keep", "keep_line", "keep_every", "keep_all")
-CALL_OPTIONS = ("api", *TENSOR_OPTIONS)
+CALL_OPTIONS = ("api", "check", "against_numpy", *TENSOR_OPTIONS)
 LEAST_DISK_BYTES = 1 << 20
 
 
@@ -60,6 +60,12 @@ class Options:
 
     training: bool = _option(False, "watch PyTorch training, and name the step that broke")
 
+    check: bool = _option(False, "find bad indices, overruns and reads of uninitialised memory")
+    against_numpy: bool = _option(
+        False, "check, and name the first CuPy call whose result differs from NumPy's"
+    )
+    only_checks: bool = field(default=False, init=False)  # calls are traced just for their sake
+
     tensors: bool = _option(False, "record calls and statistics of their tensors")
     stop_on_nan: bool = _option(False, "raise at the call that produces the first NaN or inf")
     ignore: Sequence[str | int] = _option(
@@ -95,9 +101,12 @@ class Options:
         self.keep_line = [self.keep_line] if isinstance(self.keep_line, int) else self.keep_line
         self.into = [self.into] if isinstance(self.into, str) else self.into
         self.ignore = [self.ignore] if isinstance(self.ignore, str | int) else self.ignore
+        self.check = self.check or self.against_numpy
         if not self.training:
-            self.tensors = any(getattr(self, name) for name in TENSOR_OPTIONS)
-        self.api = self.api or self.tensors
+            asking = (name for name in TENSOR_OPTIONS if not (self.check and name == "ignore"))
+            self.tensors = any(getattr(self, name) for name in asking)
+        self.only_checks = self.check and not (self.api or self.tensors)
+        self.api = self.api or self.tensors or self.check
         if self.log_file is True:
             self.log_file = os.environ.get("GPUDEBUG_LOG_FILE")
             if not self.log_file:

@@ -41,6 +41,8 @@ class Adapter:
     memory_probe: ClassVar["type[Probe] | None"] = None
     # Measures the tensors of its calls, where the call tracer does not see them.
     tensor_probe: ClassVar["type[Probe] | None"] = None
+    # Its checks under %%check_gpu.
+    check_probes: ClassVar[tuple["type[Probe]", ...]] = ()
     # Watches the steps of training.
     training_probe: ClassVar["type[Probe] | None"] = None
     # True if its C++ side holds its arrays' Python objects, so that "held by C code" says little.

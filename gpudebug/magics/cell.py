@@ -44,6 +44,7 @@ class TraceMagics(Magics):
     trace_api = _cell_magic("trace_api")
     trace_tensors = _cell_magic("trace_tensors")
     trace_training = _cell_magic("trace_training")
+    check_gpu = _cell_magic("check_gpu")
     gpudebug = _cell_magic("gpudebug")
     vitals = _cell_magic("vitals")
 

@@ -18,6 +18,7 @@ CELL_MAGICS: dict[str, tuple[str, dict[str, Any]]] = {
     "trace_api": ("Record the cell's allocations and calls, for replay.", {"api": True}),
     "trace_tensors": ("Record the cell's calls and their tensors.", {"tensors": True}),
     "trace_training": ("Watch the cell's PyTorch training, step by step.", {"training": True}),
+    "check_gpu": ("Find the bugs that a GPU hides, such as a bad index.", {"check": True}),
     "gpudebug": (
         "Record everything, with limits that are safe for a first try.",
         {"tensors": True, "max_calls": 200_000, "max_saved_bytes": "1GiB"},

@@ -360,7 +360,7 @@ static PyObject *py_start(PyObject *module, PyObject *arguments) {
 
 static PyObject *py_halt(PyObject *module, PyObject *unused) {
     state.logging = 0;
-    state.active &= checking.checker != NULL;
+    state.active &= checking.checker || checking.inspector;
     Py_RETURN_NONE;
 }
 
@@ -373,6 +373,7 @@ static PyObject *py_close_log(PyObject *module, PyObject *unused) {
 
 static PyObject *py_stop(PyObject *module, PyObject *unused) {
     state.active = state.logging = 0;
+    stop_inspecting();
     stop_checking();
     clear_blocks();
     clear_calls();
@@ -521,6 +522,7 @@ PyMODINIT_FUNC PyInit__taps(void) {
         PyModule_AddFunctions(module, object_functions) < 0 ||
         PyModule_AddFunctions(module, memory_functions) < 0 ||
         PyModule_AddFunctions(module, check_functions) < 0 ||
+        PyModule_AddFunctions(module, inspection_functions) < 0 ||
         PyModule_AddFunctions(module, block_functions) < 0 ||
         PyModule_AddFunctions(module, lane_functions) < 0 ||
         PyModule_AddFunctions(module, range_functions) < 0 ||

@@ -80,6 +80,9 @@ def stop_swapping() -> None:
 
 def start_checking(checker: object, make_twin: object, rows: bytes, counts: object, /) -> None: ...
 def stop_checking() -> None: ...
+def inspect_with(inspector: object | None, /) -> None:
+    """Calls are shown to this `Inspector`, which is asked anew about each place. None ends that."""
+
 def listed_bytes() -> int:
     """The size of the rows that the taps have written to the file `rows`."""
 

@@ -125,6 +125,13 @@ def is_kernel(value: Any) -> bool:
     return type(value).__name__ in _KERNEL_TYPES and package_of(type(value)) == "cupy"
 
 
+def is_raw(kernel: Any) -> bool:
+    """Whether a custom kernel indexes its arrays itself, and so can go astray."""
+    if not hasattr(kernel, "in_params"):
+        return True
+    return any(parameter.raw for parameter in (*kernel.in_params, *kernel.out_params))
+
+
 def leaves(value: Any, depth: int = 4, whole: bool = False) -> Iterator[Any]:
     """The items inside a container, or the value itself if it is not a container.
 

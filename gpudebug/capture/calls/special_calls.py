@@ -72,7 +72,10 @@ class SpecialCalls:
         holders: Holders,
         watch: Watch,
         cuda: Cuda,
+        spares_waits: bool,
     ) -> None:
+        """With `spares_waits`, it waits only for kernels that choose their own addresses."""
+        self._spares_waits = spares_waits
         self._writer = writer
         self._arrays = arrays
         self._objects = objects
@@ -159,7 +162,7 @@ class SpecialCalls:
         if effects.is_kernel(receiver) and target.name == "__call__":
             call.saves_outputs = True
             # Without this wait, the kernel would be blamed for a fault of earlier work.
-            if self._cuda.wait():
+            if (not self._spares_waits or effects.is_raw(receiver)) and self._cuda.wait():
                 call.launch = Launch(args[0].name, call.id, call.site.filename, call.site.lineno)
         if type(receiver).__name__ == "Graph" and target.name == "launch":
             self._note_writes(
@@ -249,7 +252,7 @@ class SpecialCalls:
             self._cuda.capture_call, self._versions_before_capture = call.id, _device_versions()
         elif call.target.name == "end_capture":
             self.end_capture()
-        elif call.saves_outputs and not call.skipped and self._cuda.capture_call is None:
+        elif call.saves_outputs and not (call.skipped or self._spares_waits):
             outputs = [*effects.leaves(result), *call.written]
             self._save_outputs(call.id, list(filter(is_device_array, outputs)))
 
@@ -264,6 +267,8 @@ class SpecialCalls:
     def _save_outputs(self, call_id: int, outputs: list[Any]) -> None:
         by_id = {entry[0]: array for array in outputs if (entry := _taps.find(array))}
         nbytes = sum(array.nbytes for array in by_id.values())
+        if self._cuda.capture_call is not None:
+            return
         if nbytes > min(self._output_bytes_left, self._writer.bytes_left):
             return
         self._output_bytes_left -= nbytes

@@ -48,6 +48,7 @@ from gpudebug.store.calls.summary import META_KEY
 from gpudebug.store.filenames import is_entered
 
 if TYPE_CHECKING:
+    from gpudebug.capture.checks.calls import Inspector
     from gpudebug.capture.tensors.checker import Checker
 
 P = ParamSpec("P")
@@ -73,8 +74,8 @@ class Tracer:
     The taps log the common cases in C. They call the methods of this class, on the user's thread,
     for the rest: a site, callable or type that is new to them, an argument that must be saved, or a
     call that needs special care. The tracer passes that work to its parts, such as `Arrays`,
-    `Objects`, `Watch` and `SpecialCalls`. The taps also check each call for the `checker`, if
-    there is one, and go on doing so once the log has closed.
+    `Objects`, `Watch` and `SpecialCalls`. The taps also check each call for the `checker` and show
+    it to the `inspector`, if there are any, and go on doing so once the log has closed.
 
     `CallsProbe` makes a tracer, and only one runs in a process at a time. Its life has three
     stages:
@@ -86,15 +87,18 @@ class Tracer:
        their original code back. The tracer is not used again.
     """
 
-    def __init__(self, session: SessionWriter, checker: "Checker | None") -> None:
+    def __init__(
+        self, session: SessionWriter, checker: "Checker | None", inspector: "Inspector | None"
+    ) -> None:
         self.lock = threading.RLock()
         self._checker = checker
+        self._inspector = inspector
         self._session = session
         self._options = options = session.options
         self._writer = Writer(session.blob_path(DATA_BLOB), options.max_saved_bytes, session.disk)
         self._max_calls = min(options.max_calls, 2**31 - 1)
         self._functions = Functions(functools.partial(session.note, "unseen"))
-        self._cuda = Cuda(session)
+        self._cuda = inspector.cuda if inspector else Cuda(session)
         self._sites: dict[int, Site] = {}
         self._targets: dict[int, Target] = {}
         self._skipped_calls: set[int] = set()
@@ -103,7 +107,7 @@ class Tracer:
         self._objects = Objects(self._writer, self._arrays, holders, session.namespace)
         parts = self._writer, self._arrays, self._objects, holders
         self._watch = Watch(*parts, self._note_unchecked)
-        self._special = SpecialCalls(*parts, self._watch, self._cuda)
+        self._special = SpecialCalls(*parts, self._watch, self._cuda, options.only_checks)
         self._finals = Finals(*parts, self._watch, session.namespace)
 
     def start(self) -> None:
@@ -112,6 +116,8 @@ class Tracer:
         _taps.start(self, recorder, path, recorder.origin_ns, self._max_calls)
         if self._checker:
             self._checker.start(self._targets)
+        if self._inspector:
+            self._inspector.start(self._targets)
         self._arrays.watch_births()
         self._writer.amend(-1, "version", FORMAT_VERSION)
         self._write_environment()
@@ -124,6 +130,8 @@ class Tracer:
     def stop(self, error: BaseException | None) -> None:
         try:
             _taps.close_open_call(error)
+            if self._inspector:
+                self._inspector.stop()
             _taps.stop_checking()
             _taps.halt()
             self._cuda.note_error(error)

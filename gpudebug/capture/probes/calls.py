@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from gpudebug.capture import session_writer
 from gpudebug.capture.calls.untapped import has_taps
 from gpudebug.capture.probe import Probe
+from gpudebug.capture.probes.checks import ChecksProbe
 from gpudebug.capture.probes.tensors import TensorProbe
 from gpudebug.store.tables.tensors import OPERATORS_SEEN
 
@@ -32,7 +33,10 @@ class CallsProbe(Probe):
         from gpudebug.capture.calls.tracer import Tracer
 
         tensors = self.session.probe(TensorProbe)
-        self._tracer = Tracer(self.session, tensors.checker if tensors else None)
+        checks = ChecksProbe.of(self.session)
+        self._tracer = Tracer(
+            self.session, tensors.checker if tensors else None, checks.calls if checks else None
+        )
         self._tracer.start()
         if tensors:
             tensors.is_tapped = True

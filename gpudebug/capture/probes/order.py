@@ -3,6 +3,7 @@
 from gpudebug import libraries
 from gpudebug.capture.probe import Probe
 from gpudebug.capture.probes.calls import CallsProbe
+from gpudebug.capture.probes.checks import ChecksProbe
 from gpudebug.capture.probes.dask import DaskProbe
 from gpudebug.capture.probes.diagnosis import DiagnosisProbe
 from gpudebug.capture.probes.disk import DiskProbe
@@ -28,6 +29,8 @@ def probe_types() -> list[type[Probe]]:
         *(adapter.memory_probe for adapter in adapters if adapter.memory_probe),
         TensorProbe,
         *(adapter.tensor_probe for adapter in adapters if adapter.tensor_probe),
+        ChecksProbe,
+        *(probe for adapter in adapters for probe in adapter.check_probes),
         CallsProbe,
         ResultsProbe,
         *(adapter.training_probe for adapter in adapters if adapter.training_probe),

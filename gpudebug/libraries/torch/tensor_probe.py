@@ -33,7 +33,7 @@ class TorchTensorProbe(Probe):
     def start(self) -> None:
         tensors = self.session.probe(TensorProbe)
         if not (tensors and tensors.log):
-            if self.session.options.api:
+            if self.session.options.api and not self.session.options.only_checks:
                 self.session.note("info", NOT_REPLAYED)
         elif threading.get_ident() != self._thread:
             self.session.note("unseen", "PyTorch is not traced: another thread imported it.")

@@ -40,6 +40,7 @@ static void discard(Check *check) {
     Py_CLEAR(check->region);
     drop_entry(check);
     Py_CLEAR(check->token);
+    Py_CLEAR(check->inspection);
     for (Py_ssize_t i = 0; i < check->count; i++) Py_CLEAR(check->operands[i]);
     Py_CLEAR(check->events);
     Py_CLEAR(check->keywords);
@@ -75,15 +76,20 @@ void check_drop_own(void) {
     while (innermost && innermost->frame == running_frame() && !is_busy()) check_abort();
 }
 
+PyObject *ask_about_place(PyObject *helper, const Operation *operation) {
+    PyFrameObject *frame = PyEval_GetFrame();
+    if (!frame) return NULL;
+    return ask_of(helper, "place", "(OOiOOi)", sites[operation->site].info, frame,
+                  operation->callee.target, or_none(operation->function),
+                  operation->count ? operation->operands[0] : Py_None,
+                  operation->callee.takes_self);
+}
+
 static int32_t place_of(const Operation *operation) {
     uint64_t target = (uint64_t)operation->callee.target + 2;
     int32_t id = int_map_get(&place_ids, operation->site, target);
-    PyFrameObject *frame = id < 0 ? PyEval_GetFrame() : NULL;
-    if (!frame) return id;
-    PyObject *answer = ask_checker(
-        "place", "(OOiOOi)", sites[operation->site].info, frame, operation->callee.target,
-        or_none(operation->function), operation->count ? operation->operands[0] : Py_None,
-        operation->callee.takes_self);
+    if (id >= 0) return id;
+    PyObject *answer = ask_about_place(checking.checker, operation);
     Place place = {0};
     int parsed =
         read_answer(answer, "(iiii)", &id, &place.flags, &place.arithmetic, &place.counter);
@@ -121,6 +127,27 @@ PyObject *tuple_of_statistics(const Statistics *s) {
                          (long long)s->first_nan, (long long)s->first_inf, s->checksum);
 }
 
+static Check *new_check(void) {
+    Check *check = spares ? spares : malloc(sizeof *check);
+    if (!check) return NULL;
+    if (check == spares) spares = check->outer;
+    memset(check, 0, offsetof(Check, operands));
+    check->count = 0;
+    start_gathering(&check->inputs);
+    return check;
+}
+
+static void push(Check *check) {
+    PyFrameObject *frame = PyEval_GetFrame();
+    PyCodeObject *code = frame ? PyFrame_GetCode(frame) : NULL;
+    check->frame_object = frame, check->code = code, check->frame = running_frame();
+    Py_XDECREF(code);
+    check->session = state.session;
+    check->outer = innermost;
+    innermost = check;
+    checking.open++;
+}
+
 int check_begin(const Operation *operation, int32_t call_id, int may_hold) {
     int32_t id = place_of(operation);
     if (id < 0) return tell(NULL);
@@ -131,11 +158,8 @@ int check_begin(const Operation *operation, int32_t call_id, int may_hold) {
     if (!checking.checker || places[id].flags & UNCHECKED) return distrust_readings(), 0;
     int64_t ordinal = checking.counts[BEGUN];
     if (follow_stretch(ordinal) < 0) return -1;
-    Check *check = spares ? spares : malloc(sizeof *check);
-    if (!check || !checking.checker) return check != spares ? free(check), 0 : 0;
-    if (check == spares) spares = check->outer;
-    memset(check, 0, offsetof(Check, operands));
-    check->count = 0;
+    Check *check = checking.checker ? new_check() : NULL;
+    if (!check) return 0;
     check->place = places[check->head.place_id = id];
     check->head.run = places[id].runs++;
     int flags = check->place.flags;
@@ -148,7 +172,6 @@ int check_begin(const Operation *operation, int32_t call_id, int may_hold) {
     int is_selecting = stretch.is_selecting, budget = MOST_SCANNED;
 
     Gathered *inputs = &check->inputs;
-    start_gathering(inputs);
     for (Py_ssize_t i = 0; i < operation->count; i++) {
         gather(inputs, operation->operands[i], (int)i, 0, &budget);
     }
@@ -184,16 +207,33 @@ int check_begin(const Operation *operation, int32_t call_id, int may_hold) {
         keep_operands(check, operation);
     }
     if (flags & OPAQUE) distrust_readings();
-    PyFrameObject *frame = PyEval_GetFrame();
-    PyCodeObject *code = frame ? PyFrame_GetCode(frame) : NULL;
-    check->frame_object = frame, check->code = code, check->frame = running_frame();
-    Py_XDECREF(code);
-    check->session = state.session;
-    check->outer = innermost;
-    innermost = check;
+    push(check);
     if (!oldest) oldest = check;
-    checking.open++;
     return 1;
+}
+
+/* With `is_open`, `check_begin` has opened a check for this call. Returns 1 if one is open now. */
+int check_inspect(const Operation *operation, int is_traced, int is_open) {
+    /* What the checker leaves out, such as `exec`, only runs other code. */
+    if (operation->callee.action == CALLEE_ONLY_CHECKED || (checking.checker && !is_open)) {
+        return is_open;
+    }
+    PyObject *inspection;
+    if (inspect_before(operation, is_traced, &inspection) < 0) return -1;
+    if (!inspection) return is_open;
+    Check *check = is_open ? innermost : new_check();
+    if (!check) return Py_DECREF(inspection), 0;
+    if (!is_open) push(check);
+    Py_XSETREF(check->inspection, inspection);
+    return 1;
+}
+
+static int discard_keeping_error(Check *check) {
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    discard(check);
+    PyErr_Restore(type, error, traceback);
+    return tell(NULL);
 }
 
 /* Whether the call does with NaN and inf just what it did last time. */
@@ -208,7 +248,10 @@ static int check_end(PyObject *result) {
     Gathered outputs;
     Routine *routine = NULL;
     start_gathering(&outputs);
-    if (check->session != state.session || !is_checking()) return discard(check), 0;
+    if (check->session != state.session) return discard(check), 0;
+    if ((check->inspection && inspect_after(check->inspection, result) < 0) || !is_checking()) {
+        return discard_keeping_error(check);
+    }
     if (check->is_in_lane && lane_end(check, result)) {
         /* Its rows are written when the device's statistics are fetched. */
     } else if (!check->token && !check->is_in_lane &&
@@ -241,11 +284,7 @@ static int check_end(PyObject *result) {
     }
     free_routine(routine);
     let_go(&outputs);
-    PyObject *type, *error, *traceback;
-    PyErr_Fetch(&type, &error, &traceback);
-    discard(check);
-    PyErr_Restore(type, error, traceback);
-    return tell(NULL);
+    return discard_keeping_error(check);
 }
 
 int check_end_if_open(PyObject *result) {
@@ -320,7 +359,7 @@ void stop_checking(void) {
     int_map_clear(&place_ids);
     int_map_clear(&checking.sights);
     step_count = 0;
-    if (!state.logging) state.active = 0;
+    if (!state.logging && !checking.inspector) state.active = 0;
 }
 
 /* For Python. These are described in _taps.pyi. */

@@ -82,6 +82,7 @@ typedef struct Check {
     struct Entry *entry;  /* in the lane, if that had to look before the call */
     uint32_t written; /* a bit for each operand */
     PyObject *token;  /* set if Python saw the call begin */
+    PyObject *inspection; /* set if the inspector is to see it end */
     PyObject *events; /* a list of the warnings in it, and of what callbacks handed back to it */
     PyObject *function, *keywords, *region, *operands[MOST_OPERANDS];
     Py_ssize_t count;
@@ -98,6 +99,7 @@ typedef struct {
 
 typedef struct {
     PyObject *checker; /* NULL unless calls are being checked */
+    PyObject *inspector; /* NULL unless they are shown to the checks of %%check_gpu */
     PyObject *print, *make_twin;
     int64_t *counts;   /* shared with the `TensorLog` */
     uint64_t epoch;    /* changes whenever code runs whose writes we do not know */
@@ -123,6 +125,8 @@ static inline void distrust_readings(void) { checking.epoch++, checking.has_read
 extern PyMethodDef check_functions[];
 int is_checking(void);
 int check_begin(const Operation *operation, int32_t call_id, int may_hold);
+int check_inspect(const Operation *operation, int is_traced, int is_open);
+PyObject *ask_about_place(PyObject *helper, const Operation *operation);
 int check_end_if_open(PyObject *result);
 void check_settle(void);
 void check_drop_own(void);
@@ -131,6 +135,13 @@ int check_shown(int32_t site, PyObject *const *values, Py_ssize_t count);
 void stop_checking(void);
 PyObject *head_of(const Head *head, int is_held, uint32_t written);
 PyObject *tuple_of_statistics(const Statistics *found);
+
+/* inspections.c. `inspect_before` gives what `inspect_after` takes, or NULL if that is not needed. */
+extern PyMethodDef inspection_functions[];
+int is_inspecting(void);
+int inspect_before(const Operation *operation, int is_traced, PyObject **inspection);
+int inspect_after(PyObject *inspection, PyObject *result);
+void stop_inspecting(void);
 
 /* operands.c */
 int sight_of(PyObject *value);

@@ -10,6 +10,8 @@ static PyObject *receiver_of(PyObject *function) {
     return self && !PyModule_Check(self) ? self : NULL;
 }
 
+static int is_idle(void) { return is_paused() && !is_checking() && !is_inspecting(); }
+
 int resolve_callee(PyObject *function, Callee *callee) {
     /* What it has in common with callables that are treated alike: its code, or its type. */
     PyObject *self = receiver_of(function), *shared = (PyObject *)Py_TYPE(function);
@@ -27,7 +29,7 @@ int resolve_callee(PyObject *function, Callee *callee) {
     if (index >= 0) return *callee = callees[index], 0;
 
     *callee = (Callee){CALLEE_QUIET};
-    PyObject *answer = is_paused() && !is_checking() ? NULL : ask("callee", "(O)", function);
+    PyObject *answer = is_idle() ? NULL : ask("callee", "(O)", function);
     Callee told;
     int scope, parsed = read_answer(answer, "(iiiIpp)", &scope, &told.action, &told.target,
                                     &told.written, &told.special, &told.takes_self);
@@ -49,10 +51,12 @@ int resolve_callee(PyObject *function, Callee *callee) {
 static int start(const Operation *operation, int is_traced) {
     int is_logged = operation->callee.action != CALLEE_ONLY_CHECKED && is_traced && !is_paused();
     int began = !is_traced ? before_untraced(operation) : is_logged ? begin(operation) : 0;
-    if (began < 0 || !is_checking()) return began;
+    if (began < 0 || !(is_checking() || is_inspecting())) return began;
     if (checking.open) check_settle();
+    int32_t call_id = began ? current_call() : -1;
     int may_hold = is_traced || operation->callee.takes_self;
-    int checked = check_begin(operation, began ? current_call() : -1, may_hold);
+    int checked = is_checking() ? check_begin(operation, call_id, may_hold) : 0;
+    if (checked >= 0 && is_inspecting()) checked = check_inspect(operation, is_traced, checked);
     if (began) restart_clock();
     return checked < 0 ? -1 : began | checked * BEGAN_CHECK;
 }
@@ -62,8 +66,6 @@ static int start_unseen_write(const Operation *operation) {
     distrust_readings();
     return before_untraced(operation);
 }
-
-static int is_idle(void) { return is_paused() && !is_checking(); }
 
 int begin_call(int32_t site, PyObject *function, PyObject *const *operands, Py_ssize_t count,
                PyObject *keywords) {
