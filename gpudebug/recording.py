@@ -15,6 +15,7 @@ from gpudebug.analysis.roles.split import by_role
 from gpudebug.analysis.tensors import nonfinite
 from gpudebug.analysis.tensors.table import overflows_table, tensors_table
 from gpudebug.analysis.training.steps import BadStep, kept_step, steps_table
+from gpudebug.analysis.transfers.table import transfers_table
 from gpudebug.capture.muting import muted
 from gpudebug.capture.session import Session
 from gpudebug.keywords import checked_keywords
@@ -291,6 +292,25 @@ class Recording:
         space = _given(worker=worker, device=device, allocator=allocator, memory=memory)
         self.flush()
         self._call(assertions.assert_no_leaks, tolerance, **space)
+
+    @property
+    def transfers(self) -> pd.DataFrame:
+        """A row per line and kind of copy or wait, those that blocked longest first.
+
+        Columns
+        -------
+        worker
+            The Dask worker or the rank, if any.
+        filename, lineno, source
+            The innermost line of your own code. A cell's filename is like "In[3]".
+        kind
+            "to_host" or "to_device" for copies, or "wait" for the GPU to finish its work.
+        count, nbytes
+            How many there were, and the bytes that they copied.
+        wait_ns
+            How long they blocked the host. A copy's own wait is in the copy's row.
+        """
+        return self._table(transfers_table)
 
     # Vitals, log records, calls and tensors.
 

@@ -46,6 +46,7 @@ class Kind(StrEnum):
     FRAGMENTATION = auto()
     CHURN = auto()
     THROTTLING = auto()
+    TRANSFER = auto()
 
     CRASH = auto()
     CUDA_ERROR = auto()

@@ -19,6 +19,7 @@ from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory import cluster, folded, segments
 from gpudebug.analysis.tensors import wrong_numbers
 from gpudebug.analysis.training import answer as training
+from gpudebug.analysis.transfers import answer as transfers
 from gpudebug.store.trace import Trace
 
 # Findings of equal severity are listed in this order.
@@ -32,6 +33,7 @@ FINDERS: list[Callable[[Trace], list[Finding]]] = [
     growth.findings,
     cluster.findings,
     segments.findings,
+    transfers.findings,
     calls.findings,
     training.tensor_findings,
     vitals.findings,

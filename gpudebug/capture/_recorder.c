@@ -4,6 +4,7 @@
 
 #include <structmember.h>
 
+#include "_recorder_src/transfers.h"
 #include "recorder_api.h"
 
 PyObject *open_recorders;
@@ -13,7 +14,7 @@ pthread_mutex_t logs_lock = PTHREAD_MUTEX_INITIALIZER;
 bool logs_are_shared;
 
 static const long long LARGEST_BOUND = 1LL << 60;
-static const char *LOG_NAMES[LOG_COUNT] = {"lanes", "stacks", "codes", "reserved"};
+static const char *LOG_NAMES[LOG_COUNT] = {"lanes", "stacks", "codes", "reserved", "transfers"};
 
 /* Consumes both. An interrupt that lands in the observer is raised again in the user's code. */
 void call_observer(PyObject *function, PyObject *args) {
@@ -53,6 +54,8 @@ int open_event_log(Recorder *recorder, EventLog *log, const char *name) {
 }
 
 static PyObject *recorder_close(Recorder *self, PyObject *unused) {
+    Py_XDECREF(unwatch_cupy_transfers(self, NULL));
+    Py_XDECREF(unwatch_torch_transfers(self, NULL));
     Py_XDECREF(unwatch_numpy(self, NULL));
     Py_XDECREF(unwatch_cupy(self, NULL));
     Py_XDECREF(unhook_torch(self, NULL));
@@ -181,6 +184,10 @@ static PyMethodDef recorder_methods[] = {
     {"group_pool", (PyCFunction)recorder_group_pool, METH_VARARGS, NULL},
     {"spend", (PyCFunction)recorder_spend, METH_VARARGS, NULL},
     {"set_bound", (PyCFunction)recorder_set_bound, METH_O, NULL},
+    {"watch_cupy_transfers", (PyCFunction)watch_cupy_transfers, METH_VARARGS, NULL},
+    {"unwatch_cupy_transfers", (PyCFunction)unwatch_cupy_transfers, METH_NOARGS, NULL},
+    {"watch_torch_transfers", (PyCFunction)watch_torch_transfers, METH_NOARGS, NULL},
+    {"unwatch_torch_transfers", (PyCFunction)unwatch_torch_transfers, METH_NOARGS, NULL},
     {"import_events", (PyCFunction)import_events, METH_VARARGS, NULL},
     {"fold_imported", (PyCFunction)fold_imported, METH_NOARGS, NULL},
     {"record", (PyCFunction)recorder_record, METH_VARARGS, NULL},
@@ -213,6 +220,7 @@ static PyMemberDef recorder_members[] = {
     {"uncounted_file_bytes", T_LONGLONG, offsetof(Recorder, uncounted_file_bytes), READONLY, NULL},
     {"thinned_reserved", T_BOOL, offsetof(Recorder, thinned_reserved), READONLY, NULL},
     {"merged_lanes", T_BOOL, offsetof(Recorder, merged_lanes), READONLY, NULL},
+    {"merged_transfers", T_BOOL, offsetof(Recorder, merged_transfers), READONLY, NULL},
     {"shortened_stacks", T_BOOL, offsetof(Recorder, shortened_stacks), READONLY, NULL},
     {"lost_frames", T_BOOL, offsetof(Recorder, lost_frames), READONLY, NULL},
     {"boundary", T_OBJECT, offsetof(Recorder, boundary), READONLY, NULL},

@@ -22,6 +22,7 @@ class Recorder:
     # What was given up to stay within the bound.
     thinned_reserved: bool
     merged_lanes: bool
+    merged_transfers: bool
     shortened_stacks: bool
     lost_frames: bool
     def __init__(self, folder: bytes, boundary: CodeType | None, /) -> None:
@@ -40,6 +41,19 @@ class Recorder:
     def group_pool(self, pool_id: int, by_label: int, by_space: int, by_device: int, /) -> None:
         """Names the first pool of each group that this one is in. Folding keeps their peaks."""
 
+    def watch_cupy_transfers(
+        self, folder: bytes, capsules: dict[str, object], functions: dict[str, object], /
+    ) -> list[str]:
+        """Hooks the compiled modules whose paths begin with `folder`, or raises LookupError.
+
+        Returns the names of the functions whose calls from Python it cannot see.
+        """
+
+    def unwatch_cupy_transfers(self) -> None: ...
+    def watch_torch_transfers(self) -> None:
+        """Comes after `hook_torch`. Raises LookupError if the hooks do not fit."""
+
+    def unwatch_torch_transfers(self) -> None: ...
     def import_events(self, records: NDArray[np.uint8], pool_of_lane: NDArray[np.int32], /) -> None:
         """Appends to the log of imported events. Raises OSError once that log has stopped."""
 

@@ -24,6 +24,7 @@ _ECONOMIES = {
         "reserved bytes keep only their highest and last level in each stretch of time",
     ),
     "merged_lanes": ("info", "events of later threads and streams have the thread and stream 0"),
+    "merged_transfers": ("info", "the copies and waits that blocked least have lost their lines"),
     "shortened_stacks": (
         "info",
         "later stacks have each function only once, and leave out eval() and exec()",

@@ -39,6 +39,8 @@ class Adapter:
 
     # Records its allocations.
     memory_probe: ClassVar["type[Probe] | None"] = None
+    # Records its copies between host and GPU, and its waits.
+    transfer_probe: ClassVar["type[Probe] | None"] = None
     # Measures the tensors of its calls, where the call tracer does not see them.
     tensor_probe: ClassVar["type[Probe] | None"] = None
     # Its checks under %%check_gpu.

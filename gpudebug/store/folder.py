@@ -21,6 +21,7 @@ from gpudebug.store import (
     recorder_files,
     step_rows,
     tensor_rows,
+    transfer_rows,
 )
 from gpudebug.store.cache import META, Entry
 from gpudebug.store.event_file import EventFile
@@ -34,6 +35,7 @@ from gpudebug.store.tables.endings import DEATHS, LAST_STACK
 from gpudebug.store.tables.memory import LANES, POOLS, RESERVED, STACKS
 from gpudebug.store.tables.tensors import TENSORS
 from gpudebug.store.tables.training import STEPS
+from gpudebug.store.tables.transfers import TRANSFERS
 from gpudebug.store.trace import Trace, map_file
 
 LAYOUT = 1
@@ -109,6 +111,7 @@ def _damage_reported(path: Path) -> Iterator[None]:
 
 def _read(entry: Entry, meta: dict[str, Any] | None, log: EventFile) -> Trace:
     path, events = entry.path, log.events()
+    transfers = transfer_rows.read(path)
     reserved = pd.DataFrame(
         recorder_files.read_records(path / "reserved.bin", recorder_files.RESERVED)
     )
@@ -155,6 +158,8 @@ def _read(entry: Entry, meta: dict[str, Any] | None, log: EventFile) -> Trace:
         tables[TENSORS.name] = functools.partial(_read_tensors, entry, listed, places, journalled)
     if stepped:
         tables[STEPS.name] = functools.partial(_read_steps, entry, stepped, series)
+    if transfers is not None:
+        tables[TRANSFERS.name] = transfers
     tables |= endings
     tables[POOLS.name] = POOLS.build(list(pools.values()))
     lanes, reserved = (t.assign(pool_id=t["pool_id"].map(row_of_pool)) for t in (lanes, reserved))

@@ -18,10 +18,11 @@ from gpudebug.store.merge import merge_traces
 from gpudebug.store.schema import Schema
 from gpudebug.store.tables import context, diagnosis, folded, logs, memory, segments, vitals
 from gpudebug.store.tables.training import STEPS
+from gpudebug.store.tables.transfers import TRANSFERS
 from gpudebug.store.trace import Trace
 
 # The other tables and the blobs refer to call ids, which each process counts for itself.
-_FROM_EVERY_RANK = {STEPS.name} | {
+_FROM_EVERY_RANK = {STEPS.name, TRANSFERS.name} | {
     schema.name
     for module in (context, diagnosis, folded, logs, memory, segments, vitals)
     for schema in vars(module).values()
@@ -54,7 +55,7 @@ def files_beside(path: Path) -> list[Path]:
 
 
 def merge(ranks: Mapping[int, Trace], lead: int) -> Trace:
-    """Memory, vitals, log records and steps are those of all ranks; the rest is that of `lead`."""
+    """Memory, vitals, log records, steps and transfers are all ranks'; the rest is `lead`'s."""
     order = sorted(ranks)
     parts = [ranks[rank] if rank == lead else _without_calls(ranks[rank]) for rank in order]
     starts = [part.meta.get("started_ns", 0) for part in parts]

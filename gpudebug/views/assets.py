@@ -5,7 +5,7 @@ from pathlib import Path
 WEB = Path(__file__).parent / "web"
 TIMELINE_SCRIPTS = [
     *["dom.js", "units.js", "table.js", "frames.js", "canvas.js", "paint.js", "pointer.js"],
-    *["chart.js", "details.js", "timeline.js"],
+    *["transfers.js", "chart.js", "details.js", "timeline.js"],
 ]
 TRAINING_SCRIPTS = ["training_paint.js", "training.js"]  # after dom, units, frames and canvas
 TIMELINE_STYLES = ["theme.css", "table.css", "timeline.css"]

@@ -1,4 +1,4 @@
-"""Source lines, each with its memory."""
+"""Source lines, each with its memory and its transfers."""
 
 from functools import lru_cache
 from typing import Any
@@ -9,6 +9,9 @@ from pygments.token import Token, is_token_subtype
 
 from gpudebug.analysis.memory.lines import OLDER, lines, source_texts
 from gpudebug.analysis.timeline.chart import Chart
+from gpudebug.analysis.timeline.transfers import transfers_of
+from gpudebug.analysis.transfers.table import SUMS, TITLES, describe, has_transfers
+from gpudebug.views.palette import TRANSFER_COLOURS
 
 MAX_WHOLE_LINES = 150  # of a longer cell or script, only the lines with memory are listed
 MAX_OTHER_LINES = 40
@@ -36,13 +39,10 @@ def listing(chart: Chart) -> list[dict[str, Any]]:
     with_memory = table.iloc[ranked[(totals.most_bytes[ranked] > 0) & (ranked > OLDER)]]
     listed = with_memory["filename"].isin(list(rows))
     for line in with_memory[listed | ((~listed).cumsum() <= MAX_OTHER_LINES)].to_records():
-        line_id, lineno = int(line["index"]), int(line["lineno"])
-        row = rows.setdefault(line["filename"], {}).setdefault(lineno, {})
-        if "tokens" not in row:
-            unread = [["comment", f"in {line['function']}"]]
-            row["tokens"] = _highlight(line["source"])[0] if line["source"] else unread
         columns = (totals.most_bytes, totals.peak_bytes, totals.end_bytes)
-        row.update(line_id=line_id, bytes=[int(column[line_id]) for column in columns])
+        _row_of(rows, line)["bytes"] = [int(column[line["index"]]) for column in columns]
+    if has_transfers(trace):
+        _add_transfers(rows, chart)
 
     error = trace.meta.get("error") or {}
     if error.get("lineno") in rows.get(error.get("filename", ""), {}):
@@ -51,6 +51,36 @@ def listing(chart: Chart) -> list[dict[str, Any]]:
         {"filename": filename, "rows": [{"lineno": n, **found[n]} for n in sorted(found)]}
         for filename, found in rows.items()
     ]
+
+
+def _row_of(rows: dict[str, dict[int, dict[str, Any]]], line: Any) -> dict[str, Any]:
+    row = rows.setdefault(line["filename"], {}).setdefault(int(line["lineno"]), {})
+    if "tokens" not in row:
+        unread = [["comment", f"in {line['function']}"]]
+        row["tokens"] = _highlight(line["source"])[0] if line["source"] else unread
+    row["line_id"] = int(line["index"])
+    return row
+
+
+def _add_transfers(rows: dict[str, dict[int, dict[str, Any]]], chart: Chart) -> None:
+    sums = transfers_of(chart).groupby(["line_id", "kind"])[SUMS].sum()
+    ranked = sums["wait_ns"].groupby("line_id").sum().sort_values(ascending=False).index
+    places = lines(chart.trace).table.loc[ranked[ranked > OLDER].to_numpy()]
+    listed = places["filename"].isin([chart.trace.meta.get("filename")]) & (
+        np.arange(len(places)) < MAX_WHOLE_LINES
+    )
+    for line in places[listed | ((~listed).cumsum() <= MAX_OTHER_LINES)].to_records():
+        own = sums.xs(line["index"])
+        kinds = [(kind, *map(int, own.loc[kind])) for kind in TITLES if kind in own.index]
+        _row_of(rows, line)["transfers"] = {
+            "wait_ns": sum(wait_ns for *_, wait_ns in kinds),
+            "counts": [[TRANSFER_COLOURS[k], _brief(k, count)] for k, count, *_ in kinds],
+            "text": ", ".join(describe(k, count, nbytes) for k, count, nbytes, _ in kinds),
+        }
+
+
+def _brief(kind: str, count: int) -> str:
+    return describe(kind, count, 0) if kind == "wait" else f"{count:,} {TITLES[kind]}"
 
 
 def token_style(kind: Any) -> str:

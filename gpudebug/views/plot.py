@@ -13,17 +13,21 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from PIL import Image
 
+from gpudebug.analysis.memory.lines import lines
 from gpudebug.analysis.timeline.bands import Filters
 from gpudebug.analysis.timeline.chart import Axis, Chart
 from gpudebug.analysis.timeline.marks import Marks
 from gpudebug.analysis.timeline.scopes import find_scope
+from gpudebug.analysis.timeline.transfers import TransferLanes
+from gpudebug.analysis.transfers.table import TITLES, has_transfers
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_duration, parse_bytes
-from gpudebug.views.palette import band_colour
+from gpudebug.views.palette import TRANSFER_COLOURS, band_colour
 from gpudebug.views.titles import scope_titles
 
 COLUMNS = 600
 MAX_FAILURES = 60
+LANE_SHARE = 0.085  # of the chart's height, for each kind of transfer
 MAX_LABEL_CHARACTERS = 28
 RESERVED_IN_SCALE = 4  # a pool larger than this many peaks would flatten the picture
 PICTURE_INCHES = (9.0, 2.7)
@@ -147,6 +151,8 @@ def draw(
     ax.set_xlim(x0 / x_scale, x1 / x_scale)
     ax.set_ylim(max(floor - margin, 0) / y_scale, (top + margin) / y_scale)
     ax.ticklabel_format(axis="y", useOffset=False)
+    if has_transfers(chart.trace):
+        _draw_transfers(ax, chart, axis, (x0, x1), x_scale, columns)
     if axis.name == "event":
         ax.xaxis.set_major_locator(MaxNLocator(7, integer=True, steps=[1, 2, 5, 10]))
         ax.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
@@ -156,6 +162,28 @@ def draw(
     title = scope_titles(chart.trace)[chart.scope.label]
     ax.set_title(title, loc="left", fontsize=10, parse_math=False)
     _finish(ax, legend)
+
+
+def _draw_transfers(
+    ax: Axes, chart: Chart, axis: Axis, span: tuple[float, float], x_scale: float, columns: int
+) -> None:
+    """A lane for each kind, under the bands, named by its count and the line that blocked most."""
+    lanes = TransferLanes(chart, axis)
+    spans, totals = lanes.spans(*span, columns // 3), lanes.spans(*span, 1)
+    low, high = ax.get_ylim()
+    height = LANE_SHARE * (high - low)
+    ax.set_yticks([tick for tick in ax.get_yticks() if low <= tick <= high])
+    ax.set_ylim(low - height * len(lanes.kinds), high)
+    ax.axhspan(ax.get_ylim()[0], low, color=ax.get_facecolor(), linewidth=0)  # over a squeezed band
+    for lane, count, line_id in totals[["lane", "count", "line_id"]].to_numpy(np.int64).tolist():
+        own, kind = spans[spans["lane"] == lane], lanes.kinds[lane]
+        base, colour = low - height * (lane + 0.9), TRANSFER_COLOURS[kind]
+        extents = list(zip(own["x0"] / x_scale, (own["x1"] - own["x0"]) / x_scale, strict=True))
+        ax.broken_barh(extents, (base, 0.7 * height), color=colour, linewidth=0.6)
+        lineno = lines(chart.trace).table["lineno"].iloc[line_id]
+        text = f"{TITLES[kind]}: {count:,}" + (f", longest at line {lineno}" if lineno else "")
+        style: dict[str, Any] = {"transform": ax.get_yaxis_transform(), "fontsize": 7.5}
+        ax.text(1.012, base + 0.35 * height, text, color=colour, va="center", **style)
 
 
 def _mark_peak(ax: Axes, chart: Chart, point: tuple[float, float], on_the_right: bool) -> None:

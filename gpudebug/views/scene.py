@@ -6,14 +6,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpudebug.analysis.memory.folded import folded_event_count
+from gpudebug.analysis.memory.lines import lines
 from gpudebug.analysis.timeline.bands import stackings, stream_name
 from gpudebug.analysis.timeline.chart import Axis, Chart
 from gpudebug.analysis.timeline.marks import Mark, Marks
 from gpudebug.analysis.timeline.selection import NEVER, Blocks, in_view
+from gpudebug.analysis.timeline.transfers import TransferLanes, transfers_of
+from gpudebug.analysis.transfers.table import TITLES, has_transfers
 from gpudebug.store.tables.memory import LANES
 from gpudebug.units import format_duration
 from gpudebug.views.listing import listing
-from gpudebug.views.palette import band_colour
+from gpudebug.views.palette import TRANSFER_COLOURS, band_colour
 from gpudebug.views.titles import scope_titles, worker_name
 
 # Together these keep a frame under 100 kB.
@@ -22,11 +25,19 @@ MAX_BARS = 250
 COLUMNS_PER_LOG_MARK = 14
 COLUMNS_PER_FAILURE_MARK = 25
 MAX_MARK_BYTES = 100
+COLUMNS_PER_SPAN = 6
 WORKER_CELLS_PER_COLUMN = 12
 
 BACKDROP_BARS = 12  # blocks that live through the whole range
 MAX_EVENTS_FOR_BARS = 20_000
 MAX_CHOICES = 200
+
+_LANE_HEADINGS = {
+    "to_host": "Copies to the host",
+    "to_device": "Copies to the GPU",
+    "wait": "Waits",
+}
+_SPAN_TYPES = {"lane": "u1", "line_id": "i4", "nbytes": "f4", "wait_ns": "f4"}
 
 
 class Scene:
@@ -35,6 +46,7 @@ class Scene:
     def __init__(self, chart: Chart, axis: Axis) -> None:
         self.chart, self.axis = chart, axis
         self._marks = Marks(chart, axis)
+        self._lanes = TransferLanes(chart, axis) if has_transfers(chart.trace) else None
         # This identifies the chart's settings. Frames with the same value can be drawn together.
         self._look = str(
             hash((chart.scope.label, chart.filters, axis.name, *chart.bands, len(chart.workers)))
@@ -83,6 +95,7 @@ class Scene:
             "squeezed": chart.mostly_baseline,
             "workers": self._workers(),
             "listing": listing(chart),
+            "transfers": self._transfer_lanes(),
         }
 
     def frame(self, x0: float, x1: float, columns: int) -> dict[str, Any]:
@@ -108,6 +121,7 @@ class Scene:
             "workers": self._worker_heights(x0, x1, columns),
             "failures": list(map(_mark, failures)),
             "logs": list(map(_mark, logs)),
+            "transfers": self._transfer_spans(x0, x1, columns),
             "bars": self._bars_in_view(x0, x1),
         }
 
@@ -132,6 +146,28 @@ class Scene:
             return None
         blocks = in_view(self.chart, first, stop, BACKDROP_BARS)
         return self.bars(blocks) if len(blocks) <= MAX_BARS else None
+
+    def _transfer_lanes(self) -> dict[str, Any]:
+        if not self._lanes:
+            return {"lanes": [], "lines": {}}
+        longest = transfers_of(self.chart).groupby("line_id")["wait_ns"].sum().nlargest(MAX_CHOICES)
+        named = lines(self.chart.trace).table.loc[longest.index].query("filename != ''")
+        return {
+            "lanes": [
+                {"title": TITLES[k], "heading": _LANE_HEADINGS[k], "colour": TRANSFER_COLOURS[k]}
+                for k in self._lanes.kinds
+            ],
+            "lines": {
+                str(line_id): [label, source[:MAX_MARK_BYTES]]
+                for line_id, label, source in named[["label", "source"]].itertuples()
+            },
+        }
+
+    def _transfer_spans(self, x0: float, x1: float, columns: int) -> dict[str, bytes] | None:
+        if not self._lanes:
+            return None
+        spans = self._lanes.spans(x0, x1, columns // COLUMNS_PER_SPAN + 1)
+        return {name: packed(spans[name], _SPAN_TYPES.get(name, "f8")) for name in spans.columns}
 
     def _workers(self) -> list[dict[str, Any]]:
         return [

@@ -69,6 +69,19 @@ def may_be_raise(trace: Trace, filename: str, lineno: int) -> bool:
     return len(around) < 2 or any(isinstance(node, ast.Raise) for node in around)
 
 
+def is_repeated(trace: Trace, filename: str, lineno: int) -> bool:
+    """Whether a line is in a loop or a comprehension of its own function, or in its header."""
+    around = _around(trace, filename, lineno)
+    scopes = [at for at, node in enumerate(around) if isinstance(node, _Function | ast.Module)]
+    inside = around[scopes[-1] + 1 :] if scopes else []
+    repeating = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+    return any(isinstance(node, _Loop) for node in inside) or any(
+        isinstance(node, repeating) and node.lineno <= lineno <= (node.end_lineno or 0)
+        for statement in inside[-1:]
+        for node in ast.walk(statement)
+    )
+
+
 def _from_last_gap(trace: Trace, filename: str, lineno: int) -> list[ast.stmt]:
     """The statements around a line, from the innermost that begins a line and is no `elif`."""
     around = [node for node in _around(trace, filename, lineno) if isinstance(node, ast.stmt)]

@@ -69,7 +69,7 @@ static void *entrance(int index) {
     return it->convention == METH_O ? entrances[index].single : entrances[index].fast;
 }
 
-static PyMethodDef *definition_of(PyObject *function) {
+PyMethodDef *definition_of(PyObject *function) {
     if (Py_IS_TYPE(function, &PyMethodDescr_Type)) return ((PyMethodDescrObject *)function)->d_method;
     /* Cython's own function type begins with a PyCFunctionObject, unless built for the stable ABI. */
     const char *type = Py_TYPE(function)->tp_name;

@@ -12,7 +12,7 @@
 #include "event_log.h"
 
 enum { MAX_STACK_DEPTH = 256 };
-enum { LANES_LOG, STACKS_LOG, CODES_LOG, RESERVED_LOG, LOG_COUNT };
+enum { LANES_LOG, STACKS_LOG, CODES_LOG, RESERVED_LOG, TRANSFERS_LOG, LOG_COUNT };
 enum { FIRST_FAILURE, LAST_FAILURE };
 enum { TORCH_PRIVATE, TORCH_SHARED, TORCH_MAPPED, TORCH_POOLS };
 
@@ -42,6 +42,11 @@ typedef struct {
     IntMap muted_blocks; /* of record_unless_muted; NumPy's and CuPy's hooks keep their own */
     Sink *sinks;
     int sink_count;
+
+    int watched_transfers;                /* a bit for each TransferLibrary */
+    struct TransferRecord *last_transfer; /* in the log's window, or NULL */
+    int64_t merged_transfer_count;        /* the records in the log after its last merge */
+    char merged_transfers;                /* some have lost their stacks */
 
     PyObject *boundary; /* the code object at which a walk stops, or None */
     Codes codes;

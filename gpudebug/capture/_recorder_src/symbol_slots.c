@@ -78,7 +78,7 @@ static void find_slots(Diversion *diversion, const Library *library, const ElfW(
 static void *function_behind(const Diversion *diversion, const Library *library) {
     void *function = diversion->slots[0].before;
     if ((uintptr_t)function < library->base || (uintptr_t)function >= library->end) return function;
-    if ((function = dlsym(RTLD_DEFAULT, diversion->symbol))) return function;
+    if (!diversion->has_versions && (function = dlsym(RTLD_DEFAULT, diversion->symbol))) return function;
     void *handle = dlopen(library->path, RTLD_LAZY | RTLD_NOLOAD);
     if (!handle) return NULL;
     function = dlsym(handle, diversion->symbol);

@@ -10,6 +10,7 @@ typedef struct {
     const char *symbol;
     void *replacement;
     void *original; /* stays valid after `undivert`, for calls that are under way */
+    bool has_versions; /* the process may hold several, so it is looked up among the library's own */
     int slot_count;
     struct {
         void **address, *before;

@@ -11,11 +11,13 @@ from gpudebug.heap.handle import Handle
 from gpudebug.libraries.cupy import free_lists, pools, releasing, states
 from gpudebug.libraries.cupy.handles import cupy_handles
 from gpudebug.libraries.cupy.probe import CupyProbe
+from gpudebug.libraries.cupy.transfers import CupyTransferProbe
 from gpudebug.libraries.library import Adapter, PoolCounters, ReleaseSteps, Row, SearchResult
 
 
 class CupyAdapter(Adapter):
     memory_probe = CupyProbe
+    transfer_probe = CupyTransferProbe
 
     def untracked_types(self) -> tuple[type, ...]:
         return inert.loaded("cupy.cuda.memory", "BaseMemory")

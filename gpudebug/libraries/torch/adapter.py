@@ -21,10 +21,12 @@ from gpudebug.libraries.torch.handles import torch_handles
 from gpudebug.libraries.torch.probe import TorchProbe
 from gpudebug.libraries.torch.tensor_probe import TorchTensorProbe
 from gpudebug.libraries.torch.training.probe import TrainingProbe
+from gpudebug.libraries.torch.transfers import TorchTransferProbe
 
 
 class TorchAdapter(Adapter):
     memory_probe = TorchProbe
+    transfer_probe = TorchTransferProbe
     tensor_probe = TorchTensorProbe
     training_probe = TrainingProbe
     holds_its_own_arrays = True  # the bases of views, and gradients

@@ -42,19 +42,25 @@ function createListing({ onPick }) {
   function show(scene, { highlighted, marked }) {
     const colours = new Map(scene.settings.by === "line" ? scene.bands.map((band) => [band.key, band.colour]) : []);
     const most = Math.max(1, ...scene.listing.flatMap((file) => file.rows.map((row) => row.bytes?.[0] ?? 0)));
+    const longest = Math.max(-1, ...scene.listing.flatMap((file) => file.rows.map((row) => row.transfers?.wait_ns ?? -1)));
+    const transfers = ({ wait_ns, counts, text } = {}) => longest >= 0 && [
+      h("td.gd-amount", { title: text, style: `--share:${(100 * (wait_ns ?? 0)) / (longest || 1)}%` }, text && formatDuration(wait_ns)),
+      h("td.gd-transfers", { title: text }, counts?.map(([colour, count]) => h("span", {}, swatch({ colour }), count))),
+    ];
     const line = (filename) => (row) => {
       const colour = colours.get(row.line_id) ?? "var(--gd-muted)";
       const amount = (bytes) =>
         h("td.gd-amount", { style: `--share:${(100 * bytes) / most}%` }, bytes > 0 && formatBytes(bytes));
       const attributes = {
         style: `--colour:${colour}`,
-        "aria-selected": row.bytes ? row.line_id === highlighted : null,
+        "aria-selected": "line_id" in row ? row.line_id === highlighted : null,
         "aria-current": marked?.[0] === filename && marked[1] === row.lineno,
         "data-raised": row.raised,
-        onclick: () => row.bytes && onPick(row.line_id),
+        onclick: () => "line_id" in row && onPick(row.line_id),
       };
       return h("tr", attributes,
         (row.bytes ?? [0, 0, 0]).map(amount),
+        transfers(row.transfers),
         h("td.gd-lineno", {}, String(row.lineno)),
         h("td.gd-source.gd-code", {}, row.tokens.map(([style, text]) => (style ? h(`span.gd-${style}`, {}, text) : text))));
     };
@@ -62,6 +68,10 @@ function createListing({ onPick }) {
       h("tbody", {},
         h("tr", {},
           LISTING_COLUMNS.map(([name, title]) => h("th.gd-amount", { title }, index === 0 && name)),
+          longest >= 0 && [
+            h("th.gd-amount", { title: "How long its copies and waits blocked the host" }, index === 0 && "Blocked"),
+            h("th", { title: "Copies to the host and to the GPU, and waits for the GPU" }, index === 0 && "Transfers"),
+          ],
           h("th", { colspan: 2, title: filename }, filename.replace(/^.*\/(site|dist)-packages\//, ""))),
         rows.map(line(filename)));
     element.hidden = !scene.listing.length;

@@ -1,4 +1,4 @@
-// Lays out and paints the chart. Needs dom.js, units.js, canvas.js and frames.js.
+// Lays out and paints the chart. Needs dom.js, units.js, canvas.js, frames.js and transfers.js.
 
 const CHART_HEIGHT = 290;
 const MARGIN = { left: 64, right: 10, top: 16, axis: 24 };
@@ -26,13 +26,15 @@ function layOut(scene, frames, range, width, floor) {
   const topBytes = floor + Math.max(highest - floor, reservedInScale ? mostReserved - floor : 0, 4) * 1.12;
   const floorY = bottom - (floor ? FLOOR_HEIGHT : 0);
   const inRange = (mark) => mark.x >= range[0] && mark.x <= range[1];
+  const lanesTop = CHART_HEIGHT + scene.workers.length * workerHeight;
   return {
-    ...raster, scene, range, width, left, columns, bottom, bars, barHeight, workerHeight,
+    ...raster, lanesTop, scene, range, width, left, columns, bottom, bars, barHeight, workerHeight,
     floor, floorY, highest, mostReserved, reservedInScale, topBytes,
     right: left + columns,
     barsTop: bottom + 6,
     axisTop: bottom + barsHeight,
-    height: CHART_HEIGHT + scene.workers.length * workerHeight,
+    height: lanesTop + scene.transfers.lanes.length * LANE_HEIGHT,
+    spans: spansInRange(newest, range),
     failures: newest.failures.filter(inRange),
     logs: newest.logs.filter(inRange),
     px: (x) => left + ((x - range[0]) / (range[1] - range[0])) * columns,
@@ -45,7 +47,7 @@ function layOut(scene, frames, range, width, floor) {
 function paintChart(canvas, layout, look) {
   const context = contextOf(canvas, layout.width, layout.height);
   context.font = `11px ${look.theme.font}`;
-  for (const layer of [paintAxes, paintBands, paintReserved, paintBars, paintWorkers, paintMarks, paintPeak]) {
+  for (const layer of [paintAxes, paintBands, paintReserved, paintBars, paintWorkers, paintTransfers, paintMarks, paintPeak]) {
     context.save();
     layer(context, layout, look);
     context.restore();

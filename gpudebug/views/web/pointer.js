@@ -7,6 +7,7 @@ const tipRow = (name, value, active) => h(`div.gd-tip-row${active ? ".gd-active"
 
 function targetAt(layout, x, y) {
   if (x < 0 || x > layout.right + SNAP_PIXELS) return null;
+  if (y >= layout.lanesTop) return transferAt(layout, x, y);
   if (y >= CHART_HEIGHT) return workerAt(layout, y);
   if (x < layout.left - SNAP_PIXELS || y > layout.axisTop) return null;
   if (y >= layout.barsTop) return barAt(layout, x, y) ?? stepAt(layout, x, y);
