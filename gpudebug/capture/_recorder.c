@@ -186,7 +186,7 @@ static PyMethodDef recorder_methods[] = {
     {"set_bound", (PyCFunction)recorder_set_bound, METH_O, NULL},
     {"watch_cupy_transfers", (PyCFunction)watch_cupy_transfers, METH_VARARGS, NULL},
     {"unwatch_cupy_transfers", (PyCFunction)unwatch_cupy_transfers, METH_NOARGS, NULL},
-    {"watch_torch_transfers", (PyCFunction)watch_torch_transfers, METH_NOARGS, NULL},
+    {"watch_torch_transfers", (PyCFunction)watch_torch_transfers, METH_VARARGS, NULL},
     {"unwatch_torch_transfers", (PyCFunction)unwatch_torch_transfers, METH_NOARGS, NULL},
     {"import_events", (PyCFunction)import_events, METH_VARARGS, NULL},
     {"fold_imported", (PyCFunction)fold_imported, METH_NOARGS, NULL},

@@ -50,8 +50,8 @@ class Recorder:
         """
 
     def unwatch_cupy_transfers(self) -> None: ...
-    def watch_torch_transfers(self) -> None:
-        """Comes after `hook_torch`. Raises LookupError if the hooks do not fit."""
+    def watch_torch_transfers(self, copying: str, second: str, third: str, /) -> None:
+        """Comes after `hook_torch`. Raises LookupError if the first library cannot be hooked."""
 
     def unwatch_torch_transfers(self) -> None: ...
     def import_events(self, records: NDArray[np.uint8], pool_of_lane: NDArray[np.int32], /) -> None:

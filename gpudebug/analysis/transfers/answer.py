@@ -6,7 +6,7 @@ from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.lines import lines
 from gpudebug.analysis.next_steps import on_recording
 from gpudebug.analysis.overview import shorten_source
-from gpudebug.analysis.transfers.loops import advice, in_loops
+from gpudebug.analysis.transfers.loops import MIN_REPEATS, advice, in_loops
 from gpudebug.analysis.transfers.table import (
     SUMS,
     TITLES,
@@ -19,6 +19,7 @@ from gpudebug.units import format_bytes, format_duration
 
 MIN_SHARE = 0.1  # of the code's time
 MIN_WAIT_NS = 2e6
+MIN_BYTES = 1 << 20  # fewer, in a few brief transfers, are not worth a note
 MAX_ROWS = 5
 # A wait that is this much longer than a round trip and its bytes explain is the GPU's own work.
 ROUND_TRIP_NS, BUS_BYTES_PER_NS = 20e3, 1
@@ -34,10 +35,12 @@ def findings(trace: Trace) -> list[Finding]:
     took_ns = max(end_ns - trace.meta.get("ready_ns", 0), 1)
     loops = in_loops(trace, rows)
     by_worker = loops.groupby("worker")["steady_ns"].sum()
-    if by_worker.empty or by_worker.max() < max(MIN_SHARE * took_ns, MIN_WAIT_NS):
-        return [_totals(trace, rows)]
-    worker = by_worker.idxmax()
-    return [_slow_loop(trace, loops[loops["worker"] == worker], took_ns)]
+    long_ns = max(MIN_SHARE * took_ns, MIN_WAIT_NS)
+    if by_worker.max() >= long_ns:
+        return [_slow_loop(trace, loops[loops["worker"] == by_worker.idxmax()], took_ns)]
+    count, nbytes, wait_ns = rows[SUMS].sum()
+    is_notable = count >= MIN_REPEATS or nbytes >= MIN_BYTES or wait_ns >= long_ns
+    return [_totals(trace, rows)] if is_notable else []
 
 
 def _totals(trace: Trace, rows: pd.DataFrame) -> Finding:
@@ -45,7 +48,7 @@ def _totals(trace: Trace, rows: pd.DataFrame) -> Finding:
     where = "at" if rows["line_id"].nunique() == 1 else "longest at"
     blocked = format_duration(rows["wait_ns"].sum())
     blocked += f", {where} {line['label']}" if line["filename"] else ""
-    headline = f"Transfers: {describe_all(rows)}; blocked for {blocked}."
+    headline = f"Transfers: {describe_all(rows)}; blocked for {blocked}; see transfers."
     return Finding(
         Severity.REMARK, Kind.TRANSFER, headline, filename=line["filename"], lineno=line["lineno"]
     )

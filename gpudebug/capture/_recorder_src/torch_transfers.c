@@ -10,8 +10,6 @@
 enum { COPY, COPY_ASYNC, STREAM_WAIT, EVENT_WAIT, DEVICE_WAIT, FUNCTION_COUNT };
 enum { LIBRARY_COUNT = 3 };
 
-/* The first makes the copies of tensors. Without it there is nothing to see. */
-static const char *LIBRARIES[LIBRARY_COUNT] = {"libtorch_cuda.so", "libc10_cuda.so", "libtorch_python.so"};
 static Diversion diversions[LIBRARY_COUNT][FUNCTION_COUNT];
 
 static int finished(Transfer transfer, int status) {
@@ -53,15 +51,17 @@ DEFINE_HOOKS(2)
 
 static Diversion diversions[LIBRARY_COUNT][FUNCTION_COUNT] = {DIVERSIONS(0), DIVERSIONS(1), DIVERSIONS(2)};
 
-PyObject *watch_torch_transfers(Recorder *recorder, PyObject *unused) {
+PyObject *watch_torch_transfers(Recorder *recorder, PyObject *args) {
+    const char *names[LIBRARY_COUNT];
+    if (!PyArg_ParseTuple(args, "sss", &names[0], &names[1], &names[2])) return NULL;
     if (!recorder->open) return PyErr_Format(PyExc_ValueError, "the recorder is closed");
     if (!logs_are_shared) return PyErr_Format(PyExc_LookupError, "that needs the hook on its CPU tensors");
-    if (!divert(&diversions[0][COPY_ASYNC], LIBRARIES[0]) || !divert(&diversions[0][STREAM_WAIT], LIBRARIES[0])) {
+    if (!divert(&diversions[0][COPY_ASYNC], names[0]) || !divert(&diversions[0][STREAM_WAIT], names[0])) {
         Py_XDECREF(unwatch_torch_transfers(recorder, NULL));
-        return PyErr_Format(PyExc_LookupError, "it does not call CUDA's runtime through the linker");
+        return PyErr_Format(PyExc_LookupError, "%s does not call CUDA's runtime through the linker", names[0]);
     }
     for (int library = 0; library < LIBRARY_COUNT; library++) {
-        for (int i = 0; i < FUNCTION_COUNT; i++) divert(&diversions[library][i], LIBRARIES[library]);
+        for (int i = 0; i < FUNCTION_COUNT; i++) divert(&diversions[library][i], names[library]);
     }
     set_watches_transfers(recorder, BY_TORCH, true);
     Py_RETURN_NONE;

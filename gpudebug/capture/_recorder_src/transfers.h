@@ -32,5 +32,5 @@ PyObject *watch_cupy_transfers(Recorder *recorder, PyObject *args);
 PyObject *unwatch_cupy_transfers(Recorder *recorder, PyObject *unused);
 
 /* torch_transfers.c */
-PyObject *watch_torch_transfers(Recorder *recorder, PyObject *unused);
+PyObject *watch_torch_transfers(Recorder *recorder, PyObject *args);
 PyObject *unwatch_torch_transfers(Recorder *recorder, PyObject *unused);

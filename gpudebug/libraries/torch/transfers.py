@@ -5,6 +5,9 @@ import sys
 from gpudebug.capture.probe import Probe
 from gpudebug.libraries.torch import counters
 
+# The first copies the tensors. The others only wait, if they call CUDA at all.
+LIBRARIES = ("libtorch_cuda.so", "libc10_cuda.so", "libtorch_python.so")
+
 
 class TorchTransferProbe(Probe):
     library = "torch"
@@ -13,7 +16,7 @@ class TorchTransferProbe(Probe):
     def start(self) -> None:
         if self.session.options.allocations:
             try:
-                self.session.recorder.watch_torch_transfers()
+                self.session.recorder.watch_torch_transfers(*LIBRARIES)
             except LookupError as error:
                 self._refusal = str(error)
 
