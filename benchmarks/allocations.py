@@ -52,7 +52,7 @@ def numpy_small(folder: Path) -> None:
     assert gpudebug.last().summary()["allocations"].item() == count
     ns = {name: seconds / count * 1e9 for name, seconds in best.items()}
     print_row("NumPy, 2 KB arrays", ns["us"], "memray", ns["memray"], "ns", at_most=1)
-    print_row("NumPy, 2 KB arrays", ns["us"], "bare", ns["bare"], "ns")
+    print_row("NumPy, 2 KB arrays", ns["us"], "bare", ns["bare"], "ns", at_most=1.2)
 
 
 def numpy_large() -> None:
@@ -83,6 +83,8 @@ def cupy_pairs() -> None:
     }
     peers = {name: hook for name, (hook, _) in hooks.items()}
     best = loop_seconds(work, {"bare": nullcontext, "us": gpudebug.record, **peers})
+    ours, bare = (best[name] / count * 1e9 for name in ("us", "bare"))
+    print_row(f"CuPy on {where}, allocate and free", ours, "bare", bare, "ns", at_most=1.8)
     added = {name: (seconds - best["bare"]) / count * 1e9 for name, seconds in best.items()}
     for name, (_, goal) in hooks.items():
         what = f"CuPy on {where}, added per pair"

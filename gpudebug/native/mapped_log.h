@@ -17,18 +17,22 @@
 #include <unistd.h>
 
 #include "disk_budget.h"
+#include "pager.h"
 
 /* Windows start small, so that a short recording reserves little, and double up to the limit. */
 enum { MAPPED_LOG_FIRST_WINDOW = 64 << 10, MAPPED_LOG_LARGEST_WINDOW = 4 << 20 };
+enum { MAPPED_LOG_PAGED_WINDOW = 1 << 20 }; /* from this size on, a pager is worth its start */
 
 typedef struct {
     int fd;    /* -1 when closed */
     int error; /* the errno that stopped the log, or 0 */
     char *window;
     uint64_t window_offset, window_size;
+    uint64_t window_end; /* the length beyond which the window moves on */
     uint64_t length;    /* bytes reserved so far */
     uint64_t file_size; /* with the rest of the window */
     DiskBudget *budget; /* pays for the file. Set it after opening, or leave it NULL. */
+    Pager *pager;       /* of the window, or NULL */
 } MappedLog;
 
 /* A program may close descriptors that it did not open, as a daemon does. Its next files then get
@@ -49,6 +53,7 @@ static inline int mapped_log_open(MappedLog *log, const char *path) {
 }
 
 static inline void mapped_log_unmap(MappedLog *log) {
+    pager_finish(&log->pager);
     if (log->window) munmap(log->window, log->window_size);
     log->window = NULL;
 }
@@ -60,6 +65,24 @@ static inline int mapped_log_pay(MappedLog *log, uint64_t file_size) {
     return 0;
 }
 
+/* Pays for that part of the file, reserves it and maps it. NULL stops the log. */
+static inline char *mapped_log_map(MappedLog *log, uint64_t offset, uint64_t size) {
+    if (mapped_log_pay(log, offset + size) < 0) {
+        log->error = OVER_BUDGET;
+        return NULL;
+    }
+    do log->error = posix_fallocate(log->fd, (off_t)offset, (off_t)size);
+    while (log->error == EINTR);
+    if (log->error) return NULL;
+    void *window = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, log->fd, (off_t)offset);
+    if (window == MAP_FAILED && log->window) { /* the address space may have room for only one */
+        mapped_log_unmap(log);
+        return mapped_log_map(log, offset, size);
+    }
+    if (window == MAP_FAILED) log->error = errno;
+    return log->error ? NULL : window;
+}
+
 static inline int mapped_log_advance(MappedLog *log, size_t needed) {
     uint64_t page = (uint64_t)sysconf(_SC_PAGESIZE), offset = log->length / page * page;
     uint64_t size = log->window_size ? log->window_size * 2 : MAPPED_LOG_FIRST_WINDOW;
@@ -67,28 +90,24 @@ static inline int mapped_log_advance(MappedLog *log, size_t needed) {
     uint64_t share = log->budget ? (uint64_t)log->budget->bound / 128 / page * page : size;
     if (size > share) size = share;
     if (size < needed + page) size = (needed / page + 2) * page;
-    mapped_log_unmap(log);
-    if (mapped_log_pay(log, offset + size) < 0) {
-        log->error = OVER_BUDGET;
-        return -1;
+    pager_finish(&log->pager);
+    char *window = mapped_log_map(log, offset, size);
+    if (window && log->window && size >= MAPPED_LOG_PAGED_WINDOW) {
+        log->pager = pager_start(window, size, log->window, log->window_size);
     }
-    do log->error = posix_fallocate(log->fd, (off_t)offset, (off_t)size);
-    while (log->error == EINTR);
-    if (log->error) return -1;
-    void *window = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, log->fd, (off_t)offset);
-    if (window == MAP_FAILED) {
-        log->error = errno;
-        return -1;
-    }
+    if (!log->pager) mapped_log_unmap(log);
+    if (!window) return -1;
     log->window = window;
     log->window_offset = offset;
     log->window_size = size;
+    /* Moving on early gives the next pager a head start. */
+    log->window_end = offset + size - (log->pager ? size / 8 : 0);
     return 0;
 }
 
 /* The next `size` bytes, zeroed and valid until the next call; NULL once the log has stopped. */
 static inline void *mapped_log_reserve(MappedLog *log, size_t size) {
-    if (!log->window || log->length + size > log->window_offset + log->window_size) {
+    if (!log->window || log->length + size > log->window_end) {
         if (log->fd < 0 || log->error) return NULL;
         int saved_errno = errno, result = mapped_log_advance(log, size);
         errno = saved_errno;
@@ -126,6 +145,7 @@ static inline void mapped_log_abandon(MappedLog *log) {
 }
 
 static inline void mapped_log_close(MappedLog *log) {
+    mapped_log_unmap(log);
     if (log->fd >= 0 && ftruncate(log->fd, (off_t)log->length) < 0 && !log->error) {
         log->error = errno;
     }

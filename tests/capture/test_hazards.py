@@ -52,6 +52,23 @@ def test_kill_9_leaves_every_event_and_its_source():
     assert only(rec, "crash", "script.py did not finish").name == 0
 
 
+def test_a_long_log_outlasts_forks_and_a_kill_while_its_pages_are_prepared():
+    finished = start_python("""
+        import os, gpudebug, numpy as np
+        with gpudebug.record():
+            for size in range(1, 100_001):
+                np.empty(size % 500 + 1, "u1")
+                if size % 4000 == 0 and not os.fork():
+                    [np.empty(7, "u1") for _ in range(100)]
+                    os._exit(0)
+            print({os.wait()[1] for _ in range(25)}, flush=True)
+            os.kill(os.getpid(), 9)
+    """)
+    assert (finished.returncode, finished.stdout) == (-signal.SIGKILL, "{0}\n")
+    sizes = gpudebug.recover().events["nbytes"].tolist()
+    assert sizes[::2] == sizes[1::2] == [size % 500 + 1 for size in range(1, 100_001)]
+
+
 def test_interrupts_at_random_moments_lose_nothing_and_leave_nothing_hooked():
     printed = run_python("""
         import os, random, signal, gpudebug, numpy as np
@@ -78,20 +95,21 @@ def test_interrupts_at_random_moments_lose_nothing_and_leave_nothing_hooked():
     assert printed == "0 2 False True"
 
 
-def test_a_full_disk_stops_the_log_and_not_the_code():
-    printed = run_python("""
+@pytest.mark.parametrize(("room", "turns"), [(300_000, 10_000), (5_000_000, 80_000)])
+def test_a_full_disk_stops_the_log_and_not_the_code(room, turns):
+    printed = run_python(f"""
         import resource, signal, gpudebug, numpy as np
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         with gpudebug.record() as rec:
-            resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, -1))
-            for _ in range(10_000):
+            resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, -1))
+            for _ in range({turns}):
                 np.empty(10)
         print(len(rec.events), rec.report().splitlines()[0], sep="|")
     """)
     kept, headline = printed.split("|")
-    assert 1000 < int(kept) < 20_000
+    assert turns / 10 < int(kept) < 2 * turns
     assert headline == (
-        f"The recording stops early (File too large): {20_000 - int(kept):,} later events "
+        f"The recording stops early (File too large): {2 * turns - int(kept):,} later events "
         "could not be written."
     )
 

@@ -7,19 +7,28 @@
 #include "intercept.h"
 #include "recorder.h"
 
-/* What is known of a memory object: it is ours, or it was allocated on this stream. */
-#define MUTED ((int64_t)1 << 62)
+/* By memory object: the address of its Block, or MUTED for one of ours. */
+enum { MUTED = 0 };
 static IntMap known_blocks;
 
 static int installed;
 static intptr_t (*current_stream)(void);
 static PyTypeObject *base_memory;
-static PyObject *mem_name, *ptr_name, *size_name, *device_name, *pool_name, *total_name;
+
+/* An attribute, and the compiled getter that the last type had for it, which spares the search. */
+typedef struct {
+    const char *text;
+    PyObject *name, *type, *getter;
+} Field;
+
+static Field mem_field = {"mem"}, ptr_field = {"ptr"}, size_field = {"size"},
+             device_field = {"device_id"}, pool_field = {"pool"};
+static PyObject *total_name;
 
 typedef struct {
     PyObject *memory;
     PyObject *key; /* stands for the pool: CuPy's weak reference to it, or else a type */
-    int64_t address, nbytes, device;
+    int64_t address, nbytes, device, stream;
 } Block;
 
 /* Ours must not disturb an exception that is on its way. */
@@ -33,22 +42,39 @@ typedef struct {
 
 /* Consumes `number`. Anything but an integer gives -1. */
 static int64_t to_integer(PyObject *number) {
-    int64_t value = number ? PyLong_AsLongLong(number) : -1;
+    int64_t value = number ? PyLong_AsLong(number) : -1;
     Py_XDECREF(number);
     if (value == -1) PyErr_Clear();
     return value;
 }
 
-static int64_t field(PyObject *memory, PyObject *name) {
-    return to_integer(PyObject_GenericGetAttr(memory, name));
+static PyObject *get(PyObject *object, Field *field) {
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    if (type != field->type) {
+        PyObject *found = _PyType_Lookup(Py_TYPE(object), field->name);
+        bool is_compiled = found && Py_IS_TYPE(found, &PyGetSetDescr_Type) &&
+                           PyObject_TypeCheck(object, PyDescr_TYPE(found)) &&
+                           ((PyGetSetDescrObject *)found)->d_getset->get;
+        if (!is_compiled) return PyObject_GenericGetAttr(object, field->name);
+        PyObject *old_getter = field->getter, *old_type = field->type;
+        field->getter = Py_NewRef(found);
+        field->type = Py_NewRef(type);
+        Py_XDECREF(old_getter);
+        Py_XDECREF(old_type);
+        return get(object, field);
+    }
+    const PyGetSetDef *definition = ((PyGetSetDescrObject *)field->getter)->d_getset;
+    return definition->get(object, definition->closure);
 }
+
+static int64_t integer(PyObject *memory, Field *field) { return to_integer(get(memory, field)); }
 
 /* Fills `block`, whose key is then a new reference. False for an empty or half-made block. */
 static int describe(PyObject *memory, PyObject *unpooled_key, Block *block) {
-    *block = (Block){memory, NULL, field(memory, ptr_name), field(memory, size_name), -1};
+    *block = (Block){memory, NULL, integer(memory, &ptr_field), integer(memory, &size_field), -1};
     if (block->address <= 0) return 0;
-    if (PyObject_TypeCheck(memory, base_memory)) block->device = field(memory, device_name);
-    block->key = unpooled_key ? Py_NewRef(unpooled_key) : PyObject_GenericGetAttr(memory, pool_name);
+    if (PyObject_TypeCheck(memory, base_memory)) block->device = integer(memory, &device_field);
+    block->key = unpooled_key ? Py_NewRef(unpooled_key) : get(memory, &pool_field);
     if (block->key) return 1;
     PyErr_Clear();
     block->key = Py_NewRef(Py_TYPE(memory));
@@ -85,10 +111,19 @@ static int32_t pool_id_of(Recorder *recorder, const Block *block, PyObject *coun
     return id;
 }
 
+/* A new reference to the block's pool, or else to `allocator`. */
+static PyObject *counter_of(const Block *block, PyObject *allocator) {
+    if (!PyWeakref_CheckRef(block->key)) return Py_NewRef(allocator);
+#if PY_VERSION_HEX < 0x030D0000
+    return Py_NewRef(PyWeakref_GET_OBJECT(block->key));
+#else
+    PyObject *pool;
+    return PyWeakref_GetRef(block->key, &pool) > 0 ? pool : Py_NewRef(Py_None);
+#endif
+}
+
 static void announce(Event event, const Block *block, PyObject *allocator) {
-    PyObject *counter = PyWeakref_CheckRef(block->key) ? PyObject_CallNoArgs(block->key)
-                                                       : Py_NewRef(allocator);
-    if (!counter) PyErr_Clear(), counter = Py_NewRef(Py_None);
+    PyObject *counter = counter_of(block, allocator);
     int allocating = event.action == ACTION_ALLOCATE;
     int64_t reserved = -1;
     if (allocating && counter != Py_None && block->device >= 0) {
@@ -120,33 +155,53 @@ static void tell_all(const char *method, PyObject *args) {
     Py_XDECREF(args);
 }
 
+static void discard(int64_t known) {
+    if (known <= MUTED) return;
+    Py_DECREF(((Block *)known)->key);
+    free((Block *)known);
+}
+
+/* So that its free need not read it again. Short of memory, that free counts as an older block's. */
+static void keep(const Block *block, int is_muted) {
+    discard(int_map_pop(&known_blocks, (uintptr_t)block->memory, 0));
+    Block *copy = is_muted ? NULL : malloc(sizeof *copy);
+    if (copy) *copy = *block, Py_INCREF(copy->key);
+    if (is_muted) remember(&known_blocks, (uintptr_t)block->memory, 0, MUTED);
+    else if (copy && int_map_put(&known_blocks, (uintptr_t)block->memory, 0, (intptr_t)copy)) discard((intptr_t)copy);
+}
+
 static void allocated(PyObject *memory, PyObject *unpooled_key, PyObject *allocator, PyObject *size) {
     Block block;
     if (!installed || !describe(memory, unpooled_key, &block)) return;
     if (this_thread.muted) {
-        remember(&known_blocks, (uintptr_t)memory, 0, MUTED);
+        keep(&block, 1);
     } else {
-        int64_t stream = block.device >= 0 ? current_stream() : 0;
-        if (stream < 0) stream = 0; /* CuPy could not tell */
+        if (block.device >= 0 && (block.stream = current_stream()) < 0) block.stream = 0; /* CuPy could not tell */
         PyErr_Clear();
         int64_t requested = to_integer(Py_XNewRef(size));
-        remember(&known_blocks, (uintptr_t)memory, 0, stream);
-        announce((Event){ACTION_ALLOCATE, -1, block.address, stream, block.nbytes,
+        keep(&block, 0);
+        announce((Event){ACTION_ALLOCATE, -1, block.address, block.stream, block.nbytes,
                          requested < 0 ? block.nbytes : requested},
                  &block, allocator);
     }
     Py_DECREF(block.key);
 }
 
+static void announce_free(const Block *block) {
+    announce((Event){ACTION_FREE, -1, block->address, block->stream, block->nbytes, block->nbytes},
+             block, Py_None);
+}
+
 static void freeing(PyObject *memory, PyObject *unpooled_key, int even_if_older) {
     int64_t known = int_map_pop(&known_blocks, (uintptr_t)memory, 0);
-    Block block;
-    if (known == MUTED || (known < 0 && (this_thread.releasing || !even_if_older))) return;
-    if (!describe(memory, unpooled_key, &block)) return;
-    announce((Event){ACTION_FREE, -1, block.address, known < 0 ? 0 : known, block.nbytes,
-                     block.nbytes},
-             &block, Py_None);
-    Py_DECREF(block.key);
+    Block older;
+    if (known > MUTED) {
+        announce_free((Block *)known);
+        discard(known);
+    } else if (known < 0 && even_if_older && !this_thread.releasing && describe(memory, unpooled_key, &older)) {
+        announce_free(&older);
+        Py_DECREF(older.key);
+    }
 }
 
 static void failed(PyObject *allocator, PyObject *size) {
@@ -168,7 +223,7 @@ static PyObject *proceed_muted(const Call *call) {
 
 static PyObject *on_pool_malloc(const Call *call) {
     PyObject *pointer = proceed_muted(call);
-    PyObject *memory = pointer ? PyObject_GetAttr(pointer, mem_name) : NULL;
+    PyObject *memory = pointer ? get(pointer, &mem_field) : NULL;
     if (memory) allocated(memory, NULL, call->self, call->first);
     else if (pointer) PyErr_Clear(); /* it is no MemoryPointer, but the allocation succeeded */
     else failed(call->self, call->first);
@@ -277,14 +332,11 @@ PyObject *watch_cupy(Recorder *recorder, PyObject *args) {
     }
     current_stream = stream_function;
     Py_XSETREF(base_memory, (PyTypeObject *)Py_NewRef(memory_type));
-    if (!total_name && !((mem_name = PyUnicode_InternFromString("mem")) &&
-                         (ptr_name = PyUnicode_InternFromString("ptr")) &&
-                         (size_name = PyUnicode_InternFromString("size")) &&
-                         (device_name = PyUnicode_InternFromString("device_id")) &&
-                         (pool_name = PyUnicode_InternFromString("pool")) &&
-                         (total_name = PyUnicode_InternFromString("total_bytes")))) {
-        return NULL;
+    Field *fields[] = {&mem_field, &ptr_field, &size_field, &device_field, &pool_field, NULL};
+    for (Field **field = fields; *field; field++) {
+        if (!(*field)->name && !((*field)->name = PyUnicode_InternFromString((*field)->text))) return NULL;
     }
+    if (!total_name && !(total_name = PyUnicode_InternFromString("total_bytes"))) return NULL;
     if (!installed && install(targets) < 0) {
         restore_intercepts();
         return NULL;
@@ -301,7 +353,10 @@ PyObject *unwatch_cupy(Recorder *recorder, PyObject *unused) {
     }
     restore_intercepts();
     installed = 0;
-    int_map_clear(&known_blocks);
+    IntMap known = known_blocks; /* letting go of a key may run any code */
+    known_blocks = (IntMap){0};
+    for (size_t i = 0; known.count && i <= known.mask; i++) discard((int64_t)known.slots[i].filled_value - 1);
+    int_map_clear(&known);
     Py_RETURN_NONE;
 }
 

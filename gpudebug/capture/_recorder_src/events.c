@@ -12,12 +12,6 @@ typedef struct {
     uint8_t whole;
 } LaneRecord;
 
-int64_t monotonic_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000LL + now.tv_nsec;
-}
-
 /* The first failure stops every log, so that what was written stays consistent. */
 void *reserve(Recorder *recorder, MappedLog *log, size_t size) {
     if (recorder->error) return NULL;
@@ -57,6 +51,15 @@ int32_t lane_id_of(Recorder *recorder, int32_t pool_id, uint64_t stream, int32_t
     return lane_id_of(recorder, pool_id, 0, 0);
 }
 
+static inline int32_t likely_lane_id(Recorder *recorder, int32_t pool_id, uint64_t stream, int32_t thread) {
+    IntMapSlot *last = &recorder->last_lane;
+    uint64_t key = (uint64_t)pool_id << 32 | (uint32_t)thread;
+    if (last->a != stream || last->b != key || !last->filled_value) {
+        *last = (IntMapSlot){stream, key, (uint64_t)(lane_id_of(recorder, pool_id, stream, thread) + 1)};
+    }
+    return (int32_t)last->filled_value - 1;
+}
+
 static void note_failure(Recorder *recorder, int32_t pool_id) {
     if (int_map_get(&recorder->failure_seqs, pool_id, FIRST_FAILURE) < 0) {
         remember(&recorder->failure_seqs, pool_id, FIRST_FAILURE, recorder->event_count);
@@ -64,7 +67,7 @@ static void note_failure(Recorder *recorder, int32_t pool_id) {
     remember(&recorder->failure_seqs, pool_id, LAST_FAILURE, recorder->event_count);
 }
 
-static void write_rmm_row(const Sink *sink, const Event *event, int32_t thread) {
+__attribute__((noinline)) static void write_rmm_row(const Sink *sink, const Event *event, int32_t thread) {
     static const char *actions[] = {"", "allocate", "free", "allocate failure"};
     struct timespec now;
     struct tm clock;
@@ -80,7 +83,7 @@ void append_event_of(const ThreadState *thread, Recorder *recorder, const Event 
         if (recorder->sinks[i].pool_id != event->pool_id) continue;
         write_rmm_row(&recorder->sinks[i], event, thread->thread_id);
     }
-    int32_t lane_id = lane_id_of(recorder, event->pool_id, event->stream, thread->thread_id);
+    int32_t lane_id = likely_lane_id(recorder, event->pool_id, event->stream, thread->thread_id);
     if (event->action == ACTION_FAILURE) note_failure(recorder, event->pool_id);
     EventLog *log = &recorder->events;
     if (log->file.length >= log->check_length && !recorder->error) event_log_make_room(log);
@@ -89,24 +92,28 @@ void append_event_of(const ThreadState *thread, Recorder *recorder, const Event 
         recorder->dropped++;
         return;
     }
-    *record = (EventRecord){monotonic_ns() - recorder->origin_ns, event->address, event->nbytes,
+    *record = (EventRecord){clock_now(&recorder->clock) - recorder->origin_ns, event->address, event->nbytes,
                             event->requested_bytes, lane_id, stack_id, thread->call_id, 0};
     mapped_log_publish(&record->action, event->action);
+    __builtin_prefetch((char *)record + 512, 1);
     recorder->event_count++;
 }
 
-void append_event(Recorder *recorder, const Event *event, int32_t stack_id) {
-    ThreadState *thread = &this_thread;
+static inline const ThreadState *with_id(ThreadState *thread) {
     if (!thread->thread_id) thread->thread_id = (int32_t)syscall(SYS_gettid);
-    append_event_of(thread, recorder, event, stack_id);
+    return thread;
 }
 
-void record_event(Recorder *recorder, const Event *event) {
+void append_event(Recorder *recorder, const Event *event, int32_t stack_id) {
+    append_event_of(with_id(&this_thread), recorder, event, stack_id);
+}
+
+void record_event_of(ThreadState *thread, Recorder *recorder, const Event *event) {
     if (!recorder->open) return;
     lock_logs();
     int32_t stack_id = event->action == ACTION_FREE ? -1 : current_stack_id(recorder, PyThreadState_Get());
     keep_codes(&recorder->codes);
-    append_event(recorder, event, stack_id);
+    append_event_of(with_id(thread), recorder, event, stack_id);
     unlock_logs();
 }
 

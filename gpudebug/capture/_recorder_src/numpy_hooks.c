@@ -15,19 +15,19 @@ static IntMap muted_blocks;
 static IntMap large_blocks;
 enum { LARGE_BYTES = 64 << 10 };
 
-static void announce(uint8_t action, void *address, size_t size) {
+static inline void announce(ThreadState *thread, uint8_t action, void *address, size_t size) {
     Event event = {action, -1, (uintptr_t)address, 0, (int64_t)size, (int64_t)size};
     Recorder *recorder;
     for (Py_ssize_t i = 0; (recorder = open_recorder(i)); i++) {
         event.pool_id = recorder->numpy_pool_id;
-        if (event.pool_id >= 0) record_event(recorder, &event);
+        if (event.pool_id >= 0) record_event_of(thread, recorder, &event);
     }
 }
 
-static void *allocated(void *address, size_t size) {
+static inline void *allocated(ThreadState *thread, void *address, size_t size) {
     if (!installed) return address;
-    if (!this_thread.muted) {
-        announce(address ? ACTION_ALLOCATE : ACTION_FAILURE, address, size);
+    if (!thread->muted) {
+        announce(thread, address ? ACTION_ALLOCATE : ACTION_FAILURE, address, size);
         if (address && size >= LARGE_BYTES) int_map_put(&large_blocks, (uintptr_t)address, 0, size);
     } else if (address) {
         remember(&muted_blocks, (uintptr_t)address, 0, 0);
@@ -35,43 +35,60 @@ static void *allocated(void *address, size_t size) {
     return address;
 }
 
-static void freed(void *address, size_t size) {
+static inline void freed(ThreadState *thread, void *address, size_t size) {
     if (address && int_map_pop(&muted_blocks, (uintptr_t)address, 0) < 0) {
         int_map_pop(&large_blocks, (uintptr_t)address, 0);
-        announce(ACTION_FREE, address, size);
+        announce(thread, ACTION_FREE, address, size);
     }
 }
 
-#define WITH_GIL(statements)                                               \
-    int had_gil = PyGILState_Check();                                      \
+#if PY_VERSION_HEX < 0x030D0000
+#define PyThreadState_GetUnchecked _PyThreadState_UncheckedGet
+#endif
+
+/* Quicker than PyGILState_Check. The id tells a state from a later one at the same address. */
+static inline bool has_gil(ThreadState *thread) {
+    PyThreadState *running = PyThreadState_GetUnchecked();
+    if (running && running == thread->python && running->thread_id == thread->python_id) return true;
+    if (!PyGILState_Check()) return false;
+    thread->python = PyGILState_GetThisThreadState();
+    thread->python_id = PyThread_get_thread_ident();
+    return true;
+}
+
+/* The empty `asm` keeps the compiler from looking the thread's variables up again at each use. */
+#define WITH_GIL(statements)                                                  \
+    ThreadState *thread = &this_thread;                                       \
+    __asm__("" : "+r"(thread));                                               \
+    bool had_gil = has_gil(thread);                                           \
     PyGILState_STATE gil = had_gil ? PyGILState_LOCKED : PyGILState_Ensure(); \
-    statements;                                                            \
+    statements;                                                               \
     if (!had_gil) PyGILState_Release(gil)
 
 static void *hooked_malloc(void *context, size_t size) {
-    WITH_GIL(void *address = allocated(original.malloc(context, size), size));
+    WITH_GIL(void *address = allocated(thread, original.malloc(context, size), size));
     return address;
 }
 
 static void *hooked_calloc(void *context, size_t count, size_t size) {
-    WITH_GIL(void *address = allocated(original.calloc(context, count, size), count * size));
+    WITH_GIL(void *address = allocated(thread, original.calloc(context, count, size), count * size));
     return address;
 }
 
-static void *reallocate(void *context, void *old, size_t size) {
+static void *reallocate(ThreadState *thread, void *context, void *old, size_t size) {
     void *address = original.realloc(context, old, size);
     /* The old size is not passed. Analysis takes it from the block's allocation. */
-    if (address) freed(old, 0);
-    return allocated(address, size);
+    if (address) freed(thread, old, 0);
+    return allocated(thread, address, size);
 }
 
 static void *hooked_realloc(void *context, void *old, size_t size) {
-    WITH_GIL(void *address = reallocate(context, old, size));
+    WITH_GIL(void *address = reallocate(thread, context, old, size));
     return address;
 }
 
 static void hooked_free(void *context, void *address, size_t size) {
-    WITH_GIL(freed(address, size); original.free(context, address, size));
+    WITH_GIL(freed(thread, address, size); original.free(context, address, size));
 }
 
 static PyDataMem_Handler *default_handler(void) {

@@ -9,6 +9,7 @@
 #include <pthread.h>
 #include <stdbool.h>
 
+#include "clock.h"
 #include "event_log.h"
 
 enum { MAX_STACK_DEPTH = 256 };
@@ -31,11 +32,13 @@ typedef struct {
     PyObject_HEAD
     int open, error;
     long long origin_ns, event_count, dropped;
+    Clock clock;
     char *folder;
     DiskBudget budget;
     EventLog events, imported; /* the second is opened when it is first used */
     MappedLog logs[LOG_COUNT];
     IntMap lane_ids, reserved_bytes;
+    IntMapSlot last_lane; /* of `lane_ids`: the next event usually has the same */
     IntMap failure_seqs;    /* by pool, and FIRST_FAILURE or LAST_FAILURE */
     int64_t thinned_length; /* of the log of reserved bytes, when it was last thinned */
     char thinned_reserved, merged_lanes, shortened_stacks, lost_frames; /* to stay within the bound */
@@ -51,10 +54,6 @@ typedef struct {
     PyObject *boundary; /* the code object at which a walk stops, or None */
     Codes codes;
     IntMap code_ids, stack_ids;
-    /* The last stack, outermost first: the next one usually begins the same. */
-    int last_depth;
-    const void *last_instructions[MAX_STACK_DEPTH];
-    int32_t last_stack_ids[MAX_STACK_DEPTH];
 
     int32_t numpy_pool_id;   /* -1 unless it watches NumPy */
     PyObject *cupy_observer; /* NULL unless it watches CuPy */
@@ -64,6 +63,11 @@ typedef struct {
     int32_t leader_stack_id;             /* of the last tensor that a Python thread made */
     IntMap mapped_files, file_parts;     /* see torch_files.c */
     long long uncounted_file_bytes;
+
+    /* The last stack, outermost first: the next one usually begins the same. */
+    int last_depth;
+    const void *last_instructions[MAX_STACK_DEPTH], *last_frames[MAX_STACK_DEPTH];
+    int32_t last_stack_ids[MAX_STACK_DEPTH];
 } Recorder;
 
 typedef struct {
@@ -76,6 +80,8 @@ typedef struct {
 typedef struct {
     int muted, releasing;
     int32_t call_id, thread_id;
+    PyThreadState *python; /* the one that it last had */
+    unsigned long python_id;
 } ThreadState;
 
 extern PyTypeObject RecorderType, RmmTapType;
@@ -110,13 +116,15 @@ char *log_path(const Recorder *recorder, const char *name);
 int open_event_log(Recorder *recorder, EventLog *log, const char *name);
 
 /* events.c */
-int64_t monotonic_ns(void);
 void *reserve(Recorder *recorder, MappedLog *log, size_t size);
 void remember(IntMap *map, uint64_t a, uint64_t b, int64_t value);
 int32_t lane_id_of(Recorder *recorder, int32_t pool_id, uint64_t stream, int32_t thread);
 void append_event(Recorder *recorder, const Event *event, int32_t stack_id); /* needs only the lock */
 void append_event_of(const ThreadState *thread, Recorder *recorder, const Event *event, int32_t stack_id);
-void record_event(Recorder *recorder, const Event *event);
+void record_event_of(ThreadState *thread, Recorder *recorder, const Event *event);
+static inline void record_event(Recorder *recorder, const Event *event) {
+    record_event_of(&this_thread, recorder, event);
+}
 void record_unless_muted(Recorder *recorder, const Event *event);
 
 /* imported.c */

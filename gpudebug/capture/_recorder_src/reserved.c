@@ -104,7 +104,7 @@ static void append_reserved(Recorder *recorder, int32_t pool_id, int64_t nbytes)
     }
     ReservedRecord *record = reserve(recorder, &recorder->logs[RESERVED_LOG], sizeof *record);
     if (!record) return;
-    int64_t time_ns = monotonic_ns() - recorder->origin_ns;
+    int64_t time_ns = clock_now(&recorder->clock) - recorder->origin_ns;
     *record = (ReservedRecord){recorder->event_count, time_ns, nbytes, pool_id, 0};
     mapped_log_publish(&record->whole, 1);
     remember(&recorder->reserved_bytes, pool_id, 0, nbytes);

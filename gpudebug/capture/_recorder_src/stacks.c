@@ -56,8 +56,23 @@ int32_t stack_id_of(Recorder *recorder, PyCodeObject *code, const void *instruct
 
 bool has_frames(PyThreadState *thread) { return TOP_FRAME(thread) != NULL; }
 
-int32_t current_stack_id(Recorder *recorder, PyThreadState *thread) {
-    if (recorder->error) return -1;
+/* Needs no look at the frames' code, as an instruction's address says whose it is. It goes on from
+ * the remembered address of each frame, so the processor need not wait for one to read the next. */
+static inline bool is_last_stack(const Recorder *recorder, const _PyInterpreterFrame *frame) {
+    int level = recorder->last_depth;
+    for (; frame; frame = frame->previous) {
+        if (IS_ENTRY_FRAME(frame)) continue;
+        if (!level) return (PyObject *)CODE_OF((_PyInterpreterFrame *)frame) == recorder->boundary;
+        const void *remembered = recorder->last_frames[--level], *same = remembered;
+        __asm__("" : "+r"(same)); /* or the compiler would use `frame` after all */
+        if (frame != remembered) return false;
+        frame = same;
+        if (recorder->last_instructions[level] != INSTRUCTION_OF(frame)) return false;
+    }
+    return !level;
+}
+
+__attribute__((noinline)) static int32_t intern_stack(Recorder *recorder, PyThreadState *thread) {
     _PyInterpreterFrame *frames[MAX_STACK_DEPTH];
     int depth = 0;
     for (_PyInterpreterFrame *frame = TOP_FRAME(thread); frame && depth < MAX_STACK_DEPTH;
@@ -78,6 +93,13 @@ int32_t current_stack_id(Recorder *recorder, PyThreadState *thread) {
         recorder->last_stack_ids[level] = id = stack_id_of(recorder, CODE_OF(frame), INSTRUCTION_OF(frame), id);
         recorder->last_instructions[level] = INSTRUCTION_OF(frame);
     }
+    for (level = 0; level < depth; level++) recorder->last_frames[level] = frames[depth - 1 - level];
     recorder->last_depth = depth;
     return id;
+}
+
+int32_t current_stack_id(Recorder *recorder, PyThreadState *thread) {
+    if (recorder->error) return -1;
+    if (!is_last_stack(recorder, TOP_FRAME(thread))) return intern_stack(recorder, thread);
+    return recorder->last_depth ? recorder->last_stack_ids[recorder->last_depth - 1] : -1;
 }

@@ -2,6 +2,7 @@ import ctypes
 import random
 import sys
 import threading
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import gpudebug
+from gpudebug.capture import session
 from gpudebug.capture.muting import muted
 from tests.support.findings import only
 
@@ -53,6 +55,45 @@ def test_all_threads_and_older_arrays():
     row = host(rec)
     assert (row.start_bytes, row.peak_bytes, row.end_bytes) == (1000, 1060, sum(map(len, kept)))
     assert threading.get_native_id() not in set(rec.events["thread"])
+
+
+def test_events_keep_to_the_monotonic_clock_in_every_thread():
+    def allocate(first):
+        for size in range(first, first + 10_000):
+            before = time.monotonic_ns()
+            np.empty(size, "u1")
+            readings[size] = before, time.monotonic_ns()
+
+    readings = {}
+    with gpudebug.record() as rec, ThreadPoolExecutor(3) as threads:
+        origin_ns = session.active[-1].recorder.origin_ns
+        list(threads.map(allocate, [1, 10_001, 20_001]))
+    events = rec.events
+    assert len(events) == 60_000 and events["time_ns"].is_monotonic_increasing
+    earliest, latest = (np.array([readings[size] for size in events["nbytes"]]) - origin_ns).T
+    error_ns = np.maximum(earliest - events["time_ns"], events["time_ns"] - latest)
+    assert error_ns.max() < 60_000  # the bound, even if the machine is paused
+    assert error_ns.median() <= 0
+
+
+def test_the_same_line_under_other_callers_gets_other_stacks():
+    def make(size):
+        return np.empty(size, "u1")
+
+    def left():
+        return make(1)
+
+    def right():
+        return make(2)
+
+    with gpudebug.record() as rec:
+        for call in [left, left, right, right, left, lambda: left(), left]:
+            call()
+    made = rec.events.query("action == 'allocate'")
+    callers = [rec.stack(block)["function"].tolist() for block in range(7)]
+    assert [("left" in each, "<lambda>" in each) for each in callers] == [
+        (size == 1, turn == 5) for turn, size in enumerate(made["nbytes"])
+    ]
 
 
 def test_growing_an_array_without_the_gil():
