@@ -86,14 +86,17 @@ def test_the_same_line_under_other_callers_gets_other_stacks():
     def right():
         return make(2)
 
+    def outer():
+        return left()
+
+    calls = [left, left, right, right, left, outer, left]
     with gpudebug.record() as rec:
-        for call in [left, left, right, right, left, lambda: left(), left]:
+        for call in calls:
             call()
-    made = rec.events.query("action == 'allocate'")
-    callers = [rec.stack(block)["function"].tolist() for block in range(7)]
-    assert [("left" in each, "<lambda>" in each) for each in callers] == [
-        (size == 1, turn == 5) for turn, size in enumerate(made["nbytes"])
-    ]
+    for block, call in enumerate(calls):
+        names = {name.split(".")[-1] for name in rec.stack(block)["function"]}
+        expected = {"outer", "left"} if call is outer else {call.__name__}
+        assert names & {"left", "right", "outer"} == expected
 
 
 def test_growing_an_array_without_the_gil():
