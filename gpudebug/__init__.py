@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from gpudebug.capture.vitals.registry import read_vitals as read_vitals
     from gpudebug.capture.vitals.registry import set_vital as set_vital
     from gpudebug.capture.vitals.registry import vitals_enabled as vitals_enabled
+    from gpudebug.errors import DeviceAssertError as DeviceAssertError
     from gpudebug.errors import ErrorKind as ErrorKind
     from gpudebug.errors import GpudebugError as GpudebugError
     from gpudebug.errors import NonFiniteError as NonFiniteError
@@ -33,6 +34,7 @@ _HOMES = {
     "ErrorKind": "gpudebug.errors",
     "GpudebugError": "gpudebug.errors",
     "NonFiniteError": "gpudebug.errors",
+    "DeviceAssertError": "gpudebug.errors",
     "Recording": "gpudebug.recording",
     "diff": "gpudebug.api",
     "get_logger": "gpudebug.log",

@@ -33,6 +33,13 @@ class NonFiniteError(GpudebugError, FloatingPointError):
     """A call produced NaN or inf, and `--stop-on-nan` was given."""
 
 
+class DeviceAssertError(GpudebugError, IndexError, RuntimeError):
+    """`%%check_gpu` refused a PyTorch operator whose kernel would have hit a device-side assert.
+
+    On the CPU, PyTorch raises one of these two base classes for the same arguments.
+    """
+
+
 class ErrorKind(Enum):
     """What a logger's `fail` can raise. The values are MindSpore's names."""
 

@@ -84,11 +84,13 @@ class CheckLog:
         topic: Hashable = None,
         evidence: Mapping[str, Any] | None = None,
         raised: str = "",
+        time_ns: int | None = None,
     ) -> None:
         """Writes a finding to disk, once for each line, kind and `topic`.
 
         The report adds the line's source. `arrays` are the variables that it is about, which
         --ignore may name. `evidence` has plain numbers and text, for a replay to compare with.
+        `time_ns` is when it happened, if that was earlier.
         """
         with self._lock:
             if self.repeats(kind, where, topic):
@@ -108,7 +110,7 @@ class CheckLog:
                 "evidence": json.dumps(evidence or {}),
                 "times": 1,
                 "raised": "" if ignored else raised,
-                "time_ns": self._session.now_ns(),
+                "time_ns": self._session.now_ns() if time_ns is None else time_ns,
                 "call_id": where.call_id,
                 "op": where.op,
                 "filename": where.filename,

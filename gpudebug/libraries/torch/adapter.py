@@ -17,6 +17,7 @@ from gpudebug.libraries.library import (
     pool_state,
 )
 from gpudebug.libraries.torch import counters
+from gpudebug.libraries.torch.assert_probe import AssertProbe
 from gpudebug.libraries.torch.handles import torch_handles
 from gpudebug.libraries.torch.probe import TorchProbe
 from gpudebug.libraries.torch.tensor_probe import TorchTensorProbe
@@ -28,6 +29,7 @@ class TorchAdapter(Adapter):
     memory_probe = TorchProbe
     transfer_probe = TorchTransferProbe
     tensor_probe = TorchTensorProbe
+    check_probes = (AssertProbe,)
     training_probe = TrainingProbe
     holds_its_own_arrays = True  # the bases of views, and gradients
 

@@ -9,7 +9,6 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpudebug.capture.interrupts import uninterrupted
 from gpudebug.capture.muting import muted
@@ -18,6 +17,7 @@ from gpudebug.capture.tensors.codes import BEGUN
 from gpudebug.capture.tensors.log import TensorLog
 from gpudebug.errors import NonFiniteError
 from gpudebug.libraries.torch._operators import Check
+from gpudebug.libraries.torch.eager_mode import EagerMode
 from gpudebug.libraries.torch.forwards import Forwards
 from gpudebug.libraries.torch.operator_calls import OperatorCalls
 from gpudebug.libraries.torch.operator_rows import OperatorRows
@@ -31,14 +31,10 @@ from gpudebug.store.tables.tensors import OPERATORS_SEEN
 _current_node = torch._C._current_autograd_node
 _is_grad_enabled = torch.is_grad_enabled
 _CustomNode = torch.autograd.function.BackwardCFunction
-_frames = torch._C._dynamo.eval_frame
-_CAN_SKIP_FRAMES = hasattr(_frames, "set_code_exec_strategy")
 
 
-class TensorMode(TorchDispatchMode):  # type: ignore[misc]
+class TensorMode(EagerMode):
     """A dispatch mode that checks each operator's inputs and outputs."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, session: SessionWriter, log: TensorLog) -> None:
         super().__init__()
@@ -53,16 +49,6 @@ class TensorMode(TorchDispatchMode):  # type: ignore[misc]
         self._calls = OperatorCalls(session, log, storages, self._sites, self._forwards)
         self._counts: defaultdict[object, list[int]] = defaultdict(lambda: [0])
         self._is_scaled = False  # the running backward pass began at a GradScaler's product
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Otherwise `torch.compile` would fall back to eager mode."""
-        return True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """PyTorch's wrapper for that costs more than checking an operator. See the file's end."""
-        return not _CAN_SKIP_FRAMES
 
     def retire(self) -> None:
         self._log = None
@@ -171,7 +157,4 @@ class TensorMode(TorchDispatchMode):  # type: ignore[misc]
         return place
 
 
-if _CAN_SKIP_FRAMES:  # so that `torch.compile` leaves this method alone, and all that it calls
-    _skip = _frames._FrameAction.SKIP
-    _strategy = _frames._FrameExecStrategy(_skip, _skip)
-    _frames.set_code_exec_strategy(TensorMode.__torch_dispatch__.__code__, _strategy)
+TensorMode.hide_from_compiler()

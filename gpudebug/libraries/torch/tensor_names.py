@@ -57,7 +57,7 @@ class TensorNames:
                     origin.subject = _plain(output)
                 if len(owners) == 1 and not (site.is_direct or site.module or origin.io == "input"):
                     origin.expression = f"{origin.expression or f'`{call.op}`'} for `{min(owners)}`"
-                origin.remarks += tuple(map(_in_model, site.in_model))
+                origin.remarks += tuple(map(in_model, site.in_model))
         finally:
             call.wording = wording
         return names
@@ -135,6 +135,6 @@ def _is_own(text: str) -> bool:
     return bool(text) and not re.fullmatch(r"[\w.]+", text)
 
 
-def _in_model(line: LibraryLine) -> str:
+def in_model(line: LibraryLine) -> str:
     text = linecache.getline(line.path, line.lineno).strip()
     return f"In {line.function}, {line.path} line {line.lineno}{f': {text}' if text else '.'}"

@@ -49,14 +49,14 @@ class TorchTensorProbe(Probe):
             return
         mode.retire()
         if threading.get_ident() == self._thread:
-            _leave(mode)
+            leave(mode)
         if mode.seen and "torch._inductor.compile_fx" in sys.modules:
             self.session.note("unseen", "Tensors inside torch.compile's kernels are not seen.")
         if isinstance(error, NonFiniteError):
             end_at_users_line(error)
 
 
-def _leave(mode: Any) -> None:
+def leave(mode: Any) -> None:
     """Takes it out from under any modes that the user's code has left active."""
     from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
