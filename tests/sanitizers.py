@@ -20,13 +20,14 @@ TESTS = [
     "tests/capture/tensors/test_device_log.py",
     "tests/capture/test_interrupts.py",  # _interrupts
     "tests/capture/test_watcher.py",  # _watcher
-    "tests/capture/test_hazards.py",  # _recorder, and the next six
+    "tests/capture/test_hazards.py",  # _recorder, and the next seven
     "tests/capture/test_folding.py",
     "tests/libraries/numpy",
     "tests/libraries/cupy",
     "tests/libraries/rmm",
     "tests/libraries/torch/test_cpu_tensors.py",
     "tests/libraries/torch/test_hooks.py",
+    "tests/libraries/torch/test_transfers.py",
     "tests/libraries/torch/test_healthy_operators.py",  # _operators
     "tests/libraries/torch/training/test_steps.py",  # _sizes
     "tests/heap",  # _graph

@@ -334,6 +334,22 @@ def test_a_dask_array_gives_the_same_result_and_each_chunk_is_seen_once(client):
 
 
 @pytest.mark.cupy
+def test_each_worker_has_its_own_transfers(client):
+    def read(nbytes):
+        import cupy
+
+        return len(cupy.zeros(nbytes, "u1").get())
+
+    set_up_cupy(client)
+    with recorded(client) as rec:
+        for worker, nbytes in [("a", 10), ("b", 20), ("a", 30)]:
+            client.submit(read, nbytes, workers=[worker]).result()
+    rows = rec.transfers.sort_values("worker")
+    assert rows[["worker", "count", "nbytes"]].to_numpy().tolist() == [["a", 2, 40], ["b", 1, 20]]
+    assert rows["source"].str.endswith(".get())").all()
+
+
+@pytest.mark.cupy
 def test_cupy_peaks_and_failures_name_their_worker_and_task(client):
     def fill(nbytes):
         import cupy

@@ -16,6 +16,7 @@ from tests.support.chart_driver import ChartDriver
 from tests.support.large_traces import random_trace
 from tests.support.traces import GPU, make_trace
 from tests.support.training_traces import training_trace
+from tests.support.transfer_traces import transfer_trace
 
 HOSTILE = "</script><img src=x onerror=alert(1)> $title é"
 EVENTS = [("+", 2**64 - 512, 4096, 1), ("+", 2, 65536, 2), ("-", 2, 0, 2), ("+", 3, 512, 1, 1)]
@@ -63,6 +64,16 @@ def test_the_page_lists_blocks_and_keeps_text_as_text(open_page):
     root.get_by_role("tab", name="Logs").click()
     root.get_by_role("searchbox").fill("ONERROR")
     expect(root.locator(".gd-grid tbody tr:visible")).to_have_text([re.compile(re.escape(HOSTILE))])
+
+
+def test_the_page_has_the_lanes_of_transfers(open_page):
+    source = f"while True:\n    x.get()  # {HOSTILE}"
+    chart = open_page(transfer_trace(source, ([2], "to_host", 5000, 8, 0.1)))
+    expect(chart.root.locator(".gd-transfers").last).to_have_text("5,000 to host")
+    chart.hover(0.5, y=296)
+    expect(chart.tip).to_contain_text(re.compile(f"Copies to the host.*{re.escape(HOSTILE)}"))
+    chart.click(0.5, y=296)
+    expect(chart.root.locator(".gd-lines [aria-selected=true]")).to_contain_text("x.get()")
 
 
 def test_a_large_recording_is_cut_down_but_keeps_its_spike(open_page, tmp_path):
