@@ -1,14 +1,12 @@
 """Rewrites a scenario's CuPy calls as NumPy and SciPy calls, for a machine with no GPU."""
 
-import functools
-import pkgutil
 from dataclasses import replace
 
 from gpudebug.errors import UsageError
+from gpudebug.replay.counterparts import DEVICE_KEYWORDS, counterpart
 from gpudebug.replay.scenario import Scenario
 from gpudebug.replay.sources import Sources
 from gpudebug.replay.steps import defined_by, involves_cupy, is_cupy, on_device, written_by
-from gpudebug.replay.text import dotted_name
 from gpudebug.replay.verify import describe_call
 from gpudebug.store.calls import (
     Bind,
@@ -28,18 +26,6 @@ from gpudebug.store.calls import (
     Value,
     refs,
 )
-
-_MODULES = {"cupyx.scipy": "scipy", "cupy": "numpy"}
-_RENAMED = {
-    "cupyx.scatter_add": "add.at",
-    "cupyx.scatter_max": "maximum.at",
-    "cupyx.scatter_min": "minimum.at",
-    "cupyx.empty_pinned": "empty",
-    "cupyx.empty_like_pinned": "empty_like",
-    "cupyx.zeros_pinned": "zeros",
-    "cupyx.zeros_like_pinned": "zeros_like",
-}
-_DEVICE_KEYWORDS = ("stream", "blocking", "plan")
 
 
 class _NoCounterpart(Exception):
@@ -109,7 +95,7 @@ class _Converter:
         return translated
 
     def _translate(self, call: Call) -> Call:
-        kwargs = {name: value for name, value in call.kwargs if name not in _DEVICE_KEYWORDS}
+        kwargs = {name: value for name, value in call.kwargs if name not in DEVICE_KEYWORDS}
         target, args = call.target, call.args
         name = str(target)
         if call.outputs is not None or name.startswith("cupy.random."):
@@ -141,8 +127,6 @@ class _Converter:
         elif name in ("cupy.asarray", "cupy.asanyarray") and not on_gpu:
             target = _numpy("array")
             kwargs.pop("copy", None)
-        elif name in _RENAMED:
-            target = _numpy(_RENAMED[name])
         elif target.form is Form.FUNCTION:
             function = self._value(Named(target.module, target.name))
             target = Target(Form.FUNCTION, function.name, function.module)
@@ -157,9 +141,9 @@ class _Converter:
             case Ref() if value.id in self.dropped:
                 raise _NoCounterpart
             case Named():
-                if is_cupy((counterpart := _counterpart(value)).module):
+                if is_cupy((theirs := counterpart(value)).module):
                     raise _NoCounterpart
-                return counterpart
+                return theirs
             case Made():
                 return Made(*self._value((value.function, value.args, value.kwargs)))
             case tuple() | list():
@@ -220,21 +204,5 @@ def _host_object(item: Object) -> Object:
         return replace(item, type=Named("numpy", "ndarray"), layout=layout)
     if item.type.module.startswith("cupyx.scipy"):
         public = ".".join(part for part in item.type.module.split(".") if part[0] != "_")
-        return replace(item, type=_counterpart(Named(public, item.type.name)))
+        return replace(item, type=counterpart(Named(public, item.type.name)))
     return item
-
-
-@functools.lru_cache(maxsize=4096)
-def _counterpart(name: Named) -> Named:
-    """The same name in NumPy or SciPy if they have it, else `name` itself."""
-    for ours, theirs in _MODULES.items():
-        if f"{name.module}.".startswith(f"{ours}.") and ".random" not in name.module:
-            module = theirs + name.module.removeprefix(ours)
-            if any(part.startswith("_") for part in module.split(".")):
-                break  # importing a `__main__` would run it
-            try:
-                pkgutil.resolve_name(f"{dotted_name(module)}:{dotted_name(name.name)}")
-            except (ImportError, AttributeError):
-                break
-            return Named(module, name.name)
-    return name
