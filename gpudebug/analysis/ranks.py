@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from gpudebug.analysis import overview
 from gpudebug.analysis.findings import Finding, Kind, Severity
+from gpudebug.analysis.roles import answer as roles
 from gpudebug.analysis.training.steps import PHASES, bad_step
 from gpudebug.store.tables.endings import DEATHS
 from gpudebug.store.tables.nonfinite import ORIGINS
@@ -73,7 +74,7 @@ def sections(trace: Trace, reports: Mapping[int, "Report"]) -> list[list[Finding
         for name in ("alerts", "remarks", "footer")
     )
     alerts = verdict + sorted(alerts, key=lambda finding: finding.severity)
-    return [alerts, overview.memory_findings(trace), remarks, footer]
+    return [alerts, overview.memory_findings(trace) + roles.findings(trace), remarks, footer]
 
 
 def coverage(trace: Trace) -> list[Finding]:

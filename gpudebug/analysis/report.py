@@ -17,6 +17,7 @@ from gpudebug.analysis import (
 from gpudebug.analysis.diagnosis import growth, verdict
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory import cluster, folded, segments
+from gpudebug.analysis.roles import answer as roles
 from gpudebug.analysis.tensors import wrong_numbers
 from gpudebug.analysis.training import answer as training
 from gpudebug.analysis.transfers import answer as transfers
@@ -80,7 +81,7 @@ def _compose(trace: Trace) -> Report:
     found = _by_severity([finding for finder in FINDERS for finding in finder(trace)])
     alerts = [finding for finding in found if finding.severity != Severity.REMARK]
     remarks = [finding for finding in found if finding.severity == Severity.REMARK]
-    memory = overview.memory_findings(trace)
+    memory = overview.memory_findings(trace) + roles.findings(trace)
     if not (found or memory):
         memory = [Finding(Severity.REMARK, Kind.MEMORY, "No allocations were recorded.")]
     return Report(

@@ -41,6 +41,8 @@ class Adapter:
     memory_probe: ClassVar["type[Probe] | None"] = None
     # Records its copies between host and GPU, and its waits.
     transfer_probe: ClassVar["type[Probe] | None"] = None
+    # Notes what those allocations are for.
+    role_probe: ClassVar["type[Probe] | None"] = None
     # Measures the tensors of its calls, where the call tracer does not see them.
     tensor_probe: ClassVar["type[Probe] | None"] = None
     # Its checks under %%check_gpu.

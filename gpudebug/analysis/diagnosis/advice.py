@@ -52,8 +52,11 @@ def before_line(trace: Trace, filename: str, lineno: int) -> str:
     return f"before {place(filename, first, trace.meta.get('filename', ''))}"
 
 
-def let_go(trace: Trace, failure: Failure, short: int) -> str:
-    """Variables that cover the shortfall, and that the failing code has finished with."""
+def let_go(trace: Trace, failure: Failure, short: int, remedy: str = "") -> str:
+    """Variables that cover the shortfall, and that the failing code has finished with.
+
+    `remedy` is what the roles of the memory suggest, if anything.
+    """
     spare, rows = _finished_with(trace, failure), failure.holders
     rows = rows[(rows["variable"] != "") & ~rows["releasable"]]
     chosen: dict[str, str] = {}  # variable -> where to clear it
@@ -68,7 +71,9 @@ def let_go(trace: Trace, failure: Failure, short: int) -> str:
         for where in dict.fromkeys(chosen.values()):
             names = [name.rpartition(": ")[2] for name in chosen if chosen[name] == where]
             edits.append(f"`{' = '.join(names)} = None` {where}")
-        return f"put {in_words(edits)}, if you can do without that; or else {SMALLER}"
+        return f"put {in_words(edits)}, if you can do without that; or else {remedy or SMALLER}"
+    if remedy:
+        return remedy
     for row in records(rows[rows["nbytes"] >= short]):
         if row.path != row.variable and (part := _container(row.path)).startswith(row.variable):
             return f"keep less in {part}; or else {SMALLER}"

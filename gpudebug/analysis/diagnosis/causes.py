@@ -19,6 +19,7 @@ from gpudebug.analysis.memory.blocks import allocation_seqs
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.lines import OLDER, lines
 from gpudebug.analysis.memory.usage import usage
+from gpudebug.analysis.roles import answer as roles
 from gpudebug.store.tables.memory import POOLS
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes
@@ -60,7 +61,8 @@ def cause(trace: Trace, failure: Failure) -> Cause:
     if total is not None and asked > total and failure.memory != "managed":
         whole = "the host's memory" if failure.device == "host" else "the device"
         text = f"It can never fit: the request is larger than {whole} ({format_bytes(total)})."
-        return Cause(text, f"check the shape; if it is right, {SMALLER}", about_holders=False)
+        step = roles.step_at(trace, failure, asked - (free or 0)) or SMALLER
+        return Cause(text, f"check the shape; if it is right, {step}", about_holders=False)
 
     device_short = None
     if free is not None and (pool := failure.pool) is not None and pool.preallocated:
@@ -70,7 +72,7 @@ def cause(trace: Trace, failure: Failure) -> Cause:
         device_short = max(asked - free, 1) if asked > free - slack else None
     room = limit_room(failure)
     if room is not None and asked > failure.pool.limit_bytes:
-        return _limit(failure)
+        return _limit(trace, failure, asked - room)
     if room is None and device_short is None:
         return _unexplained(trace, failure)
 
@@ -81,7 +83,7 @@ def cause(trace: Trace, failure: Failure) -> Cause:
     for nbytes, found in _avoidable(trace, failure, limited=room is not None):
         if nbytes >= max(short, MIN_SHARE * in_use):
             return found
-    return _limit(failure) if device_short is None else _largest_share(trace, failure, short)
+    return (_limit if device_short is None else _largest_share)(trace, failure, short)
 
 
 def _avoidable(trace: Trace, failure: Failure, limited: bool) -> Iterator[tuple[int, Cause]]:
@@ -161,7 +163,7 @@ def _fragmentation(trace: Trace, failure: Failure, cached: int) -> Cause:
     return Cause(f"{text}.", step)
 
 
-def _limit(failure: Failure) -> Cause:
+def _limit(trace: Trace, failure: Failure, short: int) -> Cause:
     pool = failure.pool
     whose = "the process's memory limit" if failure.device == "host" else "the pool limit"
     text = f"The cause is {whose} of {format_bytes(pool.limit_bytes)}"
@@ -177,6 +179,8 @@ def _limit(failure: Failure) -> Cause:
         reserve = format_bytes(pool.reserve_bytes)
         text += f". The request would have fitted in the {reserve} set aside for this report"
     step = libraries.named(pool.allocator).raise_limit
+    if remedy := roles.step_at(trace, failure, short):
+        step = f"{step}; or else {remedy}"
     return Cause(f"{text}.", step, about_holders=not is_larger)
 
 
@@ -193,7 +197,7 @@ def _largest_share(trace: Trace, failure: Failure, short: int) -> Cause:
             f"{missing}, more than the {format_bytes(live)} of live data. "
             "The evidence cannot tell what has the rest."
         )
-        return Cause(text, SMALLER)
+        return Cause(text, roles.step_at(trace, failure, short) or SMALLER)
     most = max(live, sheet.other_process_bytes, sheet.outside_bytes, sheet.unsplit_bytes)
     size = format_bytes(most)
     if most == live:
@@ -235,7 +239,8 @@ def _live_data(trace: Trace, failure: Failure, live: int, missing: str, short: i
     text = f"{missing}: {format_bytes(live)} is live data"
     if top:
         text += f", {in_words(top)}"
-    return Cause(f"{text}.", advice.let_go(trace, failure, short))
+    remedy = roles.step_at(trace, failure, short)
+    return Cause(f"{text}.", advice.let_go(trace, failure, short, remedy))
 
 
 def _unexplained(trace: Trace, failure: Failure) -> Cause:
@@ -270,7 +275,11 @@ def _unexplained(trace: Trace, failure: Failure) -> Cause:
     else:
         text = f"The evidence cannot tell why: {live}, but how much was free is not recorded."
     capture = trace.meta.get("origin") == "capture"
-    step = SMALLER if capture else "run the code under gpudebug, which reads the device too"
+    step = (
+        (roles.step_at(trace, failure, asked) or SMALLER)
+        if capture
+        else "run the code under gpudebug, which reads the device too"
+    )
     return Cause(text, step)
 
 
@@ -285,7 +294,7 @@ def _without_a_size(trace: Trace, failure: Failure) -> Cause:
         total = (sheet and sheet.total_bytes) or 0
         taken = total - (failure.free_bytes or 0)
     if total and taken - spare_bytes >= FULL_SHARE * total:
-        return _limit(failure) if is_limited else _largest_share(trace, failure, 1)
+        return (_limit if is_limited else _largest_share)(trace, failure, 1)
     text = "The error does not say how much was asked for, so the evidence cannot tell the cause."
     if not spare_bytes or (failure.device != "host" and spare_bytes < MIN_SHARE * taken):
         return Cause(text, SMALLER)

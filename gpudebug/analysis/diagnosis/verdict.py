@@ -12,6 +12,7 @@ from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.lines import NO_LINE, lines
 from gpudebug.analysis.memory.usage import usage
+from gpudebug.analysis.roles import answer as roles
 from gpudebug.store.events import Action
 from gpudebug.store.tables.memory import POOLS
 from gpudebug.store.trace import Trace
@@ -27,7 +28,7 @@ def findings(trace: Trace) -> list[Finding]:
 
 def _verdict(trace: Trace, failure: Failure) -> Finding:
     found = cause(trace, failure)
-    details = [found.text]
+    details = [found.text, *roles.details_at(trace, failure)]
     if failure.seq is None:
         details.append("No traced allocator saw the request; this was measured after the error.")
     if nbytes := _temporary_bytes(trace, failure):

@@ -6,6 +6,7 @@ Any other is judged by its stack, and by whether a backward pass freed it.
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from gpudebug.analysis.memory.blocks import allocation_seqs
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.roles.frames import Phase, contexts
-from gpudebug.analysis.roles.parts import ROLE_OF_PART, ROLES, WEIGHTS, Part
+from gpudebug.analysis.roles.parts import PART_OF_PHASE, ROLE_OF_PART, ROLES, WEIGHTS, Part
 from gpudebug.analysis.roles.sightings import blocks_sighted, sighted_tensors
 from gpudebug.store.tables.memory import POOLS
 from gpudebug.store.tables.roles import ROLE_SIGHTINGS
@@ -26,15 +27,6 @@ __all__ = ["ALLOCATOR", "ROLES", "BlockRoles", "block_roles", "has_roles", "torc
 ALLOCATOR = "torch"
 NEVER = 2**62  # before and after any time in a recording
 
-_PART_OF_PHASE = np.zeros(len(Phase), np.int8)
-_PART_OF_PHASE[[Phase.BUILDING, Phase.FORWARD, Phase.NEW_STATE, Phase.STEP]] = (
-    Part.PARAMETER,
-    Part.ACTIVATION,
-    Part.STATE,
-    Part.STEP,
-)
-_PART_OF_PHASE[[Phase.BACKWARD, Phase.SEED]] = Part.BACKWARD
-
 
 @dataclass(frozen=True)
 class TorchBlocks:
@@ -43,9 +35,18 @@ class TorchBlocks:
     # By block id: pool_id, nbytes, stack_id, alloc_seq (-1: older), free_seq (after the last event
     # if it stays), part, module, meets_backward (a pass ran in its life), ends_in_backward.
     table: pd.DataFrame
-    modules: list[str]  # by the column `module`, as the user would name them; the first is ""
-    full_names: list[str]  # the same, each after its model's name
+    full_names: list[str]  # by the column `module`, each after its model's name; the first is ""
+    distinct_models: set[str]
     foreign_bytes: dict[str, int]  # by worker: of the parameters at the end that lie in no block
+
+    def shown(self, full_name: str) -> str:
+        """A name keeps its model's only where two models would otherwise share a name."""
+        model, _, path = full_name.partition(".")
+        return path if path and model in self.distinct_models else full_name
+
+    @cached_property
+    def modules(self) -> list[str]:
+        return list(map(self.shown, self.full_names))
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,6 @@ def torch_blocks(trace: Trace) -> TorchBlocks:
     return trace.derived(_torch_blocks)
 
 
-def part_of_stack(trace: Trace, stack_id: int) -> int:
-    return int(_PART_OF_PHASE[contexts(trace)["phase"].iloc[stack_id]])
-
-
 def _torch_blocks(trace: Trace) -> TorchBlocks:
     pools, known, sighted = trace.table(POOLS), contexts(trace), sighted_tensors(trace)
     table = _blocks_of(trace, (pools["allocator"] == ALLOCATOR).to_numpy())
@@ -90,8 +87,11 @@ def _torch_blocks(trace: Trace) -> TorchBlocks:
     part = np.zeros(len(table), np.int8)
     meets, ends = np.zeros((2, len(table)), bool)
     is_placed = np.zeros(len(sighted), bool)
+    # A device's pools go together: weights may be in a mapped file, and their gradients are not.
+    first_pool = pools.assign(at=range(len(pools))).groupby(["worker", "device"])["at"]
+    device = first_pool.transform("min").to_numpy()[table["pool_id"]]
     pool_id: Any
-    for pool_id, here in table.groupby("pool_id").indices.items():
+    for pool_id, here in table.groupby(device).indices.items():
         pool, blocks = pools.iloc[pool_id], table.iloc[here]
         rows = np.flatnonzero(sighted["worker"] == pool["worker"])
         found = blocks_sighted(sighted.iloc[rows], blocks, same_clock=pool["device"] == "host")
@@ -104,13 +104,17 @@ def _torch_blocks(trace: Trace) -> TorchBlocks:
         part[found] = seen["part"]
         of_code = names.get_indexer(seen["module"].cat.categories)
         module[found] = of_code[seen["module"].cat.codes]
+        nbytes, own = blocks["nbytes"].to_numpy(), part[here]
+        of_weights = np.setdiff1d(nbytes[own == Part.PARAMETER], nbytes[own == Part.ACTIVATION])
+        part[here[(own == Part.BACKWARD) & np.isin(nbytes, of_weights)]] = Part.SUMMAND
     table = table.drop(columns=["address", "from_ns", "until_ns"]).assign(
         part=part, module=module, meets_backward=meets, ends_in_backward=ends
     )
     # An idle model that is elsewhere, or has no memory, is no reason to lengthen the names.
     used = [marked[at] for at in np.unique(module) if at < len(marked)]
-    shown = _without_models(marked, used) + list(names[len(marked) :])
-    return TorchBlocks(table, shown, list(names), _foreign_bytes(sighted, is_placed))
+    return TorchBlocks(
+        table, list(names), _distinct_models(marked, used), _foreign_bytes(sighted, is_placed)
+    )
 
 
 def _blocks_of(trace: Trace, has_pool: NDArray[np.bool_]) -> pd.DataFrame:
@@ -159,7 +163,7 @@ def _watched_passes(trace: Trace, worker: str) -> _Passes:
 def _judge(
     blocks: pd.DataFrame, phase: NDArray[Any], watched: _Passes, sighted: set[int]
 ) -> tuple[NDArray[Any], NDArray[np.bool_], NDArray[np.bool_]]:
-    """The columns part, meets_backward and ends_in_backward of one pool's blocks."""
+    """The columns part, meets_backward and ends_in_backward of one device's blocks."""
     from_ns, until_ns = blocks["from_ns"].to_numpy(), blocks["until_ns"].to_numpy()
     seeds = (phase == Phase.SEED) & (until_ns < NEVER) & ~watched.overlap(from_ns, until_ns)
     passes = _Passes(
@@ -168,7 +172,7 @@ def _judge(
     ends_in_backward = passes.overlap(until_ns, until_ns)
     was_watched = watched.overlap(from_ns, from_ns)
     phase = np.where(was_watched & (blocks["stack_id"] < 0), Phase.BACKWARD, phase)
-    part = _PART_OF_PHASE[phase]
+    part = PART_OF_PHASE[phase]
     part[(phase == Phase.NONE) & ends_in_backward] = Part.ACTIVATION
 
     # What outlasts its pass or its step is the result of it, unless the results were sighted.
@@ -183,16 +187,12 @@ def _judge(
     return part, passes.overlap(from_ns, until_ns), ends_in_backward
 
 
-def _without_models(names: list[str], used: list[str]) -> list[str]:
-    """A name keeps its model's only where two models would otherwise share a name."""
+def _distinct_models(names: list[str], used: list[str]) -> set[str]:
+    """The models that share no module's name with another."""
     split = [name.partition(".") for name in used]
     counts = Counter(path for _, _, path in split if path)
     ambiguous = {model for model, _, path in split if counts[path] > 1}
-    return [
-        name if model in ambiguous or not path else path
-        for name in names
-        for model, _, path in [name.partition(".")]
-    ]
+    return {name.partition(".")[0] for name in names} - ambiguous
 
 
 def _foreign_bytes(sighted: pd.DataFrame, is_placed: NDArray[np.bool_]) -> dict[str, int]:

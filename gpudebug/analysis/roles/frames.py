@@ -54,8 +54,11 @@ def _contexts(trace: Trace) -> pd.DataFrame:
     columns = (stacks[name].tolist() for name in ("caller_id", "filename", "lineno", "function"))
     for caller, filename, lineno, function in zip(*columns, strict=True):
         context = known[caller] if caller >= 0 else outside
-        if filename in torch_file:
-            context = _inside(context, torch_file[filename], function)
+        if (marked := parse_mark(function)) or filename in torch_file:
+            if marked:
+                context = context._replace(phase=Phase.FORWARD, mode=marked[0], module=marked[1])
+            else:
+                context = _inside(context, torch_file[filename], function)
             if context.phase == Phase.FORWARD and context.call < 0:
                 context = context._replace(call=caller)
         elif context.phase == Phase.STEP and "closure" in function.lower():
@@ -68,8 +71,6 @@ def _contexts(trace: Trace) -> pd.DataFrame:
 
 def _inside(outer: Context, file: str, function: str) -> Context:
     """The context of a frame of PyTorch's own."""
-    if marked := parse_mark(function):
-        return outer._replace(phase=Phase.FORWARD, mode=marked[0], module=marked[1])
     function = function.rpartition(".")[2]
     if file == "autograd/__init__" and function in ("backward", "grad", "_make_grads"):
         return Context(Phase.SEED if function == "_make_grads" else Phase.BACKWARD)

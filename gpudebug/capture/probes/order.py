@@ -28,6 +28,7 @@ def probe_types() -> list[type[Probe]]:
         UnseenProbe,
         *(adapter.memory_probe for adapter in adapters if adapter.memory_probe),
         *(adapter.transfer_probe for adapter in adapters if adapter.transfer_probe),
+        *(adapter.role_probe for adapter in adapters if adapter.role_probe),
         TensorProbe,
         *(adapter.tensor_probe for adapter in adapters if adapter.tensor_probe),
         ChecksProbe,

@@ -18,6 +18,7 @@ class _Origin(NamedTuple):
     root: tuple[str, str]  # the outermost frame's file and function
     has_user_frame: bool
     backward_call: int  # the stack up to its call of `backward` or `grad`, if it has one
+    recomputes: bool = False  # it is inside a checkpoint
 
 
 class Stacks:
@@ -29,6 +30,8 @@ class Stacks:
         self._files: dict[str, tuple[str, bool]] = {}
         self._ids: dict[tuple[int, str, int, str], int] = {}
         self._origins: list[_Origin] = []  # by stack id
+        self._frames: list[tuple[int, str, int, str, bool]] = []  # by stack id
+        self._joined: dict[tuple[int, int], int] = {}
         self._backward_call = NO_STACK
         self._by_list: dict[int, int] = {}
         self._by_frames: dict[tuple[int, ...], int] = {}
@@ -64,9 +67,23 @@ class Stacks:
         origin = self._origins[stack_id]
         other_thread = call != NO_STACK and origin.root != self._origins[call].root
         if other_thread and origin.backward_call == NO_STACK and origin.root[1] != "<module>":
+            if origin.recomputes:
+                return self._below(call, stack_id)
             return stack_id if origin.has_user_frame else call  # a hook, or compiled code
         self._backward_call = origin.backward_call
         return stack_id
+
+    def _below(self, call: int, stack_id: int) -> int:
+        """A stack of one of autograd's threads, as if `call` had made it in its own."""
+        if (call, stack_id) not in self._joined:
+            inner: list[tuple[Any, ...]] = []
+            while (at := inner[-1][0] if inner else stack_id) != NO_STACK:
+                inner.append(self._frames[at])
+            joined = call
+            for _, *frame in reversed(inner):
+                joined = self._frame_id(joined, *frame)
+            self._joined[call, stack_id] = joined
+        return self._joined[call, stack_id]
 
     def _add(self, frames: Any) -> int:
         kept = []
@@ -90,6 +107,7 @@ class Stacks:
                 raise ValueError(f"it has more than the limit of {MAX_FRAMES:,} distinct frames")
             names = ("caller_id", "filename", "lineno", "function", "user")
             self._rows.append(dict(zip(names, (*key, user), strict=True)))
+            self._frames.append((*key, user))
             is_root = caller == NO_STACK
             origin = (
                 _Origin((filename, function), user, NO_STACK) if is_root else self._origins[caller]
@@ -97,6 +115,8 @@ class Stacks:
             in_autograd = filename.endswith("torch/autograd/__init__.py")
             if in_autograd and function in ("backward", "grad"):
                 origin = origin._replace(backward_call=new_id)
+            if filename.endswith("torch/utils/checkpoint.py"):
+                origin = origin._replace(recomputes=True)
             self._origins.append(origin)
         return self._ids[key]
 

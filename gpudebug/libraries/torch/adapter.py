@@ -20,6 +20,7 @@ from gpudebug.libraries.torch import counters
 from gpudebug.libraries.torch.assert_probe import AssertProbe
 from gpudebug.libraries.torch.handles import torch_handles
 from gpudebug.libraries.torch.probe import TorchProbe
+from gpudebug.libraries.torch.roles.probe import RoleProbe
 from gpudebug.libraries.torch.tensor_probe import TorchTensorProbe
 from gpudebug.libraries.torch.training.probe import TrainingProbe
 from gpudebug.libraries.torch.transfers import TorchTransferProbe
@@ -28,6 +29,7 @@ from gpudebug.libraries.torch.transfers import TorchTransferProbe
 class TorchAdapter(Adapter):
     memory_probe = TorchProbe
     transfer_probe = TorchTransferProbe
+    role_probe = RoleProbe
     tensor_probe = TorchTensorProbe
     check_probes = (AssertProbe,)
     training_probe = TrainingProbe

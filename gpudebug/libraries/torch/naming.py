@@ -2,9 +2,10 @@
 
 import gc
 import inspect
+import itertools
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -52,7 +53,7 @@ class Names:
         """
         known = {id(each) for model in self._models.values() for each in model.parameters()}
         known |= {id(each) for _, each in self._optimized()}
-        modules = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)]
+        modules = instances(torch.nn.Module)
         for model in _outermost([each for each in modules if "_modules" in vars(each)]):
             if any(id(each) in known for each in model.parameters()):
                 self.add_model(model)
@@ -162,6 +163,32 @@ def user_variables() -> list[tuple[str, Any]]:
                 own.clear()
         frame = frame.f_back
     return found
+
+
+def subclasses(*bases: type) -> list[type]:
+    """These classes, and all that derive from them."""
+    found = list(bases)
+    for kind in found:
+        found += type.__subclasses__(kind)
+    return found
+
+
+def instances(*bases: type) -> list[Any]:
+    """Searches the whole heap."""
+    kinds, everything = set(map(id, subclasses(*bases))), gc.get_objects()
+    is_wanted = map(kinds.__contains__, map(id, map(type, everything)))
+    return list(itertools.compress(everything, is_wanted))
+
+
+def graph_leaves(roots: Iterable[Any]) -> list[Any]:
+    """The tensors whose `grad` a backward pass from these would write."""
+    pending = [root.grad_fn for root in roots if isinstance(root, torch.Tensor)]
+    seen = {}  # holding the nodes keeps their ids apart
+    while pending:
+        if (node := pending.pop()) is not None and id(node) not in seen:
+            seen[id(node)] = node
+            pending += [following for following, _ in node.next_functions]
+    return [node.variable for node in seen.values() if type(node).__name__ == "AccumulateGrad"]
 
 
 def _states(optimizer: Any, name: str, parameter: Any) -> Iterator[tuple[TensorName, Any]]:

@@ -17,6 +17,9 @@ from tests.support.findings import alarms, kinds, only
 from tests.support.subprocesses import start_python
 
 torch = pytest.importorskip("torch")
+from tests.support.role_models import own_models_only  # noqa: E402, F401
+
+pytestmark = pytest.mark.usefixtures("own_models_only")
 nn = torch.nn
 MIB = 1 << 20
 
@@ -163,15 +166,9 @@ def test_of_a_mapped_file_only_a_models_weights_count(tmp_path):
     torch.save(saved, tmp_path / "saved.pt")
     model, batch = nn.Linear(1024, 256, device="meta"), torch.ones(1024)
 
-    def count():
-        cpu_tensors.count_mapped(
-            session.active[-1], [p.untyped_storage() for p in model.parameters()]
-        )
-
     with gpudebug.record() as loading:
         state = torch.load(tmp_path / "saved.pt", mmap=True)
         model.load_state_dict(state, strict=False, assign=True)
-        count()
         model(batch)
     nbytes = MIB + 1024
     assert totals(loading, "mapped") == [0, nbytes, nbytes]
@@ -179,7 +176,6 @@ def test_of_a_mapped_file_only_a_models_weights_count(tmp_path):
     only(loading, "not_checked", "Not counted: 20.0 MiB of files")
 
     with gpudebug.record() as using:
-        count()
         model(batch)
         model = state = None
     assert totals(using, "mapped") == [nbytes, nbytes, 0]

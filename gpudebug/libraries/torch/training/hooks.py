@@ -21,17 +21,14 @@ from gpudebug.capture.interrupts import uninterrupted
 from gpudebug.capture.muting import muted
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.errors import NonFiniteError
+from gpudebug.libraries.torch.patches import DETOUR, Detour, replace
+from gpudebug.libraries.torch.roles.marks import Marks
 from gpudebug.libraries.torch.training.lines import hide_own_frames, never_compiled
 
-# `Module.__call__` goes through this attribute unless it is None, and the compiler ignores it.
-_DETOUR = "_compiled_call_impl"
 _FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
-_INHERITED = object()
 
 
-class _Detour:
-    """The attribute _DETOUR. It is no `property`, which TorchScript would try to compile."""
-
+class _Detour(Detour):
     def __init__(self, call: Any) -> None:
         self._call = call
 
@@ -40,9 +37,6 @@ class _Detour:
         if module is None or is_dynamo_compiling():
             return None
         return MethodType(self._call, module)
-
-    def __set__(self, module: Any, compiled: Any) -> None:  # as `module.compile()` does
-        module.__dict__[_DETOUR] = compiled
 
 
 class Listener(Protocol):
@@ -72,7 +66,7 @@ class Hooks:
 
     def install(self) -> None:
         scaler = torch.amp.GradScaler
-        self._replace(torch.nn.Module, _DETOUR, lambda _: _Detour(self._watched_call()))
+        self._replace(torch.nn.Module, DETOUR, lambda under: _Detour(self._watched_call(under)))
         self._replace(_FUNCTION_BASE, "apply", lambda _: self._watched_apply())
         self._replace(torch.autograd, "_engine_run_backward", self._watched_backward)
         self._replace(scaler, "scale", self._watched_scale)
@@ -113,21 +107,11 @@ class Hooks:
                 raise
 
     def _replace(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
-        original = vars(owner).get(name, _INHERITED)
-        setattr(owner, name, ours := wrap(original))
+        self._undo.append(replace(owner, name, wrap))
 
-        def undo() -> None:
-            if vars(owner)[name] is not ours:  # it was wrapped in turn, and stays idle
-                return
-            if original is _INHERITED:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
-
-        self._undo.append(undo)
-
-    def _watched_call(self) -> Any:
+    def _watched_call(self, under: Any) -> Any:
         tell, copies = self.tell, self._copies
+        marked = under.call_of if isinstance(under, Marks) else lambda m: m.__dict__.get(DETOUR)
 
         @never_compiled()
         def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -137,7 +121,7 @@ class Hooks:
                 if copies and threading.get_ident() == self._rerun_thread:
                     module = copies.get(id(module), module)
                 entered = tell("enter", module, args, kwargs)
-                result = (module.__dict__.get(_DETOUR) or module._call_impl)(*args, **kwargs)
+                result = (marked(module) or module._call_impl)(*args, **kwargs)
                 return result
             except BaseException as error:
                 hide_own_frames(error)

@@ -1,14 +1,19 @@
 """Finds the models and optimizers that a run uses, and numbers their layers and parameters."""
 
-import gc
-import itertools
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from gpudebug.libraries.torch.naming import Names, unwrapped, user_variables, variable_name
+from gpudebug.libraries.torch.naming import (
+    Names,
+    graph_leaves,
+    instances,
+    unwrapped,
+    user_variables,
+    variable_name,
+)
 from gpudebug.libraries.torch.training.copying import clones, is_record
 from gpudebug.libraries.torch.training.log import StepLog
 from gpudebug.libraries.torch.training.measuring import is_plain, unseen
@@ -168,7 +173,7 @@ class Models:
             return
         self._searches, self._search_due_ns = self._searches + 1, now_ns + SEARCH_INTERVAL_NS
         if tensors and not self._add_owners(tensors, _nearby()):
-            self._add_owners(tensors, _instances(torch.nn.Module, torch.optim.Optimizer))
+            self._add_owners(tensors, instances(torch.nn.Module, torch.optim.Optimizer))
         self._number()
 
     def _add_owners(self, tensors: list[Any], candidates: list[Any]) -> bool:
@@ -228,17 +233,6 @@ class Models:
         self._users_modules = [weakref.ref(m) for _, m in modules if is_record(m.__class__)]
 
 
-def graph_leaves(roots: Iterable[Any]) -> list[Any]:
-    """The tensors whose `grad` a backward pass from these would write."""
-    pending = [root.grad_fn for root in roots if isinstance(root, torch.Tensor)]
-    seen = {}  # holding the nodes keeps their ids apart
-    while pending:
-        if (node := pending.pop()) is not None and id(node) not in seen:
-            seen[id(node)] = node
-            pending += [following for following, _ in node.next_functions]
-    return [node.variable for node in seen.values() if type(node).__name__ == "AccumulateGrad"]
-
-
 def _optimized(optimizer: Any) -> list[Any]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
@@ -258,16 +252,3 @@ def _nearby() -> list[Any]:
     """The user's variables, and what their own objects hold, such as `self.optimizer`."""
     values = [value for _, value in user_variables()]
     return values + [each for x in values if is_record(type(x)) for each in vars(x).values()]  # type: ignore[arg-type]
-
-
-def _instances(*bases: type) -> list[Any]:
-    def family(kind: type) -> Iterator[type]:
-        yield kind
-        children: list[type] = type.__subclasses__(kind)
-        for child in children:
-            yield from family(child)
-
-    kinds = {id(kind) for base in bases for kind in family(base)}
-    everything = gc.get_objects()
-    is_wanted = map(kinds.__contains__, map(id, map(type, everything)))
-    return list(itertools.compress(everything, is_wanted))

@@ -14,7 +14,7 @@ from gpudebug.analysis.tensors.nonfinite.origins import Cause
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors.log import TensorLog
 from gpudebug.errors import NonFiniteError
-from gpudebug.libraries.torch.naming import unwrapped
+from gpudebug.libraries.torch.naming import graph_leaves, unwrapped
 from gpudebug.libraries.torch.tensor_mode import TensorMode
 from gpudebug.libraries.torch.training import surroundings
 from gpudebug.libraries.torch.training.copying import Copier, cloned, has_room, tensors_in
@@ -22,7 +22,7 @@ from gpudebug.libraries.torch.training.fence import Fence, RefusedError
 from gpudebug.libraries.torch.training.hooks import Hooks
 from gpudebug.libraries.torch.training.lines import Line
 from gpudebug.libraries.torch.training.measuring import is_plain, main_output, nonfinite_kind
-from gpudebug.libraries.torch.training.models import Models, graph_leaves
+from gpudebug.libraries.torch.training.models import Models
 from gpudebug.libraries.torch.training.passes import Pass
 from gpudebug.libraries.torch.training.tape import Call, Held, Input, Link, Stand, results_of
 from gpudebug.libraries.torch.training.updates import UpdateCopy, spoiled_state
