@@ -43,6 +43,7 @@ class Kind(StrEnum):
     OUT_OF_MEMORY = auto()
     LOW_MEMORY = auto()
     GROWTH = auto()
+    UNEXPLAINED_MEMORY = auto()
     FRAGMENTATION = auto()
     CHURN = auto()
     THROTTLING = auto()

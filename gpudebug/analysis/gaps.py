@@ -2,6 +2,7 @@
 
 from gpudebug.analysis import overview
 from gpudebug.analysis.findings import Kind
+from gpudebug.analysis.memory.remainder import grown_devices
 from gpudebug.analysis.tensors.statistics import is_numeric
 from gpudebug.store.calls import Object, read_calls, refs
 from gpudebug.store.calls.summary import summarize_calls
@@ -19,6 +20,9 @@ def gaps(trace: Trace) -> list[str]:
     """A sentence for each thing that the report of this run says was lost or not looked at."""
     findings = [*overview.losses(trace), *overview.coverage(trace)]
     found = [finding.headline for finding in findings if finding.kind in _GAPS]
+    found += [
+        f"Memory that is not traced grew on {device}." for device in sorted(grown_devices(trace))
+    ]
     if trace.meta.get("status") == "unfinished":
         found.append("The recording did not finish.")
     if (summary := summarize_calls(trace)) and summary.stopped:

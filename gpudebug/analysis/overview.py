@@ -11,6 +11,7 @@ from gpudebug.analysis.memory import untraced
 from gpudebug.analysis.memory.folded import folded_event_count
 from gpudebug.analysis.memory.inside import library_lines
 from gpudebug.analysis.memory.lines import NO_LINE, OLDER, lines
+from gpudebug.analysis.memory.remainder import grown_devices
 from gpudebug.analysis.memory.usage import churn, peak_line_id, usage
 from gpudebug.analysis.training import answer as training
 from gpudebug.store.tables.cluster import WORKERS
@@ -93,7 +94,8 @@ def coverage(trace: Trace) -> list[Finding]:
         found.append(Finding(Severity.REMARK, Kind.COVERAGE, sentence))
     notes = trace.table(NOTES)
     notes = notes[notes["kind"] != "dropped"].drop_duplicates("text")
-    found += untraced.findings(trace) + training.coverage(trace) + checks.coverage(trace)
+    found += untraced.findings(trace, grown_devices(trace))
+    found += training.coverage(trace) + checks.coverage(trace)
     return found + list(map(_from_note, notes["kind"], notes["text"]))
 
 

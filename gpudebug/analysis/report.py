@@ -16,7 +16,7 @@ from gpudebug.analysis import (
 )
 from gpudebug.analysis.diagnosis import growth, verdict
 from gpudebug.analysis.findings import Finding, Kind, Severity
-from gpudebug.analysis.memory import cluster, folded, segments
+from gpudebug.analysis.memory import cluster, folded, segments, unexplained
 from gpudebug.analysis.roles import answer as roles
 from gpudebug.analysis.tensors import wrong_numbers
 from gpudebug.analysis.training import answer as training
@@ -32,6 +32,7 @@ FINDERS: list[Callable[[Trace], list[Finding]]] = [
     training.findings,
     wrong_numbers.findings,
     growth.findings,
+    unexplained.findings,
     cluster.findings,
     segments.findings,
     transfers.findings,

@@ -284,6 +284,8 @@ static PyObject *py_unmute(PyObject *module, PyObject *unused) {
 
 static int is_muted(void) { return this_thread.muted != 0; }
 
+static const int *muted_flag(void) { return &this_thread.muted; }
+
 static PyObject *py_is_muted(PyObject *module, PyObject *unused) {
     return PyBool_FromLong(is_muted());
 }
@@ -337,7 +339,7 @@ static PyMethodDef functions[] = {
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_recorder", NULL, -1, functions};
 
 PyMODINIT_FUNC PyInit__recorder(void) {
-    static RecorderApi api = {set_call, mute, unmute, is_muted, budget_of};
+    static RecorderApi api = {set_call, mute, unmute, is_muted, budget_of, muted_flag};
     PyObject *module = PyModule_Create(&definition);
     PyObject *capsule = PyCapsule_New(&api, RECORDER_API_NAME, NULL);
     int ready = module && capsule && (open_recorders = PyList_New(0)) &&

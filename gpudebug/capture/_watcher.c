@@ -1,12 +1,11 @@
-/* Keeps, in a mapped file, the stack that a thread is running. _watcher.pyi describes the module. */
+/* Keeps, in mapped files, the stack that a thread is running and the memory that the process has.
+ * _watcher.pyi describes the module. */
 
 #include "_watcher_src/watcher.h"
 
 #include <fcntl.h>
-#include <pthread.h>
 #include <signal.h>
 #include <sys/mman.h>
-#include <time.h>
 
 enum { MAX_WATCHES = 64, COST_SHARE = 200 }; /* sampling takes at most 1/200 of a core */
 static const int64_t SECOND_NS = 1000000000, SHORTEST_PAUSE_NS = 20000000;
@@ -16,27 +15,18 @@ typedef struct {
     PyThreadState *thread;
     const void *boundary; /* only compared */
     int64_t origin_ns;
-    pthread_t sampler;
-    pthread_mutex_t lock;
-    pthread_cond_t woken;
-    int is_stopping;
+    Ticker sampler;
 } Watch;
 
 static Watch watches[MAX_WATCHES];
 static int watch_count, is_writing_last;
-
-static int64_t clock_ns(clockid_t clock) {
-    struct timespec now;
-    clock_gettime(clock, &now);
-    return now.tv_sec * SECOND_NS + now.tv_nsec;
-}
 
 static Walk fill(const Watch *watch, Slot *slot, PyThreadState *thread, const void *boundary, int cause) {
     int64_t time_ns = clock_ns(CLOCK_MONOTONIC) - watch->origin_ns;
     __atomic_store_n(&slot->time_ns, 0, __ATOMIC_SEQ_CST);
     Walk walk = TORN;
     for (int attempt = 0; attempt < 4 && walk == TORN; attempt++) {
-        walk = copy_stack(thread, boundary, slot);
+        walk = copy_stack(thread, boundary, slot, NULL, NULL);
     }
     if (walk != INSIDE) slot->length = 0;
     slot->cause = cause;
@@ -50,18 +40,15 @@ static void *sample(void *argument) {
     Watch *watch = argument;
     Page *page = watch->page;
     int turn = 0;
-    pthread_mutex_lock(&watch->lock);
-    while (!watch->is_stopping) {
-        int64_t due_ns = clock_ns(CLOCK_MONOTONIC) + page->pause_ns;
-        struct timespec due = {due_ns / SECOND_NS, due_ns % SECOND_NS};
-        if (pthread_cond_timedwait(&watch->woken, &watch->lock, &due) != ETIMEDOUT) continue;
+    pthread_mutex_lock(&watch->sampler.lock);
+    while (pause_ticker(&watch->sampler, page->pause_ns)) {
         int64_t began_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID);
         page->alive_ns = clock_ns(CLOCK_MONOTONIC) - watch->origin_ns;
         turn ^= fill(watch, &page->samples[turn], watch->thread, watch->boundary, CAUSE_SAMPLE) == INSIDE;
         int64_t affordable_ns = (clock_ns(CLOCK_THREAD_CPUTIME_ID) - began_ns) * COST_SHARE;
         page->pause_ns = Py_MIN(Py_MAX(SHORTEST_PAUSE_NS, affordable_ns), SECOND_NS / 4);
     }
-    pthread_mutex_unlock(&watch->lock);
+    pthread_mutex_unlock(&watch->sampler.lock);
     return NULL;
 }
 
@@ -93,25 +80,6 @@ static void write_at_exit(void) {
     if (watch_count) write_last(CAUSE_EXIT);
 }
 
-static int start_sampler(Watch *watch) {
-    pthread_condattr_t monotonic;
-    pthread_condattr_init(&monotonic);
-    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-    pthread_cond_init(&watch->woken, &monotonic);
-    pthread_condattr_destroy(&monotonic);
-    pthread_mutex_init(&watch->lock, NULL);
-    pthread_attr_t small;
-    pthread_attr_init(&small);
-    pthread_attr_setstacksize(&small, 512 << 10);
-    sigset_t all, before; /* the user's signals must not land in this thread */
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&watch->sampler, &small, sample, watch);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    pthread_attr_destroy(&small);
-    return error;
-}
-
 static PyObject *start(PyObject *module, PyObject *args) {
     int descriptor, index = 0;
     long long origin_ns;
@@ -129,7 +97,7 @@ static PyObject *start(PyObject *module, PyObject *args) {
     Watch *watch = &watches[index];
     *watch = (Watch){NULL, PyThreadState_Get(), boundary == Py_None ? NULL : boundary, origin_ns};
     __atomic_store_n(&watch->page, page, __ATOMIC_SEQ_CST);
-    int error = start_sampler(watch);
+    int error = start_ticker(&watch->sampler, sample, watch);
     if (error) {
         watch->page = NULL;
         munmap(page, sizeof *page);
@@ -146,11 +114,7 @@ static PyObject *stop(PyObject *module, PyObject *argument) {
     if (!PyArg_Parse(argument, "i", &index)) return NULL;
     if (index < 0 || index >= MAX_WATCHES || !watches[index].page) Py_RETURN_NONE;
     Watch *watch = &watches[index];
-    pthread_mutex_lock(&watch->lock);
-    watch->is_stopping = 1;
-    pthread_cond_signal(&watch->woken);
-    pthread_mutex_unlock(&watch->lock);
-    pthread_join(watch->sampler, NULL);
+    stop_ticker(&watch->sampler);
     Page *page = __atomic_exchange_n(&watch->page, NULL, __ATOMIC_SEQ_CST);
     if (!__atomic_load_n(&is_writing_last, __ATOMIC_SEQ_CST)) munmap(page, sizeof *page);
     if (!--watch_count) release_fatal_signals();
@@ -167,6 +131,7 @@ static void after_fork_in_child(void) {
 static PyMethodDef functions[] = {
     {"start", start, METH_VARARGS, NULL},
     {"stop", stop, METH_O, NULL},
+    {"this_thread", this_thread, METH_NOARGS, NULL},
     {NULL},
 };
 
@@ -176,5 +141,6 @@ PyMODINIT_FUNC PyInit__watcher(void) {
     if (pthread_atfork(NULL, NULL, after_fork_in_child) || atexit(write_at_exit)) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);
     if (module && PyModule_AddIntConstant(module, "FILE_BYTES", sizeof(Page)) < 0) Py_CLEAR(module);
+    if (module && PyModule_AddType(module, &MeterType) < 0) Py_CLEAR(module);
     return module;
 }

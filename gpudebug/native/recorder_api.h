@@ -14,4 +14,5 @@ typedef struct {
     void (*unmute)(void);
     int (*is_muted)(void);
     DiskBudget *(*budget_of)(PyObject *recorder); /* valid while the recorder is alive */
+    const int *(*muted_flag)(void);               /* where this thread's is, for another to read */
 } RecorderApi;

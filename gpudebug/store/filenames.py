@@ -33,6 +33,12 @@ def is_user_file(filename: str) -> bool:
     return not (installed or ours_or_pythons or filename.endswith((".pyx", ".pxd", ".pxi")))
 
 
+def prefixes() -> tuple[list[str], list[str]]:
+    """`is_user_file` for C: how the user's files begin, and how Python's and ours do."""
+    typed = [*_TYPED, *filter(is_user_file, ["<string>"])]
+    return [*typed, *_entered], ["<", OWN_FOLDER, _STANDARD_LIBRARY]
+
+
 def is_entered(filename: str) -> bool:
     return filename.endswith(".py") and filename.startswith(tuple(_entered))
 

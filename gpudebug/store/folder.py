@@ -18,6 +18,7 @@ from gpudebug.store import (
     journal,
     last_stack,
     library_lines,
+    process_samples,
     recorder_files,
     step_rows,
     tensor_rows,
@@ -33,6 +34,7 @@ from gpudebug.store.schema import Schema
 from gpudebug.store.tables.context import LIBRARY_LINES, MAX_SOURCE_CHARACTERS, SOURCES
 from gpudebug.store.tables.endings import DEATHS, LAST_STACK
 from gpudebug.store.tables.memory import LANES, POOLS, RESERVED, STACKS
+from gpudebug.store.tables.process import PROCESS_SAMPLES
 from gpudebug.store.tables.tensors import TENSORS
 from gpudebug.store.tables.training import STEPS
 from gpudebug.store.tables.transfers import TRANSFERS
@@ -118,6 +120,7 @@ def _read(entry: Entry, meta: dict[str, Any] | None, log: EventFile) -> Trace:
     lanes = pd.DataFrame(recorder_files.read_records(path / "lanes.bin", recorder_files.LANE))
     frames = recorder_files.read_records(path / "stacks.bin", recorder_files.STACK)
     codes = recorder_files.read_codes(path / "codes.bin")
+    sampled = process_samples.read(path)
     listed, stepped = tensor_rows.count(path), step_rows.count(path)
     sizes = {file: file.stat().st_size for file in path.glob(f"*{journal.SUFFIX}")}
 
@@ -142,6 +145,7 @@ def _read(entry: Entry, meta: dict[str, Any] | None, log: EventFile) -> Trace:
         times = [int(events.read("time_ns", -1).sum()), *(death["alive_ns"] for death in deaths)]
         meta.setdefault("duration_ns", max(times))
         used = {filename for filename, _ in codes} | {frame.path for frame in last}
+        used = used.union(*(series.user_files() for series in sampled))
         _name_unsaved_cells(path, used, files, sources)
         _read_unsaved_files(used - set(files), meta.get("started_ns", 0), sources)
         if deaths:
@@ -160,6 +164,10 @@ def _read(entry: Entry, meta: dict[str, Any] | None, log: EventFile) -> Trace:
         tables[STEPS.name] = functools.partial(_read_steps, entry, stepped, series)
     if transfers is not None:
         tables[TRANSFERS.name] = transfers
+    if sampled:
+        tables[PROCESS_SAMPLES.name] = lambda: process_samples.table(
+            sampled, lambda file: _named(file, files)["filename"]
+        )
     tables |= endings
     tables[POOLS.name] = POOLS.build(list(pools.values()))
     lanes, reserved = (t.assign(pool_id=t["pool_id"].map(row_of_pool)) for t in (lanes, reserved))

@@ -64,6 +64,20 @@ def statement_start(trace: Trace, filename: str, lineno: int) -> int:
     return _first_line(passed[0]) if passed else lineno
 
 
+def with_block(trace: Trace, filename: str, lineno: int) -> range:
+    """The lines of the innermost `with` statement around a line; empty if there is none."""
+    blocks = [node for node in _around(trace, filename, lineno) if isinstance(node, ast.With)]
+    return range(blocks[-1].lineno, (blocks[-1].end_lineno or 0) + 1) if blocks else range(0)
+
+
+def called_names(trace: Trace, filename: str, linenos: range) -> list[tuple[int, str]]:
+    """The line and the dotted name of each call that begins on these lines, outermost first."""
+    modules = _around(trace, filename, linenos.start)[:1]
+    calls = [node for module in modules for node in ast.walk(module) if isinstance(node, ast.Call)]
+    named = [(call.lineno, ast.unparse(call.func)) for call in calls if call.lineno in linenos]
+    return [call for call in named if re.fullmatch(r"[\w.]+", call[1])]
+
+
 def may_be_raise(trace: Trace, filename: str, lineno: int) -> bool:
     around = _around(trace, filename, lineno)
     return len(around) < 2 or any(isinstance(node, ast.Raise) for node in around)

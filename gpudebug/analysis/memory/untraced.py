@@ -48,12 +48,30 @@ def untraced(trace: Trace) -> list[Untraced]:
     return [_untraced(trace, row) for row in rows.itertuples()]
 
 
-def findings(trace: Trace) -> list[Finding]:
+def findings(trace: Trace, reported: set[str]) -> list[Finding]:
+    """`reported` are the devices of this process that have a finding from their samples."""
     return [
         Finding(Severity.REMARK, Kind.NOT_CHECKED, each.describe(each.end_bytes))
         for each in untraced(trace)
-        if each.end_bytes
+        if each.end_bytes and (each.worker or each.device not in reported)
     ]
+
+
+def background_bytes(trace: Trace, worker: str) -> int:
+    """The most that folding and a magic's live widget may have taken."""
+    folds = trace.table(FOLDS)
+    folds = folds[folds["pool_id"].isin(np.flatnonzero(trace.table(POOLS)["worker"] == worker))]
+    events = folds["most_events"].to_numpy().max(initial=len(trace.events))
+    for_widget = LIVE_VIEW_BYTES_PER_EVENT * events * ("execution_count" in trace.meta)
+    return int(folds["work_bytes"].to_numpy().max(initial=0) + for_widget)
+
+
+def most_held(groups: pd.DataFrame) -> "pd.Series[int]":
+    return groups[["peak_bytes", "peak_reserved_bytes"]].astype("Int64").max(axis=1)
+
+
+def resident_noise_bytes(threads: int) -> int:
+    return RESIDENT_NOISE_BYTES + BYTES_PER_THREAD * threads
 
 
 def _untraced(trace: Trace, row: Any) -> Untraced:
@@ -65,19 +83,13 @@ def _untraced(trace: Trace, row: Any) -> Untraced:
         end = _beyond(row.mapped_bytes - taken, GPU_NOISE_BYTES + context)
         return Untraced(row.worker, row.device, end, end, row.all_processes, row.new_context)
 
-    folds = trace.table(FOLDS)
-    folds = folds[folds["pool_id"].isin(np.flatnonzero(trace.table(POOLS)["worker"] == row.worker))]
-    own = context + folds["work_bytes"].to_numpy().max(initial=0)
-    if "execution_count" in trace.meta:
-        own += LIVE_VIEW_BYTES_PER_EVENT * folds["most_events"].to_numpy().max(
-            initial=len(trace.events)
-        )
+    own = context + background_bytes(trace, row.worker)
     in_malloc = pools[(pools["memory"] == "host") & row.counts_malloc]
     allocated = row.allocated_bytes - (in_malloc["end_bytes"] - in_malloc["start_bytes"]).sum()
     # Pinned and managed memory is resident on the host, and on some machines a GPU's own is too.
-    most = pools[["peak_bytes", "peak_reserved_bytes"]].astype("Int64").max(axis=1)
+    most = most_held(pools)
     mapped = row.mapped_bytes - most.drop(in_malloc.index).sum()
-    noise = RESIDENT_NOISE_BYTES + BYTES_PER_THREAD * row.threads + own
+    noise = resident_noise_bytes(row.threads) + own
     end = _beyond(allocated, ALLOCATED_NOISE_BYTES + own) + _beyond(mapped, noise)
     # Holes between freed blocks can make malloc's heap twice as large as what is live.
     passing = _beyond(row.passing_bytes - most.sum(), noise + most.sum())

@@ -13,7 +13,7 @@
 
 enum { MAX_FRAMES = 4096, MAX_CHARACTERS = 1024, NO_LINE = 0 };
 
-static int peek(pid_t pid, void *to, const void *from, size_t size) {
+int peek(pid_t pid, void *to, const void *from, size_t size) {
     struct iovec local = {to, size}, remote = {(void *)from, size};
     return process_vm_readv(pid, &local, 1, &remote, 1, 0) == (ssize_t)size;
 }
@@ -93,7 +93,7 @@ static int copy_frame(pid_t pid, Slot *slot, _PyInterpreterFrame *frame) {
     return out && copy_text(pid, slot, code.co_filename) && copy_text(pid, slot, code.co_qualname);
 }
 
-Walk copy_stack(PyThreadState *thread, const void *boundary, Slot *slot) {
+Walk copy_stack(PyThreadState *thread, const void *boundary, Slot *slot, Visit visit, void *context) {
     pid_t pid = getpid();
     const void *inner_instruction = NULL;
     _PyInterpreterFrame frame, again, *address = top_frame(pid, thread);
@@ -113,6 +113,9 @@ Walk copy_stack(PyThreadState *thread, const void *boundary, Slot *slot) {
         if (!peek(pid, &again, address, sizeof again) || CODE_OF(&again) != CODE_OF(&frame)) {
             return TORN;
         }
+        if (!visit) continue;
+        if (visit(slot->frames, context)) return INSIDE;
+        slot->length = 0;
     }
     return slot->length && (address || !boundary) ? INSIDE : OUTSIDE;
 }

@@ -4,11 +4,13 @@ from gpudebug import libraries
 from gpudebug.capture.probe import Probe
 from gpudebug.capture.probes.calls import CallsProbe
 from gpudebug.capture.probes.checks import ChecksProbe
+from gpudebug.capture.probes.children import ChildrenProbe
 from gpudebug.capture.probes.dask import DaskProbe
 from gpudebug.capture.probes.diagnosis import DiagnosisProbe
 from gpudebug.capture.probes.disk import DiskProbe
 from gpudebug.capture.probes.ending import EndingProbe
 from gpudebug.capture.probes.logs import LogProbe
+from gpudebug.capture.probes.process import ProcessProbe
 from gpudebug.capture.probes.rmm_log import RmmLogProbe
 from gpudebug.capture.probes.tensors import ResultsProbe, TensorProbe
 from gpudebug.capture.probes.unseen import UnseenProbe
@@ -26,6 +28,7 @@ def probe_types() -> list[type[Probe]]:
         DaskProbe,
         DiagnosisProbe,
         UnseenProbe,
+        ChildrenProbe,
         *(adapter.memory_probe for adapter in adapters if adapter.memory_probe),
         *(adapter.transfer_probe for adapter in adapters if adapter.transfer_probe),
         *(adapter.role_probe for adapter in adapters if adapter.role_probe),
@@ -38,4 +41,5 @@ def probe_types() -> list[type[Probe]]:
         *(adapter.training_probe for adapter in adapters if adapter.training_probe),
         DiskProbe,
         EndingProbe,
+        ProcessProbe,
     ]

@@ -4,6 +4,7 @@ import sys
 from contextlib import suppress
 
 import psutil
+import pyarrow as pa
 
 from gpudebug import libraries
 from gpudebug.analysis.memory.untraced import RESIDENT_NOISE_BYTES
@@ -34,6 +35,7 @@ class UnseenProbe(Probe):
         with suppress(OSError):  # no /proc
             self._mappings, self._water = process.mappings(), process.high_water()
             self._figures = process.figures()
+            self._arrow = _arrow_bytes()
             self._most_resident = self._figures.resident
             self._imports = ImportCosts()
 
@@ -72,11 +74,13 @@ class UnseenProbe(Probe):
         reserved = now.reserved - then.reserved
         mapped = now.resident - then.resident - imported.resident
         mapped -= reserved - imported.reserved
+        resident = mapped
         if mapped > RESIDENT_NOISE_BYTES:
             # Filling an older array makes it resident too. So count only new mappings, or what
             # is more than the allocators could explain even if none of theirs had been touched.
             new = process.resident_since(self._mappings) - imported.resident
             mapped = max(min(mapped, new - reserved + imported.reserved), mapped - then.reserved)
+        arrow = max(now - then for now, then in zip(_arrow_bytes(), self._arrow, strict=True))
         passing = self._most_resident - max(then.resident, now.resident)
         if water.highest_bytes > self._water.highest_bytes:
             # Reading a mapped file raises the mark too, but with few page faults.
@@ -87,9 +91,17 @@ class UnseenProbe(Probe):
             "allocated_bytes": now.allocated - then.allocated - imported.allocated,
             "mapped_bytes": mapped,
             "passing_bytes": passing,
+            "filled_bytes": max(resident - mapped - arrow, 0),
+            "arrow_bytes": arrow,
             "threads": psutil.Process().num_threads(),
             "counts_malloc": process.COUNTS_MALLOC,
         }
+
+
+def _arrow_bytes() -> tuple[int, int]:
+    """In use, and the most ever."""
+    pool = pa.default_memory_pool()
+    return pool.bytes_allocated(), pool.max_memory() or 0
 
 
 def _gpu_states(may_call_cuda: bool) -> dict[str, Row]:
