@@ -496,7 +496,8 @@ class Recording:
         x
             "time" or "event". The default is time, if the recording has timestamps.
         by
-            What the colours tell apart: "line", "size", "stream", "thread" or "task".
+            What the colours tell apart: "line", "size", "stream", "thread", "task", or for
+            PyTorch's memory "role".
         stream, thread
             Only blocks of this stream or thread, as `blocks` lists them.
         least_bytes

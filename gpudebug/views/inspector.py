@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpudebug.analysis.memory.lines import stack
+from gpudebug import libraries
+from gpudebug.analysis.memory.inside import Frame, frames_of, library_frames
 from gpudebug.analysis.timeline.chart import Chart
 from gpudebug.analysis.timeline.selection import Moment, Stretch, selection_table
 from gpudebug.store.trace import Trace
@@ -26,7 +27,8 @@ class Inspector:
         self.chart, self.picked = chart, picked
         blocks = picked.blocks(chart)
         self.table = selection_table(chart, picked, blocks.largest(MAX_ROWS))
-        self.pager = Pager(_labelled(self.table), self._columns(), PAGE_SIZE)
+        labelled = _labelled(chart.trace, self.table)
+        self.pager = Pager(labelled, self._columns(labelled), PAGE_SIZE)
         self.selected = int(self.table.index[0]) if len(blocks) else None
         notes = [f"the table has the {MAX_ROWS:,} largest"] if len(blocks) > MAX_ROWS else []
         if isinstance(picked, Moment):
@@ -75,9 +77,10 @@ class Inspector:
             "page": self.pager.page(self.selected),
             "block_id": self.selected,
             "stack": stack_frames(self.chart.trace, stack_id),
+            "inside": inside_label(self.chart.trace, stack_id),
         }
 
-    def _columns(self) -> list[Column]:
+    def _columns(self, labelled: pd.DataFrame) -> list[Column]:
         timed = self.chart.trace.meta.get("timed", True)
         duration = format_duration if timed else lambda count: format_count(count, "event")
         columns = [Column("nbytes", "Size", format_bytes)]
@@ -92,6 +95,8 @@ class Inspector:
         columns.append(Column("lifetime_ns", "Lifetime", lifetime))
         if (self.table["filename"] != "").any() or self.table["alloc_seq"].isna().any():
             columns.append(Column("line", "Made at"))
+        if (labelled["inside"] != "").any():
+            columns.append(Column("inside", "Inside"))
         for name in ("worker", "task", "stream", "thread"):
             if self.table[name].nunique() > 1:
                 columns.append(Column(name, name.title(), style="muted"))
@@ -101,19 +106,32 @@ class Inspector:
 
 
 def stack_frames(trace: Trace, stack_id: int) -> list[list[Any]]:
-    """Place, function, source and whether it is the user's, for each frame, innermost first."""
-    frames = stack(trace, stack_id).iloc[::-1].head(MAX_STACK_FRAMES)
-    return [
-        [format_line(f["filename"], f["lineno"]), f["function"], f["source"][:200], f["user"]]
-        for f in frames.to_dict("records")
-    ]
+    """Innermost first, each as `described_frame` has it."""
+    frames = frames_of(trace, stack_id)[::-1][:MAX_STACK_FRAMES]
+    return [described_frame(trace, frame) for frame in frames]
 
 
-def _labelled(table: pd.DataFrame) -> pd.DataFrame:
+def described_frame(trace: Trace, frame: Frame) -> list[Any]:
+    """Its place, function and source, and whether it is the user's."""
+    is_library = frame.package and not frame.user
+    place = frame.label if is_library else format_line(frame.filename, frame.lineno)
+    return [place, frame.function, frame.source(trace)[:200], frame.user]
+
+
+def inside_label(trace: Trace, stack_id: int) -> str:
+    """The library's line that made a block, or "". One inside `np.ones` is no news."""
+    frames = library_frames(trace, stack_id)
+    array_libraries = {library.name for library in libraries.LIBRARIES}
+    return frames[-1].label if frames and frames[-1].package not in array_libraries else ""
+
+
+def _labelled(trace: Trace, table: pd.DataFrame) -> pd.DataFrame:
+    inside = {stack_id: inside_label(trace, stack_id) for stack_id in set(table["stack_id"])}
     labels = list(map(format_line, table["filename"], table["lineno"]))
     unknown = table["alloc_seq"].isna() & (table["stack_id"] < 0)
     lifetime = table["lifetime_ns"].mask(table["live"], STILL_LIVE)
     return table.assign(
         lifetime_ns=lifetime,
+        inside=np.array([inside[stack_id] for stack_id in table["stack_id"]], object),
         line=np.where(unknown, "(before the recording)", np.array(labels, object)),
     )

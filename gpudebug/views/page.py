@@ -12,16 +12,18 @@ from typing import Any
 import numpy as np
 
 from gpudebug.analysis.memory.blocks import allocation_seqs
-from gpudebug.analysis.memory.lines import lines, source_line
+from gpudebug.analysis.memory.inside import Frame
+from gpudebug.analysis.memory.lines import lines
+from gpudebug.analysis.timeline.bands import stackings
 from gpudebug.analysis.timeline.chart import AXES, Axis, Chart
 from gpudebug.analysis.timeline.scopes import find_scope, scopes
-from gpudebug.analysis.timeline.selection import matching
+from gpudebug.analysis.timeline.selection import Blocks, bands_of, matching
 from gpudebug.analysis.timeline.sparklines import board_of
 from gpudebug.store.files import atomic_write
 from gpudebug.store.tables.memory import STACKS
 from gpudebug.store.trace import Trace
-from gpudebug.units import format_line
 from gpudebug.views.assets import TIMELINE_SCRIPTS, TIMELINE_STYLES, TRAINING_SCRIPTS, WEB, bundle
+from gpudebug.views.inspector import described_frame, inside_label
 from gpudebug.views.page_tables import tables
 from gpudebug.views.report import report_html
 from gpudebug.views.scene import Scene, packed, without_bytes
@@ -66,23 +68,38 @@ def _timelines(trace: Trace) -> dict[str, Any]:
         return {}
     axes = [Axis(trace, name) for name in (AXES if trace.meta.get("timed", True) else ["event"])]
     columns, blocks = (max(most // len(known), LEAST_PER_SCOPE) for most in (MAX_STEPS, MAX_BLOCKS))
-    timelines = {}
+    timelines, stack_ids = {}, set()
     for scope in known:
-        chart = Chart(trace, scope)
-        scenes = {axis.name: _fixed(Scene(chart, axis).describe(columns)) for axis in axes}
-        timelines[scope.label] = {"scenes": scenes, **_blocks(chart, blocks)}
-    return {"timelines": timelines, "first": find_scope(trace).label, **_stacks(trace)}
+        offered = stackings(trace, scope)
+        offered = [by for by in offered if by in (offered[0], "role")]
+        charts = [Chart(trace, scope, by=by) for by in offered]
+        everything = matching(charts[0], lambda made, freed: freed >= 0)
+        kept = everything.largest(blocks)
+        fields = _blocks(charts[0], kept)
+        stack_ids |= set(np.frombuffer(fields["stack"], "<i4").tolist())
+        timelines[scope.label] = {
+            "stackings": {
+                chart.keys.by: _stacking(chart, kept, axes, columns // len(charts), offered)
+                for chart in charts
+            },
+            "blocks": fields,
+            "left_out": len(everything) - len(kept),
+        }
+    return {"timelines": timelines, "first": find_scope(trace).label, **_stacks(trace, stack_ids)}
 
 
-def _fixed(scene: dict[str, Any]) -> dict[str, Any]:
-    """The scene without the choices that would need a pass over every event."""
-    scene["choices"].update(by=[], stream=[], thread=[])
-    return scene | {"running": False}
+def _stacking(
+    chart: Chart, blocks: Blocks, axes: list[Axis], columns: int, offered: list[str]
+) -> dict[str, Any]:
+    """The scenes lack the choices that would need a pass over every event."""
+    scenes = {axis.name: Scene(chart, axis).describe(columns) | {"running": False} for axis in axes}
+    for scene in scenes.values():
+        by = [choice for choice in scene["choices"]["by"] if choice[0] in offered]
+        scene["choices"].update(by=by, stream=[], thread=[])
+    return {"scenes": scenes, "band": packed(bands_of(chart, blocks), "u1")}
 
 
-def _blocks(chart: Chart, most: int) -> dict[str, Any]:
-    everything = matching(chart, lambda made, freed: freed >= 0)
-    blocks = everything.largest(most)
+def _blocks(chart: Chart, blocks: Blocks) -> dict[str, bytes]:
     book, made = chart.book, blocks.alloc_seq >= 0
     rows = blocks.block_id[~made] - len(allocation_seqs(chart.trace))
 
@@ -94,31 +111,25 @@ def _blocks(chart: Chart, most: int) -> dict[str, Any]:
     seq, take = blocks.alloc_seq[made], chart.trace.events.take
     times = np.append(book.time_ns, 0)  # the last entry serves the seqs that stand for no event
     return {
-        "left_out": len(everything) - len(blocks),
-        "blocks": {
-            "id": packed(blocks.block_id, "i4"),
-            "alloc_seq": packed(blocks.alloc_seq, "i4"),
-            "free_seq": packed(blocks.free_seq, "i4"),
-            "alloc_time": packed(times[blocks.alloc_seq], "f8"),
-            "free_time": packed(times.take(blocks.free_seq, mode="clip"), "f8"),
-            "nbytes": packed(blocks.nbytes, "f8"),
-            "band": packed(blocks.band, "u1"),
-            "line": packed(column(book.line_id[seq], "line_id"), "i4"),
-            "stack": packed(column(take("stack_id", seq), "stack_id"), "i4"),
-            "address": packed(column(take("address", seq), "address"), "u8"),
-        },
+        "id": packed(blocks.block_id, "i4"),
+        "alloc_seq": packed(blocks.alloc_seq, "i4"),
+        "free_seq": packed(blocks.free_seq, "i4"),
+        "alloc_time": packed(times[blocks.alloc_seq], "f8"),
+        "free_time": packed(times.take(blocks.free_seq, mode="clip"), "f8"),
+        "nbytes": packed(blocks.nbytes, "f8"),
+        "line": packed(column(book.line_id[seq], "line_id"), "i4"),
+        "stack": packed(column(take("stack_id", seq), "stack_id"), "i4"),
+        "address": packed(column(take("address", seq), "address"), "u8"),
     }
 
 
-def _stacks(trace: Trace) -> dict[str, Any]:
+def _stacks(trace: Trace, stack_ids: set[int]) -> dict[str, Any]:
     stacks, fields = trace.table(STACKS), ["filename", "lineno", "function", "user"]
-    distinct = stacks[fields].drop_duplicates().itertuples(index=False)
+    distinct = stacks[fields].drop_duplicates().itertuples()
     return {
         "lines": lines(trace).table[["label", "source", "filename", "lineno"]].to_numpy().tolist(),
-        "frames": [
-            [format_line(filename, lineno), function, source_line(trace, filename, lineno), user]
-            for filename, lineno, function, user in distinct
-        ],
+        "frames": [described_frame(trace, Frame(*row)) for row in distinct],
+        "inside": {at: label for at in stack_ids if (label := inside_label(trace, at))},
         "stacks": {
             "caller": packed(stacks["caller_id"], "i4"),
             "frame": packed(stacks.groupby(fields, sort=False).ngroup(), "i4"),

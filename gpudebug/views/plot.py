@@ -23,13 +23,14 @@ from gpudebug.analysis.transfers.table import TITLES, has_transfers
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_duration, parse_bytes
 from gpudebug.views.palette import TRANSFER_COLOURS, band_colour
-from gpudebug.views.titles import scope_titles
+from gpudebug.views.titles import process_label, scope_titles
 
 COLUMNS = 600
 MAX_FAILURES = 60
 LANE_SHARE = 0.085  # of the chart's height, for each kind of transfer
 MAX_LABEL_CHARACTERS = 28
 RESERVED_IN_SCALE = 4  # a pool larger than this many peaks would flatten the picture
+PROCESS_IN_SCALE = 2  # the same for the process, unless it is what the chart is about
 PICTURE_INCHES = (9.0, 2.7)
 PICTURE_DPI = 140
 # A notebook holds the picture twice. A noisy one gets wider columns, which still keep every spike.
@@ -115,7 +116,12 @@ def draw(
     most_reserved = int(reserved.max(initial=0))
     floor = chart.baseline_bytes if chart.mostly_baseline else 0
     in_scale = most_reserved - floor <= RESERVED_IN_SCALE * (chart.peak_bytes - floor)
-    top = max(chart.peak_bytes, most_reserved if in_scale else 0, 1)
+    process_x, process, _ = chart.process_steps(axis, x0, x1, columns)
+    process = process - chart.process_offset_bytes
+    process_top = int(process.max(initial=0))
+    leads = chart.scope.is_about_process
+    fits = leads or process_top - floor <= PROCESS_IN_SCALE * (chart.peak_bytes - floor)
+    top = max(chart.peak_bytes, most_reserved * in_scale, process_top * fits, 1)
     byte_unit = format_bytes(top).split()[1]
     y_scale = parse_bytes(f"1 {byte_unit}")
 
@@ -125,8 +131,13 @@ def draw(
     steps = chart.steps(axis, x0, x1, columns)
     tops = np.cumsum(np.maximum(steps.band_bytes, 0), axis=1)
     legend: list[tuple[Any, str]] = []
-    for place, band in reversed(list(enumerate(chart.bands))):
-        style: dict[str, Any] = {"color": band_colour(band), "linewidth": 0.6}
+    if chart.process and len(process):
+        style: dict[str, Any] = {"color": matplotlib.rcParams["text.color"], "linewidth": 1}
+        [line] = ax.step(*stepped(process_x, process), where="post", alpha=0.75, **style)
+        rise = format_bytes(chart.process.rise_bytes)
+        legend.append((line, process_label(chart) if fits else f"process: +{rise}"))
+    for place, band in reversed(list(enumerate(chart.bands if chart.scope.has_pool.any() else []))):
+        style = {"color": band_colour(band), "linewidth": 0.6}
         area = ax.fill_between(*stepped(steps.x, tops[:, place]), step="post", **style)
         legend.append((area, band.label))  # its edge keeps a spike of no width in sight
     if most_reserved:
@@ -145,7 +156,9 @@ def draw(
         [crosses] = ax.plot(at, [1] * len(at), "X", clip_on=False, **style)
         legend.append((crosses, "failed allocation"))
     peak_x = float(axis.of_events(np.array([chart.totals.peak_seq]))[0])
-    _mark_peak(ax, chart, (peak_x / x_scale, chart.peak_bytes / y_scale), peak_x > (x0 + x1) / 2)
+    if chart.scope.has_pool.any():
+        point = (peak_x / x_scale, chart.peak_bytes / y_scale)
+        _mark_peak(ax, chart, point, peak_x > (x0 + x1) / 2)
 
     margin = 0.16 * (top - floor)
     ax.set_xlim(x0 / x_scale, x1 / x_scale)

@@ -1,9 +1,11 @@
 """What the timeline's script draws: a scene for the whole recording, and a frame for a range."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+import pandas as pd
+from numpy.typing import ArrayLike, NDArray
 
 from gpudebug.analysis.memory.folded import folded_event_count
 from gpudebug.analysis.memory.lines import lines
@@ -14,10 +16,10 @@ from gpudebug.analysis.timeline.selection import NEVER, Blocks, in_view
 from gpudebug.analysis.timeline.transfers import TransferLanes, transfers_of
 from gpudebug.analysis.transfers.table import TITLES, has_transfers
 from gpudebug.store.tables.memory import LANES
-from gpudebug.units import format_duration
+from gpudebug.units import format_duration, format_line
 from gpudebug.views.listing import listing
 from gpudebug.views.palette import TRANSFER_COLOURS, band_colour
-from gpudebug.views.titles import scope_titles, worker_name
+from gpudebug.views.titles import process_label, scope_titles, worker_name
 
 # Together these keep a frame under 100 kB.
 MAX_COLUMNS = 800
@@ -90,6 +92,7 @@ class Scene:
                 "x": float(self.axis.of_events(np.array([peak_seq]))[0]),
                 "bytes": chart.peak_bytes,
             },
+            "process": self._process(),
             "folded": folded_caption(chart),
             "baseline_bytes": chart.baseline_bytes,
             "squeezed": chart.mostly_baseline,
@@ -103,6 +106,7 @@ class Scene:
         chart, axis = self.chart, self.axis
         steps = chart.steps(axis, x0, x1, columns)
         reserved_x, reserved = chart.reserved(axis, x0, x1, max(columns // 2, 1))
+        process_x, process, samples = chart.process_steps(axis, x0, x1, columns)
         failures = self._marks.failures(x0, x1, columns // COLUMNS_PER_FAILURE_MARK + 1)
         logs = self._marks.logs(x0, x1, columns // COLUMNS_PER_LOG_MARK + 1)
         return {
@@ -118,6 +122,9 @@ class Scene:
             "bands": packed(steps.band_bytes, "f4"),
             "reserved_x": packed(reserved_x, "f8"),
             "reserved": packed(reserved, "f4"),
+            "process_x": packed(process_x, "f8"),
+            "process": packed(process, "f4"),
+            "process_line": packed(self._running[0][samples], "u2"),
             "workers": self._worker_heights(x0, x1, columns),
             "failures": list(map(_mark, failures)),
             "logs": list(map(_mark, logs)),
@@ -134,6 +141,28 @@ class Scene:
             "x1": packed(np.where(stays, np.inf, freed_x), "f8"),
             "nbytes": packed(blocks.nbytes, "f8"),
             "band": packed(blocks.band, "u1"),
+        }
+
+    @cached_property
+    def _running(self) -> tuple[NDArray[Any], list[str]]:
+        """The line of each of the process's samples, as an index into the list of labels."""
+        if not self.chart.process:
+            return np.zeros(0, np.int64), []
+        places = self.chart.process.samples[["filename", "lineno"]].to_numpy()
+        codes, labels = pd.factorize(np.array([p[0] and format_line(*p) for p in places], object))
+        return codes, labels.tolist()
+
+    def _process(self) -> dict[str, Any] | None:
+        chart = self.chart
+        if not chart.process:
+            return None
+        return {
+            "label": process_label(chart),
+            "figure": "anonymous RSS" if chart.process.device == "host" else "NVML",
+            "start_bytes": chart.process.start_bytes,
+            "offset_bytes": chart.process_offset_bytes,
+            "leads": chart.scope.is_about_process,
+            "lines": self._running[1],
         }
 
     def _bars_in_view(self, x0: float, x1: float) -> dict[str, bytes] | None:

@@ -28,5 +28,7 @@ def stills(trace: Trace, chart: Chart | None) -> list[Still]:
         found.append(Still(training_picture(scene), picture_text(scene)))
     if chart:
         text = f"Live bytes of {chart.scope.label}: peak {format_bytes(chart.peak_bytes)}"
+        if chart.process:
+            text += f"; the process grew by {format_bytes(chart.process.rise_bytes)}"
         found.append(Still(picture(chart), text))
     return found

@@ -1,7 +1,9 @@
 """How the timeline and its picture name workers and their memory."""
 
+from gpudebug.analysis.timeline.chart import Chart
 from gpudebug.analysis.timeline.scopes import scopes
 from gpudebug.store.trace import Trace
+from gpudebug.units import format_bytes
 
 
 def worker_name(name: str) -> str:
@@ -22,3 +24,8 @@ def scope_titles(trace: Trace) -> dict[str, str]:
                 memory = scope.label.removeprefix(f"{worker} · ")
                 titles[scope.label] = f"{worker_name(worker)} · {memory}"
     return titles
+
+
+def process_label(chart: Chart) -> str:
+    offset = chart.process_offset_bytes
+    return f"process, less {format_bytes(offset)}" if offset else "process"

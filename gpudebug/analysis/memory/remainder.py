@@ -29,6 +29,7 @@ EVENT_DELAY_NS = 100_000_000
 SAMPLED_DELAY_NS = 1_000_000_000  # for a library whose arrays are themselves sampled
 SAMPLED_ALLOCATORS = {"jax"}
 UNMAPPING_NS_PER_BYTE = 0.5  # a freed block stays resident while the system takes its pages back
+BACKGROUND_AFTER_NS = 1_000_000_000  # when the live widget appears
 UNCOUNTED_SLACK = 2  # holes can make a heap twice as large as what is live
 
 Ints = NDArray[np.int64]
@@ -92,9 +93,9 @@ def _on_host(trace: Trace, curve: ProcessCurve) -> Remainder:
         each - _accrued(each, compiling) for each in (allocated, reserved, python)
     )
 
-    spaces = usage(trace).groups
-    spaces = spaces[spaces["worker"] == ""]
-    in_malloc = spaces[spaces["memory"] == "host"]
+    pools = usage(trace, "pool").groups
+    pools = pools[pools["worker"] == ""]
+    in_malloc = pools[untraced.is_in_malloc(pools)]
     levels = TracedLevels(trace, in_malloc.index)
     traced_bytes = int((in_malloc["peak_bytes"] - in_malloc["start_bytes"]).sum())
     is_sampled = not SAMPLED_ALLOCATORS.isdisjoint(in_malloc["allocator"])
@@ -107,7 +108,7 @@ def _on_host(trace: Trace, curve: ProcessCurve) -> Remainder:
 
     figures = _last_figures(trace)
     # Pinned and managed memory is resident on the host, and on some machines a GPU's own is too.
-    elsewhere = int(untraced.most_held(spaces.drop(in_malloc.index)).sum())
+    elsewhere = int(untraced.most_held(pools.drop(in_malloc.index)).sum())
     not_new = elsewhere + figures.get("filled_bytes", 0)
     untouched = _untouched(trace, time_ns)
     mapped = grown - (reserved - untouched) - python - not_new
@@ -141,7 +142,7 @@ def _on_gpu(trace: Trace, curve: ProcessCurve) -> Remainder:
     began_ns = time_ns - curve.column("span_ns")
     pools = usage(trace, "pool").groups
     pools = pools[(pools["worker"] == "") & (pools["device"] == curve.device)]
-    levels = TracedLevels(trace, pools.index, by="pool")
+    levels = TracedLevels(trace, pools.index)
     is_sampled = not SAMPLED_ALLOCATORS.isdisjoint(pools["allocator"])
     delay_ns = np.full(len(time_ns), SAMPLED_DELAY_NS if is_sampled else EVENT_DELAY_NS)
     until_ns = time_ns + delay_ns
@@ -173,7 +174,8 @@ def _own_bytes(trace: Trace, curve: ProcessCurve, grown: Ints) -> Ints:
         was_own = is_own or (was_own and change < 0)  # its temporaries die just after it returns
         level = max(min(level + change * was_own, total), 0)
         levels.append(level)
-    share_of_run = (curve.column("time_ns") / max(curve.column("time_ns")[-1], 1)).clip(0, 1)
+    time_ns = curve.column("time_ns")
+    share_of_run = np.where(time_ns < BACKGROUND_AFTER_NS, 0, time_ns / max(time_ns[-1], 1))
     background = (untraced.background_bytes(trace, "") * share_of_run).astype(np.int64)
     most: Ints = np.maximum.accumulate(levels) + background
     return most

@@ -16,12 +16,12 @@ Ints = NDArray[np.int64]
 
 
 class TracedLevels:
-    """Adds up some groups of `usage(trace, by)`. Ranges of time include both their ends."""
+    """Adds up some groups of `usage(trace, "pool")`. Ranges of time include both their ends."""
 
     end_ns = 2**62  # later than any event
 
-    def __init__(self, trace: Trace, group_ids: Iterable[int], by: str = "space") -> None:
-        self._trace, self._book, self._usage = trace, ledger(trace), usage(trace, by)
+    def __init__(self, trace: Trace, group_ids: Iterable[int]) -> None:
+        self._trace, self._book, self._usage = trace, ledger(trace), usage(trace, "pool")
         self._group_ids = list(group_ids)
         self._time_ns = np.maximum.accumulate(self._book.time_ns)
         band_of_pool = np.full(len(self._book.start_bytes), -1, np.int32)
@@ -34,7 +34,7 @@ class TracedLevels:
         )
 
     def at(self, time_ns: Ints) -> Ints:
-        """Live bytes. Where events were folded, the least of that stretch."""
+        """Live bytes, without folded blocks."""
         levels = self._curve.after(np.searchsorted(self._time_ns, time_ns, "right") - 1)
         total: Ints = levels.sum(axis=1)
         return total

@@ -179,6 +179,9 @@ def _parts(remainder: Remainder) -> list[tuple[str, int]]:
     if not remainder.curve.samples["counted"].iloc[row]:
         return []
     sizes = [(name, int(values[row])) for name, values in remainder.parts.items()]
+    # They can add up to more, as some of it reused pages that were resident before.
+    total = max(sum(max(nbytes, 0) for _, nbytes in sizes), remainder.peak_bytes)
+    sizes = [(name, nbytes * remainder.peak_bytes // total) for name, nbytes in sizes]
     least = MIN_PART_SHARE * remainder.peak_bytes
     return sorted((part for part in sizes if part[1] >= least), key=lambda part: -part[1])
 
@@ -228,8 +231,7 @@ def _source(
             text = "Arrow's memory pool"
         else:
             text = f"memory that {named or 'a library'} maps for itself"
-        shown = format_bytes(min(nbytes, remainder.peak_bytes))
-        described.append(f"{text} ({shown})" if len(parts) > 1 else text)
+        described.append(f"{text} ({format_bytes(nbytes)})" if len(parts) > 1 else text)
     return "; ".join(described) or (
         f"compiled code in {named}" if named else "compiled code or Python objects"
     )
@@ -240,7 +242,7 @@ def _table(trace: Trace, suspects: list[Suspect]) -> pd.DataFrame:
     table = {
         "Grew by": [format_bytes(each.nbytes) for each in suspects],
         "While running": [format_line(*each.line) for each in suspects],
-        **({"Inside": inside} if any(inside) else {}),
+        **({"Calls": inside} if any(inside) else {}),
         "Source": [shorten_source(source_line(trace, *each.line)) for each in suspects],
     }
     return pd.DataFrame(table)

@@ -19,6 +19,7 @@ RESIDENT_NOISE_BYTES = 32 << 20  # the same, and the stacks of threads
 BYTES_PER_THREAD = 2 << 20  # BLAS keeps a buffer for each
 GPU_NOISE_BYTES = 64 << 20  # kernels and library handles are loaded on first use
 NEW_CONTEXT_BYTES = 1 << 30
+MAPPED_POOLS = ["shared", "built-in"]  # on the host, but not from malloc
 LIVE_VIEW_BYTES_PER_EVENT = 64  # a magic's widget analyses the events while the code runs
 
 
@@ -66,6 +67,10 @@ def background_bytes(trace: Trace, worker: str) -> int:
     return int(folds["work_bytes"].to_numpy().max(initial=0) + for_widget)
 
 
+def is_in_malloc(pools: pd.DataFrame) -> "pd.Series[bool]":
+    return (pools["memory"] == "host") & ~pools["pool"].isin(MAPPED_POOLS)
+
+
 def most_held(groups: pd.DataFrame) -> "pd.Series[int]":
     return groups[["peak_bytes", "peak_reserved_bytes"]].astype("Int64").max(axis=1)
 
@@ -84,7 +89,7 @@ def _untraced(trace: Trace, row: Any) -> Untraced:
         return Untraced(row.worker, row.device, end, end, row.all_processes, row.new_context)
 
     own = context + background_bytes(trace, row.worker)
-    in_malloc = pools[(pools["memory"] == "host") & row.counts_malloc]
+    in_malloc = pools[is_in_malloc(pools) & row.counts_malloc]
     allocated = row.allocated_bytes - (in_malloc["end_bytes"] - in_malloc["start_bytes"]).sum()
     # Pinned and managed memory is resident on the host, and on some machines a GPU's own is too.
     most = most_held(pools)

@@ -1,4 +1,4 @@
-"""Sorts blocks by line, size, stream, thread or task, and picks the few that get a colour."""
+"""Sorts blocks by line, size, role, stream, thread or task, and picks those that get a colour."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,16 +8,18 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpudebug.analysis.memory.ledger import ledger
+from gpudebug.analysis.memory.blocks import allocation_seqs
+from gpudebug.analysis.memory.ledger import Ledger, ledger
 from gpudebug.analysis.memory.lines import OLDER, lines
+from gpudebug.analysis.roles import blocks as roles
 from gpudebug.analysis.timeline.curve import SIZE_CLASSES, Banding, Totals
 from gpudebug.analysis.timeline.scopes import Scope
 from gpudebug.errors import UsageError
-from gpudebug.store.tables.memory import LANES
+from gpudebug.store.tables.memory import LANES, POOLS
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes
 
-STACKINGS = ("line", "size", "stream", "thread", "task")
+STACKINGS = ("line", "role", "size", "stream", "thread", "task")
 COLOURED_BANDS = 8
 _BITS_PER_SIZE_BAND = 2
 
@@ -36,6 +38,7 @@ class Keys:
     """A band for every value of one property. With `by="line"`, a key is a line id."""
 
     by: str
+    book: Ledger  # the one to band. With `by="role"`, it has a role in place of each line id
     banding: Banding
     labels: list[str]
     older: int  # the key of bytes that were live at the start, and of which nothing else is known
@@ -58,7 +61,8 @@ def stream_name(stream: int) -> str:
 def stackings(trace: Trace, scope: Scope) -> list[str]:
     """The properties that tell this scope's blocks apart; the first is the default."""
     lanes = trace.table(LANES)[scope.has_pool[ledger(trace).pool_of_lane]]
-    useful = {"line": len(lines(trace).table) > OLDER + 1, "size": True}
+    has_stacks = len(lines(trace).table) > OLDER + 1
+    useful = {"line": has_stacks, "role": has_stacks and _has_roles(trace, scope), "size": True}
     return [by for by in STACKINGS if useful.get(by, by in lanes and lanes[by].nunique() > 1)]
 
 
@@ -70,6 +74,11 @@ def keys(trace: Trace, scope: Scope, filters: Filters, by: str) -> Keys:
     of_size = np.zeros(SIZE_CLASSES, np.int32)
     if by == "line":
         of_line[:], labels = line_table.index, line_table["label"].tolist()
+    elif by == "role":
+        if not _has_roles(trace, scope):
+            raise UsageError(f"by='role' is for PyTorch's memory, and {scope.label} has none.")
+        book, labels = trace.derived(_ledger_of_roles), list(roles.ROLES)
+        of_line = np.arange(len(labels), dtype=np.int32)
     elif by == "size":
         of_size[:] = np.arange(SIZE_CLASSES) // _BITS_PER_SIZE_BAND
         labels = [_size_label(key) for key in range(of_size[-1] + 1)]
@@ -84,7 +93,10 @@ def keys(trace: Trace, scope: Scope, filters: Filters, by: str) -> Keys:
     for column, wanted in (("stream", filters.stream), ("thread", filters.thread)):
         if wanted is not None:
             of_lane[lanes[column].to_numpy() != wanted] = -1
-    by_origin = by not in ("line", "size") or (filters.stream, filters.thread) != (None, None)
+    by_origin = by not in ("line", "role", "size") or (filters.stream, filters.thread) != (
+        None,
+        None,
+    )
     start_bytes, least_bytes = (
         np.zeros(len(labels), np.int64),
         min(max(filters.least_bytes, 0), 2**62),
@@ -95,7 +107,20 @@ def keys(trace: Trace, scope: Scope, filters: Filters, by: str) -> Keys:
     np.add.at(start_bytes, key[key >= 0], nbytes[key >= 0])
     if filters == Filters():  # no filter can match bytes of unknown stream, thread and size
         start_bytes[older] += book.start_bytes[scope.has_pool].sum() - start_bytes.sum()
-    return Keys(by, banding, labels, older)
+    return Keys(by, book, banding, labels, older)
+
+
+def _has_roles(trace: Trace, scope: Scope) -> bool:
+    return bool((trace.table(POOLS)["allocator"][scope.has_pool] == roles.ALLOCATOR).any())
+
+
+def _ledger_of_roles(trace: Trace) -> Ledger:
+    book, made, role = ledger(trace), allocation_seqs(trace), roles.block_roles(trace).role
+    of_event = np.full(len(book.action), roles.ROLES.index("other"), np.int32)
+    of_event[made] = role[: len(made)]
+    freed = np.append(book.partner[made], book.older["free_seq"].to_numpy(np.int32))
+    of_event[freed[freed >= 0]] = role[freed >= 0]
+    return replace(book, line_id=of_event, older=book.older.assign(line_id=role[len(made) :]))
 
 
 def older_bands(older: pd.DataFrame, banding: Banding) -> NDArray[np.int64]:
@@ -122,6 +147,8 @@ def choose(
     order = sorted(colours, key=lambda key: -totals.mean_bytes[key] / totals.most_bytes[key])
     if found.by == "size":
         order.sort(reverse=True)
+    elif found.by == "role":  # the same in every chart
+        order, colours = sorted(order), {key: key for key in order}
     bands = [Band(found.labels[key], "key", key, colours[key]) for key in order]
     if totals.most_bytes[found.older] or totals.end_bytes[found.older]:
         bands.insert(0, Band(found.labels[found.older], "older", found.older))
@@ -134,7 +161,7 @@ def choose(
             band_of_key[band.key] = place
     start_bytes = np.zeros(len(bands), np.int64)
     np.add.at(start_bytes, band_of_key, found.banding.start_bytes)
-    lookup = {"line": "of_line", "size": "of_size"}.get(found.by, "of_lane")
+    lookup = {"line": "of_line", "role": "of_line", "size": "of_size"}.get(found.by, "of_lane")
     key_of = getattr(found.banding, lookup)
     changes: dict[str, Any] = {lookup: np.where(key_of < 0, key_of, band_of_key[key_of])}
     return bands, replace(found.banding, start_bytes=start_bytes, **changes)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpudebug.analysis.memory.ledger import ledger
+from gpudebug.analysis.memory.process_curves import ProcessCurve, process_curve
 from gpudebug.analysis.memory.usage import reserved_levels
 from gpudebug.analysis.timeline import bands, curve
 from gpudebug.analysis.timeline.bands import Band, Filters
@@ -20,6 +21,7 @@ from gpudebug.store.trace import Trace
 
 AXES = ("time", "event")
 MOSTLY = 0.8
+LEAST_PROCESS_BYTES = 1 << 20  # smaller changes of the process are not measured
 Floats = NDArray[np.float64]
 
 
@@ -95,9 +97,9 @@ class Chart:
         self.trace, self.scope, self.filters = trace, scope, filters or Filters()
         self.book = ledger(trace)
         self.keys = bands.keys(trace, scope, self.filters, by or bands.stackings(trace, scope)[0])
-        self.totals = curve.totals(self.book, self.keys.banding)
+        self.totals = curve.totals(self.keys.book, self.keys.banding)
         self.bands, self.banding = bands.choose(self.keys, self.totals, always, earlier)
-        self.curve = Curve(self.book, self.banding)
+        self.curve = Curve(self.keys.book, self.banding)
         self.folded = folded_stretches(trace, scope, self.curve, self.filters == Filters())
         if self.folded and self.folded.missing_bytes.any():
             self.bands.append(Band("(folded blocks)", "folded"))
@@ -125,7 +127,7 @@ class Chart:
 
     def band_of(self, seq: NDArray[Any]) -> Ints:
         """The band of each of these allocations, or -1."""
-        book = self.book
+        book = self.keys.book
         return self.banding.band(book.lane_id[seq], book.line_id[seq], book.delta_bytes[seq])
 
     def steps(self, axis: Axis, x0: float, x1: float, columns: int) -> Steps:
@@ -176,17 +178,35 @@ class Chart:
 
     def reserved(self, axis: Axis, x0: float, x1: float, columns: int) -> tuple[Floats, Ints]:
         """Steps of what the pools hold from the driver, thinned like `steps`."""
-        positions, level = self._reserved[axis.name], self._reserved["bytes"]
-        edges = np.searchsorted(positions, _column_starts(x0, x1, columns))
-        busy = np.diff(edges) > 0
-        firsts = edges[:-1][busy]
-        lasts = edges[1:][busy & ~np.append(busy[1:], False)] - 1
-        before = edges[:1][edges[:1] > 0] - 1
-        rows = np.concatenate([before, firsts, lasts])
-        highs = np.maximum.reduceat(level[: edges[-1]], firsts) if len(firsts) else level[:0]
-        order = np.argsort(rows, kind="stable")
-        nbytes = np.concatenate([level[before], highs, level[lasts]])
-        return np.maximum(positions[rows[order]], x0), nbytes[order]
+        return _thinned(self._reserved[axis.name], self._reserved["bytes"], x0, x1, columns)[:2]
+
+    @cached_property
+    def process(self) -> ProcessCurve | None:
+        """The process's own memory on this scope's device, if it has anything to add."""
+        space = self.scope.space
+        found = process_curve(self.trace, space.get("worker"), space.get("device"))
+        if not found or space["memory"] not in ("host", "device"):
+            return None
+        traced_rise = self.peak_bytes - int(self.banding.start_bytes.sum())
+        return found if max(found.rise_bytes, traced_rise) >= LEAST_PROCESS_BYTES else None
+
+    @cached_property
+    def process_offset_bytes(self) -> int:
+        """What is taken off the process's curve, so that it begins where the pools do."""
+        if not self.process:
+            return 0
+        began_ns, reserved = self.process.column("time_ns")[0], self._reserved
+        held = reserved["bytes"][reserved["time"] <= began_ns][-1:].sum()
+        return max(self.process.start_bytes - int(max(self.banding.start_bytes.sum(), held)), 0)
+
+    def process_steps(
+        self, axis: Axis, x0: float, x1: float, columns: int
+    ) -> tuple[Floats, Ints, Ints]:
+        """Steps of the process's memory, thinned like `steps`, and the sample behind each."""
+        if not self.process:
+            return np.zeros(0), np.zeros(0, np.int64), np.zeros(0, np.int64)
+        positions = axis.of_times(self.process.column("time_ns")).clip(*axis.extent)
+        return _thinned(positions, self.process.column("nbytes"), x0, x1, columns)
 
     def worker_highs(self, axis: Axis, x0: float, x1: float, columns: int) -> Ints:
         """Each worker's most bytes, by worker and column. Filters do not apply."""
@@ -209,6 +229,22 @@ class Chart:
         start_bytes = np.array([self.book.start_bytes[w.has_pool].sum() for w in self.workers])
         unused = np.zeros_like(self.banding.of_line), np.zeros_like(self.banding.of_size)
         return Curve(self.book, Banding(band_of_pool[self.book.pool_of_lane], *unused, start_bytes))
+
+
+def _thinned(
+    positions: Floats, level: Ints, x0: float, x1: float, columns: int
+) -> tuple[Floats, Ints, Ints]:
+    """Each column's highest level, and the last one before a gap; with the row of each."""
+    edges = np.searchsorted(positions, _column_starts(x0, x1, columns))
+    busy = np.diff(edges) > 0
+    firsts = edges[:-1][busy]
+    lasts = edges[1:][busy & ~np.append(busy[1:], False)] - 1
+    before = edges[:1][edges[:1] > 0] - 1
+    rows = np.concatenate([before, firsts, lasts])
+    highs = np.maximum.reduceat(level[: edges[-1]], firsts) if len(firsts) else level[:0]
+    order = np.argsort(rows, kind="stable")
+    nbytes = np.concatenate([level[before], highs, level[lasts]])
+    return np.maximum(positions[rows[order]], x0), nbytes[order], rows[order]
 
 
 def _column_starts(x0: float, x1: float, columns: int) -> Floats:

@@ -34,7 +34,8 @@ class Marks:
     def __init__(self, chart: Chart, axis: Axis) -> None:
         self._book, self._labels = chart.book, lines(chart.trace).table["label"].tolist()
         seq, nbytes = chart.trace.derived(_failures)
-        kept = chart.banding.band(chart.book.lane_id[seq], chart.book.line_id[seq], nbytes) >= 0
+        banded = chart.keys.book
+        kept = chart.banding.band(banded.lane_id[seq], banded.line_id[seq], nbytes) >= 0
         self._seq, self._nbytes = seq[kept], nbytes[kept]
         self._failure_x = axis.of_events(self._seq)
 

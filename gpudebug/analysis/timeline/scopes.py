@@ -6,10 +6,14 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from gpudebug.analysis.memory.process_curves import process_curves
+from gpudebug.analysis.memory.unexplained import alarming_devices
 from gpudebug.analysis.memory.usage import usage
 from gpudebug.errors import UsageError
 from gpudebug.store.tables.memory import SPACE
 from gpudebug.store.trace import Trace
+
+LEAST_PROCESS_RISE_BYTES = 16 << 20  # for a device without allocations to get a timeline
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,17 +27,19 @@ class Scope:
     urgency: tuple[bool, ...] = ()
     failed: bool = False
     peak_bytes: int = 0
+    is_about_process: bool = False  # the process's own memory tells more than the pools do
 
 
 def scopes(trace: Trace) -> list[Scope]:
-    """Single spaces, GPUs first, then their sums."""
+    """Single spaces, GPUs first, then their sums, then devices on which only the process grew."""
     return trace.derived(_list)
 
 
 def find_scope(trace: Trace, label: str | None = None, **space: str) -> Scope:
     """The scope with this label, or else the first to show of those that match `space`.
 
-    Scopes with failures come first, then those with events, then GPUs, then larger peaks.
+    Scopes with failures come first, then those with unexplained memory, then those with events,
+    then GPUs, then larger peaks.
     """
     known = scopes(trace)
     if not known:
@@ -53,6 +59,7 @@ def worker_scopes(trace: Trace, scope: Scope) -> list[Scope]:
         other
         for other in scopes(trace)
         if other.urgency
+        and other.has_pool.any()
         and other.space["memory"] == memory
         and other.space["allocator"] == scope.space.get("allocator", other.space["allocator"])
     ]
@@ -61,18 +68,38 @@ def worker_scopes(trace: Trace, scope: Scope) -> list[Scope]:
 
 def _list(trace: Trace) -> list[Scope]:
     used = usage(trace)
+    alarming = {("", device, _own_memory(device)) for device in alarming_devices(trace)}
     found = []
     for group_id, row in enumerate(used.groups.to_dict("records")):
         space = {name: row[name] for name in SPACE}
         active = row["allocations"] + row["frees"] > 0
-        failed = row["failures"] > 0
-        urgency = (failed, active, row["memory"] in ("device", "managed"))
-        has_pool = used.group_of_pool == group_id
-        found.append(Scope(_label(space), has_pool, space, urgency, failed, row["peak_bytes"]))
+        failed, unexplained = row["failures"] > 0, _place(space) in alarming
+        urgency = (failed, unexplained, active, row["memory"] in ("device", "managed"))
+        has_pool, peak = used.group_of_pool == group_id, row["peak_bytes"]
+        found.append(Scope(_label(space), has_pool, space, urgency, failed, peak, unexplained))
     if len(found) > 1:
         found += _sums(used.groups, used.group_of_pool, ["worker", "device", "memory"], "allocator")
         found += _sums(used.groups, used.group_of_pool, ["allocator", "memory"], "worker")
+    no_pool, known = np.zeros(len(used.group_of_pool), bool), {_place(s.space) for s in found}
+    for curve in process_curves(trace):
+        space = {
+            "worker": curve.worker,
+            "device": curve.device,
+            "memory": _own_memory(curve.device),
+        }
+        if _place(space) not in known and curve.rise_bytes >= LEAST_PROCESS_RISE_BYTES:
+            label = _label({**space, "allocator": "process"})
+            urgency = (False, _place(space) in alarming, False, False)
+            found.append(Scope(label, no_pool, space, urgency, is_about_process=True))
     return found
+
+
+def _own_memory(device: str) -> str:
+    return "host" if device == "host" else "device"
+
+
+def _place(space: dict[str, str]) -> tuple[str | None, ...]:
+    return tuple(map(space.get, ("worker", "device", "memory")))
 
 
 def _sums(
@@ -88,7 +115,7 @@ def _sums(
 
 
 def _label(space: dict[str, str]) -> str:
-    obvious = "host" if space.get("device", space["memory"]) == "host" else "device"
+    obvious = _own_memory(space.get("device", space["memory"]))
     memory = "" if space["memory"] == obvious else space["memory"]
     parts = [*(space.get(name) for name in ("worker", "device", "allocator")), memory]
     return " · ".join(filter(None, parts))

@@ -111,6 +111,15 @@ def matching(chart: Chart, wanted: Callable[[NDArray[Any], NDArray[Any]], Any]) 
     return _with_older(chart, ids, wanted)
 
 
+def bands_of(chart: Chart, blocks: Blocks) -> Ints:
+    """In this chart, of blocks that were found in another of the same scope."""
+    made, bands = blocks.alloc_seq >= 0, np.empty(len(blocks), np.int64)
+    rows = blocks.block_id[~made] - len(allocation_seqs(chart.trace))
+    bands[made] = chart.band_of(blocks.alloc_seq[made])
+    bands[~made] = older_bands(chart.keys.book.older.iloc[rows], chart.banding)
+    return bands
+
+
 def in_view(chart: Chart, first: int, stop: int, earlier: int) -> Blocks:
     """Every block that these events allocate or free, and the `earlier` largest around them."""
     book, seq = chart.book, np.arange(first, stop)
@@ -130,7 +139,7 @@ def in_view(chart: Chart, first: int, stop: int, earlier: int) -> Blocks:
 
 
 def _with_older(chart: Chart, ids: Ints, wanted: Callable[[Any, Any], Any]) -> Blocks:
-    book, allocated = chart.book, allocation_seqs(chart.trace)
+    book, allocated = chart.keys.book, allocation_seqs(chart.trace)
     free_seq = _or_never(book.older["free_seq"].to_numpy(np.int64))
     rows = np.flatnonzero(wanted(np.full(len(free_seq), -1), free_seq))
     seq, older = allocated[ids], book.older.iloc[rows]

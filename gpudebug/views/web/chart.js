@@ -3,7 +3,7 @@
 const DRAG_PIXELS = 4;
 const SCROLL_GRACE_MS = 350;
 
-// `memory` outlives the element: {range, squeezed}. A range of null follows the whole recording.
+// `memory` outlives the element: {range, squeezed, fitProcess}. A range of null follows the whole recording.
 function createChart({ memory, send, fetchFrame, onLayout, signal }) {
   const canvas = h("canvas.gd-canvas", { role: "img" });
   const map = h("canvas.gd-map", { title: "The range in view; drag to move it", onpointerdown: moveByMap, onpointermove: moveByMap });
@@ -40,13 +40,14 @@ function createChart({ memory, send, fetchFrame, onLayout, signal }) {
     const theme = readTheme();
     const floor = (memory.squeezed ?? scene.squeezed) ? scene.baseline_bytes : 0;
     if (!memory.range && overview.exact) detail = null;
-    layout = layOut(scene, [overview, detail].filter(Boolean), range(), element.clientWidth, floor);
+    layout = layOut(scene, [overview, detail].filter(Boolean), range(), element.clientWidth, floor, memory.fitProcess);
     paintChart(canvas, layout, { theme, highlighted, blockId: selection?.block_id });
     onLayout(layout);
     paintMap(map, overview, layout, theme);
     const [from, to] = range().map((x) => formatPosition(x, scene.settings.axis, range()));
     const blocks = formatCount(layout.bars.rows.flat().length, "block");
-    canvas.setAttribute("aria-label", `Live bytes from ${from} to ${to}: at most ${formatBytes(layout.highest)}; ${blocks} drawn`);
+    const process = layout.mostProcess ? `; process ${processRise(scene, layout.mostProcess)}` : "";
+    canvas.setAttribute("aria-label", `Live bytes from ${from} to ${to}: at most ${formatBytes(layout.highest)}; ${blocks} drawn${process}`);
     drawSelection();
     hover();
     element.setAttribute("aria-busy", !isSharp());

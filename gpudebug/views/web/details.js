@@ -6,8 +6,8 @@ function createInspector({ send, zoomTo }) {
   const stack = h("div.gd-stack");
   const element = h("div.gd-inspector", { hidden: "" }, heading, h("div.gd-split", {}, table.element, stack));
 
-  const frame = ([place, name, source, user]) =>
-    h(`div.gd-frame${user ? "" : ".gd-muted"}`, {},
+  const frame = ([place, name, source], style) =>
+    h(`div.gd-frame${style}`, {},
       h("div", {}, h("b", {}, place), name !== "<module>" && ` in ${name}`),
       source && h("div.gd-code", { title: source }, source));
 
@@ -23,7 +23,11 @@ function createInspector({ send, zoomTo }) {
       h("button.gd-button", { onclick: () => send({ clear: true }), "aria-label": "Clear the selection" }, "✕"));
     table.show(selection.page, "No blocks.");
     stack.hidden = !selection.stack.length;
-    fill(stack, h("div.gd-stack-title", {}, "Stack, innermost first"), selection.stack.map(frame));
+    const [own, inside] = [selection.stack.find((each) => each[3]), selection.stack.find((each) => each[0] === selection.inside)];
+    fill(stack,
+      inside && [h("div.gd-stack-title", {}, "Made inside a library"), own && frame(own, ""), frame(inside, ".gd-inside")],
+      h("div.gd-stack-title", {}, "Stack, innermost first"),
+      selection.stack.map((each) => frame(each, each[3] ? "" : ".gd-muted")));
   }
 
   return { element, show };

@@ -3,6 +3,7 @@
 const FRAME_TYPES = {
   x: Float64Array, seq: Int32Array, total: Float64Array, low: Float32Array, bands: Float32Array,
   reserved_x: Float64Array, reserved: Float32Array, workers: Uint8Array,
+  process_x: Float64Array, process: Float32Array, process_line: Uint16Array,
 };
 const BAR_TYPES = { id: Int32Array, x0: Float64Array, x1: Float64Array, nbytes: Float64Array, band: Uint8Array };
 
@@ -41,11 +42,13 @@ function eachPixel(starts, end, [x0, x1], width, paint) {
 function rasterise(frames, range, width, workerCount) {
   const cells = new Array(width);
   const reserved = new Float64Array(width).fill(NaN);
+  const process = new Array(width).fill(null);
   const workers = Array.from({ length: workerCount }, () => new Uint8Array(width));
   for (const frame of frames) {
     eachPixel([frame.x0], frame.x1, range, width, (p) => {
       cells[p] = null;
       reserved[p] = NaN;
+      process[p] = null;
       for (const heights of workers) heights[p] = 0;
     });
     eachPixel(frame.x, frame.x1, range, width, (p, step) => {
@@ -60,13 +63,16 @@ function rasterise(frames, range, width, workerCount) {
     eachPixel(frame.reserved_x, frame.x1, range, width, (p, step) => {
       reserved[p] = Math.max(reserved[p] || 0, frame.reserved[step]);
     });
+    eachPixel(frame.process_x, frame.x1, range, width, (p, step) => {
+      if (!(process[p]?.bytes > frame.process[step])) process[p] = { bytes: frame.process[step], line: frame.process_line[step] };
+    });
     const columns = workerCount && frame.workers.length / workerCount;
     const starts = Array.from({ length: columns }, (_, c) => frame.x0 + (c * (frame.x1 - frame.x0)) / columns);
     eachPixel(starts, frame.x1, range, width, (p, c) => {
       workers.forEach((heights, w) => (heights[p] = Math.max(heights[p], frame.workers[w * columns + c])));
     });
   }
-  return { cells, reserved, workers };
+  return { cells, reserved, process, workers };
 }
 
 const totalOf = (cell) => (cell ? cell.frame.total[cell.step] : 0);

@@ -6,7 +6,7 @@ const BACKDROP_BARS = 12;
 const VISIBLE_SHARE = 0.02;
 const BLOCK_TYPES = {
   id: Int32Array, alloc_seq: Int32Array, free_seq: Int32Array, alloc_time: Float64Array, free_time: Float64Array,
-  nbytes: Float64Array, band: Uint8Array, line: Int32Array, stack: Int32Array, address: BigUint64Array,
+  nbytes: Float64Array, line: Int32Array, stack: Int32Array, address: BigUint64Array,
 };
 
 // The counterpart of paging.py. Each column also has `text(row)` and `rank(row)`.
@@ -39,7 +39,7 @@ function createPager(rows, columns, pageSize, tone) {
 
 function createPageTimeline(data) {
   const stacks = unpack(data.stacks, { caller: Int32Array, frame: Int32Array });
-  const timed = "time" in data.timelines[data.first].scenes;
+  const timed = "time" in Object.values(data.timelines[data.first].stackings)[0].scenes;
   const settings = { scope: data.first, axis: timed ? "time" : "event" };
   const state = {};
   let scene, overview, blocks, leftOut, listed;
@@ -49,12 +49,14 @@ function createPageTimeline(data) {
   const start = (row) => (blocks.alloc_seq[row] < 0 ? scene.extent[0] : blocks[settings.axis === "time" ? "alloc_time" : "alloc_seq"][row]);
   const end = (row) => (blocks.free_seq[row] === NEVER ? Infinity : blocks[settings.axis === "time" ? "free_time" : "free_seq"][row]);
   const line = (row) => data.lines[blocks.line[row]];
+  const inside = (row) => data.inside[blocks.stack[row]] ?? "";
 
   function open() {
     const timeline = data.timelines[settings.scope];
-    scene = timeline.scenes[settings.axis];
+    const stacking = timeline.stackings[settings.by] ?? Object.values(timeline.stackings)[0];
+    scene = stacking.scenes[settings.axis];
     overview = decodeFrame(scene.overview);
-    blocks = unpack(timeline.blocks, BLOCK_TYPES);
+    blocks = unpack({ ...timeline.blocks, band: stacking.band }, { ...BLOCK_TYPES, band: Uint8Array });
     leftOut = timeline.left_out;
     listed = state.highlighted = null;
   }
@@ -68,6 +70,7 @@ function createPageTimeline(data) {
       extra ? column("Change", "", extra) : column("Age", "number", (row) => since(row, span[0]), duration),
       column("Lifetime", "number", (row) => since(row, end(row)), duration),
       some.some((row) => blocks.line[row]) && column("Made at", "", (row) => line(row)[0]),
+      some.some(inside) && column("Inside", "", inside),
       some.some((row) => line(row)[1]) && column("Source", "code wide", (row) => line(row)[1]),
       column("Address", "code muted number", (row) => blocks.address[row], (address) => `0x${address.toString(16)}`),
     ];
@@ -94,7 +97,10 @@ function createPageTimeline(data) {
       Object.assign(settings, change);
       open();
     },
-    highlight: ({ key }) => (state.highlighted = key),
+    highlight({ key, by }) {
+      if (by !== scene.settings.by) handlers.set({ by });
+      state.highlighted = key;
+    },
     pick({ x, seq }) {
       const byPosition = (row) => start(row) <= x && end(row) > x;
       listAlive(x, seq === undefined ? byPosition : (row) => blocks.alloc_seq[row] <= seq && blocks.free_seq[row] > seq);
@@ -124,7 +130,7 @@ function createPageTimeline(data) {
     const row = listed?.row;
     const stack = [];
     for (let id = blocks.stack[row]; id >= 0; id = stacks.caller[id]) stack.push(data.frames[stacks.frame[id]]);
-    const selection = listed && { ...listed, page: listed.pager.page(row), block_id: blocks.id[row], stack };
+    const selection = listed && { ...listed, page: listed.pager.page(row), block_id: blocks.id[row], stack, inside: inside(row) };
     timeline.show(scene, { ...state, selection, marked: row === undefined ? null : line(row).slice(2) });
   }
 

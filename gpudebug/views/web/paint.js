@@ -6,10 +6,12 @@ const MAX_BAR_ROWS = 12;
 const BARS_HEIGHT = 96;
 const FLOOR_HEIGHT = 18;
 const RESERVED_IN_SCALE = 4;
+const PROCESS_IN_SCALE = 2;
 
 // Where everything goes, in CSS pixels. Painting and the pointer both read it. Bytes up to `floor`
 // are squeezed into a thin strip, so that a large baseline does not flatten the rest.
-function layOut(scene, frames, range, width, floor) {
+// `fitProcess` is the reader's choice of whether the scale takes in the process, if they made one.
+function layOut(scene, frames, range, width, floor, fitProcess) {
   const left = MARGIN.left;
   const columns = Math.max(Math.floor(width - left - MARGIN.right), 10);
   const raster = rasterise(frames, range, columns, scene.workers.length);
@@ -23,13 +25,16 @@ function layOut(scene, frames, range, width, floor) {
   const highest = Math.max(0, ...Array.from(raster.cells, totalOf));
   const mostReserved = Math.max(0, ...raster.reserved.filter((bytes) => bytes > 0));
   const reservedInScale = mostReserved - floor <= RESERVED_IN_SCALE * (highest - floor);
-  const topBytes = floor + Math.max(highest - floor, reservedInScale ? mostReserved - floor : 0, 4) * 1.12;
+  const mostProcess = Math.max(0, ...raster.process.map((step) => step?.bytes ?? 0));
+  const processTop = mostProcess && mostProcess - scene.process.offset_bytes - floor;
+  const processInScale = fitProcess ?? (scene.process?.leads || processTop <= PROCESS_IN_SCALE * (highest - floor));
+  const topBytes = floor + Math.max(highest - floor, reservedInScale ? mostReserved - floor : 0, processInScale ? processTop : 0, 4) * 1.12;
   const floorY = bottom - (floor ? FLOOR_HEIGHT : 0);
   const inRange = (mark) => mark.x >= range[0] && mark.x <= range[1];
   const lanesTop = CHART_HEIGHT + scene.workers.length * workerHeight;
   return {
     ...raster, lanesTop, scene, range, width, left, columns, bottom, bars, barHeight, workerHeight,
-    floor, floorY, highest, mostReserved, reservedInScale, topBytes,
+    floor, floorY, highest, mostReserved, reservedInScale, mostProcess, processInScale, topBytes,
     right: left + columns,
     barsTop: bottom + 6,
     axisTop: bottom + barsHeight,
@@ -47,7 +52,7 @@ function layOut(scene, frames, range, width, floor) {
 function paintChart(canvas, layout, look) {
   const context = contextOf(canvas, layout.width, layout.height);
   context.font = `11px ${look.theme.font}`;
-  for (const layer of [paintAxes, paintBands, paintReserved, paintBars, paintWorkers, paintTransfers, paintMarks, paintPeak]) {
+  for (const layer of [paintAxes, paintBands, paintReserved, paintProcess, paintBars, paintWorkers, paintTransfers, paintMarks, paintPeak]) {
     context.save();
     layer(context, layout, look);
     context.restore();
@@ -120,6 +125,30 @@ function paintReserved(context, { reserved, mostReserved, reservedInScale, left,
   });
   context.strokeStyle = theme.muted;
   context.setLineDash([4, 3]);
+  context.stroke();
+}
+
+const processRise = (scene, bytes) => `${bytes < scene.process.start_bytes ? "" : "+"}${formatBytes(bytes - scene.process.start_bytes)}`;
+
+function paintProcess(context, { scene, process, mostProcess, mostReserved, reservedInScale, left, right, bottom, py }, { theme }) {
+  if (!mostProcess) return;
+  const height = (bytes) => Math.max(Math.round(py(bytes - scene.process.offset_bytes)), -2) - 0.5;
+  if (height(mostProcess) < MARGIN.top) {
+    const besideReserved = mostReserved && !reservedInScale ? 130 : 0;
+    label(context, theme, `↑ process ${processRise(scene, mostProcess)}`, right - besideReserved, 7, "right", theme.muted);
+  }
+  context.beginPath();
+  context.rect(left, MARGIN.top, right - left, bottom - MARGIN.top);
+  context.clip();
+  context.beginPath();
+  process.forEach((step, p) => {
+    if (!step) return;
+    context.lineTo(left + p, height(step.bytes));
+    context.lineTo(left + p + 1, height(step.bytes));
+  });
+  context.strokeStyle = theme.fg;
+  context.globalAlpha = 0.8;
+  context.lineWidth = 1.5;
   context.stroke();
 }
 

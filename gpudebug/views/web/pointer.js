@@ -62,7 +62,7 @@ function markAt({ scene, failures, logs, range, px }, x) {
 
 // The highest state within a few pixels, so that a spike is easy to hit.
 function stepAt(layout, x, y) {
-  const { scene, cells, reserved, left, columns, range, px, py } = layout;
+  const { scene, cells, reserved, process, left, columns, range, px, py } = layout;
   let p = clamp(Math.floor(x - left), 0, columns - 1);
   for (let q = Math.max(p - SNAP_PIXELS, 0), stop = p + SNAP_PIXELS; q <= stop; q++) {
     if (totalOf(cells[q]) > totalOf(cells[p])) p = q;
@@ -86,6 +86,10 @@ function stepAt(layout, x, y) {
       h("div.gd-tip-head", {}, tipRow(formatPosition(position, axis, range), formatBytes(frame.total[step]), true)),
       rows.reverse(),
       reserved[p] > 0 && tipRow([h("span.gd-dashes"), "reserved"], formatBytes(reserved[p])),
+      process[p] && [
+        tipRow([h("span.gd-stroke"), `process (${scene.process.figure})`], `${formatBytes(process[p].bytes)}, ${processRise(scene, process[p].bytes)}`),
+        scene.process.lines[process[p].line] && tipRow("last moved at", scene.process.lines[process[p].line]),
+      ],
       axis === "time" && seq >= 0 && h("div.gd-muted", {}, `after event ${formatCount(seq)}`),
     ],
     message: { pick: { x: position, seq } },

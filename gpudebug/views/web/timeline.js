@@ -2,7 +2,7 @@
 // Its host, a kernel or the offline page, gets messages through `send` and answers with `show`.
 
 function createTimeline({ memory, send, fetchFrame, signal }) {
-  let scene, drawnToolbar;
+  let scene, drawnToolbar, processInScale;
   let state = {};
   const chart = createChart({ memory, send, fetchFrame, onLayout, signal });
   const inspector = createInspector({ send, zoomTo: chart.setRange });
@@ -33,6 +33,7 @@ function createTimeline({ memory, send, fetchFrame, signal }) {
     reset.hidden = chart.map.hidden = !zoomed;
     fill(hint, h("span", {}, zoomed ? "drag to pan · shift-drag to select" : "scroll to zoom · click or drag to list blocks"));
     legend.querySelector(".gd-reserved").hidden = !layout.mostReserved;
+    processInScale = layout.processInScale;
   }
 
   function select(name, everything) {
@@ -72,8 +73,16 @@ function createTimeline({ memory, send, fetchFrame, signal }) {
         title: older ? "Squeeze it, or show it to scale" : band.label,
       }, swatch(band), band.label);
     };
-    const bands = [...scene.bands].sort((a, b) => a.rank - b.rank);
-    fill(legend, bands.map(entry), h("span.gd-entry.gd-reserved", { hidden: "" }, h("span.gd-dashes"), "reserved"));
+    const fitProcess = () => {
+      memory.fitProcess = !processInScale;
+      chart.redraw();
+    };
+    const process = scene.process && h("button.gd-entry.gd-process", {
+      onclick: fitProcess,
+      title: `All that the process holds (${scene.process.figure}), lowered to begin where the traced memory does. Click to fit the scale to it, or not`,
+    }, h("span.gd-stroke"), scene.process.label);
+    const bands = scene.bands.length === 1 && scene.bands[0].kind === "other" && process ? [] : [...scene.bands].sort((a, b) => a.rank - b.rank);
+    fill(legend, bands.map(entry), h("span.gd-entry.gd-reserved", { hidden: "" }, h("span.gd-dashes"), "reserved"), process);
   }
 
   // `nextState` has the highlighted key, the marked line and the selection.

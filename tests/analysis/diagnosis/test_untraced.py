@@ -61,7 +61,9 @@ def test_what_an_untraced_library_keeps_is_not_passed(keep, tmp_path):
         kept = keep()
     is_refused(rec)
     is_refused(gpudebug.load(rec.save(tmp_path / "run.gpudebug")), device="host")
-    only(rec, "not_checked", "is not traced grew")
+    # Memory that is never touched does not make the process grow, so it is only mentioned.
+    said = rec.findings["message"].str.contains("is not traced grew|no traced allocator explains")
+    assert said.sum() == 1
     rec.assert_no_leaks(allocator="numpy")
     rec.assert_peak_below("1MiB", allocator="numpy")
     rec.assert_no_leaks("250MiB")
@@ -146,7 +148,10 @@ def test_on_a_gpu(cp, device, host_cuda, with_nvml):
     cp.cuda.runtime.free(foreign)
     clean.assert_no_leaks()
     is_refused(rec, device="cuda:0")
-    assert ("or another" in only(rec, "not_checked", "on cuda:0").message) != with_nvml
+    if with_nvml:
+        only(rec, "unexplained_memory", "cuda:0: the process grew by 191")
+    else:
+        only(rec, "not_checked", "on cuda:0, in this process or another")
     rec.assert_no_leaks(allocator="cupy")
     rec.assert_no_leaks(device="host")
 
