@@ -93,10 +93,8 @@ def keys(trace: Trace, scope: Scope, filters: Filters, by: str) -> Keys:
     for column, wanted in (("stream", filters.stream), ("thread", filters.thread)):
         if wanted is not None:
             of_lane[lanes[column].to_numpy() != wanted] = -1
-    by_origin = by not in ("line", "role", "size") or (filters.stream, filters.thread) != (
-        None,
-        None,
-    )
+    is_filtered = (filters.stream, filters.thread) != (None, None)
+    by_origin = is_filtered or by not in ("line", "role", "size")
     start_bytes, least_bytes = (
         np.zeros(len(labels), np.int64),
         min(max(filters.least_bytes, 0), 2**62),

@@ -87,7 +87,8 @@ def _list(trace: Trace) -> list[Scope]:
             "device": curve.device,
             "memory": _own_memory(curve.device),
         }
-        if _place(space) not in known and curve.rise_bytes >= LEAST_PROCESS_RISE_BYTES:
+        has_grown = curve.column("grown_bytes").max() >= LEAST_PROCESS_RISE_BYTES
+        if has_grown and _place(space) not in known:
             label = _label({**space, "allocator": "process"})
             urgency = (False, _place(space) in alarming, False, False)
             found.append(Scope(label, no_pool, space, urgency, is_about_process=True))

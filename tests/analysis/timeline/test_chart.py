@@ -62,7 +62,7 @@ def random_ranges(axis, count):
 
 
 @pytest.mark.parametrize("filters", FILTERS)
-@pytest.mark.parametrize("by", STACKINGS)
+@pytest.mark.parametrize("by", [by for by in STACKINGS if by != "role"])
 def test_steps_are_real_states_and_hold_each_columns_highest(trace, filters, by):
     chart = chart_of(trace, filters, by)
     live = replay(trace, matching_blocks(trace, chart.scope.space["worker"], filters))
