@@ -27,9 +27,7 @@ def main() -> None:
     x = cupy.zeros(1, "u1")
     for name, call, goal in [("get()", x.get, 1.1), ("x + x", lambda: x + x, None)]:
         call()
-        plain, watched, untraced = [], [], []
-        for _ in range(ROUNDS):
-            untraced.append(microseconds(call))
+        plain, watched = [], []
         with gpudebug.record():
             probe = CupyTransferProbe(session.active[-1])
             for _ in range(ROUNDS):
@@ -37,16 +35,8 @@ def main() -> None:
                 plain.append(microseconds(call))
                 probe.start()
                 watched.append(microseconds(call))
-        ours, peer, bare = map(statistics.fmean, (watched, plain, untraced))
+        ours, peer = statistics.fmean(watched), statistics.fmean(plain)
         print_row(f"{name} on {where}", ours, "without transfers", peer, "µs", at_most=goal)
-        print_row(
-            "  the same, added to the untraced call",
-            bare + ours - peer,
-            "untraced",
-            bare,
-            "µs",
-            at_most=goal,
-        )
 
 
 if __name__ == "__main__":

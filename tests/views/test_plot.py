@@ -18,6 +18,7 @@ from gpudebug.views.palette import band_colour
 from gpudebug.views.plot import picture
 from tests.support.large_traces import random_trace
 from tests.support.traces import make_trace
+from tests.support.transfer_traces import transfer_trace
 
 EVENTS = [("+", 1, 2 << 20, 1), ("+", 2, 1 << 20, 2), ("!", 0, 1 << 40, 2), ("-", 1, 0, 1)]
 
@@ -78,3 +79,10 @@ def test_plotting_does_not_import_pyplot():
         f"plot(make_trace({EVENTS}))._repr_png_(); assert 'matplotlib.pyplot' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_transfers_have_a_lane_for_each_kind():
+    series = [([1], "to_host", 3000, 8, 0.1), ([2], "wait", 1, 0, 5)]
+    [ax] = Recording(transfer_trace("x.get()\nwait()", *series)).plot().axes
+    texts = [text.get_text() for text in ax.texts]
+    assert texts[-2:] == ["to host: 3,000, longest at line 1", "waits: 1, longest at line 2"]

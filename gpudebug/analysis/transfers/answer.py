@@ -19,7 +19,7 @@ from gpudebug.units import format_bytes, format_duration
 
 MIN_SHARE = 0.1  # of the code's time
 MIN_WAIT_NS = 2e6
-MIN_BYTES = 1 << 20  # fewer, in a few brief transfers, are not worth a note
+NOTABLE_BYTES, NOTABLE_NS = 1 << 20, 100e6  # for a note about only a few transfers
 MAX_ROWS = 5
 # A wait that is this much longer than a round trip and its bytes explain is the GPU's own work.
 ROUND_TRIP_NS, BUS_BYTES_PER_NS = 20e3, 1
@@ -35,11 +35,10 @@ def findings(trace: Trace) -> list[Finding]:
     took_ns = max(end_ns - trace.meta.get("ready_ns", 0), 1)
     loops = in_loops(trace, rows)
     by_worker = loops.groupby("worker")["steady_ns"].sum()
-    long_ns = max(MIN_SHARE * took_ns, MIN_WAIT_NS)
-    if by_worker.max() >= long_ns:
+    if by_worker.max() >= max(MIN_SHARE * took_ns, MIN_WAIT_NS):
         return [_slow_loop(trace, loops[loops["worker"] == by_worker.idxmax()], took_ns)]
     count, nbytes, wait_ns = rows[SUMS].sum()
-    is_notable = count >= MIN_REPEATS or nbytes >= MIN_BYTES or wait_ns >= long_ns
+    is_notable = count >= MIN_REPEATS or nbytes >= NOTABLE_BYTES or wait_ns >= NOTABLE_NS
     return [_totals(trace, rows)] if is_notable else []
 
 

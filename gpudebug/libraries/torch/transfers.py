@@ -5,7 +5,7 @@ import sys
 from gpudebug.capture.probe import Probe
 from gpudebug.libraries.torch import counters
 
-# The first copies the tensors. The others only wait, if they call CUDA at all.
+# The first must be hooked. Which calls the others make depends on the release.
 LIBRARIES = ("libtorch_cuda.so", "libc10_cuda.so", "libtorch_python.so")
 
 

@@ -5,6 +5,7 @@ import pytest
 from gpudebug.errors import FormatError
 from gpudebug.recording import Recording
 from gpudebug.store import ranks
+from gpudebug.store.merge import merge_traces
 from gpudebug.store.tables.transfers import TRANSFERS
 from tests.support.findings import alarms, kinds, only
 from tests.support.transfer_traces import transfer_trace
@@ -95,6 +96,19 @@ def test_each_rank_has_its_rows_and_its_warning():
         ["rank 0", 20e6],
     ]
     assert only(rec, "transfer", "in a loop").message.startswith("Rank 1: In[1] line 2 made 200")
+
+
+def test_workers_wait_side_by_side_so_each_is_judged_alone():
+    def cluster(*waits_ms):
+        task = ["threading.py:Thread._bootstrap", "worker.py:run", 2]
+        source = "def task(x):\n    return float(x)"
+        parts = [transfer_trace(source, (task, "to_host", 100, 8, each)) for each in waits_ms]
+        return Recording(merge_traces(parts, [0, 0], ["a", "b"]))
+
+    assert alarms(cluster(0.8, 0.8)) == []
+    assert only(cluster(0.8, 3), "transfer").message.startswith(
+        "On worker b, In[1] line 2 made 100"
+    )
 
 
 @pytest.mark.parametrize("damage", [{"stack_id": 99}, {"count": -1}])

@@ -16,15 +16,13 @@ cp.cuda.Device().synchronize()"""
 WAITS_Y = 326
 
 
-def test_lanes_and_listing(lab):
-    lab.execute(
-        "from tests.support import cuda_on_host\n"
-        "machine = cuda_on_host.install_unless_real()\n"
-        "if machine: machine.wait_s = 0.003\n"
-        "import cupy as cp, numpy as np"
-    )
-    chart = ChartDriver(lab.page, lab.run(CELL))
-    lab.execute("if machine: machine.reset()")
+def test_lanes_and_listing(lab, cupy_kernel, tmp_path):
+    """Another kernel records, since the other tests share the lab's and expect no CuPy there."""
+    path = str(tmp_path / "loop.gpudebug")
+    cupy_kernel.ok("if host_cuda: host_cuda.wait_s = 0.003")
+    cupy_kernel.ok(CELL)
+    cupy_kernel.ok(f"rec.save({path!r})")
+    chart = ChartDriver(lab.page, lab.run(f"import gpudebug; gpudebug.load({path!r}).show()"))
     counts = ["", "1 to GPU", "", "40 to GPU", "40 to host", "4 to host", "1 wait"]
     expect(chart.root.locator(".gd-transfers")).to_have_text(counts)
     chart.expect_label("at most")
