@@ -62,9 +62,9 @@ class Environment(NamedTuple):
 
 ENVIRONMENTS = {
     "3.11": Environment("python3.11", OLDEST),
-    "3.12": Environment("python3.12", "cupy-cuda13x"),
-    "3.13": Environment("python3.13", "cupy-cuda13x"),
-    "3.14": Environment("python3.14", "cupy-cuda13x"),
+    "3.12": Environment("python3.12", "cupy-cuda13x jax"),
+    "3.13": Environment("python3.13", "cupy-cuda13x jax"),
+    "3.14": Environment("python3.14", "cupy-cuda13x jax"),
     "3.14t": Environment("python3.14t", "", ["tests/test_gil.py"]),
     "colab": Environment(
         "python3.13",

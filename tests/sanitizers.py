@@ -30,6 +30,7 @@ TESTS = [
     "tests/libraries/torch/test_transfers.py",
     "tests/libraries/torch/test_healthy_operators.py",  # _operators
     "tests/libraries/torch/training/test_steps.py",  # _sizes
+    "tests/libraries/jax",  # _turnover
     "tests/heap",  # _graph
     "tests/analysis/memory",  # _ledger
     "tests/analysis/timeline",  # _scan
