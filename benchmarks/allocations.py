@@ -91,9 +91,32 @@ def cupy_pairs() -> None:
         print_row(what, added["us"], name, added[name], "ns", at_most=goal)
 
 
+def jax_training() -> None:
+    import jax
+
+    def loss(weights: list[Any], x: Any) -> Any:
+        for weight in weights:
+            x = jax.numpy.tanh(x @ weight)
+        return (x**2).mean()
+
+    @jax.jit
+    def step(weights: list[Any], x: Any) -> list[Any]:
+        return jax.tree.map(lambda w, g: w - 0.1 * g, weights, jax.grad(loss)(weights, x))
+
+    def work() -> None:
+        weights, x = [jax.numpy.eye(128) for _ in range(8)], jax.numpy.ones((64, 128))
+        for _ in range(1500):
+            weights = jax.block_until_ready(step(weights, x))
+
+    best = loop_seconds(work, {"bare": nullcontext, "us": gpudebug.record})
+    print_row("JAX, 1,500 training steps", best["us"], "bare", best["bare"], "s")
+
+
 if __name__ == "__main__":
     if not cuda_on_host.on_real_device():
         with tempfile.TemporaryDirectory() as scratch:
             numpy_small(Path(scratch))
         numpy_large()
     cupy_pairs()
+    if not cuda_on_host.on_real_device():
+        jax_training()

@@ -11,8 +11,10 @@ from tests.support.kernel import Kernel
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
 MIB = 1 << 20
 SETUP = """
-import gpudebug, jax, jax.numpy as jnp, numpy as np
+import sys, gpudebug, jax, jax.numpy as jnp, numpy as np
 from tests.support.findings import alarms
+vars(sys).update(last_exc=None, last_value=None, last_traceback=None)
+get_ipython().InteractiveTB.tb = None
 def mib(count):
     return jnp.ones((count * 256, 1024))
 """
@@ -27,15 +29,14 @@ def started():
     )
     kernel.first_backends = kernel.eval("list(jax._src.xla_bridge._backends)")
     # Each collection and search of the heap would go through all of JAX.
-    kernel.ok("import gc; jax.numpy.ones(1); gc.collect(); gc.freeze()")
+    kernel.ok("import gc; gc.freeze()")
     yield kernel
     kernel.close()
 
 
 @pytest.fixture
 def kernel(started):
-    started.ok("%reset -f\n%gpu_release")
-    started.ok(SETUP)
+    started.ok(f"%reset -f{SETUP}")
     return started
 
 
@@ -172,7 +173,7 @@ def test_the_c_refuses_wrong_arguments(kernel):
         "        (_turnover.watch, type(jnp.ones(1)), None),\n"
         "        (_turnover.watch, list, print),\n"
         "        (recorder.stack_id, [code], []),\n"
-        "        (recorder.stack_id, [None], [0]),\n"
+        "        (recorder.stack_id, [1], [0]),\n"
         "        (recorder.stack_id, [code], [10**6]),\n"
         "        (recorder.record_sampled, 9, 0, 1, 1, -1),\n"
         "        (recorder.record_sampled, 1, 0, 1, 1, 10**6),\n"
@@ -216,6 +217,7 @@ class TestOnAPretendGpu:
         assert "XLA_CLIENT_MEM_FRACTION=0.9" in text
         assert "donate_argnums" in trace(gpu, "pool.refuse('100.00MiB')", "error")
 
+    @pytest.mark.examples
     def test_the_pool_is_blamed_when_cupy_runs_out(self, gpu):
         if not importlib.util.find_spec("cupy"):
             pytest.skip("needs CuPy")
