@@ -72,6 +72,7 @@ def runs_of(buffers: pd.DataFrame, cell_key: str, run: int) -> NDArray[np.int64]
     runs[found] = own["run"].to_numpy()[rows]
     held = buffers.iloc[found]
     named = (held["kind"] != "history") & held["path"].str.fullmatch(_BARE_NAME).astype(bool)
+    named &= ~held["is_cut"].astype(bool)
     wanted = (named | held["kind"].isin(["cache", "unknown"])).to_numpy() & (runs[found] != run)
     runs[found[wanted]] = 0
     # Blocks that were freed, or kept on purpose, must not set off another search.

@@ -1,6 +1,7 @@
 """Which objects refer to which, and the shortest way to each from a root."""
 
 import gc
+from functools import cached_property
 from types import CellType, MethodType
 from typing import Any
 
@@ -75,6 +76,27 @@ class Graph:
         split = np.searchsorted(reached, self._first_root)
         return reached[:split], [self.roots[i] for i in reached[split:] - self._first_root]
 
+    def cycle_through(self, node: int) -> list[int]:
+        """The shortest way from an unreachable object back to itself, with both ends; or []."""
+        sources, edges, tree, queue = self._garbage
+        parent, depth, _ = tree
+        reached = _spread(edges, tree, queue, np.array([node]))
+        closing = sources[edges[2] == node]
+        closing = closing[parent[closing] != _UNVISITED]
+        way = [node, int(closing[depth[closing].argmin()])] if len(closing) else []
+        while way and way[-1] != node:
+            way.append(int(parent[way[-1]]))
+        parent[reached] = _UNVISITED
+        return way[::-1]
+
+    @cached_property
+    def _garbage(self) -> tuple[Ids, tuple[Ids, Ids, Ids], tuple[Ids, Ids, Ids], Ids]:
+        """The sources of its edges; those edges linked; and a tree and a queue to search with."""
+        garbage = self.tier == Tier.GARBAGE
+        inner = garbage[self.sources] & garbage[self.targets]
+        edges = self._link(self.sources[inner], self.targets[inner])
+        return self.sources[inner], edges, self._new_tree(), np.empty(self.size, np.int32)
+
     def _roots_by_type(self) -> list[tuple[Root, int]]:
         by_type = [
             (label, kinds, Tier.LIBRARY_CACHE)
@@ -82,7 +104,7 @@ class Graph:
             for label, kinds in adapter.caches().items()
         ]
         return [
-            (Root(label, self.objects[node], tier, fence="hard", named=False), node)
+            (Root(label, self.objects[node], tier, fence="hard", named=False, opaque=True), node)
             for label, kinds, tier in [*by_type, ("gpudebug", (Trace,), Tier.RECORDING)]
             for node in self.nodes_of(kinds)
         ]

@@ -15,3 +15,10 @@ class Handle(NamedTuple):
     pooled: bool
     step: str = ""  # from the object to the memory, where that is not the object's own
     recorded_as: int = 0  # what recordings have in place of the address, if they lack that
+
+
+class Part(NamedTuple):
+    """An object that is best named through its owner, as a weight is through its model."""
+
+    owner: int  # a node
+    steps: tuple[str | int, ...]  # what follows the owner's path; a node stands for its own path

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -14,13 +15,15 @@ from types import (
     GeneratorType,
     MemberDescriptorType,
 )
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpudebug import libraries
 from gpudebug.heap import inert
+from gpudebug.heap.authors import USER, author
 from gpudebug.heap.graph import Graph
-from gpudebug.heap.roots import Tier
+from gpudebug.heap.handle import Part
 
 MAX_STEPS = 40  # of a longer path, only the root and the end are spelled
 _END_STEPS = 4
@@ -31,35 +34,103 @@ _LRU_CACHE = type(functools.lru_cache(abs))
 Steps = Iterator[tuple[Any, str]]
 
 
-def spell(graph: Graph, nodes: Iterable[int]) -> list[str]:
-    chains = [_chain(graph, node) for node in nodes]
-    speller = _Speller({id(graph.objects[node]) for _, chain in chains for node in chain})
-    paths = []
-    for path, chain in chains:
-        objects = [graph.objects[node] for node in chain]
-        paths.append(speller.extend(path, objects))
-    return paths
+class Path(NamedTuple):
+    """The way to an object."""
+
+    text: str
+    internals: str  # the rest of the way, through what a library keeps to itself
+    origin: int  # the node at which it starts
+    model: str  # the path of the model or optimizer that the object is a part of, if it is one
+
+
+def spell(graph: Graph, nodes: list[int]) -> list[Path]:
+    routes = _Routes(graph, nodes)
+    return [routes.path(node) for node in nodes]
+
+
+def spell_cycle(graph: Graph, origin: int) -> tuple[str, str]:
+    """The way from an unreachable object back to itself, and the package whose cycle that is."""
+    objects = [graph.objects[node] for node in graph.cycle_through(origin)]
+    if not objects:
+        return "", ""
+    label, authors = root_label(graph, origin), list(map(author, objects))
+    packages = [name for name in authors if name and name not in sys.stdlib_module_names]
+    if len(objects) > MAX_STEPS:
+        label, objects = f"{label}…", objects[-_END_STEPS:]
+    text = "".join(_Speller(set(map(id, objects))).extend(label, objects))
+    return text, packages[0] if packages and USER not in packages else ""
 
 
 def root_label(graph: Graph, origin: int) -> str:
     if root := graph.root_at(origin):
         return root.label
-    return f"<{inert.type_name(graph.objects[origin])}>"
+    value = graph.objects[origin]
+    name = f" {value.__code__.co_name}" if type(value) is FunctionType else ""
+    return f"<{inert.type_name(value)}{name}>"
 
 
 def _chain(graph: Graph, node: int) -> tuple[str, list[int]]:
     """How the path begins, and its nodes: the first is the one that this beginning names."""
     origin, depth = int(graph.origin[node]), int(graph.depth[node])
-    label = root_label(graph, origin)
-    if int(graph.tier[node]) == Tier.LIBRARY_CACHE:
+    label, root = root_label(graph, origin), graph.root_at(origin)
+    if root and root.opaque:
         return label, []
-    length = depth + (graph.root_at(origin) is None)
+    length = depth + (root is None)
     if length > MAX_STEPS:
         label, length = f"{label}…", _END_STEPS
     chain = [node]
     while len(chain) < length:
         chain.append(int(graph.parent[chain[-1]]))
     return label, chain[::-1]
+
+
+class _Routes:
+    """Takes the shortest way to each object, but goes through the owner of a library's `Part`."""
+
+    def __init__(self, graph: Graph, nodes: list[int]) -> None:
+        self._graph = graph
+        self._parts = {n: p for each in libraries.adapters() for n, p in each.parts(graph).items()}
+        self._chains: dict[int, tuple[str, list[int]]] = {}
+        self._paths: dict[int, Path] = {}
+        self._unfinished: set[int] = set()  # an owner may be reached through its own part
+        pending = list(nodes)
+        for node in pending:
+            if node not in self._chains:
+                _, chain = self._chains[node] = _chain(graph, node)
+                for part in filter(None, map(self._parts.get, chain)):
+                    pending += _nodes_in(part)
+        passed = (node for _, chain in self._chains.values() for node in chain)
+        self._speller = _Speller({id(graph.objects[node]) for node in passed})
+
+    def path(self, node: int) -> Path:
+        if node not in self._paths:
+            self._unfinished.add(node)
+            self._paths[node] = self._spelled(node)
+            self._unfinished.remove(node)
+        return self._paths[node]
+
+    def _spelled(self, node: int) -> Path:
+        (start, chain), origin, model = self._chains[node], int(self._graph.origin[node]), ""
+        for at in reversed(range(len(chain))):
+            part = self._parts.get(chain[at])
+            if part and self._unfinished.isdisjoint(_nodes_in(part)):
+                steps = (part.owner, *part.steps)
+                start = "".join(each if type(each) is str else self._whole(each) for each in steps)
+                chain, origin = chain[at:], self.path(part.owner).origin
+                model = self._whole(part.owner) if len(chain) == 1 else ""
+                break
+        text, internals = self._speller.extend(start, [self._graph.objects[n] for n in chain])
+        root = self._graph.root_at(origin)
+        if root and root.library:  # its internals are all that there is to tell
+            return Path(text + internals, "", origin, model)
+        return Path(text, internals, origin, model)
+
+    def _whole(self, node: Any) -> str:
+        return self.path(node).text + self.path(node).internals
+
+
+def _nodes_in(part: Part) -> list[int]:
+    return [part.owner, *(step for step in part.steps if isinstance(step, int))]
 
 
 class _Speller:
@@ -71,9 +142,12 @@ class _Speller:
         self._module_dicts = {id(names) for names in inert.module_dicts().values()}
         self._frames = inert.loaded("pandas", "DataFrame")
         self._series = inert.loaded("pandas", "Series")
+        self._labelled = inert.loaded("xarray", "Dataset", "DataArray")
+        self._authors: dict[int, str] = {}
 
-    def extend(self, path: str, objects: list[Any]) -> str:
-        at = 0
+    def extend(self, path: str, objects: list[Any]) -> tuple[str, str]:
+        """The path, cut where it enters a library's internals for good; and the rest of it."""
+        at, cut = 0, None
         while at < len(objects) - 1:
             steps = self._steps_from(objects[at])
             ahead = range(min(at + _MAX_REACH, len(objects) - 1), at, -1)
@@ -81,9 +155,20 @@ class _Speller:
             if type(objects[at]) is FrameType and not path.endswith("()"):
                 path += f", {objects[at].f_code.co_name}()"
             step = steps.get(id(objects[to]))
+            if cut is not None and self._author(objects[at]) == USER:
+                cut = None
+            is_private = step is None or (step.startswith("._") and not step.endswith("__"))
+            if cut is None and is_private and self._author(objects[at]) not in ("", USER):
+                cut = len(path)
             path += f".<{inert.type_name(objects[to])}>" if step is None else step
             at = to
-        return path
+        return (path, "") if cut is None else (path[:cut], path[cut:])
+
+    def _author(self, value: Any) -> str:
+        key = id(value if type(value) is FunctionType or type(value) is FrameType else type(value))
+        if key not in self._authors:
+            self._authors[key] = author(value)
+        return self._authors[key]
 
     def _steps_from(self, value: Any) -> dict[int, str]:
         if id(value) not in self._known:
@@ -114,6 +199,8 @@ class _Speller:
             yield from _error(value)
         elif issubclass(kind, self._frames + self._series):
             yield from _columns(value, issubclass(kind, self._frames), self._wanted)
+        elif issubclass(kind, self._labelled):
+            yield from _variables(value)
         yield from self._items(value)
         yield from self._attributes(inert.attributes(value).items())
         for namespace in inert.class_dicts(value):
@@ -190,11 +277,25 @@ def _error(error: BaseException) -> Steps:
         yield inert.field(BaseException, name, error), f".{name}"
 
 
+def _variables(labelled: Any) -> Steps:
+    """Those of an xarray Dataset, and the coordinates of a DataArray."""
+    own = {}
+    for namespace in inert.class_dicts(labelled):
+        for name in {"_variables", "_coords", "_indexes"} & namespace.keys():
+            with suppress(AttributeError):
+                if type(namespace[name]) is MemberDescriptorType:
+                    own[name] = namespace[name].__get__(labelled)
+    for variables in own.values():
+        for key, variable in dict.items(variables) if inert.is_a(variables, dict) else ():
+            yield variable, f"[{inert.literal(key)}]"
+
+
 def _columns(table: Any, is_frame: bool, wanted: set[int]) -> Steps:
     manager = inert.attributes(table).get("_mgr")
     if manager is None:
         return
     yield manager.axes[-1], ".index"
+    yield manager.axes[0], ".columns"
     for block in manager.blocks:
         step, places = "", block.mgr_locs.as_array
         if type(block.values) is np.ndarray and block.values.dtype.kind == "O":

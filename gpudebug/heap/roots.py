@@ -8,8 +8,9 @@ from enum import IntEnum
 from types import FrameType, TracebackType
 from typing import Any
 
+from gpudebug.analysis.diagnosis.holders import PYPLOT
 from gpudebug.cells import cell_name
-from gpudebug.heap import inert
+from gpudebug.heap import figures, inert
 from gpudebug.store.filenames import OWN_FOLDER, is_user_file
 
 UNDERSCORES = ("_", "__", "___")
@@ -45,6 +46,7 @@ class Root:
     fence: str = ""  # "", "soft" or "hard"
     named: bool = True  # worth telling as one of several holders
     library: bool = False
+    opaque: bool = False  # its label is the whole path
 
 
 def find_shell() -> Any:
@@ -68,6 +70,7 @@ def roots(namespace: dict[str, Any] | None, error: BaseException | None) -> list
             file = names.get("__file__")
             library = type(file) is str and not is_user_file(file)
             found.append(_hidden(name, names, Tier.MODULE, library))
+    found += _open_figures()
     if shell:
         found += _shell(shell)
     found += [_hidden("globals()", names, Tier.HISTORY) for names in namespaces.values()]
@@ -121,6 +124,15 @@ def _running_functions() -> Iterator[Root]:
                         f"{code.co_name}(): {name}", value, tier, named=user, library=not user
                     )
             frame = frame.f_back
+
+
+def _open_figures() -> Iterator[Root]:
+    """The fence is needed because each figure leads, through a callback, to all the others."""
+    if managers := figures.managers():
+        for number, manager in list(managers.items()):
+            label = f"{PYPLOT}[{inert.literal(number)}]"
+            yield Root(label, manager, Tier.MODULE, library=True, opaque=True)
+        yield _hidden(PYPLOT, managers, Tier.MODULE, library=True)
 
 
 def _shell(shell: Any) -> Iterator[Root]:

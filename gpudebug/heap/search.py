@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpudebug.analysis.diagnosis.holders import listed
+from gpudebug.analysis.diagnosis.holders import SAVED_FOR_BACKWARD, listed
 from gpudebug.analysis.memory.origins import Source, origins
 from gpudebug.gil import require_gil
 from gpudebug.heap import paths, roots, states
@@ -31,11 +31,13 @@ COLUMNS = [
 ]
 SPELLED_PATHS = 5_000  # smaller buffers get the start of their path only
 SHARED_LOOKUPS = 200  # and only this many get `also_held_by`
+SPELLED_CYCLES = 50
 LIBRARY_ARRAY_BYTES = 1 << 20  # a library's own host arrays are left out below this size
 CRUMB_BYTES = 4096  # and so are these in garbage, of which any closed figure leaves hundreds
 VIEW_WASTE_BYTES = 4096
 
 _FLAGS = ["pooled", "lent", "has_stale_handle"]
+_TEXTS = ["variable", "also_held_by", "model", "cycle", "cycle_package"]
 _KINDS = {
     Tier.VARIABLE: "variable",
     Tier.MODULE: "variable",
@@ -56,7 +58,7 @@ _one_at_a_time = threading.RLock()
 class Survey:
     """What a search found, as plain data that keeps nothing alive."""
 
-    buffers: pd.DataFrame  # COLUMNS, _FLAGS, variable, releasable and call
+    buffers: pd.DataFrame  # COLUMNS, _FLAGS, _TEXTS, releasable, call and is_cut (see Path)
     pools: list[Row]
     ends_debug: str  # the cell whose traceback a release would drop, if any
     searched: bool = True
@@ -64,7 +66,7 @@ class Survey:
 
 def nothing_found() -> Survey:
     """Stands in for a search that could not be made."""
-    buffers = HOLDERS.frame(None).assign(address=np.uint64(0))
+    buffers = HOLDERS.frame(None).assign(address=np.uint64(0), is_cut=False)
     return Survey(buffers, [], "", searched=False)
 
 
@@ -161,14 +163,19 @@ class Search:
         nodes, nbytes, shown = (table[c].to_numpy() for c in ("node", "nbytes", "shown_bytes"))
         path = np.empty(len(table), object)
         spelled = paths.spell(graph, nodes[:SPELLED_PATHS].tolist())
-        path[:SPELLED_PATHS] = np.array(spelled, object) + table["step"].to_numpy()[:SPELLED_PATHS]
-        starts, start_of = np.unique(graph.origin[nodes[SPELLED_PATHS:]], return_inverse=True)
+        origin, is_cut = graph.origin[nodes], np.zeros(len(table), np.bool_)
+        model = np.full(len(table), "", object)
+        for row, (way, step) in enumerate(zip(spelled, table["step"], strict=False)):
+            path[row] = way.text + way.internals + step if step else way.text
+            origin[row], is_cut[row] = way.origin, bool(way.internals)
+            model[row] = "" if step == SAVED_FOR_BACKWARD else way.model
+        starts, start_of = np.unique(origin[SPELLED_PATHS:], return_inverse=True)
         labels = [f"{paths.root_label(graph, start)}…" for start in starts.tolist()]
         path[SPELLED_PATHS:] = np.array(labels, object)[start_of]
 
         kind = np.array([_KINDS[member] for member in Tier], object)[tier]
         for row in np.flatnonzero(tier[:SPELLED_PATHS] == Tier.MODULE).tolist():
-            if self._is_library(graph.origin[nodes[row]]):
+            if self._is_library(origin[row]):
                 if ".__traceback__" in path[row]:
                     kind[row] = "traceback"
                 elif _NAMED_LIKE_A_CACHE.search(path[row]):
@@ -176,20 +183,37 @@ class Search:
         is_view = (kind == "variable") & (shown * 2 < nbytes) & (nbytes - shown >= VIEW_WASTE_BYTES)
         kind[is_view] = "view"
         also = np.full(len(table), "", object)
-        for row, names in enumerate(self._other_holders(table.head(SHARED_LOOKUPS))):
+        for row, names in enumerate(self._other_holders(table.head(SHARED_LOOKUPS), origin)):
             also[row] = names
+        cycles = self._cycles(nodes[:SPELLED_PATHS], len(table))
         return table[["device", "nbytes", "allocator", "memory", "address", *_FLAGS]].assign(
             kind=pd.Series(kind, table.index, object),
             path=pd.Series(path, table.index, object),
-            variable=pd.Series(self._variables(nodes, path), table.index, object),
+            variable=pd.Series(self._variables(origin, path), table.index, object),
+            is_cut=is_cut,
+            model=pd.Series(model, table.index, object),
+            cycle=pd.Series(cycles[:, 0], table.index, object),
+            cycle_package=pd.Series(cycles[:, 1], table.index, object),
             also_held_by=pd.Series(also, table.index, object),
             view_bytes=pd.arrays.IntegerArray(shown, ~is_view),
             releasable=np.isin(tier, RELEASABLE) & ~table["owner_unknown"],
         )
 
-    def _variables(self, nodes: NDArray[np.int64], path: NDArray[Any]) -> NDArray[Any]:
+    def _cycles(self, nodes: NDArray[np.int64], count: int) -> NDArray[Any]:
+        """For each of `count` rows, `spell_cycle` of its garbage. Alike ways to it share one."""
+        graph, cycles = self.graph, np.full((count, 2), "", object)
+        known: dict[tuple[str, int], tuple[str, str]] = {}
+        for row in np.flatnonzero(graph.tier[nodes] == Tier.GARBAGE).tolist():
+            origin = int(graph.origin[nodes[row]])
+            key = paths.root_label(graph, origin), int(graph.depth[nodes[row]])
+            if key not in known and len(known) < SPELLED_CYCLES:
+                known[key] = paths.spell_cycle(graph, origin)
+            cycles[row] = known.get(key, "")
+        return cycles
+
+    def _variables(self, origin: NDArray[np.int32], path: NDArray[Any]) -> NDArray[Any]:
         """The variable of the user's at which each path starts, or "" if it starts elsewhere."""
-        starts, start_of = np.unique(self.graph.origin[nodes], return_inverse=True)
+        starts, start_of = np.unique(origin, return_inverse=True)
         found = [self.graph.root_at(start) for start in starts.tolist()]
         labels = [root.label if root and root.tier == Tier.VARIABLE else "" for root in found]
         variables = np.array(labels, object)[start_of]
@@ -201,15 +225,15 @@ class Search:
                     variables[row] = local[0] if local else ""
         return variables
 
-    def _other_holders(self, table: pd.DataFrame) -> Iterator[str]:
+    def _other_holders(self, table: pd.DataFrame, origin: NDArray[np.int32]) -> Iterator[str]:
         """Deleting one name frees nothing while another is left."""
         graph, handles = self.graph, self.buffers
         near = np.isin(handles.handle_buffer, table.index)
         nodes, buffers = handles.handle_node[near], handles.handle_buffer[near]
         budget = 3 * graph.size
-        for buffer, node in zip(table.index, table["node"], strict=True):
+        for buffer, node, start in zip(table.index, table["node"], origin, strict=False):
             reached, found = graph.leading_to(nodes[buffers == buffer])
-            first = paths.root_label(graph, graph.origin[node])
+            first = paths.root_label(graph, start)
             stale = graph.tier[node] == Tier.TRACEBACK  # its other frames are no news
             names = [
                 root.label.partition(", ")[0]
@@ -236,7 +260,7 @@ def _unexplained(table: pd.DataFrame, pools: list[Row]) -> Iterator[pd.DataFrame
     for space, nbytes in counted.items():
         if (missing := nbytes - int(found.get(space, 0))) > 0:
             row = dict(zip(("device", "allocator", "memory"), space, strict=True))
-            row |= {"kind": "unknown", "path": _NOT_FOUND, "variable": "", "also_held_by": ""}
+            row |= {"kind": "unknown", "path": _NOT_FOUND, **dict.fromkeys(_TEXTS, "")}
             counts = {"nbytes": missing, "address": 0, "view_bytes": None}
-            flags = dict.fromkeys([*_FLAGS, "releasable"], False) | {"pooled": True}
+            flags = dict.fromkeys([*_FLAGS, "releasable", "is_cut"], False) | {"pooled": True}
             yield pd.DataFrame([row | counts | flags]).astype(table.dtypes)

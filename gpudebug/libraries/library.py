@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
     from gpudebug.capture.probe import Probe
     from gpudebug.heap.graph import Graph
-    from gpudebug.heap.handle import Handle
+    from gpudebug.heap.handle import Handle, Part
 
 Row = dict[str, Any]
 
@@ -73,6 +73,10 @@ class Adapter:
         """
         return ()
 
+    def parts(self, graph: "Graph") -> dict[int, "Part"]:
+        """By node, the objects that the library has a better name for than the shortest path."""
+        return {}
+
     # Pools and counters.
 
     def counters(self) -> Iterable[PoolCounters]:
@@ -128,6 +132,8 @@ class Library:
     records_segments: bool = False  # and with each failure, how much the device had free
     limit_error: str = ""  # a regular expression for an error that says that a limit was hit
     never_shrinks: bool = False
+
+    model_call: str = ""  # the end of the name of the file through which a model is called
 
     # Next steps for a verdict.
     raise_limit: str = "raise the limit"

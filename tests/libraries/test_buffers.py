@@ -143,8 +143,8 @@ def test_torch_gradients_and_saved_activations(torch):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach(), unpacked.append):
         losses = [torch.ones(MIB, requires_grad=True).add(1).exp().sum()]
     assert sorted(held_here(["path", "nbytes"])) == [
-        ("layer._parameters['weight']", MIB),
-        ("layer._parameters['weight'].grad", MIB),
+        ("layer.weight", MIB),
+        ("layer.weight.grad", MIB),
         ("losses[0]", 4),
         ("losses[0].grad_fn.<saved for backward>", 4 * MIB),
         ("losses[0].grad_fn.<saved for backward>", 4 * MIB),

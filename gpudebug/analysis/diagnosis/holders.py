@@ -15,21 +15,38 @@ STALE_KINDS = {
     "cache": "cached FFT plans",
 }
 SAVED_FOR_BACKWARD = ".grad_fn.<saved for backward>"
-_SUBSCRIPT = re.compile(r"((?<!^Out)(?<! In)\[[^\[\]]*\]|(?<=<lru_cache) of \([^<>]*\))")
+PYPLOT = "plt.<open figures>"
+_SUBSCRIPT = re.compile(
+    r"((?<!^Out)(?<! In)\[[^\[\]]*\]|(?<=<lru_cache) of \([^<>]*\)|\.\d+(?!\w))"
+)
+_ANY = {"[": "[*]", ".": ".*"}
 _SAME = ["device", "allocator", "memory", "kind", "releasable", "filename", "lineno", "call", "run"]
 
 
 def grouped(buffers: pd.DataFrame) -> pd.DataFrame:
-    """Buffers that differ only in an index or a key become one row, like `batches[*]`."""
+    """Buffers that differ only in an index or a key become one row, like `batches[*]`.
+
+    So do those of a model's numbered layers, like `model.h.*.weight`.
+    """
     codes, paths = pd.factorize(buffers["path"])
     patterns = np.array([_SUBSCRIPT.sub("[]", path) for path in paths], object)
     rows = buffers.assign(
         pattern=patterns[codes], run=buffers.get("run", 0), buffers=buffers.get("buffers", 1)
     )
+    rows = rows.assign(
+        **{name: "" for name in ("model", "cycle", "cycle_package") if name not in rows}
+    )
+    if "example" not in rows:
+        rows["example"] = rows["path"].where(rows["model"] != "", "")
+    has_models = (rows["model"] != "").any()
     rows = rows.groupby([*_SAME, "pattern"], sort=False, as_index=False).agg(
         path=("path", _common_path),
         variable=("variable", "first"),
         also_held_by=("also_held_by", "first"),
+        model=("model", _common_path if has_models else "first"),
+        example=("example", "min" if has_models else "first"),
+        cycle=("cycle", "first"),
+        cycle_package=("cycle_package", "first"),
         buffers=("buffers", "sum"),
         nbytes=("nbytes", "sum"),
         view_bytes=("view_bytes", "sum"),
@@ -40,10 +57,7 @@ def grouped(buffers: pd.DataFrame) -> pd.DataFrame:
 
 def _common_path(paths: "pd.Series[str]") -> str:
     pieces = zip(*map(_SUBSCRIPT.split, set(paths.tolist())), strict=False)
-    return "".join(
-        same[0] if len(set(same)) == 1 else "[*]" if same[0].startswith("[") else ""
-        for same in pieces
-    )
+    return "".join(same[0] if len(set(same)) == 1 else _ANY.get(same[0][:1], "") for same in pieces)
 
 
 def place(filename: str, lineno: int, cell: str = "") -> str:
@@ -87,6 +101,8 @@ def held_by(row: Any) -> str:
             return f"{names} (a {shown} view; copy it)"
         return f"{names} ({row.buffers:,} views that show {shown}; copy them)"
     notes = [format_count(row.buffers, "buffer")] if row.buffers > 1 else []
+    if notes and row.example:
+        notes = [f"{notes[0]}, such as {row.example}"]
     if row.kind == "cycle":
         notes.append("unreachable; waits for the collector")
     return f"{names} ({'; '.join(notes)})" if notes else names
@@ -109,7 +125,14 @@ def stale_sentences(stale: pd.DataFrame, verb: str = "is", trifle: float = 0) ->
             ]
             size = format_bytes(rows["nbytes"].sum())
             lines.append(f"{size} {verb} held only by {holder}: {_shortened(names)}")
+            lines += [cycle_sentence(row) for row in records(major.head(1)) if row.cycle]
     return lines
+
+
+def cycle_sentence(row: Any) -> str:
+    start = row.cycle.partition(">")[0].strip("<")
+    inside = f", inside {row.cycle_package}" if row.cycle_package else ""
+    return f"The cycle{inside}: {row.cycle} is the same {start} again."
 
 
 def _shortened(paths: list[str]) -> str:

@@ -15,6 +15,7 @@ LIBRARY = Library(
     adapter=_adapter,
     records_segments=True,
     raise_limit="raise the limit (torch.cuda.set_per_process_memory_fraction)",
+    model_call="torch/nn/modules/module.py",
     copy_method=".clone()",
     install="install a CUDA build of torch",
     without_gpu="its CPU tensors are traced",

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpudebug.heap import cuda_driver
 from gpudebug.heap.graph import Graph
-from gpudebug.heap.handle import Handle
+from gpudebug.heap.handle import Handle, Part
 from gpudebug.libraries.library import (
     Adapter,
     PoolCounters,
@@ -19,6 +19,7 @@ from gpudebug.libraries.library import (
 from gpudebug.libraries.torch import counters
 from gpudebug.libraries.torch.assert_probe import AssertProbe
 from gpudebug.libraries.torch.handles import torch_handles
+from gpudebug.libraries.torch.parts import torch_parts
 from gpudebug.libraries.torch.probe import TorchProbe
 from gpudebug.libraries.torch.roles.probe import RoleProbe
 from gpudebug.libraries.torch.tensor_probe import TorchTensorProbe
@@ -37,6 +38,9 @@ class TorchAdapter(Adapter):
 
     def handles(self, graph: Graph) -> Iterable[Handle]:
         return torch_handles(graph)
+
+    def parts(self, graph: Graph) -> dict[int, Part]:
+        return torch_parts(graph)
 
     def counters(self) -> Iterator[PoolCounters]:
         # The other allocators ask CUDA, or count nothing.

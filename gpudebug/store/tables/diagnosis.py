@@ -75,6 +75,10 @@ HOLDERS = Schema(
     path="str",
     variable="str",  # the user's own, at which `path` starts: "x" or "f(): x"; else ""
     also_held_by="str",
+    model="str",  # the path of the model or optimizer whose own tensors these are
+    example="str",  # the whole path of one of those
+    cycle="str",  # for garbage, the way from the start of `path` back to it
+    cycle_package="str",  # the library whose objects alone make up that cycle
     buffers="int64",
     nbytes="int64",
     view_bytes="int64",
@@ -83,6 +87,16 @@ HOLDERS = Schema(
     lineno="int64",
     call="str",  # the library function that the line called
     run="int64",  # which run of the traced cell made them, from 1; 0 if none did
+)
+
+# The lines that made several figures which pyplot still had open at the end.
+OPEN_FIGURES = Schema(
+    "open_figures",
+    worker="str",
+    filename="str",
+    lineno="int64",
+    figures="int64",
+    canvas_bytes="int64",  # the pixels of those that were drawn, which no traced allocator holds
 )
 
 # The user's lines that were running when the recording began, such as `with record():`.
