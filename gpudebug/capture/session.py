@@ -1,6 +1,7 @@
 """Starts, polls and stops the probes of one recording."""
 
 import atexit
+import gc
 import math
 import os
 import sys
@@ -97,6 +98,16 @@ class Session(SessionWriter):
         """Safe to call twice, and in a forked child, where it does nothing."""
         if not self.running:
             return
+        # Our own work must not set off a collection: garbage that the code left is evidence.
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            self._stop(error)
+        finally:
+            if was_collecting:
+                gc.enable()
+
+    def _stop(self, error: BaseException | None) -> None:
         try:
             self.meta["duration_ns"] = self.now_ns()
             self._stopping.set()

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from gpudebug.analysis.diagnosis.growth import MIN_BYTES
+from gpudebug.analysis.diagnosis.piles import MIN_BYTES
 from gpudebug.analysis.memory import origins
 from gpudebug.capture import history, session_writer
 from gpudebug.store.trace import Trace

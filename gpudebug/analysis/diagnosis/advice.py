@@ -8,7 +8,7 @@ import pandas as pd
 from gpudebug import libraries
 from gpudebug.analysis.diagnosis import syntax
 from gpudebug.analysis.diagnosis.failures import Failure, user_frames
-from gpudebug.analysis.diagnosis.holders import grouped, in_words, place, records
+from gpudebug.analysis.diagnosis.holders import in_words, place, records
 from gpudebug.analysis.next_steps import NextStep, Reader
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes
@@ -84,22 +84,6 @@ def copy_views(views: pd.DataFrame) -> str:
     for row in records(views[views["variable"] != ""].head(1)):
         return f"keep a {libraries.named(row.allocator).copy_method} of the view in {row.path}"
     return SMALLER
-
-
-def clear(kept: pd.DataFrame, new: pd.DataFrame) -> str:
-    """For what earlier runs left in `kept`. The `new` run's holders show where they collect."""
-    for row in records(kept[kept["variable"] != ""].head(1)):
-        together = pd.concat([kept, new])
-        together = together[together["variable"] == row.variable]
-        path = grouped(together.assign(run=0, filename="", lineno=0, call=""))["path"].iloc[0]
-        if ".<lru_cache" in path:
-            code = f"{path.partition('.<lru_cache')[0]}.cache_clear()"
-            return f"run `{code}` before running it again"
-        collection = path.partition("[*]")[0] if "[*]" in path else _container(path)
-        return (
-            f"clear {_container(path) if '<' in collection else collection} before running it again"
-        )
-    return "clear what holds it; if that is a library's, its documentation may say how"
 
 
 def _container(path: str) -> str:

@@ -1,249 +1,301 @@
-"""Memory that piles up: with every pass of a loop, or with every run of a cell."""
+"""Memory that piles up with every pass of a loop: whether it matters, and what to do about it."""
 
+import ast
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+import pandas as pd
 
 from gpudebug import libraries
-from gpudebug.analysis.diagnosis import advice, syntax
+from gpudebug.analysis.diagnosis import figures, graphs, reruns, syntax
 from gpudebug.analysis.diagnosis.checks import final_check
 from gpudebug.analysis.diagnosis.holders import (
+    PYPLOT,
     SAVED_FOR_BACKWARD,
-    grouped,
+    cycle_sentence,
     held_by,
     in_words,
-    listed,
     place,
-    printable,
     records,
 )
+from gpudebug.analysis.diagnosis.keepers import collected_by_functions
+from gpudebug.analysis.diagnosis.loops import Whose, passes
+from gpudebug.analysis.diagnosis.piles import MIN_PASSES, Growth, growing_lines, swept_lines
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.blocks import allocation_seqs
-from gpudebug.analysis.memory.folded import folded_event_count
+from gpudebug.analysis.memory.inside import Frame, frames_of
 from gpudebug.analysis.memory.ledger import ledger
-from gpudebug.analysis.memory.lines import OLDER, lines, stack
-from gpudebug.store.events import Action
-from gpudebug.store.tables.diagnosis import HOLDERS, OUTER_LINES
-from gpudebug.store.tables.folded import FOLDED_RUNS
-from gpudebug.store.tables.memory import POOLS
+from gpudebug.analysis.memory.lines import lines, source_line
+from gpudebug.store.tables.diagnosis import HOLDERS, OPEN_FIGURES
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_count
 
-MIN_BYTES = 1 << 20
-MIN_PASSES = 6
-# Below ALWAYS_BYTES, a line must also have this share of what the recording leaves alive.
-MIN_SHARE = 0.02
-ALWAYS_BYTES = 16 << 20
-MAX_LINES = 3
-_CANDIDATES = 16
-_SELF_UPDATE = re.compile(r"(?:.*: )?([\w.]+) *= *(?:.*\W)?\1\b|.*\.resize\(")
-_ORDINALS = {2: "second", 3: "third", 4: "fourth", 5: "fifth"}
+MAX_FINDINGS = 3
+MIN_JOINED_SHARE = 0.45  # of a list's bytes, as the whole may have a smaller dtype
+SCALAR_BYTES = 8
+GROWS = "Memory grows with every pass of a loop"
+KEEP_LESS = "if you do not need them all, keep only what you use of each"
+_LAST_NAME = re.compile(r"(\w+)>?(?:\[[^\[\]]*\])*$")
 
 
-@dataclass(frozen=True)
-class Growth:
-    """A line in a loop whose live memory kept rising, and by how much."""
+@dataclass
+class _Pile:
+    """The growing lines that have one holder, largest first."""
 
-    worker: str
-    device: str
-    line_id: int
-    nbytes: int
-    blocks: int
+    holder: Any  # the largest row of HOLDERS for the first line, or None
+    is_swept: bool = False  # by the collector, now and then
+    growths: list[Growth] = field(default_factory=list)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(growth.nbytes for growth in self.growths)
 
-@dataclass(frozen=True)
-class Floors:
-    """A line's floor after each of its allocations: the least that is live from then on.
+    @property
+    def collection(self) -> str:
+        """`log['loss']` of `log['loss'][*].grad_fn.<saved for backward>`."""
+        path: str = self.holder.path if self.holder else ""
+        return path.removesuffix(SAVED_FOR_BACKWARD).partition("[*]")[0]
 
-    Temporaries do not raise it, and a cache that fills up, a window that slides or a list that is
-    emptied each epoch stops raising it.
-    """
+    @property
+    def name(self) -> str:
+        """What the user's code calls the collection, whatever leads to it."""
+        found = _LAST_NAME.search(self.collection)
+        return found[1] if found else ""
 
-    nbytes: NDArray[np.int64]
-    first_bytes: int
-    places: NDArray[np.int64]  # among all `count` allocations, of which some may be folded
-    count: int
-    middle_bytes: int  # halfway through those
+    @property
+    def is_graph(self) -> bool:
+        return bool(self.holder and self.holder.path.endswith(SAVED_FOR_BACKWARD))
 
 
 def findings(trace: Trace) -> list[Finding]:
-    loops = growing_lines(trace)
-    if not loops and HOLDERS.name not in trace.tables:
-        return []
-    return [_loop_finding(trace, growth) for growth in loops] + _rerun_findings(trace)
+    piles = _piles(trace)
+    in_figures = [pile for pile in piles if _is_in_open_figures(trace, pile)]
+    found = figures.findings(trace, bool(in_figures))
+    judged = {id(p): _judged(trace, p) for p in piles if all(p is not f for f in in_figures)}
+    found += filter(None, judged.values())
+    if not any(pile.is_graph and judged.get(id(pile)) for pile in piles):
+        found += [_passing_graphs(trace, each) for each in graphs.passing_graphs(trace)]
+    found.sort(key=lambda finding: finding.severity)
+    return found[:MAX_FINDINGS] + reruns.findings(trace)
 
 
-def growing_lines(trace: Trace) -> list[Growth]:
-    """Lines in a loop whose live memory rose from its first pass to its last, and stayed."""
-    book, seqs = ledger(trace), allocation_seqs(trace)
-    left = seqs[book.partner[seqs] < 0]
-    left_bytes = book.delta_bytes[left]
-    if len(seqs) + folded_event_count(trace) // 2 < MIN_PASSES or left_bytes.sum() < MIN_BYTES:
-        return []
-    line_count = len(lines(trace).table)
-    keys = book.pool_of_lane[book.lane_id[left]].astype(np.int64) * line_count + book.line_id[left]
-    keys, key_of, counts = np.unique(keys, return_inverse=True, return_counts=True)
-    totals = np.bincount(key_of, left_bytes)
-    enough = max(MIN_BYTES, min(ALWAYS_BYTES, MIN_SHARE * totals.sum()))
-    found = []
-    for at in np.argsort(-totals)[:_CANDIDATES]:
-        pool_id, line_id = divmod(int(keys[at]), line_count)
-        if totals[at] < enough or line_id <= OLDER:
-            continue
-        # A single block that gets larger counts only if it is built from the previous one.
-        # Otherwise the loop is just trying several sizes.
-        if counts[at] < MIN_PASSES and not _SELF_UPDATE.match(
-            lines(trace).table["source"][line_id]
-        ):
-            continue
-        own = np.flatnonzero(book.line_id == line_id)
-        own = own[book.pool_of_lane[book.lane_id[own]] == pool_id]
-        stacks = trace.events.take("stack_id", left[key_of == at])
-        floors = _floors(trace, own, pool_id, stacks)
-        nbytes = _steady_rise(floors, trace.meta.get("status") != "ok")
-        last_stack = int(stacks[-1])
-        if nbytes >= enough and _in_a_loop(trace, last_stack):
-            pool = trace.table(POOLS).iloc[pool_id]
-            where = (pool["worker"], pool["device"], line_id)
-            found.append(Growth(*where, nbytes, int(counts[at])))
-    return found[:MAX_LINES]
-
-
-def _floors(trace: Trace, own: NDArray[np.intp], pool_id: int, live_stacks: NDArray[Any]) -> Floors:
-    """`own` are a line's events, and `live_stacks` those of the blocks that it left alive."""
-    book, runs = ledger(trace), trace.table(FOLDED_RUNS)
-    runs = runs[(runs["pool_id"] == pool_id) & runs["stack_id"].isin(live_stacks)]
-    if len(runs):  # only these stacks tell where their folded allocations lay
-        origin = np.where(book.action[own] == Action.FREE, book.partner[own], own)
-        own = own[np.isin(trace.events.take("stack_id", origin), live_stacks)]
-    changes = book.delta_bytes[own]
-    made = np.flatnonzero(changes > 0)
-    folded = np.append(0, runs["allocations"].cumsum())
-    places = np.arange(len(made)) + folded[np.searchsorted(runs["seq"], own[made], "right")]
-    count = len(made) + int(folded[-1])
-    if len(runs) and len(live_stacks) < MIN_PASSES:
-        # One block that replaces itself: those that were kept are samples of its size.
-        sizes = _least_from_then_on(changes[made])
-        middle = sizes[min(int(np.searchsorted(places, count // 2)), len(made) - 1)]
-        return Floors(sizes, 0, np.arange(len(made)), len(made), middle)
-    floor = _least_from_then_on(np.cumsum(changes))
-    nbytes = floor[np.append(made[1:] - 1, len(changes) - 1)]
-    middle = nbytes[max(np.searchsorted(places, (count - 1) // 2, "right") - 1, 0)]
-    return Floors(nbytes, min(floor[0], 0), places, count, middle)
-
-
-def _least_from_then_on(levels: NDArray[np.int64]) -> NDArray[np.int64]:
-    return np.minimum.accumulate(levels[::-1])[::-1]
-
-
-def _steady_rise(floors: Floors, cut_short: bool) -> int:
-    """How far the floor rose; 0 unless it did so often, and from the first pass to the last."""
-    rises = floors.places[np.diff(floors.nbytes, prepend=floors.first_bytes) > 0]
-    if len(rises) < MIN_PASSES:
-        return 0
-    gaps, last_bytes = np.diff(rises), int(floors.nbytes[-1])
-    usual = np.quantile(gaps, 0.9)  # allocations in a pass
-    to_the_end = floors.count - 1 - rises[-1] < usual * (2 if cut_short else 1)
-    throughout = max(rises[0], gaps.max()) <= 3 * usual
-    keeps_pace = last_bytes - floors.middle_bytes >= last_bytes / 4
-    return last_bytes if to_the_end and throughout and keeps_pace else 0
-
-
-def _in_a_loop(trace: Trace, stack_id: int) -> bool:
-    """Whether the stack is in a `for` or `while` of the user's.
-
-    Comprehensions and constructors do not count, because they collect arrays on purpose.
-    """
-    frames, outer = stack(trace, stack_id), trace.table(OUTER_LINES)
-    for frame in records(frames[frames["user"] & ~frames["function"].str.endswith("__init__")]):
-        loop = syntax.innermost_loop(trace, frame.filename, frame.lineno)
-        # A loop that encloses the whole recording does not count: only one pass was recorded.
-        if loop and not outer["lineno"][outer["filename"] == frame.filename].isin(loop).any():
-            return True
-    return False
-
-
-def _loop_finding(trace: Trace, growth: Growth) -> Finding:
-    line = lines(trace).table.iloc[growth.line_id]
-    where = place(line["filename"], line["lineno"], trace.meta.get("filename", ""))
-    device = f"{growth.worker} {growth.device}".strip()
-    headline = (
-        f"Memory grows with every pass of a loop: {where} has added {format_bytes(growth.nbytes)} "
-        f"in {format_count(growth.blocks, 'array')} on {device}."
-    )
-    details, step = (
-        [f"    {line['source']}"],
-        "if you do not need them all, keep only what you use of each",
-    )
-    if check := final_check(trace, growth.worker):
-        rows = check.holders[check.holders["device"] == growth.device]
+def _piles(trace: Trace) -> list[_Pile]:
+    growths = [(growth, False) for growth in growing_lines(trace)]
+    if HOLDERS.name in trace.tables and (trace.table(HOLDERS)["kind"] == "cycle").any():
+        growing = {growth.line_id for growth, _ in growths}
+        growths += [(each, True) for each in swept_lines(trace) if each.line_id not in growing]
+    piles: dict[object, _Pile] = {}
+    for growth, is_swept in growths:
+        line, rows = lines(trace).table.iloc[growth.line_id], _holders(trace, growth)
         rows = rows[(rows["filename"] == line["filename"]) & (rows["lineno"] == line["lineno"])]
-        for row in records(rows.head(1)):
-            details.append(f"Held by {held_by(row)}.")
-            if row.kind == "view":
-                shown, kept = format_bytes(row.view_bytes), format_bytes(row.nbytes)
-                copy = libraries.named(row.allocator).copy_method
-                step = f"keep a {copy} of each view: they show {shown} and keep {kept} alive"
-            elif row.kind == "cycle":
-                step = "break the cycle, or call gc.collect() in the loop"
-            elif row.path.endswith(SAVED_FOR_BACKWARD):
-                step = "keep .item() or .detach() of each result: it holds its whole autograd graph"
+        rows = rows[rows["kind"] == "cycle"] if is_swept else rows
+        if len(rows) or not is_swept:
+            pile = _Pile(next(iter(records(rows.nlargest(1, "nbytes"))), None), is_swept)
+            holder = (pile.holder.kind, pile.holder.cycle or pile.collection) if len(rows) else None
+            key = (growth.worker, growth.device, pile.is_graph, holder or growth.line_id)
+            piles.setdefault(key, pile).growths.append(growth)
+    return list(piles.values())
+
+
+def _holders(trace: Trace, growth: Growth) -> pd.DataFrame:
+    check = final_check(trace, growth.worker)
+    rows = check.holders if check else HOLDERS.frame(None)
+    return rows[rows["device"] == growth.device]
+
+
+def _is_in_open_figures(trace: Trace, pile: _Pile) -> bool:
+    if trace.table(OPEN_FIGURES).empty or (pile.holder and pile.holder.kind == "cycle"):
+        return False
+    held = pile.holder and PYPLOT in f"{pile.holder.path}{pile.holder.also_held_by}"
+    return bool(held) or figures.made_by_matplotlib(trace, pile.growths[0].stack_id)
+
+
+def _judged(trace: Trace, pile: _Pile) -> Finding | None:
+    """A warning, a note, or nothing."""
+    holder, growth = pile.holder, pile.growths[0]
+    if holder and holder.model and "[*]" not in holder.model:
+        return None  # one model's weights, gradients or optimizer state
+    if not _was_repeated(trace, pile):
+        return None
+    if holder is None:
+        return _warning(trace, pile, KEEP_LESS)
+    if pile.is_graph:
+        return _graph_warning(trace, pile)
+    if holder.kind == "view":
+        shown, kept = format_bytes(holder.view_bytes), format_bytes(holder.nbytes)
+        copy = libraries.named(holder.allocator).copy_method
+        step = f"keep a {copy} of each view: they show {shown} and keep {kept} alive"
+        return _warning(trace, pile, step)
+    if holder.kind == "cycle":
+        return _warning(trace, pile, _break_cycle(holder))
+    if joined := _joined_at(trace, pile):
+        where = _place(trace, joined)
+        step = f"put `{pile.collection}.clear()` after {where}, if you need only the whole"
+        whole = f"{where} then joins them, and the parts stay alive too"
+        return _note(trace, pile, whole, step if "<" not in pile.collection else "")
+    if growth.loop.whose == Whose.CALLBACK and _is_the_result(trace, pile):
+        return _note(trace, pile, f"they are what {_library_call(growth)} returns")
+    return _warning(trace, pile, KEEP_LESS)
+
+
+def _was_repeated(trace: Trace, pile: _Pile) -> bool:
+    """A stack does not show that a library loops: it may have made them all in one call."""
+    growth, loop = pile.growths[0], pile.growths[0].loop
+    if loop.whose == Whose.USER:
+        return True
+    is_collection = pile.holder and pile.holder.path.startswith(f"{pile.collection}[*]")
+    if is_collection and pile.name in collected_by_functions(trace):
+        return not _is_the_result(trace, pile)
+    if loop.whose == Whose.LIBRARY:
+        return False
+    if passes(trace, loop, growth.seqs) >= MIN_PASSES:
+        return True
+    own = [frame for frame in frames_of(trace, growth.stack_id) if frame.user][-1]
+    return loop.makes_one and not _binds(trace, own, pile)
+
+
+def _is_the_result(trace: Trace, pile: _Pile) -> bool:
+    """Whether the holder is what the library's call returned, as with `parts = df.apply(f)`."""
+    frames = frames_of(trace, pile.growths[0].stack_id)
+    is_shown = pile.holder.kind == "history"
+    return is_shown or any(_binds(trace, frame, pile) for frame in frames if frame.user)
+
+
+def _binds(trace: Trace, frame: Frame, pile: _Pile) -> bool:
+    names = syntax.names_at(trace, frame.filename, frame.lineno, ast.Store)
+    return bool(pile.holder) and not names.isdisjoint(
+        [pile.name, pile.holder.variable.rpartition(": ")[2]]
+    )
+
+
+def _joined_at(trace: Trace, pile: _Pile) -> Frame | None:
+    """A line after the loop that names the collection, and allocates about as much as it holds."""
+    book, seqs, loop = ledger(trace), allocation_seqs(trace), pile.growths[0].loop
+    if not pile.holder.path.startswith(f"{pile.collection}[*]"):
+        return None
+    seqs = seqs[seqs > pile.growths[0].seqs[-1]]
+    stack_ids = trace.events.take("stack_id", seqs)
+    # A temporary for each item is no whole.
+    largest = pd.Series(book.delta_bytes[seqs]).groupby(stack_ids).max()
+    stays = pd.Series(book.delta_bytes[seqs] * (book.partner[seqs] < 0)).groupby(stack_ids).sum()
+    sizes = largest.clip(lower=stays)
+    by_line = sizes.groupby(lines(trace).of_stack[sizes.index]).transform("sum")
+    for stack_id in sizes.index[by_line >= MIN_JOINED_SHARE * pile.growths[0].nbytes].tolist():
+        for frame in frames_of(trace, stack_id):
+            in_loop = frame.filename == loop.frame.filename and frame.lineno in loop.lines
+            if frame.user and not in_loop:
+                if pile.name in syntax.names_at(trace, frame.filename, frame.lineno, ast.Load):
+                    return frame
+    return None
+
+
+def _graph_warning(trace: Trace, pile: _Pile) -> Finding | None:
+    growth, holder = pile.growths[0], pile.holder
+    keeper = graphs.keeper_of(trace, growth.loop, pile.name)
+    # One tensor's graph may be that of a single pass, through many layers.
+    is_one = "[*]" not in holder.path and not (keeper and keeper.name == pile.name)
+    if is_one and passes(trace, growth.loop, growth.seqs) < MIN_PASSES:
+        return None
+    rows = _holders(trace, growth)
+    kept = rows[rows["path"] == holder.path.removesuffix(SAVED_FOR_BACKWARD)]
+    is_scalar = kept["nbytes"].sum() <= SCALAR_BYTES * kept["buffers"].sum()
+    rows = rows[rows["path"] == holder.path]
+    nbytes, blocks = int(rows["nbytes"].sum()), int(rows["buffers"].sum())
+    line = keeper or _line(trace, growth)
+    details = [f"Held by {held_by(holder._replace(buffers=blocks))}."]
+    if (line.filename, line.lineno) != (holder.filename, holder.lineno):
+        details.append(f"The largest share was made at {_place(trace, holder)}.")
+    headline = f"{GROWS}: {_place(trace, line)} has added {_amount(growth, nbytes, blocks)}."
+    step = graphs.cure(trace, keeper, is_scalar)
+    return _finding(trace, line, headline, details + _callback(growth), step)
+
+
+def _passing_graphs(trace: Trace, found: graphs.PassingGraphs) -> Finding:
+    keeper = found.keeper
+    amount = _amount(found, found.nbytes, found.blocks)
+    headline = f"{GROWS}: {_place(trace, keeper)} had added {amount} by the peak."
+    details = [f"Held by {ast.unparse(keeper.target)}, through the autograd graph of each pass."]
+    step = graphs.cure(trace, keeper, graphs.is_scalar(keeper))
+    return _finding(trace, keeper, headline, details, step)
+
+
+def _break_cycle(holder: Any) -> str:
+    collect = "call gc.collect() in the loop"
+    if holder.cycle_package:
+        return f"{collect}: the cycle is {holder.cycle_package}'s own"
+    if not holder.cycle:
+        return f"break the cycle, or {collect}"
+    return (
+        f"break the cycle {holder.cycle}: clear one of those references when you are done with it, "
+        f"or make it a weakref; or else {collect}"
+    )
+
+
+def _warning(trace: Trace, pile: _Pile, step: str) -> Finding:
+    growth, holder = pile.growths[0], pile.holder
+    amount = _amount(growth, growth.nbytes, growth.blocks)
+    line = _line(trace, growth)
+    headline = f"{GROWS}: {_place(trace, line)} has added {amount}."
+    if pile.is_swept:
+        headline = f"{GROWS}, until the collector runs: {_place(trace, line)} held up to {amount}."
+    details = [f"Held by {held_by(holder)}."] if holder else []
+    details += [cycle_sentence(holder)] if holder and holder.cycle else []
+    if others := pile.growths[1:]:
+        where = in_words([_place(trace, _line(trace, each)) for each in others])
+        details.append(f"Another {format_bytes(pile.nbytes - growth.nbytes)} is from {where}.")
+    return _finding(trace, line, headline, details + _callback(growth), step)
+
+
+def _note(trace: Trace, pile: _Pile, purpose: str, step: str = "") -> Finding:
+    growth = pile.growths[0]
+    amount = _amount(growth, pile.nbytes, sum(each.blocks for each in pile.growths))
+    line = _line(trace, growth)
+    headline = f"{pile.collection} collects {amount} from {_place(trace, line)}; {purpose}."
+    return Finding(
+        Severity.REMARK,
+        Kind.GROWTH,
+        headline,
+        next_step=step,
+        filename=line.filename,
+        lineno=line.lineno,
+    )
+
+
+def _finding(trace: Trace, line: Any, headline: str, details: list[str], step: str) -> Finding:
     return Finding(
         Severity.WARNING,
         Kind.GROWTH,
         headline,
-        details,
+        [f"    {source_line(trace, line.filename, line.lineno)}", *details],
         next_step=step,
-        filename=line["filename"],
-        lineno=line["lineno"],
+        filename=line.filename,
+        lineno=line.lineno,
     )
 
 
-def _rerun_findings(trace: Trace) -> list[Finding]:
-    check = final_check(trace)
-    if check is None:
-        return []
-    run, cell = check.row.run, trace.meta.get("filename", "")
-    left = check.holders[check.holders["run"].between(1, run - 1)]
-    if left["nbytes"].sum() < MIN_BYTES:
-        return []
-    runs = [str(number) for number in sorted(set(left["run"]))]
-    which = f"runs {in_words(runs)}" if len(runs) > 1 else f"run {runs[0]}"
-    which = f"{len(runs)} earlier runs" if len(runs) > 4 else which
-    left = grouped(left.assign(run=0))
-    what = "cell" if "execution_count" in trace.meta else "code"
-    headline = (
-        f"This is {f'the {_ORDINALS[run]} run' if run in _ORDINALS else f'run {run}'} of this "
-        f"{what}, and {format_bytes(left['nbytes'].sum())} that {which} made is still held by "
-        f"{listed(list(left['path']))}."
-    )
-    details = []
-    new = check.holders[check.holders["run"] == run]
-    for row in records(new.head(1)):
-        added = f"+{format_bytes(row.nbytes)} in {format_count(row.buffers, 'array')}"
-        details.append(
-            f"Since the last run: {added} "
-            f"from {place(row.filename, row.lineno, cell)}, held by {row.path}."
-        )
-    kept = left[~left["releasable"]]
-    if 2 * kept["nbytes"].sum() > left["nbytes"].sum():
-        step = advice.clear(kept, new)
-    else:
-        stale = check.holders[check.holders["releasable"]]
-        step = advice.release(int(stale["nbytes"].sum()), check.row.ends_debug, "between the runs")
-    filename, lineno = left.iloc[0][["filename", "lineno"]]  # where most of it was made
-    return [
-        Finding(
-            Severity.WARNING,
-            Kind.GROWTH,
-            headline,
-            details,
-            printable(left, cell),
-            step,
-            filename=filename,
-            lineno=lineno,
-        )
-    ]
+def _callback(growth: Growth) -> list[str]:
+    loop = growth.loop
+    if loop.whose == Whose.CALLBACK:
+        function = loop.frame.function.rpartition("<locals>.")[2].replace("<lambda>", "lambda")
+        return [f"The loop is inside {_library_call(growth)}, which calls your {function}."]
+    return [f"The loop is inside {_library_call(growth)}."] if loop.whose == Whose.LIBRARY else []
+
+
+def _library_call(growth: Growth) -> str:
+    """`scipy's minimize`."""
+    call = growth.loop.call
+    return f"{call.package}'s {call.function}" if call and call.package else "a library's call"
+
+
+def _amount(where: Any, nbytes: int, blocks: int) -> str:
+    device = f"{where.worker} {where.device}".strip()
+    return f"{format_bytes(nbytes)} in {format_count(blocks, 'array')} on {device}"
+
+
+def _line(trace: Trace, growth: Growth) -> Any:
+    return lines(trace).table.iloc[growth.line_id]
+
+
+def _place(trace: Trace, line: Any) -> str:
+    return place(line.filename, line.lineno, trace.meta.get("filename", ""))

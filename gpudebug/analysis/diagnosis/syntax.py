@@ -6,6 +6,7 @@ import keyword
 import re
 import textwrap
 import warnings
+from typing import Any
 
 from gpudebug.analysis.memory.lines import source_texts
 from gpudebug.store.trace import Trace
@@ -15,16 +16,43 @@ _Loop = ast.For | ast.AsyncFor | ast.While
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
-def innermost_loop(trace: Trace, filename: str, lineno: int) -> range | None:
-    """The lines of the innermost loop around a line, which must be in the same function."""
-    loop = None
+def tree(trace: Trace, filename: str) -> ast.Module | None:
+    return _parsed(_source(trace, filename))
+
+
+def loops(trace: Trace, filename: str, lineno: int) -> list[range]:
+    """The lines of each loop around a line in its own function, outermost first."""
+    found: list[range] = []
     for node in _around(trace, filename, lineno):
         if isinstance(node, _Function):
-            loop = None
+            found = []
         elif isinstance(node, _Loop):
             body = range(node.body[0].lineno, (node.body[-1].end_lineno or 0) + 1)
-            loop = body if lineno in body else loop
-    return loop
+            found += [body] if lineno in body else []
+    return found
+
+
+def innermost_loop(trace: Trace, filename: str, lineno: int) -> range | None:
+    return next(reversed(loops(trace, filename, lineno)), None)
+
+
+def function_start(trace: Trace, filename: str, lineno: int) -> int:
+    """The first line of the function around a line; 0 outside any."""
+    around = _around(trace, filename, lineno)
+    return max((node.lineno for node in around if isinstance(node, _Function)), default=0)
+
+
+def names_at(trace: Trace, filename: str, lineno: int, use: type[ast.expr_context]) -> set[str]:
+    """The variables and attributes that a line's simple statements read (`ast.Load`) or bind."""
+    return {
+        node.id if isinstance(node, ast.Name) else node.attr
+        for node in _nodes_at(trace, filename, lineno)
+        if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, use)
+    }
+
+
+def in_comprehension(trace: Trace, filename: str, lineno: int) -> bool:
+    return any(isinstance(node, ast.comprehension) for node in _nodes_at(trace, filename, lineno))
 
 
 def names_still_used(trace: Trace, filename: str, lineno: int) -> set[str] | None:
@@ -111,13 +139,33 @@ def _first_line(node: ast.stmt) -> int:
     return min(each.lineno for each in [node, *getattr(node, "decorator_list", [])])
 
 
+def _nodes_at(trace: Trace, filename: str, lineno: int) -> list[ast.AST]:
+    simple = [node for node in _around(trace, filename, lineno) if not hasattr(node, "body")]
+    return [node for statement in simple for node in ast.walk(statement)]
+
+
 def _around(trace: Trace, filename: str, lineno: int) -> list[ast.Module | ast.stmt]:
     """The module, and the statements that contain a line, outermost first."""
-    tree = _parsed(_source(trace, filename))
-    if tree is None:
-        return []
-    statements = (node for node in ast.walk(tree) if isinstance(node, ast.stmt))
-    return [tree, *(n for n in statements if _first_line(n) <= lineno <= (n.end_lineno or 0))]
+    known = trace.derived(_known_places)
+    if (filename, lineno) not in known:
+        found: list[Any] = [module] if (module := tree(trace, filename)) else []
+        for node in found:
+            found += [
+                child
+                for child in ast.iter_child_nodes(node)
+                if isinstance(child, ast.ExceptHandler | ast.match_case)
+                or (isinstance(child, ast.stmt) and _spans(child, lineno))
+            ]
+        known[filename, lineno] = [n for n in found if isinstance(n, ast.Module | ast.stmt)]
+    return known[filename, lineno]
+
+
+def _spans(node: ast.stmt, lineno: int) -> bool:
+    return _first_line(node) <= lineno <= (node.end_lineno or 0)
+
+
+def _known_places(trace: Trace) -> dict[tuple[str, int], list[ast.Module | ast.stmt]]:
+    return {}
 
 
 def _source(trace: Trace, filename: str) -> str:

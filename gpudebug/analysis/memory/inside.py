@@ -44,6 +44,10 @@ class Frame(NamedTuple):
         return found[0] if found else ""
 
     @property
+    def in_array_library(self) -> bool:
+        return any(self.package == library.name for library in libraries.LIBRARIES)
+
+    @property
     def label(self) -> str:
         """`sklearn: pairwise.py line 404`."""
         return f"{self.package}: {format_line(self.filename, self.lineno)}"
@@ -83,7 +87,7 @@ def library_frames(trace: Trace, stack_id: int) -> list[Frame]:
     start = max((at + 1 for at, frame in enumerate(frames) if frame.user), default=0)
     frames = [frame for frame in frames[start:] if frame.package]
     frames = [frame for frame in frames if not _FORWARDS.search(frame.source(trace))] or frames[-1:]
-    ends = [at + 1 for at, frame in enumerate(frames) if not _in_array_library(frame)]
+    ends = [at + 1 for at, frame in enumerate(frames) if not frame.in_array_library]
     return frames[: max(ends, default=len(frames))]
 
 
@@ -106,13 +110,9 @@ def library_lines(trace: Trace, space: Any, line_id: int) -> list[LibraryLine]:
         line
         for place, line in found.items()
         # The one line inside `np.ones` is no news.
-        if not _in_array_library(line.frame) or called.count(calls[place]) > 1
+        if not line.frame.in_array_library or called.count(calls[place]) > 1
     ]
     return sorted(telling, key=lambda line: -line.peak_bytes)
-
-
-def _in_array_library(frame: Frame) -> bool:
-    return any(frame.package == library.name for library in libraries.LIBRARIES)
 
 
 def _caller(frames: list[Frame]) -> Frame | None:
@@ -120,7 +120,7 @@ def _caller(frames: list[Frame]) -> Frame | None:
 
     A helper's `a @ b` does not say what it is for.
     """
-    own = [frame for frame in frames if not _in_array_library(frame)]
+    own = [frame for frame in frames if not frame.in_array_library]
     own = [frame for frame in own if frame.subpackage == own[0].subpackage]
     return own[-1] if own and own[-1] != frames[-1] else None
 

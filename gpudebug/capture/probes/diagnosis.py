@@ -1,6 +1,7 @@
 """Examines the running process, but only when memory runs out or seems to pile up."""
 
 import dis
+import gc
 import sys
 import threading
 import traceback
@@ -13,18 +14,25 @@ from numpy.typing import NDArray
 from gpudebug import libraries
 from gpudebug.analysis.cuda_failure import is_cuda_error
 from gpudebug.analysis.diagnosis.errors import is_out_of_memory
-from gpudebug.analysis.diagnosis.growth import MIN_BYTES, growing_lines
 from gpudebug.analysis.diagnosis.holders import grouped, records
+from gpudebug.analysis.diagnosis.piles import MIN_BYTES, MIN_PASSES, growing_lines, swept_lines
 from gpudebug.analysis.memory import origins
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.capture import survivors
 from gpudebug.capture.probe import Probe
-from gpudebug.heap import cuda_driver, search, states
+from gpudebug.heap import cuda_driver, figures, search, states
 from gpudebug.libraries.library import Row
 from gpudebug.store.events import Action
 from gpudebug.store.filenames import is_user_file
 from gpudebug.store.schema import Schema
-from gpudebug.store.tables.diagnosis import CHECKS, DEVICE_STATES, HOLDERS, OUTER_LINES, POOL_STATES
+from gpudebug.store.tables.diagnosis import (
+    CHECKS,
+    DEVICE_STATES,
+    HOLDERS,
+    OPEN_FIGURES,
+    OUTER_LINES,
+    POOL_STATES,
+)
 from gpudebug.store.trace import Trace
 
 # Code that spills and retries fails all the time. After the first few failures, looking at them
@@ -49,6 +57,7 @@ class DiagnosisProbe(Probe):
         self._out_of_memory = False
         self._survey: search.Survey | None = None
         self._lock = threading.Lock()
+        self._collected = _collected()
         if self.session.options.allocations:
             self._contexts = cuda_driver.devices_with_context()
             self._run = survivors.next_run(self.session.meta.get("cell_key", ""))
@@ -81,6 +90,7 @@ class DiagnosisProbe(Probe):
         if not self.session.options.allocations:
             return
         self._note_bare_contexts()
+        self._store_open_figures(trace)
         survivors.forget_touched(trace)
         events = trace.events
         # A small, quiet cell is spared the analysis. In a long log, finding out would cost as much.
@@ -89,6 +99,8 @@ class DiagnosisProbe(Probe):
         actions = ledger(trace).action if sizable else events.read("action")
         has_failures = bool((actions == Action.FAILURE).any())
         grows = sizable and any(not line.worker for line in growing_lines(trace))
+        if sizable and not grows and _collected() > self._collected:
+            grows = any(not line.worker for line in swept_lines(trace))
         if self._survey or rerun or grows or has_failures:
             survey = self._survey or self._search(trace)
             runs = survivors.runs_of(survey.buffers, trace.meta.get("cell_key", ""), self._run)
@@ -167,6 +179,16 @@ class DiagnosisProbe(Probe):
         for row in rows:
             self.session.append(schema, check_id=check_id, **row)
 
+    def _store_open_figures(self, trace: Trace) -> None:
+        if len(figures.managers()) < MIN_PASSES:
+            return
+        rows = figures.open_figures()
+        made = origins.origins([trace], rows["address"].to_numpy(), rows["nbytes"].to_numpy())
+        by_line = rows.join(made).groupby(["filename", "lineno"], as_index=False)
+        totals = by_line.agg(figures=("address", "size"), canvas_bytes=("canvas_bytes", "sum"))
+        for row in records(totals[(totals["figures"] >= MIN_PASSES) & (totals["filename"] != "")]):
+            self.session.append(OPEN_FIGURES, **row._asdict())
+
     def _note_bare_contexts(self) -> None:
         now = cuda_driver.devices_with_context()
         allocated_on = {space.get("device") for space in self._spaces.values()}
@@ -200,6 +222,11 @@ def _replaced(error: BaseException) -> BaseException | None:
         return None
     is_raise = last.tb_frame.f_code.co_code[last.tb_lasti] == dis.opmap["RAISE_VARARGS"]
     return handled if is_raise and handled.__traceback__.tb_frame is last.tb_frame else None
+
+
+def _collected() -> int:
+    """How many objects the garbage collector has freed in this process."""
+    return sum(generation["collected"] for generation in gc.get_stats())
 
 
 def _made_in(trace: Trace, buffers: pd.DataFrame) -> NDArray[np.bool_]:

@@ -1,0 +1,61 @@
+"""Figures that a loop opens and never closes. Much of their memory is in no array."""
+
+from typing import Any
+
+import numpy as np
+
+from gpudebug.analysis.diagnosis.holders import place, records
+from gpudebug.analysis.findings import Finding, Kind, Severity
+from gpudebug.analysis.memory.blocks import allocation_seqs
+from gpudebug.analysis.memory.inside import frames_of
+from gpudebug.analysis.memory.ledger import ledger
+from gpudebug.analysis.memory.lines import source_line
+from gpudebug.store.tables.diagnosis import OPEN_FIGURES
+from gpudebug.store.trace import Trace
+from gpudebug.units import format_bytes
+
+MANY_FIGURES = 10  # fewer are an alarm only if their arrays are one
+
+
+def findings(trace: Trace, have_grown: bool) -> list[Finding]:
+    rows = trace.table(OPEN_FIGURES).sort_values("figures", ascending=False)
+    if rows.empty or (rows["figures"].max() < MANY_FIGURES and not have_grown):
+        return []
+    first, *others = records(rows)
+    places = [place(r.filename, r.lineno, trace.meta.get("filename", "")) for r in (first, *others)]
+    where = " ".join(filter(None, [first.worker, places[0]]))
+    details = [f"    {source_line(trace, first.filename, first.lineno)}", _sizes(trace, rows)]
+    details += [
+        f"Another {row.figures:,} are from {line}."
+        for row, line in zip(others, places[1:], strict=True)
+    ]
+    return [
+        Finding(
+            Severity.WARNING,
+            Kind.GROWTH,
+            f"Memory grows with every pass of a loop: {where} has left {first.figures:,} "
+            "figures open.",
+            details,
+            next_step="put `plt.close()` at the end of each pass, after the figure is shown or saved",
+            filename=first.filename,
+            lineno=first.lineno,
+        )
+    ]
+
+
+def made_by_matplotlib(trace: Trace, stack_id: int) -> bool:
+    return any(frame.package == "matplotlib" for frame in frames_of(trace, stack_id))
+
+
+def _sizes(trace: Trace, rows: Any) -> str:
+    book, seqs = ledger(trace), allocation_seqs(trace)
+    seqs = seqs[book.partner[seqs] < 0]
+    stack_ids = trace.events.take("stack_id", seqs)
+    own = [each for each in np.unique(stack_ids).tolist() if made_by_matplotlib(trace, each)]
+    arrays = format_bytes(book.delta_bytes[seqs[np.isin(stack_ids, own)]].sum())
+    canvases = rows["canvas_bytes"].sum()
+    untraced = f"{format_bytes(canvases)} of pixels and " if canvases else ""
+    return (
+        f"pyplot keeps a figure until it is closed. These hold {arrays} in arrays, "
+        f"besides {untraced}their Python objects, which are not traced."
+    )
