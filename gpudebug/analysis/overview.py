@@ -1,5 +1,6 @@
 """The part of a report that every recording gets: peaks, the lines behind them, and coverage."""
 
+import math
 from typing import Any
 
 import pandas as pd
@@ -49,6 +50,10 @@ def memory_findings(trace: Trace) -> list[Finding]:
     if WORKERS.name in trace.tables:  # the workers' peaks are reported by memory/cluster.py
         spaces = spaces[spaces["worker"] == ""]
     shown = spaces.loc[sorted(spaces["peak_bytes"].nlargest(MAX_SPACES).index)]
+    # GPUs come first. On the host, NumPy's few bytes must not stand before PyTorch's many.
+    shown = shown.iloc[
+        (-shown["peak_bytes"]).where(shown["device"] == "host", -math.inf).argsort(kind="stable")
+    ]
     found = [
         _describe_space(trace, space, position == 0 or space.peak_bytes >= MIN_SHARE * largest)
         for largest in [spaces["peak_bytes"].max()]

@@ -65,6 +65,8 @@ def root_label(graph: Graph, origin: int) -> str:
     if root := graph.root_at(origin):
         return root.label
     value = graph.objects[origin]
+    if type(value) is FrameType:
+        return f"finished {value.f_code.co_name}()"
     name = f" {value.__code__.co_name}" if type(value) is FunctionType else ""
     return f"<{inert.type_name(value)}{name}>"
 

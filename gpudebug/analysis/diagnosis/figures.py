@@ -36,7 +36,7 @@ def findings(trace: Trace, have_grown: bool) -> list[Finding]:
             f"Memory grows with every pass of a loop: {where} has left {first.figures:,} "
             "figures open.",
             details,
-            next_step="put `plt.close()` at the end of each pass, after the figure is shown or saved",
+            next_step="put `plt.close()` at the end of each pass, after showing or saving it",
             filename=first.filename,
             lineno=first.lineno,
         )

@@ -33,6 +33,7 @@ from gpudebug.units import format_bytes, format_count
 
 MAX_FINDINGS = 3
 MIN_JOINED_SHARE = 0.45  # of a list's bytes, as the whole may have a smaller dtype
+LIBRARY_GARBAGE_BYTES = 256 << 20  # less is what closed figures and the like leave
 SCALAR_BYTES = 8
 GROWS = "Memory grows with every pass of a loop"
 KEEP_LESS = "if you do not need them all, keep only what you use of each"
@@ -55,7 +56,7 @@ class _Pile:
     def collection(self) -> str:
         """`log['loss']` of `log['loss'][*].grad_fn.<saved for backward>`."""
         path: str = self.holder.path if self.holder else ""
-        return path.removesuffix(SAVED_FOR_BACKWARD).partition("[*]")[0]
+        return path.removesuffix(SAVED_FOR_BACKWARD).partition("[*]")[0].removesuffix(".iloc")
 
     @property
     def name(self) -> str:
@@ -127,15 +128,22 @@ def _judged(trace: Trace, pile: _Pile) -> Finding | None:
         copy = libraries.named(holder.allocator).copy_method
         step = f"keep a {copy} of each view: they show {shown} and keep {kept} alive"
         return _warning(trace, pile, step)
+    if holder.kind == "cycle" and holder.cycle_package and pile.nbytes < LIBRARY_GARBAGE_BYTES:
+        line = _line(trace, growth)
+        headline = (
+            f"Up to {format_bytes(pile.nbytes)} from {_place(trace, line)} waited for the "
+            f"collector, in reference cycles inside {holder.cycle_package}."
+        )
+        return _note(line, headline, "to free it sooner, call gc.collect() in the loop")
     if holder.kind == "cycle":
         return _warning(trace, pile, _break_cycle(holder))
     if joined := _joined_at(trace, pile):
         where = _place(trace, joined)
         step = f"put `{pile.collection}.clear()` after {where}, if you need only the whole"
         whole = f"{where} then joins them, and the parts stay alive too"
-        return _note(trace, pile, whole, step if "<" not in pile.collection else "")
+        return _wanted(trace, pile, whole, step if "<" not in pile.collection else "")
     if growth.loop.whose == Whose.CALLBACK and _is_the_result(trace, pile):
-        return _note(trace, pile, f"they are what {_library_call(growth)} returns")
+        return _wanted(trace, pile, f"they are what {_library_call(growth)} returns")
     return _warning(trace, pile, KEEP_LESS)
 
 
@@ -157,16 +165,21 @@ def _was_repeated(trace: Trace, pile: _Pile) -> bool:
 
 def _is_the_result(trace: Trace, pile: _Pile) -> bool:
     """Whether the holder is what the library's call returned, as with `parts = df.apply(f)`."""
-    frames = frames_of(trace, pile.growths[0].stack_id)
-    is_shown = pile.holder.kind == "history"
-    return is_shown or any(_binds(trace, frame, pile) for frame in frames if frame.user)
+    frames = [frame for frame in frames_of(trace, pile.growths[0].stack_id) if frame.user]
+    if frames[0] == pile.growths[0].loop.frame:  # in a pool's thread, which has no such line
+        return pile.name not in collected_by_functions(trace)
+    return pile.holder.kind == "history" or any(_binds(trace, frame, pile) for frame in frames)
 
 
 def _binds(trace: Trace, frame: Frame, pile: _Pile) -> bool:
-    names = syntax.names_at(trace, frame.filename, frame.lineno, ast.Store)
+    names = _names(trace, frame, ast.Store)
     return bool(pile.holder) and not names.isdisjoint(
         [pile.name, pile.holder.variable.rpartition(": ")[2]]
     )
+
+
+def _names(trace: Trace, frame: Frame, use: type[ast.expr_context]) -> set[str]:
+    return syntax.names_at(trace, frame.filename, frame.lineno, use)
 
 
 def _joined_at(trace: Trace, pile: _Pile) -> Frame | None:
@@ -184,19 +197,21 @@ def _joined_at(trace: Trace, pile: _Pile) -> Frame | None:
     for stack_id in sizes.index[by_line >= MIN_JOINED_SHARE * pile.growths[0].nbytes].tolist():
         for frame in frames_of(trace, stack_id):
             in_loop = frame.filename == loop.frame.filename and frame.lineno in loop.lines
-            if frame.user and not in_loop:
-                if pile.name in syntax.names_at(trace, frame.filename, frame.lineno, ast.Load):
-                    return frame
+            if frame.user and not in_loop and pile.name in _names(trace, frame, ast.Load):
+                return frame
     return None
 
 
 def _graph_warning(trace: Trace, pile: _Pile) -> Finding | None:
     growth, holder = pile.growths[0], pile.holder
     keeper = graphs.keeper_of(trace, growth.loop, pile.name)
-    # One tensor's graph may be that of a single pass, through many layers.
-    is_one = "[*]" not in holder.path and not (keeper and keeper.name == pile.name)
-    if is_one and passes(trace, growth.loop, growth.seqs) < MIN_PASSES:
-        return None
+    if "[*]" not in holder.path and (keeper is None or keeper.how == "carry"):
+        # One tensor's graph may be that of a single pass, through many layers.
+        frame = growth.loop.frame
+        if syntax.goes_over_layers(trace, frame.filename, frame.lineno) or not (
+            keeper or passes(trace, growth.loop, growth.seqs) >= MIN_PASSES
+        ):
+            return None
     rows = _holders(trace, growth)
     kept = rows[rows["path"] == holder.path.removesuffix(SAVED_FOR_BACKWARD)]
     is_scalar = kept["nbytes"].sum() <= SCALAR_BYTES * kept["buffers"].sum()
@@ -227,7 +242,7 @@ def _break_cycle(holder: Any) -> str:
     if not holder.cycle:
         return f"break the cycle, or {collect}"
     return (
-        f"break the cycle {holder.cycle}: clear one of those references when you are done with it, "
+        f"break the cycle `{holder.cycle}`: set one of its references to None when you are done, "
         f"or make it a weakref; or else {collect}"
     )
 
@@ -247,11 +262,15 @@ def _warning(trace: Trace, pile: _Pile, step: str) -> Finding:
     return _finding(trace, line, headline, details + _callback(growth), step)
 
 
-def _note(trace: Trace, pile: _Pile, purpose: str, step: str = "") -> Finding:
+def _wanted(trace: Trace, pile: _Pile, purpose: str, step: str = "") -> Finding:
     growth = pile.growths[0]
     amount = _amount(growth, pile.nbytes, sum(each.blocks for each in pile.growths))
     line = _line(trace, growth)
     headline = f"{pile.collection} collects {amount} from {_place(trace, line)}; {purpose}."
+    return _note(line, headline, step)
+
+
+def _note(line: Any, headline: str, step: str) -> Finding:
     return Finding(
         Severity.REMARK,
         Kind.GROWTH,
@@ -285,7 +304,9 @@ def _callback(growth: Growth) -> list[str]:
 def _library_call(growth: Growth) -> str:
     """`scipy's minimize`."""
     call = growth.loop.call
-    return f"{call.package}'s {call.function}" if call and call.package else "a library's call"
+    if not (call and call.package):
+        return "a library"
+    return f"{call.package}'{'' if call.package.endswith('s') else 's'} {call.function}"
 
 
 def _amount(where: Any, nbytes: int, blocks: int) -> str:

@@ -130,9 +130,8 @@ def stale_sentences(stale: pd.DataFrame, verb: str = "is", trifle: float = 0) ->
 
 
 def cycle_sentence(row: Any) -> str:
-    start = row.cycle.partition(">")[0].strip("<")
     inside = f", inside {row.cycle_package}" if row.cycle_package else ""
-    return f"The cycle{inside}: {row.cycle} is the same {start} again."
+    return f"The cycle{inside}: {row.cycle} leads back to where it starts."
 
 
 def _shortened(paths: list[str]) -> str:

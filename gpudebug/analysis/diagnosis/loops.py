@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from gpudebug import libraries
 from gpudebug.analysis.diagnosis import syntax
+from gpudebug.analysis.diagnosis.keepers import keepers
 from gpudebug.analysis.memory.blocks import allocation_seqs
 from gpudebug.analysis.memory.inside import Frame, frames_of
 from gpudebug.analysis.memory.ledger import ledger
@@ -46,13 +47,14 @@ def loops_around(trace: Trace, stack_id: int) -> list[Loop]:
     what happens within one call of a model, whose loops go over its layers.
     """
     frames = _within_the_recording(trace, frames_of(trace, stack_id))
-    own, called = [], []
+    own, called, last = [], [], []
     start = 0  # of the library's frames since the user's last one
     for at, frame in enumerate(frames):
         if is_model_call(frame) and not any(map(_may_loop, frames[start:at])):
             break
         if frame.user and not frame.function.endswith("__init__"):
             bodies = syntax.loops(trace, frame.filename, frame.lineno)
+            bodies += _fed_loop(trace, frame)
             bodies = [body for body in bodies if not _encloses(trace, frame, body)]
             own += [Loop(Whose.USER, frame, body) for body in bodies]
             if at > start and frame.function != "<module>":
@@ -63,9 +65,10 @@ def loops_around(trace: Trace, stack_id: int) -> list[Loop]:
             if any(map(is_model_call, frames[:at])):
                 break
     else:
-        if 0 < start < len(frames):
-            called.append(Loop(Whose.LIBRARY, frames[start - 1], call=_called(frames[start:])))
-    return own[::-1] + called[::-1]
+        if start and any(map(_may_loop, frames[start:])):
+            last = [Loop(Whose.LIBRARY, frames[start - 1], call=_called(frames[start:]))]
+    # A stretch with no public function is most likely a decorator.
+    return own[::-1] + sorted(called[::-1], key=lambda loop: loop.call is None) + last
 
 
 def is_model_call(frame: Frame) -> bool:
@@ -74,7 +77,7 @@ def is_model_call(frame: Frame) -> bool:
 
 
 def lasts(trace: Trace, loop: Loop, seqs: NDArray[np.int32]) -> bool:
-    """Whether these allocations went on for most of the loop, unlike what is set up on first use."""
+    """Whether these allocations went on for most of the loop, unlike a setup on first use."""
     later = allocation_seqs(trace)
     later = later[np.searchsorted(later, seqs[0]) :]
     later = later[_below(trace, _parts_of(trace, loop))[trace.events.take("stack_id", later)]]
@@ -105,6 +108,13 @@ def _within_the_recording(trace: Trace, frames: list[Frame]) -> list[Frame]:
             function = frame.filename, syntax.function_start(trace, frame.filename, frame.lineno)
             start = at if function in began else start
     return frames[start:]
+
+
+def _fed_loop(trace: Trace, frame: Frame) -> list[range]:
+    """A `for` line makes each batch, which matters where its body collects something."""
+    lines = syntax.loop_headed_by(trace, frame.filename, frame.lineno)
+    kept = (each for each in keepers(trace, frame.filename) if each.how == "collect")
+    return [lines] if lines and any(each.lineno in lines for each in kept) else []
 
 
 def _encloses(trace: Trace, frame: Frame, body: range) -> bool:

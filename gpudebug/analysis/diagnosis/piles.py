@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -68,11 +68,17 @@ class _Leftover:
     seqs: NDArray[np.int32]
     stack_ids: NDArray[Any]
     enough_bytes: float
+    is_one_stack: bool = False
 
     def events(self, trace: Trace) -> NDArray[np.intp]:
         book = ledger(trace)
         own = np.flatnonzero(book.line_id == self.line_id)
-        return np.asarray(own[book.pool_of_lane[book.lane_id[own]] == self.pool_id])
+        own = own[book.pool_of_lane[book.lane_id[own]] == self.pool_id]
+        return _from_stacks(trace, own, self.stack_ids[:1]) if self.is_one_stack else own
+
+    def of_main_stack(self, trace: Trace) -> "_Leftover":
+        own = self.stack_ids == self.main_stack(trace)
+        return replace(self, seqs=self.seqs[own], stack_ids=self.stack_ids[own], is_one_stack=True)
 
     def main_stack(self, trace: Trace) -> int:
         """The stack that left most, among those that left many blocks if there are any."""
@@ -93,24 +99,13 @@ def growing_lines(trace: Trace) -> list[Growth]:
     """
     found = []
     for left in _leftovers(trace):
-        stack_id = left.main_stack(trace)
-        if len(left.seqs) < MIN_PASSES and not _builds_on_itself(trace, left.line_id, stack_id):
-            continue
-        floors = _floors(trace, left.events(trace), left.pool_id, left.stack_ids)
-        nbytes = _steady_rise(floors, trace.meta.get("status") != "ok")
-        if nbytes < left.enough_bytes:
-            continue
-        # Blocks that are replaced by larger ones count only if those are built from them.
-        # Otherwise the loop is just trying several sizes.
-        is_replaced = len(left.seqs) < MIN_PASSES or np.mean(left.seqs <= floors.middle_seq) < 0.1
-        if is_replaced and not _builds_on_itself(trace, left.line_id, stack_id):
-            continue
-        for loop in loops_around(trace, stack_id):
-            if loop.whose == Whose.LIBRARY and not collected_by_functions(trace):
-                continue
-            if is_replaced or lasts(trace, loop, left.seqs):
-                found.append(left.growth(trace, nbytes, len(left.seqs), loop))
-                break
+        growth = _growth_of(trace, left)
+        if growth is None and len(left.seqs) >= MIN_PASSES:
+            # A solver's workspace, which is freed at the end, hides the rise of the line's floor.
+            loops = loops_around(trace, left.main_stack(trace))
+            if loops and loops[0].whose != Whose.USER:
+                growth = _growth_of(trace, left.of_main_stack(trace))
+        found += [growth] if growth else []
     return found
 
 
@@ -132,6 +127,30 @@ def swept_lines(trace: Trace) -> list[Growth]:
                 if loop.whose != Whose.LIBRARY:
                     found.append(left.growth(trace, int(levels[top]), blocks, loop))
     return found
+
+
+def _growth_of(trace: Trace, left: _Leftover) -> Growth | None:
+    stack_id = left.main_stack(trace)
+    builds_on_itself = _builds_on_itself(trace, left.line_id, stack_id)
+    if len(left.seqs) < MIN_PASSES and not builds_on_itself:
+        return None
+    loops = loops_around(trace, stack_id)
+    loops = [each for each in loops if each.whose != Whose.LIBRARY or collected_by_functions(trace)]
+    if not loops:
+        return None
+    floors = _floors(trace, left.events(trace), left.pool_id, left.stack_ids)
+    nbytes = _steady_rise(floors, trace.meta.get("status") != "ok")
+    if nbytes < left.enough_bytes:
+        return None
+    if len(left.seqs) < MIN_PASSES or np.mean(left.seqs <= floors.middle_seq) < 0.1:
+        # Blocks that are replaced by larger ones count only if those are built from them.
+        # Otherwise the loop is just trying several sizes.
+        loop = loops[0] if builds_on_itself else None
+    elif floors.middle_bytes < nbytes / 16:
+        loop = None  # the last pass's result, on top of a trickle
+    else:
+        loop = next((each for each in loops if lasts(trace, each, left.seqs)), None)
+    return loop and left.growth(trace, nbytes, len(left.seqs), loop)
 
 
 def _leftovers(trace: Trace) -> Iterator[_Leftover]:
@@ -166,8 +185,7 @@ def _floors(trace: Trace, own: NDArray[np.intp], pool_id: int, live_stacks: NDAr
     book, runs = ledger(trace), trace.table(FOLDED_RUNS)
     runs = runs[(runs["pool_id"] == pool_id) & runs["stack_id"].isin(live_stacks)]
     if len(runs):  # only these stacks tell where their folded allocations lay
-        origin = np.where(book.action[own] == Action.FREE, book.partner[own], own)
-        own = own[np.isin(trace.events.take("stack_id", origin), live_stacks)]
+        own = _from_stacks(trace, own, live_stacks)
     changes = book.delta_bytes[own]
     made = np.flatnonzero(changes > 0)
     folded = np.append(0, runs["allocations"].cumsum())
@@ -182,6 +200,13 @@ def _floors(trace: Trace, own: NDArray[np.intp], pool_id: int, live_stacks: NDAr
     nbytes = floor[np.append(made[1:] - 1, len(changes) - 1)]
     middle = max(int(np.searchsorted(places, (count - 1) // 2, "right")) - 1, 0)
     return Floors(nbytes, min(floor[0], 0), places, count, nbytes[middle], own[made[middle]])
+
+
+def _from_stacks(trace: Trace, seqs: NDArray[np.intp], stack_ids: NDArray[Any]) -> NDArray[np.intp]:
+    """The events among these whose blocks those stacks made."""
+    book = ledger(trace)
+    origin = np.where(book.action[seqs] == Action.FREE, book.partner[seqs], seqs)
+    return seqs[np.isin(trace.events.take("stack_id", origin), stack_ids)]
 
 
 def _least_from_then_on(levels: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -36,6 +36,29 @@ def innermost_loop(trace: Trace, filename: str, lineno: int) -> range | None:
     return next(reversed(loops(trace, filename, lineno)), None)
 
 
+def loop_headed_by(trace: Trace, filename: str, lineno: int) -> range | None:
+    """All the lines of the loop whose `for` or `while` this line is."""
+    for node in _around(trace, filename, lineno):
+        if isinstance(node, _Loop) and lineno < node.body[0].lineno:
+            return range(node.lineno, (node.body[-1].end_lineno or 0) + 1)
+    return None
+
+
+def goes_over_layers(trace: Trace, filename: str, lineno: int) -> bool:
+    """Whether a line is in a loop that calls each item, as `for f in layers: x = f(x)` does."""
+    loops = [node for node in _around(trace, filename, lineno) if isinstance(node, ast.For)]
+    if not loops:
+        return False
+    items = {node.id for node in ast.walk(loops[-1].target) if isinstance(node, ast.Name)}
+    callees = (node.func for node in ast.walk(loops[-1]) if isinstance(node, ast.Call))
+    return any(
+        isinstance(node, ast.Name) and node.id in items
+        for callee in callees
+        if isinstance(callee, ast.Name | ast.Subscript)
+        for node in ast.walk(callee)
+    )
+
+
 def function_start(trace: Trace, filename: str, lineno: int) -> int:
     """The first line of the function around a line; 0 outside any."""
     around = _around(trace, filename, lineno)

@@ -82,6 +82,7 @@ def _calls(trace: Trace, stack_ids: NDArray[Any]) -> list[str]:
     for stack_id in np.unique(stack_ids).tolist():
         at, called = stack_id, ""
         while at >= 0 and not user[at]:
-            at, called = caller[at], function[at]
+            # A decorator's inner function goes by the name of the one that it calls.
+            at, called = caller[at], called if "<locals>" in function[at] else function[at]
         names[stack_id] = called if at >= 0 and called[:1].isalpha() else ""
     return [names[stack_id] for stack_id in stack_ids.tolist()]
