@@ -1,6 +1,7 @@
 """The buffers of CuPy, RMM and PyTorch."""
 
 import gc
+import re
 
 import numpy as np
 import pytest
@@ -181,3 +182,20 @@ def test_a_tensor_in_a_cycle_stays_a_cycle_and_is_released(torch):
         assert gpudebug.holders().query("nbytes == 5 * @MIB").empty
     finally:
         gc.enable()
+
+
+def test_a_models_tensors_have_the_names_that_pytorch_gives_them(torch):
+    model = torch.nn.Module()
+    model.h = torch.nn.ModuleList([torch.nn.Linear(512, 512, bias=False)])
+    opt = torch.optim.SGD(model.parameters(), momentum=0.9)
+    model.h[0](torch.ones(512)).sum().backward()
+    opt.step()
+    paths = {re.sub(r"\w+\(\): ", "", path) for path in search.holders()["path"]}
+    assert paths >= {
+        "model.h.0.weight",
+        "model.h.0.weight.grad",
+        "opt.state[model.h.0.weight]['momentum_buffer']",
+    }
+    del model
+    paths = {re.sub(r"\w+\(\): ", "", path) for path in search.holders()["path"]}
+    assert "opt.param_groups[0]['params'][0]" in paths

@@ -1,13 +1,16 @@
 """Figures that a loop opens and never closes. Much of their memory is in no array."""
 
+import ast
 from typing import Any
 
 import numpy as np
 
+from gpudebug.analysis.diagnosis import syntax
 from gpudebug.analysis.diagnosis.holders import place, records
+from gpudebug.analysis.diagnosis.loops import Loop, Whose
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.blocks import allocation_seqs
-from gpudebug.analysis.memory.inside import frames_of
+from gpudebug.analysis.memory.inside import library_frames
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.lines import source_line
 from gpudebug.store.tables.diagnosis import OPEN_FIGURES
@@ -15,6 +18,8 @@ from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes
 
 MANY_FIGURES = 10  # fewer are an alarm only if their arrays are one
+CLEAR = "call `.clear()` on the axes before drawing again: they keep all that was drawn on them"
+_OUTPUTS = {"savefig", "pause", "draw", "draw_idle", "display", "grab_frame"}
 
 
 def findings(trace: Trace, have_grown: bool) -> list[Finding]:
@@ -44,7 +49,13 @@ def findings(trace: Trace, have_grown: bool) -> list[Finding]:
 
 
 def made_by_matplotlib(trace: Trace, stack_id: int) -> bool:
-    return any(frame.package == "matplotlib" for frame in frames_of(trace, stack_id))
+    return any(frame.package == "matplotlib" for frame in library_frames(trace, stack_id))
+
+
+def redraws(trace: Trace, loop: Loop) -> bool:
+    """Whether each pass makes a picture of its own, rather than a part of one."""
+    names = (syntax.names_at(trace, loop.frame.filename, line, ast.Load) for line in loop.lines)
+    return loop.whose == Whose.CALLBACK or not all(map(_OUTPUTS.isdisjoint, names))
 
 
 def _sizes(trace: Trace, rows: Any) -> str:

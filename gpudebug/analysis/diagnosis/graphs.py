@@ -12,10 +12,10 @@ from gpudebug import libraries
 from gpudebug.analysis.diagnosis import syntax
 from gpudebug.analysis.diagnosis.holders import place
 from gpudebug.analysis.diagnosis.keepers import Keeper, keepers
-from gpudebug.analysis.diagnosis.loops import Loop, Whose, loops_around, passes
+from gpudebug.analysis.diagnosis.loops import Loop, Whose, is_model_call, loops_around, passes
 from gpudebug.analysis.diagnosis.piles import MIN_BYTES, MIN_PASSES
 from gpudebug.analysis.memory.blocks import allocation_seqs
-from gpudebug.analysis.memory.inside import frames_of
+from gpudebug.analysis.memory.inside import first_alike, frames_of
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.lines import source_texts
 from gpudebug.analysis.memory.usage import usage
@@ -100,13 +100,13 @@ def is_scalar(keeper: Keeper) -> bool:
 
 def _by_loop(trace: Trace, seqs: NDArray[np.int32]) -> dict[Loop, NDArray[np.int32]]:
     """The blocks that a model made with gradients on, by the line of a loop that called it."""
-    stack_ids = trace.events.take("stack_id", seqs)
+    stack_ids = first_alike(trace)[trace.events.take("stack_id", seqs)]
     counts = pd.Series(stack_ids).value_counts()
     stacks = defaultdict(list)
     for stack_id in counts.index[counts >= MIN_PASSES].tolist():
-        marks = [parse_mark(frame.function) for frame in frames_of(trace, stack_id)]
-        modes = [mark[0] for mark in marks if mark]
-        if modes and modes[-1] != NO_GRAD:
+        frames = frames_of(trace, stack_id)
+        modes = [mark[0] for frame in frames if (mark := parse_mark(frame.function))]
+        if any(map(is_model_call, frames)) and modes[-1:] != [NO_GRAD]:
             for loop in loops_around(trace, stack_id)[:1]:
                 stacks[loop].append(stack_id)
     # The blocks of a single stack may be no more than the outputs of a frozen model.

@@ -19,7 +19,7 @@ from gpudebug.analysis.diagnosis.holders import (
     place,
     records,
 )
-from gpudebug.analysis.diagnosis.keepers import collected_by_functions
+from gpudebug.analysis.diagnosis.keepers import collected_by_functions, keepers
 from gpudebug.analysis.diagnosis.loops import Whose, passes
 from gpudebug.analysis.diagnosis.piles import MIN_PASSES, Growth, growing_lines, swept_lines
 from gpudebug.analysis.findings import Finding, Kind, Severity
@@ -71,11 +71,12 @@ class _Pile:
 
 def findings(trace: Trace) -> list[Finding]:
     piles = _piles(trace)
-    in_figures = [pile for pile in piles if _is_in_open_figures(trace, pile)]
-    found = figures.findings(trace, bool(in_figures))
-    judged = {id(p): _judged(trace, p) for p in piles if all(p is not f for f in in_figures)}
-    found += filter(None, judged.values())
-    if not any(pile.is_graph and judged.get(id(pile)) for pile in piles):
+    are_open = not trace.table(OPEN_FIGURES).empty
+    others = [pile for pile in piles if not (are_open and _is_drawn(trace, pile))]
+    found = figures.findings(trace, have_grown=len(others) < len(piles))
+    judged = [(pile, finding) for pile in others if (finding := _judged(trace, pile))]
+    found += [finding for _, finding in judged]
+    if not any(pile.is_graph for pile, _ in judged):
         found += [_passing_graphs(trace, each) for each in graphs.passing_graphs(trace)]
     found.sort(key=lambda finding: finding.severity)
     return found[:MAX_FINDINGS] + reruns.findings(trace)
@@ -105,11 +106,16 @@ def _holders(trace: Trace, growth: Growth) -> pd.DataFrame:
     return rows[rows["device"] == growth.device]
 
 
-def _is_in_open_figures(trace: Trace, pile: _Pile) -> bool:
-    if trace.table(OPEN_FIGURES).empty or (pile.holder and pile.holder.kind == "cycle"):
+def _is_drawn(trace: Trace, pile: _Pile) -> bool:
+    """Whether it is in figures, which pyplot keeps or which the loop does not collect."""
+    holder, growth = pile.holder, pile.growths[0]
+    if holder and holder.kind == "cycle":
         return False
-    held = pile.holder and PYPLOT in f"{pile.holder.path}{pile.holder.also_held_by}"
-    return bool(held) or figures.made_by_matplotlib(trace, pile.growths[0].stack_id)
+    if holder and holder.path.startswith(PYPLOT):
+        return True
+    collected = {each.name for each in keepers(trace, growth.loop.frame.filename)}
+    is_free = pile.name not in collected or (holder and PYPLOT in holder.also_held_by)
+    return bool(is_free) and figures.made_by_matplotlib(trace, growth.stack_id)
 
 
 def _judged(trace: Trace, pile: _Pile) -> Finding | None:
@@ -119,6 +125,8 @@ def _judged(trace: Trace, pile: _Pile) -> Finding | None:
         return None  # one model's weights, gradients or optimizer state
     if not _was_repeated(trace, pile):
         return None
+    if _is_drawn(trace, pile):
+        return _warning(trace, pile, figures.CLEAR) if figures.redraws(trace, growth.loop) else None
     if holder is None:
         return _warning(trace, pile, KEEP_LESS)
     if pile.is_graph:
@@ -128,15 +136,9 @@ def _judged(trace: Trace, pile: _Pile) -> Finding | None:
         copy = libraries.named(holder.allocator).copy_method
         step = f"keep a {copy} of each view: they show {shown} and keep {kept} alive"
         return _warning(trace, pile, step)
-    if holder.kind == "cycle" and holder.cycle_package and pile.nbytes < LIBRARY_GARBAGE_BYTES:
-        line = _line(trace, growth)
-        headline = (
-            f"Up to {format_bytes(pile.nbytes)} from {_place(trace, line)} waited for the "
-            f"collector, in reference cycles inside {holder.cycle_package}."
-        )
-        return _note(line, headline, "to free it sooner, call gc.collect() in the loop")
     if holder.kind == "cycle":
-        return _warning(trace, pile, _break_cycle(holder))
+        is_usual = holder.cycle_package and pile.nbytes < LIBRARY_GARBAGE_BYTES
+        return None if is_usual else _warning(trace, pile, _break_cycle(holder))
     if joined := _joined_at(trace, pile):
         where = _place(trace, joined)
         step = f"put `{pile.collection}.clear()` after {where}, if you need only the whole"
@@ -267,10 +269,6 @@ def _wanted(trace: Trace, pile: _Pile, purpose: str, step: str = "") -> Finding:
     amount = _amount(growth, pile.nbytes, sum(each.blocks for each in pile.growths))
     line = _line(trace, growth)
     headline = f"{pile.collection} collects {amount} from {_place(trace, line)}; {purpose}."
-    return _note(line, headline, step)
-
-
-def _note(line: Any, headline: str, step: str) -> Finding:
     return Finding(
         Severity.REMARK,
         Kind.GROWTH,

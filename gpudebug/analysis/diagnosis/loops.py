@@ -10,7 +10,7 @@ from gpudebug import libraries
 from gpudebug.analysis.diagnosis import syntax
 from gpudebug.analysis.diagnosis.keepers import keepers
 from gpudebug.analysis.memory.blocks import allocation_seqs
-from gpudebug.analysis.memory.inside import Frame, frames_of
+from gpudebug.analysis.memory.inside import Frame, first_alike, frames_of
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.store.tables.diagnosis import OUTER_LINES
 from gpudebug.store.tables.memory import LANES, STACKS
@@ -94,7 +94,7 @@ def passes(trace: Trace, loop: Loop, seqs: NDArray[np.int32]) -> int:
     threads = trace.table(LANES)["thread"].to_numpy()
     between = between[threads[book.lane_id[between]] == threads[book.lane_id[seqs[-1]]]]
     stack_ids = trace.events.take("stack_id", between)
-    outside = ~_below(trace, np.array([(loop.caller or loop.frame).stack_id]))[stack_ids]
+    outside = ~_below(trace, _alike(trace, loop.caller or loop.frame))[stack_ids]
     return len(np.unique(np.cumsum(outside)[np.isin(between, seqs) & ~outside]))
 
 
@@ -150,10 +150,15 @@ def _makes_one(trace: Trace, frames: list[Frame]) -> bool:
 def _parts_of(trace: Trace, loop: Loop) -> NDArray[np.intp]:
     """The frames that stand for the loop's body."""
     if loop.whose != Whose.USER:
-        return np.array([(loop.caller or loop.frame).stack_id])
+        return _alike(trace, loop.caller or loop.frame)
     stacks = trace.table(STACKS)
     in_body = stacks["lineno"].between(loop.lines[0], loop.lines[-1])
     return np.flatnonzero(in_body & (stacks["filename"] == loop.frame.filename))
+
+
+def _alike(trace: Trace, frame: Frame) -> NDArray[np.intp]:
+    first = first_alike(trace)
+    return np.flatnonzero(first == first[frame.stack_id])
 
 
 def _below(trace: Trace, stack_ids: NDArray[np.intp]) -> NDArray[np.bool_]:

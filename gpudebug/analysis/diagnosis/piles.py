@@ -12,7 +12,7 @@ from gpudebug.analysis.diagnosis.keepers import collected_by_functions
 from gpudebug.analysis.diagnosis.loops import Loop, Whose, is_model_call, lasts, loops_around
 from gpudebug.analysis.memory.blocks import allocation_seqs
 from gpudebug.analysis.memory.folded import folded_event_count
-from gpudebug.analysis.memory.inside import frames_of
+from gpudebug.analysis.memory.inside import first_alike, frames_of
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.lines import OLDER, lines
 from gpudebug.store.events import Action
@@ -25,6 +25,7 @@ MIN_PASSES = 6
 # Below ALWAYS_BYTES, a line must also have this share of what the recording leaves alive.
 MIN_SHARE = 0.02
 ALWAYS_BYTES = 16 << 20
+MIN_REPLACED_SHARE = 0.45  # as the new blocks may have a wider dtype
 _CANDIDATES = 16
 _SELF_UPDATE = re.compile(r"""(?:.*: )?([\w.\[\]'"]+) *= *(?:.*\W)?\1(?!\w)|.*\.resize\(""")
 
@@ -74,15 +75,16 @@ class _Leftover:
         book = ledger(trace)
         own = np.flatnonzero(book.line_id == self.line_id)
         own = own[book.pool_of_lane[book.lane_id[own]] == self.pool_id]
-        return _from_stacks(trace, own, self.stack_ids[:1]) if self.is_one_stack else own
+        return _from_stacks(trace, own, self.stack_ids) if self.is_one_stack else own
 
     def of_main_stack(self, trace: Trace) -> "_Leftover":
-        own = self.stack_ids == self.main_stack(trace)
+        own = first_alike(trace)[self.stack_ids] == self.main_stack(trace)
         return replace(self, seqs=self.seqs[own], stack_ids=self.stack_ids[own], is_one_stack=True)
 
     def main_stack(self, trace: Trace) -> int:
         """The stack that left most, among those that left many blocks if there are any."""
-        ids, which, counts = np.unique(self.stack_ids, return_inverse=True, return_counts=True)
+        alike = first_alike(trace)[self.stack_ids]
+        ids, which, counts = np.unique(alike, return_inverse=True, return_counts=True)
         totals = np.bincount(which, ledger(trace).delta_bytes[self.seqs])
         return int(ids[np.lexsort((totals, counts >= MIN_PASSES))[-1]])
 
@@ -140,7 +142,7 @@ def _growth_of(trace: Trace, left: _Leftover) -> Growth | None:
         return None
     floors = _floors(trace, left.events(trace), left.pool_id, left.stack_ids)
     nbytes = _steady_rise(floors, trace.meta.get("status") != "ok")
-    if nbytes < left.enough_bytes:
+    if nbytes < left.enough_bytes or _replaced_bytes(trace, left) >= MIN_REPLACED_SHARE * nbytes:
         return None
     if len(left.seqs) < MIN_PASSES or np.mean(left.seqs <= floors.middle_seq) < 0.1:
         # Blocks that are replaced by larger ones count only if those are built from them.
@@ -178,6 +180,23 @@ def _builds_on_itself(trace: Trace, line_id: int, stack_id: int) -> bool:
     if not update or "cache" in (update[1] or "").lower():
         return False
     return not any(map(is_model_call, frames_of(trace, stack_id)))
+
+
+def _replaced_bytes(trace: Trace, left: _Leftover) -> int:
+    """What was there before these blocks, and went as they came, as in `d[k] = d[k] / 2`."""
+    if len(left.seqs) < MIN_PASSES:
+        return 0
+    book, first, end = ledger(trace), left.seqs[0], left.seqs[-1]
+    if _SELF_UPDATE.match(lines(trace).table["source"][left.line_id]):
+        # A table's columns share a block, which goes only after the last has been replaced.
+        later = allocation_seqs(trace)
+        later = later[np.searchsorted(later, end) :]
+        end = later[book.line_id[later] != left.line_id].min(initial=len(book.partner))
+    frees = first + np.flatnonzero(book.partner[first:end] < first)
+    frees = frees[(book.delta_bytes[frees] < 0) & (book.line_id[frees] != left.line_id)]
+    return -int(
+        book.delta_bytes[frees[book.pool_of_lane[book.lane_id[frees]] == left.pool_id]].sum()
+    )
 
 
 def _floors(trace: Trace, own: NDArray[np.intp], pool_id: int, live_stacks: NDArray[Any]) -> Floors:

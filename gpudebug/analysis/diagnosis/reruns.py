@@ -40,9 +40,8 @@ def findings(trace: Trace) -> list[Finding]:
     left, new = grouped(left.assign(run=0)), check.holders[check.holders["run"] == run]
     both = pd.concat([left, new]).assign(run=0, filename="", lineno=0, call="")
     shared = [path for path in grouped(both)["path"] if "[*]" in path]
-    names = [_collection(row, shared) for row in records(left)]
-    # `keep[*]` already speaks of the whole collection.
-    names = [f"{n}[*]" if f"{n}[*]" == p else n for n, p in zip(names, left["path"], strict=True)]
+    names = [_whole(row, shared) for row in records(left)]
+    names = [f"{name}[*]" if f"{name}[*]" in names else name for name in names]
     what = "cell" if "execution_count" in trace.meta else "code"
     headline = (
         f"This is {f'the {_ORDINALS[run]} run' if run in _ORDINALS else f'run {run}'} of this "
@@ -54,7 +53,7 @@ def findings(trace: Trace) -> list[Finding]:
         added = f"+{format_bytes(row.nbytes)} in {format_count(row.buffers, 'array')}"
         details.append(
             f"Since the last run: {added} "
-            f"from {place(row.filename, row.lineno, cell)}, held by {_collection(row, shared)}."
+            f"from {place(row.filename, row.lineno, cell)}, held by {_whole(row, shared)}."
         )
     kept = left[~left["releasable"]]
     if 2 * kept["nbytes"].sum() > left["nbytes"].sum():
@@ -89,6 +88,12 @@ def _collection(row: Any, shared: list[str]) -> str:
     if not ends and (key := _KEY.search(path)):
         ends = [key.start()]
     return path[: min(ends, default=len(path))]
+
+
+def _whole(row: Any, shared: list[str]) -> str:
+    """`keep[*]` already speaks of the whole collection."""
+    name = _collection(row, shared)
+    return f"{name}[*]" if row.path.startswith(f"{name}[*]") else name
 
 
 def _clear(kept: pd.DataFrame, shared: list[str]) -> str:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from gpudebug import libraries
 from gpudebug.analysis.memory.blocks import allocation_seqs
@@ -74,6 +75,14 @@ def frames_of(trace: Trace, stack_id: int) -> list[Frame]:
         found.append(Frame(stack_id, *frames[stack_id]))
         stack_id = callers[stack_id]
     return found[::-1]
+
+
+def first_alike(trace: Trace) -> NDArray[np.intp]:
+    """By stack id, the first id with the same lines. The last entry serves id -1.
+
+    Python specialises a call after a few passes, and its stack then gets a second id.
+    """
+    return trace.derived(_first_alike)
 
 
 def library_frames(trace: Trace, stack_id: int) -> list[Frame]:
@@ -145,6 +154,14 @@ def _held_by_stack(trace: Trace, space: Any, line_id: int) -> pd.DataFrame:
     held = blocks.assign(peak_bytes=blocks["nbytes"] * at_peak, end_bytes=blocks["nbytes"] * stays)
     totals = held.groupby("stack_id")[["peak_bytes", "end_bytes"]].sum()
     return totals.sort_values("peak_bytes", ascending=False, kind="stable")
+
+
+def _first_alike(trace: Trace) -> NDArray[np.intp]:
+    callers, frames = trace.derived(_frames)
+    first, known = [-1] * (len(frames) + 1), dict[object, int]()
+    for stack_id, (caller, frame) in enumerate(zip(callers, frames, strict=True)):
+        first[stack_id] = known.setdefault((first[caller], frame), stack_id)
+    return np.array(first)
 
 
 def _frames(trace: Trace) -> tuple[list[int], list[tuple[str, int, str, bool]]]:

@@ -253,7 +253,6 @@ def _shortened(holders: pd.DataFrame) -> pd.DataFrame:
     if not minor.any():
         return holders
     rest = holders[minor].groupby(key, as_index=False)[["buffers", "nbytes", "view_bytes"]].sum()
-    rest = rest.assign(
-        path="(others)", variable="", also_held_by="", filename="", lineno=0, call=""
-    )
+    blank = {name: "" for name in holders if name not in rest}
+    rest = rest.assign(**blank | {"path": "(others)", "lineno": 0})
     return pd.concat([holders[~minor], rest], ignore_index=True)

@@ -18,14 +18,14 @@ from tests.support.notes import notes
 _names = (f"<ipython-input-{number}>" for number in itertools.count())
 
 
-def recorded(source, runs=1):
+def recorded(source, runs=1, **variables):
     source, name = textwrap.dedent(source).strip(), next(_names)
     source = "with record() as rec:\n" + textwrap.indent(source, "    ")
     linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     code = compile(source, name, "exec")
     new = functools.partial(np.zeros, 1 << 16)  # half a MiB
     namespace = {"np": np, "new": new, "keep": [], "deque": collections.deque}
-    namespace["record"] = gpudebug.record
+    namespace |= {"record": gpudebug.record, "__name__": "__main__", **variables}
     for _ in range(runs):
         exec(code, namespace)
     assert not notes(namespace["rec"], "fault")
@@ -79,6 +79,13 @@ HEALTHY = {
     "sweep of sizes": "for n in range(1, 12): x = np.zeros(n << 16)",
     "varying sizes": "for n in [3, 9, 1, 7, 8, 2, 9, 4, 10, 5]: x = np.zeros(n << 16)",
     "straight line": "a = new(); b = new(); c = new(); d = new(); e = new(); f = new(); g = new()",
+    "items replaced": "d = {k: new() for k in range(9)}\nfor k in d: d[k] = d[k] / 2",
+    "items moved": "d = [new() for k in range(9)]\nwhile d: keep.append(d.pop() / 2)",
+    "columns replaced": """
+        import pandas as pd
+        df = pd.DataFrame(np.ones((1 << 16, 9)))
+        for c in df: df[c] = df[c] * 2
+    """,
     "slight": "x = np.zeros(1 << 25)\nfor i in range(20): keep.append(x[:8192] + 1)",
 }
 
