@@ -39,12 +39,14 @@ def grouped(buffers: pd.DataFrame) -> pd.DataFrame:
     if "example" not in rows:
         rows["example"] = rows["path"].where(rows["model"] != "", "")
     has_models = (rows["model"] != "").any()
+    if has_models:  # the example is of the first layer, and no bias
+        rows = rows.sort_values(["nbytes", "example"], ascending=[False, True])
     rows = rows.groupby([*_SAME, "pattern"], sort=False, as_index=False).agg(
         path=("path", _common_path),
         variable=("variable", "first"),
         also_held_by=("also_held_by", "first"),
         model=("model", _common_path if has_models else "first"),
-        example=("example", "min" if has_models else "first"),
+        example=("example", "first"),
         cycle=("cycle", "first"),
         cycle_package=("cycle_package", "first"),
         buffers=("buffers", "sum"),
