@@ -23,7 +23,7 @@ TESTS = [
     "tests/capture/test_hazards.py",  # _recorder, and the next seven
     "tests/capture/test_folding.py",
     "tests/libraries/numpy",
-    "tests/libraries/cupy",
+    "tests/libraries/cupy",  # _shims too
     "tests/libraries/rmm",
     "tests/libraries/torch/test_cpu_tensors.py",
     "tests/libraries/torch/test_hooks.py",

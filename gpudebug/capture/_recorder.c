@@ -346,6 +346,7 @@ PyMODINIT_FUNC PyInit__recorder(void) {
                 PyModule_AddType(module, &RecorderType) == 0 &&
                 PyModule_AddType(module, &RmmTapType) == 0 &&
                 PyModule_AddType(module, &MutedType) == 0 &&
+                add_padding(module) == 0 &&
                 PyModule_AddIntMacro(module, OVER_BUDGET) == 0 &&
                 PyModule_AddObjectRef(module, "api", capsule) == 0;
     Py_XDECREF(capsule);

@@ -135,6 +135,40 @@ class RmmTap:
     def set_torch_allocate(address: int, /) -> None:
         """Names the C function whose blocks keep no resource alive."""
 
+FRONT_BYTES: int  # of the guard before a padded block
+
+class Padded:
+    """Keeps a block alive whose middle the user has. `address` and `nbytes` are what they see."""
+
+    outer: Any  # the MemoryPointer that the wrapped allocator gave
+    address: int
+    nbytes: int  # as requested
+    rear: int  # the bytes of the guard that starts at the requested end
+    device: int
+    serial: int  # `padded_count()` when it was made
+
+class PaddingAllocator:
+    """Stands in for a CuPy allocator. Its blocks are `memory_type(ptr, size, Padded, device)`."""
+
+    __wrapped__: Any
+    def __init__(
+        self, allocator: object, memory_type: type, pointer_type: type, owner: object, /
+    ) -> None:
+        """`owner` has `is_retired`, `lift_limit(allocator, padding)` and `had_no_room()`."""
+
+    def __call__(self, nbytes: int, /) -> Any: ...
+
+def unpadded(address: int, nbytes: int, /) -> tuple[int, int]:
+    """What the user sees of a block, whether or not it is padded."""
+
+def padding_in(pool_key: object, device: int, /) -> int:
+    """How many of a pool's used bytes are guards. The key is a weak reference, or a type."""
+
+def is_padding() -> bool:
+    """Whether this thread's allocator is serving an enlarged request."""
+
+def padded_count() -> int: ...
+
 class muted:
     """Keeps this thread's allocations, and their later frees, out of every recording."""
 

@@ -107,6 +107,8 @@ class SessionWriter:
         return pool_id
 
     def record_failure(self, pool_id: int, nbytes: int, stream: int, allocator: Any) -> None:
+        if _recorder.is_padding():  # it is tried again with the user's own size
+            return
         self.recorder.record(Action.FAILURE, pool_id, 0, nbytes, nbytes, stream)
         for listener in self.failure_listeners:
             with self.guard("Examining a failed allocation"):

@@ -110,6 +110,8 @@ void append_event(Recorder *recorder, const Event *event, int32_t stack_id) {
 
 void record_event_of(ThreadState *thread, Recorder *recorder, const Event *event) {
     if (!recorder->open) return;
+    Event unpadded;
+    if (padded_alive || thread->padding) event = without_padding(event, recorder->numpy_pool_id, &unpadded);
     lock_logs();
     int32_t stack_id = event->action == ACTION_FREE ? -1 : current_stack_id(recorder, PyThreadState_Get());
     keep_codes(&recorder->codes);

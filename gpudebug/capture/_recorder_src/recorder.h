@@ -82,6 +82,7 @@ typedef struct {
     int32_t call_id, thread_id;
     PyThreadState *python; /* the one that it last had */
     unsigned long python_id;
+    int64_t padding; /* by which the request that is being served has been enlarged */
 } ThreadState;
 
 extern PyTypeObject RecorderType, RmmTapType;
@@ -130,6 +131,11 @@ void record_unless_muted(Recorder *recorder, const Event *event);
 /* imported.c */
 PyObject *import_events(Recorder *recorder, PyObject *args);
 PyObject *fold_imported(Recorder *recorder, PyObject *unused);
+
+/* padding.c */
+extern long long padded_alive; /* blocks */
+const Event *without_padding(const Event *event, int32_t numpy_pool_id, Event *room);
+int add_padding(PyObject *module);
 
 /* reserved.c */
 void record_reserved(Recorder *recorder, int32_t pool_id, int64_t nbytes);

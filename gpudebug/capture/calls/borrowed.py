@@ -23,7 +23,7 @@ _COPIED_WITH_GAPS_BYTES = 64 << 10
 _DEVICE_PAGE_BYTES = 2 << 20  # CUDA maps and unmaps no less at a time
 _CUPY_OWNERS = frozenset(
     {"PooledMemory", "Memory", "ManagedMemory", "MemoryAsync", "SystemMemory"}
-    | {"CFunctionAllocatorMemory", "PythonFunctionAllocatorMemory"}
+    | {"CFunctionAllocatorMemory", "PythonFunctionAllocatorMemory", "GuardedMemory"}
 )
 
 

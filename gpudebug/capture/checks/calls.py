@@ -148,6 +148,10 @@ class Inspector:
         self._checks = [each for each in self._checks if each is not check]
         self._ask_again()
 
+    def renew(self) -> None:
+        """For a check whose `wants` would now answer otherwise."""
+        self._ask_again()
+
     def start(self, targets: Mapping[int, Target]) -> None:
         """`targets` is the tracer's, by the numbers that the taps know."""
         self._targets, self.has_started = targets, True

@@ -55,6 +55,16 @@ class Source:
             return Wording(self.text(statement), names, target, _assigned(statement))
         return Wording(self.text(node), names, target, _assigned(statement), callee)
 
+    def is_only_sliced(self, span: Span) -> bool:
+        """Whether only slices of this value are used: at once, or wherever its variable is read."""
+        if (node := self.node_at(span)) is None:
+            return False
+        name = self._target(node)
+        names = (each for each in self._parents if isinstance(each, ast.Name) and each.id == name)
+        uses = [each for each in names if isinstance(each.ctx, ast.Load)] or [node]
+        keys = [getattr(self._parents[use], "slice", None) for use in uses]
+        return all(key and ast.Slice in map(type, ast.walk(key)) for key in keys)
+
     def text(self, node: ast.AST) -> str:
         is_one_line = getattr(node, "lineno", 0) == getattr(node, "end_lineno", 1)
         if is_one_line:

@@ -10,6 +10,7 @@ from gpudebug.heap.graph import Graph
 from gpudebug.heap.handle import Handle
 from gpudebug.libraries.cupy import free_lists, pools, releasing, states
 from gpudebug.libraries.cupy.against.probe import AgainstNumpyProbe
+from gpudebug.libraries.cupy.guards.probe import GuardsProbe
 from gpudebug.libraries.cupy.handles import cupy_handles
 from gpudebug.libraries.cupy.index_probe import IndexProbe
 from gpudebug.libraries.cupy.probe import CupyProbe
@@ -19,7 +20,7 @@ from gpudebug.libraries.library import Adapter, PoolCounters, ReleaseSteps, Row,
 
 class CupyAdapter(Adapter):
     memory_probe = CupyProbe
-    check_probes = (IndexProbe, AgainstNumpyProbe)
+    check_probes = (IndexProbe, GuardsProbe, AgainstNumpyProbe)
     transfer_probe = CupyTransferProbe
 
     def untracked_types(self) -> tuple[type, ...]:

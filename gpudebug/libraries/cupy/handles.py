@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from gpudebug.capture._recorder import unpadded
 from gpudebug.heap import inert
 from gpudebug.heap.graph import Graph
 from gpudebug.heap.handle import Handle
@@ -41,9 +42,12 @@ def cupy_handles(graph: Graph) -> Iterator[Handle]:
 
 def _block(node: int, block: Any, shown_bytes: int | None) -> Handle:
     memory = sys.modules["cupy.cuda.memory"]
+    if inert.type_name(block) == "GuardedMemory":
+        block = block._owner.outer.mem
     address, nbytes, device_id = (
         inert.field(memory.BaseMemory, name, block) for name in ("ptr", "size", "device_id")
     )
+    address, nbytes = unpadded(address, nbytes)
     pooled = type(block) is memory.PooledMemory
     kind = getattr(block, "identity", "") if pooled else inert.type_name(block)
     where = "managed" if kind in ("ManagedMemory", "SystemMemory") else "device"

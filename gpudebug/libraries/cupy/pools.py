@@ -2,11 +2,13 @@
 
 import gc
 import sys
+import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from gpudebug.capture._recorder import padding_in
 from gpudebug.heap import inert
 
 
@@ -25,7 +27,8 @@ class CupyPool:
 
     @property
     def used_bytes(self) -> int:
-        return int(self.pool.used_bytes())
+        """Without the guards of `%%check_gpu`."""
+        return int(self.pool.used_bytes()) - padding_in(weakref.ref(self.pool), self.device_id)
 
     @property
     def reserved_bytes(self) -> int:

@@ -6,6 +6,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+from gpudebug.capture._recorder import padding_in
 from gpudebug.capture.interrupts import uninterrupted
 from gpudebug.capture.probe import Probe
 from gpudebug.libraries.cupy import pools
@@ -60,7 +61,8 @@ class CupyProbe(Probe):
         self.session.recorder.unwatch_cupy()
         for pool_id, pool in self._pools.items():
             if (counter := self._counter(pool, error)) is not None:
-                counts = {"counted_end_bytes": counter.used_bytes(), **_limit(counter)}
+                used = counter.used_bytes() - padding_in(pool.key, pool.device)
+                counts = {"counted_end_bytes": used, **_limit(counter)}
                 self.session.update_pool(pool_id, **counts)
                 self.session.recorder.record_reserved(pool_id, counter.total_bytes())
 
@@ -89,7 +91,7 @@ class CupyProbe(Probe):
                     gone = uninterrupted(lambda _: recorder.record_reserved(pool_id, 0))
                     self._pools[pool_id] = _Pool(key, device, weakref.ref(counter, gone))
             if start_bytes >= 0:
-                row |= {"start_bytes": start_bytes, **_limit(counter)}
+                row |= {"start_bytes": start_bytes - padding_in(key, device), **_limit(counter)}
             self.session.add_pool(pool_id, **row)
             if start_bytes >= 0 and kind is None:
                 self.session.recorder.record_reserved(pool_id, counter.total_bytes())

@@ -202,11 +202,13 @@ static int put_new_device_array(Buffer *buffer, PyObject *array) {
     static PyObject *names[COUNT];
     PyObject *got[COUNT] = {0};
     int count = 0, done = 0;
+    state.recorder->mute(); /* or reading `data` would count as handing the address out */
     for (; count < COUNT; count++) {
         if (!names[count] && !(names[count] = PyUnicode_InternFromString(spellings[count]))) break;
         if (!(got[count] = PyObject_GetAttr(count < MEMORY ? array : got[DATA], names[count])))
             break;
     }
+    state.recorder->unmute();
     Storage *known = count == COUNT ? find_storage(address(got[MEMORY])) : NULL;
     if (count < COUNT) PyErr_Clear();
     else if (!(known && known->partial) && PyArray_DescrCheck(got[DTYPE]) &&

@@ -28,7 +28,9 @@ static int locate(Tensor *tensor, PyObject *array) {
     *tensor = (Tensor){.position = -1};
     if (!Py_IS_TYPE(array, lane.array_type)) return 0;
     View *view = &tensor->measured.view;
+    state.recorder->mute(); /* or reading `data` would count as handing the address out */
     PyObject *data = ATTRIBUTE(array, data), *memory = ATTRIBUTE(data, mem);
+    state.recorder->unmute();
     PyObject *dtype = ATTRIBUTE(array, dtype), *base = ATTRIBUTE(array, base);
     PyObject *shape = ATTRIBUTE(array, shape), *strides = ATTRIBUTE(array, strides);
     int is_plain = memory && dtype && base && shape && strides && PyArray_DescrCheck(dtype) &&
