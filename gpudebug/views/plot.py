@@ -149,7 +149,18 @@ def draw(
     if chart.folded and axis.name == "time":
         strip = ax.axvspan(x0 / x_scale, chart.folded.until_ns / x_scale, 0.98, 1, color="0.6")
         legend.append((strip, f"folded: highs per {format_duration(chart.folded.stretch_ns)}"))
-    if failures := Marks(chart, axis).failures(x0, x1, MAX_FAILURES):
+    marks = Marks(chart, axis)
+    findings = marks.findings(x0, x1, MAX_FAILURES)
+    for is_alarm, colour, name in (
+        (False, "0.5", "a check's note"),
+        (True, FAILURE_COLOUR, "found by a check"),
+    ):
+        if at := [mark.x / x_scale for mark in findings if (mark.severity > 1) == is_alarm]:
+            style = {"color": colour, "transform": ax.get_xaxis_transform()}
+            ax.vlines(at, 0, 1, linewidth=0.6, **style)
+            [diamonds] = ax.plot(at, [1] * len(at), "D", markersize=5, clip_on=False, **style)
+            legend.append((diamonds, name))
+    if failures := marks.failures(x0, x1, MAX_FAILURES):
         at = [mark.x / x_scale for mark in failures]
         style = {"color": FAILURE_COLOUR, "transform": ax.get_xaxis_transform()}
         ax.vlines(at, 0, 1, linewidth=0.8, **style)

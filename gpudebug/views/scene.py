@@ -27,6 +27,7 @@ MAX_BARS = 250
 COLUMNS_PER_LOG_MARK = 14
 COLUMNS_PER_FAILURE_MARK = 25
 MAX_MARK_BYTES = 100
+MAX_FINDING_BYTES = 200
 COLUMNS_PER_SPAN = 6
 WORKER_CELLS_PER_COLUMN = 12
 
@@ -108,6 +109,7 @@ class Scene:
         reserved_x, reserved = chart.reserved(axis, x0, x1, max(columns // 2, 1))
         process_x, process, samples = chart.process_steps(axis, x0, x1, columns)
         failures = self._marks.failures(x0, x1, columns // COLUMNS_PER_FAILURE_MARK + 1)
+        findings = self._marks.findings(x0, x1, columns // COLUMNS_PER_FAILURE_MARK + 1)
         logs = self._marks.logs(x0, x1, columns // COLUMNS_PER_LOG_MARK + 1)
         return {
             "look": self._look,
@@ -127,6 +129,7 @@ class Scene:
             "process_line": packed(self._running[0][samples], "u2"),
             "workers": self._worker_heights(x0, x1, columns),
             "failures": list(map(_mark, failures)),
+            "findings": [_mark(mark, MAX_FINDING_BYTES) for mark in findings],
             "logs": list(map(_mark, logs)),
             "transfers": self._transfer_spans(x0, x1, columns),
             "bars": self._bars_in_view(x0, x1),
@@ -244,9 +247,9 @@ def without_bytes(value: Any, buffers: list[bytes]) -> Any:
     return value
 
 
-def _mark(mark: Mark) -> dict[str, Any]:
+def _mark(mark: Mark, most_bytes: int = MAX_MARK_BYTES) -> dict[str, Any]:
     encoded = mark.text.encode()
-    text = encoded[:MAX_MARK_BYTES].decode(errors="ignore")
-    if len(encoded) > MAX_MARK_BYTES:
+    text = encoded[:most_bytes].decode(errors="ignore")
+    if len(encoded) > most_bytes:
         text += "…"
     return {name: v for name, v in (vars(mark) | {"text": text}).items() if v is not None}

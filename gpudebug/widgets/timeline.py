@@ -16,6 +16,7 @@ from gpudebug.analysis.memory.folded import folded_event_count
 from gpudebug.analysis.memory.lines import lines
 from gpudebug.analysis.timeline.bands import Band, Filters
 from gpudebug.analysis.timeline.chart import Axis, Chart
+from gpudebug.analysis.timeline.marks import timed_findings
 from gpudebug.analysis.timeline.scopes import find_scope
 from gpudebug.analysis.timeline.selection import Moment, Stretch, selection_table
 from gpudebug.capture.muting import muted
@@ -177,6 +178,11 @@ class Timeline(anywidget.AnyWidget):  # type: ignore[misc]
         inspector = self._select(moment, [at["x"]])
         if at.get("failure"):
             return {"time_ns": moment.time_ns, **self._event_origin(moment.seq)}
+        if at.get("finding") is not None:
+            found = self._trace.derived(timed_findings).iloc[at["finding"]]
+            line = (found["filename"], int(found["lineno"])) if found["filename"] else None
+            call_id = None if pd.isna(found["call_id"]) else int(found["call_id"])
+            return {"time_ns": moment.time_ns, "line": line, "call_id": call_id}
         inspector.select_cause()
         return {"time_ns": moment.time_ns, **self._selected_origin()}
 

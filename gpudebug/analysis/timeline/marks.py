@@ -1,16 +1,19 @@
-"""Failures and log records, merged where they would be drawn on top of each other."""
+"""Failures, findings and log records, merged where they would be drawn on top of each other."""
 
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
+from gpudebug.analysis.checks import found_rows
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.lines import lines
 from gpudebug.analysis.timeline.chart import Axis, Chart, Floats
 from gpudebug.store.events import Action
+from gpudebug.store.ranks import worker_of
 from gpudebug.store.tables.logs import LOGS, SEVERITY
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes
@@ -18,7 +21,7 @@ from gpudebug.units import format_bytes
 
 @dataclass(frozen=True)
 class Mark:
-    """A marker on the timeline, for one or several failures or log records."""
+    """A marker on the timeline, for one or several failures, findings or log records."""
 
     x: float
     count: int  # how many it stands for; `text` describes the most severe
@@ -26,6 +29,7 @@ class Mark:
     severity: int = 0
     seq: int | None = None
     time_ns: int | None = None
+    finding: int | None = None  # its row in `timed_findings`
 
 
 class Marks:
@@ -48,6 +52,19 @@ class Marks:
         self._log_texts = [logs[name].array for name in ("level", "submodule", "message")]
         self._severity = logs["level"].map(SEVERITY).fillna(0).to_numpy(np.int64)
 
+        found = chart.trace.derived(timed_findings)
+        self._found = found[found["worker"].isin(["", worker])] if worker else found
+        # One that was found as the recording ended lies just past it.
+        self._found_x = np.clip(axis.of_times(self._found["time_ns"].to_numpy()), *axis.extent)
+
+    def findings(self, x0: float, x1: float, most: int) -> list[Mark]:
+        marks, severities = [], self._found["level"].to_numpy()
+        for row, count in _gravest(self._found_x, severities, x0, x1, most):
+            found = self._found.iloc[row]
+            place = float(self._found_x[row]), count, found["headline"], int(found["level"])
+            marks.append(Mark(*place, None, int(found["time_ns"]), int(self._found.index[row])))
+        return marks
+
     def failures(self, x0: float, x1: float, most: int) -> list[Mark]:
         marks = []
         for row, count in _gravest(self._failure_x, self._nbytes, x0, x1, most):
@@ -65,6 +82,19 @@ class Marks:
             severity, time_ns = int(self._severity[row]), int(self._log_time_ns[row])
             marks.append(Mark(float(self._log_x[row]), count, text, severity, time_ns=time_ns))
         return marks
+
+
+def timed_findings(trace: Trace) -> pd.DataFrame:
+    """What the checks found, in all ranks and in the order of time. `level` is as for a log."""
+    parts = [found_rows(trace).assign(worker="")] if not trace.ranks else []
+    for rank, own in (trace.ranks or {}).items():
+        rows = found_rows(own).assign(worker=worker_of(rank))
+        rows["time_ns"] += own.meta.get("started_ns", 0) - trace.meta.get("started_ns", 0)
+        parts.append(rows if rank == trace.meta.get("rank") else rows.assign(call_id=pd.NA))
+    rows = pd.concat([part for part in parts if len(part)] or parts[:1])
+    rows = rows[~rows["ignored"]].sort_values("time_ns", kind="stable", ignore_index=True)
+    levels = rows["severity"].str.upper().map(SEVERITY).fillna(SEVERITY["INFO"])
+    return rows.assign(level=levels.astype(np.int64))
 
 
 def _failures(trace: Trace) -> tuple[NDArray[np.intp], NDArray[np.int64]]:

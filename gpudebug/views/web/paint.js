@@ -41,6 +41,7 @@ function layOut(scene, frames, range, width, floor, fitProcess) {
     height: lanesTop + scene.transfers.lanes.length * LANE_HEIGHT,
     spans: spansInRange(newest, range),
     failures: newest.failures.filter(inRange),
+    findings: newest.findings.filter(inRange),
     logs: newest.logs.filter(inRange),
     px: (x) => left + ((x - range[0]) / (range[1] - range[0])) * columns,
     at: (px) => range[0] + ((px - left) / columns) * (range[1] - range[0]),
@@ -200,11 +201,19 @@ function paintWorkers(context, { scene, workers, workerHeight, left, right }, { 
 
 const severityName = (severity) => (severity > 2 ? "error" : severity === 2 ? "warning" : "muted");
 
-function paintMarks(context, { failures, logs, axisTop, px }, { theme }) {
+function paintMarks(context, { failures, findings, logs, axisTop, px }, { theme }) {
   for (const { x, severity } of logs) {
     context.paint(theme[severityName(severity)], severity < 2 ? 0.6 : 1, () => {
       for (const [dx, y] of [[-4, 3], [4, 3], [0, 11]]) context.lineTo(px(x) + dx, y);
     });
+  }
+  for (const { x, severity } of [...findings].sort((a, b) => a.severity - b.severity)) {
+    const [colour, middle] = [theme[severityName(severity)], Math.floor(px(x)) + 0.5];
+    context.paint(colour, 0.6, () => context.box(middle - 0.5, 8, middle + 0.5, axisTop));
+    context.paint(colour, 1, () => {
+      for (const [dx, y] of [[0, 0], [8, 8], [0, 16], [-8, 8]]) context.lineTo(middle + dx, y);
+    });
+    for (const [top, end] of [[4, 9], [10, 12]]) context.paint(theme.bg, 1, () => context.rect(middle - 1, top, 2, end - top));
   }
   for (const { x } of failures) {
     context.paint(theme.error, 0.85, () => context.box(px(x), 8, px(x) + 1, axisTop));

@@ -44,19 +44,20 @@ function barAt(layout, x, y) {
   };
 }
 
-function markAt({ scene, failures, logs, range, px }, x) {
+function markAt({ scene, failures, findings, logs, range, px }, x) {
   const nearest = (marks) =>
     marks.filter((mark) => Math.abs(px(mark.x) - x) <= 7).sort((a, b) => Math.abs(px(a.x) - x) - Math.abs(px(b.x) - x))[0];
   const failure = nearest(failures);
-  const mark = failure ?? nearest(logs);
+  const finding = nearest(findings);
+  const mark = failure ?? finding ?? nearest(logs);
   return mark && {
     x: mark.x,
     tip: [
-      tipRow(failure ? "Failed allocation" : "Log record", formatPosition(mark.x, scene.settings.axis, range), true),
+      tipRow(failure ? "Failed allocation" : finding ? "Found by a check" : "Log record", formatPosition(mark.x, scene.settings.axis, range), true),
       h(`div.gd-${failure ? "error" : severityName(mark.severity)}`, {}, mark.text),
       mark.count > 1 && h("div.gd-muted", {}, `and ${formatCount(mark.count - 1)} more near it`),
     ],
-    message: { pick: { x: mark.x, seq: mark.seq, time_ns: mark.time_ns, failure: Boolean(failure) } },
+    message: { pick: { x: mark.x, seq: mark.seq, time_ns: mark.time_ns, failure: Boolean(failure), finding: mark.finding } },
   };
 }
 
