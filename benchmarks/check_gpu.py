@@ -27,9 +27,10 @@ scale = cp.RawKernel('''extern "C" __global__ void scale(double* x, long long n)
     if (i < n) x[i] *= 0.999;
 }}''', "scale")
 """
+NOTHING_TO_CHECK = "c = a * b; c[1:] += a[:-1]; c.sum()"
 # The body of a loop, and the most that its launches and waits may be against the plain loop's.
 LOOPS = {
-    "nothing to check: arithmetic, slices and a sum": ("c = a * b; c[1:] += a[:-1]; c.sum()", 1),
+    "arithmetic, slices and a sum": (NOTHING_TO_CHECK, GOAL),
     "a stencil": (
         "lap = grid[:-2, 1:-1] + grid[2:, 1:-1] + grid[1:-1, :-2] + grid[1:-1, 2:]\n"
         "grid[1:-1, 1:-1] = 0.25 * lap; change = float(abs(lap).max())",
@@ -96,6 +97,12 @@ def count(machine: cuda_on_host.HostCuda, steps: int = 200) -> None:
         print(
             f"  {ours[0]:,} launches against {plain[0]:,}; {ours[1]:,} waits against {plain[1]:,}"
         )
+    ours, plain = (
+        sum(cost(NOTHING_TO_CHECK, 2 * steps, check)) - sum(cost(NOTHING_TO_CHECK, steps, check))
+        for check in (True, False)
+    )
+    what = f"{steps} further steps with nothing to check"
+    print_row(what, ours, "plain", plain, "launches and waits", at_most=1)
 
 
 def time_on_gpu(steps: int = 200) -> None:
@@ -103,7 +110,7 @@ def time_on_gpu(steps: int = 200) -> None:
     for what, (body, goal) in LOOPS.items():
         source = f"{loop(body, steps)}\ncp.cuda.Device().synchronize()"
         ours, plain = best_seconds(*(partial(run, source, namespace, c) for c in (True, False)))
-        print_row(what, ours, "plain", plain, "s", at_most=goal and GOAL)
+        print_row(what, ours, "plain", plain, "s", at_most=goal)
 
 
 def time_pytorch(steps: int = 100) -> None:

@@ -37,6 +37,7 @@ PICTURE_DPI = 140
 MAX_PICTURE_BYTES = 22_000
 PICTURE_COLUMNS = (COLUMNS, 150, 60)
 FAILURE_COLOUR = "#e5383f"
+_FINDINGS = ((False, "0.5", "noted by a check"), (True, FAILURE_COLOUR, "found by a check"))
 _TIME_UNITS = (("h", 3.6e12), ("min", 6e10), ("s", 1e9), ("ms", 1e6), ("µs", 1e3), ("ns", 1))
 
 
@@ -151,10 +152,7 @@ def draw(
         legend.append((strip, f"folded: highs per {format_duration(chart.folded.stretch_ns)}"))
     marks = Marks(chart, axis)
     findings = marks.findings(x0, x1, MAX_FAILURES)
-    for is_alarm, colour, name in (
-        (False, "0.5", "a check's note"),
-        (True, FAILURE_COLOUR, "found by a check"),
-    ):
+    for is_alarm, colour, name in _FINDINGS:
         if at := [mark.x / x_scale for mark in findings if (mark.severity > 1) == is_alarm]:
             style = {"color": colour, "transform": ax.get_xaxis_transform()}
             ax.vlines(at, 0, 1, linewidth=0.6, **style)

@@ -16,6 +16,7 @@ from gpudebug.widgets import tabs as tabs_module
 from gpudebug.widgets.panel import Focus, Panel
 from gpudebug.widgets.tabs import Tabs
 from gpudebug.widgets.timeline import Timeline
+from tests.support.check_traces import checked_trace
 from tests.support.large_traces import STREAMS, random_trace
 from tests.support.traces import GPU, make_trace
 
@@ -73,6 +74,12 @@ def test_a_click_on_a_spike_selects_the_block_line_and_call_that_made_it(timelin
 def test_a_click_on_a_failure_selects_the_line_that_asked(timeline):
     timeline.tell(pick={"x": 4e6, "seq": 4, "failure": True})
     assert focus_of(timeline) == (4_000_000, ("In[1]", 4), 14)
+
+
+def test_a_click_on_a_finding_selects_its_line_and_call(open_timeline):
+    timeline = open_timeline(checked_trace())
+    timeline.tell(pick={"x": 2e6, "time_ns": 2_000_000, "finding": 0})
+    assert focus_of(timeline) == (2_000_000, ("In[1]", 2), 5)
 
 
 def test_a_click_beside_a_thin_bar_still_lists_its_block(timeline):

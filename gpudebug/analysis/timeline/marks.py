@@ -90,7 +90,9 @@ def timed_findings(trace: Trace) -> pd.DataFrame:
     for rank, own in (trace.ranks or {}).items():
         rows = found_rows(own).assign(worker=worker_of(rank))
         rows["time_ns"] += own.meta.get("started_ns", 0) - trace.meta.get("started_ns", 0)
-        parts.append(rows if rank == trace.meta.get("rank") else rows.assign(call_id=pd.NA))
+        parts.append(rows)
+        if rank != trace.meta.get("rank"):  # the calls that are shown are another rank's
+            rows["call_id"] = pd.Series(dtype="Int64")
     rows = pd.concat([part for part in parts if len(part)] or parts[:1])
     rows = rows[~rows["ignored"]].sort_values("time_ns", kind="stable", ignore_index=True)
     levels = rows["severity"].str.upper().map(SEVERITY).fillna(SEVERITY["INFO"])

@@ -59,6 +59,22 @@ def _along_dim(given: dict[str, Any], from_end: bool = False) -> Iterator[Demand
     return _positions(given["index"], given["self"], given.get("dim"), from_end)
 
 
+def _take_along_dim(given: dict[str, Any]) -> Iterator[Demand]:
+    if given["dim"] is None or not _take_along_dim_wraps():
+        yield from _positions(given["indices"], given["self"], given["dim"], from_end=False)
+
+
+@functools.cache
+def _take_along_dim_wraps() -> bool:
+    """As it does in newer versions."""
+    ones = torch.ones(1, dtype=torch.int64, device="cpu")
+    try:
+        ones.take_along_dim(ones, 0)
+    except (IndexError, RuntimeError):
+        return False
+    return True
+
+
 def _subscript(given: dict[str, Any]) -> Iterator[Demand]:
     array, dim, found = given["self"], 0, []
     for index in given["indices"]:
@@ -170,6 +186,7 @@ _RULES: dict[str, _Rule] = {
         "gather scatter scatter_add scatter_reduce": _along_dim,
         "index_select index_add index_copy index_reduce": _along_dim,
         "index_fill take put": _from_end,
+        "take_along_dim": _take_along_dim,
         "index index_put index_put_impl": _subscript,
         "max_unpool2d max_unpool3d": _unpooling,
         "binary_cross_entropy": _binary_cross_entropy,

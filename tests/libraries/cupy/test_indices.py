@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from gpudebug.analysis.checks import found_rows
+from gpudebug.cli import main
 from gpudebug.libraries.cupy import index_kernels
 from gpudebug.recording import Recording
 from tests.support.findings import alarms, kinds, only
+from tests.support.subprocesses import run_cli
 from tests.support.traced_calls import traced
 
 ARRAYS = """
@@ -191,6 +193,24 @@ def test_cupys_own_lines_may_count_on_wrapping():
     rec = checked("xp.take(a, bad)", into=["cupy._indexing"])
     assert not alarms(rec)
     only(rec, "index", "This is CuPy's own code")
+
+
+def test_a_script_fails_in_ci_and_its_file_says_why(tmp_path, capsys):
+    (tmp_path / "job.py").write_text(f"import numpy as np\n{ON_CUPY}for i in (good, bad): a[i]")
+    ran = run_cli(
+        "run", "--check", "--fail-on", "error", "-o", "a.gpudebug", "job.py", cwd=tmp_path
+    )
+    said = "failed by --fail-on error: error (index): Index 7 at `i[1]` is out of range at job.py"
+    assert (ran.returncode, said in ran.stderr) == (3, True), ran.stderr
+    assert main(["report", str(tmp_path / "a.gpudebug"), "--fail-on", "error"]) == 3
+    assert said in capsys.readouterr().err
+
+
+def test_a_sparse_matrix_wraps_too(host_cuda, monkeypatch):
+    monkeypatch.setattr("cupyx.cusparse.MatDescriptor.create", lambda: None)
+    source = "import cupyx.scipy.sparse as sparse\n"
+    source += "s = sparse.csr_matrix((v, twice, xp.asarray([0, 1, 2, 3])), shape=(3, 5))\n"
+    only(checked(f"{source}s[bad, good]"), "index", "axis 0 of `s` has size 3")
 
 
 @pytest.mark.gpu

@@ -51,6 +51,7 @@ WRONG = {
     "row.index_copy(0, back, four)": "back[1]",
     "row.index_fill(0, targets, 0)": "targets[3]",
     "row.take(targets)": "row has 10 elements",
+    "row.take_along_dim(targets)": "index 10 at targets[3];",
     "row.put_(targets, four)": "targets[3]",
     "out[fine]": "index 9 at fine[1]; dimension 0 of out has size 4",
     "out[mask, targets]": "dimension 1 of out",

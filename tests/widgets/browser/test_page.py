@@ -13,6 +13,7 @@ from gpudebug.store.tables.logs import LOGS
 from gpudebug.store.tables.training import STEPS
 from gpudebug.store.trace import Trace
 from tests.support.chart_driver import ChartDriver
+from tests.support.check_traces import checked_trace
 from tests.support.large_traces import random_trace
 from tests.support.traces import GPU, make_trace
 from tests.support.training_traces import training_trace
@@ -74,6 +75,13 @@ def test_the_page_has_the_lanes_of_transfers(open_page):
     expect(chart.tip).to_contain_text(re.compile(f"Copies to the host.*{re.escape(HOSTILE)}"))
     chart.click(0.5, y=296)
     expect(chart.root.locator(".gd-lines [aria-selected=true]")).to_contain_text("x.get()")
+
+
+def test_a_finding_has_a_mark_that_tells_it(open_page):
+    chart = open_page(checked_trace(HOSTILE, duration_ns=4_000_000))
+    chart.hover(0.5, y=8)
+    expect(chart.tip).to_contain_text("Found by a check")
+    expect(chart.tip).to_contain_text(HOSTILE)
 
 
 def test_a_large_recording_is_cut_down_but_keeps_its_spike(open_page, tmp_path):
