@@ -582,7 +582,8 @@ class Recording:
             Run the file in a fresh process, and compare its results with the recording.
         reduce
             Keep only the calls that a target needs, and verify. The target is the error (True
-            or "error"), the first NaN ("nan"), a variable's name, or a `call_id`.
+            or "error"), the first NaN ("nan"), a variable's name, a `call_id`, or the kind of a
+            finding of the checks, such as "index". Without an error, True is their first finding.
         start_at
             Start at this `call_id`, loading what earlier calls computed, and verify.
         on_numpy

@@ -1,6 +1,7 @@
 """Writes a program as a script or a notebook."""
 
 import ast
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -123,3 +124,13 @@ def _cell_source(lines: list[Line]) -> str:
             line = replace(line, code=f"{line.code};")
         texts.append(line.text)
     return "\n".join(texts)
+
+
+def cell_texts(document: Document) -> list[str]:
+    """As they are on disk. A script has two: its set-up and the rest."""
+    text = document.path.read_text(encoding="utf-8")
+    if document.path.suffix.lower() == ".py":
+        lines, body = text.split("\n"), document.cells[1].position - 1
+        return ["\n".join(lines[:body]), "\n".join(lines[body:])]
+    cells = json.loads(text)["cells"]
+    return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpudebug.errors import UsageError
-from gpudebug.replay import documents, targets
+from gpudebug.replay import documents, findings, targets
 from gpudebug.replay.checkpoint import start_from
 from gpudebug.replay.data_file import data_path
 from gpudebug.replay.destination import check_destination
@@ -16,6 +16,7 @@ from gpudebug.replay.on_numpy import on_numpy as convert_to_numpy
 from gpudebug.replay.program import Program
 from gpudebug.replay.reduce import Goal, Slicer
 from gpudebug.replay.scenario import (
+    Finding,
     Scenario,
     as_recorded,
     ending_at,
@@ -27,7 +28,7 @@ from gpudebug.replay.scenario import (
 from gpudebug.replay.sources import Sources
 from gpudebug.replay.survey import survey
 from gpudebug.replay.text import one_line
-from gpudebug.replay.torch_export import OperatorReplay, chosen_calls
+from gpudebug.replay.torch_export import OperatorReplay, chosen_calls, write_refused
 from gpudebug.replay.verify import DIFFERS, Verdict, describe_call, some_of
 from gpudebug.replay.verify import verify as run_and_compare
 from gpudebug.store.calls import has_calls, read_calls
@@ -85,7 +86,14 @@ def export_replay(
         raise UsageError("A replay on NumPy has no GPU to synchronise. Choose one of the two.")
     target = None if reduce is False else reduce
     is_for_calls = on_numpy or synchronize or start_at is not None
-    if operators := [] if is_for_calls else chosen_calls(trace, target):
+    finding = findings.chosen_finding(trace, target)
+    if finding and on_numpy:
+        if target in findings.KINDS:
+            raise UsageError("Only CuPy shows that finding. Leave out --on-numpy.")
+        finding = None
+    if finding and "recipe" in finding.evidence:
+        return _export_refused(trace, finding, path, timeout)
+    if operators := [] if is_for_calls or finding else chosen_calls(trace, target):
         return _export_operators(trace, operators, path, verify or target is not None, timeout)
     if not has_calls(trace) or not read_calls(trace).calls:
         if trace.meta.get(OPERATORS_SEEN):
@@ -95,11 +103,26 @@ def export_replay(
             "%%gpudebug, record(api=True) and `gpudebug run --api`."
         )
     whole = replace(as_recorded(trace), synchronize=synchronize)
-    whole = without_idle_calls(whole, {str(reduce), str(start_at)})
+    whole = without_idle_calls(
+        whole, {str(reduce), str(start_at), str(finding and finding.call_id)}
+    )
     exporter = _Exporter(trace, whole, path, on_numpy, timeout)
     if target is None and start_at is None:
         return exporter.write(until_failure(whole), verify)
+    if finding:
+        return exporter.write_finding(finding, start_at)
     return exporter.write_reduced(target, start_at)
+
+
+def _export_refused(trace: Trace, finding: Finding, path: Path, timeout: float) -> ReplayExport:
+    header = [f"1 PyTorch operator from {_title(trace)}.", *findings.remarks(finding, path)]
+    document, remarks = write_refused(trace, finding, path, header)
+    verdict = findings.verify(finding, document, timeout)
+    size = format_bytes(document.data_path.stat().st_size)
+    wrote = f"Wrote {path} (1 PyTorch operator) and {document.data_path} ({size})."
+    summary = [wrote, *header[1:], *remarks, f"{verdict.headline}. {verdict.text}"]
+    text = "\n".join(one_line(line, 2000) for line in summary)
+    return ReplayExport(path, document.data_path, 1, 0, verdict, text)
 
 
 def _export_operators(
@@ -139,6 +162,8 @@ class _Exporter:
         if self._on_numpy:
             scenario = convert_to_numpy(scenario, self._sources)
         program = generate(scenario, self._sources)
+        if scenario.finding:
+            program = findings.in_one_cell(program)
         calls = sum(not call.skipped for call in scenario.log.calls)
         count = format_count(calls, "call")
         if calls < recorded:
@@ -149,10 +174,13 @@ class _Exporter:
         size = format_bytes(document.data_path.stat().st_size)
         summary = [f"Wrote {self._path} ({count}) and {document.data_path} ({size}).", *remarks]
         verdict = None
-        if verify:
+        if scenario.finding:
+            verdict = findings.verify(scenario.finding, document, self._timeout)
+        elif verify:
             verdict, self._met_differences = run_and_compare(
                 scenario, program, document, self._sources, self._timeout
             )
+        if verdict:
             summary.append(f"{verdict.headline}. {verdict.text}")
         text = "\n".join(one_line(line, 2000) for line in summary)
         snapshots = program.snapshots.total()
@@ -179,6 +207,11 @@ class _Exporter:
                 found = survey(whole, lacking, end, self._sources, self._on_numpy, self._timeout)
             scenario = targets.with_checksums(scenario, found.checksums)
             first = self.write(self._sliced(scenario, goal, start_at))
+        return self._widened(scenario, goal, start_at, first)
+
+    def write_finding(self, finding: Finding, start_at: int | None) -> ReplayExport:
+        scenario, goal = findings.at_finding(self._whole, finding)
+        first = self.write(self._sliced(scenario, goal, start_at))
         return self._widened(scenario, goal, start_at, first)
 
     def _aim(
@@ -228,7 +261,11 @@ class _Exporter:
             wider = replace(goal, calls={*goal.calls, *ids[-last:]})
             return self.write(self._sliced(noted, wider, start_at))
 
-        if not _differs(first) or scenario.failure is None or first.calls >= len(ids):
+        if (
+            not _differs(first)
+            or not (scenario.failure or scenario.finding)
+            or first.calls >= len(ids)
+        ):
             return first
         if not _reproduced(full := attempt(len(ids), scenario)):
             if sticky_error_of(scenario.failure):  # the slice may lack the kernel
@@ -281,7 +318,9 @@ class _Exporter:
                 f"Tracing stopped early, so the replay does too: {log.stopped.rstrip('.')}."
             )
         error, is_whole = self._trace.meta.get("error"), log is self._whole.log
-        if failure is not None:
+        if scenario.finding:
+            remarks += findings.remarks(scenario.finding, self._path)
+        elif failure is not None:
             how = (
                 f"raised {error_name(failure.raised)}" if failure.raised else "the process died in"
             )

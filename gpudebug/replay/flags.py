@@ -29,7 +29,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         const=True,
         metavar="TARGET",
         help="keep only what TARGET needs, then verify; TARGET is error (the default), nan, "
-        "a call id or a variable",
+        "a call id, a variable, or the kind of a finding of --check",
     )
     options.add_argument(
         "--start-at",

@@ -22,12 +22,25 @@ from gpudebug.store.tables.endings import CUDA_FAULTS
 from gpudebug.store.trace import Trace
 
 
+@dataclass(frozen=True)
+class Finding:
+    """A row of CHECK_FINDINGS."""
+
+    kind: str
+    headline: str
+    evidence: dict[str, Any]
+    call_id: int | None
+    site: Site
+    time_ns: int
+
+
 @dataclass(frozen=True, eq=False)
 class Scenario:
     """The call log to replay, and the ending that the replay should reproduce."""
 
     log: CallLog
     failure: Call | None = None  # the call that raised the cell's error, or that it died in
+    finding: Finding | None = None  # what the checks found in its last call
     nonfinite: tuple[int, ...] = ()  # objects of which one must end up with a NaN or inf
     # What a reduced replay is for: each object, with the name by which the user knows it.
     targets: dict[int, str] = field(default_factory=dict)

@@ -43,7 +43,7 @@ class OperatorCode:
         if forward and not any(self._is_lost(each["tensor"]) for _, each in forward["gradients"]):
             cells += self._forward(forward)
             title = f"The step of that gradient's formula that went wrong. {title}"
-        elif "Backward" in rows[0]["op"]:
+        elif rows and "Backward" in rows[0]["op"]:
             self.remarks.append(
                 "The forward operator could not be recovered, so this is only the step of its "
                 "gradient's formula that went wrong."

@@ -1,10 +1,12 @@
-"""Writes a PyTorch operator that gave NaN or inf as a replay that needs only PyTorch."""
+"""Writes a PyTorch operator that gave NaN or inf, or was refused, as a replay of its own."""
 
 import json
 import re
 import subprocess
 import sys
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from gpudebug.errors import FormatError, UsageError
 from gpudebug.replay import documents, prelude
 from gpudebug.replay.data_file import DataFile, data_path
 from gpudebug.replay.program import Program
+from gpudebug.replay.scenario import Finding
 from gpudebug.replay.targets import Choice
 from gpudebug.replay.text import one_line
 from gpudebug.replay.torch_code import OperatorCode
@@ -73,12 +76,8 @@ class OperatorReplay:
         self._trace, self._call_ids = trace, call_ids
         self._data, self._names = DataFile(read_calls(trace)), {"DEVICE", *prelude.global_names()}
         self._codes: list[OperatorCode] = []
-        try:
+        with _damage_reported():
             self._cells = [cell for call_id in call_ids for cell in self._cells_of(call_id)]
-        except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-            if isinstance(error, UsageError | FormatError):
-                raise
-            raise FormatError("The recording is damaged: an operator cannot be read.") from error
         self.operators = sum(code.operators for code in self._codes)
         self._gpus = sorted({each for code in self._codes for each in code.devices} - {"host"})
 
@@ -95,7 +94,8 @@ class OperatorReplay:
             *remarks,
         ]
         *groups, ending = self._cells
-        program = Program(self._set_up(), groups, ending, self._data, Counter(), [], [], {}, [], {})
+        set_up = _set_up(self._gpus, "check")
+        program = Program(set_up, groups, ending, self._data, Counter(), [], [], {}, [], {})
         document = documents.write(program, header, path, data_path(path))
         size = format_bytes(document.data_path.stat().st_size)
         wrote = f"Wrote {path} ({count}) and {document.data_path} ({size}). It needs only PyTorch."
@@ -107,7 +107,7 @@ class OperatorReplay:
         try:
             done = subprocess.run(
                 [sys.executable, "-P", "-c", _RUNNER, str(path)],
-                input=json.dumps(_cell_texts(document)),
+                input=json.dumps(documents.cell_texts(document)),
                 capture_output=True,
                 text=True,
                 errors="replace",
@@ -134,18 +134,35 @@ class OperatorReplay:
         self._codes.append(OperatorCode(self._trace, recipe, self._data, self._names))
         return self._codes[-1].cells(f"{place}.", rows)
 
-    def _set_up(self) -> str:
-        helpers = ["find_data", "load_tensor", "check", *["gpu_or_cpu"] * bool(self._gpus)]
-        imports, definitions = prelude.helper_source(helpers, "torch_runtime")
-        index = int("0" + re.sub(r"\D", "", self._gpus[0])[:3]) if self._gpus else 0
-        device = [f"DEVICE = gpu_or_cpu({index})"] * bool(self._gpus)
-        return "\n\n\n".join(["\n".join(imports), *definitions, *device])
+
+def write_refused(
+    trace: Trace, finding: Finding, path: Path, header: list[str]
+) -> tuple[documents.Document, list[str]]:
+    """Writes the operator that a check refused to run. Also gives its remarks."""
+    data = DataFile(read_calls(trace))
+    with _damage_reported():
+        code = OperatorCode(trace, finding.evidence, data, {"DEVICE", *prelude.global_names()})
+        *groups, ending = code.cells("The operator's arguments.", [])
+    gpus = sorted(code.devices - {"host"})
+    program = Program(_set_up(gpus), groups, ending, data, Counter(), [], [], {}, [], {})
+    versions = f"Versions: torch {code.version}. Device: {', '.join(gpus) or 'host'}."
+    header = [header[0], versions, *header[1:], *code.remarks]
+    return documents.write(program, header, path, data_path(path)), code.remarks
 
 
-def _cell_texts(document: documents.Document) -> list[str]:
-    text = document.path.read_text(encoding="utf-8")
-    if document.path.suffix.lower() == ".py":
-        lines, body = text.split("\n"), document.cells[1].position - 1
-        return ["\n".join(lines[:body]), "\n".join(lines[body:])]
-    cells = json.loads(text)["cells"]
-    return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+@contextmanager
+def _damage_reported() -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        if isinstance(error, UsageError | FormatError):
+            raise
+        raise FormatError("The recording is damaged: an operator cannot be read.") from error
+
+
+def _set_up(gpus: list[str], *more: str) -> str:
+    helpers = ["find_data", "load_tensor", *more, *["gpu_or_cpu"] * bool(gpus)]
+    imports, definitions = prelude.helper_source(helpers, "torch_runtime")
+    index = int("0" + re.sub(r"\D", "", gpus[0])[:3]) if gpus else 0
+    device = [f"DEVICE = gpu_or_cpu({index})"] * bool(gpus)
+    return "\n\n\n".join(["\n".join(imports), *definitions, *device])

@@ -63,6 +63,9 @@ class CheckLog:
         scopes = ("", str(frame.f_globals.get("__name__")), frame.f_code.co_qualname)
         return Where(filename, frame.f_lineno, op, call_id, scopes=scopes)
 
+    def has(self, kind: Kind, where: Where, topic: Hashable = None) -> bool:
+        return (kind, where.filename, where.lineno, topic) in self._rows
+
     def repeats(self, kind: Kind, where: Where, topic: Hashable = None) -> bool:
         """Counts one more time, if the line has this finding already. That saves describing it."""
         with self._lock:

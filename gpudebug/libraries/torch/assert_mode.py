@@ -1,5 +1,6 @@
 """Raises an ordinary error before an operator whose kernel would hit a device-side assert."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -17,7 +18,7 @@ from gpudebug.capture.probes.checks import ChecksProbe
 from gpudebug.capture.session_writer import active
 from gpudebug.capture.tensors.places import Place
 from gpudebug.errors import DeviceAssertError
-from gpudebug.libraries.torch import assert_rules
+from gpudebug.libraries.torch import assert_rules, recipes
 from gpudebug.libraries.torch.assert_rules import Demand
 from gpudebug.libraries.torch.eager_mode import EagerMode
 from gpudebug.libraries.torch.elements import Variables, has_own_values
@@ -47,7 +48,7 @@ class AssertMode(EagerMode, CallCheck):
         _, run, rule = self._operators.get(id(func)) or self._learn(func)
         if rule and not _is_in_formula():
             name = func._schema.name.rpartition("::")[2]
-            if message := self._refusal(name, lambda: rule(args, kwargs)):
+            if message := self._refusal(name, lambda: rule(args, kwargs), func, args, kwargs):
                 raise DeviceAssertError(message)
         return run(*args, **kwargs)
 
@@ -68,12 +69,14 @@ class AssertMode(EagerMode, CallCheck):
         given = dict(zip(("self", "num_classes"), call.args, strict=False)) | call.kwargs
         labels = given.setdefault("self", given.get("input"))
         is_valid = isinstance(labels, torch.Tensor) and type(given.get("num_classes", -1)) is int
-        if is_valid and (message := self._refusal("one_hot", lambda: assert_rules.one_hot(given))):
+        called = torch.ops.aten.one_hot.default, (labels, given.get("num_classes", -1)), {}
+        demands = functools.partial(assert_rules.one_hot, given)
+        if is_valid and (message := self._refusal("one_hot", demands, *called)):
             raise DeviceAssertError(message)
 
     @uninterrupted
-    def _refusal(self, op: str, demands: Callable[[], Iterable[Demand]]) -> str:
-        """The message of the error to raise, or ""."""
+    def _refusal(self, op: str, demands: Callable[[], Iterable[Demand]], *called: Any) -> str:
+        """The message of the error to raise, or "". `called` is the operator, args and kwargs."""
         checks = self._checks
         if not self.is_on or checks.session not in active:
             return ""
@@ -83,7 +86,7 @@ class AssertMode(EagerMode, CallCheck):
                 self._tally.count += bool(readable)
                 for demand in readable:
                     if (broken := demand.breaks(demand.tensor.data)).any():
-                        return self._report(op, demand, broken)
+                        return self._report(op, demand, broken, called)
         except torch.cuda.OutOfMemoryError:
             checks.calls.failed(MemoryError())
         except Exception as error:
@@ -102,7 +105,7 @@ class AssertMode(EagerMode, CallCheck):
             return False
         return bool(tensor.numel())
 
-    def _report(self, op: str, demand: Demand, broken: Any) -> str:
+    def _report(self, op: str, demand: Demand, broken: Any, called: tuple[Any, ...]) -> str:
         log, sources = self._checks.log, self._checks.session.sources
         site, _ = OperatorSites(sources).forward()
         words = OperatorWords(sources, site, op, 0)
@@ -119,18 +122,21 @@ class AssertMode(EagerMode, CallCheck):
         rule = demand.rule.format(f"`{subject}`" if subject else "the tensor")
         problem = f"{found} at {element(name, position, f'the {demand.plural}')}; {rule}"
         message = problem.replace("`", "")
-        called = f"`{site.module}`" if site.module else f"`{words().expression or op}`"
+        culprit = f"`{site.module}`" if site.module else f"`{words().expression or op}`"
         details = list(map(in_model, site.in_model))
         if (count := int(broken.sum())) > 1:
             details.append(f"{count:,} of the {broken.numel():,} {demand.plural} are invalid.")
         details.append("On a GPU this ends in a device-side assert, and the kernel must restart.")
         is_number = isinstance(value, int | float) and math.isfinite(value)
+        evidence = {"value": value if is_number else str(value), "at": position}
+        if not log.has(Kind.INDEX, where, demand.noun):
+            evidence |= recipes.of_refused(self._checks.session, *called)
         log.report(
-            *(Severity.ERROR, Kind.INDEX, where, f"{called} at {where} was given {problem}."),
+            *(Severity.ERROR, Kind.INDEX, where, f"{culprit} at {where} was given {problem}."),
             *(details, demand.advice),
             arrays=(name, subject),
             topic=demand.noun,
-            evidence={"value": value if is_number else str(value), "at": position},
+            evidence=evidence,
             raised=message,
         )
         return "" if log.is_ignored(where, (name, subject)) else message

@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from gpudebug.analysis.tensors.nonfinite.calls import MeasuredCall
+from gpudebug.analysis.tensors.nonfinite.calls import MeasuredCall, Role
+from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.libraries.torch.storages import Layout, layout_of, place_in_memory
 from gpudebug.store.tensors.dtypes import dtype_name
 
 if TYPE_CHECKING:
     from gpudebug.libraries.torch.forwards import Derivative
 
+MOST_REFUSED = 64 << 20  # bytes of a refused operator's tensors
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
@@ -108,6 +110,37 @@ def write(
     call.recipe, call.extras = json.dumps(recipe.data), recipe.extras
 
 
+def of_refused(session: SessionWriter, function: Any, args: Any, kwargs: Any) -> dict[str, str]:
+    """The `recipe` and `kept` of an operator that has not run, whose tensors are saved for it.
+
+    Integers come first and then the smallest, since weights do not make an index wrong.
+    """
+    called, tensors = invocation(function, args, kwargs)
+    recipe = _Recipe(MeasuredCall(-1, called.name, Role.COMPUTE, "", 0, []), [])
+    try:
+        for position, slot in enumerate(called.slots):
+            recipe.tensor(slot._replace(requires_grad=False), position, id(slot))
+        recipe.data["operator"] = recipe.operator(called)
+    except TypeError:  # an argument that has no code
+        return {}
+    blob, room = f"refused-{session.now_ns()}.bin", min(session.options.tensor_budget, MOST_REFUSED)
+    kept: list[Any] = [None] * len(tensors)
+    with suppress(OSError), session.blob_path(blob).open("wb", buffering=0) as file:
+        for at, tensor in sorted(enumerate(tensors), key=lambda x: _cost(x[1])):
+            start = file.tell()
+            if start + tensor.nbytes <= room and session.disk.spend(tensor.nbytes):
+                plain = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(
+                    tensor.data
+                )
+                if file.write(plain.view(-1).view(torch.uint8).numpy().data) == tensor.nbytes:
+                    kept[at] = blob, start
+    return {"recipe": json.dumps(recipe.data), "kept": json.dumps(kept)}
+
+
+def _cost(tensor: Any) -> tuple[bool, int]:
+    return tensor.is_floating_point(), tensor.nbytes
+
+
 class _Recipe:
     def __init__(self, call: MeasuredCall, names: list[str]) -> None:
         self._call, self._names = call, names
@@ -124,7 +157,7 @@ class _Recipe:
         for slot in called.slots:
             at = layouts.index(slot.layout) if slot.layout in layouts else None
             self.tensor(slot._replace(requires_grad=False), at, id(slot))
-        self.data["operator"] = self._operator(called)
+        self.data["operator"] = self.operator(called)
         self.data["private_from"] = self._call.private_from
         self.data["outputs"] = [
             self._encoded[id(each)] if type(each) is Slot else {"result": each} for each in results
@@ -137,7 +170,7 @@ class _Recipe:
             [position, self.tensor(slot, self._extra(tensor) if tensor else None)]
             for position, (slot, tensor) in derivative.gradients.items()
         ]
-        self.data["forward"] = self._operator(derivative.invocation) | {"gradients": gradients}
+        self.data["forward"] = self.operator(derivative.invocation) | {"gradients": gradients}
 
     def tensor(self, slot: Slot, values: int | None, key: int = 0) -> Any:
         if slot.layout is None:
@@ -162,7 +195,7 @@ class _Recipe:
         self.extras.append(tensor)
         return len(self._call.inputs) + len(self._call.outputs) + len(self.extras) - 1
 
-    def _operator(self, called: Invocation) -> dict[str, Any]:
+    def operator(self, called: Invocation) -> dict[str, Any]:
         function, returns = called.function, called.function._schema.returns
         return {
             "name": str(function),
