@@ -13,6 +13,7 @@ from gpudebug.analysis.memory.folded import folded_until_ns
 from gpudebug.store.calls import Call, CallLog, Layout, Site, Value, read_calls, refs
 from gpudebug.store.calls.summary import summarize_calls
 from gpudebug.store.events import Action
+from gpudebug.store.tables.checks import ASSERTS_CHECKED
 from gpudebug.store.tables.context import SOURCES
 from gpudebug.store.tables.tensors import OPERATORS_SEEN
 from gpudebug.store.trace import Trace
@@ -66,7 +67,7 @@ def findings(trace: Trace) -> list[Finding]:
             found.append(Finding(Severity.WARNING, Kind.LOST_DATA, headline, details))
     if trace.meta.get("status") == "unfinished":
         found += [_died_in(trace, call) for call in read_calls(trace).calls if not call.finished]
-    if not summary.calls and trace.meta.get(OPERATORS_SEEN):
+    if not summary.calls and (trace.meta.get(OPERATORS_SEEN) or trace.meta.get(ASSERTS_CHECKED)):
         return found
     snapshots = summary.snapshots.total()
     needs = format_count(snapshots, "snapshot") if snapshots else "no snapshots"

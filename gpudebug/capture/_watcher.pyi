@@ -39,7 +39,7 @@ class Meter:
         """Adds a sample that is exact, because the caller's thread is not allocating."""
 
     def set_importing(self, is_importing: bool, /) -> None: ...
-    def add(self, nbytes: int, span_ns: int, /) -> None:
+    def add(self, nbytes: int, span_ns: int, is_running: bool, /) -> None:
         """Adds a GPU's figure, which was read within the last `span_ns`."""
 
     def user_files(self) -> list[bytes]: ...

@@ -36,6 +36,8 @@ def test_it_runs_and_was_saved_with_its_pictures(path, library, monkeypatch, tmp
         if library == "CuPy":
             pytest.skip("it uses PyTorch only")
         library = "PyTorch"
+    if path.stem == "check-gpu" and library == "NumPy":
+        pytest.skip("it uses CuPy only")
     saved, fresh = nbformat.read(path, 4), runpy.run_path(FOLDER / "execute.py")["execute"](path)
     assert outputs(fresh)[0].text.startswith(f"Using {library}")
     for notebook in (saved, fresh):

@@ -18,6 +18,7 @@ from gpudebug.widgets.tabs import Tabs
 from gpudebug.widgets.timeline import Timeline
 from tests.support.check_traces import checked_trace
 from tests.support.large_traces import STREAMS, random_trace
+from tests.support.role_traces import training_snapshot
 from tests.support.traces import GPU, make_trace
 
 SOURCE = "a = big()\nb = huge()  # <b>\nflag = tiny()\nc = too_much()"
@@ -207,3 +208,10 @@ def test_numbered_workers_and_their_client_have_names():
     owners = {title.partition(" · cu")[0] for title in scope_titles(trace).values()}
     assert owners == {"client", "worker 0", "gpu-7", "all workers"}
     assert list(scope_titles(make_trace(EVENTS)).values()) == ["cuda:0 · cupy"]
+
+
+def test_it_stacks_by_role(open_timeline, tmp_path):
+    timeline = open_timeline(training_snapshot(tmp_path))
+    timeline.tell(set={"by": "role"})
+    bands = {band["label"] for band in timeline.scene["bands"]}
+    assert bands >= {"parameters", "gradients", "optimizer", "activations"}

@@ -19,6 +19,7 @@ from gpudebug.units import format_bytes
 
 MAX_SPACES = 2
 MAX_MODULES = 2
+MIN_BYTES = 64 << 10
 MIN_BYTES_FOR_A_STEP = 1 << 20
 
 
@@ -29,7 +30,7 @@ def findings(trace: Trace) -> list[Finding]:
     spaces = sorted(spaces, key=lambda space: -space.peak_bytes)[:MAX_SPACES]
     spaces = [each for each in spaces if each.peak_bytes >= MIN_SHARE * spaces[0].peak_bytes]
     moments = [Moment(trace, space, space.peak_seq) for space in spaces]
-    found = [_at_peak(moment) for moment in moments if moment.is_about_a_model]
+    found = [_at_peak(m) for m in moments if m.is_about_a_model and m.total_bytes >= MIN_BYTES]
     return found + _not_counted(trace, moments[:1])
 
 
@@ -77,7 +78,7 @@ def _at_peak(moment: Moment) -> Finding:
             "At peak": format_bytes(peak.get(role, 0)),
             "Still live": format_bytes(end.get(role, 0)),
             "Role": TITLES[ROLES[role]],
-            "Most in": _largest(at_peak.xs(role)) if role in peak.index else "",
+            "Most in": _largest(trace, at_peak.xs(role)) if role in peak.index else "",
         }
         for role in sorted({*peak.index, *end.index}, key=lambda role: (-peak.get(role, 0), role))
     ]
@@ -98,15 +99,17 @@ def _at_peak(moment: Moment) -> Finding:
     )
 
 
-def _largest(by_module: "pd.Series[int]") -> str:
+def _largest(trace: Trace, by_module: "pd.Series[int]") -> str:
     """Such as "h.*.mlp (30.0 MiB), lm_head (8.0 MiB)"."""
-    named = by_module[by_module.index != ""]
+    found = torch_blocks(trace)
+    spoken = dict(zip(found.modules, map(found.spoken, found.full_names), strict=True))
+    named = by_module[by_module.index != ""].rename(spoken)
     patterns = np.array(list(map(pattern, named.index)), object)
     sizes = named.groupby(patterns).sum().nlargest(MAX_MODULES)
     words = []
     for name, nbytes in sizes[sizes >= MIN_SHARE * by_module.sum()].items():
         members = named[patterns == name].nlargest(MAX_MODULES)
-        if name == "*" or len(members) == 1:  # "*" would say nothing
+        if name.partition(".")[2] == "*" or len(members) == 1:  # "model.*" would say nothing
             words += [f"{member} ({format_bytes(size)})" for member, size in members.items()]
         else:
             words.append(f"{name} ({format_bytes(nbytes)})")

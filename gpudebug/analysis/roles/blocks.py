@@ -44,6 +44,10 @@ class TorchBlocks:
         model, _, path = full_name.partition(".")
         return path if path and model in self.distinct_models else full_name
 
+    def spoken(self, full_name: str) -> str:
+        """For a sentence, where a bare number would not read as a layer."""
+        return full_name if (name := self.shown(full_name))[:1].isdecimal() else name
+
     @cached_property
     def modules(self) -> list[str]:
         return list(map(self.shown, self.full_names))

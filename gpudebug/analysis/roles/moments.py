@@ -98,8 +98,7 @@ class Moment:
         """Such as "in a forward pass, in `h.3`", or ""."""
         if not (what := _DURING.get(self.context["phase"])):
             return ""
-        found = torch_blocks(self.trace)
-        module = found.modules[found.full_names.index(self.context["module"])]
+        module = torch_blocks(self.trace).spoken(self.context["module"])
         return f"in the forward pass of `{module}`" if module else f"in {what}"
 
     def split(self) -> str:

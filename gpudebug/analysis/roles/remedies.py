@@ -185,7 +185,7 @@ class Remedies:
                 rows["nbytes"].sum() / 2
             )
         if best := best_checkpoints(rows):
-            layers = layers_in_words(map(found.shown, best.layers))
+            layers = layers_in_words(map(found.spoken, best.layers))
             text = f"checkpoint {layers} with `torch.utils.checkpoint`"
             return f"{text}: they hold {format_bytes(best.held_bytes)}", best.saved_bytes
         # A plain row of layers, each of which keeps only its output.
@@ -196,7 +196,7 @@ class Remedies:
         if not len(sizes := in_row.sum()[in_row.count() >= 6]):
             return "", 0
         name, segments = str(sizes.idxmax()), round(in_row.count()[sizes.idxmax()] ** 0.5)
-        text = f"run `{found.shown(name)}` through `checkpoint_sequential` in {segments} segments"
+        text = f"run `{found.spoken(name)}` through `checkpoint_sequential` in {segments} segments"
         return text, int(sizes.max() * (1 - 2 / segments))
 
     # The optimizer and the weights.

@@ -218,13 +218,15 @@ static PyObject *meter_set_importing(Meter *self, PyObject *argument) {
 
 static PyObject *meter_add(Meter *self, PyObject *args) {
     long long nbytes, span_ns;
-    if (!PyArg_ParseTuple(args, "LL", &nbytes, &span_ns)) return NULL;
+    int is_running;
+    if (!PyArg_ParseTuple(args, "LLp", &nbytes, &span_ns, &is_running)) return NULL;
     if (nbytes < 0 || nbytes >> 48 || self->status >= 0) {
         return PyErr_Format(PyExc_ValueError, "that is not a size, or the meter follows the host");
     }
     if (!is_open(self)) Py_RETURN_NONE;
     if (!self->series->state) self->base.resident = nbytes;
-    find_place(&self->lookout, self->series, &self->place);
+    if (is_running) find_place(&self->lookout, self->series, &self->place);
+    else self->place = NOWHERE;
     append_sample(self->series, &(Sample){clock_ns(CLOCK_MONOTONIC) - self->origin_ns, span_ns, nbytes,
                                           {nbytes - self->base.resident}, self->place});
     Py_RETURN_NONE;

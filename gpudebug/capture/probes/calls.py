@@ -10,6 +10,7 @@ from gpudebug.capture.calls.untapped import has_taps
 from gpudebug.capture.probe import Probe
 from gpudebug.capture.probes.checks import ChecksProbe
 from gpudebug.capture.probes.tensors import TensorProbe
+from gpudebug.store.tables.checks import ASSERTS_CHECKED
 from gpudebug.store.tables.tensors import OPERATORS_SEEN
 
 if TYPE_CHECKING:
@@ -43,7 +44,8 @@ class CallsProbe(Probe):
         if block := _untapped_block():
             filename = self.session.sources.display_name(block.f_code.co_filename)
             self._block = f"{filename} line {block.f_lineno}"
-            may_be_torch = self.session.options.tensors and "torch" in sys.modules
+            options = self.session.options
+            may_be_torch = (options.tensors or options.check) and "torch" in sys.modules
             if not may_be_torch or _names_array_library(block):
                 self._tell_of_block("NumPy and CuPy calls" if may_be_torch else "Calls")
 
@@ -51,7 +53,7 @@ class CallsProbe(Probe):
         tracer, self._tracer = self._tracer, None
         if tracer:
             tracer.stop(error)
-        if self._block and not self.session.meta.get(OPERATORS_SEEN):
+        if self._block and self.session.meta.keys().isdisjoint([OPERATORS_SEEN, ASSERTS_CHECKED]):
             self._tell_of_block("Calls")
 
     def _tell_of_block(self, calls: str) -> None:

@@ -67,7 +67,7 @@ class ProcessProbe(Probe):
         if host := self._meters.get("host"):
             host.sample_host()
         if self._gpu_poller:
-            self._sample_gpus(always=True)
+            self._sample_gpus(is_paused=True)
         self.poll()
 
     def stop(self, error: BaseException | None) -> None:
@@ -116,17 +116,18 @@ class ProcessProbe(Probe):
                 self._sample_gpus()
             self._gpu_due_s = time.monotonic() + (time.thread_time() - began_s) / GPU_CPU_SHARE
 
-    def _sample_gpus(self, always: bool = False) -> None:
+    def _sample_gpus(self, is_paused: bool = False) -> None:
+        """While the code is paused for us, its line has caused nothing."""
         with self._gpu_lock:
             for gpu in nvml.gpus():
                 began_ns = time.monotonic_ns()
                 nbytes = nvml.process_bytes(gpu)
-                if nbytes is None or (nbytes == self._gpu_bytes.get(gpu.device) and not always):
+                if nbytes is None or (nbytes == self._gpu_bytes.get(gpu.device) and not is_paused):
                     continue
                 self._gpu_bytes[gpu.device] = nbytes
                 with suppress(OSError):  # the disk is full
                     if meter := self._meter(gpu.device):
-                        meter.add(nbytes, time.monotonic_ns() - began_ns)
+                        meter.add(nbytes, time.monotonic_ns() - began_ns, not is_paused)
 
     def _store_untouched(self, trace: Trace) -> None:
         """What `np.zeros` has reserved is not resident, so it explains none of the growth."""

@@ -25,6 +25,7 @@ from gpudebug.libraries.torch.elements import Variables, has_own_values
 from gpudebug.libraries.torch.operator_sites import OperatorSites
 from gpudebug.libraries.torch.operator_words import OperatorWords
 from gpudebug.libraries.torch.tensor_names import in_model
+from gpudebug.store.tables.checks import ASSERTS_CHECKED
 
 _CustomNode = torch.autograd.function.BackwardCFunction
 
@@ -52,12 +53,9 @@ class AssertMode(EagerMode, CallCheck):
                 raise DeviceAssertError(message)
         return run(*args, **kwargs)
 
-    @property
-    def has_seen_operators(self) -> bool:
-        return bool(self._operators)
-
     def _learn(self, func: Any) -> tuple[Any, Any, Any]:
         """`_op` leaves no frame between the user's line and the modes beneath this one."""
+        self._checks.session.meta[ASSERTS_CHECKED] = True
         run = func._op if type(func) is torch._ops.OpOverload else func
         known = self._operators[id(func)] = func, run, assert_rules.rule_of(func)
         return known

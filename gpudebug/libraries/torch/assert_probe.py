@@ -9,6 +9,7 @@ from gpudebug.capture.probes.checks import ChecksProbe
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.errors import DeviceAssertError
 from gpudebug.libraries.torch.tensor_probe import end_at_users_line, leave
+from gpudebug.store.tables.checks import ASSERTS_CHECKED
 
 if TYPE_CHECKING:
     from gpudebug.libraries.torch.assert_mode import AssertMode
@@ -44,7 +45,7 @@ class AssertProbe(Probe):
         mode.is_on = False
         if threading.get_ident() == self._thread:
             leave(mode)
-        if mode.has_seen_operators and "torch._inductor.compile_fx" in sys.modules:
+        if ASSERTS_CHECKED in self.session.meta and "torch._inductor.compile_fx" in sys.modules:
             checks.log.leave_out("indices inside torch.compile's kernels")
         if isinstance(error, DeviceAssertError):
             end_at_users_line(error)

@@ -23,5 +23,7 @@ CHECK_FINDINGS = Schema(
     lineno="int64",
 )
 
+ASSERTS_CHECKED = "torch_asserts"  # a key of `meta`: whether the checks saw PyTorch's operators
+
 # Written at the end: a row for each thing that was checked, or that was left out.
 CHECK_COVERAGE = Schema("check_coverage", checked="bool", text="str")

@@ -1,6 +1,7 @@
 """The HTML report, opened from a file."""
 
 import re
+import time
 
 import numpy as np
 import pytest
@@ -166,3 +167,14 @@ def test_a_layers_name_stays_text_and_each_rank_has_its_own_values(open_page):
         root.locator(".gd-heat").click(position={"x": 400, "y": 8})
         expect(root.locator(".gd-tip")).to_contain_text(f"{HOSTILE}: {value}")
     expect(root.locator(".gd-layer b")).to_have_text(HOSTILE)
+
+
+def test_the_process_is_drawn_beside_the_traced_memory(open_page):
+    with gpudebug.record() as rec:
+        kept = np.ones(8 << 20, "u1"), b"x" * (100 << 20)
+        time.sleep(0.1)
+    chart = open_page(rec._trace)
+    chart.expect_label(r"at most 8\.0 MiB.*; process \+1\d\d\.\d MiB")
+    chart.hover(0.9)
+    expect(chart.tip).to_contain_text("process (anonymous RSS)")
+    del kept
