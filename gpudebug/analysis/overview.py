@@ -162,7 +162,7 @@ def _top_lines(trace: Trace, space: Any) -> pd.DataFrame | None:
 
 def _library_rows(trace: Trace, space: Any, line: Any) -> list[tuple[str, str, str, str, str]]:
     """They go under the user's line. With no frame of the user's, `line` is itself a library's."""
-    rows = []
+    rows: list[tuple[str, str, str, str, str]] = []
     for inner in library_lines(trace, space, line["line_id"])[:MAX_LIBRARY_LINES]:
         frame, caller = inner.frame, None if rows else inner.caller
         if (frame.filename, frame.lineno) != (line["filename"], line["lineno"]):

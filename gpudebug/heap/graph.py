@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from gpudebug import libraries
-from gpudebug.heap import _graph, lenders
+from gpudebug.heap import _graph, inert, lenders
 from gpudebug.heap.roots import Root, Tier
 from gpudebug.store.trace import Trace
 
@@ -149,7 +149,7 @@ class Graph:
             _spread(edges, (self.parent, self.depth, self.origin), queue, seeds)
 
     def _of_types(self, kinds: tuple[type, ...]) -> NDArray[np.bool_]:
-        wanted = np.array([issubclass(kind, kinds) for kind in self._types])
+        wanted = np.array([inert.derives(kind, kinds) for kind in self._types])
         return np.asarray(wanted[self._type_id])
 
     def _new_tree(self) -> tuple[Ids, Ids, Ids]:

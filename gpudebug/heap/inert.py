@@ -17,6 +17,11 @@ def is_a(value: Any, kind: type | tuple[type, ...]) -> bool:
     return issubclass(type(value), kind)
 
 
+def derives(kind: type, bases: tuple[type, ...]) -> bool:
+    """For bases that may be abstract: `issubclass` would hash `kind`, by its metaclass's method."""
+    return any(type.__subclasscheck__(base, kind) for base in bases)
+
+
 def field(owner: type, name: str, value: Any) -> Any:
     """`value.name` as `owner` defines it, whatever a subclass puts in its place."""
     return vars(owner)[name].__get__(value)

@@ -201,7 +201,7 @@ class _Speller:
             yield from _error(value)
         elif issubclass(kind, self._frames + self._series):
             yield from _columns(value, issubclass(kind, self._frames), self._wanted)
-        elif issubclass(kind, self._labelled):
+        elif inert.derives(kind, self._labelled):
             yield from _variables(value)
         yield from self._items(value)
         yield from self._attributes(inert.attributes(value).items())

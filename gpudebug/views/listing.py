@@ -70,8 +70,8 @@ def _add_transfers(rows: dict[str, dict[int, dict[str, Any]]], chart: Chart) -> 
         np.arange(len(places)) < MAX_WHOLE_LINES
     )
     for line in places[listed | ((~listed).cumsum() <= MAX_OTHER_LINES)].to_records():
-        own = sums.xs(line["index"])
-        kinds = [(kind, *map(int, own.loc[kind])) for kind in TITLES if kind in own.index]
+        own: Any = sums.xs(line["index"])
+        kinds: list[Any] = [(k, *map(int, own.loc[k])) for k in TITLES if k in own.index]
         _row_of(rows, line)["transfers"] = {
             "wait_ns": sum(wait_ns for *_, wait_ns in kinds),
             "counts": [[TRANSFER_COLOURS[k], _brief(k, count)] for k, count, *_ in kinds],

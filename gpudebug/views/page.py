@@ -92,8 +92,9 @@ def _stacking(
     chart: Chart, blocks: Blocks, axes: list[Axis], columns: int, offered: list[str]
 ) -> dict[str, Any]:
     """The scenes lack the choices that would need a pass over every event."""
-    scenes = {axis.name: Scene(chart, axis).describe(columns) | {"running": False} for axis in axes}
+    scenes = {axis.name: Scene(chart, axis).describe(columns) for axis in axes}
     for scene in scenes.values():
+        scene["running"] = False
         by = [choice for choice in scene["choices"]["by"] if choice[0] in offered]
         scene["choices"].update(by=by, stream=[], thread=[])
     return {"scenes": scenes, "band": packed(bands_of(chart, blocks), "u1")}

@@ -4,6 +4,7 @@ import collections
 import ctypes
 import functools
 import gc
+import importlib
 import mmap
 import sys
 import threading
@@ -250,6 +251,7 @@ def test_buffers_past_the_spelled_ones_are_still_listed(monkeypatch):
 
 
 def test_no_code_of_the_user_runs():
+    importlib.import_module("xarray")  # whose classes are abstract
     calls = []
 
     def spy(name, result=0):

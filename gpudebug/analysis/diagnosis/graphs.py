@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from gpudebug import libraries
 from gpudebug.analysis.diagnosis import syntax
-from gpudebug.analysis.diagnosis.holders import place
+from gpudebug.analysis.diagnosis.holders import place, records
 from gpudebug.analysis.diagnosis.keepers import Keeper, keepers
 from gpudebug.analysis.diagnosis.loops import Loop, Whose, is_model_call, loops_around, passes
 from gpudebug.analysis.diagnosis.piles import MIN_BYTES, MIN_PASSES
@@ -71,14 +71,14 @@ def passing_graphs(trace: Trace) -> list[PassingGraphs]:
     backward pass came to use them.
     """
     book, used, found = ledger(trace), usage(trace), []
-    for space in used.groups.itertuples():
+    for space in records(used.groups.rename_axis("group").reset_index()):
         enough = max(MIN_BYTES, MIN_PEAK_SHARE * (space.peak_bytes - space.start_bytes))
         if not libraries.named(str(space.allocator)).model_call or space.peak_bytes < enough:
             continue
         seqs = allocation_seqs(trace)
         seqs = seqs[: np.searchsorted(seqs, space.peak_seq, "right")]
         seqs = seqs[(book.partner[seqs] < 0) | (book.partner[seqs] > space.peak_seq)]
-        seqs = seqs[used.group_of_pool[book.pool_of_lane[book.lane_id[seqs]]] == space.Index]
+        seqs = seqs[used.group_of_pool[book.pool_of_lane[book.lane_id[seqs]]] == space.group]
         for loop, own in _by_loop(trace, seqs).items():
             nbytes = int(book.delta_bytes[own].sum())
             if (

@@ -68,7 +68,8 @@ def loops_around(trace: Trace, stack_id: int) -> list[Loop]:
         if start and any(map(_may_loop, frames[start:])):
             last = [Loop(Whose.LIBRARY, frames[start - 1], call=_called(frames[start:]))]
     # A stretch with no public function is most likely a decorator.
-    return own[::-1] + sorted(called[::-1], key=lambda loop: loop.call is None) + last
+    called.reverse()
+    return own[::-1] + sorted(called, key=lambda loop: loop.call is None) + last
 
 
 def is_model_call(frame: Frame) -> bool:

@@ -152,7 +152,7 @@ def _growth_of(trace: Trace, left: _Leftover) -> Growth | None:
         loop = None  # the last pass's result, on top of a trickle
     else:
         loop = next((each for each in loops if lasts(trace, each, left.seqs)), None)
-    return loop and left.growth(trace, nbytes, len(left.seqs), loop)
+    return left.growth(trace, nbytes, len(left.seqs), loop) if loop else None
 
 
 def _leftovers(trace: Trace) -> Iterator[_Leftover]:
@@ -187,16 +187,18 @@ def _replaced_bytes(trace: Trace, left: _Leftover) -> int:
     if len(left.seqs) < MIN_PASSES:
         return 0
     book, first, end = ledger(trace), left.seqs[0], left.seqs[-1]
-    if _SELF_UPDATE.match(lines(trace).table["source"][left.line_id]):
+    if updates_itself := _SELF_UPDATE.match(lines(trace).table["source"][left.line_id]):
         # A table's columns share a block, which goes only after the last has been replaced.
         later = allocation_seqs(trace)
         later = later[np.searchsorted(later, end) :]
         end = later[book.line_id[later] != left.line_id].min(initial=len(book.partner))
     frees = first + np.flatnonzero(book.partner[first:end] < first)
     frees = frees[(book.delta_bytes[frees] < 0) & (book.line_id[frees] != left.line_id)]
-    return -int(
-        book.delta_bytes[frees[book.pool_of_lane[book.lane_id[frees]] == left.pool_id]].sum()
-    )
+    frees = frees[book.pool_of_lane[book.lane_id[frees]] == left.pool_id]
+    sizes = -book.delta_bytes[frees]
+    if not updates_itself:  # one large temporary of the first pass is not what many blocks replace
+        sizes = sizes.clip(None, 2 * book.delta_bytes[left.seqs].max())
+    return int(sizes.sum())
 
 
 def _floors(trace: Trace, own: NDArray[np.intp], pool_id: int, live_stacks: NDArray[Any]) -> Floors:

@@ -152,7 +152,7 @@ def _held_by_stack(trace: Trace, space: Any, line_id: int) -> pd.DataFrame:
     stays = blocks["free_seq"] < 0
     at_peak = (blocks["seq"] <= space.peak_seq) & (stays | (blocks["free_seq"] > space.peak_seq))
     held = blocks.assign(peak_bytes=blocks["nbytes"] * at_peak, end_bytes=blocks["nbytes"] * stays)
-    totals = held.groupby("stack_id")[["peak_bytes", "end_bytes"]].sum()
+    totals: pd.DataFrame = held.groupby("stack_id")[["peak_bytes", "end_bytes"]].sum()
     return totals.sort_values("peak_bytes", ascending=False, kind="stable")
 
 

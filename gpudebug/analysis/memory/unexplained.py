@@ -287,7 +287,7 @@ def _named(children: pd.DataFrame) -> str:
     groups = []
     for name, group in list(largest.groupby("name", sort=False))[:MAX_CHILD_GROUPS]:
         pids = ", ".join(map(str, group["pid"][:MAX_PIDS])) + ", ..." * (len(group) > MAX_PIDS)
-        noun = "forked" if name == "fork" else name or "unnamed"
+        noun = "forked" if name == "fork" else str(name) or "unnamed"
         count = format_count(len(group), f"{noun} process", f"{noun} processes")
         groups.append(f"{count} (pid {pids})")
     return ", ".join(groups)

@@ -109,7 +109,7 @@ def _largest(trace: Trace, by_module: "pd.Series[int]") -> str:
     words = []
     for name, nbytes in sizes[sizes >= MIN_SHARE * by_module.sum()].items():
         members = named[patterns == name].nlargest(MAX_MODULES)
-        if name.partition(".")[2] == "*" or len(members) == 1:  # "model.*" would say nothing
+        if str(name).partition(".")[2] == "*" or len(members) == 1:  # "model.*" would say nothing
             words += [f"{member} ({format_bytes(size)})" for member, size in members.items()]
         else:
             words.append(f"{name} ({format_bytes(nbytes)})")

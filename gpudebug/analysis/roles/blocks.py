@@ -95,6 +95,7 @@ def _torch_blocks(trace: Trace) -> TorchBlocks:
     first_pool = pools.assign(at=range(len(pools))).groupby(["worker", "device"])["at"]
     device = first_pool.transform("min").to_numpy()[table["pool_id"]]
     pool_id: Any
+    here: Any
     for pool_id, here in table.groupby(device).indices.items():
         pool, blocks = pools.iloc[pool_id], table.iloc[here]
         rows = np.flatnonzero(sighted["worker"] == pool["worker"])

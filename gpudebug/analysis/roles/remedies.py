@@ -97,7 +97,7 @@ class Remedies:
         is_frozen = np.array([_model(x) in frozen for x in torch_blocks(self._trace).full_names])
         has_graph = ~is_frozen[self._blocks["module"]] | self._blocks["ends_in_backward"].to_numpy()
         with_grad: Mask = (self._contexts["mode"] != NO_GRAD).to_numpy()[self._stack_id]
-        return with_grad & np.asarray(has_graph, bool)
+        return np.asarray(with_grad & has_graph, bool)
 
     def _no_grad(self) -> Iterator[Remedy]:
         if not (here := self._untrained & self._live).any():
@@ -105,8 +105,8 @@ class Remedies:
         # A layer's input and output are needed in any case.
         needed = int(np.sort(self._nbytes[here])[-2:].sum())
         gain = min(self._gain(self._untrained), int(self._nbytes[here].sum()) - needed)
-        call = pd.Series(self._nbytes[here]).groupby(self._call[here]).sum().idxmax()
-        line = lines(self._trace).table.iloc[lines(self._trace).of_stack[int(call)]]
+        call: Any = pd.Series(self._nbytes[here]).groupby(self._call[here]).sum().idxmax()
+        line: Any = lines(self._trace).table.iloc[lines(self._trace).of_stack[int(call)]]
         where = place(line["filename"], line["lineno"], self._trace.meta.get("filename", ""))
         text = f"run {where if line['filename'] else 'the model'} under `torch.no_grad()`"
         if (self._blocks["free_seq"].to_numpy()[here] < len(self._trace.events)).all() and (
@@ -174,7 +174,7 @@ class Remedies:
         halves = weights["module"].to_numpy(np.int64) << 48 | weights["nbytes"].to_numpy() // 2
         is_copy = np.isin(keys, halves) & self._live
         is_copy[is_copy] = ~pd.Series(keys[is_copy]).duplicated().to_numpy()
-        return (activations & ~is_copy) | self._has(Part.BACKWARD)
+        return np.asarray((activations & ~is_copy) | self._has(Part.BACKWARD), bool)
 
     def _checkpoints(self, saved: Mask) -> tuple[str, int]:
         found = torch_blocks(self._trace)
@@ -195,7 +195,8 @@ class Remedies:
         in_row = rows[own.astype(str).str.isdecimal()].groupby(parents)["nbytes"]
         if not len(sizes := in_row.sum()[in_row.count() >= 6]):
             return "", 0
-        name, segments = str(sizes.idxmax()), round(in_row.count()[sizes.idxmax()] ** 0.5)
+        name = str(sizes.idxmax())
+        segments = round(in_row.count()[name] ** 0.5)
         text = f"run `{found.spoken(name)}` through `checkpoint_sequential` in {segments} segments"
         return text, int(sizes.max() * (1 - 2 / segments))
 

@@ -23,7 +23,7 @@ BY_ROLE = Schema(
 
 
 def by_role(trace: Trace) -> pd.DataFrame:
-    rows = []
+    rows: list[dict[Any, Any]] = []
     for space in torch_spaces(trace):
         blocks = blocks_in(trace, space)
         moments = {"peak_bytes": space.peak_seq, "end_bytes": len(trace.events) - 1}
@@ -54,7 +54,7 @@ def blocks_in(trace: Trace, space: Any) -> pd.DataFrame:
 
 def with_block(trace: Trace, blocks: pd.DataFrame, nbytes: int, **columns: int) -> pd.DataFrame:
     """Adds a block that is always live."""
-    row = dict.fromkeys(blocks, 0) | {"nbytes": nbytes, "stack_id": -1, "alloc_seq": -1}
+    row = dict.fromkeys(map(str, blocks), 0) | {"nbytes": nbytes, "stack_id": -1, "alloc_seq": -1}
     row |= {"free_seq": len(ledger(trace).action), **columns}
     return pd.concat([blocks, pd.DataFrame([row]).astype(blocks.dtypes)], ignore_index=True)
 

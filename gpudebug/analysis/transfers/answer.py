@@ -1,5 +1,7 @@
 """What the report says about transfers: their totals, or a warning about a loop that waits."""
 
+from typing import Any
+
 import pandas as pd
 
 from gpudebug.analysis.findings import Finding, Kind, Severity
@@ -43,7 +45,8 @@ def findings(trace: Trace) -> list[Finding]:
 
 
 def _totals(trace: Trace, rows: pd.DataFrame) -> Finding:
-    line = lines(trace).table.iloc[int(rows.groupby("line_id")["wait_ns"].sum().idxmax())]
+    longest: Any = rows.groupby("line_id")["wait_ns"].sum().idxmax()
+    line = lines(trace).table.iloc[int(longest)]
     where = "at" if rows["line_id"].nunique() == 1 else "longest at"
     blocked = format_duration(rows["wait_ns"].sum())
     blocked += f", {where} {line['label']}" if line["filename"] else ""

@@ -253,6 +253,7 @@ def _shortened(holders: pd.DataFrame) -> pd.DataFrame:
     if not minor.any():
         return holders
     rest = holders[minor].groupby(key, as_index=False)[["buffers", "nbytes", "view_bytes"]].sum()
-    blank = {name: "" for name in holders if name not in rest}
-    rest = rest.assign(**blank | {"path": "(others)", "lineno": 0})
+    blank: dict[str, Any] = {str(name): "" for name in holders if name not in rest}
+    blank.update(path="(others)", lineno=0)
+    rest = rest.assign(**blank)
     return pd.concat([holders[~minor], rest], ignore_index=True)

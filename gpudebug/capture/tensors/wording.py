@@ -61,7 +61,8 @@ class Source:
             return False
         name = self._target(node)
         names = (each for each in self._parents if isinstance(each, ast.Name) and each.id == name)
-        uses = [each for each in names if isinstance(each.ctx, ast.Load)] or [node]
+        loads = [each for each in names if isinstance(each.ctx, ast.Load)]
+        uses: list[ast.AST] = [*loads] or [node]
         keys = [getattr(self._parents[use], "slice", None) for use in uses]
         return all(key and ast.Slice in map(type, ast.walk(key)) for key in keys)
 

@@ -5,7 +5,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from gpudebug.capture.calls.borrowed import Unreadable
 from gpudebug.capture.probes.checks import ChecksProbe
@@ -34,7 +35,8 @@ _TESTS = {
 }
 
 
-class Verdict(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Verdict:
     count: int  # of the elements that failed
     position: int  # of the first, in C order
     index: int  # its index

@@ -85,7 +85,9 @@ def _in_key(array: Any, key: Any) -> tuple[list[Index], int | None]:
             values = _as_array(part)
             parts.append((part, values, values.ndim if values.dtype.kind == "b" else 1))
     spare = len(array.shape) - sum(taken for _, _, taken in parts)
-    indices, axis, kept, starts, has_mask = [], 0, 0, set(), False
+    indices: list[Index] = []
+    starts: set[int] = set()
+    axis, kept, has_mask = 0, 0, False
     for part, values, taken in parts if spare >= 0 else ():
         if values is not None and values.dtype.kind == "b":
             has_mask = True

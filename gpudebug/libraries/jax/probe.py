@@ -172,7 +172,7 @@ class JaxProbe(Probe):
         described = self.session.sources.describe_error(refusal)
         if (nbytes := errors.requested_bytes(described)) is None:
             return
-        entries = []
+        entries: list[Any] = []
         entry = refusal.__traceback__
         while entry:
             entries.insert(0, entry)

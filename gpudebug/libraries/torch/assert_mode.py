@@ -67,9 +67,9 @@ class AssertMode(EagerMode, CallCheck):
         given = dict(zip(("self", "num_classes"), call.args, strict=False)) | call.kwargs
         labels = given.setdefault("self", given.get("input"))
         is_valid = isinstance(labels, torch.Tensor) and type(given.get("num_classes", -1)) is int
-        called = torch.ops.aten.one_hot.default, (labels, given.get("num_classes", -1)), {}
+        operator, args = torch.ops.aten.one_hot.default, (labels, given.get("num_classes", -1))
         demands = functools.partial(assert_rules.one_hot, given)
-        if is_valid and (message := self._refusal("one_hot", demands, *called)):
+        if is_valid and (message := self._refusal("one_hot", demands, operator, args, {})):
             raise DeviceAssertError(message)
 
     @uninterrupted

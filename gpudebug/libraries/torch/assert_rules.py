@@ -90,7 +90,7 @@ def _subscript(given: dict[str, Any]) -> Iterator[Demand]:
 
 
 def _embedding(given: dict[str, Any], from_end: bool = False) -> Iterator[Demand]:
-    weight = given.get("weight", given.get("self"))
+    weight = given["weight" if "weight" in given else "self"]
     if weight.dim() == 2:
         size = weight.shape[0]
         rule = f"the embedding has {format_count(size, 'row')}"
@@ -171,31 +171,26 @@ def _multinomial(given: dict[str, Any]) -> Iterator[Demand]:
 _from_end = functools.partial(_along_dim, from_end=True)
 # By an operator's name, without the underscores around it. Under `inference_mode`, composite
 # operators such as `cross_entropy_loss` arrive whole.
-_RULES: dict[str, _Rule] = {
-    name: rule
-    for names, rule in {
-        "embedding": _embedding,
-        "embedding_renorm": functools.partial(_embedding, from_end=True),
-        "embedding_bag embedding_bag_forward_only": _embedding_bag,
-        "cross_entropy_loss nll_loss nll_loss_nd nll_loss_forward": _labels,
-        "nll_loss2d nll_loss2d_forward multi_margin_loss": _labels,
-        "multilabel_margin_loss multilabel_margin_loss_forward": functools.partial(
-            _labels, least=-1
-        ),
-        "one_hot": one_hot,
-        "gather scatter scatter_add scatter_reduce": _along_dim,
-        "index_select index_add index_copy index_reduce": _along_dim,
-        "index_fill take put": _from_end,
-        "take_along_dim": _take_along_dim,
-        "index index_put index_put_impl": _subscript,
-        "max_unpool2d max_unpool3d": _unpooling,
-        "binary_cross_entropy": _binary_cross_entropy,
-        "bernoulli": _bernoulli,
-        "poisson": _poisson,
-        "multinomial": _multinomial,
-    }.items()
-    for name in names.split()
+_GROUPS: dict[str, _Rule] = {
+    "embedding": _embedding,
+    "embedding_renorm": functools.partial(_embedding, from_end=True),
+    "embedding_bag embedding_bag_forward_only": _embedding_bag,
+    "cross_entropy_loss nll_loss nll_loss_nd nll_loss_forward": _labels,
+    "nll_loss2d nll_loss2d_forward multi_margin_loss": _labels,
+    "multilabel_margin_loss multilabel_margin_loss_forward": functools.partial(_labels, least=-1),
+    "one_hot": one_hot,
+    "gather scatter scatter_add scatter_reduce": _along_dim,
+    "index_select index_add index_copy index_reduce": _along_dim,
+    "index_fill take put": _from_end,
+    "take_along_dim": _take_along_dim,
+    "index index_put index_put_impl": _subscript,
+    "max_unpool2d max_unpool3d": _unpooling,
+    "binary_cross_entropy": _binary_cross_entropy,
+    "bernoulli": _bernoulli,
+    "poisson": _poisson,
+    "multinomial": _multinomial,
 }
+_RULES = {name: rule for names, rule in _GROUPS.items() for name in names.split()}
 
 
 def rule_of(operator: Any) -> Callable[[Any, Any], Iterator[Demand]] | None:

@@ -41,7 +41,7 @@ class _Finder:
     def models(self, modules: list[int]) -> list[int]:
         """The outermost modules, nearest first. What a wrapper wraps is one too, and may win."""
         wrappers = inert.loaded("torch.nn.parallel", "DataParallel", "DistributedDataParallel")
-        inner, wrapped = set(), set()
+        inner, wrapped = set[int](), set[int]()
         for node in modules:
             for name, child in self._members(node, "_modules"):
                 is_wrapper = name == _COMPILED or inert.is_a(self._graph.objects[node], wrappers)

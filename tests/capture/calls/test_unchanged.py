@@ -288,6 +288,7 @@ def test_allocations_and_frees():
     """
 
     def events(**options):
+        gc.collect()  # or an earlier test's arrays may be freed in one of the runs
         run = traced(source, before="old = np.ones(50_000)", **options)
         run.namespace.clear()  # or the collector might free its arrays in the next run
         table = events_table(run.trace)

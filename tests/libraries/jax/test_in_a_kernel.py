@@ -117,7 +117,7 @@ def test_growth_names_its_line_and_holder(kernel):
 @pytest.mark.parametrize("passes", [20, 400])
 def test_healthy_loops_are_quiet(kernel, passes):
     kernel.ok(
-        "update = jax.jit(lambda state: ([x + 1 for x in state], state[0][0, 0]), donate_argnums=0)\n"
+        "update = jax.jit(lambda xs: ([x + 1 for x in xs], xs[0][0, 0]), donate_argnums=0)\n"
         "state, x = [mib(1) + i for i in range(4)], mib(1)"
     )
     trace(

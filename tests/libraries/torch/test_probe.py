@@ -231,7 +231,7 @@ def test_other_allocators_are_named_unless_rmm_counts_them(cuda, monkeypatch):
     monkeypatch.setitem(sys.modules, "rmm.allocators.torch", sys)
     with gpudebug.record() as recording:
         cuda.allocate(1)
-    assert totals(recording) == [] and "not traced" not in recording.report()
+    assert totals(recording) == [] and "no history" not in recording.report()
 
 
 @pytest.mark.parametrize("auto_flush", [False, True])

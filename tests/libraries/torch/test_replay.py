@@ -81,7 +81,7 @@ def test_autocast_and_the_real_inputs(tmp_path):
             "checkpoint(lambda w: (w * 2).sqrt().exp(), w, use_reentrant=False).sum().backward()",
             "sqrt.default(x)",
         ),
-        ("(model.fc(x * 1e30).sum() * 1e-20 * 1e30).backward()", "addmm.default("),
+        ("model.fc(x * 1e30).backward(torch.full((6, 8), 1e10))", "addmm.default("),
     ],
 )
 def test_failures_are_reproduced(tmp_path, capsys, source, operator):

@@ -219,6 +219,9 @@ def test_compiled_code_is_not_compiled_again_and_counts_under_its_model():
     compiled(x).sum().backward()
     with gpudebug.record() as rec:
         compiled(x).sum().backward()
+    del compiled  # or the call tracer of a later test would make way for it
+    torch.compiler.reset()
+    gc.collect()
     assert backend.frame_count == 1
     assert split(rec, "gradients") == sizes(model.named_parameters())
     assert split(rec, "activations", "peak_bytes")["model"] >= 2 * 999 * 32 * 4

@@ -94,7 +94,7 @@ def _gram(matrix: Array) -> Any:
 
 def _label(result: Any, *_: Any, **__: Any) -> list[Any]:
     labels, count = result
-    _, firsts, inverse = np.unique(labels, return_index=True, return_inverse=True)
+    firsts, inverse = np.unique(labels, return_index=True, return_inverse=True)[1:]
     return [np.where(labels, firsts[inverse].reshape(labels.shape), -1), count]
 
 

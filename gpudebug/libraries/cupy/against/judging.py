@@ -173,7 +173,7 @@ class Judge:
         def beyond(reference: Array, room: Any) -> Array:
             values = reference[at]
             allowed = room + rtol * np.nan_to_num(abs(values * np.float64(1)), posinf=0.0)
-            return at[_distance(pair.gpu[at], values) > allowed]
+            return at.compress(_distance(pair.gpu[at], values) > allowed)
 
         if not (at := beyond(pair.host, room)).size:
             return at
@@ -198,7 +198,7 @@ class Judge:
             return at
         is_explained = gpu == wide[at]
         if call.is_elementwise or call.name.startswith(("arg", "nanarg")):
-            return at[~is_explained]
+            return at.compress(~is_explained)
         if any(dtype.kind == "f" for dtype in self._dtypes(pair)):
             runs = (pair.again(nudge) for nudge in _nudges(self._coarsest(pair).epsilon))
             moved = max((_distance(run, wide).max() for run in runs if run is not None), default=0)
@@ -209,7 +209,7 @@ class Judge:
             passes = max(len(pair.shape), 1)
             if (exact % 1).any():
                 is_explained |= _distance(gpu, exact[at]) <= passes
-        return at[~is_explained]
+        return at.compress(~is_explained)
 
 
 class _Pair:
@@ -221,7 +221,7 @@ class _Pair:
         has_dtypes = hasattr(gpu, "dtype") and hasattr(host, "dtype")
         gpu, host = (x if is_sparse(x) else np.asarray(x) for x in (gpu, host))
         self.dtypes, self.shape = (gpu.dtype, host.dtype), host.shape
-        forms = [f"{x.dtype} of shape {x.shape}" for x in (gpu, host)]
+        forms = f"{gpu.dtype} of shape {gpu.shape}", f"{host.dtype} of shape {host.shape}"
         self.mismatch = None
         if [n for n in gpu.shape if n != 1] != [n for n in host.shape if n != 1]:
             self.mismatch = Difference(How.SHAPE, *forms)

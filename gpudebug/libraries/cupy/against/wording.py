@@ -134,4 +134,4 @@ def _is_float(value: Any) -> bool:
 
 def _smallest_normal(value: Any) -> float:
     _, epsilon, smallest = precision(value.dtype.name)
-    return smallest / epsilon * (value.dtype == np.float32)
+    return smallest / epsilon if value.dtype == np.float32 else 0.0

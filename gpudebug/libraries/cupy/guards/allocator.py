@@ -15,7 +15,7 @@ from gpudebug.libraries.cupy.guards.hooks import Hooks
 
 @functools.cache
 def memory_type() -> type:
-    class GuardedMemory(sys.modules["cupy"].cuda.UnownedMemory):  # type: ignore[misc,name-defined]
+    class GuardedMemory(sys.modules["cupy"].cuda.UnownedMemory):  # type: ignore[misc]
         """The part of a block that lies between its guards. `_owner` is a `Padded`."""
 
         bands = blank = None  # what each check knows of it
@@ -52,7 +52,7 @@ class Padding:
         change()
 
     def remove(self) -> None:
-        """One that another thread or a `using_allocator` block still has now only passes calls on."""
+        """An allocator that a thread or a `using_allocator` block keeps will pad no more."""
         self.is_retired, self._log = True, None
         self._replace(_unwrapped)
 

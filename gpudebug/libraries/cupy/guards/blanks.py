@@ -254,7 +254,7 @@ class Blanks(CallCheck):
         severity: Severity = Severity.WARNING,
     ) -> None:
         for array in arrays:
-            counts = self._look(array, call and call.place)
+            counts = self._look(array, call.place if call else None)
             if counts and counts.blank and (blank := self._blank(array)):
                 subject = f"`{call.expression}`" if call else "The code"
                 self._report(severity, call, subject, verb, array, blank, counts)

@@ -149,8 +149,8 @@ class Overruns(CallCheck):
     def _reachable(self, operands: Any) -> list[Bands]:
         """The lent blocks that code with these operands may know."""
         found: list[Bands] = []
-        for value in effects.leaves(operands, 2):
-            value = value.value if type(value) is ctypes.c_void_p else value
+        for given in effects.leaves(operands, 2):
+            value: Any = given.value if type(given) is ctypes.c_void_p else given
             if inert.is_a(value, (self._cupy.ndarray, self._cupy.cuda.MemoryPointer)):
                 memory = guarded_memory(value)
                 found += [memory.bands] if memory is not None and memory.bands else []

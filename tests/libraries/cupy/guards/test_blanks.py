@@ -1,5 +1,7 @@
 """Uses of what `empty` returned."""
 
+from unittest import mock
+
 import pytest
 
 from tests.support.findings import alarms, kinds, only
@@ -25,7 +27,8 @@ def test_the_call_and_the_empty_are_named():
 
 def lines(cases, **options):
     rec, _ = guarded("\n".join(cases), SETUP, **options)
-    findings = found(rec, KIND)
+    with mock.patch("gpudebug.analysis.checks.MAX_OF_A_KIND", len(cases)):
+        findings = found(rec, KIND)
     return [findings.get(lineno + 1) for lineno in range(len(cases))]
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import re
 import threading
 
 import numpy as np
@@ -62,7 +63,7 @@ def test_sides_counts_views_and_kinds_of_kernel():
     assert set(findings) == set(expected)
     for lineno, text in expected.items():
         assert text in findings[lineno].message
-    assert "1 other line did the like: line 12" in findings[11].message
+    assert re.search(r"1 other line did the like: \S+ line 12", findings[11].message)
     assert "101 threads" in findings[6].message
 
 
@@ -77,7 +78,8 @@ def test_foreign_code_and_what_is_found_only_later(host_cuda):
     package = {"__name__": "numba.cuda.dispatcher", "ctypes": ctypes, "Dispatcher": _Dispatcher}
     source = (
         "class Configured:\n"
-        "    def __init__(self): self.dispatcher, self.griddim, self.blockdim = Dispatcher(), 1, 110\n"
+        "    def __init__(self):\n"
+        "        self.dispatcher, self.griddim, self.blockdim = Dispatcher(), 1, 110\n"
         "    def __call__(self, a): ctypes.memset(a.__cuda_array_interface__['data'][0], 1, 440)\n"
         "class Keeper:\n"
         "    def __init__(self, a): self.address = a.data.ptr\n"
@@ -98,7 +100,8 @@ def test_foreign_code_and_what_is_found_only_later(host_cuda):
     findings = found(rec, KIND)
     assert "The kernel `saxpy` wrote 10 elements past the end of `a`" in findings[2].message
     assert "110 threads" in findings[2].message
-    for lineno in (3, 4, 5, 6):
+    only(rec, KIND, "wrote 3 elements past the end")  # on a line of the stand-in's `memset`
+    for lineno in (3, 4, 6):
         assert f"wrote {lineno - 2} element" in findings[lineno].message
     assert "before the start of `b`. That was found when it was freed" in findings[8].message
     only(rec, KIND, "before the start of `c`. That was found at the end")
