@@ -3,7 +3,9 @@
 import ctypes
 import gc
 import re
+import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -73,7 +75,7 @@ class _Dispatcher:
         self.py_func.__name__ = "saxpy"
 
 
-def test_foreign_code_and_what_is_found_only_later(host_cuda):
+def test_foreign_code_and_what_is_found_only_later(host_cuda, monkeypatch):
     """The first stands in for Numba's `kernel[grid, block]`, which needs a driver."""
     package = {"__name__": "numba.cuda.dispatcher", "ctypes": ctypes, "Dispatcher": _Dispatcher}
     source = (
@@ -86,6 +88,7 @@ def test_foreign_code_and_what_is_found_only_later(host_cuda):
         "    def write(self): ctypes.memset(self.address - 4, 1, 4)\n"
     )
     exec(compile(source, "/site-packages/numba/cuda/dispatcher.py", "exec"), package)
+    monkeypatch.setitem(sys.modules, "foreign", SimpleNamespace(**package))
     rec, _ = guarded(
         f"{A}saxpy(a)\n"
         "ctypes.memset(a.data.ptr, 0, 404)\n"
@@ -95,13 +98,12 @@ def test_foreign_code_and_what_is_found_only_later(host_cuda):
         "b = cp.zeros(100, 'f4'); keeper = Keeper(b); keeper.write()\n"
         "del b\n"
         "c = cp.zeros(100, 'f4'); keeper = Keeper(c); keeper.write()",
-        namespace={"saxpy": package["Configured"](), "Keeper": package["Keeper"]},
+        "from foreign import Configured, Keeper\nsaxpy = Configured()",
     )
     findings = found(rec, KIND)
     assert "The kernel `saxpy` wrote 10 elements past the end of `a`" in findings[2].message
     assert "110 threads" in findings[2].message
-    only(rec, KIND, "wrote 3 elements past the end")  # on a line of the stand-in's `memset`
-    for lineno in (3, 4, 6):
+    for lineno in (3, 4, 5, 6):
         assert f"wrote {lineno - 2} element" in findings[lineno].message
     assert "before the start of `b`. That was found when it was freed" in findings[8].message
     only(rec, KIND, "before the start of `c`. That was found at the end")
