@@ -17,7 +17,7 @@ demo: $(VENV)/installed  ## trace a small workload, on the GPU if there is one
 
 lab: $(VENV)/installed  ## open the tour in JupyterLab
 	$(BIN)/pip install -q -r binder/requirements.txt
-	$(BIN)/jupyter lab notebooks/tour.ipynb
+	$(BIN)/jupyter lab --allow-root notebooks/tour.ipynb
 
 test: $(VENV)/dev  ## what needs no GPU, but for the long examples
 	$(BIN)/python -m compileall -q gpudebug tests/support  # hundreds of processes import them

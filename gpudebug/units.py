@@ -15,6 +15,14 @@ def format_bytes(nbytes: float) -> str:
     return f"{sign}{size:.{1 if unit else 0}f} {_BYTE_UNITS[unit]}"
 
 
+def format_bytes_since(nbytes: int, start_bytes: int) -> str:
+    """With the change, where the size alone would hide it: "1.6 GiB (+34.0 MiB)"."""
+    change = nbytes - start_bytes
+    if not 0 < abs(change) < start_bytes / 10:
+        return format_bytes(nbytes)
+    return f"{format_bytes(nbytes)} ({'+' * (change > 0)}{format_bytes(change)})"
+
+
 def parse_bytes(size: str | float) -> int:
     """`512`, `"2 GiB"`, `"2G"` (both powers of 1024) or `"2GB"` (powers of 1000), in bytes."""
     if not isinstance(size, str):
@@ -33,6 +41,13 @@ def format_duration(nanoseconds: float) -> str:
             value = nanoseconds / scale
             return f"{value:.{0 if abs(value) >= 100 else 1}f} {unit}"
     return f"{nanoseconds:.0f} ns"
+
+
+def format_float(number: float, digits: int) -> str:
+    """With more than `digits` where those would make it look whole: 0.99996 is not 1."""
+    while (text := f"{number:.{digits}g}").lstrip("-").isdecimal() and float(text) != number:
+        digits += 1
+    return text
 
 
 def format_time(unix_ns: int) -> str:

@@ -1,6 +1,5 @@
 """The row-per-call table, and what a report says about traced calls."""
 
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from gpudebug.store.tables.checks import ASSERTS_CHECKED
 from gpudebug.store.tables.context import SOURCES
 from gpudebug.store.tables.tensors import OPERATORS_SEEN
 from gpudebug.store.trace import Trace
-from gpudebug.units import format_count
+from gpudebug.units import format_count, format_line
 
 
 def calls_table(trace: Trace) -> pd.DataFrame:
@@ -52,6 +51,17 @@ def calls_table(trace: Trace) -> pd.DataFrame:
     return table
 
 
+def why_no_call(trace: Trace, is_block: bool, line: tuple[str, int] | None) -> str:
+    """Why no traced call made a block, ran on a line, or else had run by a moment."""
+    if not (is_block or line):
+        return "No call had been traced by that moment."
+    what = "made this block" if is_block or not line else f"ran on {format_line(*line)}"
+    why = "Calls inside a library, such as pandas, are traced only with --into."
+    if (summary := summarize_calls(trace)) and summary.stopped:
+        why += f" Tracing stopped after {format_count(summary.calls, 'call')}: {summary.stopped}."
+    return f"No traced call {what}. {why}"
+
+
 def findings(trace: Trace) -> list[Finding]:
     summary = summarize_calls(trace)
     if summary is None:
@@ -67,17 +77,15 @@ def findings(trace: Trace) -> list[Finding]:
             found.append(Finding(Severity.WARNING, Kind.LOST_DATA, headline, details))
     if trace.meta.get("status") == "unfinished":
         found += [_died_in(trace, call) for call in read_calls(trace).calls if not call.finished]
-    if not summary.calls and (trace.meta.get(OPERATORS_SEEN) or trace.meta.get(ASSERTS_CHECKED)):
-        return found
-    snapshots = summary.snapshots.total()
-    needs = format_count(snapshots, "snapshot") if snapshots else "no snapshots"
-    details = [f"Snapshots: {_tally(summary.snapshots)}."] if snapshots else []
-    if summary.skipped:
-        details.append(f"Not run again: {_tally(summary.skipped)}.")
-    found.append(
-        Finding(Severity.REMARK, Kind.CALLS, f"{calls} traced; a replay needs {needs}.", details)
-    )
     return found
+
+
+def coverage(trace: Trace) -> list[Finding]:
+    summary = summarize_calls(trace)
+    is_pytorch = trace.meta.get(OPERATORS_SEEN) or trace.meta.get(ASSERTS_CHECKED)
+    if summary is None or (is_pytorch and not summary.calls):
+        return []
+    return [Finding(Severity.REMARK, Kind.CALLS, f"{format_count(summary.calls, 'call')} traced.")]
 
 
 def _died_in(trace: Trace, call: Call) -> Finding:
@@ -95,10 +103,6 @@ def _died_in(trace: Trace, call: Call) -> Finding:
         op=str(call.target),
         call_id=call.id,
     )
-
-
-def _tally(reasons: Counter[str]) -> str:
-    return ", ".join(f"{reason} ({count:,})" for reason, count in reasons.most_common())
 
 
 def _exception(call: Call) -> str | None:

@@ -15,7 +15,7 @@ def logs_table(trace: Trace) -> pd.DataFrame:
 
 
 def severities(records: pd.DataFrame) -> "pd.Series[int]":
-    return records["level"].map(SEVERITY).fillna(0).astype("int64")
+    return records["level"].astype(object).map(SEVERITY).fillna(0).astype("int64")
 
 
 def filter_logs(
@@ -24,7 +24,7 @@ def filter_logs(
     """Records of this level or above, whose message, file or function holds `text` in any case."""
     records = records[severities(records) >= SEVERITY[level]]
     if submodule is not None:
-        records = records[records["submodule"] == submodule]
+        records = records[(records["submodule"] + ".").str.startswith(f"{submodule}.")]
     if text:
         fields = [records[name] for name in ("message", "filename", "function", "worker")]
         hits = [field.str.contains(text, case=False, regex=False) for field in fields]

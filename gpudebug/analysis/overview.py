@@ -20,13 +20,20 @@ from gpudebug.store.tables.context import NOTES
 from gpudebug.store.tables.memory import POOLS
 from gpudebug.store.tables.tensors import OPERATORS_SEEN
 from gpudebug.store.trace import Trace
-from gpudebug.units import format_bytes, format_count, format_duration, format_line
+from gpudebug.units import (
+    format_bytes,
+    format_bytes_since,
+    format_count,
+    format_duration,
+    format_line,
+)
 
 MAX_SPACES = 6
 MAX_LINES = 5
 MIN_SHARE = 0.01  # of a space's peak, for a line to be listed; of the largest peak, for a table
 # A line that holds this much at the peak gets the lines of the library that it called.
 MIN_CALL_SHARE, MIN_CALL_BYTES = 0.25, 1 << 20
+MIN_NOTABLE_BYTES = 1 << 20
 MAX_LIBRARY_LINES = 4
 MIN_CHURN = 10_000
 MAX_SOURCE_WIDTH = 70
@@ -45,10 +52,17 @@ def is_aside(trace: Trace, space: Any) -> bool:
     return bool(checks_numbers) and (space.device, space.allocator) == ("host", "torch")
 
 
-def memory_findings(trace: Trace) -> list[Finding]:
+def memory_findings(trace: Trace, has_other_answer: bool = False) -> list[Finding]:
+    """A space in which little happened is left out, unless memory is all there is to tell."""
     spaces = usage(trace).groups
     if WORKERS.name in trace.tables:  # the workers' peaks are reported by memory/cluster.py
         spaces = spaces[spaces["worker"] == ""]
+    moved = (spaces["peak_bytes"] - spaces[["start_bytes", "end_bytes"]].min(axis=1)).to_numpy()
+    least = MIN_NOTABLE_BYTES if has_other_answer else MIN_SHARE * moved.max(initial=0)
+    is_notable = (moved >= min(least, MIN_NOTABLE_BYTES)) | (spaces["failures"] > 0)
+    spaces = spaces[
+        is_notable | ((spaces["device"] != "host") & (moved > 0) & (not has_other_answer))
+    ]
     shown = spaces.loc[sorted(spaces["peak_bytes"].nlargest(MAX_SPACES).index)]
     # GPUs come first. On the host, NumPy's few bytes must not stand before PyTorch's many.
     shown = shown.iloc[
@@ -113,14 +127,16 @@ def _from_note(note_kind: str, text: str) -> Finding:
 
 def _describe_space(trace: Trace, space: Any, with_lines: bool) -> Finding:
     with_lines = with_lines and not is_aside(trace, space)
-    headline = f"{space_name(space)}: peak {format_bytes(space.peak_bytes)}"
+    headline = (
+        f"{space_name(space)}: peak {format_bytes_since(space.peak_bytes, space.start_bytes)}"
+    )
     line_id = peak_line_id(trace, space.Index)
     line = lines(trace).table.iloc[line_id]
     if line_id != NO_LINE:
         headline += f" at {line['label']}"
     facts = [
         f"start {format_bytes(space.start_bytes)}",
-        f"end {format_bytes(space.end_bytes)}",
+        f"end {format_bytes_since(space.end_bytes, space.start_bytes)}",
         format_count(space.allocations, "allocation"),
     ]
     if space.failures:

@@ -21,6 +21,8 @@ from gpudebug.analysis.roles import answer as roles
 from gpudebug.analysis.tensors import wrong_numbers
 from gpudebug.analysis.training import answer as training
 from gpudebug.analysis.transfers import answer as transfers
+from gpudebug.store.tables.checks import CHECK_COVERAGE
+from gpudebug.store.tables.tensors import tensor_count
 from gpudebug.store.trace import Trace
 
 # Findings of equal severity are listed in this order.
@@ -43,6 +45,13 @@ FINDERS: list[Callable[[Trace], list[Finding]]] = [
     overview.losses,
     folded.findings,
 ]
+_OF_MEMORY = (
+    Kind.OUT_OF_MEMORY,
+    Kind.GROWTH,
+    Kind.UNEXPLAINED_MEMORY,
+    Kind.FRAGMENTATION,
+    Kind.CRASH,
+)
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,18 @@ class Report:
     memory: list[Finding]
     remarks: list[Finding]
     footer: list[Finding]  # how the code ended, and what was and was not seen
+
+    @property
+    def closing(self) -> list[Finding]:
+        """The footer as it is printed, with all that was covered on one line."""
+        covered = [each for each in self.footer if each.kind in (Kind.CALLS, Kind.COVERAGE)]
+        if not covered:
+            return self.footer
+        headline = " ".join(each.headline for each in covered)
+        details = [detail for each in covered for detail in each.details]
+        joined = Finding(Severity.REMARK, Kind.COVERAGE, headline, details)
+        rest = [each for each in self.footer if each is covered[0] or each not in covered]
+        return [joined if each is covered[0] else each for each in rest]
 
     @property
     def findings(self) -> list[Finding]:
@@ -82,12 +103,13 @@ def _compose(trace: Trace) -> Report:
     found = _by_severity([finding for finder in FINDERS for finding in finder(trace)])
     alerts = [finding for finding in found if finding.severity != Severity.REMARK]
     remarks = [finding for finding in found if finding.severity == Severity.REMARK]
-    memory = overview.memory_findings(trace) + roles.findings(trace)
-    if not (found or memory):
+    is_checked = CHECK_COVERAGE.name in trace.tables or tensor_count(trace) > 0
+    has_other_answer = is_checked or any(each.kind not in _OF_MEMORY for each in alerts)
+    memory = overview.memory_findings(trace, has_other_answer) + roles.findings(trace)
+    if not (found or memory or is_checked):
         memory = [Finding(Severity.REMARK, Kind.MEMORY, "No allocations were recorded.")]
-    return Report(
-        alerts, memory, remarks, ending.ended_by(trace, alerts) + overview.coverage(trace)
-    )
+    footer = ending.ended_by(trace, alerts) + calls.coverage(trace) + overview.coverage(trace)
+    return Report(alerts, memory, remarks, footer)
 
 
 def _by_severity(findings: list[Finding]) -> list[Finding]:

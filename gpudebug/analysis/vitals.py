@@ -11,7 +11,7 @@ from gpudebug.store.tables.tensors import TENSORS
 from gpudebug.store.tables.training import VITALS_GROUP
 from gpudebug.store.tables.vitals import VITALS
 from gpudebug.store.trace import Trace
-from gpudebug.units import format_bytes, format_count, format_duration
+from gpudebug.units import format_bytes, format_count, format_duration, format_float
 
 KEY = ["worker", "name", "attr"]
 # Slowdowns that mean trouble. A busy GPU at its power cap is working as designed.
@@ -42,7 +42,8 @@ def format_number(number: float, attr: str, sampled: bool) -> str:
         return format_bytes(number)
     if sampled and (unit := _UNITS.get(attr[attr.rfind("_") :])):
         return unit.format(number)
-    return f"{number:,.0f}" if number.is_integer() and abs(number) < 1e15 else f"{number:.4g}"
+    is_whole = number.is_integer() and abs(number) < 1e15
+    return f"{number:,.0f}" if is_whole else format_float(number, 4)
 
 
 def format_value(value: str, kind: str, attr: str, sampled: bool) -> str:

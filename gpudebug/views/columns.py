@@ -10,9 +10,14 @@ from gpudebug.units import format_bytes, format_duration
 from gpudebug.views.paging import Column
 
 
-def log_tones(records: pd.DataFrame) -> "pd.Series[str]":
-    """The tint of each record's row, by its level."""
-    return severities(records).map({0: "muted", 1: "", 2: "warning"}).fillna("error")
+def shown_logs(records: pd.DataFrame) -> pd.DataFrame:
+    """With the tint of each row, and levels that sort by their severity."""
+    ranks = severities(records)
+    levels = records["level"][ranks.sort_values(kind="stable").index].unique()
+    return records.assign(
+        tone=ranks.map({0: "muted", 1: "", 2: "warning"}).fillna("error"),
+        level=pd.Categorical(records["level"], pd.Index(levels), ordered=True),
+    )
 
 
 def _first_line(message: str) -> str:

@@ -1,5 +1,6 @@
 """The list of blocks under the timeline, and the stack of the one that is picked."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -7,8 +8,9 @@ import pandas as pd
 
 from gpudebug import libraries
 from gpudebug.analysis.memory.inside import Frame, frames_of, library_frames
+from gpudebug.analysis.timeline.bands import stream_name, thread_name
 from gpudebug.analysis.timeline.chart import Chart
-from gpudebug.analysis.timeline.selection import Moment, Stretch, selection_table
+from gpudebug.analysis.timeline.selection import Blocks, Moment, Stretch, selection_table
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_count, format_duration, format_line
 from gpudebug.views.paging import Column, Pager
@@ -17,7 +19,6 @@ MAX_ROWS = 10_000
 MAX_STACK_FRAMES = 64
 STILL_LIVE = np.iinfo(np.int64).max
 PAGE_SIZE = 8
-VISIBLE_SHARE = 0.02
 
 
 class Inspector:
@@ -26,16 +27,18 @@ class Inspector:
     def __init__(self, chart: Chart, picked: Moment | Stretch) -> None:
         self.chart, self.picked = chart, picked
         blocks = picked.blocks(chart)
-        self.table = selection_table(chart, picked, blocks.largest(MAX_ROWS))
+        self._tops = _largest_by_band(blocks)
+        listed = np.union1d(blocks.largest(MAX_ROWS).block_id, list(self._tops.values()))
+        self.table = selection_table(chart, picked, blocks[np.isin(blocks.block_id, listed)])
         labelled = _labelled(chart.trace, self.table)
         self.pager = Pager(labelled, self._columns(labelled), PAGE_SIZE)
         self.selected = int(self.table.index[0]) if len(blocks) else None
         notes = [f"the table has the {MAX_ROWS:,} largest"] if len(blocks) > MAX_ROWS else []
         if isinstance(picked, Moment):
-            total, listed = int(chart.curve.after([picked.seq]).sum()), int(blocks.nbytes.sum())
-            self.title = f"{format_bytes(listed)} alive in {format_count(len(blocks), 'block')}"
-            if total > listed:
-                notes.append(f"and {format_bytes(total - listed)} from before the recording")
+            total, known = int(chart.curve.after([picked.seq]).sum()), int(blocks.nbytes.sum())
+            self.title = f"{format_bytes(known)} alive in {format_count(len(blocks), 'block')}"
+            if total > known:
+                notes.append(f"and {format_bytes(total - known)} from before the recording")
         else:
             made, freed = (
                 blocks.nbytes[picked.holds(s)] for s in (blocks.alloc_seq, blocks.free_seq)
@@ -56,12 +59,12 @@ class Inspector:
             self.selected = block_id
             self.pager.turn_to(block_id)
 
-    def select_cause(self) -> None:
-        """Selects the block that made a spike: the newest that is not tiny beside the largest."""
-        new = self.table[self.table["alloc_seq"].notna()]
-        if len(new):
-            visible = new[new["nbytes"] >= new["nbytes"].max() * VISIBLE_SHARE]
-            self.select(int(visible["block_id"].max()))
+    def select_in_band(self, band: int | None) -> None:
+        """Selects the largest block of that band, or of the largest band that has blocks."""
+        self.selected = (
+            next(iter(self._tops.values()), None) if band is None else self._tops.get(band)
+        )
+        self.pager.turn_to(self.selected)
 
     def resume(self, pager: Pager, selected: int | None) -> None:
         """Carries over the reader's position from an earlier list."""
@@ -97,12 +100,23 @@ class Inspector:
             columns.append(Column("line", "Made at"))
         if (labelled["inside"] != "").any():
             columns.append(Column("inside", "Inside"))
-        for name in ("worker", "task", "stream", "thread"):
+        threads = functools.partial(thread_name, self.chart.trace)
+        formats = {"worker": None, "task": None, "stream": stream_name, "thread": threads}
+        for name, format in formats.items():
             if self.table[name].nunique() > 1:
-                columns.append(Column(name, name.title(), style="muted"))
+                columns.append(Column(name, name.title(), format, "muted"))
         if (self.table["source"] != "").any():
             columns.append(Column("source", "Source", style="code wide"))
         return [*columns, Column("address", "Address", hex, "code muted")]
+
+
+def _largest_by_band(blocks: Blocks) -> dict[int, int]:
+    """The id of each band's largest block, the newest of equals. The largest band comes first."""
+    totals, found = np.bincount(blocks.band, blocks.nbytes), {}
+    for band in np.argsort(-totals, kind="stable")[: np.count_nonzero(totals)].tolist():
+        own = blocks[blocks.band == band]
+        found[band] = int(own.block_id[own.nbytes == own.nbytes.max()].max())
+    return found
 
 
 def stack_frames(trace: Trace, stack_id: int) -> list[list[Any]]:

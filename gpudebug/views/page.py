@@ -14,19 +14,22 @@ import numpy as np
 from gpudebug.analysis.memory.blocks import allocation_seqs
 from gpudebug.analysis.memory.inside import Frame
 from gpudebug.analysis.memory.lines import lines
+from gpudebug.analysis.memory.segments import segment_map
 from gpudebug.analysis.timeline.bands import stackings
 from gpudebug.analysis.timeline.chart import AXES, Axis, Chart
 from gpudebug.analysis.timeline.scopes import find_scope, scopes
 from gpudebug.analysis.timeline.selection import Blocks, bands_of, matching
 from gpudebug.analysis.timeline.sparklines import board_of
 from gpudebug.store.files import atomic_write
-from gpudebug.store.tables.memory import STACKS
+from gpudebug.store.tables.memory import LANES, STACKS
+from gpudebug.store.tables.segments import SEGMENT_CHANGES
 from gpudebug.store.trace import Trace
 from gpudebug.views.assets import TIMELINE_SCRIPTS, TIMELINE_STYLES, TRAINING_SCRIPTS, WEB, bundle
 from gpudebug.views.inspector import described_frame, inside_label
 from gpudebug.views.page_tables import tables
 from gpudebug.views.report import report_html
 from gpudebug.views.scene import Scene, packed, without_bytes
+from gpudebug.views.segment_map import moments, picture, pool_names
 from gpudebug.views.stills import stills
 from gpudebug.views.training_scene import TrainingScene, has_steps
 from gpudebug.views.vitals import vitals_html
@@ -42,20 +45,28 @@ def write(trace: Trace, path: Path) -> list[Path]:
     training = None
     if has_steps(trace):
         training = trace.derived(TrainingScene).describe() | {"running": False}
-    shown = {"tables": tables(trace), "training": training, **_timelines(trace)}
+    shown = {"tables": tables(trace), "training": training, "segments": _segments(trace)}
+    shown |= _timelines(trace)
     contents = without_bytes(shown, buffers)
     contents["offsets"] = [0, *accumulate(map(len, buffers))]
     chart = Chart(trace, find_scope(trace)) if scopes(trace) else None
     # The data goes as base64, so no text of the user's can end its script element.
     html = Template((WEB / "page.html").read_text(encoding="utf-8")).substitute(
         title=escape(str(trace.meta.get("title", "Recording"))),
-        style=bundle(*TIMELINE_STYLES, "training.css", "vitals.css", "page.css"),
+        style=bundle(*TIMELINE_STYLES, "training.css", "segments.css", "vitals.css", "page.css"),
         report=report_html(trace, folded=True),
         still="".join(still.html for still in stills(trace, chart)),
         vitals=vitals_html(board_of(trace)),
         contents=_compressed(json.dumps(contents, allow_nan=False).encode()),
         buffers=_compressed(b"".join(buffers)),
-        script=bundle(*TIMELINE_SCRIPTS, *TRAINING_SCRIPTS, "page_host.js", "page.js"),
+        script=bundle(
+            *TIMELINE_SCRIPTS,
+            *TRAINING_SCRIPTS,
+            "segments.js",
+            "page_filters.js",
+            "page_host.js",
+            "page.js",
+        ),
     )
     with atomic_write(path) as file:
         file.write(html.encode(errors="replace"))
@@ -71,7 +82,6 @@ def _timelines(trace: Trace) -> dict[str, Any]:
     timelines, stack_ids = {}, set()
     for scope in known:
         offered = stackings(trace, scope)
-        offered = [by for by in offered if by in (offered[0], "role")]
         charts = [Chart(trace, scope, by=by) for by in offered]
         everything = matching(charts[0], lambda made, freed: freed >= 0)
         kept = everything.largest(blocks)
@@ -79,7 +89,7 @@ def _timelines(trace: Trace) -> dict[str, Any]:
         stack_ids |= set(np.frombuffer(fields["stack"], "<i4").tolist())
         timelines[scope.label] = {
             "stackings": {
-                chart.keys.by: _stacking(chart, kept, axes, columns // len(charts), offered)
+                chart.keys.by: _stacking(chart, kept, axes, columns // len(charts))
                 for chart in charts
             },
             "blocks": fields,
@@ -88,16 +98,22 @@ def _timelines(trace: Trace) -> dict[str, Any]:
     return {"timelines": timelines, "first": find_scope(trace).label, **_stacks(trace, stack_ids)}
 
 
-def _stacking(
-    chart: Chart, blocks: Blocks, axes: list[Axis], columns: int, offered: list[str]
-) -> dict[str, Any]:
-    """The scenes lack the choices that would need a pass over every event."""
-    scenes = {axis.name: Scene(chart, axis).describe(columns) for axis in axes}
-    for scene in scenes.values():
-        scene["running"] = False
-        by = [choice for choice in scene["choices"]["by"] if choice[0] in offered]
-        scene["choices"].update(by=by, stream=[], thread=[])
+def _stacking(chart: Chart, blocks: Blocks, axes: list[Axis], columns: int) -> dict[str, Any]:
+    scenes = {axis.name: Scene(chart, axis).describe(columns) | {"running": False} for axis in axes}
     return {"scenes": scenes, "band": packed(bands_of(chart, blocks), "u1")}
+
+
+def _segments(trace: Trace) -> list[dict[str, Any]]:
+    """A picture for each pool and moment."""
+    pools = pool_names(trace) if trace.stored_table(SEGMENT_CHANGES.name) else {}
+    return [
+        {
+            "name": f"{name}: {moment}" if len(pools) > 1 else moment,
+            "picture": picture(segment_map(trace, seq), pool_id),
+        }
+        for pool_id, name in pools.items()
+        for moment, seq in moments(trace, pool_id).items()
+    ]
 
 
 def _blocks(chart: Chart, blocks: Blocks) -> dict[str, bytes]:
@@ -119,6 +135,7 @@ def _blocks(chart: Chart, blocks: Blocks) -> dict[str, bytes]:
         "free_time": packed(times.take(blocks.free_seq, mode="clip"), "f8"),
         "nbytes": packed(blocks.nbytes, "f8"),
         "line": packed(column(book.line_id[seq], "line_id"), "i4"),
+        "lane": packed(column(book.lane_id[seq], "lane_id"), "i4"),
         "stack": packed(column(take("stack_id", seq), "stack_id"), "i4"),
         "address": packed(column(take("address", seq), "address"), "u8"),
     }
@@ -129,6 +146,7 @@ def _stacks(trace: Trace, stack_ids: set[int]) -> dict[str, Any]:
     distinct = stacks[fields].drop_duplicates().itertuples()
     return {
         "lines": lines(trace).table[["label", "source", "filename", "lineno"]].to_numpy().tolist(),
+        "lanes": trace.table(LANES)[["stream", "thread"]].astype(str).to_numpy().tolist(),
         "frames": [described_frame(trace, Frame(*row)) for row in distinct],
         "inside": {at: label for at in stack_ids if (label := inside_label(trace, at))},
         "stacks": {

@@ -10,7 +10,7 @@ from gpudebug.store.calls import has_calls
 from gpudebug.store.tables.logs import LOGS
 from gpudebug.store.tables.tensors import measured_rows, tensor_count
 from gpudebug.store.trace import Trace
-from gpudebug.views.columns import PAGE_CALL_COLUMNS, PAGE_LOG_COLUMNS, log_tones
+from gpudebug.views.columns import PAGE_CALL_COLUMNS, PAGE_LOG_COLUMNS, shown_logs
 from gpudebug.views.paging import Column, Pager
 
 MAX_ROWS = 5000
@@ -26,7 +26,7 @@ _TENSOR_COLUMNS = [
 def tables(trace: Trace) -> list[dict[str, Any]]:
     """The first rows of each table that has any, as text, with the rank of every cell."""
     logs, tensors = trace.table(LOGS), tensor_count(trace)
-    found = [_table("Logs", logs.assign(tone=log_tones(logs)), len(logs), PAGE_LOG_COLUMNS)]
+    found = [_table("Logs", shown_logs(logs), len(logs), PAGE_LOG_COLUMNS)]
     if has_calls(trace):
         calls = calls_table(trace)
         found.append(_table("Calls", calls, len(calls), PAGE_CALL_COLUMNS))

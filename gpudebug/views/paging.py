@@ -10,12 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from gpudebug.units import format_float
+
 MAX_CELL_CHARACTERS = 2000
+MAX_FORMATTED = 50_000  # different numbers in a column, for a search of their text
 
 
 @dataclass(frozen=True)
 class Column:
-    """How to show a column. Rows sort by its values, and `format` only sees those on the page."""
+    """How to show a column. Rows sort by its values, and a search sees its text too."""
 
     name: str
     title: str | None = None
@@ -27,7 +30,9 @@ class Column:
             return ""
         if self.format:
             return self.format(value)
-        return f"{value:.6g}" if isinstance(value, float) else str(value)[:MAX_CELL_CHARACTERS]
+        return (
+            format_float(value, 6) if isinstance(value, float) else str(value)[:MAX_CELL_CHARACTERS]
+        )
 
 
 class Pager:
@@ -115,14 +120,16 @@ class Pager:
         return {"name": column.name, "title": title, "style": style}
 
     def _matches(self, word: str, positions: NDArray[np.intp]) -> NDArray[np.bool_]:
-        """Which rows have text that contains the word, or an integer that equals it."""
+        """Which rows show text that contains the word, or have an integer that equals it."""
         found = np.zeros(len(positions), bool)
         for column in self.columns:
             values = self.frame[column.name].iloc[positions]
             if values.dtype.kind in "iu":
                 found |= _equals(values, word)
-            elif values.dtype.kind == "O":
+            if values.dtype.kind == "O":
                 found |= _contains(values, word)
+            elif column.format or values.dtype.kind == "f":
+                found |= _contains(values, word, column.text)
         return found
 
 
@@ -139,9 +146,12 @@ def _equals(integers: "pd.Series[Any]", word: str) -> NDArray[np.bool_]:
         return np.zeros(len(integers), bool)
 
 
-def _contains(values: "pd.Series[Any]", word: str) -> NDArray[np.bool_]:
+def _contains(values: "pd.Series[Any]", word: str, text: Any = None) -> NDArray[np.bool_]:
     codes, distinct = pd.factorize(values)
-    texts = pa.array(np.asarray(distinct.astype(str), object), pa.string())
+    if text and len(distinct) > MAX_FORMATTED:
+        return np.zeros(len(values), bool)
+    shown = list(map(text, distinct.tolist())) if text else distinct.astype(str)
+    texts = pa.array(np.asarray(shown, object), pa.string())
     hits = pc.match_substring(texts, word, ignore_case=True).to_numpy(zero_copy_only=False)
     found: NDArray[np.bool_] = np.append(hits, False)[codes]
     return found

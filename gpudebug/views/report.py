@@ -27,7 +27,7 @@ def report_html(trace: Trace, *, folded: bool = False) -> str:
     ]
     remarks = "".join(map(_remark, parts.remarks))
     blocks += [f"<div>{remarks}</div>"] if remarks else []
-    footer = "".join(map(_remark, parts.footer))
+    footer = "".join(map(_remark, parts.closing))
     blocks.append(f'<div class="gr-footer">{footer}</div>')
     # The two class names keep MathJax from reading dollar signs in the user's text.
     classes = "gpudebug-report tex2jax_ignore mathjax_ignore"

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from gpudebug.analysis.memory.folded import folded_event_count
 from gpudebug.analysis.memory.lines import lines
-from gpudebug.analysis.timeline.bands import stackings, stream_name
+from gpudebug.analysis.timeline.bands import stackings, stream_name, thread_name
 from gpudebug.analysis.timeline.chart import Axis, Chart
 from gpudebug.analysis.timeline.marks import Mark, Marks
 from gpudebug.analysis.timeline.selection import NEVER, Blocks, in_view
@@ -74,7 +74,7 @@ class Scene:
                 "scope": list(map(list, scope_titles(trace).items())),
                 "by": [[by, f"by {by}"] for by in stackings(trace, chart.scope)],
                 "stream": [[str(stream), f"stream {stream_name(stream)}"] for stream in streams],
-                "thread": [[str(thread), f"thread {thread}"] for thread in threads],
+                "thread": [[str(thread), thread_name(trace, thread)] for thread in threads],
                 "axis": [["time", "Time"], ["event", "Event"]] if timed else [],
             },
             "settings": {"scope": chart.scope.label, "by": chart.keys.by, "axis": self.axis.name},

@@ -5,15 +5,45 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpudebug.analysis.memory.segments import SegmentMap
-from gpudebug.analysis.timeline.bands import Band
+from gpudebug.analysis.memory.ledger import ledger
+from gpudebug.analysis.memory.segments import SegmentMap, failure_seqs
+from gpudebug.analysis.memory.usage import usage
+from gpudebug.analysis.timeline.bands import Band, stream_name
+from gpudebug.store.tables.memory import POOLS
+from gpudebug.store.tables.segments import SEGMENT_CHANGES
+from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_count, format_line
 from gpudebug.views.palette import band_colour
 
+END, PEAK, FAILURE = "End", "Peak", "Last failure"
 ROWS = 10
 CELLS_PER_ROW = 600  # blocks smaller than a cell are drawn as one with their neighbours
 MAX_SEGMENTS = 2000
 MAX_LINES = 8
+
+
+def pool_names(trace: Trace) -> dict[int, str]:
+    """Of the pools that have segments, by their ids."""
+    pools = trace.table(POOLS)
+    known = pools[pools.index.isin(trace.table(SEGMENT_CHANGES)["pool_id"])]
+    names = (known["worker"] + " " + known["device"]).str.strip()
+    return dict(zip(known.index.tolist(), names, strict=True))
+
+
+def last_failures(trace: Trace) -> dict[int, int]:
+    """By pool."""
+    book = ledger(trace)
+    return {int(book.pool_of_lane[book.lane_id[seq]]): seq for seq in failure_seqs(trace)}
+
+
+def moments(trace: Trace, pool_id: int) -> dict[str, int | None]:
+    """The events that are worth a picture, by name. None is the end."""
+    used, found = usage(trace), dict[str, int | None]()
+    if len(trace.events) and used.group_of_pool[pool_id] >= 0:
+        found[PEAK] = int(used.groups["peak_seq"].iloc[used.group_of_pool[pool_id]])
+    if (failure := last_failures(trace).get(pool_id)) is not None:
+        found[FAILURE] = failure
+    return found | {END: None}
 
 
 def picture(found: SegmentMap, pool_id: int) -> dict[str, Any]:
@@ -39,7 +69,7 @@ def picture(found: SegmentMap, pool_id: int) -> dict[str, Any]:
             "id": segment.Index,
             "width": round(100 * segment.total_bytes / row_bytes, 3),
             "text": f"{format_bytes(segment.total_bytes)} segment at {segment.address:#x}, "
-            f"stream {segment.stream:#x}: {format_bytes(segment.free_bytes)} free",
+            f"stream {stream_name(segment.stream)}: {format_bytes(segment.free_bytes)} free",
             "pieces": pieces[segment.Index],
         }
         for segment in rows

@@ -19,7 +19,7 @@ _CONTROLS = dict.fromkeys(
 def report_text(trace: Trace, reader: Reader | None = None) -> str:
     parts = report_for(trace, reader)
     paragraphs = [finding_text(finding) for finding in [*parts.alerts, *parts.memory]]
-    paragraphs += ["\n".join(map(finding_text, lines)) for lines in (parts.remarks, parts.footer)]
+    paragraphs += ["\n".join(map(finding_text, lines)) for lines in (parts.remarks, parts.closing)]
     return "\n\n".join(filter(None, paragraphs))
 
 

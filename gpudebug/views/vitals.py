@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from html import escape
 
-from gpudebug.analysis.timeline.sparklines import MAX_SERIES, Board, Series
+from gpudebug.analysis.timeline.sparklines import MAX_SERIES, Board, Cursor, Series
 from gpudebug.analysis.vitals import as_number, format_number, format_value
 from gpudebug.store.ranks import is_rank
 from gpudebug.units import format_duration
@@ -65,11 +65,11 @@ class Card:
         return f"{low} to {high}" if low != high else ""
 
 
-def vitals_html(board: Board, cursor_ns: int | None = None) -> str:
+def vitals_html(board: Board, cursor: Cursor | None = None) -> str:
     """Needs theme.css and vitals.css. With a cursor, each card also gives its value then."""
     parts = []
     for heading, cards in _groups(board):
-        drawn = "".join(_card_html(card, board, cursor_ns) for card in cards)
+        drawn = "".join(_card_html(card, board, cursor) for card in cards)
         parts.append(f'<h4>{escape(heading)}</h4><div class="gd-vitals-cards">{drawn}</div>')
     if board.overflowed:
         parts.append(f'<p class="gd-muted">{OVERFLOW}</p>')
@@ -135,30 +135,32 @@ def _card(series: Series, board: Board) -> Card:
     return Card(series, label, value, capacity if math.isfinite(capacity) else None)
 
 
-def _card_html(card: Card, board: Board, cursor_ns: int | None) -> str:
+def _card_html(card: Card, board: Board, cursor: Cursor | None) -> str:
     extremes = card.extremes
-    picture, footnote = "", card.footnote(extremes)
+    picture = ""
+    footnote, in_full = _at_cursor(card, cursor) if cursor else (card.footnote(extremes), "")
     if extremes:
         paths = f'<path d="{_path(card, board, *card.scale(*extremes))}"/>'
-        if cursor_ns is not None:
-            x = WIDTH * cursor_ns / (board.end_ns or 1)
+        if cursor:
+            x = WIDTH * cursor.time_ns / (board.end_ns or 1)
             paths += f'<path class="gd-vitals-cursor" d="M{x:.0f} 0V{HEIGHT}"/>'
-            footnote = _at_cursor(card, board, cursor_ns)
         picture = f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" preserveAspectRatio="none">{paths}</svg>'
     label, value = escape(card.label), escape(card.value)
     classes = "gd-vital gd-vital-alarm" if card.alarming else "gd-vital"
     return (
         f'<div class="{classes}" role="group" '
         f'aria-label="{label}"><div class="gd-muted" title="{label}">{label}</div>'
-        f'<b title="{value}">{value}</b>{picture}<small class="gd-muted">{footnote}</small></div>'
+        f'<b title="{escape(card.series.value[:LONGEST_VALUE])}">{value}</b>{picture}'
+        f'<small class="gd-muted" title="{escape(in_full)}">{escape(footnote)}</small></div>'
     )
 
 
-def _at_cursor(card: Card, board: Board, cursor_ns: int) -> str:
-    buckets = card.series.buckets
-    before = [bucket for bucket in buckets if bucket <= cursor_ns // board.bucket_ns]
-    value = card.number(buckets[before[-1]][2]) if before else "not set"
-    return f"{value} at {format_duration(cursor_ns)}"
+def _at_cursor(card: Card, cursor: Cursor) -> tuple[str, str]:
+    """The footnote, and the value in full."""
+    series = card.series
+    value, kind = cursor.values.get((series.worker, series.name, series.attr), ("not set", "str"))
+    shown = format_value(value, kind, series.attr, series.sampled)[:LONGEST_VALUE]
+    return f"{shown} at {format_duration(cursor.time_ns)}", value[:LONGEST_VALUE]
 
 
 def _path(card: Card, board: Board, bottom: float, top: float) -> str:

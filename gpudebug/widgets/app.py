@@ -19,6 +19,7 @@ from gpudebug.store.trace import Trace
 from gpudebug.views.report import report_html
 from gpudebug.views.text import report_text
 from gpudebug.widgets import colab
+from gpudebug.widgets.lasting_output import LastingOutput
 from gpudebug.widgets.request import cell_id, message
 from gpudebug.widgets.tabs import Tabs
 
@@ -83,13 +84,14 @@ class View:
         """The static picture, as a separate output.
 
         An output whose widget is dead shows only an error. The picture's CSS hides the picture
-        while the widget is on the page, and hides that error when it is not.
+        while the widget is on the page and its kernel lives, and otherwise the widget or its error.
         """
         from gpudebug.views.stills import stills  # matplotlib is slow to import
 
         still, output = f".{self._name}-still", ".jp-OutputArea-child"
         style = (
-            f"body:has(.{self._name}) :is({still}, {output}:has({still})),"
+            f"body:has(.{self._name}:not(.gd-gone)) :is({still}, {output}:has({still})),"
+            f"body:has({still}) .{self._name}.gd-gone .gd-tabs,"
             f"{output}:has(+ {output} {still}):not(:has(.{self._name})) {{display: none}}"
         )
         bundle = {"text/plain": ""}
@@ -114,7 +116,7 @@ class CellView:
     def __init__(self, snapshot: Callable[[], Trace], key: str | None) -> None:
         self._owner = key and ("traced", key)
         self._view: View | None = None
-        self._live_output: Any = None
+        self._live_output: LastingOutput | None = None
         self._metadata = colab.widget_metadata()
         self._ended = threading.Event()
         _close_views(lambda owner: key is not None and owner == self._owner)
@@ -130,8 +132,7 @@ class CellView:
         self._thread.join()
         with muted():
             if self._live_output:
-                # It moves below whatever the cell printed since, and survives its clear_output().
-                self._live_output.update({"text/plain": ""}, raw=True)
+                self._live_output.end({"text/plain": ""})  # it moves below what was printed since
             if self._view:
                 self._view._rest()
             _display_report(trace)
@@ -151,9 +152,9 @@ class CellView:
         view = self._update(trace)
         view._rest()
         if self._live_output is None and view._tabs.titles:
-            self._live_output = display(
-                view._widget_bundle(), raw=True, metadata=self._metadata, display_id=True
-            )
+            self._live_output = LastingOutput(view._widget_bundle(), self._metadata)
+        elif self._live_output:
+            self._live_output.restore()
         return True
 
     def _grow(self, snapshot: Callable[[], Trace]) -> None:
@@ -186,10 +187,11 @@ def show(trace: Trace) -> View | None:
 
 
 def selection(trace: Trace) -> pd.DataFrame:
-    """What is selected in the latest of this recording's widgets that has a selection."""
+    """What is selected in the widget of this recording that the reader has used last."""
     shown = [view for view in _open_views if _same_recording(view._tabs.trace, trace)]
-    selections = (view.selection for view in reversed(shown))
-    return next((table for table in selections if len(table)), blocks_table(trace, []))
+    shown = [view for view in shown if view._tabs.timeline]
+    latest = max(shown, key=lambda view: getattr(view._tabs.timeline, "picked_at", 0), default=None)
+    return latest.selection if latest else blocks_table(trace, [])
 
 
 def _same_recording(one: Trace, other: Trace) -> bool:

@@ -1,6 +1,9 @@
 """The vitals on their own, moving while cells run."""
 
+import contextvars
+import functools
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from IPython.display import display
@@ -9,6 +12,7 @@ from gpudebug.analysis.timeline.sparklines import Board
 from gpudebug.capture.vitals.monitor import Monitor
 from gpudebug.units import format_duration
 from gpudebug.views.vitals import vitals_html, vitals_text
+from gpudebug.widgets.lasting_output import LastingOutput
 from gpudebug.widgets.panel import close_tree
 from gpudebug.widgets.panels.vitals import CSS, VitalsWidget
 
@@ -26,6 +30,8 @@ class LiveVitals:
     def __init__(self, monitor: Monitor, standalone: bool) -> None:
         self._monitor = monitor
         self._views = 0
+        self._end: Callable[[dict[str, Any]], object]
+        self._restore: Callable[[], object] = lambda: None
         self._unseen: threading.Timer | None = None
         self._stopped = threading.Lock()
         self.widget = VitalsWidget(stoppable=standalone)
@@ -35,7 +41,13 @@ class LiveVitals:
             self.widget.on_msg(self._receive)
         bundle = self.widget._repr_mimebundle_()
         data = bundle[0] if isinstance(bundle, tuple) else bundle
-        self._output = display(data | {"text/plain": vitals_text(board)}, raw=True, display_id=True)
+        data = data | {"text/plain": vitals_text(board)}
+        if standalone:
+            self._end = functools.partial(display(data, raw=True, display_id=True).update, raw=True)
+        else:
+            output, context = LastingOutput(data), contextvars.copy_context()
+            # The kernel routes output to a cell by context variables, which a thread lacks.
+            self._end, self._restore = output.end, functools.partial(context.run, output.restore)
         monitor.follow(self._show)
 
     def stop(self) -> None:
@@ -47,10 +59,11 @@ class LiveVitals:
         board = self._monitor.board()
         status = f'<span class="gd-muted">Vitals over {format_duration(board.end_ns)}</span>'
         html = f'<style>{CSS}</style><div class="gd gd-vitals">{status}{vitals_html(board)}</div>'
-        self._output.update({"text/html": html, "text/plain": vitals_text(board)}, raw=True)
+        self._end({"text/html": html, "text/plain": vitals_text(board)})
         close_tree(self.widget)
 
     def _show(self, board: Board) -> None:
+        self._restore()
         with self.widget.hold_sync():
             self.widget.cards = vitals_html(board)
             self.widget.status = f"Live for {format_duration(board.end_ns)}"

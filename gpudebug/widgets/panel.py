@@ -1,29 +1,46 @@
 """What the tabs of the widget share."""
 
+from dataclasses import dataclass
+from html import escape
 from typing import Any, ClassVar
 
+import ipywidgets
 import traitlets
 from traitlets.utils.bunch import Bunch
 
+from gpudebug.analysis.findings import Kind
+from gpudebug.capture.muting import muted
 from gpudebug.store.trace import Trace
 
 
+@dataclass(frozen=True, eq=False)
+class Pick:
+    """What the reader picked, as far as the panel `by` knows it."""
+
+    by: object = None
+    time_ns: int | None = None
+    line: tuple[str, int] | None = None
+    call_id: int | None = None
+    is_block: bool = False  # then a missing call means that no traced call made it
+
+
 class Focus(traitlets.HasTraits):
-    """What the user picked, shared by all panels.
+    """The latest pick, which all panels follow. Each goes by the most exact part that it knows."""
 
-    Each panel sets the fields that it knows, and follows changes to the others.
-    """
-
-    time_ns = traitlets.Int(None, allow_none=True)
-    line = traitlets.Tuple(default_value=None, allow_none=True)  # (filename, lineno)
-    call_id = traitlets.Int(None, allow_none=True)
+    picked = traitlets.Instance(Pick, ())
 
     def announce(self) -> None:
-        """Repeats the current picks to all observers, so that a new panel learns of them."""
-        for name in ("time_ns", "line", "call_id"):
-            if (value := getattr(self, name)) is not None:
-                change = {"name": name, "old": value, "new": value, "owner": self, "type": "change"}
-                self.notify_change(Bunch(change))
+        """Repeats the pick to all observers, so that a new panel learns of it."""
+        pick = self.picked
+        self.notify_change(Bunch(name="picked", old=pick, new=pick, owner=self, type="change"))
+
+
+class Absence(ipywidgets.HTML):  # type: ignore[misc]
+    """Says why a table has no row for the pick."""
+
+    def say(self, why: str = "") -> None:
+        self.value = why and f'<div role="status" class="gd-absence">{escape(why)}</div>'
+        self.layout.display = None if why else "none"
 
 
 class Panel:
@@ -31,6 +48,7 @@ class Panel:
 
     title: ClassVar[str]
     leads: ClassVar[bool] = False  # it comes before the timeline, and so is the tab on show
+    answers: ClassVar[tuple[Kind, ...]] = ()  # it is on show if the report leads with one of these
     widget: Any  # the ipywidgets.DOMWidget that fills the tab
 
     @staticmethod
@@ -45,12 +63,28 @@ class Panel:
     def __init__(self, trace: Trace, focus: Focus) -> None:
         self.trace = trace
         self.focus = focus
+        self._is_following = False
+
+    def follow(self, pick: Pick) -> None:
+        """Shows what the reader picked in another tab."""
+
+    def start_following(self) -> None:
+        """For the end of a subclass's `__init__`."""
+        self._is_following = True
+        self.focus.observe(self._focus_changed, "picked")
+
+    def _focus_changed(self, change: Any) -> None:
+        if change.new.by is not self:
+            with muted():
+                self.follow(change.new)
 
     def refresh(self, trace: Trace) -> None:
         """The recording grew. Called from a background thread, and once more at the end."""
         self.trace = trace
 
     def close(self) -> None:
+        if self._is_following:
+            self.focus.unobserve(self._focus_changed, "picked")
         close_tree(self.widget)
 
 

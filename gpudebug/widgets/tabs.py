@@ -10,6 +10,8 @@ import anywidget
 import ipywidgets
 import traitlets
 
+from gpudebug.analysis.findings import Severity
+from gpudebug.analysis.report import report
 from gpudebug.analysis.timeline.scopes import scopes
 from gpudebug.capture.muting import muted
 from gpudebug.log import get_logger
@@ -19,6 +21,7 @@ from gpudebug.widgets.panel import Focus, Panel, close_tree
 from gpudebug.widgets.timeline import Timeline
 
 TIMELINE = "Timeline"
+WEB = Path(__file__).parent / "web"
 
 
 def panel_kinds() -> list[type[Panel]]:
@@ -33,11 +36,15 @@ def panel_kinds() -> list[type[Panel]]:
     return [TrainingPanel, SegmentsPanel, VitalsPanel, LogsPanel, CallsPanel, TensorsPanel]
 
 
-class Styles(anywidget.AnyWidget):  # type: ignore[misc]
-    """Brings the CSS of the tabs, which are plain ipywidgets."""
+class Status(anywidget.AnyWidget):  # type: ignore[misc]
+    """Says when the kernel is busy or gone. It also brings the CSS of the tabs."""
 
-    _esm = "export default { render({ el }) { el.classList.add('gd-styles') } }"
-    _css = bundle("theme.css", Path(__file__).parent / "web" / "app.css")
+    _esm = bundle(WEB / "kernel.js", WEB / "status.js")
+    _css = bundle("theme.css", WEB / "app.css")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.on_msg(lambda widget, *_: widget.send({}))
 
 
 class Tabs:
@@ -59,7 +66,7 @@ class Tabs:
         # ipywidgets 7 lacks this trait, and the front end that Colab pairs with it fails without.
         if not self._tab.has_trait("titles"):
             self._tab.add_traits(titles=traitlets.Tuple(()).tag(sync=True))
-        self.widget = ipywidgets.VBox([Styles(), self._tab]).add_class("gd").add_class("gd-app")
+        self.widget = ipywidgets.VBox([Status(), self._tab]).add_class("gd").add_class("gd-app")
         self._tab.observe(self._open_selected, "selected_index")
         try:
             self.refresh(trace)
@@ -86,6 +93,15 @@ class Tabs:
             for title in self._kinds:
                 self._refresh_panel(title, running)
             self._arrange()
+            if not running and not self._tab.selected_index:
+                self._turn_to_the_answer()
+
+    def _turn_to_the_answer(self) -> None:
+        for finding in report(self.trace).alerts[:1]:
+            kinds = [self._kinds.get(title) for title in self.titles]
+            fitting = [at for at, kind in enumerate(kinds) if kind and finding.kind in kind.answers]
+            if fitting and finding.severity <= Severity.WARNING:
+                self._tab.selected_index = fitting[0]
 
     def rest(self) -> None:
         with self._lock:

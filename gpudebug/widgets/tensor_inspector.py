@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,12 @@ from gpudebug.errors import GpudebugError
 from gpudebug.store.tables.tensors import TENSORS, parse_shape, records
 from gpudebug.store.tensors.arrays import HOW_TO_KEEP, kept_array, tensor_title
 from gpudebug.store.trace import Trace
-from gpudebug.units import format_bytes, format_line
+from gpudebug.units import format_bytes, format_float, format_line
 from gpudebug.views.assets import bundle
 
 WEB = Path(__file__).parent / "web"
+Index = tuple[int, ...]
+MAX_ROWS_OF_A_CALL = 24
 STATISTICS = {
     "min": "Min",
     "max": "Max",
@@ -46,17 +49,24 @@ class TensorInspector(anywidget.AnyWidget):  # type: ignore[misc]
     heat = traitlets.Dict().tag(sync=True)
     cursor = traitlets.Dict().tag(sync=True)
 
-    def __init__(self) -> None:
+    def __init__(self, open_beside: Callable[[int, Index], None]) -> None:
+        """`open_beside` gets another tensor of the same call, and the element that is picked."""
         super().__init__()
+        self._open_beside = open_beside
         self._lock = threading.RLock()  # a live refresh and the browser use different threads
         self._array: NDArray[Any] | None = None
         self._plane = Plane.through(())
         self.on_msg(self._receive)
 
-    def show(self, trace: Trace, label: int) -> None:
-        row = records(trace.table(TENSORS).iloc[[label]])[0]
+    def show(self, trace: Trace, label: int, beside: Index | None = None) -> None:
+        """Opens at the element that goes with `beside`, or else with its call's first NaN."""
+        call = _rows_of_call(trace, label)
+        row = call[label]
         array, absence = _values(trace, label, row)
         about = _about(trace, label, row) | {"absence": absence}
+        about["beside"] = [
+            [at, f"{other['io']} {other['slot']}"] for at, other in call.items() if at != label
+        ]
         if array is not None and math.isfinite(row["min"]):
             about["histogram"] = _histogram(array, row["min"], row["max"])
         with self._lock, self.hold_sync():
@@ -64,13 +74,19 @@ class TensorInspector(anywidget.AnyWidget):  # type: ignore[misc]
             if array is None:
                 self.heat, self.cursor = {}, {}
             else:
-                self._draw(array, Plane.through(_first_nonfinite(row) or (0,) * array.ndim))
+                spoilt = (_first_nonfinite(each) for each in [row, *reversed(call.values())])
+                wanted = (_broadcast_to(at, array.shape) for at in [beside, *spoilt] if at)
+                self._draw(array, Plane.through(next(filter(None, wanted), (0,) * array.ndim)))
 
     def close(self) -> None:
         self._array = None
         super().close()
 
     def _receive(self, widget: Any, message: dict[str, Any], buffers: Any) -> None:
+        if "beside" in message:  # outside the lock: the panel has one of its own
+            with muted():
+                at = () if self._array is None else self._plane.index
+                return self._open_beside(int(message["beside"]), at)
         with muted(), self._lock, self.hold_sync():
             # A message about the tensor before this one may still have been on its way.
             if self._array is None or message["label"] != self.about["label"]:
@@ -81,7 +97,7 @@ class TensorInspector(anywidget.AnyWidget):  # type: ignore[misc]
                 self._point_at(values, self._plane.moved_to(*point))
                 return
             limits = zip(message["index"], self._array.shape, strict=True)
-            index = tuple(min(max(int(at), 0), length - 1) for at, length in limits)
+            index = tuple(min(max(int(at), -length), length - 1) % length for at, length in limits)
             plane = Plane(message["row_axis"], message["column_axis"], index)
             if plane.moved_to(0, 0) == self._plane.moved_to(0, 0):
                 self._point_at(values, plane)
@@ -108,6 +124,7 @@ class TensorInspector(anywidget.AnyWidget):  # type: ignore[misc]
             "column_axis": plane.column_axis,
             "index": plane.index,
             "point": plane.point,
+            "value": str(values[row, column]),
             "in_window": [row - int(window.index[0]), column - int(window.columns[0])],
             "window": window.to_html(border=0, float_format=format_number, classes="gd-values"),
         }
@@ -116,7 +133,7 @@ class TensorInspector(anywidget.AnyWidget):  # type: ignore[misc]
 def format_number(value: Any) -> str:
     if pd.isna(value):
         return ""
-    return f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
+    return f"{value:,}" if isinstance(value, int) else format_float(value, 6)
 
 
 def _values(trace: Trace, label: int, row: dict[Any, Any]) -> tuple[NDArray[Any] | None, str]:
@@ -132,6 +149,23 @@ def _values(trace: Trace, label: int, row: dict[Any, Any]) -> tuple[NDArray[Any]
     if not is_numeric(array.dtype):
         return None, f"Its values are not numbers; the recording's tensor({label}) returns them."
     return array, ""
+
+
+def _rows_of_call(trace: Trace, label: int) -> dict[int, dict[Any, Any]]:
+    """By label. The rows of one call follow each other."""
+    table = trace.table(TENSORS)
+    near = table.iloc[max(label - MAX_ROWS_OF_A_CALL, 0) : label + MAX_ROWS_OF_A_CALL]
+    is_alike = (near["call_id"] == table["call_id"].iloc[label]) & (near["call_id"] >= 0)
+    is_alike &= near["rank"] == table["rank"].iloc[label]
+    near = near[is_alike.fillna(False) | (near.index == label)]
+    return dict(zip(near.index.tolist(), records(near), strict=True))
+
+
+def _broadcast_to(index: Index, shape: Index) -> Index:
+    """The element of an operand that goes with this one of another; () if there is none."""
+    padded = (0,) * (len(shape) - len(index)) + index[max(len(index) - len(shape), 0) :]
+    found = tuple(at * (length > 1) for at, length in zip(padded, shape, strict=True))
+    return found if all(map(int.__lt__, found, shape)) else ()
 
 
 def _first_nonfinite(row: dict[Any, Any]) -> tuple[int, ...] | None:

@@ -1,8 +1,7 @@
 """The timeline tab: the kernel's side of timeline.js."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,7 @@ from gpudebug.units import parse_bytes
 from gpudebug.views.assets import TIMELINE_SCRIPTS, TIMELINE_STYLES, bundle
 from gpudebug.views.inspector import Inspector
 from gpudebug.views.scene import MAX_COLUMNS, Scene, without_bytes
-from gpudebug.widgets.panel import Focus
+from gpudebug.widgets.panel import Focus, Pick
 
 OVERVIEW_COLUMNS = 400  # the overview is widget state, which a notebook may save
 
@@ -53,10 +52,11 @@ class Timeline(anywidget.AnyWidget):  # type: ignore[misc]
         self._bands: list[Band] = []
         self._built: Scene | None = None
         self._inspector: Inspector | None = None
-        self._leading = False  # while our own change of the focus is being announced
+        self.picked_at = 0.0  # when the reader last changed the selection, on the monotonic clock
+        self._range: list[float] | None = None  # what was in view on the other axis
         super().__init__(scene=self._describe_scene(), state=self._describe_state())
         self.on_msg(self._receive)
-        focus.observe(self._follow, ["time_ns", "line"])
+        focus.observe(self._follow, "picked")
 
     @property
     def chart(self) -> Chart:
@@ -82,7 +82,7 @@ class Timeline(anywidget.AnyWidget):  # type: ignore[misc]
 
     def close(self) -> None:
         if self.comm is not None:
-            self._focus.unobserve(self._follow, ["time_ns", "line"])
+            self._focus.unobserve(self._follow, "picked")
             self._trace, self._built, self._inspector = Trace(), None, None
         super().close()
 
@@ -109,12 +109,12 @@ class Timeline(anywidget.AnyWidget):  # type: ignore[misc]
     def _describe_scene(self) -> dict[str, Any]:
         scene = self._current.describe(OVERVIEW_COLUMNS)
         scene["settings"] = {"least": "", **self._settings, **scene["settings"]}
-        return scene
+        return scene | {"range": self._range}
 
     def _describe_state(self) -> dict[str, Any]:
         inspector = self._inspected()
         selection = inspector and {**inspector.describe(), "span": self._span}
-        marked = self._focus.line and list(self._focus.line)
+        marked = (line := self._focus.picked.line) and list(line)
         return {"highlighted": self._highlighted, "marked": marked, "selection": selection}
 
     def _rebuild(self) -> None:
@@ -139,11 +139,9 @@ class Timeline(anywidget.AnyWidget):  # type: ignore[misc]
                 self._send_frame(message["request"], **message["frame"])
                 return
             [(name, argument)] = message.items()
-            focus = getattr(self, f"_on_{name}")(argument) or {}
-        # Outside the lock: other panels follow the focus under locks of their own.
-        with self._lead(), self._focus.hold_trait_notifications():
-            for trait, value in focus.items():
-                setattr(self._focus, trait, value)
+            pick = getattr(self, f"_on_{name}")(argument)
+        if pick:  # outside the lock: other panels follow the focus under locks of their own
+            self._focus.picked = pick
         with self._lock:
             self.state = self._describe_state()
         self.send({"notice": ""})
@@ -160,15 +158,25 @@ class Timeline(anywidget.AnyWidget):  # type: ignore[misc]
         if settings.keys() & {"scope", "by"}:
             self._highlighted = None
         self._settings |= {name: value.strip() for name, value in settings.items()}
-        if "axis" in settings and self._picked:
-            self._span = self._picked.span(Axis(self._trace, settings["axis"]))
         self._rebuild()
 
-    def _on_highlight(self, wanted: dict[str, Any]) -> dict[str, Any] | None:
-        self._highlight(wanted["key"], wanted["by"])
-        return {"line": self._place(wanted["key"])} if wanted["by"] == "line" else None
+    def _on_axis(self, wanted: dict[str, Any]) -> None:
+        axis, self._range = Axis(self._trace, wanted["name"]), None
+        if wanted["range"]:
+            x0, x1 = wanted["range"]
+            first, stop = self._current.axis.edges(x0, x1, 1).tolist()
+            self._range = Stretch(first, stop).span(axis)
+        if self._picked:
+            self._span = self._picked.span(axis)
+        self._on_set({"axis": axis.name})
 
-    def _on_pick(self, at: dict[str, Any]) -> dict[str, Any]:
+    def _on_highlight(self, wanted: dict[str, Any]) -> Pick | None:
+        self._highlight(wanted["key"], wanted["by"])
+        if wanted["by"] != "line":
+            return None
+        return Pick(self, self._focus.picked.time_ns, self._place(wanted["key"]))
+
+    def _on_pick(self, at: dict[str, Any]) -> Pick:
         axis = self._current.axis
         moment = (
             Moment.at_time(axis, at["time_ns"])
@@ -177,39 +185,41 @@ class Timeline(anywidget.AnyWidget):  # type: ignore[misc]
         )
         inspector = self._select(moment, [at["x"]])
         if at.get("failure"):
-            return {"time_ns": moment.time_ns, **self._event_origin(moment.seq)}
+            call_id = int(self._trace.events.take("call_id", [moment.seq])[0])
+            line = self._place(int(self.chart.book.line_id[moment.seq]))
+            return Pick(self, moment.time_ns, line, call_id if call_id >= 0 else None, True)
         if at.get("finding") is not None:
             found = self._trace.derived(timed_findings).iloc[at["finding"]]
-            line = (found["filename"], int(found["lineno"])) if found["filename"] else None
-            call_id = None if pd.isna(found["call_id"]) else int(found["call_id"])
-            return {"time_ns": moment.time_ns, "line": line, "call_id": call_id}
-        inspector.select_cause()
-        return {"time_ns": moment.time_ns, **self._selected_origin()}
+            return Pick(self, moment.time_ns, *_line_and_call(found))
+        if "time_ns" in at:  # a log record
+            return Pick(self, moment.time_ns)
+        inspector.select_in_band(at.get("band"))
+        return self._selected_block(moment.time_ns)
 
-    def _on_block(self, at: dict[str, Any]) -> dict[str, Any]:
+    def _on_block(self, at: dict[str, Any]) -> Pick:
         moment = Moment.during(self.chart, self._current.axis, at["block_id"], at["x"])
         self._select(moment, [at["x"]]).select(at["block_id"])
-        return {"time_ns": moment.time_ns, **self._selected_origin()}
+        return self._selected_block(moment.time_ns)
 
     def _on_brush(self, span: list[float]) -> None:
         first, stop = self._current.axis.edges(span[0], span[1], 1).tolist()
         self._select(Stretch(first, stop), span)
 
-    def _on_clear(self, _: Any) -> dict[str, Any]:
+    def _on_clear(self, _: Any) -> Pick:
         self._picked = self._inspector = None
-        return {"time_ns": None, "line": None, "call_id": None}
+        return Pick(self)
 
     def _on_query(self, query: dict[str, Any]) -> None:
         if inspector := self._inspected():
             inspector.pager.query(**query)
 
-    def _on_row(self, position: int) -> dict[str, Any]:
+    def _on_row(self, position: int) -> Pick:
         if inspector := self._inspected():
             inspector.select(int(inspector.table.index[position]))
-        return self._selected_origin()
+        return self._selected_block(self._focus.picked.time_ns)
 
     def _select(self, picked: Moment | Stretch, span: list[float]) -> Inspector:
-        self._picked, self._span = picked, span
+        self._picked, self._span, self.picked_at = picked, span, time.monotonic()
         self._inspector = Inspector(self.chart, picked)
         return self._inspector
 
@@ -219,39 +229,27 @@ class Timeline(anywidget.AnyWidget):  # type: ignore[misc]
             self._settings["by"] = by
             self._rebuild()
 
-    def _selected_origin(self) -> dict[str, Any]:
+    def _selected_block(self, time_ns: int | None) -> Pick:
         if self._inspector is None or self._inspector.selected is None:
-            return {"line": None, "call_id": None}
-        [block] = self._inspector.table.loc[[self._inspector.selected]].to_dict("records")
-        line = (str(block["filename"]), int(block["lineno"])) if block["filename"] else None
-        return {
-            "line": line,
-            "call_id": None if pd.isna(block["call_id"]) else int(block["call_id"]),
-        }
-
-    def _event_origin(self, seq: int) -> dict[str, Any]:
-        call_id = int(self._trace.events.take("call_id", [seq])[0])
-        line = self._place(int(self.chart.book.line_id[seq]))
-        return {"line": line, "call_id": call_id if call_id >= 0 else None}
+            return Pick(self, time_ns, is_block=True)
+        block = self._inspector.table.loc[self._inspector.selected]
+        return Pick(self, time_ns, *_line_and_call(block), is_block=True)
 
     def _place(self, line_id: int | None) -> tuple[str, int] | None:
         row = None if line_id is None else lines(self._trace).table.iloc[line_id]
         return None if row is None or not row["filename"] else (row["filename"], int(row["lineno"]))
 
-    @contextmanager
-    def _lead(self) -> Iterator[None]:
-        self._leading = True
-        try:
-            yield
-        finally:
-            self._leading = False
-
     def _follow(self, change: Any) -> None:
-        if self._leading or change.old == change.new:
+        if change.new.by is self or change.old is change.new:
             return
         with self._lock, muted():
-            if change.name == "time_ns" and change.new is not None:
+            if change.new.time_ns not in (None, change.old.time_ns):
                 axis = self._current.axis
-                moment = Moment.at_time(axis, change.new)
+                moment = Moment.at_time(axis, change.new.time_ns)
                 self._select(moment, moment.span(axis))
             self.state = self._describe_state()
+
+
+def _line_and_call(row: Any) -> tuple[tuple[str, int] | None, int | None]:
+    line = (str(row["filename"]), int(row["lineno"])) if row["filename"] else None
+    return line, None if pd.isna(row["call_id"]) else int(row["call_id"])

@@ -48,3 +48,12 @@ def test_it_runs_and_was_saved_with_its_pictures(path, library, monkeypatch, tmp
         for cell in notebook.cells:
             failed = any(output.output_type == "error" for output in cell.get("outputs", []))
             assert failed == ("raises-exception" in cell.metadata.get("tags", []))
+
+
+@pytest.mark.parametrize("name", ["tour", "held-by-the-notebook"])
+def test_a_second_run_all(name, new_kernel, tmp_path):
+    kernel = new_kernel(env={"CUDA_VISIBLE_DEVICES": "", "TMPDIR": str(tmp_path)})
+    cells = [c for c in nbformat.read(FOLDER / f"{name}.ipynb", 4).cells if c.cell_type == "code"]
+    for cell in cells * 2:
+        failed = kernel.run(cell.source).error
+        assert bool(failed) == ("raises-exception" in cell.metadata.get("tags", [])), failed

@@ -1,7 +1,7 @@
 import pytest
 
 from gpudebug.widgets.code_view import WINDOW_LINES
-from gpudebug.widgets.panel import Focus
+from gpudebug.widgets.panel import Focus, Pick
 from gpudebug.widgets.panels.calls import CallsPanel
 from tests.support.traced_calls import traced
 
@@ -17,23 +17,26 @@ def panel():
 
 def test_picking_a_call_moves_the_focus(panel):
     panel.table.selected = 301
-    assert (panel.focus.call_id, panel.focus.line[1], panel.code.selected) == (301, 5, 301)
-    assert panel.focus.time_ns >= panel.table.frame["time_ns"].max()
+    pick = panel.focus.picked
+    assert (pick.call_id, pick.line[1], panel.code.selected) == (301, 5, 301)
+    assert pick.time_ns >= panel.table.frame["time_ns"].max()
     shown = panel.code.window["lines"]
     assert len(shown) == WINDOW_LINES and shown[-1]["call"] == 301
 
 
 def test_it_follows_the_focus_without_moving_it(panel):
     calls, focus = panel.table.frame, panel.focus
-    focus.time_ns = time_ns = int(calls["time_ns"][200]) + 1
-    assert (panel.table.selected, panel.code.selected) == (200, 200)
-    assert (focus.time_ns, focus.call_id) == (time_ns, None)
-    focus.line = (calls["filename"][0], 4)
+    focus.picked = pick = Pick(time_ns=int(calls["time_ns"][200]) + 1)
+    assert (panel.table.selected, panel.code.selected, focus.picked) == (200, 200, pick)
+    focus.picked = Pick(line=(calls["filename"][0], 4))
     assert panel.table.selected == 200
-    focus.line = (calls["filename"][0], 2)
+    focus.picked = Pick(line=(calls["filename"][0], 2))
     assert panel.table.selected == 0
-    focus.call_id = 7
-    assert panel.table.selected == 7
+    focus.picked = Pick(time_ns=pick.time_ns, line=(calls["filename"][0], 2), is_block=True)
+    assert (panel.table.selected, panel.code.selected) == (None, None)
+    assert "No traced call made this block" in panel.absence.value
+    focus.picked = Pick(call_id=7)
+    assert (panel.table.selected, panel.absence.value) == (7, "")
 
 
 def test_the_button_reports_problems(panel, tmp_path):

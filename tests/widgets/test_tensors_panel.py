@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gpudebug
-from gpudebug.widgets.panel import Focus
+from gpudebug.widgets.panel import Focus, Pick
 from gpudebug.widgets.panels import tensors
 from gpudebug.widgets.panels.tensors import TensorsPanel
 from gpudebug.widgets.tabs import Tabs
@@ -34,22 +34,27 @@ def test_choosing_a_tensor_sets_the_focus_and_the_panel_follows_it(open_panel):
     with gpudebug.record(tensors=True) as rec:
         grow(x)
     panel, rows = open_panel(rec), rec.tensors
-    assert panel.focus.call_id is None
+    assert panel.focus.picked.call_id is None
     assert "were not kept" in panel.inspector.about["absence"]
 
     assert list(panel.table.frame["call"]) == ["x * 2"] * 2 + ["np.log(doubled)"] * 2
     panel.table.selected = 2
     assert panel.inspector.about["title"] == "2: input 0 of log"
     assert panel.inspector.about["source"] == "return np.log(doubled)"
-    assert (panel.focus.call_id, panel.focus.line[1]) == tuple(rows.loc[2, ["call_id", "lineno"]])
+    assert (panel.focus.picked.call_id, panel.focus.picked.line[1]) == tuple(
+        rows.loc[2, ["call_id", "lineno"]]
+    )
 
-    panel.focus.call_id = int(rows.loc[0, "call_id"])
+    panel.focus.picked = Pick(call_id=int(rows.loc[0, "call_id"]))
     assert panel.table.selected == panel.plot.selected == 1
     panel.filter.value = "With NaN or inf"
     assert panel.table.frame.empty and panel.plot.plot["count"] == 0
-    panel.focus.line = None
-    panel.focus.line = (rows.loc[3, "filename"], int(rows.loc[3, "lineno"]))
+    panel.focus.picked = Pick(line=(rows.loc[3, "filename"], int(rows.loc[3, "lineno"])))
     assert (panel.table.selected, panel.filter.value) == (3, "All tensors")
+    panel.focus.picked = Pick(time_ns=int(rows.loc[1, "time_ns"]))
+    assert (panel.table.selected, panel.absence.value) == (1, "")
+    panel.focus.picked = Pick(call_id=10**6, is_block=True)
+    assert panel.table.selected is None and "no tensor for this block's call" in panel.absence.value
 
 
 def test_a_growing_recording_turns_to_its_first_nan_unless_the_user_chose(open_panel):

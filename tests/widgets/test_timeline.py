@@ -13,7 +13,7 @@ from gpudebug.store.events import COLUMNS, Events
 from gpudebug.store.trace import Trace
 from gpudebug.views.titles import scope_titles
 from gpudebug.widgets import tabs as tabs_module
-from gpudebug.widgets.panel import Focus, Panel
+from gpudebug.widgets.panel import Focus, Panel, Pick
 from gpudebug.widgets.tabs import Tabs
 from gpudebug.widgets.timeline import Timeline
 from tests.support.check_traces import checked_trace
@@ -51,7 +51,7 @@ def timeline(open_timeline):
 
 
 def focus_of(timeline):
-    focus = timeline._focus
+    focus = timeline._focus.picked
     return focus.time_ns, focus.line, focus.call_id
 
 
@@ -70,6 +70,12 @@ def test_a_click_on_a_spike_selects_the_block_line_and_call_that_made_it(timelin
     timeline.tell(clear=True)
     assert focus_of(timeline) == (None, None, None)
     assert timeline.selection().empty
+
+
+def test_a_click_selects_the_band_under_it(timeline):
+    for band, described in enumerate(timeline.scene["bands"]):
+        timeline.tell(pick={"x": 2.5e6, "seq": 2, "band": band})
+        assert described["label"] == "{} line {}".format(*focus_of(timeline)[1])
 
 
 def test_a_click_on_a_failure_selects_the_line_that_asked(timeline):
@@ -91,14 +97,14 @@ def test_a_click_beside_a_thin_bar_still_lists_its_block(timeline):
 def test_a_brush_lists_changes_and_survives_a_change_of_axis(timeline):
     timeline.tell(brush=[1.5e6, 3.5e6])
     assert timeline.selection()["change"].to_dict() == {1: "freed", 2: "allocated"}
-    timeline.tell(set={"axis": "event"})
+    timeline.tell(axis={"name": "event", "range": [0.5e6, 3.5e6]})
+    assert timeline.scene["range"] == [1, 3]
     shown = timeline.state["selection"]
     assert (shown["title"], shown["span"]) == ("-64.0 KiB net", [2, 3])
 
 
 def test_it_follows_what_another_panel_picks(timeline):
-    timeline._focus.time_ns = 1_200_000
-    timeline._focus.line = ("In[1]", 3)
+    timeline._focus.picked = Pick(time_ns=1_200_000, line=("In[1]", 3))
     assert timeline.selection()["nbytes"].tolist() == [65536, 4096]
     assert timeline.state["marked"] == ["In[1]", 3]
 
@@ -168,7 +174,10 @@ class Notes(Panel):
     def __init__(self, trace, focus):
         super().__init__(trace, focus)
         self.widget = ipywidgets.Label(trace.meta["note"].upper())
-        focus.observe(lambda change: setattr(self.widget, "value", str(change.new)), "call_id")
+        self.start_following()
+
+    def follow(self, pick):
+        self.widget.value = str(pick.call_id or self.widget.value)
 
 
 @pytest.fixture
@@ -186,7 +195,7 @@ def test_a_tab_appears_with_its_content_and_its_panel_when_opened(open_tabs):
     assert tabs.titles == ["Timeline"]
     tabs.refresh(replace(trace, meta={"note": "hello"}))
     assert (tabs.titles, tabs.panels) == (["Timeline", "Notes"], {})
-    tabs.focus.call_id = 7
+    tabs.focus.picked = Pick(call_id=7)
     tabs._tab.selected_index = 1
     assert tabs.panels["Notes"].widget.value == "7"
 

@@ -12,5 +12,5 @@ def test_a_drag_gets_finer_columns_and_a_click_moves_the_focus():
     assert grids["whole"]["layers"]["width"] == 5
     assert (grids["zoom"]["layers"]["start"], grids["zoom"]["layers"]["width"]) == (700, 1)
     panel._receive(None, {"step": 720}, [])
-    assert tabs.focus.time_ns == 720_000
+    assert tabs.focus.picked.time_ns == 720_000
     tabs.close()

@@ -7,6 +7,7 @@ import pandas as pd
 from gpudebug.analysis import next_steps
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.lines import source_line
+from gpudebug.store.tables.nonfinite import CHECKS
 from gpudebug.store.tables.tensors import (
     COUNTS,
     MEASURES,
@@ -84,6 +85,8 @@ def _overflows(trace: Trace) -> list[Finding]:
 
 
 def _overview(trace: Trace) -> list[Finding]:
+    if CHECKS.name in trace.tables:  # the closing line then says how much was checked
+        return []
     rows = tensor_listing(trace)
     if rows.empty:
         return []

@@ -15,7 +15,7 @@ from gpudebug.analysis.roles import blocks as roles
 from gpudebug.analysis.timeline.curve import SIZE_CLASSES, Banding, Totals
 from gpudebug.analysis.timeline.scopes import Scope
 from gpudebug.errors import UsageError
-from gpudebug.store.tables.memory import LANES, POOLS
+from gpudebug.store.tables.memory import LANES, POOLS, THREADS
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes
 
@@ -58,6 +58,18 @@ def stream_name(stream: int) -> str:
     return f"{stream:#x}" if stream > 9 else str(stream)
 
 
+def thread_name(trace: Trace, thread: int) -> str:
+    """Its name in Python, with the system's id; or only that id."""
+    name = trace.derived(_thread_names).get(thread)
+    return f"{name} ({thread})" if name else f"thread {thread}"
+
+
+def _thread_names(trace: Trace) -> dict[int, str]:
+    rows = trace.table(THREADS).drop_duplicates(["thread", "name"])
+    rows = rows.drop_duplicates("thread", keep=False)  # workers on two hosts may share an id
+    return dict(zip(rows["thread"].tolist(), rows["name"].tolist(), strict=True))
+
+
 def stackings(trace: Trace, scope: Scope) -> list[str]:
     """The properties that tell this scope's blocks apart; the first is the default."""
     lanes = trace.table(LANES)[scope.has_pool[ledger(trace).pool_of_lane]]
@@ -84,7 +96,7 @@ def keys(trace: Trace, scope: Scope, filters: Filters, by: str) -> Keys:
         labels = [_size_label(key) for key in range(of_size[-1] + 1)]
     else:
         of_lane[:], values = pd.factorize(lanes[by])
-        labels = [_lane_label(by, value) for value in values]
+        labels = [_lane_label(trace, by, value) for value in values]
     older = OLDER if by == "line" else len(labels)
     if by != "line":
         labels.append(line_table["label"].iloc[OLDER])
@@ -172,7 +184,7 @@ def _size_label(key: int) -> str:
     return f"{low} to {high}"
 
 
-def _lane_label(by: str, value: Any) -> str:
+def _lane_label(trace: Trace, by: str, value: Any) -> str:
     if by == "task":
         return value or "(no task)"
-    return f"{by} {stream_name(value) if by == 'stream' else value}"
+    return f"stream {stream_name(value)}" if by == "stream" else thread_name(trace, value)

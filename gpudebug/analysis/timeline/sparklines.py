@@ -78,6 +78,22 @@ class Board:
         return self.series[key]
 
 
+@dataclass(frozen=True)
+class Cursor:
+    """A moment, and the value and type that each vital had then."""
+
+    time_ns: int
+    values: dict[tuple[str, str, str], tuple[str, str]]
+
+
+def values_at(trace: Trace, time_ns: int) -> Cursor:
+    """From the rows themselves, since a bucket also holds later values."""
+    rows = history(trace)
+    rows = rows.iloc[: rows["time_ns"].searchsorted(time_ns, "right")]
+    latest = rows.drop_duplicates(KEY, keep="last")[[*KEY, "value", "type"]].to_numpy().tolist()
+    return Cursor(time_ns, {tuple(row[:3]): tuple(row[3:]) for row in latest})
+
+
 def board_of(trace: Trace) -> Board:
     rows, board = history(trace), Board()
     if rows.empty:

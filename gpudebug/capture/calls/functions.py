@@ -102,10 +102,7 @@ class Functions:
         code = function.__code__
         if code.co_qualname.startswith(_COMPILES) and "/torch/" in code.co_filename:
             self.stop()
-            self._note(
-                "torch.compile is in use, so calls inside your functions were not traced. What "
-                "they did to arrays is saved as snapshots."
-            )
+            self._note("torch.compile is in use, so calls inside your functions were not traced.")
 
     def meet(self, thing: Any) -> None:
         """Taps the modules of a function or class that is about to be used, if that was put off."""

@@ -267,7 +267,7 @@ class Tracer:
             self._session.note(
                 "unseen",
                 f"Calls inside {function.__qualname__} were not traced: its source is missing or "
-                "has changed. What it did to arrays is saved as snapshots.",
+                "has changed.",
             )
             return self._untraced(function)
         scope, action, target, written, special, takes_self = callees.classify(callee)

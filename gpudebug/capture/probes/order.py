@@ -13,6 +13,7 @@ from gpudebug.capture.probes.logs import LogProbe
 from gpudebug.capture.probes.process import ProcessProbe
 from gpudebug.capture.probes.rmm_log import RmmLogProbe
 from gpudebug.capture.probes.tensors import ResultsProbe, TensorProbe
+from gpudebug.capture.probes.threads import ThreadsProbe
 from gpudebug.capture.probes.unseen import UnseenProbe
 from gpudebug.capture.probes.vitals import VitalsProbe
 from gpudebug.gil import require_gil
@@ -29,6 +30,7 @@ def probe_types() -> list[type[Probe]]:
         DiagnosisProbe,
         UnseenProbe,
         ChildrenProbe,
+        ThreadsProbe,
         *(adapter.memory_probe for adapter in adapters if adapter.memory_probe),
         *(adapter.transfer_probe for adapter in adapters if adapter.transfer_probe),
         *(adapter.role_probe for adapter in adapters if adapter.role_probe),

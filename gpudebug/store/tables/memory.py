@@ -20,6 +20,8 @@ POOLS = Schema(
 # Where an event happened. Events name a lane instead of repeating these columns.
 LANES = Schema("lanes", pool_id="int64", thread="int64", stream="uint64", task="str")
 
+THREADS = Schema("threads", worker="str", thread="int64", name="str")  # those that Python named
+
 # A tree of frames: a stack is its innermost frame and, through `caller_id` (-1 at the root, else
 # less than the row's own id), the rest. `filename` is as shown, such as "In[3]".
 STACKS = Schema(

@@ -1,22 +1,29 @@
 // The canvas: zooming, dragging, hovering and asking for sharper frames. Needs pointer.js.
 
 const DRAG_PIXELS = 4;
+const DOUBLE_CLICK_MS = 300;
 const SCROLL_GRACE_MS = 350;
 
 // `memory` outlives the element: {range, squeezed, fitProcess}. A range of null follows the whole recording.
-function createChart({ memory, send, fetchFrame, onLayout, signal }) {
+function createChart({ memory, send: sendNow, fetchFrame, onLayout, signal }) {
   const canvas = h("canvas.gd-canvas", { role: "img" });
   const map = h("canvas.gd-map", { title: "The range in view; drag to move it", onpointerdown: moveByMap, onpointermove: moveByMap });
   const [rule, cursor, brush, tip] = ["rule", "cursor", "brush", "tip"].map((name) => h(`div.gd-${name}`, { hidden: "" }));
   const element = h("div.gd-chart", OWNS_KEYS, canvas, brush, cursor, rule, tip);
   const schedule = oncePerFrame(() => scene && element.clientWidth && draw());
   const readTheme = followTheme(element, schedule, signal);
-  let scene, overview, detail, layout, drag, pointer, selection;
+  let scene, overview, detail, layout, drag, pointer, selection, clickTimer;
   let highlighted = -1;
   let fetching = false;
   let scrolledAt = -Infinity;
 
   const range = () => memory.range ?? scene.extent;
+
+  function send(message, delay) {
+    clearTimeout(clickTimer);
+    if (delay) clickTimer = setTimeout(sendNow, delay, message);
+    else if (message) sendNow(message);
+  }
 
   function setRange(x0, x1) {
     const [low, high] = scene.extent;
@@ -130,8 +137,10 @@ function createChart({ memory, send, fetchFrame, onLayout, signal }) {
       if (!drag) return;
       const message = drag.moved ? drag.span && { brush: drag.span } : targetAt(layout, event.offsetX, event.offsetY)?.message;
       if (drag.span) selection = { span: drag.span };
+      // A click waits to see whether it is half of a double-click, if that would lose anything.
+      const mayBeDouble = !drag.moved && (memory.range || selection);
       drag = null;
-      if (message) send(message);
+      if (message) send(message, mayBeDouble && DOUBLE_CLICK_MS);
       hover();
     },
     pointercancel: () => (drag = null),
@@ -145,7 +154,10 @@ function createChart({ memory, send, fetchFrame, onLayout, signal }) {
       event.preventDefault();
       event.stopPropagation();
     },
-    dblclick: reset,
+    dblclick() {
+      send(null);
+      reset();
+    },
     wheel(event) {
       const sideways = Math.abs(event.deltaX) > Math.abs(event.deltaY);
       const passing = event.timeStamp - scrolledAt < SCROLL_GRACE_MS;
@@ -173,7 +185,7 @@ function createChart({ memory, send, fetchFrame, onLayout, signal }) {
       "=": zoomIn,
       "-": () => zoom(2, (x0 + x1) / 2),
       0: reset,
-      p: () => send({ pick: { x: scene.peak.x, seq: scene.peak.seq } }),
+      p: () => send({ pick: { x: scene.peak.x, seq: scene.peak.seq, total: scene.peak.bytes } }),
       Escape: () => send({ clear: true }),
     }[event.key];
     if (!action || event.ctrlKey || event.metaKey) return;
@@ -188,10 +200,14 @@ function createChart({ memory, send, fetchFrame, onLayout, signal }) {
   return {
     element, map, reset, setRange, redraw: schedule,
     showScene(next) {
-      if (scene && next.settings.axis !== scene.settings.axis) memory.range = null;
+      const hasNewAxis = scene && next.settings.axis !== scene.settings.axis;
       if (next.look !== scene?.look) detail = null;
       scene = next;
       overview = decodeFrame(next.overview);
+      if (hasNewAxis) {
+        const [x0, x1] = next.range ?? next.extent;
+        setRange(x0 - (x1 - x0) / 50, x1 + (x1 - x0) / 50);
+      }
       schedule();
     },
     showSelection(next) {

@@ -1,4 +1,4 @@
-// Unpacks the page's data and builds its tabs. Needs page_host.js and training.js.
+// Unpacks the page's data and builds its tabs. Needs page_host.js, segments.js and training.js.
 
 function inflate(id) {
   const text = atob(document.getElementById(id).textContent);
@@ -20,6 +20,19 @@ function createPageTable({ columns, rows, ranks, tones, count }) {
   return h("div", {}, table.element, count > rows.length && h("p.gd-muted", {}, note));
 }
 
+function createPageSegments(moments) {
+  const state = { moment: Math.max(moments.findIndex(({ name }) => name.endsWith("failure")), 0), line: [] };
+  const setter = (name) => (value) => {
+    state[name] = value;
+    segments.show(moments[state.moment].picture, state.segment, state.line);
+  };
+  const segments = createSegments({ onSegment: setter("segment"), onLine: setter("line") });
+  const options = moments.map(({ name }, value) => h("option", { value, selected: value === state.moment ? "" : null }, name));
+  const onchange = (event) => setter("moment")(event.target.value);
+  setter("segment")(null);
+  return h("div", {}, h("p", {}, h("select.gd-select", { "aria-label": "Moment", onchange }, options)), segments.element);
+}
+
 const contents = await inflate("contents").json();
 const allBytes = await inflate("buffers").arrayBuffer();
 const pieces = contents.offsets.slice(1).map((stop, i) => new DataView(allBytes, contents.offsets[i], stop - contents.offsets[i]));
@@ -30,6 +43,7 @@ training?.show(data.training);
 const tabs = [
   training && ["Training", training.element],
   data.timelines && ["Timeline", createPageTimeline(data)],
+  data.segments.length > 0 && ["Segments", createPageSegments(data.segments)],
   vitals.hasChildNodes() && ["Vitals", h("div.gd-vitals", {}, vitals)],
   ...data.tables.map((table) => [table.title, createPageTable(table)]),
 ].filter(Boolean);

@@ -1,12 +1,10 @@
-// Answers the timeline's messages from the data in the page, as a kernel would. Needs timeline.js.
+// Answers the timeline's messages from the data in the page, as a kernel would. Needs timeline.js and page_filters.js.
 
-const NEVER = 2 ** 31 - 1;
 const MAX_BARS = 250;
 const BACKDROP_BARS = 12;
-const VISIBLE_SHARE = 0.02;
 const BLOCK_TYPES = {
   id: Int32Array, alloc_seq: Int32Array, free_seq: Int32Array, alloc_time: Float64Array, free_time: Float64Array,
-  nbytes: Float64Array, line: Int32Array, stack: Int32Array, address: BigUint64Array,
+  nbytes: Float64Array, line: Int32Array, lane: Int32Array, stack: Int32Array, address: BigUint64Array,
 };
 
 // The counterpart of paging.py. Each column also has `text(row)` and `rank(row)`.
@@ -40,24 +38,33 @@ function createPager(rows, columns, pageSize, tone) {
 function createPageTimeline(data) {
   const stacks = unpack(data.stacks, { caller: Int32Array, frame: Int32Array });
   const timed = "time" in Object.values(data.timelines[data.first].stackings)[0].scenes;
-  const settings = { scope: data.first, axis: timed ? "time" : "event" };
+  const settings = { scope: data.first, axis: timed ? "time" : "event", least: "" };
   const state = {};
-  let scene, overview, blocks, leftOut, listed;
+  let scene, overview, blocks, passing, leftOut, listed;
 
-  const rows = () => [...blocks.id.keys()]; // largest first
+  const rows = () => passing; // largest first
   const sum = (some) => some.reduce((total, row) => total + blocks.nbytes[row], 0);
   const start = (row) => (blocks.alloc_seq[row] < 0 ? scene.extent[0] : blocks[settings.axis === "time" ? "alloc_time" : "alloc_seq"][row]);
   const end = (row) => (blocks.free_seq[row] === NEVER ? Infinity : blocks[settings.axis === "time" ? "free_time" : "free_seq"][row]);
   const line = (row) => data.lines[blocks.line[row]];
   const inside = (row) => data.inside[blocks.stack[row]] ?? "";
 
-  function open() {
+  function open(range) {
     const timeline = data.timelines[settings.scope];
     const stacking = timeline.stackings[settings.by] ?? Object.values(timeline.stackings)[0];
-    scene = stacking.scenes[settings.axis];
-    overview = decodeFrame(scene.overview);
+    const whole = stacking.scenes[settings.axis];
+    const { stream, thread, least } = settings;
+    const leastBytes = parseBytes(least);
+    const isOfLane = ([ownStream, ownThread] = []) => (!stream || stream === ownStream) && (!thread || thread === ownThread);
     blocks = unpack({ ...timeline.blocks, band: stacking.band }, { ...BLOCK_TYPES, band: Uint8Array });
-    leftOut = timeline.left_out;
+    passing = [...blocks.id.keys()].filter((row) => blocks.nbytes[row] >= leastBytes && isOfLane(data.lanes[blocks.lane[row]]));
+    leftOut = leastBytes > blocks.nbytes.at(-1) ? 0 : timeline.left_out;
+    scene = { ...whole, range, settings: { ...whole.settings, stream, thread, least } };
+    if (stream || thread || leastBytes) {
+      scene = filteredScene(scene, blocks, passing, start, end);
+      if (leftOut) scene.folded = `This filtered chart lacks the ${formatCount(leftOut, "smallest block")}. ${scene.folded}`;
+    }
+    overview = decodeFrame(scene.overview);
     listed = state.highlighted = null;
   }
 
@@ -78,13 +85,16 @@ function createPageTimeline(data) {
     listed = { span, title, notes, pager: createPager(some, columns.filter(Boolean), 8), row: some[0] };
   }
 
-  function listAlive(x, isAlive) {
+  // `total` is the chart's height there, if the click has told it.
+  function listAlive(x, isAlive, band, total) {
     const alive = rows().filter(isAlive);
-    list(alive, [x], `${formatBytes(sum(alive))} alive in ${formatCount(alive.length, "block")}`, []);
-    // What made a spike, by the rule of inspector.py.
-    const recent = alive.filter((row) => blocks.alloc_seq[row] >= 0);
-    const visible = recent.filter((row) => blocks.nbytes[row] >= blocks.nbytes[recent[0]] * VISIBLE_SHARE);
-    if (visible.length) choose(visible.reduce((a, b) => (blocks.id[a] > blocks.id[b] ? a : b)));
+    const [known, count] = [formatBytes(sum(alive)), formatCount(alive.length, "block")];
+    if (total > sum(alive)) list(alive, [x], `${formatBytes(total)} alive`, [`${known} of it is listed, in ${count}`]);
+    else list(alive, [x], `${leftOut && total === undefined ? "At least " : ""}${known} alive in ${count}`, []);
+    // As in inspector.py: the largest block of that band, or of the largest band.
+    const sums = scene.bands.map((_, each) => sum(alive.filter((row) => blocks.band[row] === each)));
+    const wanted = band ?? sums.indexOf(Math.max(...sums));
+    choose(alive.find((row) => blocks.band[row] === wanted));
   }
 
   function choose(row) {
@@ -94,16 +104,25 @@ function createPageTimeline(data) {
 
   const handlers = {
     set(change) {
-      Object.assign(settings, change);
+      parseBytes(change.least); // refuse it before it is kept
+      Object.assign(settings, "scope" in change && { stream: "", thread: "" }, change);
       open();
+    },
+    axis({ name, range }) {
+      const { x, seq } = decodeFrame(Object.values(data.timelines[settings.scope].stackings)[0].scenes.time.overview);
+      const [from, to] = name === "time" ? [seq, x] : [x, seq];
+      const converted = range?.map((at) => to[Math.max(from.findLastIndex((each) => each <= at), 0)]);
+      if (name === settings.axis) return;
+      settings.axis = name;
+      open(converted);
     },
     highlight({ key, by }) {
       if (by !== scene.settings.by) handlers.set({ by });
       state.highlighted = key;
     },
-    pick({ x, seq }) {
+    pick({ x, seq, band, total }) {
       const byPosition = (row) => start(row) <= x && end(row) > x;
-      listAlive(x, seq === undefined ? byPosition : (row) => blocks.alloc_seq[row] <= seq && blocks.free_seq[row] > seq);
+      listAlive(x, seq === undefined ? byPosition : (row) => blocks.alloc_seq[row] <= seq && blocks.free_seq[row] > seq, band, total);
     },
     block({ block_id, x }) {
       const row = blocks.id.indexOf(block_id);
@@ -119,7 +138,7 @@ function createPageTimeline(data) {
       const net = sum(gained) - sum(lost);
       const note = (some, verb) => `${formatBytes(sum(some))} ${verb} in ${formatCount(some.length, "block")}`;
       const change = (row) => (made(row) && freed(row) ? "both" : made(row) ? "allocated" : "freed");
-      list(changed, [x0, x1], `${net > 0 ? "+" : ""}${formatBytes(net)} net`, [note(gained, "allocated"), note(lost, "freed")], change);
+      list(changed, [x0, x1], `${net > 0 ? "+" : ""}${formatBytes(net)} net${leftOut ? " in the listed blocks" : ""}`, [note(gained, "allocated"), note(lost, "freed")], change);
     },
     clear: () => (listed = null),
     query: (query) => listed.pager.query(query),
@@ -135,7 +154,12 @@ function createPageTimeline(data) {
   }
 
   function send(message) {
-    for (const [name, argument] of Object.entries(message)) handlers[name](argument);
+    timeline.notify("");
+    try {
+      for (const [name, argument] of Object.entries(message)) handlers[name](argument);
+    } catch (error) {
+      timeline.notify(error.message);
+    }
     show();
   }
 

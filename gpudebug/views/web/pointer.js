@@ -72,10 +72,11 @@ function stepAt(layout, x, y) {
   if (!cell) return null;
   const { frame, step } = cell;
   const position = px(frame.x[step]) >= left + p - 1 ? frame.x[step] : layout.at(left + p);
-  let below = 0;
+  let below = 0, band;
   const rows = [...bandBytes(cell)].map((bytes, index) => {
     if (bytes <= 0) return null;
     const under = y <= py(below) && y > py(below + bytes);
+    if (under) band = index;
     below += bytes;
     return tipRow([swatch(scene.bands[index]), scene.bands[index].label], formatBytes(bytes), under);
   });
@@ -93,6 +94,6 @@ function stepAt(layout, x, y) {
       ],
       axis === "time" && seq >= 0 && h("div.gd-muted", {}, `after event ${formatCount(seq)}`),
     ],
-    message: { pick: { x: position, seq } },
+    message: { pick: { x: position, seq, band, total: frame.total[step] } },
   };
 }

@@ -16,6 +16,7 @@ function createTimeline({ memory, send, fetchFrame, signal }) {
     "aria-label": "Least size",
     title: "Leave out blocks smaller than this, such as 1 MiB",
     onchange: () => send({ set: { least: least.value } }),
+    onkeydown: (event) => event.key === "Enter" && least.dispatchEvent(new Event("change")), // JupyterLab cancels its default
   });
   // Jupyter cancels Enter in an output, which would keep it from fields and buttons.
   const keepEnter = (event) => event.key === "Enter" && !event.shiftKey && !event.ctrlKey && event.stopPropagation();
@@ -53,8 +54,7 @@ function createTimeline({ memory, send, fetchFrame, signal }) {
     drawnToolbar = wanted;
     fill(filters, select("scope"), select("by"), select("stream", "all streams"), select("thread", "all threads"));
     fill(axes, scene.choices.axis.map(([axis, text]) =>
-      h("button.gd-button", { "aria-pressed": axis === scene.settings.axis, onclick: () => send({ set: { axis } }) }, text)));
-    least.hidden = scene.settings.least === undefined;
+      h("button.gd-button", { "aria-pressed": axis === scene.settings.axis, onclick: () => send({ axis: { name: axis, range: memory.range ?? null } }) }, text)));
     if (!least.matches(":focus")) least.value = scene.settings.least ?? "";
   }
 
@@ -91,7 +91,8 @@ function createTimeline({ memory, send, fetchFrame, signal }) {
     [scene, state] = [nextScene, nextState];
     drawToolbar();
     drawLegend();
-    folded.textContent = scene.folded;
+    const isFiltered = ["least", "stream", "thread"].some((name) => scene.settings[name]);
+    fill(folded, isFiltered && !scene.peak.bytes && h("div.gd-warning", { role: "status" }, "No block passes these filters."), scene.folded);
     live.hidden = !scene.running;
     live.textContent = `live · ${formatCount(scene.events, "event")}`;
     chart.highlight(scene.bands.findIndex((band) => band.key === state.highlighted));

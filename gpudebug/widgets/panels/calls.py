@@ -10,6 +10,8 @@ import ipywidgets
 import numpy as np
 import pandas as pd
 
+from gpudebug.analysis.calls import why_no_call
+from gpudebug.analysis.findings import Kind
 from gpudebug.capture.muting import muted
 from gpudebug.errors import GpudebugError
 from gpudebug.replay.export import export_replay
@@ -21,7 +23,7 @@ from gpudebug.store.trace import Trace
 from gpudebug.views.columns import TAB_CALL_COLUMNS
 from gpudebug.views.paging import Pager
 from gpudebug.widgets.code_view import CodeView
-from gpudebug.widgets.panel import Focus, Panel
+from gpudebug.widgets.panel import Absence, Focus, Panel, Pick
 from gpudebug.widgets.table import Table
 
 # While the cell runs, generating code may take this share of the time.
@@ -33,6 +35,7 @@ class CallsPanel(Panel):
     """The calls tab. Selecting a call in the table or in the code selects it in both."""
 
     title = "Calls"
+    answers = (Kind.CUDA_ERROR,)
 
     @staticmethod
     def has_content(trace: Trace) -> bool:
@@ -52,15 +55,16 @@ class CallsPanel(Panel):
             empty_text="No NumPy or CuPy calls.",
             layout={"flex": "3 1 640px", "min_width": "0"},
         )
-        self.code = CodeView(listing(trace), layout={"flex": "4 1 260px", "min_width": "0"})
+        self.code = CodeView(listing(trace), layout={"flex": "4 1 560px", "min_width": "0"})
         self.exporter = ExportRow(self)
         body = ipywidgets.HBox(
             [self.table, self.code], layout={"flex_flow": "row wrap", "grid_gap": "8px"}
         )
-        self.widget = ipywidgets.VBox([body, self.exporter.widget]).add_class("gd")
+        self.absence = Absence(layout={"display": "none"})
+        self.widget = ipywidgets.VBox([self.absence, body, self.exporter.widget]).add_class("gd")
         self.table.observe(self._picked, "selected")
         self.code.observe(self._picked, "selected")
-        focus.observe(self._follow, ["call_id", "line", "time_ns"])
+        self.start_following()
         if failure := find_failure(read_calls(trace), trace.meta):
             self._select(failure.id)
 
@@ -76,13 +80,10 @@ class CallsPanel(Panel):
         self.exporter.show_what_applies()
         self._next_refresh = started + (time.monotonic() - started) / LIVE_SHARE
 
-    def close(self) -> None:
-        self.focus.unobserve(self._follow, ["call_id", "line", "time_ns"])
-        super().close()
-
-    def _select(self, call_id: int) -> None:
+    def _select(self, call_id: int | None, why_none: str = "") -> None:
         """Shows a call without moving the focus."""
         with self._lock:
+            self.absence.say(why_none)
             self._following = True
             try:
                 self.table.selected = self.code.selected = call_id
@@ -95,28 +96,25 @@ class CallsPanel(Panel):
         with muted():
             self._select(change.new)
             call = self.table.frame.loc[change.new]
-            with self.focus.hold_trait_notifications():
-                self.focus.time_ns = int(call["end_ns"])
-                self.focus.line = (call["filename"], int(call["lineno"]))
-                self.focus.call_id = change.new
+            line = (call["filename"], int(call["lineno"]))
+            self.focus.picked = Pick(self, int(call["end_ns"]), line, change.new)
 
-    def _follow(self, change: Any) -> None:
-        calls, selected = self.table.frame, self.table.selected
-        if change.new is None or calls.empty:
-            return
-        if change.name == "call_id":
-            matches = calls.index == change.new
-        elif change.name == "line":
-            matches = (
-                (calls["filename"] == change.new[0]) & (calls["lineno"] == change.new[1])
-            ).to_numpy()
+    def follow(self, pick: Pick) -> None:
+        calls = self.table.frame
+        if pick.call_id is not None or pick.is_block:
+            found = calls.index[calls.index == pick.call_id]
+        elif pick.line:
+            found = calls.index[
+                (calls["filename"] == pick.line[0]) & (calls["lineno"] == pick.line[1])
+            ]
+        elif pick.time_ns is not None:
+            found = calls.index[calls["time_ns"] <= pick.time_ns][-1:]
         else:
-            begun = np.flatnonzero(calls["time_ns"] <= change.new)
-            matches = np.arange(len(calls)) == (begun[-1] if len(begun) else 0)
-        candidates = calls.index[matches]
-        if len(candidates) and selected not in candidates:
-            named = self.focus.call_id
-            self._select(named if named is not None and named in candidates else int(candidates[0]))
+            return self.absence.say()
+        if not len(found):
+            self._select(None, why_no_call(self.trace, pick.is_block, pick.line))
+        elif self.table.selected not in found:
+            self._select(int(found[0]))
 
 
 class ExportRow:

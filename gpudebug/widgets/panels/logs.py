@@ -7,16 +7,18 @@ from typing import Any
 import ipywidgets
 import pandas as pd
 
+from gpudebug.analysis.findings import Kind
 from gpudebug.analysis.logs import filter_logs
 from gpudebug.capture.muting import muted
 from gpudebug.store.tables.logs import LEVELS, LOGS
 from gpudebug.store.trace import Trace
-from gpudebug.views.columns import TAB_LOG_COLUMNS, log_tones
+from gpudebug.views.columns import TAB_LOG_COLUMNS, shown_logs
 from gpudebug.views.paging import Column, Pager
-from gpudebug.widgets.panel import Focus, Panel
+from gpudebug.widgets.panel import Focus, Panel, Pick
 from gpudebug.widgets.table import Table
 
-ALL_SUBMODULES = ("All submodules", None)
+Option = tuple[str, str | None]
+ALL_SUBMODULES: Option = ("All submodules", None)
 LONGEST_SHOWN = 20_000
 
 
@@ -24,6 +26,7 @@ class LogsPanel(Panel):
     """The logs tab: filters, a table of records, and the full text of the selected one."""
 
     title = "Logs"
+    answers = (Kind.LOGS,)
 
     @staticmethod
     def has_content(trace: Trace) -> bool:
@@ -34,9 +37,12 @@ class LogsPanel(Panel):
         super().__init__(trace, focus)
         self._lock = threading.RLock()  # a live refresh and the browser use different threads
         self._records = _rows(trace)
+        self._is_led = False  # while the selection follows another tab
         levels = [("All levels", LEVELS[0]), *((f"{name} and up", name) for name in LEVELS[1:])]
         self.level = ipywidgets.Dropdown(options=levels, layout={"width": "160px"})
-        self.submodule = ipywidgets.Dropdown(options=self._submodules(), layout={"width": "180px"})
+        self.submodule = ipywidgets.Dropdown(
+            options=self._submodules([ALL_SUBMODULES]), layout={"width": "180px"}
+        )
         self.submodule.index = 0
         self.text = ipywidgets.Text(placeholder="Filter by text")
         self.table = Table(
@@ -50,7 +56,7 @@ class LogsPanel(Panel):
         for control in filters.children:
             control.observe(self._filter, "value")
         self.table.observe(self._picked, "selected")
-        focus.observe(self._follow, "time_ns")
+        self.start_following()
 
     def refresh(self, trace: Trace) -> None:
         super().refresh(trace)
@@ -59,19 +65,18 @@ class LogsPanel(Panel):
             return
         with self._lock:
             self._records = _rows(trace)
-            if (options := self._submodules()) != list(self.submodule.options):
-                chosen = self.submodule.value
-                self.submodule.options = options
-                self.submodule.index = [name for _, name in options].index(chosen)
+            options = list(self.submodule.options)
+            if len(more := self._submodules(options)) > len(options):
+                with self.submodule.hold_sync():
+                    chosen, self.submodule.options = self.submodule.index, more
+                    self.submodule.index = chosen
             self._filter()
 
-    def close(self) -> None:
-        self.focus.unobserve(self._follow, "time_ns")
-        super().close()
-
-    def _submodules(self) -> list[tuple[str, str | None]]:
-        names = sorted(self._records["submodule"].unique())
-        return [ALL_SUBMODULES, *((name, name) for name in names)]
+    def _submodules(self, known: list[Option]) -> list[Option]:
+        """New ones go last: the browser picks by position, and we may hear of that much later."""
+        parts = (name.split(".") for name in self._records["submodule"].unique())
+        names = {".".join(each[:end]) for each in parts for end in range(1, len(each) + 1)}
+        return [*known, *((name, name) for name in sorted(names) if (name, name) not in known)]
 
     def _columns(self) -> list[Column]:
         clustered = (self._records["worker"] != "").any()
@@ -81,9 +86,12 @@ class LogsPanel(Panel):
         with self._lock, muted():
             filters = (self.level.value, self.submodule.value, self.text.value)
             self.table.set_frame(filter_logs(self._records, *filters), self._columns())
+            if self.table.selected not in self.table.frame.index:
+                self.table.selected = None
 
     def _picked(self, change: Any) -> None:
         if change.new is None:
+            self.detail.value = ""
             return
         record = self._records.loc[change.new]
         heading = f"{record['filename']}:{record['lineno']} {record['function']}"
@@ -91,25 +99,22 @@ class LogsPanel(Panel):
             f'<div class="gd-muted">{escape(heading)}</div><pre class="gd-code" style="white-space:'
             f' pre-wrap; line-height: 1.4">{escape(record["message"][:LONGEST_SHOWN])}</pre>'
         )
-        if change.new != self._nearest():  # else it may be the focus that picked it
-            self.focus.time_ns = int(record["time_ns"])
+        if not self._is_led:
+            self.focus.picked = Pick(self, int(record["time_ns"]))
 
-    def _follow(self, change: Any) -> None:
-        nearest, selected = self._nearest(), self.table.selected
-        # Records can share a time: the one that the user picked stays picked.
-        if nearest is not None and self._records["time_ns"].get(selected) != change.new:
-            self.table.selected = nearest
-
-    def _nearest(self) -> int | None:
+    def follow(self, pick: Pick) -> None:
         shown = self.table.frame
-        if self.focus.time_ns is None or shown.empty:
-            return None
-        distances = abs(shown["time_ns"].to_numpy() - self.focus.time_ns)
-        return int(shown.index[int(distances.argmin())])
+        if pick.time_ns is not None and len(shown):
+            nearest = abs(shown["time_ns"].to_numpy() - pick.time_ns).argmin()
+            self._is_led = True
+            try:
+                self.table.selected = int(shown.index[int(nearest)])
+            finally:
+                self._is_led = False
 
 
 def _rows(trace: Trace) -> pd.DataFrame:
     records = trace.table(LOGS)
     files = {name: name.rpartition("/")[2] for name in records["filename"].unique()}
     place = records["filename"].map(files).astype(str) + ":" + records["lineno"].astype(str)
-    return records.assign(place=place, tone=log_tones(records))
+    return shown_logs(records).assign(place=place)

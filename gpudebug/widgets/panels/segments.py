@@ -10,22 +10,21 @@ import numpy as np
 import pandas as pd
 import traitlets
 
+from gpudebug.analysis.findings import Kind
 from gpudebug.analysis.memory.ledger import ledger
-from gpudebug.analysis.memory.segments import failure_seqs, segment_map
-from gpudebug.analysis.memory.usage import usage
+from gpudebug.analysis.memory.segments import segment_map
 from gpudebug.capture.muting import muted
-from gpudebug.store.tables.memory import POOLS
 from gpudebug.store.tables.segments import SEGMENT_CHANGES
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_line
 from gpudebug.views.assets import bundle
 from gpudebug.views.paging import Column, Pager
-from gpudebug.views.segment_map import picture
-from gpudebug.widgets.panel import Focus, Panel
+from gpudebug.views.segment_map import END, FAILURE, last_failures, moments, picture, pool_names
+from gpudebug.widgets.panel import Focus, Panel, Pick
 from gpudebug.widgets.table import Table
 
 WEB = Path(__file__).parents[1] / "web"
-END, PEAK, FAILURE, PICKED = "End", "Peak", "Last failure", "Picked time"
+PICKED = "Picked time"
 COLUMNS = [
     Column("address", "Segment", hex, style="code muted"),
     Column("total_bytes", "Size", format_bytes),
@@ -40,8 +39,8 @@ COLUMNS = [
 class SegmentPicture(anywidget.AnyWidget):  # type: ignore[misc]
     """Draws the segments and their blocks with segments.js."""
 
-    _esm = bundle("dom.js", WEB / "segments.js")
-    _css = bundle("theme.css", WEB / "segments.css")
+    _esm = bundle("dom.js", "segments.js", WEB / "segments_widget.js")
+    _css = bundle("theme.css", "segments.css")
 
     picture = traitlets.Dict().tag(sync=True)
     segment_id = traitlets.Int(None, allow_none=True).tag(sync=True)
@@ -52,6 +51,7 @@ class SegmentsPanel(Panel):
     """The segments tab: a choice of moment and device, the picture, and a table of segments."""
 
     title = "Segments"
+    answers = (Kind.FRAGMENTATION,)
 
     @staticmethod
     def has_content(trace: Trace) -> bool:
@@ -61,6 +61,7 @@ class SegmentsPanel(Panel):
         super().__init__(trace, focus)
         self._lock = threading.RLock()  # a live refresh and the browser use different threads
         self._updating = self._chosen = False
+        self._time_ns: int | None = None
         self.device = ipywidgets.Dropdown(layout={"width": "max-content"})
         self.moment = ipywidgets.ToggleButtons(style={"button_width": "auto"}).add_class(
             "gd-moments"
@@ -75,7 +76,7 @@ class SegmentsPanel(Panel):
             control.observe(self._choose, "value")
         traitlets.link((self.map, "segment_id"), (self.table, "selected"))
         self.map.observe(self._line_clicked, "line")
-        focus.observe(self._follow, ["time_ns", "line"])
+        self.start_following()
 
     def refresh(self, trace: Trace) -> None:
         with self._lock:
@@ -85,64 +86,48 @@ class SegmentsPanel(Panel):
             if grew:
                 self._update()
 
-    def close(self) -> None:
-        self.focus.unobserve(self._follow, ["time_ns", "line"])
-        super().close()
-
     def _choose(self, change: Any) -> None:
         with self._lock:
             if not self._updating:
                 self._chosen = True
                 self._update()
 
-    def _follow(self, change: Any) -> None:
-        if change.name == "line":
-            self.map.line = list(change.new or ())
-        else:
-            self._chosen = change.new is not None
+    def follow(self, pick: Pick) -> None:
+        self.map.line = list(pick.line or ())
+        if pick.time_ns != self._time_ns:
+            self._time_ns, self._chosen = pick.time_ns, pick.time_ns is not None
             self._update(PICKED)
 
     def _line_clicked(self, change: Any) -> None:
-        self.focus.set_trait("line", tuple(change.new) or None)
+        if (line := tuple(change.new) or None) != self.focus.picked.line:
+            self.focus.picked = Pick(self, self._time_ns, line)
 
     def _update(self, wanted: str | None = None) -> None:
         with self._lock, muted():
             self._updating = True
             try:
                 self._offer_devices()
-                moments = self._moments(self.device.value)
+                offered = self._moments(self.device.value)
                 wanted = wanted or (self.moment.value if self._chosen else FAILURE)
-                self.moment.options = list(moments)
-                self.moment.value = wanted if wanted in moments else END
+                self.moment.options = list(offered)
+                self.moment.value = wanted if wanted in offered else END
             finally:
                 self._updating = False
-            self._draw(self.device.value, moments[self.moment.value])
+            self._draw(self.device.value, offered[self.moment.value])
 
     def _offer_devices(self) -> None:
-        pools, failed = self.trace.table(POOLS), self._failures()
-        known = pools[pools.index.isin(self.trace.table(SEGMENT_CHANGES)["pool_id"])]
-        names = (known["worker"] + " " + known["device"]).str.strip()
-        wanted = self.device.value if self._chosen else next(reversed(failed), known.index[0])
-        self.device.options = list(zip(names, known.index.tolist(), strict=True))
+        known, failed = pool_names(self.trace), last_failures(self.trace)
+        wanted = self.device.value if self._chosen else next(reversed(failed), next(iter(known)))
+        self.device.options = [(name, pool_id) for pool_id, name in known.items()]
         self.device.value = int(wanted)
         self.device.layout.display = None if len(known) > 1 else "none"
 
-    def _failures(self) -> dict[int, int]:
-        """By pool, its last failure."""
-        book = ledger(self.trace)
-        return {int(book.pool_of_lane[book.lane_id[seq]]): seq for seq in failure_seqs(self.trace)}
-
     def _moments(self, pool_id: int) -> dict[str, int | None]:
-        used, moments = usage(self.trace), dict[str, int | None]()
-        if len(self.trace.events) and used.group_of_pool[pool_id] >= 0:
-            moments[PEAK] = int(used.groups["peak_seq"].iloc[used.group_of_pool[pool_id]])
-        if (failure := self._failures().get(pool_id)) is not None:
-            moments[FAILURE] = failure
-        moments[END] = None
-        if self.focus.time_ns is not None:
-            following = np.searchsorted(ledger(self.trace).time_ns, self.focus.time_ns, "right")
-            moments[PICKED] = int(following) - 1
-        return moments
+        found = moments(self.trace, pool_id)
+        if self._time_ns is not None:
+            following = np.searchsorted(ledger(self.trace).time_ns, self._time_ns, "right")
+            found[PICKED] = int(following) - 1
+        return found
 
     def _draw(self, pool_id: int, seq: int | None) -> None:
         found = segment_map(self.trace, seq)

@@ -7,21 +7,22 @@ import ipywidgets
 import numpy as np
 import pandas as pd
 
+from gpudebug.analysis.findings import Kind
 from gpudebug.analysis.tensors.nonfinite import first_nonfinite
 from gpudebug.analysis.tensors.pictures import is_nonfinite
 from gpudebug.capture.muting import muted
 from gpudebug.store.tables.tensors import TENSORS, parse_shape, tensor_count
 from gpudebug.store.trace import Trace
-from gpudebug.units import format_line
+from gpudebug.units import format_float, format_line
 from gpudebug.views.paging import Column, Pager
 from gpudebug.widgets.magnitude_plot import MagnitudePlot
-from gpudebug.widgets.panel import Focus, Panel
+from gpudebug.widgets.panel import Absence, Focus, Panel, Pick
 from gpudebug.widgets.table import Table
-from gpudebug.widgets.tensor_inspector import TensorInspector, format_number
+from gpudebug.widgets.tensor_inspector import MAX_ROWS_OF_A_CALL, TensorInspector, format_number
 
 
 def _brief(value: float) -> str:
-    return "" if np.isnan(value) else f"{value:.4g}"
+    return "" if np.isnan(value) else format_float(value, 4)
 
 
 COLUMNS = [
@@ -49,12 +50,17 @@ FILTERS = {
 }
 SLOW_ROWS = 10_000
 MAX_CALL_WIDTH = 28
+NOT_LISTED = (
+    "The table lacks the calls inside a library, such as pandas, and the healthy calls late in a "
+    "long run."
+)
 
 
 class TensorsPanel(Panel):
     """The tensors tab. Its plot, its table and its inspector share one selected tensor."""
 
     title = "Tensors"
+    answers = (Kind.NAN, Kind.INF, Kind.INTEGER_OVERFLOW, Kind.LOSSY_CAST, Kind.DEVICE_OVERFLOW)
 
     @staticmethod
     def has_content(trace: Trace) -> bool:
@@ -77,16 +83,18 @@ class TensorsPanel(Panel):
         self.table = Table(
             Pager(self._rows, self._columns(), page_size=8, tone="tone"), empty_text=empty_text
         )
-        self.inspector = TensorInspector()
+        self.inspector = TensorInspector(self._open_beside)
+        self.absence = Absence(layout={"display": "none"})
         controls = ipywidgets.HBox([self.filter, self.first])
-        self.widget = ipywidgets.VBox([controls, self.plot, self.table, self.inspector])
-        self.widget.add_class("gd")
+        self.widget = ipywidgets.VBox(
+            [self.absence, controls, self.plot, self.table, self.inspector]
+        ).add_class("gd")
         self._show_default()
         self.filter.observe(self._filter_changed, "value")
         self.first.on_click(self._go_to_first)
         self.table.observe(self._picked, "selected")
         self.plot.observe(self._picked, "selected")
-        focus.observe(self._follow, ["call_id", "line"])
+        self.start_following()
 
     def refresh(self, trace: Trace) -> None:
         with self._lock:
@@ -95,10 +103,6 @@ class TensorsPanel(Panel):
                 self._rows = _rows(trace)
                 self._apply_filter()
                 self._show_default()
-
-    def close(self) -> None:
-        self.focus.unobserve(self._follow, ["call_id", "line"])
-        super().close()
 
     def _columns(self) -> list[Column]:
         return [column for column in COLUMNS if column.name != "rank" or self._rows["rank"].any()]
@@ -130,6 +134,8 @@ class TensorsPanel(Panel):
     def _show(self, label: int, *, tell_focus: bool = False) -> None:
         self._showing = True
         try:
+            self.absence.say()
+            self.inspector.layout.display = None
             if label not in self.table.frame.index:
                 self.filter.index = 0
             self.table.selected = self.plot.selected = label
@@ -141,11 +147,16 @@ class TensorsPanel(Panel):
             self._showing = False
 
     def _tell_focus(self, row: "pd.Series[Any]") -> None:
-        if row["filename"]:
-            self.focus.line = (row["filename"], int(row["lineno"]))
-        if not pd.isna(row["call_id"]) and row["call_id"] >= 0:
-            self.focus.call_id = int(row["call_id"])
-        self.focus.time_ns = int(row["time_ns"])
+        line = (row["filename"], int(row["lineno"])) if row["filename"] else None
+        has_call = not pd.isna(row["call_id"]) and row["call_id"] >= 0
+        call_id = int(row["call_id"]) if has_call else None
+        self.focus.picked = Pick(self, int(row["time_ns"]), line, call_id)
+
+    def _open_beside(self, label: int, index: tuple[int, ...]) -> None:
+        """Another tensor of the call, at the element that goes with `index`."""
+        with self._lock:
+            self.inspector.show(self.trace, label, index)
+            self._choose(label, tell_focus=True)
 
     def _picked(self, change: Any) -> None:
         self._choose(change.new, tell_focus=True)
@@ -154,17 +165,30 @@ class TensorsPanel(Panel):
         with muted():
             self._choose(self._first_nonfinite(), tell_focus=True)
 
-    def _follow(self, change: Any) -> None:
-        if change.new is None or self._showing:
-            return
-        with muted():
-            rows = self._rows
-            if change.name == "call_id":
-                rows = rows[(rows["call_id"] == change.new).fillna(False)]
-            else:
-                rows = rows[(rows["filename"] == change.new[0]) & (rows["lineno"] == change.new[1])]
-            if len(rows) and self.table.selected not in rows.index:
-                self._choose(int(rows["is_output"].idxmax()), tell_focus=False)
+    def follow(self, pick: Pick) -> None:
+        rows = self._rows
+        if pick.call_id is not None or pick.is_block:
+            rows = rows[(rows["call_id"] == pick.call_id).fillna(False)]
+            what = "this block's call" if pick.is_block else "this call"
+        elif pick.line:
+            rows = rows[(rows["filename"] == pick.line[0]) & (rows["lineno"] == pick.line[1])]
+            what = format_line(*pick.line)
+        elif pick.time_ns is not None:
+            rows, what = rows[rows["time_ns"] <= pick.time_ns], "the calls up to this moment"
+            rows = rows[rows["call_id"].isin(rows["call_id"][-1:])].tail(MAX_ROWS_OF_A_CALL)
+        else:
+            return self.absence.say()
+        if rows.empty:
+            self._show_none(f"There is no tensor for {what}. {NOT_LISTED}")
+        elif self.table.selected not in rows.index:
+            self._choose(int(rows.index[int(rows["is_output"].argmax())]), tell_focus=False)
+
+    def _show_none(self, why: str) -> None:
+        with self._lock:
+            self._user_chose = True
+            self.table.selected = self.plot.selected = None
+            self.inspector.layout.display = "none"
+            self.absence.say(why)
 
     def _choose(self, label: int | None, *, tell_focus: bool) -> None:
         with self._lock, muted():

@@ -6,11 +6,12 @@ from typing import Any
 import anywidget
 import traitlets
 
+from gpudebug.analysis.findings import Kind
 from gpudebug.capture.muting import muted
 from gpudebug.store.trace import Trace
 from gpudebug.views.assets import TRAINING_SCRIPTS, bundle
 from gpudebug.views.training_scene import TrainingScene, has_steps
-from gpudebug.widgets.panel import Focus, Panel
+from gpudebug.widgets.panel import Focus, Panel, Pick
 
 
 class TrainingWidget(anywidget.AnyWidget):  # type: ignore[misc]
@@ -30,6 +31,7 @@ class TrainingPanel(Panel):
 
     title = "Training"
     leads = True
+    answers = (Kind.NAN, Kind.INF)
     has_content = staticmethod(has_steps)
 
     def __init__(self, trace: Trace, focus: Focus) -> None:
@@ -50,4 +52,4 @@ class TrainingPanel(Panel):
                 self._zoom = (int(message["zoom"][0]), int(message["zoom"][1]))
                 self.widget.scene = self._scene.describe(self._zoom)
             elif "step" in message:
-                self.focus.time_ns = self._scene.time_of(message["step"])
+                self.focus.picked = Pick(self, self._scene.time_of(message["step"]))

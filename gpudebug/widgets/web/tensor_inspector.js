@@ -40,7 +40,7 @@ function histogram({ counts, low, high, sampled }) {
   );
 }
 
-function heatMap(heat, onCell) {
+function heatMap(heat, current, onCell) {
   const { buffer, byteOffset, byteLength } = heat.cells;
   const cells = new Float64Array(buffer.slice(byteOffset, byteOffset + byteLength));
   const [rows, columns] = heat.grid;
@@ -90,7 +90,9 @@ function heatMap(heat, onCell) {
       return length > 1 ? `${start}:${Math.min(start + length, heat.size[axis])}` : start;
     };
     const value = formatValue(cells[cell[0] * columns + cell[1]]);
-    readout.textContent = `[${cell.map(span).join(", ")}] ${value}`;
+    const { index, row_axis, column_axis } = current();
+    const spans = { [row_axis]: span(cell[0], 0), [column_axis]: span(cell[1], 1) };
+    readout.textContent = `[${index.map((at, axis) => spans[axis] ?? at).join(", ")}] ${value}`;
   });
   explain();
 
@@ -121,19 +123,23 @@ function pickers(shape, current, onPlane) {
     axisPicker("Row axis", "row_axis", "column_axis"),
     axisPicker("Column axis", "column_axis", "row_axis"),
   ];
-  const onchange = () => onPlane({ index: inputs.map((input) => Math.trunc(input.value) || 0) });
+  // As in Python, -1 is the last. The boxes show at once which element that is.
+  const within = (input, axis) => (clamp(Math.trunc(input.value) || 0, -shape[axis], shape[axis] - 1) + shape[axis]) % shape[axis];
+  const onchange = () => onPlane({ index: inputs.map((input, axis) => (input.value = within(input, axis))) });
   const inputs = shape.map((length, axis) =>
     h("input.gd-search", {
-      type: "number", min: 0, max: length - 1, onchange,
+      type: "number", min: -length, max: length - 1, onchange,
       onkeydown: (event) => event.key === "Enter" && onchange(), // JupyterLab cancels its default
       style: `width: ${String(length).length + 6}ch`,
       "aria-label": `Index on axis ${axis}`,
     }),
   );
   const index = inputs.length > 0 && h("span", {}, shape.length > 2 ? "Slice through" : "Index", inputs);
+  const value = h("b.gd-code", { "aria-label": "Picked value" });
   return {
-    element: h("div.gd-tensor-bar", OWNS_KEYS, axes.map((axis) => axis.element), index),
+    element: h("div.gd-tensor-bar", OWNS_KEYS, axes.map((axis) => axis.element), index, value),
     show(cursor) {
+      value.textContent = `= ${cursor.value}`;
       for (const { select, own } of axes) select.value = cursor[own];
       inputs.forEach((input, axis) => (input.value = cursor.index[axis]));
     },
@@ -171,6 +177,8 @@ export default {
         fill(
           el,
           h("div.gd-tensor-bar", {}, h("b", {}, about.title), h("span.gd-muted", {}, about.facts)),
+          about.beside.length > 0 && h("div.gd-tensor-bar", {}, h("span.gd-muted", {}, "In the same call:"),
+            about.beside.map(([beside, name]) => h("button.gd-button", { onclick: () => send({ beside }) }, name))),
           about.source && h("div.gd-code", {}, about.source),
           h("div.gd-pictures", {}, statistics(about), about.histogram && histogram(about.histogram)),
           about.absence ? h("div.gd-muted", {}, about.absence) : [shown.pickers.element, pictures],
@@ -178,7 +186,7 @@ export default {
       }
       if (!about.absence) {
         if (shown.heat !== heat) {
-          shown.map = heatMap(heat, (cell) => send({ cell }));
+          shown.map = heatMap(heat, () => model.get("cursor"), (cell) => send({ cell }));
           fill(mapSlot, shown.map.element);
         }
         shown.map.pointAt(cursor.point);

@@ -5,7 +5,9 @@ function formatValue(value) {
   if (!Number.isFinite(value)) return value > 0 ? "+inf" : "−inf";
   const size = Math.abs(value);
   if (size && (size < 1e-3 || size >= 1e6)) return value.toExponential(2).replace(".00e", "e");
-  return String(Number(value.toPrecision(size >= 1e4 ? 6 : 4)));
+  let digits = size >= 1e4 ? 6 : 4;
+  while (!Number.isInteger(value) && Number.isInteger(Number(value.toPrecision(digits)))) digits++; // 0.99996 is not 1
+  return String(Number(value.toPrecision(digits)));
 }
 
 function svg(tag, attributes = {}, ...children) {

@@ -1,19 +1,16 @@
 // Needs timeline.js.
 
-const PATIENCE_MS = 1500;
-const WAITING = "Waiting for the kernel…";
-
 export default () => {
   const memory = {}; // shared by this model's views, so that the zoom survives a cell's end
   return {
     render({ model, el }) {
       const ended = new AbortController();
       const replies = new Map();
-      let timer;
       let notice = "";
 
       function send(message) {
-        timer ??= setTimeout(() => timeline.notify(WAITING), PATIENCE_MS);
+        // A live chart also asks for sharper frames by itself, and nobody waits for those.
+        if (!message.frame || memory.range) el.dispatchEvent(new Event("gd-asked", { bubbles: true }));
         model.send(message);
       }
 
@@ -24,8 +21,6 @@ export default () => {
       }
 
       function receive(message, buffers) {
-        clearTimeout(timer);
-        timer = undefined;
         notice = message.notice ?? notice;
         timeline.notify(notice);
         replies.get(message.request)?.(message.frame && decodeFrame(withBytes(message.frame, buffers)));

@@ -1,4 +1,4 @@
-// Needs dom.js. The cards come drawn and escaped from the kernel, which draws saved outputs too.
+// Needs dom.js and kernel.js. The cards come drawn and escaped from the kernel, which draws saved outputs too.
 function render({ model, el }) {
   const status = h("span.gd-muted");
   const stop = h("button.gd-button", { onclick: () => model.send({ stop: true }) }, "Stop");
@@ -18,7 +18,15 @@ function render({ model, el }) {
   draw();
   el.append(h("div.gd.gd-vitals", {}, h("div.gd-vitals-bar", {}, status, stop), cards));
   model.send({ views: 1 });
-  return () => model.send({ views: -1 });
+  const ended = new AbortController();
+  whenKernelGoes(model, () => {
+    stop.hidden = true;
+    if (model.get("status")) status.textContent = "The kernel is gone. These are its last values.";
+  }, ended.signal);
+  return () => {
+    ended.abort();
+    model.send({ views: -1 });
+  };
 }
 
 export default { render };

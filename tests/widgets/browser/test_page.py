@@ -8,14 +8,19 @@ import pytest
 from playwright.sync_api import expect
 
 import gpudebug
+from gpudebug.analysis.timeline.bands import Filters
+from gpudebug.analysis.timeline.chart import Chart
+from gpudebug.analysis.timeline.scopes import find_scope
 from gpudebug.recording import Recording
 from gpudebug.store import ranks
 from gpudebug.store.tables.logs import LOGS
 from gpudebug.store.tables.training import STEPS
 from gpudebug.store.trace import Trace
+from gpudebug.units import format_bytes
 from tests.support.chart_driver import ChartDriver
 from tests.support.check_traces import checked_trace
 from tests.support.large_traces import random_trace
+from tests.support.role_traces import training_snapshot
 from tests.support.traces import GPU, make_trace
 from tests.support.training_traces import training_trace
 from tests.support.transfer_traces import transfer_trace
@@ -178,3 +183,37 @@ def test_the_process_is_drawn_beside_the_traced_memory(open_page):
     chart.hover(0.9)
     expect(chart.tip).to_contain_text("process (anonymous RSS)")
     del kept
+
+
+def test_past_its_blocks_the_page_gives_the_true_total(open_page, monkeypatch):
+    monkeypatch.setattr("gpudebug.views.page.MAX_BLOCKS", 2)
+    monkeypatch.setattr("gpudebug.views.page.LEAST_PER_SCOPE", 2)
+    small = [("+", at, 1024, 1) for at in range(1, 9)]
+    chart = open_page(make_trace([*small, ("+", 20, 4096, 2), ("+", 21, 4096, 2), ("-", 20, 0, 2)]))
+    chart.click(0.35, y=190)
+    expect(chart.heading).to_contain_text(re.compile(r"^[3-5]\.0 KiB alive.* 0 B of it is listed"))
+
+
+def test_the_page_filters_and_keeps_its_zoom(open_page):
+    trace = random_trace(400)
+    chart, blocks = open_page(trace), Recording(trace).blocks
+    stream = int(blocks["stream"].max())
+    chart.root.get_by_label("Stream", exact=True).select_option(str(stream))
+    own = Chart(trace, find_scope(trace), Filters(stream=stream))
+    chart.expect_label(f"at most {format_bytes(own.peak_bytes)}")
+    for text, said in (("lots", "'lots' is not a size"), ("1 TiB", "No block passes")):
+        chart.root.get_by_label("Least size").fill(text)
+        chart.root.get_by_label("Least size").press("Enter")
+        expect(chart.root).to_contain_text(said)
+    chart.root.get_by_label("Least size").fill("")
+    chart.root.get_by_label("Least size").press("Enter")
+    chart.wheel(0.5, -400)
+    chart.root.get_by_role("button", name="Event").click()
+    chart.expect_label(r"from event [1-9]\d+ to event")
+
+
+def test_the_page_has_the_segments(open_page, tmp_path):
+    root = open_page(training_snapshot(tmp_path, fails_at_layer=2)).root
+    root.get_by_role("tab", name="Segments").click()
+    expect(root.get_by_label("Moment").locator(":checked")).to_have_text("Last failure")
+    expect(root.locator(".gd-segment-legend")).to_contain_text(re.compile("net.py line 20.*free"))

@@ -1,0 +1,39 @@
+"""Notes the names of threads. The recorder knows only the system's ids."""
+
+import threading
+from typing import Any
+
+from gpudebug.capture.muting import muted
+from gpudebug.capture.probe import Probe
+from gpudebug.store.tables.memory import THREADS
+
+MAX_THREADS = 1000
+
+
+class ThreadsProbe(Probe):
+    """A thread may be gone before the next poll, so a new one gives its name as it starts."""
+
+    def start(self) -> None:
+        self._count = 0
+        self._is_on = self.session.options.allocations
+        original = self._original = threading.Thread._set_native_id  # type: ignore[attr-defined]
+
+        def starting(thread: threading.Thread) -> None:
+            original(thread)
+            with muted(), self.session.guard("Naming a thread"):
+                self._note(thread)
+
+        self._hook: Any = starting
+        threading.Thread._set_native_id = starting  # type: ignore[attr-defined]
+        for thread in threading.enumerate():
+            self._note(thread)
+
+    def stop(self, error: BaseException | None) -> None:
+        self._is_on = False
+        if threading.Thread._set_native_id is self._hook:  # type: ignore[attr-defined]
+            threading.Thread._set_native_id = self._original  # type: ignore[attr-defined]
+
+    def _note(self, thread: threading.Thread) -> None:
+        if self._is_on and thread.native_id and self._count < MAX_THREADS:
+            self._count += 1
+            self.session.append(THREADS, thread=thread.native_id, name=thread.name[:100])
