@@ -12,9 +12,9 @@ from gpudebug.analysis.memory.folded import folded_until_ns
 from gpudebug.store.calls import Call, CallLog, Layout, Site, Value, read_calls, refs
 from gpudebug.store.calls.summary import summarize_calls
 from gpudebug.store.events import Action
-from gpudebug.store.tables.checks import ASSERTS_CHECKED
+from gpudebug.store.tables.checks import CHECK_COVERAGE
 from gpudebug.store.tables.context import SOURCES
-from gpudebug.store.tables.tensors import OPERATORS_SEEN
+from gpudebug.store.tables.nonfinite import CHECKS
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_count, format_line
 
@@ -56,7 +56,7 @@ def why_no_call(trace: Trace, is_block: bool, line: tuple[str, int] | None) -> s
     if not (is_block or line):
         return "No call had been traced by that moment."
     what = "made this block" if is_block or not line else f"ran on {format_line(*line)}"
-    why = "Calls inside a library, such as pandas, are traced only with --into."
+    why = "Only the array calls in your own code are traced."
     if (summary := summarize_calls(trace)) and summary.stopped:
         why += f" Tracing stopped after {format_count(summary.calls, 'call')}: {summary.stopped}."
     return f"No traced call {what}. {why}"
@@ -82,9 +82,8 @@ def findings(trace: Trace) -> list[Finding]:
 
 def coverage(trace: Trace) -> list[Finding]:
     summary = summarize_calls(trace)
-    is_pytorch = trace.meta.get(OPERATORS_SEEN) or trace.meta.get(ASSERTS_CHECKED)
-    if summary is None or (is_pytorch and not summary.calls):
-        return []
+    if summary is None or {CHECKS.name, CHECK_COVERAGE.name} & trace.tables.keys():
+        return []  # the checks give their own counts
     return [Finding(Severity.REMARK, Kind.CALLS, f"{format_count(summary.calls, 'call')} traced.")]
 
 

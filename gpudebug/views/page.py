@@ -89,8 +89,8 @@ def _timelines(trace: Trace) -> dict[str, Any]:
         stack_ids |= set(np.frombuffer(fields["stack"], "<i4").tolist())
         timelines[scope.label] = {
             "stackings": {
-                chart.keys.by: _stacking(chart, kept, axes, columns // len(charts))
-                for chart in charts
+                chart.keys.by: _stacking(chart, kept, axes, columns // (len(charts) if at else 1))
+                for at, chart in enumerate(charts)
             },
             "blocks": fields,
             "left_out": len(everything) - len(kept),

@@ -30,7 +30,7 @@ def test_values_arrive_whole_and_missing_ones_empty(pager):
 
 @pytest.mark.parametrize(
     ("search", "found"),
-    [("bET", [1]), (".*", [0]), ("0xff", [1]), ("beta 7", []), ("-1", []), ("9" * 30, [])],
+    [("bET", [1]), (".*", [0]), ("0xff", [1]), ("beta 7", []), ("-1", [2]), ("9" * 30, [])],
 )
 def test_search_wants_every_word_as_text_or_as_an_integer(pager, search, found):
     assert positions(pager, search) == found

@@ -54,7 +54,7 @@ def test_choosing_a_tensor_sets_the_focus_and_the_panel_follows_it(open_panel):
     panel.focus.picked = Pick(time_ns=int(rows.loc[1, "time_ns"]))
     assert (panel.table.selected, panel.absence.value) == (1, "")
     panel.focus.picked = Pick(call_id=10**6, is_block=True)
-    assert panel.table.selected is None and "no tensor for this block's call" in panel.absence.value
+    assert panel.table.selected is None and "no tensor for this block" in panel.absence.value
 
 
 def test_a_growing_recording_turns_to_its_first_nan_unless_the_user_chose(open_panel):

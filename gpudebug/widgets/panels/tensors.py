@@ -51,8 +51,8 @@ FILTERS = {
 SLOW_ROWS = 10_000
 MAX_CALL_WIDTH = 28
 NOT_LISTED = (
-    "The table lacks the calls inside a library, such as pandas, and the healthy calls late in a "
-    "long run."
+    "The table has only the calls in your own code that compute, and late in a long run only those "
+    "with NaN or inf."
 )
 
 

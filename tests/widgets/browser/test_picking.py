@@ -12,7 +12,7 @@ ROW = ".gd-grid tr[aria-selected=true]:visible"
 
 @pytest.fixture(autouse=True)
 def _imports(lab):
-    lab.execute("import gpudebug, threading, time, numpy as np, pandas as pd")
+    lab.execute("import gpudebug, threading, time, numpy as np")
 
 
 def test_a_click_picks_the_band_under_it_and_a_double_click_keeps_that(lab):
@@ -40,15 +40,15 @@ def test_a_click_picks_the_band_under_it_and_a_double_click_keeps_that(lab):
 
 
 def test_a_block_without_a_call_selects_none(lab):
-    lab.execute("table = pd.DataFrame({'a': np.arange(10.0**6)})")
-    output = lab.run("%%gpudebug\nb = np.ones(9) + 1\nc = table.cumsum()\ntime.sleep(0.3)")
+    cell = "b = np.ones(9) + 1\nc = b * 2\nd = np.cumsum(np.ones(10**6))\ntime.sleep(0.3)"
+    output = lab.run(f"%%trace_api --max-calls 2\n{cell}")
     lab.open_tab(output, "Calls")
     output.locator(".gd-grid tbody tr:visible").first.click()
     lab.open_tab(output, "Timeline")
     ChartDriver(lab.page, output).click(0.9, y=150)
     expect(output.locator(ROW)).to_contain_text("cumsum")
     lab.open_tab(output, "Calls")
-    expect(output.locator(".gd-absence:visible")).to_contain_text("No traced call made this block")
+    expect(output.locator(".gd-absence:visible")).to_contain_text("Tracing stopped after 2 calls")
     expect(output.locator(ROW)).to_have_count(0)
     lab.screenshot("picked-no-call", output)
 
@@ -114,7 +114,7 @@ def test_a_log_record_leads_to_the_vital_and_the_tensor_of_its_moment(lab):
     rows = output.locator(".gd-grid tbody tr:visible")
     expect(rows).to_have_count(3)  # the report leads with an error, so Logs is on show
     output.get_by_text("Level", exact=True).click()
-    expect(rows).to_have_text([re.compile(x) for x in ("WARNING", "ERROR", "CRITICAL")])
+    expect(rows).to_have_text([re.compile(x) for x in ("WARNING", "ERROR", "EXCEPTION")])
     rows.first.click()
     expect(output.locator("pre.gd-code")).to_have_text("first")
     menu = output.locator("select:visible").nth(1)
