@@ -40,7 +40,7 @@ def findings(trace: Trace) -> list[Finding]:
         if rest := group[MAX_OF_A_KIND:]:
             lines = [format_line(each.filename, each.lineno) for each in rest[:MAX_LINES_NAMED]]
             named = ", ".join(lines + ["..."] * (len(rest) > len(lines)))
-            more = f"{format_count(len(rest), 'other line')} did the like: {named}."
+            more = f"{format_count(len(rest), 'other line')} had such a finding: {named}."
             group[MAX_OF_A_KIND - 1].details.append(more)
     return found
 

@@ -27,7 +27,7 @@ class Buffers:
     # By buffer, largest first: address, nbytes, device, allocator, memory, on_gpu, is_ours, pooled,
     # lent (host memory that no array owns), owner_unknown, has_stale_handle,
     # shown_bytes (by the arrays that are held for their own sake), and of its nearest holder:
-    # node, tier, step.
+    # holders_bytes, node, tier, step.
     table: pd.DataFrame
     handle_node: NDArray[np.int64]
     handle_buffer: NDArray[np.int64]
@@ -84,6 +84,7 @@ def find_buffers(graph: Graph) -> Buffers:
         "has_stale_handle": has(np.isin(tier, RELEASABLE)),
         "pooled": handles["pooled"][owner] > 0,
         "shown_bytes": np.bincount(buffer, shown, len(sizes)).astype(np.int64),
+        "holders_bytes": handles["shown_bytes"][holder],
         "node": node[holder],
         "tier": tier[holder],
         "step": pd.Series(np.array(steps, object)[handles["step"][holder]], dtype=object),

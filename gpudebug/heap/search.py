@@ -165,8 +165,11 @@ class Search:
         spelled = paths.spell(graph, nodes[:SPELLED_PATHS].tolist())
         origin, is_cut = graph.origin[nodes], np.zeros(len(table), np.bool_)
         model = np.full(len(table), "", object)
+        is_pooled = 2 * table["holders_bytes"].to_numpy() < np.minimum(shown, nbytes)
         for row, (way, step) in enumerate(zip(spelled, table["step"], strict=False)):
             path[row] = way.text + way.internals + step if step else way.text
+            if way.model and not step and is_pooled[row]:  # as in a file of weights
+                path[row] = f"{way.model}.<parameters>"
             origin[row], is_cut[row] = way.origin, bool(way.internals)
             model[row] = "" if step == SAVED_FOR_BACKWARD else way.model
         starts, start_of = np.unique(origin[SPELLED_PATHS:], return_inverse=True)

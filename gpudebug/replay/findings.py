@@ -85,7 +85,7 @@ def at_finding(whole: Scenario, finding: Finding) -> tuple[Scenario, Goal]:
         why = f" ({call.skipped})" if call and call.skipped else ""
         raise UsageError(
             f"No replayed call is behind this finding{why}: {one_line(finding.headline, 300)} "
-            "A replay makes no call of a Numba kernel, in a callback, or past --max-calls."
+            "A replay lacks Numba's and cupyx.jit's kernels, callbacks, and calls past --max-calls."
         )
     log = replace(log, finals=[], containers={}, unchecked=None)
     return replace(whole, log=log, failure=None, finding=finding), Goal(calls={call.id})

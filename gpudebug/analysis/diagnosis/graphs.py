@@ -1,8 +1,10 @@
 """A loop that keeps each pass's autograd graph: the statement that does so, and its cure."""
 
 import ast
+import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -44,9 +46,23 @@ def keeper_of(trace: Trace, loop: Loop, name: str = "") -> Keeper | None:
     own = [k for k in found if k.filename == loop.frame.filename and k.lineno in loop.lines]
     named = [each for each in found if each.name == name]
     # A loop also counts its samples and its hits, and moves `x = x.to(device)`.
-    sums = [each for each in own if each.how != "carry" and _follows_from(trace, each, loop)]
+    sums = [each for each in own if each.how != "carry" and follows_from(trace, each, loop)]
     likely = [each for each in named if each in own] or (named if len(named) == 1 else sums)
-    return likely[0] if likely else None
+    return next(iter(likely), None) or carried_state(trace, loop)
+
+
+def carried_state(trace: Trace, loop: Loop) -> Keeper | None:
+    """As in `out, hidden = rnn(x, hidden)`, on the line that makes the graph."""
+    own = (k for k in keepers(trace, loop.frame.filename) if k.lineno == loop.frame.lineno)
+    return next((each for each in own if each.how == "carry"), None)
+
+
+def is_unrolled(trace: Trace, loop: Loop, holder: str) -> bool:
+    """Whether the loop may be one forward pass of a recurrent model, whose backward is to come."""
+    text = trace.derived(source_texts).get(loop.frame.filename, [])
+    body = "\n".join(text[loop.lines.start - 1 : loop.lines.stop - 1])
+    state = carried_state(trace, loop)
+    return state is not None and state.name != holder and "backward(" not in body
 
 
 def cure(trace: Trace, keeper: Keeper | None, is_scalar: bool = True) -> str:
@@ -58,6 +74,9 @@ def cure(trace: Trace, keeper: Keeper | None, is_scalar: bool = True) -> str:
         return (
             f"call .detach() on `{state}` after {where}: it holds the graph of every earlier pass"
         )
+    # `torch.stack` takes no floats.
+    text = "\n".join(trace.derived(source_texts).get(keeper.filename, []))
+    is_scalar &= not re.search(rf"torch\.\w*(stack|cat)\w*\([\w.]*\b{keeper.name}\b", text)
     if not (code := keeper.rewritten("item" if is_scalar else "detach")):
         return f"keep .item() or .detach() of each tensor in {where}: it holds its whole graph"
     other = ", or .detach() where a tensor is needed" if is_scalar else ""
@@ -75,22 +94,27 @@ def passing_graphs(trace: Trace) -> list[PassingGraphs]:
         enough = max(MIN_BYTES, MIN_PEAK_SHARE * (space.peak_bytes - space.start_bytes))
         if not libraries.named(str(space.allocator)).model_call or space.peak_bytes < enough:
             continue
-        seqs = allocation_seqs(trace)
-        seqs = seqs[: np.searchsorted(seqs, space.peak_seq, "right")]
-        seqs = seqs[(book.partner[seqs] < 0) | (book.partner[seqs] > space.peak_seq)]
-        seqs = seqs[used.group_of_pool[book.pool_of_lane[book.lane_id[seqs]]] == space.group]
-        for loop, own in _by_loop(trace, seqs).items():
+        for loop, own in _by_loop(trace, live_at_peak(trace, space)).items():
             nbytes = int(book.delta_bytes[own].sum())
             if (
                 nbytes < enough
                 or _went_backward(trace, own)
-                or passes(trace, loop, own) < MIN_PASSES
+                or passes(trace, _at_the_model(trace, loop, own), own) < MIN_PASSES
             ):
                 continue
             if keeper := keeper_of(trace, loop):
                 where = str(space.worker), str(space.device)
                 found.append(PassingGraphs(*where, nbytes, len(own), keeper))
     return found
+
+
+def live_at_peak(trace: Trace, space: Any) -> NDArray[np.int32]:
+    """The allocations of a space, which is a row of the summary with its id as `group`."""
+    book, seqs = ledger(trace), allocation_seqs(trace)
+    seqs = seqs[: np.searchsorted(seqs, space.peak_seq, "right")]
+    seqs = seqs[(book.partner[seqs] < 0) | (book.partner[seqs] > space.peak_seq)]
+    groups = usage(trace).group_of_pool[book.pool_of_lane[book.lane_id[seqs]]]
+    return seqs.compress(groups == space.group)
 
 
 def is_scalar(keeper: Keeper) -> bool:
@@ -117,6 +141,12 @@ def _by_loop(trace: Trace, seqs: NDArray[np.int32]) -> dict[Loop, NDArray[np.int
     }
 
 
+def _at_the_model(trace: Trace, loop: Loop, seqs: NDArray[np.int32]) -> Loop:
+    """A pass has ended when the model has returned, even if the same line goes on to the loss."""
+    frames = frames_of(trace, int(trace.events.take("stack_id", seqs[:1])[0]))
+    return replace(loop, caller=next(filter(is_model_call, frames)))
+
+
 def _went_backward(trace: Trace, seqs: NDArray[np.int32]) -> bool:
     """A backward pass allocates as it frees, while a graph that is dropped goes all at once."""
     frees = np.sort(ledger(trace).partner[seqs])
@@ -127,7 +157,7 @@ def _went_backward(trace: Trace, seqs: NDArray[np.int32]) -> bool:
     return bool(np.diff(np.searchsorted(allocation_seqs(trace), middle))[0] >= MIN_PASSES // 2)
 
 
-def _follows_from(trace: Trace, keeper: Keeper, loop: Loop) -> bool:
+def follows_from(trace: Trace, keeper: Keeper, loop: Loop) -> bool:
     """Whether what it keeps is worked out from the result of the loop's line."""
     file, first = keeper.filename, loop.frame.lineno
     if keeper.lineno == first:

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from gpudebug import libraries
-from gpudebug.analysis.diagnosis import figures, graphs, reruns, syntax
+from gpudebug.analysis.diagnosis import figures, graphs, reruns, slices, syntax
 from gpudebug.analysis.diagnosis.checks import final_check
 from gpudebug.analysis.diagnosis.holders import (
     PYPLOT,
@@ -78,6 +78,7 @@ def findings(trace: Trace) -> list[Finding]:
     found += [finding for _, finding in judged]
     if not any(pile.is_graph for pile, _ in judged):
         found += [_passing_graphs(trace, each) for each in graphs.passing_graphs(trace)]
+    found = found or list(slices.findings(trace))
     found.sort(key=lambda finding: finding.severity)
     return found[:MAX_FINDINGS] + reruns.findings(trace)
 
@@ -214,6 +215,11 @@ def _graph_warning(trace: Trace, pile: _Pile) -> Finding | None:
             keeper or passes(trace, growth.loop, growth.seqs) >= MIN_PASSES
         ):
             return None
+    if graphs.is_unrolled(trace, growth.loop, pile.name):
+        purpose = "that is the autograd graph of all its passes"
+        return _wanted(
+            trace, pile, purpose, "use `torch.no_grad()`, if no backward pass is to follow"
+        )
     rows = _holders(trace, growth)
     kept = rows[rows["path"] == holder.path.removesuffix(SAVED_FOR_BACKWARD)]
     is_scalar = kept["nbytes"].sum() <= SCALAR_BYTES * kept["buffers"].sum()

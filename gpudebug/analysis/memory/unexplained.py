@@ -70,7 +70,10 @@ def _growth(trace: Trace, remainder: Remainder) -> Finding:
     suspects = _suspects(trace, remainder)
     allocating = _direct_allocation(trace, suspects) if _is_native(remainder) else None
     line = allocating[0] if allocating else suspects[0].line if suspects else ("", 0)
-    headline = f"{curve.device}: the process grew by {format_bytes(peak)}"
+    has_grown = curve.rise_bytes >= 0.9 * peak  # or it took the place of traced memory that went
+    headline = (
+        f"{curve.device}: the process {'grew by' if has_grown else 'took'} {format_bytes(peak)}"
+    )
     headline += " that no traced allocator explains"
     is_most = suspects and suspects[0].nbytes >= peak / 2
     if allocating:
@@ -82,12 +85,17 @@ def _growth(trace: Trace, remainder: Remainder) -> Finding:
     is_over = trace.meta.get("status") not in ("running", "unfinished")
     when = "at the end" if is_over else "at the last sample"
     left = f"{format_bytes(end)} of it was" if end < 0.95 * peak else "It was"
-    details = [
+    rose = (
         f"It went from {format_bytes(sizes[0])} to {format_bytes(sizes.max())}, while traced "
         f"memory rose by {format_bytes(max(remainder.traced_bytes, 0))} at most. "
+    )
+    details = [
+        (rose if has_grown else "Traced memory that was freed made room for it. ")
         + (f"{left} still there {when}." if end >= MIN_SHARE * peak else f"It was gone {when}."),
         f"Likely source: {_source(trace, remainder, suspects, allocating)}.",
     ]
+    if any("jax" in (each.package, each.inner_package) for each in suspects):
+        details.append("NumPy arrays from `jax.device_get` keep JAX's memory, and are not traced.")
     if not (suspects or allocating):
         details.append("No sample caught one of your lines as it grew.")
     if excuse := _excuse(trace, remainder):
@@ -157,7 +165,8 @@ def _inside(
         package, inner = _package(row["callee_filename"]), _package(row["inner_filename"])
         calls[row["callee"] if package else "", package, inner] += row["rise"]
     if (call := calls.most_common(1)[0][0])[1]:
-        return call
+        is_wrapper = "<locals>" in call[0] or call[0].rpartition(".")[2].startswith("_w")
+        return ("", *call[1:]) if is_wrapper else call
     for callee, package in _at(trace.table(LINE_CALLEES), line)[["callee", "package"]].to_numpy():
         return callee, package, call[2]
     compilers = _at(samples[samples["compiling"]], line)["callee_filename"]
@@ -265,6 +274,10 @@ def _children(trace: Trace) -> list[Finding]:
     sentences = []
     if (held := int(alive["end_bytes"].sum())) >= WARNING_BYTES:
         sentences.append(f"Child processes hold {format_bytes(held)}: {_named(alive)}.")
+    if (alive["peak_bytes"] - alive["end_bytes"]).sum() >= WARNING_BYTES:
+        most = format_bytes(alive["peak_bytes"].max())
+        named = "" if sentences else f": {_named(alive)}"
+        sentences.append(f"While they worked, child processes held up to {most} each{named}.")
     if ended["peak_bytes"].sum() >= WARNING_BYTES:
         most = format_bytes(ended["peak_bytes"].max())
         sentences.append(
@@ -274,7 +287,7 @@ def _children(trace: Trace) -> list[Finding]:
         return []
     headline = " ".join([*sentences, "Their allocations are not traced."])
     step = ""
-    if (alive["name"] == "joblib").any():
+    if held >= WARNING_BYTES and (alive["name"] == "joblib").any():
         step = (
             "joblib keeps its workers for the next call; `from joblib.externals import loky; "
             "loky.get_reusable_executor().shutdown()` ends them"

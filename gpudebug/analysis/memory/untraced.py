@@ -19,7 +19,7 @@ RESIDENT_NOISE_BYTES = 32 << 20  # the same, and the stacks of threads
 BYTES_PER_THREAD = 2 << 20  # BLAS keeps a buffer for each
 GPU_NOISE_BYTES = 64 << 20  # kernels and library handles are loaded on first use
 NEW_CONTEXT_BYTES = 1 << 30
-MAPPED_POOLS = ["shared", "built-in"]  # on the host, but not from malloc
+MAPPED_POOLS = ["shared", "built-in", "mapped"]  # on the host, but not from malloc
 LIVE_VIEW_BYTES_PER_EVENT = 64  # a magic's widget analyses the events while the code runs
 
 

@@ -1,7 +1,7 @@
 """Groups modules into a model's repeated layers, and picks those that are worth checkpointing."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -43,27 +43,30 @@ def layers_in_words(names: Iterable[str]) -> str:
 
 
 def best_checkpoints(activations: pd.DataFrame) -> Checkpoints | None:
-    """`activations` has the columns name (with the model's) and nbytes, in order of allocation.
+    """`activations` has the columns name (with the model's), nbytes and stack_id, in order of time.
 
     A checkpointed layer keeps only its input, and one layer at a time is computed again.
     """
     sizes: dict[str, list[int]] = defaultdict(list)
+    stacks: dict[str, Counter[int]] = defaultdict(Counter)
     composite = set()
-    for name, nbytes in zip(activations["name"], activations["nbytes"], strict=True):
+    for name, nbytes, stack_id in activations[["name", "nbytes", "stack_id"]].to_numpy().tolist():
         for layer in _enclosing(name):
             sizes[layer].append(nbytes)
+            stacks[layer][stack_id] += 1
             composite |= {layer} - {name}
     groups: dict[str, list[str]] = defaultdict(list)
     for layer in sizes:
         parent, _, own = layer.rpartition(".")
         # A list of layers is never called, so it cannot be wrapped. Its members can.
         is_list = any(f"{layer}.{index}" in sizes for index in (0, 1)) and not own.isdecimal()
-        if not is_list and (layer in composite or len(sizes[layer]) > 3):
+        if not is_list and (layer in composite or len(stacks[layer]) > 3):
             groups[f"{pattern(parent)}.{'*' * own.isdecimal()}"].append(layer)
     found = []
     for _, layers in sorted(groups.items(), key=lambda item: item[0].count(".")):
         held = [sum(sizes[layer]) for layer in layers]
-        outputs = sum(max(sizes[layer][-3:]) for layer in layers)  # with a norm's two statistics
+        # One for each call. The last three blocks may include a norm's two statistics.
+        outputs = sum(max(sizes[layer][-3:]) * min(stacks[layer].values()) for layer in layers)
         found.append(Checkpoints(layers, sum(held), sum(held) - max(held) - outputs))
     most = max((each.saved_bytes for each in found), default=0)
     return next((each for each in found if 0 < GOOD_ENOUGH * most <= each.saved_bytes), None)

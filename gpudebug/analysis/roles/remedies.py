@@ -192,11 +192,12 @@ class Remedies:
         parents, _, own = (
             rows["name"].str.rpartition(".").reindex(columns=range(3))[n] for n in range(3)
         )
-        in_row = rows[own.astype(str).str.isdecimal()].groupby(parents)["nbytes"]
-        if not len(sizes := in_row.sum()[in_row.count() >= 6]):
+        in_row = rows[own.astype(str).str.isdecimal()].groupby(parents)
+        counts = in_row["name"].nunique()
+        if not len(sizes := in_row["nbytes"].sum()[counts >= 6]):
             return "", 0
         name = str(sizes.idxmax())
-        segments = round(in_row.count()[name] ** 0.5)
+        segments = round(counts[name] ** 0.5)
         text = f"run `{found.spoken(name)}` through `checkpoint_sequential` in {segments} segments"
         return text, int(sizes.max() * (1 - 2 / segments))
 

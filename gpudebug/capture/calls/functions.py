@@ -112,8 +112,12 @@ class Functions:
             members = getattr(sys.modules.get(name), "__dict__", {})
             if name not in self._met_modules and is_entered(members.get("__file__") or ""):
                 self._met_modules.add(name)
-                for function in _functions_in(members, members["__file__"]):
-                    self.adopt(function)
+                self.adopt_module(sys.modules[name])
+
+    def adopt_module(self, module: ModuleType) -> None:
+        if is_user_file(filename := vars(module).get("__file__") or "<none>"):
+            for function in _functions_in(vars(module), filename):
+                self.adopt(function)
 
     def is_tapped(self, function: FunctionType) -> bool:
         return id(_taps.running_code(function)) in self._originals
@@ -167,6 +171,10 @@ def _sources(filename: str, module_globals: dict[str, Any]) -> Iterator[str | by
     if filename == "<string>" and "-c" in sys.orig_argv:
         yield sys.orig_argv[-len(sys.argv)]
     elif lines := linecache.getlines(filename, module_globals):
+        if rewriter := module_globals.get("@pytest_ar"):  # as pytest has compiled it
+            tree, config = ast.parse(text := "".join(lines)), module_globals["__loader__"].config
+            rewriter.rewrite_asserts(tree, text.encode(), filename, config)
+            yield pickle.dumps(tree)
         yield without_cell_magics("".join(lines))
         linecache.checkcache(filename)  # the module may have been edited and reloaded
         yield "".join(linecache.getlines(filename, module_globals))
@@ -271,7 +279,11 @@ def _get_tapped_code(loader: SourceFileLoader, fullname: str) -> CodeType | None
     The code with taps is never cached on disk.
     """
     code = super(SourceFileLoader, loader).get_code(fullname)
-    if code and is_user_file(code.co_filename):
+    # Tracing needs CuPy whole. Under `--into cupy`, its functions get their taps when called.
+    is_too_early = getattr(
+        getattr(sys.modules.get("cupy"), "__spec__", None), "_initializing", False
+    )
+    if code and is_user_file(code.co_filename) and not is_too_early:
         with suppress(ImportError, *_UNCOMPILABLE), warnings.catch_warnings(action="ignore"):
             tree = ast.parse(loader.get_source(fullname) or "")
             return _compile(Tapper(in_functions=False).visit(tree), code.co_filename, 0)

@@ -97,7 +97,7 @@ class Tracer:
         self._options = options = session.options
         self._writer = Writer(session.blob_path(DATA_BLOB), options.max_saved_bytes, session.disk)
         self._max_calls = min(options.max_calls, 2**31 - 1)
-        self._functions = Functions(functools.partial(session.note, "unseen"))
+        self.functions = Functions(functools.partial(session.note, "unseen"))
         self._cuda = inspector.cuda if inspector else Cuda(session)
         self._sites: dict[int, Site] = {}
         self._targets: dict[int, Target] = {}
@@ -125,7 +125,7 @@ class Tracer:
             settings = tuple((k, v) for k, v in handling.items() if v not in ("call", "log"))
             self._writer.step(Call(-1, Target(Form.FUNCTION, "seterr", "numpy"), (), settings))
         self._special.randomness.start()
-        self._functions.start()
+        self.functions.start()
 
     def stop(self, error: BaseException | None) -> None:
         try:
@@ -142,7 +142,7 @@ class Tracer:
             _taps.stop()
             self._writer.close()
             self._special.randomness.stop()
-            self._functions.stop()
+            self.functions.stop()
             self._session.meta[META_KEY] = vars(self._writer.summary)
 
     def _finish_log(self) -> None:
@@ -226,7 +226,7 @@ class Tracer:
         self._writer.spend(nbytes if nbytes >= 0 else self._writer.bytes_left + 1)
 
     def kind_of_type(self, kind: type) -> int:
-        self._functions.meet(kind)
+        self.functions.meet(kind)
         return callees.kind_of_type(kind)
 
     @_saving
@@ -254,15 +254,15 @@ class Tracer:
 
     @_saving
     def callee(self, callee: Any) -> tuple[int, int, int, int, bool, bool]:
-        self._functions.make_way_for_torch(callee)
-        self._functions.meet(callee)
+        self.functions.make_way_for_torch(callee)
+        self.functions.meet(callee)
         if function := callees.users_function(callee):
-            if not self._functions.swapping:
+            if not self.functions.swapping:
                 return self._untraced(function)
-            if self._functions.is_tapped(function):
+            if self.functions.is_tapped(function):
                 return self._tapped(Scope.SHARED, callee, function)
             # Its code has just changed, so this answer must not be cached.
-            if self._functions.adopt(function):
+            if self.functions.adopt(function):
                 return self._tapped(Scope.NONE, callee, function)
             self._session.note(
                 "unseen",
@@ -314,7 +314,7 @@ class Tracer:
 
     @_saving
     def adopt_function(self, function: FunctionType) -> FunctionType:
-        self._functions.adopt(function)
+        self.functions.adopt(function)
         return function
 
     @_saving

@@ -2,11 +2,14 @@
 
 import sys
 import traceback
+from collections.abc import Callable
 from types import FrameType, ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gpudebug.capture import session_writer
 from gpudebug.capture.calls.untapped import has_taps
+from gpudebug.capture.muting import muted
+from gpudebug.capture.patching import replace
 from gpudebug.capture.probe import Probe
 from gpudebug.capture.probes.checks import ChecksProbe
 from gpudebug.capture.probes.tensors import TensorProbe
@@ -58,12 +61,46 @@ class CallsProbe(Probe):
 
     def _tell_of_block(self, calls: str) -> None:
         place, self._block = self._block, ""
+        options = self.session.options
+        done = "checked" if options.check or options.tensors else "traced"
+        flag = "--check" if options.check else "--tensors" if options.tensors else "--api"
         self.session.note(
             "unseen",
-            f"{calls} written directly in the `with` block at {place} were not traced, as that "
+            f"{calls} written directly in the `with` block at {place} were not {done}, as that "
             "code was already running; calls in your functions were. Move the block's code "
-            "into a function, or use %%trace_api or `gpudebug run --api`.",
+            f"into a function, or use `gpudebug run {flag}`.",
         )
+
+    def adopt_functions_of(self, module: ModuleType) -> None:
+        if self._tracer:
+            self._tracer.functions.adopt_module(module)
+
+
+class PytestProbe(Probe):
+    """pytest imports test files by itself, to rewrite their asserts, so they come without taps."""
+
+    library = "_pytest.assertion.rewrite"
+    _undo: Callable[[], None] | None = None
+
+    def start(self) -> None:
+        if not (self.session.options.api and (calls := self.session.probe(CallsProbe))):
+            return
+
+        def wrap(original: Any) -> Any:
+            def exec_module(loader: Any, module: ModuleType) -> None:
+                __tracebackhide__ = True
+                original(loader, module)
+                with muted(), self.session.guard("Tracing a test file"):
+                    calls.adopt_functions_of(module)
+
+            return exec_module
+
+        hook = sys.modules[self.library].AssertionRewritingHook
+        self._undo = replace(hook, "exec_module", wrap)
+
+    def stop(self, error: BaseException | None) -> None:
+        if self._undo:
+            self._undo()
 
 
 def _names_array_library(block: FrameType) -> bool:

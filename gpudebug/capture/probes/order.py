@@ -2,7 +2,7 @@
 
 from gpudebug import libraries
 from gpudebug.capture.probe import Probe
-from gpudebug.capture.probes.calls import CallsProbe
+from gpudebug.capture.probes.calls import CallsProbe, PytestProbe
 from gpudebug.capture.probes.checks import ChecksProbe
 from gpudebug.capture.probes.children import ChildrenProbe
 from gpudebug.capture.probes.dask import DaskProbe
@@ -39,6 +39,7 @@ def probe_types() -> list[type[Probe]]:
         ChecksProbe,
         *(probe for adapter in adapters for probe in adapter.check_probes),
         CallsProbe,
+        PytestProbe,
         ResultsProbe,
         *(adapter.training_probe for adapter in adapters if adapter.training_probe),
         DiskProbe,

@@ -4,6 +4,7 @@ import threading
 from typing import Any
 
 from gpudebug.capture.muting import muted
+from gpudebug.capture.patching import replace
 from gpudebug.capture.probe import Probe
 from gpudebug.store.tables.memory import THREADS
 
@@ -16,22 +17,22 @@ class ThreadsProbe(Probe):
     def start(self) -> None:
         self._count = 0
         self._is_on = self.session.options.allocations
-        original = self._original = threading.Thread._set_native_id  # type: ignore[attr-defined]
 
-        def starting(thread: threading.Thread) -> None:
-            original(thread)
-            with muted(), self.session.guard("Naming a thread"):
-                self._note(thread)
+        def wrap(original: Any) -> Any:
+            def starting(thread: threading.Thread) -> None:
+                original(thread)
+                with muted(), self.session.guard("Naming a thread"):
+                    self._note(thread)
 
-        self._hook: Any = starting
-        threading.Thread._set_native_id = starting  # type: ignore[attr-defined]
+            return starting
+
+        self._undo = replace(threading.Thread, "_set_native_id", wrap)
         for thread in threading.enumerate():
             self._note(thread)
 
     def stop(self, error: BaseException | None) -> None:
         self._is_on = False
-        if threading.Thread._set_native_id is self._hook:  # type: ignore[attr-defined]
-            threading.Thread._set_native_id = self._original  # type: ignore[attr-defined]
+        self._undo()
 
     def _note(self, thread: threading.Thread) -> None:
         if self._is_on and thread.native_id and self._count < MAX_THREADS:

@@ -118,7 +118,8 @@ class AssertMode(EagerMode, CallCheck):
         name, position = variables.locate(demand.tensor, position)
         subject = variables.name_of(demand.subject)
         rule = demand.rule.format(f"`{subject}`" if subject else "the tensor")
-        problem = f"{found} at {element(name, position, f'the {demand.plural}')}; {rule}"
+        place = element(name, position, f"the {demand.plural}")
+        problem = f"{found} {'at' if position else 'in'} {place}; {rule}"
         message = problem.replace("`", "")
         culprit = f"`{site.module}`" if site.module else f"`{words().expression or op}`"
         details = list(map(in_model, site.in_model))

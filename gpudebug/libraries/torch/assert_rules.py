@@ -165,7 +165,21 @@ def _multinomial(given: dict[str, Any]) -> Iterator[Demand]:
         advice = "pass probabilities rather than logits, or look for NaN with --tensors"
         yield from _between(weights, torch.finfo(weights.dtype).max, *words, advice)
         rule, advice = "multinomial has nothing to draw", "leave a choice unmasked in each row"
-        yield Demand(weights, lambda x: ~x.any(-1), "only zeros", "rows", rule, advice)
+        whole = "rows" if weights.dim() == 2 else "probabilities"
+        yield Demand(weights, lambda x: ~x.any(-1), "only zeros", whole, rule, advice)
+
+
+def _masked_scatter(given: dict[str, Any]) -> Iterator[Demand]:
+    mask, count = given["mask"], given["source"].numel()
+    if mask.dtype == torch.bool:
+        mask = mask.expand(torch.broadcast_shapes(mask.shape, given["self"].shape))
+        rule = f"the source has only {format_count(count, 'element')}"
+        advice = "give the source an element for each True in the mask"
+
+        def breaks(values: Any) -> Any:
+            return values & (values.reshape(-1).cumsum(0).view(values.shape) > count)
+
+        yield Demand(mask, breaks, "another", "mask's elements", rule, advice)
 
 
 _from_end = functools.partial(_along_dim, from_end=True)
@@ -189,6 +203,7 @@ _GROUPS: dict[str, _Rule] = {
     "bernoulli": _bernoulli,
     "poisson": _poisson,
     "multinomial": _multinomial,
+    "masked_scatter": _masked_scatter,
 }
 _RULES = {name: rule for names, rule in _GROUPS.items() for name in names.split()}
 

@@ -88,6 +88,13 @@ def test_a_list_that_is_joined_whole_is_a_note(part, whole, severity):
     assert ("`keep.clear()` after line 3" in finding.next_step) == (severity == "note")
 
 
+@pytest.mark.parametrize(("part", "warns"), [("a[:9]", True), ("a[1:]", False), ("+a[:9]", False)])
+def test_slices_that_are_gone_by_the_end(part, warns):
+    loop = f"rows = []\nfor i in range(9):\n    a = np.ones(1 << 19)\n    rows.append({part})\n"
+    said = warnings(recorded(f"{loop}rows = np.stack(rows)"))
+    assert ("line 5 had kept" in said, bool(said)) == (warns, warns)
+
+
 CYCLES = {
     "<Job>.hooks[0].__self__": """
         class Job:
@@ -175,6 +182,26 @@ GRAPHS = {
         "Held by h.grad_fn.<saved for backward>",
         "call .detach() on `h` after line 3",
     ),
+    "carried beside an output": (
+        """
+        h, step = None, lambda h: [cell(x, h)] * 2
+        for i in range(8):
+            a, h = step(h)
+            a.sum().backward(retain_graph=True)
+        """,
+        "<saved for backward>",
+        "call .detach() on `h`",
+    ),
+    "stacked later, on one line": (
+        """
+        def evaluate(losses):
+            for i in range(8): losses.append(model(x).square().mean())
+            return torch.stack(losses).mean().item()
+        evaluate([])
+        """,
+        "Held by losses, through the autograd graph",
+        ".mean().detach())` in line 4",
+    ),
     "gone by the end": (
         """
         def evaluate():
@@ -202,6 +229,7 @@ def test_a_graph_from_every_pass(name, with_a_model):
     "source",
     [
         "total = 0\nfor i in range(8): total += model(x).square().mean()\ntotal.backward()",
+        "h = None\nfor i in range(8):\n    h = cell(x, h)\n    keep.append(h)\na = sum(keep).sum()",
         "for layer in [torch.nn.Linear(8, 512), *[torch.nn.Tanh()] * 8]: x = layer(x)",
         "for i in range(8): keep.append(torch.nn.Linear(512, 512))\nm = torch.nn.Sequential(*keep)",
     ],

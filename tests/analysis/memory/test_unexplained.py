@@ -119,3 +119,15 @@ def test_a_loop_that_leaks_past_cupys_pool(cp, host_cuda):
         cp.cuda.runtime.free(address)
     found = only(rec, KIND, "cuda:0: the process grew by 160.0 MiB")
     assert found.severity == "warning" and "cp.cuda.runtime.malloc()" in found.next_step
+
+
+@pytest.mark.examples
+def test_training_weights_that_lie_in_a_mapped_file_is_quiet(run, tmp_path):
+    path = repr(str(tmp_path / "model.pt"))
+    rec = run(
+        "model(torch.ones(4096)).sum().backward()\ntorch.optim.SGD(model.parameters()).step()",
+        "import torch\ntorch.optim.SGD([torch.ones(1)])\n"
+        f"torch.save(torch.nn.Linear(4096, 8192), {path})\n"
+        f"model = torch.load({path}, mmap=True, weights_only=False)",
+    )
+    assert not alarms(rec)

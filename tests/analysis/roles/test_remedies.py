@@ -87,3 +87,11 @@ def test_a_smaller_dtype_for_a_model_that_only_predicts():
     assert "`torch.bfloat16`" in step
     lower, step = run(predict, torch.bfloat16)
     assert lower < 0.6 * peak and "quantise" in step
+
+
+def test_no_checkpoint_of_single_layers_however_often_they_run():
+    def sum_of_passes():
+        model = nn.Sequential(nn.Linear(8, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU())
+        sum(model(torch.ones(512, 8)).sum() for _ in range(8)).backward()
+
+    assert "checkpoint" not in run(sum_of_passes)[1]

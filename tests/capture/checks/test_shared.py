@@ -130,7 +130,9 @@ def test_many_lines_are_summed_up_and_survive_saving(tmp_path):
     rec.save(tmp_path / "a.gpudebug")
     loaded = gpudebug.load(tmp_path / "a.gpudebug")
     assert len(alarms(loaded)) == MAX_OF_A_KIND
-    assert only(loaded, "divergence", "2 other lines did the like").lineno == MAX_OF_A_KIND + 1
+    assert (
+        only(loaded, "divergence", "2 other lines had such a finding").lineno == MAX_OF_A_KIND + 1
+    )
 
 
 def test_a_faulty_check_is_given_up_and_the_code_runs_on():

@@ -221,3 +221,14 @@ def test_the_first_of_millions_on_another_stream():
         "        i = xp.arange(1 << 24) % n; b = a[i]"
     )
     assert "2,796,202 of 16,777,216" in only(rec, "index", "Index 5 at `i[5]`").message
+
+
+@pytest.mark.examples
+@pytest.mark.parametrize("command", [["-m", "pytest", "test_job.py"], ["--into", "cupy", "job.py"]])
+def test_under_pytest_and_inside_cupy(tmp_path, command):
+    test = "import cupy as cp\ndef test_job():\n    assert cp.arange(5)[cp.array([7])].size == 1\n"
+    (tmp_path / "test_job.py").write_text(test)
+    (tmp_path / "job.py").write_text(f"{test}test_job()")
+    ran = run_cli("run", "--check", "--fail-on", "error", *command, cwd=tmp_path)
+    assert (ran.returncode, "fault in gpudebug" in ran.stderr) == (3, False), ran.stderr
+    assert "error (index): Index 7" in ran.stderr

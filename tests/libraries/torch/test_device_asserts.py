@@ -50,6 +50,7 @@ WRONG = {
     "row.index_add(0, targets, four)": "targets[3]",
     "row.index_copy(0, back, four)": "back[1]",
     "row.index_fill(0, targets, 0)": "targets[3]",
+    "row.masked_scatter(row == row, four)": "the source has only 4 elements",
     "row.take(targets)": "row has 10 elements",
     "row.take_along_dim(targets)": "index 10 at targets[3];",
     "row.put_(targets, four)": "targets[3]",
@@ -171,10 +172,10 @@ def test_compiled_code_is_still_compiled():
     source += "same = g(w, fine) == g(w, fine) == f(w, fine); count = len(graphs)\ng(w, targets)"
     run, _ = checked(source, before)
     found = bool(run.namespace.get("same")), run.namespace.get("count"), str(run.error)
-    run.namespace.pop("g", None)
+    run.namespace.clear()
     del run
     torch.compiler.reset()
-    gc.collect(1)
+    gc.collect()
     assert found == (True, 1, "index 10 at i[3]; the embedding has 10 rows")
 
 

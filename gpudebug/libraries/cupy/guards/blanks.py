@@ -5,33 +5,31 @@ What the user's `empty` returns is filled with a pattern. An element that still 
 """
 
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
-
-import numpy as np
 
 from gpudebug.analysis.findings import Kind, Severity
 from gpudebug.analysis.tensors.nonfinite.calls import Role
 from gpudebug.capture import _recorder
 from gpudebug.capture.calls import effects
 from gpudebug.capture.calls.memory import is_device_array
-from gpudebug.capture.checks.calls import CallCheck, CheckedCall, When, variable_of
-from gpudebug.capture.checks.log import Where
+from gpudebug.capture.checks.calls import CallCheck, CheckedCall, When
 from gpudebug.capture.probes.checks import ChecksProbe
 from gpudebug.capture.tensors import wording
 from gpudebug.capture.tensors.places import Place
 from gpudebug.libraries.cupy.driver import CupyDriver
 from gpudebug.libraries.cupy.guards import dependence, launches, patterns
 from gpudebug.libraries.cupy.guards.allocator import guarded_memory
+from gpudebug.libraries.cupy.guards.blank_findings import Account, Blank, Origin
 from gpudebug.libraries.cupy.guards.dependence import Use
 from gpudebug.libraries.cupy.guards.hooks import Hooks
 from gpudebug.libraries.cupy.guards.patterns import Census
 from gpudebug.store.calls import Form
 from gpudebug.store.filenames import is_user_file
-from gpudebug.units import format_count
 
 FREE_LOOKS = 32  # at one block from one place; after those, only the 64th, the 128th and so on
 FREE_REPEATS = 4
@@ -41,25 +39,8 @@ _STORING = (*_OVERWRITING, "put", "putmask", "place", "put_along_axis", "fill_di
 _DESCRIBING = ("shape", "ndim", "size", "result_type", "iscomplexobj", "isrealobj", "can_cast")
 _SHARING = ("may_share_memory", "shares_memory", "get_array_module", "iter", "getattr")
 _STANDARD = ("builtins", "operator", "copy")
-_ADVICE = "write every element before it is used, use only the written part, or start from `zeros`"
-
-
-@dataclass(frozen=True, slots=True)
-class _Origin:
-    where: Where
-    expression: str
-    name: str
-
-
-@dataclass(eq=False, slots=True)
-class Blank:
-    """A block that may hold blanks."""
-
-    check: object
-    origin: _Origin
-    dtype: np.dtype[Any]
-    is_copy: bool = False
-    looks: dict[Place | None, int] = field(default_factory=dict)
+# Blocks stay watched from one checked cell to the next.
+_watched: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @dataclass(slots=True)
@@ -69,14 +50,15 @@ class _Pending:
     written: list[Any]
     opaque: list[Any]  # which it may read or write
     moved: Blank | None = None
+    has_spread: bool = False
 
 
 class Blanks(CallCheck):
     def __init__(self, checks: ChecksProbe, hooks: Hooks) -> None:
         self._checks, self._log, self._hooks = checks, checks.log, hooks
-        self._has_filled = False
+        self._has_filled = any(memory.blank for memory in _watched)
         self._uses: dict[tuple[Place, int], tuple[int, Use]] = {}
-        self._identity = object()  # a block outlives the recording, and must not keep it
+        self._spreaders: dict[tuple[str, int], Account] = {}
         self._filled = self._log.tally("the uses of {} from `empty`", "array")
 
     def install(self) -> None:
@@ -84,6 +66,17 @@ class Blanks(CallCheck):
         for name in ("__repr__", "__str__", "__format__"):
             self._hooks.add(sys.modules["cupy"].ndarray, name, shown)
         self._checks.calls.add(self)
+
+    def finish(self) -> None:
+        for account in self._spreaders.values():
+            account.conclude()
+        for memory in list(_watched):  # which must not keep this recording alive
+            if (blank := memory.blank) and not patterns.is_ambiguous(blank.dtype):
+                memory.blank = Blank(
+                    replace(blank.origin, call_id=None), blank.dtype, blank.is_copy
+                )
+            else:
+                memory.blank = None
 
     def wants(self, place: Place, function: Any) -> When:
         if place.role is Role.ALLOCATE:
@@ -117,7 +110,8 @@ class Blanks(CallCheck):
         opaque = [array for array in written if self._blank(array)] if is_kernel else []
         pending = _Pending(serial, read, written, opaque)
         if read and written:  # afterwards, the operands are no longer as it found them
-            pending.moved, pending.read = self._judge(call, read, written), []
+            self._judge(call, pending, written)
+            pending.read = []
         return pending
 
     def after(self, call: CheckedCall, state: _Pending, result: Any) -> None:
@@ -127,7 +121,7 @@ class Blanks(CallCheck):
             return self._fill(new[0], call) if new else None
         gives_views = results and all(any(_share(x, y) for y in state.read) for x in results)
         if state.read and not gives_views:
-            state.moved = self._judge(call, state.read, [], result is None)
+            self._judge(call, state, [], result is None)
         elif state.read and results[0].dtype != state.read[0].dtype:
             self._forget_if_ambiguous(results[0])
         for array in state.written if not state.opaque else ():
@@ -136,7 +130,7 @@ class Blanks(CallCheck):
                 memory.blank = None
         if state.moved:
             for array in [*new, *state.written]:
-                self._follow(array, state.moved)
+                (self._inherit if state.has_spread else self._follow)(array, state.moved)
         if state.opaque:
             self._after_opaque(call, state.opaque, results)
 
@@ -149,8 +143,9 @@ class Blanks(CallCheck):
             patterns.fill(array, pattern)
             # `empty` queues no work, so correct code may go on to write from any stream.
             sys.modules["cupy"].cuda.get_current_stream().synchronize()
-        origin = _Origin(call.where, call.expression, call.place.wording().target)
-        guarded_memory(array).blank = Blank(self._identity, origin, array.dtype)
+        target = call.place.wording().target
+        origin = Origin(str(call.where), call.expression, target, call.call_id)
+        _watch(guarded_memory(array), Blank(origin, array.dtype))
         self._filled.count += 1
         if not self._has_filled:
             self._has_filled = True
@@ -159,7 +154,7 @@ class Blanks(CallCheck):
     def _blank(self, array: Any) -> Blank | None:
         """Through another dtype, the pattern is not to be recognised."""
         blank: Blank | None = getattr(guarded_memory(array), "blank", None)
-        if blank is None or blank.check is not self._identity or not array.size:
+        if blank is None or not array.size:
             return None
         is_alike = patterns.pattern_of(array.dtype) is patterns.pattern_of(blank.dtype)
         return blank if is_alike else None
@@ -168,7 +163,20 @@ class Blanks(CallCheck):
         memory = guarded_memory(array)
         is_alike = patterns.pattern_of(array.dtype) is patterns.pattern_of(source.dtype)
         if memory is not None and is_alike and not self._blank(array):
-            memory.blank = Blank(self._identity, source.origin, array.dtype, True)
+            _watch(memory, Blank(source.origin, array.dtype, True, source.spread_by))
+
+    def _inherit(self, array: Any, source: Blank) -> None:
+        """The NaN in what a call has computed from blanks become blanks themselves."""
+        if (memory := guarded_memory(array)) is not None and array.dtype.kind in "fc":
+            with self._working_on(array):
+                patterns.blank_out_nans(array)
+            _watch(memory, Blank(source.origin, array.dtype, True, source.spread_by))
+
+    def _spreading(self, account: Account, blank: Blank) -> Blank:
+        """Whether that is a bug shows later, when the result is or is not used."""
+        line = account.where.filename, account.where.lineno
+        first = blank.spread_by or self._spreaders.setdefault(line, account)
+        return replace(blank, spread_by=first)
 
     def _forget_if_ambiguous(self, array: Any) -> None:
         memory = guarded_memory(array)
@@ -204,14 +212,15 @@ class Blanks(CallCheck):
         return counts if memory.blank else counts._replace(blank=0)
 
     def _judge(
-        self, call: CheckedCall, read: list[Any], written: list[Any], is_mute: bool = False
-    ) -> Blank | None:
-        """Reports a call that depends on blanks. Returns their block, if it only moves them."""
+        self, call: CheckedCall, state: _Pending, written: list[Any], is_mute: bool = False
+    ) -> None:
+        """Reports a call that depends on blanks, or notes in `state` that it passes them on."""
+        read = state.read
         looked = [(array, self._look(array, call.place)) for array in read]
         found = [(array, counts) for array, counts in looked if counts and counts.blank]
         function = dependence.function_of(call)
         if not (found and function) or self._log.repeats(Kind.UNINITIALISED, call.where):
-            return None
+            return
         with self._working_on(found[0][0]):
             for array, counts in found:
                 blank = self._blank(array)
@@ -220,8 +229,13 @@ class Blanks(CallCheck):
                 if use is Use.NONE or not blank:
                     continue
                 if use is Use.MOVES and can_follow:
-                    return blank
+                    state.moved = state.moved or blank
+                    continue
                 subject = f"`{call.expression}`"
+                if use is Use.SPREADS and can_follow:
+                    account = Account(self._log, call, subject, "takes in {}", array, blank, counts)
+                    state.moved, state.has_spread = self._spreading(account, blank), True
+                    continue
                 if use is Use.DEPENDS_IN_PART and _is_only_sliced(call):
                     verb, severity = "takes in {}, but only slices of it are used", Severity.REMARK
                 elif use is Use.MOVES or call.place.op in ("get", "asnumpy", "tolist"):
@@ -229,7 +243,6 @@ class Blanks(CallCheck):
                 else:
                     verb, severity = "depends on {}", Severity.ERROR
                 self._report(severity, call, subject, verb, array, blank, counts)
-        return None
 
     def _use(self, call: CheckedCall, function: Any, array: Any, written: list[Any]) -> Use:
         """Repeating a call is dear, so a place that was harmless is soon taken at its word."""
@@ -288,6 +301,9 @@ class Blanks(CallCheck):
             else:
                 continue
             read = source or (array, blank, None)
+            if is_derived and array.dtype.kind in "fc" and not counts.other_nans:
+                account = Account(self._log, call, subject, verb, *read)
+                return self._inherit(array, self._spreading(account, read[1]))
             self._report(severity, call, subject, verb, *read)
             if is_derived:
                 guarded_memory(array).blank = None
@@ -308,28 +324,16 @@ class Blanks(CallCheck):
         blank: Blank,
         counts: Census | None,
     ) -> None:
-        where, origin = call.where if call else self._log.here(), blank.origin
-        name = (call.name_of(array) if call else variable_of(array)) or origin.name
-        named = f"`{name}`" if name else "an array"
-        headline = f"{subject} {verb.format(f'uninitialised memory of {named}')}, at {where}."
-        details = []
-        if counts:
-            index = ", ".join(map(str, np.unravel_index(counts.first_blank, array.shape)))
-            total, first = format_count(array.size, "element"), f"; the first is at [{index}]"
-            details.append(f"Never written: {counts.blank:,} of its {total}{first * bool(index)}.")
-        else:
-            details.append("It used elements before it wrote them, as `+=` and `atomicAdd` do.")
-        verb = "was copied from" if blank.is_copy else "comes from"
-        details.append(f"The memory {verb} `{origin.expression}` at {origin.where}.")
-        self._log.report(
-            *(severity, Kind.UNINITIALISED, where, headline, details),
-            _ADVICE if severity <= Severity.WARNING else "",
-            arrays=filter(None, [name, origin.name]),
-            topic=None if severity <= Severity.WARNING else "note",
-            evidence={"blanks": counts and counts.blank, "empty_call_id": origin.where.call_id},
-        )
-        if severity is Severity.ERROR:  # its later uses are the same bug
+        account = Account(self._log, call, subject, verb, array, blank, counts)
+        if account.tell(severity) is Severity.ERROR:  # its later uses are the same bug
             guarded_memory(array).blank = None
+
+
+def _watch(memory: Any, blank: Blank) -> None:
+    memory.blank = blank
+    _watched.add(memory)
+    if blank.spread_by:
+        blank.spread_by.heirs.add(memory)
 
 
 def _is_turn(time: int, free_times: int) -> bool:

@@ -26,6 +26,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {"divmod": divmod, "bool": bool}
 class Use(enum.Enum):
     NONE = enum.auto()
     MOVES = enum.auto()  # blanks are in what it gives, unchanged
+    SPREADS = enum.auto()  # it gives NaN for each blank, and nothing else depends on them
     DEPENDS = enum.auto()
     DEPENDS_IN_PART = enum.auto()  # some elements of what it gives do
 
@@ -112,7 +113,7 @@ def _compare(base: Any, other: list[Any] | None) -> Use:
     if len(base) != len(other):
         return Use.DEPENDS
     uses = set(map(_compare_one, base, other))
-    order = Use.DEPENDS, Use.DEPENDS_IN_PART, Use.MOVES
+    order = Use.DEPENDS, Use.DEPENDS_IN_PART, Use.SPREADS, Use.MOVES
     return next((use for use in order if use in uses), Use.NONE)
 
 
@@ -123,6 +124,7 @@ def _compare_one(base: Any, other: Any) -> Use:
         return Use.NONE if repr(base) == repr(other) else Use.DEPENDS
     if (base.shape, base.dtype) != (other.shape, other.dtype):
         return Use.DEPENDS
+    is_followed &= base.ndim > 0  # a sum that is the pattern has not just moved it
     base, other = np.atleast_1d(base, other)
     if base.dtype.kind in "fc":  # atomic additions round differently each time
         differs = ~np.isclose(base, other, rtol=1e-3, atol=0, equal_nan=True)
@@ -130,9 +132,12 @@ def _compare_one(base: Any, other: Any) -> Use:
         differs = base != other
     if not differs.any():
         return Use.NONE
+    spreads = is_followed and base.dtype.kind in "fc" and (differs == np.isnan(base)).all()
     if is_followed and (pattern := patterns.pattern_of(base.dtype)):
         for part in patterns.bits(base):
             differs &= part != pattern.blank
     if not differs.any():
         return Use.MOVES
-    return Use.DEPENDS if differs.all() else Use.DEPENDS_IN_PART
+    if differs.all():
+        return Use.DEPENDS
+    return Use.SPREADS if spreads else Use.DEPENDS_IN_PART

@@ -108,6 +108,15 @@ def replace_blanks(array: Any, value: Any) -> None:
         kernel(part.dtype.type(pattern.blank), bits(np.array([value], array.dtype))[0][0], part)
 
 
+def blank_out_nans(array: Any) -> None:
+    """So that what was computed from blanks is followed as they are."""
+    pattern = pattern_of(array.dtype)
+    assert pattern is not None
+    kernel = _kernel("nans", "U blank, U mask, U top", "U x", "if ((x & mask) > top) x = blank;")
+    for part in bits(array):
+        kernel(*map(part.dtype.type, (pattern.blank, pattern.mask, pattern.infinity)), part)
+
+
 @functools.cache
 def _kernel(name: str, inputs: str, outputs: str, code: str) -> Any:
     return sys.modules["cupy"].ElementwiseKernel(inputs, outputs, code, f"gpudebug_{name}")

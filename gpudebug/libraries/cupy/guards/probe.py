@@ -20,14 +20,15 @@ class GuardsProbe(Probe):
         from gpudebug.libraries.cupy.guards.overruns import Overruns
 
         hooks, padding = Hooks(checks.calls), Padding(checks.log)
-        overruns = Overruns(checks, hooks)
+        overruns, blanks = Overruns(checks, hooks), Blanks(checks, hooks)
         self._undo.callback(hooks.remove)
         self._undo.callback(padding.remove)
         self._undo.callback(hooks.safely(overruns.finish))
+        self._undo.callback(hooks.safely(blanks.finish))
         try:
             padding.install(hooks)
             overruns.install()
-            Blanks(checks, hooks).install()
+            blanks.install()
         except (AttributeError, TypeError) as error:
             self._undo.close()
             checks.log.leave_out(f"guards and uninitialised memory, in this CuPy ({error})")

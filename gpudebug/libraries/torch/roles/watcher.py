@@ -16,9 +16,10 @@ from torch.optim import optimizer as optimizers
 from gpudebug.capture._recorder import is_muted
 from gpudebug.capture.interrupts import uninterrupted
 from gpudebug.capture.muting import muted
+from gpudebug.capture.patching import replace
 from gpudebug.libraries.torch import cpu_tensors
 from gpudebug.libraries.torch.naming import graph_leaves, user_variables
-from gpudebug.libraries.torch.patches import DETOUR, replace
+from gpudebug.libraries.torch.patches import DETOUR
 from gpudebug.libraries.torch.roles.marks import Marks, name_marks_file
 from gpudebug.libraries.torch.roles.models import Model, Models
 from gpudebug.libraries.torch.roles.sightings import Sighting, SightingLog, pieces, sight

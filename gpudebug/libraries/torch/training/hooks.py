@@ -19,9 +19,10 @@ from torch.optim import optimizer as optimizers
 
 from gpudebug.capture.interrupts import uninterrupted
 from gpudebug.capture.muting import muted
+from gpudebug.capture.patching import replace
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.errors import NonFiniteError
-from gpudebug.libraries.torch.patches import DETOUR, Detour, replace
+from gpudebug.libraries.torch.patches import DETOUR, Detour
 from gpudebug.libraries.torch.roles.marks import Marks
 from gpudebug.libraries.torch.training.lines import hide_own_frames, never_compiled
 

@@ -36,7 +36,10 @@ def test_results_that_depend_on_it():
     cases = {
         HALF + "e.argmax()": "`e.argmax()` depends",
         HALF + "e > 5": "`e > 5` depends",
-        HALF + "e += 1": "`e += 1` depends",
+        HALF + "e += 1; e.sum()": "They came through `e += 1`",
+        HALF + "print((e * 2 + x).get())": "They came through `e * 2`",
+        HALF + "kept = e * 2 + 1": "`e * 2` takes in",
+        "flags = cp.empty(8, bool); flags[:4] = False; flags.any()": "4 of its 8",
         HALF + "float(e[5])": "of `e[5]`",
         HALF + "c = e.copy(); c.sum()": "was copied from `cp.empty(8, 'f4')`",
         HALF + "z = cp.zeros(8, 'f4'); z[:] = e; z.sum()": "of `z`",
@@ -99,7 +102,14 @@ def test_healthy_code_is_quiet_and_gets_its_results():
 
 def test_a_result_of_which_only_slices_are_used_is_a_note():
     findings = lines([HALF + "e.get()[:4]", HALF + "h = e + 1; h[:4].sum()"])
-    assert [each.severity for each in findings] == ["note", "note"]
+    findings += lines([HALF + "h = e * e; h[filled].sum()", HALF + "add((1,), (8,), (e,)); del e"])
+    assert [each.severity for each in findings] == ["note"] * 4
+
+
+def test_an_array_stays_watched_in_the_next_checked_cell():
+    _, names = guarded("e = cp.empty(8, 'f4')")
+    rec, _ = guarded("e.sum()", namespace={"e": names["e"]})
+    assert only(rec, KIND, "comes from `cp.empty(8, 'f4')`").severity == "error"
 
 
 def test_a_long_loop_over_a_partly_written_array_is_sampled(host_cuda):

@@ -65,7 +65,7 @@ def test_sides_counts_views_and_kinds_of_kernel():
     assert set(findings) == set(expected)
     for lineno, text in expected.items():
         assert text in findings[lineno].message
-    assert re.search(r"1 other line did the like: \S+ line 12", findings[11].message)
+    assert re.search(r"1 other line had such a finding: \S+ line 12", findings[11].message)
     assert "101 threads" in findings[6].message
 
 
