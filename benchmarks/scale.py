@@ -39,7 +39,7 @@ def measure_ours(events: int, folder: Path) -> dict[str, float]:
     from gpudebug.analysis.timeline.bands import Filters
     from gpudebug.analysis.timeline.chart import Chart
     from gpudebug.analysis.timeline.scopes import find_scope
-    from gpudebug.views.plot import picture
+    from gpudebug.views.picture import picture
 
     def report(rec):
         """What a notebook gets: the text, the timeline and its picture."""

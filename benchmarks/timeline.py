@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from benchmarks.harness import best_seconds, print_row
 from gpudebug.analysis.timeline.chart import Axis, Chart
 from gpudebug.analysis.timeline.scopes import find_scope
-from gpudebug.views.plot import picture
+from gpudebug.views.picture import picture
 from gpudebug.views.report import report_html
 from gpudebug.views.scene import MAX_COLUMNS, Scene, without_bytes
 from gpudebug.widgets.tabs import Tabs

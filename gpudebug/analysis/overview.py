@@ -13,7 +13,7 @@ from gpudebug.analysis.memory.folded import folded_event_count
 from gpudebug.analysis.memory.inside import library_lines
 from gpudebug.analysis.memory.lines import NO_LINE, OLDER, lines
 from gpudebug.analysis.memory.remainder import grown_devices
-from gpudebug.analysis.memory.usage import churn, peak_line_id, usage
+from gpudebug.analysis.memory.usage import churn, is_idle, peak_line_id, usage
 from gpudebug.analysis.training import answer as training
 from gpudebug.store.tables.cluster import WORKERS
 from gpudebug.store.tables.context import NOTES
@@ -54,6 +54,8 @@ def is_aside(trace: Trace, space: Any) -> bool:
 
 def memory_findings(trace: Trace, has_other_answer: bool = False) -> list[Finding]:
     """A space in which little happened is left out, unless memory is all there is to tell."""
+    if is_idle(trace):
+        return []
     spaces = usage(trace).groups
     if WORKERS.name in trace.tables:  # the workers' peaks are reported by memory/cluster.py
         spaces = spaces[spaces["worker"] == ""]

@@ -60,7 +60,7 @@ def findings(trace: Trace) -> list[Finding]:
     if trace.meta.get("origin", "capture") != "capture":
         return _listing(own) if len(own) else []
     own = own[(own["name"] != "CUDA") | (own["attr"] != "used")]
-    found = _throttling(rows) + _not_finite(trace, own) + _latest(own)
+    found = _throttling(rows) + (_not_finite(trace, own) + _latest(own) if len(own) else [])
     return found + (_host_nearly_full(rows) if trace.meta.get("status") == "unfinished" else [])
 
 
@@ -104,6 +104,8 @@ def _shown(row: Any) -> str:
 
 def _throttling(rows: pd.DataFrame) -> list[Finding]:
     reasons = rows[rows["sampled"] & (rows["attr"] == "throttle_reasons")]
+    if reasons.empty:
+        return []
     slowed = reasons[reasons["value"].str.contains(ALARMING_THROTTLES)].drop_duplicates(KEY)
     return [
         Finding(

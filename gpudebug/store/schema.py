@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.pandas_compat  # imported now, because a lazy import fails while Python exits
@@ -54,8 +55,10 @@ class Schema:
                 column = pa.nulls(stored.num_rows, ARROW_TYPES[kind])
             if kind in _WHEN_MISSING and column.null_count:
                 column = column.fill_null(_WHEN_MISSING[kind])
-            nullable = {pa.int64(): pd.Int64Dtype()}.get if kind == "Int64" else None
-            columns[name] = column.to_pandas(types_mapper=nullable)
+            if kind == "Int64":
+                columns[name] = pd.Int64Dtype().__from_arrow__(column)  # type: ignore[attr-defined]
+            else:  # a Series for each column would cost more than most tables' data
+                columns[name] = column.to_pandas() if kind == "str" else np.asarray(column)
         return pd.DataFrame(columns)
 
     def _typed(self, stored: pa.Table, name: str) -> pa.ChunkedArray:

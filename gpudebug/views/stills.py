@@ -6,8 +6,7 @@ from html import escape
 from gpudebug.analysis.timeline.chart import Chart
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes
-from gpudebug.views.plot import picture
-from gpudebug.views.training_plot import picture_text, training_picture
+from gpudebug.views.picture import picture
 from gpudebug.views.training_scene import TrainingScene, has_steps
 
 
@@ -24,6 +23,8 @@ def stills(trace: Trace, chart: Chart | None) -> list[Still]:
     """In the order of the tabs."""
     found = []
     if has_steps(trace):
+        from gpudebug.views.training_plot import picture_text, training_picture  # slow to import
+
         scene = trace.derived(TrainingScene)
         found.append(Still(training_picture(scene), picture_text(scene)))
     if chart:

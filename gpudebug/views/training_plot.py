@@ -1,17 +1,25 @@
 """The Training tab as a picture, for a notebook to keep."""
 
+import warnings
+
+import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 from numpy.typing import NDArray
+from PIL import Image
 
-from gpudebug.views.plot import FAILURE_COLOUR, MAX_LABEL_CHARACTERS, png
+from gpudebug.views.palette import FAILURE_COLOUR
+from gpudebug.views.picture import small_png
+from gpudebug.views.sketch import MAX_LABEL_CHARACTERS
 from gpudebug.views.training_scene import MISSING, Grid, TrainingScene
 
 INCHES = (9.0, 4.4)
+DPI = 140
 COLUMNS = 150
 MAX_BANDS = 100
 MAX_LABELS = 20
@@ -23,7 +31,14 @@ _TONES = {"error": FAILURE_COLOUR, "warning": "#b36f00"}
 
 
 def training_picture(scene: TrainingScene) -> bytes:
-    return png(INCHES, lambda figure: _draw(figure, scene))
+    """The same under any style that the user has set."""
+    with matplotlib.style.context("default"), warnings.catch_warnings(action="ignore"):
+        figure = Figure(INCHES, DPI)
+        _draw(figure, scene)
+        canvas = FigureCanvasAgg(figure)
+        canvas.draw()  # type: ignore[no-untyped-call]
+    pixels = np.asarray(canvas.buffer_rgba())  # type: ignore[no-untyped-call]
+    return small_png(Image.fromarray(pixels).convert("RGB"))
 
 
 def picture_text(scene: TrainingScene) -> str:

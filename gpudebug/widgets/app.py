@@ -17,6 +17,7 @@ from gpudebug.capture.muting import muted
 from gpudebug.log import get_logger
 from gpudebug.store.trace import Trace
 from gpudebug.views.report import report_html
+from gpudebug.views.stills import stills
 from gpudebug.views.text import report_text
 from gpudebug.widgets import colab
 from gpudebug.widgets.lasting_output import LastingOutput
@@ -86,8 +87,6 @@ class View:
         An output whose widget is dead shows only an error. The picture's CSS hides the picture
         while the widget is on the page and its kernel lives, and otherwise the widget or its error.
         """
-        from gpudebug.views.stills import stills  # matplotlib is slow to import
-
         still, output = f".{self._name}-still", ".jp-OutputArea-child"
         style = (
             f"body:has(.{self._name}:not(.gd-gone)) :is({still}, {output}:has({still})),"

@@ -15,7 +15,7 @@ from gpudebug.errors import UsageError
 from gpudebug.recording import Recording
 from gpudebug.store.tables.memory import STACKS
 from gpudebug.views.palette import band_colour
-from gpudebug.views.plot import picture
+from gpudebug.views.picture import picture
 from tests.support.large_traces import random_trace
 from tests.support.traces import make_trace
 from tests.support.transfer_traces import transfer_trace

@@ -74,6 +74,8 @@ class Failure:
 
 def failures(trace: Trace) -> list[Failure]:
     """The failure that ended the code, if any, and then the first of each other pool."""
+    if not (len(trace.events) or errors.memory_error(trace.meta)):
+        return []
     book, error, end = ledger(trace), errors.memory_error(trace.meta), final_check(trace)
     seqs = np.flatnonzero(book.action == Action.FAILURE)
     pool_ids = book.pool_of_lane[book.lane_id[seqs]]

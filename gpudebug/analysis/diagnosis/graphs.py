@@ -21,6 +21,7 @@ from gpudebug.analysis.memory.inside import first_alike, frames_of
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.lines import source_texts
 from gpudebug.analysis.memory.usage import usage
+from gpudebug.store.tables.memory import POOLS
 from gpudebug.store.tables.roles import NO_GRAD, parse_mark
 from gpudebug.store.trace import Trace
 
@@ -89,6 +90,8 @@ def passing_graphs(trace: Trace) -> list[PassingGraphs]:
     At the peak, a model's calls with gradients on still had their blocks from many passes, and no
     backward pass came to use them.
     """
+    if not any(libraries.named(name).model_call for name in set(trace.table(POOLS)["allocator"])):
+        return []
     book, used, found = ledger(trace), usage(trace), []
     for space in records(used.groups.rename_axis("group").reset_index()):
         enough = max(MIN_BYTES, MIN_PEAK_SHARE * (space.peak_bytes - space.start_bytes))

@@ -70,6 +70,8 @@ class _Pile:
 
 
 def findings(trace: Trace) -> list[Finding]:
+    if not len(trace.events):
+        return []
     piles = _piles(trace)
     are_open = not trace.table(OPEN_FIGURES).empty
     others = [pile for pile in piles if not (are_open and _is_drawn(trace, pile))]

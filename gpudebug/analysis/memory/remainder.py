@@ -74,6 +74,8 @@ def _work_out(trace: Trace) -> list[Remainder]:
 
 def _given_back(trace: Trace) -> int:
     """Older blocks that were freed make room in which other memory can grow unseen."""
+    if not len(trace.events):
+        return 0
     older = ledger(trace).older
     return int(older["nbytes"].to_numpy()[older["free_seq"].to_numpy() >= 0].sum())
 

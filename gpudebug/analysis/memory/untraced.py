@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from gpudebug.analysis.findings import Finding, Kind, Severity
-from gpudebug.analysis.memory.usage import usage
+from gpudebug.analysis.memory.usage import is_idle, usage
 from gpudebug.store.tables.folded import FOLDS
 from gpudebug.store.tables.memory import POOLS, PROCESS_GROWTH, RESERVED
 from gpudebug.store.trace import Trace
@@ -51,6 +51,9 @@ def untraced(trace: Trace) -> list[Untraced]:
 
 def findings(trace: Trace, reported: set[str]) -> list[Finding]:
     """`reported` are the devices of this process that have a finding from their samples."""
+    grown = trace.table(PROCESS_GROWTH)[["allocated_bytes", "mapped_bytes"]].to_numpy()
+    if is_idle(trace) and grown.max(initial=0) <= ALLOCATED_NOISE_BYTES:
+        return []
     return [
         Finding(Severity.REMARK, Kind.NOT_CHECKED, each.describe(each.end_bytes))
         for each in untraced(trace)

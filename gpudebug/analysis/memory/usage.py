@@ -11,7 +11,7 @@ from gpudebug.analysis.memory.folded import folded_totals
 from gpudebug.analysis.memory.ledger import build_ledger, ledger
 from gpudebug.analysis.memory.lines import NO_LINE, OLDER, attribute_lines, lines
 from gpudebug.errors import UsageError
-from gpudebug.store.tables.memory import POOLS, RESERVED, SPACE
+from gpudebug.store.tables.memory import OLDER_BLOCKS, POOLS, RESERVED, SPACE
 from gpudebug.store.trace import Trace
 
 SHORT_LIFE_NS = 10_000_000
@@ -51,6 +51,12 @@ def usage(trace: Trace, by: str = "space") -> Usage:
         else:
             known[by] = _add_up(trace, pools, KEYS[by])
     return known[by]
+
+
+def is_idle(trace: Trace) -> bool:
+    """Whether no traced memory was live or changed, which needs no analysis to see."""
+    has_bytes = trace.table(POOLS)["start_bytes"].any() or OLDER_BLOCKS.name in trace.tables
+    return not (len(trace.events) or has_bytes or trace.stored_table(RESERVED.name))
 
 
 def summary(trace: Trace, by: str = "space") -> pd.DataFrame:

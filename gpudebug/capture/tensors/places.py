@@ -173,6 +173,12 @@ def _shows(target: Target, module: str) -> bool:
     return module == "logging" or name in (*_SHOWING, "set_vital") or is_saving
 
 
+@functools.lru_cache(maxsize=256)
+def _modules_in(package: str, imported: int) -> int:
+    """`imported` is the number of all modules, which makes an older answer lapse."""
+    return sum(name.startswith(f"{package}.") for name in list(sys.modules))
+
+
 def _package_to_enter(module: str, function: Any) -> str:
     """What `--into` should name to show the inside of this callee, or "" if that is compiled."""
     code = function.__func__ if type(function) is MethodType else function
@@ -187,6 +193,6 @@ def _package_to_enter(module: str, function: Any) -> str:
     home = getattr(inspect.unwrap(code), "__globals__", {}).get("__name__", "")  # type: ignore[arg-type]
     steps = (home if home.startswith(f"{package}.") else module).split(".")
     for part in itertools.accumulate(steps, "{}.{}".format):
-        if sum(name.startswith(f"{part}.") for name in list(sys.modules)) < LARGE_PACKAGE_MODULES:
+        if _modules_in(part, len(sys.modules)) < LARGE_PACKAGE_MODULES:
             break
     return part

@@ -116,6 +116,10 @@ def tensor_count(trace: Trace) -> int:
     table = trace.tables.get(TENSORS.name)
     if isinstance(table, UnmeasuredTensors):
         return len(table.listing)
+    return trace.derived(_stored_count)
+
+
+def _stored_count(trace: Trace) -> int:
     return len(trace.stored_table(TENSORS.name) or ())
 
 

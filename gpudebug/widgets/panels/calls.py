@@ -14,7 +14,6 @@ from gpudebug.analysis.calls import why_no_call
 from gpudebug.analysis.findings import Kind
 from gpudebug.capture.muting import muted
 from gpudebug.errors import GpudebugError
-from gpudebug.replay.export import export_replay
 from gpudebug.replay.scenario import error_name, find_failure
 from gpudebug.replay.table import calls_table, listing
 from gpudebug.store.calls import has_calls, read_calls, refs
@@ -151,6 +150,8 @@ class ExportRow:
             self.switches[name].layout.display = None if uses_cupy else "none"
 
     def _export(self, button: Any) -> None:
+        from gpudebug.replay.export import export_replay  # slow to import, and seldom needed
+
         target = self._panel.table.selected if self.scope.value == "selected" else self.scope.value
         if target is None and self.scope.value:
             self._say("Select a call first.", "error")
