@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from gpudebug.analysis.memory.process_curves import process_curves
 from gpudebug.analysis.memory.unexplained import alarming_devices
-from gpudebug.analysis.memory.usage import usage
+from gpudebug.analysis.memory.usage import is_idle, usage
 from gpudebug.errors import UsageError
 from gpudebug.store.tables.memory import SPACE
 from gpudebug.store.trace import Trace
@@ -67,6 +67,10 @@ def worker_scopes(trace: Trace, scope: Scope) -> list[Scope]:
 
 
 def _list(trace: Trace) -> list[Scope]:
+    curves = process_curves(trace)
+    grown = [c for c in curves if c.column("grown_bytes").max() >= LEAST_PROCESS_RISE_BYTES]
+    if is_idle(trace) and not grown:
+        return []
     used = usage(trace)
     alarming = {("", device, _own_memory(device)) for device in alarming_devices(trace)}
     found = []
@@ -81,14 +85,13 @@ def _list(trace: Trace) -> list[Scope]:
         found += _sums(used.groups, used.group_of_pool, ["worker", "device", "memory"], "allocator")
         found += _sums(used.groups, used.group_of_pool, ["allocator", "memory"], "worker")
     no_pool, known = np.zeros(len(used.group_of_pool), bool), {_place(s.space) for s in found}
-    for curve in process_curves(trace):
+    for curve in grown:
         space = {
             "worker": curve.worker,
             "device": curve.device,
             "memory": _own_memory(curve.device),
         }
-        has_grown = curve.column("grown_bytes").max() >= LEAST_PROCESS_RISE_BYTES
-        if has_grown and _place(space) not in known:
+        if _place(space) not in known:
             label = _label({**space, "allocator": "process"})
             urgency = (False, _place(space) in alarming, False, False)
             found.append(Scope(label, no_pool, space, urgency, is_about_process=True))
