@@ -112,17 +112,24 @@ class Functions:
             members = getattr(sys.modules.get(name), "__dict__", {})
             if name not in self._met_modules and is_entered(members.get("__file__") or ""):
                 self._met_modules.add(name)
-                self.adopt_module(sys.modules[name])
+                for function in _functions_in(members, members["__file__"]):
+                    self.adopt(function)
 
-    def adopt_module(self, module: ModuleType) -> None:
-        if is_user_file(filename := vars(module).get("__file__") or "<none>"):
-            for function in _functions_in(vars(module), filename):
-                self.adopt(function)
+    def adopt_tests(self, module: ModuleType) -> None:
+        """Taps a module whose asserts pytest has rewritten, by rewriting its source alike."""
+        members = vars(module)
+        filename, rewriter = members.get("__file__", ""), members.get("@pytest_ar")
+        if rewriter and is_user_file(filename):
+            tree = ast.parse(text := "".join(linecache.getlines(filename, members)))
+            rewriter.rewrite_asserts(tree, text.encode(), filename, members["__loader__"].config)
+            source = pickle.dumps(tree)
+            for function in _functions_in(members, filename):
+                self.adopt(function, source)
 
     def is_tapped(self, function: FunctionType) -> bool:
         return id(_taps.running_code(function)) in self._originals
 
-    def adopt(self, function: FunctionType) -> bool:
+    def adopt(self, function: FunctionType, tree: bytes = b"") -> bool:
         """Inserts taps into the function if it can, and returns whether it now has them."""
         code = _taps.running_code(function)
         can_see_taps = getattr(function, "__builtins__", None) is vars(builtins)
@@ -131,7 +138,7 @@ class Functions:
             return False
         if id(code) not in self._seen:
             self._seen[id(code)] = code
-            if tapped := _tapped_version(code, function.__globals__):
+            if tapped := _tapped_version(code, function.__globals__, tree):
                 self._tapped[id(code)], self._originals[id(tapped)] = tapped, code
         return _taps.swap_code(function) or self.is_tapped(function)
 
@@ -153,9 +160,9 @@ def _functions_in(members: dict[str, Any], filename: str) -> Iterator[FunctionTy
             todo += [(inner, depth - 1) for inner in gc.get_referents(value)]
 
 
-def _tapped_version(code: CodeType, module_globals: dict[str, Any]) -> CodeType | None:
+def _tapped_version(code: CodeType, module_globals: dict[str, Any], tree: bytes) -> CodeType | None:
     filename, flags = code.co_filename, code.co_flags & _FUTURE_FLAGS
-    for source in _sources(filename, module_globals):
+    for source in [tree] if tree else _sources(filename, module_globals):
         if tapped := _tapped_versions(source, filename, flags).get(code):
             return tapped
     if "IPython.extensions.autoreload" in sys.modules:
@@ -171,10 +178,6 @@ def _sources(filename: str, module_globals: dict[str, Any]) -> Iterator[str | by
     if filename == "<string>" and "-c" in sys.orig_argv:
         yield sys.orig_argv[-len(sys.argv)]
     elif lines := linecache.getlines(filename, module_globals):
-        if rewriter := module_globals.get("@pytest_ar"):  # as pytest has compiled it
-            tree, config = ast.parse(text := "".join(lines)), module_globals["__loader__"].config
-            rewriter.rewrite_asserts(tree, text.encode(), filename, config)
-            yield pickle.dumps(tree)
         yield without_cell_magics("".join(lines))
         linecache.checkcache(filename)  # the module may have been edited and reloaded
         yield "".join(linecache.getlines(filename, module_globals))

@@ -71,9 +71,9 @@ class CallsProbe(Probe):
             f"into a function, or use `gpudebug run {flag}`.",
         )
 
-    def adopt_functions_of(self, module: ModuleType) -> None:
+    def adopt_tests(self, module: ModuleType) -> None:
         if self._tracer:
-            self._tracer.functions.adopt_module(module)
+            self._tracer.functions.adopt_tests(module)
 
 
 class PytestProbe(Probe):
@@ -91,7 +91,7 @@ class PytestProbe(Probe):
                 __tracebackhide__ = True
                 original(loader, module)
                 with muted(), self.session.guard("Tracing a test file"):
-                    calls.adopt_functions_of(module)
+                    calls.adopt_tests(module)
 
             return exec_module
 
