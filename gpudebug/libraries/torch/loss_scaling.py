@@ -7,6 +7,7 @@ import torch
 
 from gpudebug.analysis.tensors.nonfinite.calls import MeasuredCall, Tensor
 from gpudebug.analysis.tensors.nonfinite.origins import Cause, Excuse, Origin
+from gpudebug.analysis.tensors.nonfinite.taints import Taint
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors.log import TensorLog
 from gpudebug.libraries.torch.operator_runs import Run
@@ -15,7 +16,25 @@ from gpudebug.store.tables.nonfinite import NUMBERS
 
 UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 _STEPS_SHOWN = 5
+_LOST = "Because of such gradients, GradScaler skipped "
 _STUCK_STEPS, _LOW_SCALE = 8, 256
+
+
+class _Skips:
+    """Steps that the scaler skipped, of which the first few are kept."""
+
+    def __init__(self) -> None:
+        self.count, self.last = 0, -1
+        self._first: list[int] = []
+
+    def add(self, step: int) -> None:
+        self.count, self.last = self.count + 1, step
+        self._first += [step] * (len(self._first) < _STEPS_SHOWN)
+
+    def __str__(self) -> str:
+        text = f"step{'s' * (self.count > 1)} {', '.join(map(str, self._first))}"
+        more = self.count - len(self._first)
+        return f"{text} and {more:,} more" if more else text
 
 
 class LossScaling:
@@ -25,8 +44,9 @@ class LossScaling:
         self._session, self._log = session, log
         self._excused: weakref.WeakSet[Origin] = weakref.WeakSet()
         self._first: Origin | None = None
-        self._skipped: list[int] = []  # the first few steps
-        self._skips, self._last_skip, self._scale = 0, -1, 1.0
+        self._skips, self._scale = _Skips(), 1.0
+        self._fault: Taint | None = None  # the first that was not excused, and cost a step
+        self._lost = _Skips()  # to such faults
         self._is_stuck = False
 
     @property
@@ -63,14 +83,16 @@ class LossScaling:
 
     def review_check(self, call: MeasuredCall) -> None:
         """For the scaler's look at one gradient."""
-        if self._is_stuck and call.run > self._last_skip + 1:
+        if self._is_stuck and call.run > self._skips.last + 1:
             self._tell(is_stuck=False)
+        if call.inputs and call.inputs[0].is_nonfinite:
+            self._note_faults(call.inputs[0], call.run)
         if not (call.inputs and (root := self._root(call.inputs[0]))):
             return
         if self._scale <= 1:
             remark = "GradScaler's scale was 1 or less, so the scale is not the cause."
             self._accuse(call.inputs[0], "the gradients", remark)
-        elif call.run != self._last_skip:
+        elif call.run != self._skips.last:
             self._note_skip(root, call.run)
 
     def review_use(self, call: MeasuredCall) -> None:
@@ -96,19 +118,29 @@ class LossScaling:
                 self._log.reach(taint._replace(origin=root), result, always=True)
                 self._log.reach(taint, result, always=True)
 
+    def _note_faults(self, gradient: Tensor, step: int) -> None:
+        """The scaler keeps these from the weights, so no later result would show them."""
+        for kind, taint in list(gradient.buffer.taints.items()):
+            if gradient.count(kind) and taint.origin.excuse is not Excuse.IGNORED:
+                self._log.reach(taint, "the gradients", always=True)
+                if step != self._lost.last:
+                    self._lost.add(step)
+                    self._fault = self._fault or taint
+                    first = self._fault.origin
+                    others = (each for each in first.remarks if not each.startswith(_LOST))
+                    first.remarks = (*others, f"{_LOST}{self._lost}.")
+                    self._log.reach(self._fault, "", always=True)  # writes its row again
+
     def _note_skip(self, root: Origin, step: int) -> None:
         self._first = self._first or root
-        self._skips, self._last_skip = self._skips + 1, step
-        self._skipped += [step] * (len(self._skipped) < _STEPS_SHOWN)
-        self._tell(is_stuck=self._skips == step + 1 >= _STUCK_STEPS and self._scale <= _LOW_SCALE)
+        self._skips.add(step)
+        has_skipped_all = self._skips.count == step + 1 >= _STUCK_STEPS
+        self._tell(is_stuck=has_skipped_all and self._scale <= _LOW_SCALE)
 
     def _tell(self, is_stuck: bool) -> None:
         first, self._is_stuck = self._first, is_stuck
         assert first
         where = f"in {first.place}" if first.io == "output" else "on another rank"
-        steps = ", ".join(map(str, self._skipped))
-        if more := self._skips - len(self._skipped):
-            steps += f" and {more:,} more"
         self._session.append(
             NUMBERS,
             True,
@@ -116,7 +148,7 @@ class LossScaling:
             harmless=not is_stuck,
             headline="GradScaler caught an overflow in the scaled gradients, which is how it finds "
             "its scale.",
-            detail=f"It skipped step{'s' * (self._skips > 1)} {steps}, last at a scale of "
+            detail=f"It skipped {self._skips}, last at a scale of "
             f"{self._scale:,.0f}. The first overflow was {where}."
             + " That is every step so far, so the model has not learnt."
             * is_stuck,

@@ -130,6 +130,17 @@ def test_a_scaler_hides_no_real_fault(source, said):
     assert first.severity == "error" and said in first.message
 
 
+def test_a_fault_whose_steps_a_scaler_skips_is_an_error():
+    source = """
+    train([x] * 4)
+    train([x] * 7, lambda: (model.fc.bias * 0).square().sum().sqrt())
+    optimizer.zero_grad()
+    """
+    rec = with_model(source, SCALER)
+    assert alarms(rec) == [("error", "nan")]
+    assert "skipped steps 4, 5, 6, 7, 8 and 2 more." in only(rec, "nan", "division by zero").message
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_batch_that_a_nan_came_with(workers):
     before = "data = torch.randn(18, 4); data[13, 2] = np.nan; data = [{'x': row} for row in data]"

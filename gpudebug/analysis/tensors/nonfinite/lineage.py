@@ -131,7 +131,8 @@ class Lineage:
         elif origin.mattered and not matters:
             return
         is_wanted = origin.origin_id in self.origins or (matters and self._has_room_for(origin))
-        if is_wanted and result not in origin.reached and len(origin.reached) < MAX_REACHED:
+        is_news = result not in origin.reached and len(origin.reached) < MAX_REACHED
+        if is_wanted and (is_news or not result):
             origin.reached += (result,) * bool(result)
             self._list(origin)
         for other in taint.joined:
