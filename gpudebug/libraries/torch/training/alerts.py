@@ -30,6 +30,7 @@ class Alerts:
 
     def __init__(self, log: StepLog) -> None:
         self.overflows_in_a_row = 0
+        self.last_overflow = -1  # the step
         self._log = log
         self._expected = [str(choice) for choice in log.session.options.ignore]
         self._explosions = Explosions()
@@ -38,7 +39,8 @@ class Alerts:
         self._best_changes: dict[tuple[int, int], tuple[int, float, int, list[int], str]] = {}
         self._unchanged: Counter[int] = Counter()  # samples by series; negative once it has changed
         self._overflows: list[int] = []  # the first steps
-        self._overflow_count = self._last_overflow = 0
+        self._overflow_count = 0
+        self._falling_since: int | None = None  # the first overflow since the best scale worked
         self._first_overflow = ""
         self._best_scale = self._last_scale = 0.0  # of a step that was taken, and of an overflow
         self._still: dict[int, tuple[bytes | None, int]] = {}  # by the id of an optimizer
@@ -149,15 +151,30 @@ class Alerts:
         advice = f"if the first is harmless, add `--ignore {survived}` to have this one examined"
         self._warn("ruin", headline, step, name, advice, stack=stack)
 
+    def warn_of_choice(self, step: int, function: str, model: str, stack: tuple[Line, ...]) -> None:
+        if not (self._log.has_alert("choice") or self.is_expected_name(model)):
+            source = f"`{model}`" if model else "a model"
+            headline = (
+                f"At step {step}, `{function.strip('_')}` chose from NaN in what {source} gave "
+                "without gradients, and the choice went into the loss."
+            )
+            detail = "The loss is finite, but such labels or masks mean nothing."
+            advice = "look at that model's weights and inputs, or add `--tensors`"
+            self._warn("choice", headline, step, model, advice, detail, stack)
+
     def note_scaled_step(self, scale: float) -> None:
+        if scale >= self._best_scale:
+            self._falling_since = None
         self.overflows_in_a_row, self._best_scale = 0, max(self._best_scale, scale)
 
     def note_overflow(self, step: int, series: int, scale: float) -> None:
         self._last_scale = scale
+        if self._falling_since is None:
+            self._falling_since = step
         self.overflows_in_a_row += 1
-        if self._overflow_count and step == self._last_overflow:  # of another optimizer
+        if self._overflow_count and step == self.last_overflow:  # of another optimizer
             return
-        self._overflow_count, self._last_overflow = self._overflow_count + 1, step
+        self._overflow_count, self.last_overflow = self._overflow_count + 1, step
         self._overflows += [step] * (len(self._overflows) < NAMES_SHOWN)
         self._first_overflow = self._first_overflow or self._log.names[series]
         if self._overflow_count.bit_count() == 1:
@@ -168,9 +185,11 @@ class Alerts:
         self._overflow_count = 0
         self._log.alert("scaler_overflow")
 
-    @property
-    def first_skipped(self) -> int:
-        return self._overflows[0]
+    def first_skipped(self, step: int) -> int:
+        """Where the overflows began that have led to the one in this step."""
+        if self.overflows_in_a_row + 1 >= LONG_OVERFLOW or self._falling_since is None:
+            return step - self.overflows_in_a_row
+        return self._falling_since
 
     def doubts_the_scaler(self, step: int, scale: float) -> bool:
         """Whether one more overflow, in this step, is more than finding a scale would take."""
@@ -272,13 +291,20 @@ class Alerts:
             "gradients overflowed after a finite forward pass."
         )
         detail = f"That is how it finds its scale. The first was in `{self._first_overflow}`."
-        began = self._last_overflow - self.overflows_in_a_row + 1
+        began = self.last_overflow - self.overflows_in_a_row + 1
         if is_stuck := _is_stuck(self.overflows_in_a_row, began):
             detail = f"It has skipped every step since step {began}, so the model no longer learns."
         elif is_stuck := self._has_collapsed(self._last_scale):
             detail = (
                 f"Its scale has fallen from {self._best_scale:,.0f}, which worked, to "
                 f"{self._last_scale:g}, so the gradients of some batches are very large."
+            )
+        elif self._last_scale < self._best_scale:
+            detail = (
+                f"The last was at a scale of {self._last_scale:,.0f}, though "
+                f"{self._best_scale:,.0f} had worked. So the gradients have grown, or some batches "
+                f"fail at any scale; `--tensors` tells which. The first was in "
+                f"`{self._first_overflow}`."
             )
         self._log.alert(
             "scaler_overflow",

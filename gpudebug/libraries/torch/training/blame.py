@@ -38,12 +38,14 @@ class Failure:
     stack: tuple[Line, ...]
     details: list[str] = field(default_factory=list)
     why_no_rerun: str = ""
+    lead: str = ""  # replaces the headline's start, where earlier steps had NaN or inf too
 
     @property
     def headline(self) -> str:
         how = {"batch": "with the batch", "update": "in the update"}
         phase = how.get(self.phase, f"in the {self.phase} pass")
-        return f"The first {self.kind} came at step {self.step}, {phase}: {self.what}."
+        lead = self.lead or f"The first {self.kind} came at step {self.step}"
+        return f"{lead}, {phase}: {self.what}."
 
 
 def kind_of(value: float) -> str:
@@ -150,6 +152,25 @@ class Blame:
             failure.details.append(
                 f"Of {len(bad):,} parameters with such a gradient, that is the nearest to the loss."
             )
+        return failure
+
+    def stale(self, step: int, passes: list[Pass], bad: Rows, skipped: int) -> Failure | None:
+        """For `bad` gradients that were so before each pass. `skipped` is a step, or negative."""
+        measured = [(each, each.stale) for each in passes if each.stale is not None]
+        for _, before in measured:
+            bad = bad[np.isin(bad["series"], nonfinite(before.rows())["series"])]
+        if not (measured and len(bad)):
+            return None
+        suspect = measured[0][0]
+        first = self.in_forward_order(bad, suspect.outputs())[-1]
+        name, kind = self._log.names[first["series"]], kind_of(first["value"])
+        what = f"the gradient of `{name}` already held it before `backward()`"
+        source = "an earlier backward pass" if step else "before the recording"
+        if skipped >= 0:
+            source = f"step {skipped}, which the GradScaler skipped"
+        failure = Failure(step, kind, "backward", name, what, suspect.stack)
+        failure.lead = f"The {kind} from {source}{',' * (skipped >= 0)} spoiled step {step}"
+        failure.why_no_rerun = "Gradients add up, so it stays until `zero_grad()` is called."
         return failure
 
     def in_forward_order(self, gradients: Rows, outputs: Rows) -> Rows:

@@ -5,11 +5,11 @@ Such calls are only noted. They become part of a step once it has failed on one 
 
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from gpudebug.libraries.torch.training.lines import Line, route
-from gpudebug.libraries.torch.training.measuring import nonfinite_kind
+from gpudebug.libraries.torch.training.measuring import Sizes, nonfinite_kind
 from gpudebug.libraries.torch.training.tape import (
     MAX_VIEWS,
     Call,
@@ -17,6 +17,11 @@ from gpudebug.libraries.torch.training.tape import (
     Tape,
     identity_of,
     leading_to,
+)
+
+# These give an index or a mask, in which a NaN leaves no trace.
+_CHOOSING = frozenset(
+    ("argmax", "argmin", "argsort", "max", "min", "sort", "topk", "gt", "ge", "lt", "le")
 )
 
 
@@ -29,6 +34,7 @@ class GradlessTape(Tape):
         super().__init__(max_bytes, is_parameter)
         self._tensors: dict[tuple[int, int], weakref.ref[Any]] = {}
         self._visits: Counter[object] = Counter()
+        self._choices: dict[Call, Sizes] = {}  # with the size of what each chose from
 
     def admits(self, stack: tuple[Line, ...]) -> bool:
         """False once a line has called models too often for one loss, as an evaluation does."""
@@ -50,6 +56,19 @@ class GradlessTape(Tape):
                 self._links[key], self._tensors[key] = Link(call, position), weakref.ref(tensor)
                 call.keys.append(key)
 
+    def measure_choice(self, call: Call, function: Any, args: Any) -> None:
+        if args and getattr(function, "__name__", "").strip("_") in _CHOOSING:
+            self._choices[call] = Sizes()
+            self._choices[call].add_output(0, args[0])
+
+    def take_choices(self, calls: Iterable[Call]) -> dict[Call, Sizes]:
+        """Those that went into these calls, as hard labels do, and not into an evaluation."""
+        if not self._choices:
+            return {}
+        makers = (given.made_by for call in calls for given in call.inputs)
+        behind = leading_to(link.call for link in makers if link)
+        return {call: self._choices.pop(call) for call in behind if call in self._choices}
+
     def link_to(self, tensor: Any) -> Link | None:
         key = identity_of(tensor) if self._links else None
         return self._links[key] if key in self._tensors and self._tensors[key]() is tensor else None
@@ -64,6 +83,7 @@ class GradlessTape(Tape):
         ]
         for key in call.keys:
             del self._tensors[key]
+        self._choices.pop(call, None)
         super()._forget(call)
 
 

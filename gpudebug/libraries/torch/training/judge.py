@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from gpudebug.analysis.training.thinning import Rows
+from gpudebug.libraries.torch.naming import variable_name
 from gpudebug.libraries.torch.training.alerts import Alerts
 from gpudebug.libraries.torch.training.blame import Failure, nonfinite
 from gpudebug.libraries.torch.training.log import StepLog
 from gpudebug.libraries.torch.training.measuring import LARGEST_NORM, nonfinite_kind
 from gpudebug.libraries.torch.training.models import Models
 from gpudebug.libraries.torch.training.passes import Pass
+from gpudebug.libraries.torch.training.tape import leading_to
 from gpudebug.libraries.torch.training.updates import Update
 from gpudebug.libraries.torch.training.verdict import Verdict
 
@@ -24,14 +26,20 @@ class Judge:
     def __init__(self, log: StepLog, models: Models, verdict: Verdict, alerts: Alerts) -> None:
         self._log, self._models, self._verdict, self._alerts = log, models, verdict, alerts
         self._blame = verdict.blame
-        self._has_lost_weights = False
+        self._has_lost_weights = self._has_tried = False
 
     def passes(self, step: int, passes: list[Pass], gradients: Rows, is_scaled: bool) -> None:
         """Finds the first pass that failed. `gradients` are those that will be applied."""
         if self._verdict.is_given:
             return
         bad = self.bad_gradients(gradients, is_scaled)
+        if len(bad) and (stale := self._blame.stale(step, passes, bad, self._alerts.last_overflow)):
+            self._alerts.withdraw_overflows()
+            self._verdict.of_pass(stale, passes[0], passes[:1])
+            return
         for each in passes:
+            if each.choices:
+                self._choices(step, each)
             own = nonfinite(each.gradient_rows()) if len(bad) else bad
             own = own[np.isin(own["series"], bad["series"])] if len(own) else own
             # With no loss, the code ended or moved on before it had one.
@@ -45,6 +53,11 @@ class Judge:
                 failure = self._blame.backward(step, each, own)
                 if is_scaled:
                     failure.details.append(why)
+                    if (since := self._alerts.first_skipped(step)) < step:
+                        failure.lead = (
+                            f"The GradScaler began to skip steps at step {since}. "
+                            f"Step {step} has {failure.kind} that no scale cures"
+                        )
                     self._alerts.withdraw_overflows()
             if failure and not self._alerts.is_expected_name(failure.name):
                 self._verdict.of_pass(failure, each, passes)
@@ -54,6 +67,14 @@ class Judge:
             self._alerts.note_overflow(step, nearest["series"], passes[-1].scale)
         elif is_scaled:
             self._alerts.note_scaled_step(passes[-1].scale if passes else 1)
+
+    def _choices(self, step: int, suspect: Pass) -> None:
+        for call, sizes in suspect.choices.items():
+            if np.isnan(sizes.rows()["value"]).any():
+                targets = [each.target() for each in leading_to([call]) if each.is_of_model]
+                model = next((each for each in targets[::-1] if each is not None), None)
+                name = "" if model is None else variable_name(model) or type(model).__name__
+                self._alerts.warn_of_choice(step, call.target().__name__, name, call.stack)
 
     def weights(self, update: Update, optimizer: Any) -> None:
         """Writes their rows too. With the `optimizer`, the update has only just been made."""
@@ -135,9 +156,10 @@ class Judge:
                 f"The GradScaler has skipped every step since step {step - skipped}. "
                 f"Its scale is down to {scale:g}, so scaling is not the cause."
             )
-        if self._alerts.doubts_the_scaler(step, scale) and self._verdict.fails_unscaled(overflowed):
-            return (
-                "The GradScaler skipped this step, but it fails without the scale too. So may "
-                f"those that it skipped before, beginning with step {self._alerts.first_skipped}."
-            )
+        # Without float16 there is hardly anything to overflow. One trial shows if there is.
+        is_unlikely = not (self._has_tried or overflowed.may_overflow)
+        if is_unlikely or self._alerts.doubts_the_scaler(step, scale):
+            self._has_tried = True
+            if self._verdict.fails_unscaled(overflowed):
+                return "The GradScaler skipped this step, but it fails without the scale too."
         return ""

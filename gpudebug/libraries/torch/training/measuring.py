@@ -89,7 +89,7 @@ def scalars_of(tensors: list[Any]) -> list[Any]:
 
 def read(groups: Iterable[Scalars]) -> None:
     """Waits once for each device that has something to give."""
-    groups = [group for group in groups if group.waiting]
+    groups = [group for group in dict.fromkeys(groups) if group.waiting]  # passes may share one
     if groups:
         _read(groups)
 

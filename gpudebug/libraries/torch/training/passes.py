@@ -1,10 +1,12 @@
 """One backward pass, with the forward calls that led to it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
 from gpudebug.analysis.training.thinning import Rows
 from gpudebug.libraries.torch.training.lines import Line
@@ -29,6 +31,8 @@ class Pass:
     is_loss_scaled: bool = False
     gradients: Sizes = field(default_factory=Sizes)  # as summed so far, in this step
     buffers: Sizes = field(default_factory=Sizes)  # such as running statistics
+    stale: Sizes | None = None  # the gradients before it, where they may hold NaN or inf
+    choices: dict[Call, Sizes] = field(default_factory=dict)  # the scores behind hard labels
 
     @classmethod
     def of_gradients(
@@ -41,8 +45,18 @@ class Pass:
 
     def measure_gradients(self, parameters: list[tuple[Parameter, Any]], scale: float = 1) -> None:
         """`scale` is about the one that they have."""
-        found = ((known.gradient, tensor.grad) for known, tensor in parameters if tensor.is_leaf)
-        self.gradients.add_all((pair for pair in found if pair[1] is not None), scale > HUGE_SCALE)
+        self.gradients.add_all(_gradients_of(parameters), scale > HUGE_SCALE)
+
+    def measure_stale(self, parameters: list[tuple[Parameter, Any]]) -> None:
+        self.stale = Sizes()
+        self.stale.add_all(_gradients_of(parameters))
+
+    @property
+    def may_overflow(self) -> bool:
+        """Whether its scale could overflow a gradient of an ordinary size."""
+        measured = [self.gradients, *(call.outputs for call in self.calls if call.outputs)]
+        is_cast = any(torch.half in each for call in self.calls for each in call.autocast)
+        return is_cast or self.scale > HUGE_SCALE or any(each.half_peaks() for each in measured)
 
     def unscaled(self) -> "Pass":
         """The same pass as it would be without a GradScaler."""
@@ -57,7 +71,8 @@ class Pass:
     @property
     def waiting(self) -> list[Scalars]:
         outputs = [call.outputs for call in self.calls if call.outputs is not None]
-        return [self.losses, self.scales, self.gradients, self.buffers, *outputs]
+        rare = [*self.choices.values(), *([self.stale] if self.stale else ())]
+        return [self.losses, self.scales, self.gradients, self.buffers, *outputs, *rare]
 
     @property
     def scale(self) -> float:
@@ -72,6 +87,11 @@ class Pass:
 
     def outputs(self) -> Rows:
         return joined([call.outputs.rows() for call in self.calls if call.outputs is not None])
+
+
+def _gradients_of(parameters: list[tuple[Parameter, Any]]) -> Iterator[tuple[int, Any]]:
+    found = ((known.gradient, tensor.grad) for known, tensor in parameters if tensor.is_leaf)
+    return (pair for pair in found if pair[1] is not None)
 
 
 def joined(parts: list[Rows]) -> Rows:

@@ -49,6 +49,12 @@ class Steps:
         self._summed_up_at = 0
         log.series("loss", "loss")  # so that it is the first row of each step
 
+    @property
+    def may_have_stale_gradients(self) -> bool:
+        """Only an earlier cell, or a step that a scaler skipped, leaves NaN or inf unreported."""
+        is_recent = self.step - self._alerts.last_overflow <= 1
+        return is_recent and not self._verdict.is_given
+
     @np.errstate(all="ignore")
     def conclude(
         self,
@@ -75,12 +81,15 @@ class Steps:
             self.scale = passes[-1].scale
         gradients = self._gradients
         series = [known.gradient for known, _ in own]
+        judged = gradients
         if len(own) < models.parameter_count:
             foreign = models.gradients_of_others(optimizer)
-            gradients = gradients[~np.isin(gradients["series"], foreign)]
+            judged = gradients = gradients[~np.isin(gradients["series"], foreign)]
+            if is_scaled:  # an overflow stays for good in a gradient that no optimizer clears
+                judged = gradients[np.isin(gradients["series"], series)]
         self._updated |= weights
         self._ever_updated |= weights
-        overflowed = is_scaled and bool(len(self._judge.bad_gradients(gradients, True)))
+        overflowed = is_scaled and bool(len(self._judge.bad_gradients(judged, True)))
         update = Update(self.step, self._passes, stack, [k for k, _ in own], skipped or overflowed)
         update.is_by_hand = optimizer is None
         if passes is None:
@@ -93,7 +102,7 @@ class Steps:
             ]
             self._alerts.check_gradients(self.step, trained, gradients)
         self._unread.append(update)
-        self._judge.passes(self.step, self._passes, gradients, is_scaled)
+        self._judge.passes(self.step, self._passes, judged, is_scaled)
         return update
 
     def prepare(self, update: Update, optimizer: Any) -> None:

@@ -208,6 +208,8 @@ class Watcher:
     def end_function(self, call: Call, function: Any, args: Any, result: Any) -> None:
         tape = self._gradless if call.is_gradless else self._tape
         tape.end(call, results_of(function, args, result))
+        if call.is_gradless:
+            self._gradless.measure_choice(call, function, args)
 
     def scaled(self, scaler: Any, loss: Any, result: Any) -> None:
         if isinstance(result, torch.Tensor) and len(self._unscaled) < MAX_PASSES:
@@ -233,6 +235,8 @@ class Watcher:
         self._sites.add(site)
         self._steps.finish_by_hand()
         begun = self._new_pass(list(roots), list(gradients), stack)
+        if self._steps.may_have_stale_gradients:
+            begun.measure_stale(self._models.parameters())
         self._gradless.note_backward()
         self._views, self._views_limit = 0, max(self._views_limit, 4 * self._views)
         self._count_dropped_steps(begun)
@@ -302,12 +306,40 @@ class Watcher:
             self._tape.use(each.calls)
             self._steps.conclude([each], None, each.stack, skipped=True)
 
-    def _dropped_passes(self, start: object, current: list[Call]) -> list[Pass]:
-        """Forward passes that began as those of training do, and whose loss went unused."""
+    def _add_dropped_batches(self) -> bool:
+        """Puts into the turn its batches that had a bad loss and no `backward()`, in their places.
+
+        Returns whether any batch was dropped. If all were, the good ones stand for the turn too.
+        """
+        if all(call.is_used or call.outputs is None for call in self._tape.calls):
+            return False
+        passes, first = self._passes, self._pass_count - len(self._passes)
+        if not (dropped := self._dropped_passes(self._usual_start, None)):
+            return False
+        read(each.losses for each in dropped)
+        for each in dropped:
+            self._tape.use(each.calls)
+            ended = each.calls[-1].number
+            at = sum(not other.calls or other.calls[-1].number < ended for other in passes)
+            if at:
+                each.gradients, each.scales = passes[at - 1].gradients, passes[at - 1].scales
+            passes.insert(at, each)
+        for number, each in enumerate(passes, first):
+            each.number = number
+        self._pass_count += len(dropped)
+        if len(passes) > len(dropped):
+            self._passes = [p for p in passes if p not in dropped or not math.isfinite(p.loss or 0)]
+        return True
+
+    def _dropped_passes(self, start: object, current: list[Call] | None) -> list[Pass]:
+        """Forward passes that began as those of training do, and whose loss went unused.
+
+        If `current` is empty, and not None, the latest may have ended before it had a loss.
+        """
         found: list[Pass] = []
-        taken = set(current)
+        taken = set(current or ())
         for last in reversed([call for call in self._tape.calls if not call.is_used]):
-            if last not in taken and (last.scalar is not None or not (current or found)):
+            if last not in taken and (last.scalar is not None or (current == [] and not found)):
                 calls = leading_to([last])
                 is_apart = taken.isdisjoint(calls) and not any(call.is_used for call in calls)
                 if is_apart and start in (None, _start_of(calls)):
@@ -344,7 +376,19 @@ class Watcher:
                 calls = self._tape.use([asked.call])
                 self._passes = [Pass(calls, asked.call.stack, [(asked, None)], losses)]
                 self._passes[0].measure_gradients(self._models.parameters())
-            update = self._conclude(optimizer, user_stack(sys._getframe()), is_scaled=is_scaled)
+            had_backward = bool(self._passes)
+            has_dropped = self._add_dropped_batches()
+            is_empty = False
+            if has_dropped and not had_backward:  # Lightning steps even if there was no loss
+                last = self._passes[-1]
+                last.gradients = Sizes()
+                last.measure_gradients(self._models.parameters())
+                is_empty = not last.gradients
+            accumulates = self._accumulates or (had_backward and has_dropped)
+            stack = user_stack(sys._getframe())
+            update = self._conclude(optimizer, stack, skipped=is_empty, is_scaled=is_scaled)
+            if has_dropped:  # what is left of such a turn does not show it
+                self._accumulates = accumulates
             self._update, self._is_prepared = (update, id(optimizer)), False
 
     def end_update(self, optimizer: Any) -> None:
@@ -365,6 +409,7 @@ class Watcher:
         earlier: list[Call] = []
         if passes:
             self._accumulates = len(passes) > 1 and route(passes[0].stack) == route(passes[1].stack)
+            passes[-1].choices = self._gradless.take_choices(c for p in passes for c in p.calls)
             earlier, self._done = self._done, self._tape.end_turn(spare.calls if spare else [])
             self._done += self._gradless.end_turn([])
             self._window.sees_gradless = self._is_open_for_gradless = False
@@ -385,6 +430,8 @@ class Watcher:
     def judge_the_rest(self) -> None:
         """The code may have ended because it saw the NaN, before the step's update."""
         self._conclude_bad_turns()
+        if self._passes or self._accumulates:
+            self._add_dropped_batches()
         passes = self._passes + self._dropped_passes(self._usual_start, [])[-1:]
         if passes and not self._verdict.is_given:
             self._steps.judge_unfinished(passes)

@@ -67,7 +67,7 @@ def test_a_scaler_that_has_come_to_skip_every_step():
     rec = Scaled(2.0**12).watched(10, plant, at=2)
     assert only(rec, "training", "every step since step 2")["severity"] == "warning"
     rec = Scaled(2.0**12).watched(11, switch_to(torch.sqrt), at=2)
-    assert only(rec, "nan", "beginning with step 2")["severity"] == "error"
+    assert only(rec, "nan", "began to skip steps at step 2")["severity"] == "error"
 
 
 @pytest.mark.examples

@@ -122,7 +122,8 @@ def test_batches_that_fail_at_any_scale_are_examined_once_the_scale_has_fallen()
     rec = watch(lambda: _every_other_step(run, torch.sqrt))
     error = only(rec, "nan", "fails without the scale too")
     assert error.step == 17 and run.state() == expected
-    assert "beginning with step 1." in error.message and "(SqrtBackward0)" in error.message
+    assert error.message.startswith("The GradScaler began to skip steps at step 1. Step 17 has NaN")
+    assert "(SqrtBackward0)" in error.message
     assert "how it finds its scale" not in rec.report()
 
 
@@ -132,6 +133,75 @@ def test_a_scale_that_large_gradients_bring_down_is_a_warning():
     rec = watch(lambda: _every_other_step(run, torch.relu))
     assert "Its scale has fallen from 1,024" in only(rec, "training", "skipped").message
     assert rec.bad_step is None
+
+
+def test_without_float16_the_first_skipped_step_is_examined():
+    run = Scaled()
+    run.call = run.model
+    rec = watch(lambda: _every_other_step(run, torch.sqrt))
+    assert only(rec, "nan", "fails without the scale too").message.startswith(
+        "The first NaN came at step 1,"
+    )
+
+
+def test_skips_below_a_scale_that_worked_are_not_called_a_search():
+    run = Scaled()
+    rec = watch(lambda: [run.loop(2), run.loop(2, switch_to(torch.sqrt), at=0)])
+    only(rec, "training", "at a scale of 128, though 256 had worked")
+
+
+def test_an_overflow_that_is_never_cleared():
+    run = Scaled(2.0**19)
+    run.optimizer.zero_grad = lambda: None
+    error = only(run.watched(4), "nan", "already held it before `backward()`")
+    assert error.message.startswith("The NaN from step 0,") and "zero_grad()" in error.message
+
+
+def test_a_gradient_that_an_earlier_cell_left():
+    run = Run()
+    run.model.last.bias.grad = torch.tensor([torch.nan])
+    run.optimizer.zero_grad = lambda: None
+    only(run.watched(2), "nan", "from before the recording spoiled step 0")
+
+
+def test_an_overflow_that_stays_in_a_gradient_of_no_optimizer_is_harmless():
+    run = Scaled(2.0**19)
+    run.optimizer = torch.optim.Adam(run.model.last.parameters())
+    rec = run.watched(14)
+    assert alarms(rec) == [] and not rec.steps.query("step == 13")["skipped"].any()
+
+
+@pytest.mark.parametrize("bad", [5, 8, 9, 11])
+def test_a_batch_that_an_accumulating_loop_leaves_out(bad):
+    run = Run(lambda: nn.Linear(8, 1))
+
+    def loop():
+        for batch in range(16):
+            loss = run.model(run.batch()[0] * (np.nan if batch == bad else 1)).mean()
+            if loss.isfinite():
+                loss.backward()
+            if batch % 4 == 3:
+                run.optimizer.step()
+                run.optimizer.zero_grad()
+
+    rec = watch(loop)
+    assert blamed(rec) == (bad // 4, "batch", "input") and steps_of(rec) == [0, 1, 2, 3]
+    only(rec, "nan", f"batch {bad % 4} of the 4 that the step accumulated, and batch {bad} of")
+
+
+@pytest.mark.parametrize("bad", [0, 3, 5])
+def test_a_closure_that_gives_no_loss_is_one_step(bad):
+    run = Run(lambda: nn.Linear(8, 1))
+
+    def closure():  # as Lightning's, when `training_step` returns None
+        loss = (run.model(run.batch()[0]).square().mean() * (-1 if run.step == bad else 1)).log()
+        run.optimizer.zero_grad()
+        if loss.isfinite():
+            loss.backward()
+
+    rec = watch(lambda: [run.optimizer.step(closure) for run.step in range(6)])
+    assert blamed(rec) == (bad, "forward", "loss") and only(rec, "nan").op == "log"
+    assert rec.steps.query("kind == 'loss'")["skipped"].tolist() == [n == bad for n in range(6)]
 
 
 class Distilling(Run):
@@ -180,6 +250,16 @@ def test_what_is_made_of_a_teachers_output_is_followed():
     rec = Distilling(lambda scores: scores.softmax(1).log()).watched(plant=plant)
     assert blamed(rec)[:2] == (3, "forward")
     assert only(rec, "inf", "log(0)").op == "log"
+
+
+@pytest.mark.parametrize(("score", "is_told"), [(torch.nan, True), (-torch.inf, False)])
+def test_hard_labels_that_are_chosen_from_nan(score, is_told):
+    def plant(run):
+        run.teacher.top.fault = lambda x: x.index_fill(1, torch.tensor([1]), score)
+
+    rec = Distilling(lambda scores: scores.argmax(1, keepdim=True).float()).watched(plant=plant)
+    assert alarms(rec) == [("warning", "training")] * is_told
+    assert ("At step 3, `argmax` chose from NaN in what `Teacher`" in rec.report()) == is_told
 
 
 def test_bad_data_that_goes_through_a_teacher_is_still_the_batch():
