@@ -45,6 +45,12 @@ def test_the_log_of_a_negative_number(xp_kernel):
     assert xp_kernel.eval("rec.tensor(rec.first_nonfinite().name - 1)[17, 204]") == -4
 
 
+def test_a_function_that_gives_a_variable_the_same_nan_again(kernel):
+    kernel.ok(f"{QUIET}import pandas\ndef spread(): return pandas.Series([1.0]).corr(flat)")
+    kernel.ok("flat = pandas.Series([2.0]); again = spread()")
+    assert "It reached `again`" in kernel.ok("%%trace_tensors\nagain = spread()").text
+
+
 def test_an_intended_mask_is_passed_over_and_the_overflow_is_named(xp_kernel):
     reply = xp_kernel.ok(
         "%%gpudebug -o rec\n"

@@ -18,7 +18,7 @@ from gpudebug.capture.calls.borrowed import Unreadable, is_borrowed_on_device
 from gpudebug.capture.calls.callees import inherits_from_a_library, kind_of_type
 from gpudebug.capture.calls.codes import Kind
 from gpudebug.capture.calls.memory import place_of
-from gpudebug.capture.calls.names import package_of
+from gpudebug.capture.calls.names import module_of, package_of
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors import containers
 from gpudebug.capture.tensors.borrowed_values import values_of
@@ -28,6 +28,7 @@ from gpudebug.capture.tensors.log import TensorLog
 from gpudebug.capture.tensors.places import Place
 from gpudebug.heap import inert
 from gpudebug.libraries.cupy.driver import CupyDriver
+from gpudebug.store.filenames import is_entered
 
 MAX_TENSORS = 1000  # of one call, beyond which finite scalars are left out
 MAX_NUMBERS = 4096
@@ -65,7 +66,7 @@ class ArrayReader:
         if is_array_like and package not in ("torch", "pandas", "xarray", "numpy", "__main__"):
             self._note_unread(kind)
         is_librarys = kind_of_type(kind) in (Kind.LIBRARY, Kind.INSTALLED) or (
-            kind_of_type(kind) is Kind.USER and inherits_from_a_library(kind)
+            kind_of_type(kind) is Kind.USER and (inherits_from_a_library(kind) or _is_entered(kind))
         )
         is_open = is_librarys and (kind.__dictoffset__ or "__slots__" in members)
         is_handle = kind.__module__.startswith(("cupy.cuda", "cupy._core", "numpy.random"))
@@ -192,6 +193,12 @@ class ArrayReader:
             call = MeasuredCall(call_id, place.op, Role.ALLOCATE, place.filename, lineno, [])
             self._log.lineage.allocated(call, buffer, unwritten)
         return buffer, stamp
+
+
+def _is_entered(kind: type) -> bool:
+    """A call into a package that `--into` names is still checked as a whole, with its object."""
+    filename = getattr(sys.modules.get(module_of(kind)), "__dict__", {}).get("__file__")
+    return isinstance(filename, str) and is_entered(filename)
 
 
 def owner_of(array: Any) -> Any:

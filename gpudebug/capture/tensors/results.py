@@ -34,6 +34,7 @@ from gpudebug.capture.tensors.library_warnings import LibraryWarnings
 from gpudebug.capture.tensors.log import Held, TensorLog
 from gpudebug.capture.tensors.places import Place
 from gpudebug.capture.tensors.user_frames import user_frames
+from gpudebug.cells import cell_names
 from gpudebug.heap import inert
 from gpudebug.store.filenames import is_user_code
 from gpudebug.store.tables.nonfinite import NUMBERS
@@ -181,7 +182,22 @@ class Results:
 
     def _is_new(self, name: str) -> bool:
         value = self._session.namespace.get(name)
-        return self._ids_at_start.get(name) != id(value) or _taps.was_born(value)
+        if self._ids_at_start.get(name) != id(value) or _taps.was_born(value):
+            return True
+        # A library may give the very object that the variable had, as pandas does with `np.nan`.
+        return _is_shared_number(value) and name in self._assigned
+
+    @functools.cached_property
+    def _assigned(self) -> set[str]:
+        """The globals that the code is known to have assigned, once it has ended."""
+        outermost = (place for place in self._places if place.scopes[2] == "<module>")
+        names = {name for place in outermost for name in place.wording().variables}
+        # A call of the user's own function has no place, but a cell that ended well has run it.
+        meta = self._session.meta
+        if not (meta.get("error") or _frames_that_record()):
+            for path in (p for p, label in cell_names().items() if label == meta.get("filename")):
+                names |= wording.parsed(self._session.sources.text(path)).always_assigned()
+        return names
 
     def _look_at_frames(self, error: BaseException | None) -> None:
         recording = _frames_that_record()
@@ -295,7 +311,7 @@ class Results:
 
     def _reach_number(self, number: complex, result: str, may_be_derived: bool) -> bool:
         """Returns whether it is explained. Python's arithmetic is put down to what last went in."""
-        is_typed = any(number is each for each in (np.nan, np.inf, math.nan, math.inf))
+        is_typed = _is_shared_number(number)
         kind = NAN if cmath.isnan(number) else INF
         buffer = self._reader.known_number(number) if may_be_derived or not is_typed else None
         taint = buffer.taints.get(kind) if buffer else None
@@ -314,6 +330,10 @@ class Results:
             self._bytes_left -= item.nbytes
             self._log.meter.read_host(tensors)
             self._unexplained += [result] * any(tensor.is_nonfinite for tensor in tensors)
+
+
+def _is_shared_number(value: object) -> bool:
+    return any(value is each for each in (np.nan, np.inf, math.nan, math.inf))
 
 
 @functools.cache

@@ -66,6 +66,11 @@ class Source:
         keys = [getattr(self._parents[use], "slice", None) for use in uses]
         return all(key and ast.Slice in map(type, ast.walk(key)) for key in keys)
 
+    def always_assigned(self) -> set[str]:
+        """The variables of the assignments at the top level, which no condition guards."""
+        top = (node for node, parent in self._parents.items() if isinstance(parent, ast.Module))
+        return {name for node in top if isinstance(node, ast.stmt) for name in _assigned(node)}
+
     def text(self, node: ast.AST) -> str:
         is_one_line = getattr(node, "lineno", 0) == getattr(node, "end_lineno", 1)
         if is_one_line:

@@ -495,5 +495,19 @@ def test_into_blames_the_compiled_call_and_not_the_fill_that_it_writes_over():
     assert len(errors) and all(message.startswith("First NaN: `func(") for message in errors)
 
 
+def test_into_takes_no_gap_that_a_window_leaves_for_data():
+    rec = checked("y = np.sum(s.rolling(2).mean().values)", DATA, into="pandas")
+    assert alarms(rec) == [("error", "nan")] and "came in" not in rec.report()
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [("y = (s * 0).corr(s)", [("error", "nan")]), ("if (s * 0).corr(s) > 0: y = s.sum()", [])],
+)
+def test_a_variable_that_gets_the_same_nan_object_again(source, expected):
+    rec = checked(source, f"{DATA}y = np.nan")
+    assert alarms(rec) == expected
+
+
 def test_into_takes_no_converted_fill_value_for_data():
     assert alarms(checked("y = (s + 1).shift()", MIXED, into="pandas.core.dtypes")) == []
