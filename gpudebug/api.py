@@ -47,14 +47,17 @@ class record:
         torchrun, each rank above 0 writes "NAME.rankN.gpudebug" beside it; `load` opens them all.
     log_file
         Write an RMM log as the code runs: a path, an open text file, or a list of them.
-        True stands for the path in GPUDEBUG_LOG_FILE.
+        True stands for the path in GPUDEBUG_LOG_FILE. A target that fails is named in the report,
+        and the others go on. An open file is left open.
     auto_flush
-        Flush the RMM log after each event.
+        Flush the RMM log after each event. This applies only to plain files: writing to any other
+        stream, such as a StringIO, would mean running Python inside the allocator.
     dask
         Also record the workers of this Dask client.
     max_disk_bytes
         Keep the running recording within this size on disk. A long run is folded to fit: totals,
         peaks and live blocks stay exact, and most short-lived blocks leave `rec.events`.
+        The least is 1 MiB. Dask workers share half of it, and `log_file` does not count.
     into
         Treat these installed packages or modules as your own code: their lines are named, and
         their calls are traced.
@@ -201,6 +204,20 @@ def recover(id: str | None = None) -> Recording:
 
     Its report says when and where it ran.
 
+    A recording is this notebook's if it has the same path, as Jupyter or VS Code tells the kernel,
+    or if it is from before a restart of this kernel. The line that the report gives is:
+
+    - after a segfault, an abort or the like, or `exit()` in native code, that of the thread that
+      did it, or of the thread that began the recording if the former runs no Python;
+    - after SIGTERM, SIGHUP, SIGQUIT or SIGXCPU with no handler of yours, that of the thread that
+      began the recording;
+    - after a restart, the one that was interrupted, or during an `await` the last allocation's;
+    - after `kill -9`, the out-of-memory killer or `os._exit()`, the last one seen.
+
+    For that last case the stack is sampled every 20 ms, or every 250 ms if it is costly to read.
+    The code is not stopped for it, so a sample may join the frames of two moments. A Dask worker,
+    or a sandbox that forbids `process_vm_readv`, leaves only the line of the last allocation.
+
     Parameters
     ----------
     id
@@ -250,6 +267,22 @@ def load(path: PathLike) -> Recording:
 def holders() -> pd.DataFrame:
     """A row per live buffer of the array libraries, largest first, with what holds it.
 
+    Views, and arrays of different libraries over the same memory, are one buffer. In a path, a
+    step that Python has no syntax for is in angle brackets:
+
+        f.<closure x>                       a closure
+        load.<lru_cache of (3)>             the cached result of load(3)
+        batches.<local x>                   a suspended generator or coroutine
+        loss.grad_fn.<saved for backward>   PyTorch's autograd graph
+        plt.<open figures>[3]               a figure that pyplot keeps until it is closed
+        d.<key>, s.<member>, x.<list>       a key, a set's member, an unnamed reference of a C type
+        <Model>.weights, finished f(): x    an object or a frame that no name leads to
+        train(): x                          a function that is running, in any thread
+        traceback of In[7], forward(): h    a frame of the last error
+
+    PyTorch's tensors go by their names in `named_parameters()`, and a DataFrame's arrays by their
+    column. Any other path ends where it enters a library's private attributes.
+
     Columns
     -------
     worker, device, allocator, memory
@@ -258,6 +291,8 @@ def holders() -> pd.DataFrame:
         The whole buffer.
     kind
         What holds it: "variable", "view", "history", "traceback", "cycle", "cache" or "unknown".
+        An `_` that you bound and an error that you saved are variables. One "unknown" row stands
+        for what a pool counts as used and no Python object explains.
     path
         The shortest way to reach it, such as `model.cache['k'][3]`.
     also_held_by
@@ -265,7 +300,8 @@ def holders() -> pd.DataFrame:
     view_bytes
         For a view, the bytes that it shows.
     filename, lineno, source
-        The line that made it, if a recording saw that.
+        The line that made it, if a recording saw that; JAX knows its own. It is matched by address
+        and size, so an untraced array that reuses both is given the old line.
     """
     with muted():
         return search.holders(traces=survivors.sources())
@@ -273,6 +309,10 @@ def holders() -> pd.DataFrame:
 
 def release(*, dry_run: bool = False) -> releasing.Release:
     """Lets go of arrays that no variable of yours holds, and returns idle pool blocks.
+
+    It creates no CUDA context on a GPU that you have not used. An array that only borrows its
+    memory, as from `np.frombuffer`, counts as freed only if its owner is gone and the process
+    shrank by that much.
 
     Parameters
     ----------
@@ -297,6 +337,9 @@ def diff(
     atol: float | None = None,
 ) -> "Diff":
     """Which lines grew, and which tensors differ, between two runs.
+
+    Cells and files are matched by their text and the end of their path, and lines by their text.
+    Workers whose names differ between the runs are added up as "all workers".
 
     Parameters
     ----------

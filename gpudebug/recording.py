@@ -82,6 +82,16 @@ class Recording:
     def summary(self, by: str = "space") -> pd.DataFrame:
         """The peak and the totals of each memory space.
 
+        `start_bytes` is the allocator's own count for CuPy's pools and for PyTorch on a GPU.
+        Elsewhere it is the total of the older blocks that the code freed, which leaves out a NumPy
+        array that is resized in place. On the CPU, code that uses PyTorch also counts the tensors
+        of your variables, models and optimizers. Any other older tensor has malloc's size for it,
+        which is up to a page too large, or 0 in a "built-in" pool.
+
+        CuPy's pools are "default", "custom 1" and so on, "async" and "unpooled". PyTorch's on the
+        CPU are "default" ("built-in" where it does not use malloc, as on Arm), "shared" for
+        `share_memory_()` and a DataLoader's batches, and "mapped" for weights in a mapped file.
+
         Parameters
         ----------
         by
@@ -108,6 +118,9 @@ class Recording:
     def by_line(self) -> pd.DataFrame:
         """A row per memory space and line, with each space's largest lines first.
 
+        A stack with none of your own code counts under its innermost line. Memory from before the
+        recording has no row, unless a PyTorch snapshot knows its line.
+
         Columns
         -------
         worker, device, allocator, memory
@@ -125,6 +138,8 @@ class Recording:
         """PyTorch's memory: a row per memory space, role and module, each role's largest first.
 
         With what was there before the recording, a space's rows add up to its peak and its end.
+        Compiled code counts under its model as a whole. A snapshot file has only stacks, so its
+        roles are inferred from those, and its layers are named by their lines.
 
         Columns
         -------
@@ -132,8 +147,11 @@ class Recording:
             The memory space, such as "", "cuda:0", "torch" and "device".
         role
             "parameters" (with buffers), "gradients", "optimizer", "activations" or "other".
+            Activations include the temporaries of a backward pass, which have no module. Those
+            of the optimizer's step are "other".
         module
             As in `named_modules()`, without its children's memory; "" if it is no module's.
+            Where several models share names, each begins with its model's variable.
         peak_bytes, end_bytes
             How much was live at the space's peak, and at the end.
         """
@@ -160,6 +178,16 @@ class Recording:
     def events(self) -> pd.DataFrame:
         """A row per allocation, free and failed allocation, in order.
 
+        CuPy rounds `nbytes` up to a multiple of 512, or for pinned memory to a power of two, and
+        allocates nothing for an empty array. Its frees have the stream of their allocation. For
+        other allocators, and for failures, `nbytes` is what was asked for.
+
+        JAX's events are sampled. Each has the time of its sample and no thread, and its `address`
+        is a key and not a pointer.
+
+        Once a long run has been folded, this table and `blocks` have only the blocks that were
+        kept, and `seq` and `block_id` count those.
+
         Columns
         -------
         seq, time_ns
@@ -173,7 +201,8 @@ class Recording:
         worker, device, allocator, memory
             The memory space, such as "", "cuda:0", "cupy" and "device".
         pool, stream, thread, task
-            The pool, the CUDA stream, the thread and the Dask task.
+            The pool, the CUDA stream's handle, the native thread id, and the prefix of the Dask
+            task's key, as on Dask's dashboard.
         filename, lineno, source
             The line that allocated the memory. A cell's filename is like "In[3]".
         """
@@ -182,6 +211,8 @@ class Recording:
     @property
     def blocks(self) -> pd.DataFrame:
         """A row per block of memory, from its allocation to its free, indexed by `block_id`.
+
+        See also `events`, which says how each library's blocks are counted.
 
         Columns
         -------
@@ -205,7 +236,7 @@ class Recording:
         return self._table(blocks.blocks_table)
 
     def stack(self, block_id: int) -> pd.DataFrame:
-        """The Python stack that allocated a block, outermost frame first.
+        """The Python stack that allocated a block: its innermost 256 frames, outermost first.
 
         Parameters
         ----------
@@ -224,6 +255,10 @@ class Recording:
     @property
     def segments(self) -> pd.DataFrame:
         """A row per segment that PyTorch's allocator held at the end.
+
+        The blocks' extents are worked out from the rounding of PyTorch's default CUDA settings. Up
+        to 1 MiB of a large block's padding shows as free once the next block has been freed. So
+        does the padding of `roundup_power2_divisions`, `max_split_size_mb` or another accelerator.
 
         Columns
         -------
@@ -253,7 +288,9 @@ class Recording:
         """Raises AssertionError, with the lines behind the peak, unless it is below `limit`.
 
         Each device is checked, with its allocators together unless `allocator` names one.
-        Without `allocator`, memory that is not traced counts too.
+        Without `allocator`, memory that is not traced counts too. An untraced peak is missed on a
+        GPU. On the host it is missed if it is about as small as the traced peak, or if it is
+        brief and lower than an earlier peak of the process. See also `assert_no_leaks`.
 
         Parameters
         ----------
@@ -279,7 +316,10 @@ class Recording:
     ) -> None:
         """Raises AssertionError, with their lines, if blocks were allocated and not freed.
 
-        Without `allocator`, memory that is not traced and grew counts too.
+        Without `allocator`, memory that is not traced and grew counts too. That figure is net, so
+        untraced memory that the code frees hides as much growth. Other tools' files and older
+        recordings lack the figure, so only what was traced is checked, with a warning. The same
+        goes for an active Dask client whose workers were not recorded.
 
         Parameters
         ----------
@@ -296,6 +336,9 @@ class Recording:
     @property
     def transfers(self) -> pd.DataFrame:
         """A row per line and kind of copy or wait, those that blocked longest first.
+
+        gpudebug's own transfers are never counted. A copy that does not wait, such as that of
+        `cupy.asarray`, blocks only briefly: the time to stage it in pinned memory is left out.
 
         Columns
         -------
@@ -317,6 +360,14 @@ class Recording:
     @property
     def vitals(self) -> pd.DataFrame:
         """A row per value that a vital took, in order of time.
+
+        The sampler's vitals are:
+
+        - for "cuda:0" and each other GPU, from NVML: utilization_percent, memory_used_bytes,
+          memory_total_bytes, temperature_c, power_w and throttle_reasons, where it has them;
+        - for the same, from CuPy's and PyTorch's pools: pool_used_bytes and pool_reserved_bytes;
+        - for "process": rss_bytes, and cpu_percent, where 100 is one core;
+        - for "host": utilization_percent, memory_used_bytes and memory_total_bytes.
 
         Columns
         -------
@@ -491,6 +542,8 @@ class Recording:
     ) -> "Figure":
         """Draws live memory over time, and returns the matplotlib figure.
 
+        The figure follows your matplotlib style, and is not registered with pyplot.
+
         Parameters
         ----------
         x
@@ -515,7 +568,10 @@ class Recording:
         )
 
     def show(self) -> "View | None":
-        """Displays the report and the widget. Outside a notebook, prints the report."""
+        """Displays the report and the widget. Outside a notebook, prints the report.
+
+        The result has the `selection` of this widget alone, and a `close()` that frees its memory.
+        """
         from gpudebug.widgets.app import show
 
         return self._call(show)
@@ -535,6 +591,10 @@ class Recording:
     def save(self, path: PathLike) -> Path:
         """Writes the whole recording to one file, which `gpudebug.load` opens. Returns its path.
 
+        An earlier file at that path stays until the new one is complete. Like `export`, it refuses
+        to write over the recorded script or notebook, a file among the script's arguments, or a
+        file that was loaded. Only a saved recording may be saved again over itself.
+
         Parameters
         ----------
         path
@@ -546,6 +606,10 @@ class Recording:
 
     def export(self, path: PathLike, format: str | None = None) -> list[Path]:
         """Writes the recording in another tool's format, and returns the paths written.
+
+        An RMM log gets a file per device if there are several, and a `Worker` column for a cluster.
+        Loading it gives back every event with its time to the microsecond, but no stacks, reserved
+        bytes, or blocks that were live from start to end.
 
         Parameters
         ----------

@@ -1,4 +1,15 @@
-"""Reads MindSpore's logs, and gpudebug's own, which share their layout."""
+"""Reads MindSpore's logs, and gpudebug's own, which share their layout.
+
+The layouts are:
+
+    [LEVEL] SUB(pid,process):TIME [file:line] function] text          C++ in 2020, and gpudebug
+    [LEVEL] SUB(pid,thread,process):TIME [file:line] function] text   later C++
+    [LEVEL] ME(pid:thread,process):TIME [file:line] text              Python
+
+The file is read as UTF-8, and colours are ignored. Text above the first record is skipped. Rows
+keep the file's order, and `time_ns` counts from the earliest. CRITICAL ranks with EXCEPTION.
+Reading takes about three times the file's size in memory.
+"""
 
 import functools
 import io

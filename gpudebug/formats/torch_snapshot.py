@@ -1,4 +1,10 @@
-"""The files of `torch.cuda.memory._dump_snapshot`, pickled or as JSON."""
+"""The files of `torch.cuda.memory._dump_snapshot`, pickled or as JSON.
+
+A bare list of segments loads too. Each device is called `cuda:N`, whatever the accelerator. Memory
+from before the history counts in `start_bytes`, and what the final segments hold beyond the history
+is `unattributed_bytes`. An `oom` entry is a failed allocation. Without timestamps, events are
+numbered, and the devices follow one another.
+"""
 
 import json
 import re

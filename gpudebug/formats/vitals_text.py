@@ -1,4 +1,8 @@
-"""Reads the `[TORCH_VITAL]` lines in a captured stdout."""
+"""Reads the `[TORCH_VITAL]` lines in a captured stdout.
+
+The file is read as UTF-8. Other output, a prefix on the line and tabs turned into spaces are fine.
+Values are strings, of which only the first line is read, and `time_ns` only counts the lines.
+"""
 
 import csv
 import re

@@ -1,4 +1,9 @@
-"""The five levels, and how the environment sets them."""
+"""The five levels, and how the environment sets them.
+
+In the variables, letter case and spaces do not matter, and a repeated name takes its last level. A
+bad entry gets one warning, and the others apply. A change takes effect at the next `get_logger`,
+`set_log_level` or recording.
+"""
 
 import logging
 import os

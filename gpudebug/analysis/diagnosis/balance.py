@@ -1,4 +1,8 @@
-"""Splits a GPU's memory, as `nvidia-smi` shows it, by what uses it."""
+"""Splits a GPU's memory, as `nvidia-smi` shows it, by what uses it.
+
+With MIG, the device is the instance. Where NVML has no figures, they come from CuPy for its current
+device, and from PyTorch for the devices that already have a context.
+"""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,16 @@
-"""Picks the failed allocations that a report explains, and gathers the evidence for each."""
+"""Picks the failed allocations that a report explains, and gathers the evidence for each.
+
+The evidence depends on the library:
+
+- CuPy and RMM: holders, pools and devices, read inside the failing allocation.
+- PyTorch on CUDA: its own record of segments and free bytes; the rest when the code has ended.
+- NumPy, and PyTorch on the CPU: the host's memory, the limits and the holders, at the end.
+- JAX and any other library: the size in its error message, and the state at the end.
+- A snapshot file has only free, cached and live bytes, and an RMM log only live bytes.
+
+An error frees the temporaries that caused it, as in `np.sin(a) * np.cos(a)`. So where the state is
+read at the end, the traced blocks that were live at the failure are added back to it.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any

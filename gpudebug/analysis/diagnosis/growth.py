@@ -1,4 +1,16 @@
-"""Memory that piles up with every pass of a loop: whether it matters, and what to do about it."""
+"""Memory that piles up with every pass of a loop: whether it matters, and what to do about it.
+
+What holds the memory decides what the report says:
+
+- Each pass's autograd graph: the statement with `.item()` or `.detach()` added (graphs.py).
+- What a callback keeps while a library loops: both functions. What the library returns is wanted.
+- A reference cycle: the cycle, also if the collector sweeps it now and then.
+- Figures that pyplot keeps open, or one that is drawn on in each pass: see figures.py.
+- A list that is then stacked or concatenated whole: only a note.
+- One model's weights, gradients or optimizer state: nothing.
+
+Items that are replaced one by one, a comprehension and a loop in `__init__` are no alarm either.
+"""
 
 import ast
 import re

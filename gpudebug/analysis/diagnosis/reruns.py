@@ -1,4 +1,8 @@
-"""Memory that piles up with every run of a cell."""
+"""Memory that piles up with every run of a cell.
+
+Only traced runs are known. A cell is known by its id in the notebook, or else by its text. An
+earlier result with a variable of its own counts as wanted.
+"""
 
 import re
 from typing import Any

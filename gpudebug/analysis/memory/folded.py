@@ -1,4 +1,14 @@
-"""What a long recording folded, and what a report says about it."""
+"""What a long recording folded, and what a report says about it.
+
+Blocks of 1 MiB or more are kept whole, and that size doubles while too many have it. So are the
+blocks that were live at each peak, at each pool's first and last failure, and at the end. Calls
+in the folded part have no `allocated_bytes`.
+
+The rest of a recording shares the bound on disk. Calls, their saved inputs and kept tensors stop
+when a quarter of it is left, though the search for NaN goes on. A table has up to a sixteenth.
+From half of that, vitals are sampled, log records are kept only from ERROR up, tensors are listed
+only where a NaN or inf began, and PyTorch's segments are noted only by their net change.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,8 @@
-"""What a report says of memory that no traced allocator explains: how much, where and whose."""
+"""What a report says of memory that no traced allocator explains: how much, where and whose.
+
+The process's memory is its anonymous resident pages on the host, and NVML's figure on a GPU. The
+lines are those of the thread that runs the cell. Compiling and starting CUDA get only a note.
+"""
 
 import re
 from collections import Counter

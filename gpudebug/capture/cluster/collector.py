@@ -1,4 +1,8 @@
-"""The client's side. All of it runs on the Dask client's event loop."""
+"""The client's side. All of it runs on the Dask client's event loop.
+
+A worker that is silent for Dask's `distributed.comm.timeouts.connect` is reported as missing. A
+worker's copy of its recording is deleted once it has been fetched.
+"""
 
 import asyncio
 import secrets

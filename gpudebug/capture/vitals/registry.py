@@ -59,7 +59,11 @@ def set_vital(name: str, attr: str, value: Any, force: bool = False) -> bool:
 
 
 def read_vitals() -> str:
-    """A `[TORCH_VITAL]` line for each vital, or "" while vitals are off."""
+    """A `[TORCH_VITAL]` line for each vital, or "" while vitals are off.
+
+    As in PyTorch, two tabs and a space come before the value, and the built-in `CUDA.used` is
+    `False` until the process has a CUDA context, and then `true`. Samples are not included.
+    """
     if not vitals_enabled():
         return ""
     notice_cuda(ask_driver=True)

@@ -1,4 +1,16 @@
-"""RMM logs of every version, alone or as a set of per-device files."""
+"""RMM logs of every version, alone or as a set of per-device files.
+
+These all load:
+
+- RMM 0.13 and later, with or without `Thread`, and `rmm.csv_log()`, whose `Location` is the line.
+- A header that is missing, repeated, in any letter case or order, or has further columns.
+- A title, other output between the rows, or a logger's prefix before them.
+- UTF-8 with or without a BOM, and any kind of line ending.
+- A spreadsheet's separators, quotes, grouped digits and times (layout.py and values.py).
+- A file whose last line or gzip stream is cut, up to the cut.
+
+A file whose name has no `.dev<N>` is taken to be of cuda:0. Sizes are those that RMM was asked for.
+"""
 
 import itertools
 import os
