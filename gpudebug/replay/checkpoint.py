@@ -1,4 +1,8 @@
-"""Lets a replay start in the middle, by running its first part once and saving the values."""
+"""Lets a replay start in the middle, by running its first part once and saving the values.
+
+It saves arrays, with their sharing of memory, and the state of NumPy's generators. Other objects,
+such as sparse matrices and CuPy's generators, keep the calls that made them.
+"""
 
 import pickle
 import tempfile

@@ -1,4 +1,9 @@
-"""Lays the steps of a scenario out as commented code."""
+"""Lays the steps of a scenario out as commented code.
+
+Calls of several threads are written in the order in which they began. Where NumPy reused a
+temporary, `y = f(x) * 2` is written as `y *= 2`. A `del` stands where the original let go of an
+object, so that the replay needs no more memory than it did.
+"""
 
 import math
 from collections import Counter

@@ -1,4 +1,9 @@
-"""Keeps only the steps that a call, a variable or a failure depends on."""
+"""Keeps only the steps that a call, a variable or a failure depends on.
+
+That is every write to a buffer that the goal reads, through any view, back to the last call that
+filled all of it. It also takes in earlier draws from the same generator, the settings in force, the
+waits between streams and, for an out-of-memory error, the arrays that were alive.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field

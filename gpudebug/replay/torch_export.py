@@ -1,4 +1,10 @@
-"""Writes a PyTorch operator that gave NaN or inf, or was refused, as a replay of its own."""
+"""Writes a PyTorch operator that gave NaN or inf, or was refused, as a replay of its own.
+
+A NaN that was made from an inf gets both operators, a foreach or fused optimizer only the one
+parameter, and a DataLoader's batch only its data. A tensor that was not kept is replaced by ones.
+On CUDA, a backward operator gets its forward one only if the failure was noticed at once, as it is
+with `--stop-on-nan`.
+"""
 
 import json
 import re

@@ -1,4 +1,10 @@
-"""Says whether a replay, run in a fresh process, did what the original did."""
+"""Says whether a replay, run in a fresh process, did what the original did.
+
+Final arrays are compared by CRC-32, and a sample of each shows how they differ. Other objects that
+hold numbers are compared by a CRC-32 of what pickling them would save. Each call's shapes, its
+Python results and a sample of its host arrays are compared too. Device arrays are read only after
+custom kernels and random draws, and at the end.
+"""
 
 import re
 import signal

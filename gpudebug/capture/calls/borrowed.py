@@ -3,6 +3,10 @@
 An array over a mapped file, shared memory or a raw pointer outlives that memory, and `as_strided`
 can reach past it. Such an array is only borrowing. Its host bytes are copied by the kernel, which
 returns an error where we would crash, and CUDA is asked whether its device bytes are there.
+
+Memory that was freed but is still mapped, as after most calls of C's `free`, reads as whatever is
+there. A mapped file or a broadcast view of over VAST_BYTES is never read whole, so it has no
+statistics and no checksum.
 """
 
 import errno

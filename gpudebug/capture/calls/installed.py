@@ -3,6 +3,11 @@
 Such a call is *admitted* to the log if a replay can rebuild all its arguments. Otherwise it runs as
 untraced code, and the user's callbacks beneath it are traced. An admitted call is *guarded* while
 it runs: if it reaches outside the process, snapshots take its place.
+
+Generators, such as that of `KFold.split`, are not replayed, and the arrays that they yield are
+snapshots. So is the result of a property that is called at once, as in `transform.inverse(points)`.
+A call that draws from Python's `random` is not repeated. Neither is one with another library's
+device array, or an object that hides much memory, since looking inside would copy that memory.
 """
 
 import itertools

@@ -1,4 +1,9 @@
-"""Calls that need more than a line in the log: snapshots, random state and kernels."""
+"""Calls that need more than a line in the log: snapshots, random state and kernels.
+
+The outputs of custom kernels and of CuPy's random functions are saved, up to MOST_OUTPUT_BYTES or a
+quarter of `--max-saved-bytes`, so that a replay can run on NumPy. Each such call waits for the
+device.
+"""
 
 import sys
 from contextlib import suppress

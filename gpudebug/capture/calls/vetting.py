@@ -1,4 +1,9 @@
-"""Checks an object before it is pickled, which runs a library's code on memory that may be gone."""
+"""Checks an object before it is pickled, which runs a library's code on memory that may be gone.
+
+Pillow's images hide their buffers, so their calls are not recorded. Compiled code that copies
+borrowed memory as it is pickled, and shows no buffer, cannot be checked: such an object must be
+deleted before its memory.
+"""
 
 import gc
 import io

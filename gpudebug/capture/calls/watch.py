@@ -1,4 +1,9 @@
-"""Notices writes, by hashing host memory on either side of the code that may make them."""
+"""Notices writes, by hashing host memory on either side of the code that may make them.
+
+Only verifying a replay can notice the rest: untraced writes to device memory and draws from CuPy's
+generator, writes by another thread while the user's code makes no untraced call, and changes to an
+object that cannot be pickled.
+"""
 
 import itertools
 import pickle

@@ -1,4 +1,7 @@
-"""Lists a file that holds one operator's DumpData."""
+"""Lists a file that holds one operator's DumpData.
+
+The TLV dumps of Ascend Nano chips are another format, which is not read.
+"""
 
 from dataclasses import replace
 from pathlib import Path

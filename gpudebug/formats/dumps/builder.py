@@ -1,4 +1,7 @@
-"""Merges one operator's dump from its chunks."""
+"""Merges one operator's dump from its chunks.
+
+In any order of arrival, merging takes the dump's size in memory, or on disk nothing beyond a chunk.
+"""
 
 import bisect
 import operator
@@ -25,6 +28,9 @@ class DumpDataBuilder:
         What errors call the operator, such as its dump's file name.
     path
         Merge into this file and map the tensors from it, instead of holding them in memory.
+
+    Errors name the operator. `FormatError` is for chunks that are missing, overlap or disagree with
+    the header, and `StorageError` for a failed allocation or write.
 
     Any thread may add chunks. After an error the builder holds nothing, and repeats the error.
     As a context manager it drops an unfinished dump, and raises if nothing else is being raised.

@@ -23,8 +23,8 @@ ALIGNMENT = 64
 # In the order of their payloads: what we call each group, and its field in the header.
 GROUPS = {"input": "input", "output": "output", "buffer": "buffer", "workspace": "space"}
 
-# The attribute that we add to a header. It is JSON that names the dtypes which have no code, and is
-# padded to align the first payload.
+# The attribute that we add to a header. It is JSON that names the dtypes which have no code, such
+# as {"input.0": ">f4"}, and is padded with spaces to align the first payload.
 _OWN_ATTRIBUTE = "gpudebug"
 
 TensorType = tuple[DTypeLike, Sequence[int]]

@@ -1,4 +1,7 @@
-"""Decodes Ascend's overflow records into what msaccucmp writes as JSON."""
+"""Decodes Ascend's overflow records into what msaccucmp writes as JSON.
+
+Both the old and the new layout are read. The status bits are not interpreted.
+"""
 
 import json
 import struct

@@ -1,4 +1,30 @@
-"""The bytes of a call log. docs/calls.md describes them; the taps write them too."""
+"""The bytes of a call log. The taps write them too.
+
+DATA_BLOB is saved bytes, each piece at a multiple of 64. LOG_BLOB is a sequence of records: a byte
+for the kind, a 32-bit length, and the payload. All numbers are little-endian. The kind is written
+last, so a kind of 0 ends a log that was cut short. Readers skip the kinds, classes and trailing
+fields that they do not know. The payloads are:
+
+    CALL     i32 id, i32 site constant, i32 target constant, u32 thread, i64 time; the arguments,
+             `)`; pairs of name and value, `)`; an i32 for each object written
+    RETURN   i32 call id, i64 duration, the result
+    RELEASE  i32 object id; for a host array that a local variable held, perhaps a u32 CRC-32
+    BIND     i32 object id, i32 constant of `(name, is_global)`
+    VALUE    one `R` value: a constant, an amendment, an object, a step or a final
+
+A value starts with its opcode:
+
+    N T F .  None, True, False, ...
+    i d c    i64; float64; two float64
+    s b I    u32 length, then UTF-8 (lone surrogates allowed), bytes, or a signed integer
+    ( [ {    tuple, list or dict: values up to `)`
+    :        slice: three values
+    r k      i32 object id; i32 constant index
+    a        new array: i32 id, i32 storage, u64 digest, i32 constant of `(dtype, name)`,
+             i16 device (-1: host), u8 writeable, u8 ndim, i64 shape and strides
+    n        new scalar: i32 id, i32 constant of `(type, layout)`, i32 length, its bytes
+    R        u8 position in CLASSES, then that class's fields in order, up to `)`
+"""
 
 import struct
 from dataclasses import dataclass, fields

@@ -1,4 +1,8 @@
-"""What the checks of a captured recording found: NaN, inf and other wrong numbers."""
+"""What the checks of a captured recording found: NaN, inf and other wrong numbers.
+
+Readers skip an origin whose `cause` they do not know. In a package that `--into` names, a NaN that
+is filled in on purpose is that package's answer, so it counts as produced.
+"""
 
 from gpudebug.store.schema import Schema
 

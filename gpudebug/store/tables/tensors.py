@@ -17,7 +17,8 @@ from gpudebug.store.schema import Schema
 from gpudebug.store.trace import Trace
 
 # A row per input or output of one execution of an operator, in execution order, inputs first.
-# A row's position is its label.
+# A row's position is its label. An array that is only a destination (`out=`) is no input. A foreach
+# or fused operator is a call for each parameter, unless it is on the CPU and all is finite.
 TENSORS = Schema(
     "tensors",
     op="str",  # "log", "Conv2D"; for a plain array file, the array's name
@@ -46,13 +47,14 @@ TENSORS = Schema(
     zero_count="Int64",
     first_nan="Int64",  # a flat index in C order, or -1
     first_inf="Int64",
-    checksum="float64",  # depends on the order of the values; missing if not known
+    checksum="float64",  # see docs/recording-format.md; missing if not known
     note="str",  # what a reader should know: why it is raw, or was not observed
     file="str",  # the dump file, relative to the folder that was loaded
-    # Where the values are, if they were kept: row-major from `offset` in this blob.
+    # Where the values are, if they were kept: row-major from `offset` in this blob. That of a
+    # capture is a DumpData container, and that of a dump is its original file or `.npz` member.
     blob="str",
     offset="int64",
-    layout="str",  # "" is row-major; else the device format, such as "NC1HWC0"
+    layout="str",  # "" is row-major; else "column-major", or a device format such as "NC1HWC0"
     stored_shape="str",  # "" unless the values must be rearranged to give `shape`
     groups="int64",  # of a grouped FRACTAL_Z
 )

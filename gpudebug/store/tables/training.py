@@ -7,6 +7,11 @@ REPRODUCED, TRACED = "reproduced", "traced"
 
 # A row for each step and series. A long run keeps, of each stretch of steps, every spike and each
 # series' highest value, at the step that had it. So series need not share their steps.
+#
+# A loss is the sum of what `backward()` was called on. A layer's output is the first floating-point
+# tensor that it returns, and of several calls the largest. A name that two models share starts with
+# its model's. A turn that `continue` ends after a bad loss is a skipped step, unless the loop
+# accumulates gradients.
 STEPS = Schema(
     "steps",
     step="int64",
@@ -14,13 +19,15 @@ STEPS = Schema(
     kind="str",  # "loss", "output", "gradient" or "weight"
     value="float64",  # the loss, or the L2 norm; NaN or inf if the tensor held one
     rms="float64",
-    abs_max="float64",  # NaN where it was not measured
+    abs_max="float64",  # NaN where not measured: on a GPU, all but outputs and float16 tensors
     skipped="bool",  # the step made no update
     time_ns="int64",
     worker="str",  # "rank 0" in a distributed run
 )
 
-# The first NaN or inf that did harm. A later row replaces an earlier one.
+# The first NaN or inf that did harm. A later row replaces an earlier one. In the backward phase,
+# `name` is the parameter nearest to the loss with a bad gradient. A running statistic that was
+# spoiled between two steps, as by an evaluation, counts for the step after.
 BAD_STEPS = Schema(
     "bad_steps",
     step="int64",
