@@ -1,6 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+# These search the heap, which takes twice as long once the other tests have imported their libraries.
+HEAP_TESTS := tests/heap tests/analysis/diagnosis tests/capture/test_folding.py tests/libraries/test_buffers.py
 C_SOURCES := $(shell find gpudebug -name '*.[ch]')
 BENCHMARKS := $(filter-out harness __init__,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
@@ -21,10 +24,15 @@ lab: $(VENV)/installed  ## open the tour in JupyterLab
 
 test: $(VENV)/dev  ## what needs no GPU, but for the long examples
 	$(BIN)/python -m compileall -q gpudebug tests/support  # hundreds of processes import them
-	$(BIN)/pytest -n 2 --dist loadfile -m "not examples" $(ARGS)
+ifdef ARGS
+	$(PYTEST) -m "not examples" $(ARGS)
+else
+	$(PYTEST) -m "not examples" $(HEAP_TESTS)
+	$(PYTEST) -m "not examples" $(addprefix --ignore ,$(HEAP_TESTS))
+endif
 
-test-examples: $(VENV)/dev  ## the notebooks, other libraries' docstrings, and a built wheel
-	$(BIN)/pytest -n 2 --dist loadfile -m examples $(ARGS)
+test-examples: $(VENV)/dev  ## the notebooks, other libraries' docstrings, a built wheel, and other long runs
+	$(PYTEST) -m examples $(ARGS)
 
 test-gpu: $(VENV)/dev  ## the CuPy, RMM and PyTorch tests on a real device
 	GPUDEBUG_TEST_GPU=1 $(BIN)/pytest -m "cupy or gpu" $(ARGS)

@@ -51,7 +51,10 @@ def rec(request, tmp_path):
 
 def test_the_table_says_exactly_what_the_report_says(rec):
     table = rec.findings
-    said = [*"\n".join(table["message"]).split("\n")]
+    is_covered = table["kind"].isin(["calls", "coverage"])  # these share a line
+    covered = table["message"][is_covered].str.split("\n")
+    said = [*"\n".join(table["message"][~is_covered]).split("\n"), " ".join(covered.str[0])]
+    said = [*filter(None, said), *(line for lines in covered for line in lines[1:])]
     said += [f"Next: {step}" for step in table["next_step"] if step]
     report = rec.report().encode(errors="backslashreplace").decode()
     assert sorted(said) == sorted(filter(None, report.split("\n")))

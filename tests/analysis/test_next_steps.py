@@ -18,6 +18,8 @@ from gpudebug.analysis.tensors.nonfinite import answer
 from tests.support.findings import command_in, only, step_in
 from tests.support.kernel import ROOT
 
+pytestmark = pytest.mark.examples
+
 NAN = "def work():\n    global y\n    np.ones(9).cumsum()\n    y = np.log(np.arange(3.0) - 1)\n"
 QUIET = "import warnings, numpy as np\nwarnings.simplefilter('ignore', RuntimeWarning)\n"
 # Compiled as a library's, so that its arrays belong to the line that calls it.

@@ -51,6 +51,7 @@ def alive_after(rec, seq):
 def assert_same_answers(folded, whole):
     for by in ("pool", "space", "device"):
         ours, theirs = folded.summary(by), whole.summary(by)
+        assert len(ours) == len(theirs), ours.to_string()
         pd.testing.assert_frame_equal(*(t.drop(columns="peak_seq") for t in (ours, theirs)))
         key = [name for name in ("device", "allocator", "memory", "pool") if name in ours]
         for (_, one), (_, other) in zip(ours.iterrows(), theirs.iterrows(), strict=True):
@@ -118,6 +119,7 @@ def test_a_folded_numpy_program_has_the_same_answers(seed, tmp_path):
     pd.testing.assert_frame_equal(loaded.by_line(), whole.by_line())
 
 
+@pytest.mark.examples
 @pytest.mark.parametrize("seed", range(2))
 def test_a_folded_cupy_program_has_the_same_answers(seed, cp, pool):
     choices, custom = random.Random(seed), cp.cuda.MemoryPool()

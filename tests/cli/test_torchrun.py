@@ -78,6 +78,7 @@ def test_an_overflow_from_another_rank_that_the_scaler_catches_stops_nothing(tmp
     assert alarms(gpudebug.load(tmp_path / "job.gpudebug")) == []
 
 
+@pytest.mark.examples
 def test_the_rank_that_made_a_shared_nan_is_named_though_the_other_was_killed(tmp_path):
     finished = torchrun(tmp_path, JOB, "--training")
     assert "[rank1]: For all ranks" in finished.stderr, finished.stderr

@@ -61,6 +61,7 @@ def test_cupy_kinds_of_memory(cp):
     del managed, pinned, unpooled
 
 
+@pytest.mark.examples
 def test_second_gpu_alone_is_touched(cp, host_cuda):
     gpudebug.release()  # what other tests left cached on the first
     cp.cuda.Device(1).use()

@@ -34,7 +34,7 @@ def sample(dtype, spoiled):
 
 
 def checksum(array):
-    """As docs/dumps.md defines it."""
+    """As docs/recording-format.md defines it."""
     with np.errstate(all="ignore"):
         values, total = array.astype("c16" if array.dtype.kind == "c" else "f8").ravel(), 0
     for part, offset in ((values.real, 0), (values.imag, 0x3C6EF373)):

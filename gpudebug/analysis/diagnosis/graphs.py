@@ -58,12 +58,13 @@ def carried_state(trace: Trace, loop: Loop) -> Keeper | None:
     return next((each for each in own if each.how == "carry"), None)
 
 
-def is_unrolled(trace: Trace, loop: Loop, holder: str) -> bool:
+def is_unrolled(trace: Trace, loop: Loop) -> bool:
     """Whether the loop may be one forward pass of a recurrent model, whose backward is to come."""
     text = trace.derived(source_texts).get(loop.frame.filename, [])
     body = "\n".join(text[loop.lines.start - 1 : loop.lines.stop - 1])
-    state = carried_state(trace, loop)
-    return state is not None and state.name != holder and "backward(" not in body
+    own = (k for k in keepers(trace, loop.frame.filename) if k.lineno in loop.lines)
+    keeps_outputs = any(each.how != "carry" and each.may_keep_a_graph for each in own)
+    return keeps_outputs and carried_state(trace, loop) is not None and "backward(" not in body
 
 
 def cure(trace: Trace, keeper: Keeper | None, is_scalar: bool = True) -> str:

@@ -229,7 +229,7 @@ def _graph_warning(trace: Trace, pile: _Pile) -> Finding | None:
             keeper or passes(trace, growth.loop, growth.seqs) >= MIN_PASSES
         ):
             return None
-    if graphs.is_unrolled(trace, growth.loop, pile.name):
+    if graphs.is_unrolled(trace, growth.loop):
         purpose = "that is the autograd graph of all its passes"
         return _wanted(
             trace, pile, purpose, "use `torch.no_grad()`, if no backward pass is to follow"

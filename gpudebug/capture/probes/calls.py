@@ -99,8 +99,9 @@ class PytestProbe(Probe):
         self._undo = replace(hook, "exec_module", wrap)
 
     def stop(self, error: BaseException | None) -> None:
-        if self._undo:
-            self._undo()
+        undo, self._undo = self._undo, None  # a cycle through it would keep the recording open
+        if undo:
+            undo()
 
 
 def _names_array_library(block: FrameType) -> bool:

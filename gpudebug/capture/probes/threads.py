@@ -33,6 +33,7 @@ class ThreadsProbe(Probe):
     def stop(self, error: BaseException | None) -> None:
         self._is_on = False
         self._undo()
+        del self._undo  # it refers to this probe, and a cycle would keep the recording open
 
     def _note(self, thread: threading.Thread) -> None:
         if self._is_on and thread.native_id and self._count < MAX_THREADS:

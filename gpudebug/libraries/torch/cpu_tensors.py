@@ -15,6 +15,7 @@ ALLOCATING_LIBRARY = "libc10.so"
 MAPPING_LIBRARY = "libtorch_cpu.so"
 MIN_NOTED_FILE_BYTES = 16 << 20
 
+_trials = 0
 # The addresses that each recording has listed.
 _listed: "weakref.WeakKeyDictionary[SessionWriter, set[int]]" = weakref.WeakKeyDictionary()
 
@@ -82,10 +83,17 @@ def _add_older(session: SessionWriter, lane_id: int, address: int, nbytes: int) 
     session.append(OLDER_BLOCKS, lane_id=lane_id, address=address, nbytes=nbytes, stack_id=-1)
 
 
+def calls_seen() -> tuple[int, ...]:
+    """The allocations and frees so far, without the trials that each recording makes."""
+    return tuple(count - _trials for count in _recorder.torch_calls_seen())
+
+
 def _try_hooks() -> None:
+    global _trials
     torch = sys.modules["torch"]
     before = _recorder.torch_calls_seen()
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         torch.empty(1, dtype=torch.uint8, device="cpu")
     if any(now == then for now, then in zip(_recorder.torch_calls_seen(), before, strict=True)):
         raise LookupError("they do not come from its default allocator")
+    _trials += 1

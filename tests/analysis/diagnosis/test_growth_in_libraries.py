@@ -200,7 +200,7 @@ GRAPHS = {
         evaluate([])
         """,
         "Held by losses, through the autograd graph",
-        ".mean().detach())` in line 4",
+        ".mean().detach())` in line 3",
     ),
     "gone by the end": (
         """
@@ -229,10 +229,14 @@ def test_a_graph_from_every_pass(name, with_a_model):
     "source",
     [
         "total = 0\nfor i in range(8): total += model(x).square().mean()\ntotal.backward()",
-        "h = None\nfor i in range(8):\n    h = cell(x, h)\n    keep.append(h)\na = sum(keep).sum()",
         "for layer in [torch.nn.Linear(8, 512), *[torch.nn.Tanh()] * 8]: x = layer(x)",
         "for i in range(8): keep.append(torch.nn.Linear(512, 512))\nm = torch.nn.Sequential(*keep)",
     ],
 )
 def test_one_graph_or_one_model_is_healthy(source, with_a_model):
     assert warnings(recorded(source, **with_a_model)) == ""
+
+
+def test_an_unrolled_pass_is_a_note(with_a_model):
+    source = "h = None\nfor i in range(8):\n    h = cell(x, h)\n    keep.append(h)"
+    assert "no_grad" in only_growth(recorded(source, **with_a_model), "note").next_step

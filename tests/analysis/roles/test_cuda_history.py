@@ -71,6 +71,8 @@ def gpu(monkeypatch):
         pytest.skip("the stand-in allocator needs a CPU build of PyTorch")
     monkeypatch.setattr(torch_probe, "_callback_queued", False)
     monkeypatch.setattr(session, "POLL_INTERVAL_S", 3600)
+    for other in ("cupy", "rmm"):  # their stand-in has a cuda:0 of its own
+        monkeypatch.delitem(sys.modules, other, raising=False)
     allocator = torch_allocator.Allocator(monkeypatch, devices=1)
     torch.cuda.init()
     return Mirror(allocator)

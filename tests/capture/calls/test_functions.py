@@ -11,6 +11,7 @@ import pytest
 import gpudebug
 from gpudebug.capture.calls import _taps
 from gpudebug.capture.calls.syntax import PREFIX
+from gpudebug.store.calls import summarize_calls
 from tests.support.traced_calls import compile_cell, traced
 
 EARLIER = """
@@ -173,4 +174,5 @@ def test_a_with_block_says_that_its_own_statements_are_not_traced():
     assert list(namespace["rec"].calls["op"]) == ["numpy.multiply"] * 2
     report = " ".join(namespace["rec"].report().split())
     assert "directly in the `with` block" in report
-    assert "made by untraced code (1), written by untraced code (1)" in report
+    snapshots = summarize_calls(namespace["rec"]._trace).snapshots
+    assert snapshots == {"made by untraced code": 1, "written by untraced code": 1}

@@ -5,7 +5,7 @@ import struct
 import numpy as np
 import pytest
 
-from gpudebug.analysis.calls import calls_table, findings
+from gpudebug.analysis.calls import calls_table, coverage, findings
 from gpudebug.analysis.memory.blocks import blocks_table
 from gpudebug.store.calls import Bind, Form, Made, Named, Ref, Scalar
 from gpudebug.store.calls.digests import quick_digest
@@ -170,9 +170,7 @@ def test_the_table_and_its_link_to_allocations():
     assert list(table["exception"].isna()) == [True, True, True, False]
     assert table.loc[3, "exception"].startswith("ValueError: operands")
     assert list(blocks_table(run.trace).query("nbytes >= 400")["call_id"]) == [0, 1, 2]
-    assert [f.headline for f in findings(run.trace)] == [
-        "4 calls traced; a replay needs no snapshots."
-    ]
+    assert [f.headline for f in coverage(run.trace)] == ["4 calls traced."]
 
 
 def test_without_tracing_there_are_no_calls():

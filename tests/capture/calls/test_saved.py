@@ -7,9 +7,8 @@ import zlib
 import numpy as np
 import pytest
 
-from gpudebug.analysis.calls import findings
 from gpudebug.capture.calls import memory, watch
-from gpudebug.store.calls import ArrayView, Build, Call, Fill, Load, Overwrite
+from gpudebug.store.calls import ArrayView, Build, Call, Fill, Load, Overwrite, summarize_calls
 from tests.support.traced_calls import traced
 
 
@@ -61,7 +60,7 @@ def test_writes_by_untraced_code(write, use):
     run = traced(f"a = np.zeros(2)\n{write}\n{use}", "import ctypes, io, struct, threading")
     (overwrite,) = steps(run, Overwrite)
     assert list(run.log.read(overwrite.data).view(float)) == [7, 0]
-    assert "written by untraced code (1)" in findings(run.trace)[0].details[0]
+    assert summarize_calls(run.trace).snapshots["written by untraced code"] == 1
 
 
 def test_a_write_between_two_callbacks():

@@ -3,6 +3,7 @@ import gpudebug
 MIB = 1 << 20
 
 
+@pytest.mark.examples
 def test_releasing_another_gpus_memory_makes_no_context_on_the_current_one(cp, host_cuda):
     class Plan:
         gpus = None

@@ -57,7 +57,8 @@ def train(steps, bad_step=None):
 
 
 def test_every_allocation_and_free_is_the_profilers():
-    train(1)
+    with gpudebug.record():  # the first one makes a tensor of its own, which the profiler sees
+        train(1)
     profile = torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
     )
@@ -327,3 +328,10 @@ def test_an_import_in_the_cell_a_limit_and_a_kill():
     assert "the process's memory limit" in message and "ulimit" in next_step
     left = gpudebug.recover().by_line().iloc[0]
     assert left[["allocator", "lineno", "end_bytes"]].tolist() == ["torch", 18, 4_000_000]
+
+
+def test_an_inner_recording_is_no_use_of_pytorch():
+    model = nn.Linear(64, 64)
+    with gpudebug.record() as outer, gpudebug.record():
+        pass
+    assert outer.summary().empty and model.weight.numel()

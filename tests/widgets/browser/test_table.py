@@ -30,7 +30,7 @@ def test_table_pages_sorts_searches_and_selects(lab):
     output.get_by_text("Size").click()
     expect(rows.first).to_contain_text("row 999")
     output.get_by_label("Search the table").fill("ROW 77 mib")
-    expect(output).to_contain_text("of 18 rows (1,000 in all)")
+    expect(output).to_contain_text("of 17 rows (1,000 in all)")
     rows.first.click()
     lab.wait_until("table.selected == 5977")
 

@@ -1,6 +1,6 @@
 /* The checksum: each finite value times a weight that depends on its flat index, summed. Values that
  * change places change it, while rounding moves it only a little. It is stored, and statistics.cu
- * computes it too, so the weights must stay as docs/dumps.md gives them.
+ * computes it too, so the weights must stay as docs/recording-format.md gives them.
  *
  * Included after loops.h. The including file defines ADD_CHECKSUM, the name of the entry point. */
 

@@ -7,9 +7,8 @@ import numpy as np
 
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.roles.split import torch_spaces
-from gpudebug.capture._recorder import torch_calls_seen
 from gpudebug.capture.probe import Probe
-from gpudebug.libraries.torch import counters
+from gpudebug.libraries.torch import counters, cpu_tensors
 from gpudebug.store.events import Action
 from gpudebug.store.trace import Trace
 
@@ -44,13 +43,13 @@ class RoleProbe(Probe):
             _watcher = Watcher()
             _watcher.install()
         self._log = SightingLog(self.session)
-        self._calls_seen = torch_calls_seen()
+        self._calls_seen = cpu_tensors.calls_seen()
         _watcher.add_log(self._log)
 
     def flush(self) -> None:
         if not (_watcher and self._log):
             return
-        seen = torch_calls_seen()  # allocations and frees on the CPU
+        seen = cpu_tensors.calls_seen()  # allocations and frees on the CPU
         if seen != self._calls_seen or counters.cuda_started() or not self._log.unwritten:
             _watcher.look_at_everything(self._log, has_allocated=seen[0] != self._calls_seen[0])
 
