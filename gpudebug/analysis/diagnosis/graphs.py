@@ -118,7 +118,7 @@ def live_at_peak(trace: Trace, space: Any) -> NDArray[np.int32]:
     seqs = seqs[: np.searchsorted(seqs, space.peak_seq, "right")]
     seqs = seqs[(book.partner[seqs] < 0) | (book.partner[seqs] > space.peak_seq)]
     groups = usage(trace).group_of_pool[book.pool_of_lane[book.lane_id[seqs]]]
-    return seqs.compress(groups == space.group)
+    return np.asarray(seqs[groups == space.group], np.int32)
 
 
 def is_scalar(keeper: Keeper) -> bool:
