@@ -1,3 +1,5 @@
+import pytest
+
 import gpudebug
 
 MIB = 1 << 20
