@@ -99,7 +99,7 @@ class Inspector:
         if (self.table["filename"] != "").any() or self.table["alloc_seq"].isna().any():
             columns.append(Column("line", "Made at"))
         if (labelled["inside"] != "").any():
-            columns.append(Column("inside", "Inside"))
+            columns.append(Column("inside", "Inside", style="narrow"))
         threads = functools.partial(thread_name, self.chart.trace)
         formats = {"worker": None, "task": None, "stream": stream_name, "thread": threads}
         for name, format in formats.items():

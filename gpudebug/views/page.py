@@ -24,6 +24,7 @@ from gpudebug.store.files import atomic_write
 from gpudebug.store.tables.memory import LANES, STACKS
 from gpudebug.store.tables.segments import SEGMENT_CHANGES
 from gpudebug.store.trace import Trace
+from gpudebug.views.answer import answering_tabs
 from gpudebug.views.assets import TIMELINE_SCRIPTS, TIMELINE_STYLES, TRAINING_SCRIPTS, WEB, bundle
 from gpudebug.views.inspector import described_frame, inside_label
 from gpudebug.views.page_tables import tables
@@ -46,7 +47,7 @@ def write(trace: Trace, path: Path) -> list[Path]:
     if has_steps(trace):
         training = trace.derived(TrainingScene).describe() | {"running": False}
     shown = {"tables": tables(trace), "training": training, "segments": _segments(trace)}
-    shown |= _timelines(trace)
+    shown |= _timelines(trace) | {"answers": answering_tabs(trace)}
     contents = without_bytes(shown, buffers)
     contents["offsets"] = [0, *accumulate(map(len, buffers))]
     chart = Chart(trace, find_scope(trace)) if scopes(trace) else None
@@ -126,6 +127,8 @@ def _blocks(chart: Chart, blocks: Blocks) -> dict[str, bytes]:
         return values
 
     seq, take = blocks.alloc_seq[made], chart.trace.events.take
+    calls = np.full(len(blocks), -1)
+    calls[made] = take("call_id", seq)
     times = np.append(book.time_ns, 0)  # the last entry serves the seqs that stand for no event
     return {
         "id": packed(blocks.block_id, "i4"),
@@ -137,6 +140,7 @@ def _blocks(chart: Chart, blocks: Blocks) -> dict[str, bytes]:
         "line": packed(column(book.line_id[seq], "line_id"), "i4"),
         "lane": packed(column(book.lane_id[seq], "lane_id"), "i4"),
         "stack": packed(column(take("stack_id", seq), "stack_id"), "i4"),
+        "call": packed(calls, "i4"),
         "address": packed(column(take("address", seq), "address"), "u8"),
     }
 

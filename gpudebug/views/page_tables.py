@@ -29,7 +29,8 @@ def tables(trace: Trace) -> list[dict[str, Any]]:
     found = [_table("Logs", shown_logs(logs), len(logs), PAGE_LOG_COLUMNS)]
     if has_calls(trace):
         calls = calls_table(trace)
-        found.append(_table("Calls", calls, len(calls), PAGE_CALL_COLUMNS))
+        rows = calls.head(MAX_ROWS).assign(call_id=calls.index[:MAX_ROWS])
+        found.append(_table("Calls", rows, len(calls), PAGE_CALL_COLUMNS))
     if tensors:
         rows = public_rows(trace, measured_rows(trace, range(min(tensors, MAX_ROWS))))
         tones = (rows["nan_count"].fillna(0) > 0).map({True: "error", False: ""})
@@ -43,4 +44,7 @@ def _table(title: str, frame: pd.DataFrame, count: int, columns: list[Column]) -
     page = Pager(frame, columns, MAX_ROWS, "tone" if "tone" in frame else None).page()
     ranks = [pd.factorize(frame[column.name], sort=True)[0].tolist() for column in columns]
     fields = {name: page[name] for name in ("columns", "rows", "tones")}
+    if "call_id" in frame:
+        is_input = frame.get("io", "") == "input"  # a block is what a call returned
+        fields["calls"] = frame["call_id"].where(~(frame["call_id"].isna() | is_input), -1).tolist()
     return {"title": title, "count": count, "ranks": ranks, **fields}

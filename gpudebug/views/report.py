@@ -22,9 +22,9 @@ def report_html(trace: Trace, *, folded: bool = False) -> str:
     parts = report_for(trace)
     # The verdict comes first; under one, the numbers fold away.
     blocks = [_alert(finding) for finding in parts.alerts]
-    blocks += [
-        _space(f, is_open=not (i or parts.alerts or folded)) for i, f in enumerate(parts.memory)
-    ]
+    for at, finding in enumerate(parts.memory):
+        has_lines = finding.table is not None and "Source" in finding.table
+        blocks.append(_space(finding, not (parts.alerts or (has_lines and (at or folded)))))
     remarks = "".join(map(_remark, parts.remarks))
     blocks += [f"<div>{remarks}</div>"] if remarks else []
     footer = "".join(map(_remark, parts.closing))
@@ -48,14 +48,14 @@ def _remark(finding: Finding) -> str:
 
 
 def _space(finding: Finding, is_open: bool) -> str:
-    if not finding.details:
-        return f"<div>{escape(finding.headline)}</div>"
+    if not finding.details and finding.table is None:
+        return _remark(finding)
     facts = escape(" ".join(finding.details))
     line = f'<b>{escape(finding.headline)}</b> &nbsp;<span class="gr-muted">{facts}</span>'
     if finding.table is None:
-        return f"<div>{line}</div>"
+        return f"<div>{line}{_next_step(finding)}</div>"
     tag = "<details open>" if is_open else "<details>"
-    return f"{tag}<summary>{line}</summary>{_table(finding.table)}</details>"
+    return f"{tag}<summary>{line}</summary>{_table(finding.table)}{_next_step(finding)}</details>"
 
 
 def _body(finding: Finding) -> str:
@@ -67,9 +67,11 @@ def _body(finding: Finding) -> str:
     )
     if finding.table is not None and len(finding.table):
         html += _table(finding.table)
-    if finding.next_step:
-        html += f"<div><b>Next:</b> {_prose(finding.next_step)}</div>"
-    return html
+    return html + _next_step(finding)
+
+
+def _next_step(finding: Finding) -> str:
+    return f"<div><b>Next:</b> {_prose(finding.next_step)}</div>" if finding.next_step else ""
 
 
 def _table(table: pd.DataFrame) -> str:

@@ -9,13 +9,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from gpudebug.analysis.memory.folded import folded_event_count
 from gpudebug.analysis.memory.lines import lines
-from gpudebug.analysis.timeline.bands import stackings, stream_name, thread_name
+from gpudebug.analysis.timeline.bands import lane_values, stackings, stream_name, thread_name
 from gpudebug.analysis.timeline.chart import Axis, Chart
 from gpudebug.analysis.timeline.marks import Mark, Marks
 from gpudebug.analysis.timeline.selection import NEVER, Blocks, in_view
 from gpudebug.analysis.timeline.transfers import TransferLanes, transfers_of
 from gpudebug.analysis.transfers.table import TITLES, has_transfers
-from gpudebug.store.tables.memory import LANES
 from gpudebug.units import format_duration, format_line
 from gpudebug.views.listing import listing
 from gpudebug.views.palette import TRANSFER_COLOURS, band_colour
@@ -57,9 +56,8 @@ class Scene:
 
     def describe(self, overview_columns: int) -> dict[str, Any]:
         chart, trace = self.chart, self.chart.trace
-        lanes = trace.table(LANES)[chart.scope.has_pool[chart.book.pool_of_lane]]
         streams, threads = (
-            np.unique(lanes[c])[:MAX_CHOICES].tolist() for c in ("stream", "thread")
+            lane_values(trace, chart.scope, c)[:MAX_CHOICES] for c in ("stream", "thread")
         )
         peak_seq = chart.totals.peak_seq
         timed = trace.meta.get("timed", True)

@@ -3,9 +3,11 @@
 import base64
 from html import escape
 
+from gpudebug.analysis.report import report
 from gpudebug.analysis.timeline.chart import Chart
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes
+from gpudebug.views.answer import answering_tabs
 from gpudebug.views.picture import picture
 from gpudebug.views.training_scene import TrainingScene, has_steps
 
@@ -27,7 +29,7 @@ def stills(trace: Trace, chart: Chart | None) -> list[Still]:
 
         scene = trace.derived(TrainingScene)
         found.append(Still(training_picture(scene), picture_text(scene)))
-    if chart:
+    if chart and (report(trace).memory or not answering_tabs(trace)):  # not 56 B under a NaN
         text = f"Live bytes of {chart.scope.label}: peak {format_bytes(chart.peak_bytes)}"
         if chart.process:
             text += f"; the process grew by {format_bytes(chart.process.rise_bytes)}"

@@ -8,7 +8,6 @@ import ipywidgets
 import traitlets
 from traitlets.utils.bunch import Bunch
 
-from gpudebug.analysis.findings import Kind
 from gpudebug.capture.muting import muted
 from gpudebug.store.trace import Trace
 
@@ -48,7 +47,6 @@ class Panel:
 
     title: ClassVar[str]
     leads: ClassVar[bool] = False  # it comes before the timeline, and so is the tab on show
-    answers: ClassVar[tuple[Kind, ...]] = ()  # it is on show if the report leads with one of these
     widget: Any  # the ipywidgets.DOMWidget that fills the tab
 
     @staticmethod

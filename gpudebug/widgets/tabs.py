@@ -10,12 +10,11 @@ import anywidget
 import ipywidgets
 import traitlets
 
-from gpudebug.analysis.findings import Severity
-from gpudebug.analysis.report import report
 from gpudebug.analysis.timeline.scopes import scopes
 from gpudebug.capture.muting import muted
 from gpudebug.log import get_logger
 from gpudebug.store.trace import Trace
+from gpudebug.views.answer import answering_tabs
 from gpudebug.views.assets import bundle
 from gpudebug.widgets.panel import Focus, Panel, close_tree
 from gpudebug.widgets.timeline import Timeline
@@ -97,11 +96,8 @@ class Tabs:
                 self._turn_to_the_answer()
 
     def _turn_to_the_answer(self) -> None:
-        for finding in report(self.trace).alerts[:1]:
-            kinds = [self._kinds.get(title) for title in self.titles]
-            fitting = [at for at, kind in enumerate(kinds) if kind and finding.kind in kind.answers]
-            if fitting and finding.severity <= Severity.WARNING:
-                self._tab.selected_index = fitting[0]
+        if fitting := [title for title in answering_tabs(self.trace) if title in self._pages]:
+            self._tab.selected_index = self.titles.index(fitting[0])
 
     def rest(self) -> None:
         with self._lock:

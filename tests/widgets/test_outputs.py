@@ -89,3 +89,10 @@ def test_an_executed_notebook_and_its_html_keep_verdict_and_picture_in_200_kb(mo
     html, _ = nbconvert.HTMLExporter().from_notebook_node(notebook)
     assert "host (NumPy): peak" in html
     assert 'src="data:image/png;base64,' in html
+
+
+def test_a_few_bytes_under_a_nan_get_no_picture(kernel):
+    small, large = (
+        kinds(kernel.ok(f"%%trace_tensors\nbad = np.log(-np.ones({size}))")) for size in (7, 10**7)
+    )
+    assert "picture" in large and "picture" not in small and "widget" in small

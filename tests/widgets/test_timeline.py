@@ -10,6 +10,7 @@ import pytest
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.usage import usage
 from gpudebug.store.events import COLUMNS, Events
+from gpudebug.store.tables.memory import LANES
 from gpudebug.store.trace import Trace
 from gpudebug.views.titles import scope_titles
 from gpudebug.widgets import tabs as tabs_module
@@ -224,3 +225,16 @@ def test_it_stacks_by_role(open_timeline, tmp_path):
     timeline.tell(set={"by": "role"})
     bands = {band["label"] for band in timeline.scene["bands"]}
     assert bands >= {"parameters", "gradients", "optimizer", "activations"}
+
+
+@pytest.mark.parametrize(("action", "is_offered"), [("-", False), ("+", True)])
+def test_a_thread_that_only_frees_is_no_choice(action, is_offered):
+    lanes = LANES.build([{"pool_id": 0, "thread": thread} for thread in (1, 2)])
+    trace = make_trace(
+        [("+", 1, 64, 1), (action, 1 + is_offered, 64, 1, 1)], tables={LANES.name: lanes}
+    )
+    timeline = Timeline(trace, Focus())
+    choices = timeline.scene["choices"]
+    timeline.close()
+    assert len(choices["thread"]) == 1 + is_offered
+    assert (["thread", "by thread"] in choices["by"]) == is_offered

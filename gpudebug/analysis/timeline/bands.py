@@ -15,6 +15,7 @@ from gpudebug.analysis.roles import blocks as roles
 from gpudebug.analysis.timeline.curve import SIZE_CLASSES, Banding, Totals
 from gpudebug.analysis.timeline.scopes import Scope
 from gpudebug.errors import UsageError
+from gpudebug.store.events import Action
 from gpudebug.store.tables.memory import LANES, POOLS, THREADS
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes
@@ -72,10 +73,26 @@ def _thread_names(trace: Trace) -> dict[int, str]:
 
 def stackings(trace: Trace, scope: Scope) -> list[str]:
     """The properties that tell this scope's blocks apart; the first is the default."""
-    lanes = trace.table(LANES)[scope.has_pool[ledger(trace).pool_of_lane]]
     has_stacks = len(lines(trace).table) > OLDER + 1
     useful = {"line": has_stacks, "role": has_stacks and _has_roles(trace, scope), "size": True}
-    return [by for by in STACKINGS if useful.get(by, by in lanes and lanes[by].nunique() > 1)]
+    useful |= {by: len(lane_values(trace, scope, by)) > 1 for by in STACKINGS if by not in useful}
+    return [by for by in STACKINGS if useful[by]]
+
+
+def lane_values(trace: Trace, scope: Scope, by: str) -> list[Any]:
+    """The scope's streams, threads or tasks, in order. A thread that only freed has no blocks."""
+    lanes = trace.table(LANES)[by]
+    wanted = scope.has_pool[ledger(trace).pool_of_lane]
+    if by == "thread" and lanes[wanted].nunique() > 1:
+        wanted = wanted & trace.derived(_has_allocated)
+    return sorted(set(lanes[wanted].tolist()))
+
+
+def _has_allocated(trace: Trace) -> NDArray[np.bool_]:
+    book = ledger(trace)
+    found = np.zeros(len(book.pool_of_lane), bool)
+    found[book.lane_id[book.action == Action.ALLOCATE]] = True
+    return found
 
 
 def keys(trace: Trace, scope: Scope, filters: Filters, by: str) -> Keys:

@@ -14,6 +14,7 @@ function createChart({ memory, send: sendNow, fetchFrame, onLayout, signal }) {
   const readTheme = followTheme(element, schedule, signal);
   let scene, overview, detail, layout, drag, pointer, selection, clickTimer;
   let highlighted = -1;
+  let switched = {};
   let fetching = false;
   let scrolledAt = -Infinity;
 
@@ -205,8 +206,11 @@ function createChart({ memory, send: sendNow, fetchFrame, onLayout, signal }) {
       scene = next;
       overview = decodeFrame(next.overview);
       if (hasNewAxis) {
-        const [x0, x1] = next.range ?? next.extent;
-        setRange(x0 - (x1 - x0) / 50, x1 + (x1 - x0) / 50);
+        // Converting rounds a range to whole events, so switching straight back restores it instead.
+        const [left, [x0, x1]] = [memory.range, next.range ?? next.extent];
+        const restored = left && left === switched.to && switched.from;
+        setRange(...(restored || [x0 - (x1 - x0) / 50, x1 + (x1 - x0) / 50]));
+        switched = { from: left, to: memory.range };
       }
       schedule();
     },

@@ -6,18 +6,29 @@ function inflate(id) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip")));
 }
 
-function createPageTable({ columns, rows, ranks, tones, count }) {
+function createPageTable({ title, columns, rows, ranks, tones, count, calls }) {
   const readable = columns.map((column, c) => ({ ...column, text: (row) => rows[row][c], rank: (row) => ranks[c][row] }));
   const pager = createPager([...rows.keys()], readable, 25, (row) => tones[row]);
+  const absence = h("p.gd-muted", { role: "status" });
+  let selected;
   const table = createTable({
     onQuery(query) {
       pager.query(query);
-      table.show(pager.page());
+      table.show(pager.page(selected));
     },
   });
-  table.show(pager.page());
+
+  function follow(call) {
+    const isPicked = calls && call !== undefined;
+    selected = isPicked && call >= 0 ? calls.indexOf(call) : -1;
+    if (selected >= 0) pager.turnTo(selected);
+    fill(absence, isPicked && selected < 0 && "This table has no row for the block that is selected in the timeline.");
+    table.show(pager.page(selected));
+  }
+
+  follow();
   const note = `This page has the first ${formatCount(rows.length)} of ${formatCount(count, "row")}.`;
-  return h("div", {}, table.element, count > rows.length && h("p.gd-muted", {}, note));
+  return { title, follow, element: h("div", {}, absence, table.element, count > rows.length && h("p.gd-muted", {}, note)) };
 }
 
 function createPageSegments(moments) {
@@ -40,12 +51,13 @@ const data = withBytes(contents, pieces);
 const vitals = document.getElementById("vitals").content;
 const training = data.training && createTraining();
 training?.show(data.training);
+const tables = data.tables.map(createPageTable);
 const tabs = [
   training && ["Training", training.element],
-  data.timelines && ["Timeline", createPageTimeline(data)],
+  data.timelines && ["Timeline", createPageTimeline(data, (call) => tables.forEach((table) => table.follow(call)))],
   data.segments.length > 0 && ["Segments", createPageSegments(data.segments)],
   vitals.hasChildNodes() && ["Vitals", h("div.gd-vitals", {}, vitals)],
-  ...data.tables.map((table) => [table.title, createPageTable(table)]),
+  ...tables.map((table) => [table.title, table.element]),
 ].filter(Boolean);
 const buttons = tabs.map(([title], index) => h("button", { role: "tab", onclick: () => openTab(index) }, title));
 
@@ -56,5 +68,5 @@ function openTab(chosen) {
   });
 }
 
-openTab(0);
+openTab(Math.max(tabs.findIndex(([title]) => data.answers.includes(title)), 0));
 fill(document.querySelector("main"), (tabs.length > 1 || !data.timelines) && h("div", { role: "tablist" }, buttons), tabs.map(([, panel]) => panel));

@@ -4,7 +4,7 @@ const MAX_BARS = 250;
 const BACKDROP_BARS = 12;
 const BLOCK_TYPES = {
   id: Int32Array, alloc_seq: Int32Array, free_seq: Int32Array, alloc_time: Float64Array, free_time: Float64Array,
-  nbytes: Float64Array, line: Int32Array, lane: Int32Array, stack: Int32Array, address: BigUint64Array,
+  nbytes: Float64Array, line: Int32Array, lane: Int32Array, stack: Int32Array, call: Int32Array, address: BigUint64Array,
 };
 
 // The counterpart of paging.py. Each column also has `text(row)` and `rank(row)`.
@@ -35,7 +35,8 @@ function createPager(rows, columns, pageSize, tone) {
   };
 }
 
-function createPageTimeline(data) {
+// `onCall` gets the call that made the selected block: -1 for none, and undefined with no such block.
+function createPageTimeline(data, onCall) {
   const stacks = unpack(data.stacks, { caller: Int32Array, frame: Int32Array });
   const timed = "time" in Object.values(data.timelines[data.first].stackings)[0].scenes;
   const settings = { scope: data.first, axis: timed ? "time" : "event", least: "" };
@@ -77,7 +78,7 @@ function createPageTimeline(data) {
       extra ? column("Change", "", extra) : column("Age", "number", (row) => since(row, span[0]), duration),
       column("Lifetime", "number", (row) => since(row, end(row)), duration),
       some.some((row) => blocks.line[row]) && column("Made at", "", (row) => line(row)[0]),
-      some.some(inside) && column("Inside", "", inside),
+      some.some(inside) && column("Inside", "narrow", inside),
       some.some((row) => line(row)[1]) && column("Source", "code wide", (row) => line(row)[1]),
       column("Address", "code muted number", (row) => blocks.address[row], (address) => `0x${address.toString(16)}`),
     ];
@@ -151,6 +152,7 @@ function createPageTimeline(data) {
     for (let id = blocks.stack[row]; id >= 0; id = stacks.caller[id]) stack.push(data.frames[stacks.frame[id]]);
     const selection = listed && { ...listed, page: listed.pager.page(row), block_id: blocks.id[row], stack, inside: inside(row) };
     timeline.show(scene, { ...state, selection, marked: row === undefined ? null : line(row).slice(2) });
+    onCall(blocks.call[row]);
   }
 
   function send(message) {

@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 
 from gpudebug.analysis.calls import why_no_call
-from gpudebug.analysis.findings import Kind
 from gpudebug.capture.muting import muted
 from gpudebug.errors import GpudebugError
 from gpudebug.replay.scenario import error_name, find_failure
@@ -34,7 +33,6 @@ class CallsPanel(Panel):
     """The calls tab. Selecting a call in the table or in the code selects it in both."""
 
     title = "Calls"
-    answers = (Kind.CUDA_ERROR,)
 
     @staticmethod
     def has_content(trace: Trace) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 import ipywidgets
 import pandas as pd
 
-from gpudebug.analysis.findings import Kind
 from gpudebug.analysis.logs import filter_logs
 from gpudebug.capture.muting import muted
 from gpudebug.store.tables.logs import LEVELS, LOGS
@@ -26,7 +25,6 @@ class LogsPanel(Panel):
     """The logs tab: filters, a table of records, and the full text of the selected one."""
 
     title = "Logs"
-    answers = (Kind.LOGS,)
 
     @staticmethod
     def has_content(trace: Trace) -> bool:

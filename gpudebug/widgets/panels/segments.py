@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import traitlets
 
-from gpudebug.analysis.findings import Kind
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.segments import segment_map
 from gpudebug.capture.muting import muted
@@ -51,7 +50,6 @@ class SegmentsPanel(Panel):
     """The segments tab: a choice of moment and device, the picture, and a table of segments."""
 
     title = "Segments"
-    answers = (Kind.FRAGMENTATION,)
 
     @staticmethod
     def has_content(trace: Trace) -> bool:

@@ -7,7 +7,6 @@ import ipywidgets
 import numpy as np
 import pandas as pd
 
-from gpudebug.analysis.findings import Kind
 from gpudebug.analysis.tensors.nonfinite import first_nonfinite
 from gpudebug.analysis.tensors.pictures import is_nonfinite
 from gpudebug.capture.muting import muted
@@ -60,7 +59,6 @@ class TensorsPanel(Panel):
     """The tensors tab. Its plot, its table and its inspector share one selected tensor."""
 
     title = "Tensors"
-    answers = (Kind.NAN, Kind.INF, Kind.INTEGER_OVERFLOW, Kind.LOSSY_CAST, Kind.DEVICE_OVERFLOW)
 
     @staticmethod
     def has_content(trace: Trace) -> bool:

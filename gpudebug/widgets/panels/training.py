@@ -6,7 +6,6 @@ from typing import Any
 import anywidget
 import traitlets
 
-from gpudebug.analysis.findings import Kind
 from gpudebug.capture.muting import muted
 from gpudebug.store.trace import Trace
 from gpudebug.views.assets import TRAINING_SCRIPTS, bundle
@@ -31,7 +30,6 @@ class TrainingPanel(Panel):
 
     title = "Training"
     leads = True
-    answers = (Kind.NAN, Kind.INF)
     has_content = staticmethod(has_steps)
 
     def __init__(self, trace: Trace, focus: Focus) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 import anywidget
 import traitlets
 
-from gpudebug.analysis.findings import Kind
 from gpudebug.analysis.timeline.sparklines import board_of, values_at
 from gpudebug.capture.muting import muted
 from gpudebug.store.tables.vitals import VITALS
@@ -37,7 +36,6 @@ class VitalsPanel(Panel):
     """The vitals tab: a card for each vital, with a cursor that follows the focus."""
 
     title = "Vitals"
-    answers = (Kind.THROTTLING, Kind.LOW_MEMORY)
 
     @staticmethod
     def has_content(trace: Trace) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from tests.support.chart_driver import ChartDriver
 from tests.support.check_traces import checked_trace
 from tests.support.large_traces import random_trace
 from tests.support.role_traces import training_snapshot
+from tests.support.traced_calls import traced
 from tests.support.traces import GPU, make_trace
 from tests.support.training_traces import training_trace
 from tests.support.transfer_traces import transfer_trace
@@ -53,6 +55,7 @@ def test_the_page_lists_blocks_and_keeps_text_as_text(open_page):
     chart = open_page(make_trace(EVENTS, pools, f"a()\nb('{HOSTILE}')", logs, title=HOSTILE))
     root, rows = chart.root, chart.root.locator(".gd-inspector tbody tr")
     expect(root.locator("h1")).to_contain_text(HOSTILE)
+    root.get_by_role("tab", name="Timeline").click()  # the error makes it open on Logs
     chart.expect_label(r"at most 68\.0 KiB; 2 blocks drawn")
 
     chart.click(0.5)
@@ -217,3 +220,38 @@ def test_the_page_has_the_segments(open_page, tmp_path):
     root.get_by_role("tab", name="Segments").click()
     expect(root.get_by_label("Moment").locator(":checked")).to_have_text("Last failure")
     expect(root.locator(".gd-segment-legend")).to_contain_text(re.compile("net.py line 20.*free"))
+
+
+def test_the_page_opens_on_the_answer_and_its_tables_follow_a_click(open_page):
+    cell = "big = np.tile(np.ones(10**6), 5)\ntime.sleep(0.3)\nbad = np.log(-big[:9])\n"
+    cell += "noise = make()\ntime.sleep(0.3)"
+    with np.errstate(invalid="ignore"):
+        run = traced(cell, namespace={"make": partial(np.ones, 10**6), "time": time}, tensors=True)
+    chart = open_page(run.trace)
+    root = chart.root
+    selected = root.locator("tr[aria-selected=true]:visible")
+    expect(root.get_by_role("tab", name="Tensors")).to_have_attribute("aria-selected", "true")
+
+    root.get_by_role("tab", name="Timeline").click()
+    chart.click(0.9, y=170)
+    expect(selected).to_contain_text("38.1 MiB")
+    for title, text in (("Calls", "tile"), ("Tensors", "output")):
+        root.get_by_role("tab", name=title).click()
+        expect(selected).to_contain_text(text)
+        expect(selected).to_contain_text("np.tile")
+
+    root.get_by_role("tab", name="Timeline").click()
+    root.locator(".gd-inspector tbody tr", has_text="make()").first.click()
+    root.get_by_role("tab", name="Calls").click()
+    expect(root.get_by_text("no row for the block").first).to_be_visible()
+    expect(selected).to_have_count(0)
+
+
+@pytest.mark.parametrize("fails_at_layer", [None, 2])
+def test_the_report_has_the_table_of_roles(open_page, tmp_path, fails_at_layer):
+    root = open_page(training_snapshot(tmp_path, fails_at_layer=fails_at_layer)).root
+    if fails_at_layer:  # under a verdict, the numbers fold away
+        root.get_by_text("By role on").click()
+    else:
+        expect(root.get_by_text("for a lower peak")).to_be_visible()
+    expect(root.locator(".gpudebug-report td", has_text="optimizer state")).to_be_visible()

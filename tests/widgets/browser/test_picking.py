@@ -75,6 +75,13 @@ def test_threads_have_names_the_search_reads_the_screen_and_the_zoom_stays(lab):
     output.get_by_role("button", name="Time", exact=True).click()
     chart.expect_label(r"from [\d.]+ (ms|µs) to")
     expect(output.get_by_role("button", name="Reset zoom")).to_be_visible()
+    chart.wheel(0.5, -100)
+    chart.expect_label(r"from [\d.]+ (ms|µs) to")
+    zoomed = output.locator(".gd-canvas").get_attribute("aria-label").partition(":")[0]
+    output.get_by_role("button", name="Event").click()
+    chart.expect_label("to event")
+    output.get_by_role("button", name="Time", exact=True).click()
+    chart.expect_label(re.escape(zoomed))
     output.get_by_label("Least size").fill("1 GiB")
     output.get_by_label("Least size").press("Enter")
     expect(output).to_contain_text("No block passes these filters.")
