@@ -31,7 +31,7 @@ def main() -> None:
         lab.execute(SETUP)
         output = lab.run(CELL)
         chart = ChartDriver(lab.page, output)
-        chart.hover(0.25, y=50)
+        chart.hover(0.02, y=20)
         lab.page.add_style_tag(content=".jp-Cell, .jp-Cell * { outline: none !important }")
         app, report = (output.locator(c).bounding_box() for c in (".gd-app", ".gpudebug-report"))
         top, margin = report["y"], 4

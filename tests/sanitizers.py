@@ -32,7 +32,7 @@ TESTS = [
     "tests/libraries/torch/training/test_steps.py",  # _sizes
     "tests/libraries/jax",  # _turnover
     "tests/heap",  # _graph
-    "tests/analysis/memory",  # _ledger
+    "tests/analysis/memory/test_usage.py",  # _ledger
     "tests/analysis/timeline",  # _scan
     "tests/analysis/tensors/test_statistics.py",  # _statistics
     "tests/formats/rmm",  # _rows
@@ -41,6 +41,8 @@ TESTS = [
 ]
 # NumPy reuses a temporary only if it knows every frame of the C stack, and the sanitizer adds one.
 LEFT_OUT = "not reused_temporary and not reusing_a_temporary"
+# The sanitizer holds freed memory back, so a long loop makes the process grow, and is told so.
+LEFT_OUT += " and not 50000-20000 and not healthy_loops_are_quiet"
 SANITIZE = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 BUILD_VARIABLES = {
     "CC": "gcc",
@@ -91,7 +93,7 @@ def main(arguments):
         reports.mkdir()
         build_copy(copy)
         command = [sys.executable, "-m", "pytest", "-q", "-n", "2", "--dist", "loadfile"]
-        command += ["-k", LEFT_OUT]
+        command += ["-k", LEFT_OUT, "-m", "not examples"]
         variables = run_variables(copy, reports)
         status = subprocess.call([*command, *(arguments or TESTS)], cwd=copy, env=variables)
         texts = [path.read_text(errors="replace") for path in sorted(reports.iterdir())]

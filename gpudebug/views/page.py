@@ -47,9 +47,10 @@ def write(trace: Trace, path: Path) -> list[Path]:
     if has_steps(trace):
         training = trace.derived(TrainingScene).describe() | {"running": False}
     shown = {"tables": tables(trace), "training": training, "segments": _segments(trace)}
-    shown |= _timelines(trace) | {"answers": answering_tabs(trace)}
+    shown |= _timelines(trace)
     contents = without_bytes(shown, buffers)
     contents["offsets"] = [0, *accumulate(map(len, buffers))]
+    contents["answers"] = answering_tabs(trace)
     chart = Chart(trace, find_scope(trace)) if scopes(trace) else None
     # The data goes as base64, so no text of the user's can end its script element.
     html = Template((WEB / "page.html").read_text(encoding="utf-8")).substitute(

@@ -11,7 +11,7 @@ import pytest
 import gpudebug
 from gpudebug.capture.calls import _taps
 from gpudebug.capture.calls.syntax import PREFIX
-from gpudebug.store.calls import summarize_calls
+from gpudebug.store.calls.summary import summarize_calls
 from tests.support.traced_calls import compile_cell, traced
 
 EARLIER = """

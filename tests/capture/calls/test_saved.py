@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from gpudebug.capture.calls import memory, watch
-from gpudebug.store.calls import ArrayView, Build, Call, Fill, Load, Overwrite, summarize_calls
+from gpudebug.store.calls import ArrayView, Build, Call, Fill, Load, Overwrite
+from gpudebug.store.calls.summary import summarize_calls
 from tests.support.traced_calls import traced
 
 
