@@ -46,8 +46,10 @@ def test_the_cap_spares_what_is_running_open_saved_or_the_latest_crash(monkeypat
 
 def test_finished_recordings_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(cache, "MAX_FINISHED", history.KEPT + 2)
-    for _ in range(history.KEPT + 6):
+    for _ in range(history.KEPT + 5):
         record()
+    gc.collect()  # a recording that is garbage keeps its folder until it is collected
+    record()
     assert len(folders()) == history.KEPT + 2
 
 

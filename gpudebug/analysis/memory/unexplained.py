@@ -73,6 +73,8 @@ def _growth(trace: Trace, remainder: Remainder) -> Finding:
     curve, peak, end = remainder.curve, remainder.peak_bytes, int(remainder.nbytes[-1])
     suspects = _suspects(trace, remainder)
     allocating = _direct_allocation(trace, suspects) if _is_native(remainder) else None
+    if not allocating and curve.device != "host" and suspects and not suspects[0].package:
+        allocating = _direct_allocation(trace, [])  # NVML is asked seldom, and so a line too late
     line = allocating[0] if allocating else suspects[0].line if suspects else ("", 0)
     has_grown = curve.rise_bytes >= 0.9 * peak  # or it took the place of traced memory that went
     headline = (

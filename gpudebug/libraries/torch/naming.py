@@ -72,11 +72,6 @@ class Names:
                 named.append((variable_name(parameter) or position, parameter))
         return named
 
-    def of_module(self, module: Any) -> str:
-        module = unwrapped(module)
-        found = (name for name, each in self.modules() if each is module)
-        return next(found, type(module).__name__)
-
     def of_tensor(self, tensor: Any) -> TensorName | None:
         """The name of the tensor, or of the one that it is a view of."""
         return self.of_tensors([tensor])[0]

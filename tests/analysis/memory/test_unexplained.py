@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 
 import pytest
 
@@ -104,7 +105,8 @@ def test_joblibs_workers_are_named(run):
     assert "Child processes hold" not in str(run(ending).findings["message"].tolist())
 
 
-def test_a_loop_that_leaks_past_cupys_pool(cp, host_cuda):
+@pytest.mark.parametrize("pause_s", [0, 0.3])
+def test_a_loop_that_leaks_past_cupys_pool(cp, host_cuda, pause_s):
     card = fake_nvml.Card(used=host_cuda.used)
     card.processes = lambda: {os.getpid(): host_cuda.used()}
     leaked = []
@@ -115,6 +117,7 @@ def test_a_loop_that_leaks_past_cupys_pool(cp, host_cuda):
             for _ in range(20):
                 cp.empty(MIB, "f4")
                 leaked.append(cp.cuda.runtime.malloc(8 * MIB))
+            time.sleep(pause_s)
     for address in leaked:
         cp.cuda.runtime.free(address)
     found = only(rec, KIND, "cuda:0: the process grew by 160.0 MiB")

@@ -43,7 +43,6 @@ def test_parameters_gradients_buffers_and_optimizer_state():
     ]
     others = [weight * 1, torch.ones(0), torch.eye(2).to_sparse(), torch.ones(2, device="meta")]
     assert names.of_tensors(others) == [None] * 4
-    assert [names.of_module(each) for each in (net.bn1, net, nn.ReLU())] == ["bn1", "net", "ReLU"]
 
 
 def test_parameters_in_one_storage_are_told_apart():
