@@ -22,17 +22,17 @@ lab: $(VENV)/installed  ## open the tour in JupyterLab
 	$(BIN)/pip install -q -r binder/requirements.txt
 	$(BIN)/jupyter lab --allow-root notebooks/tour.ipynb
 
-test: $(VENV)/dev  ## what needs no GPU, but for the long examples
+test: $(VENV)/dev  ## what needs no GPU, but for the browser and the long examples
 	$(BIN)/python -m compileall -q gpudebug tests/support  # hundreds of processes import them
 ifdef ARGS
-	$(PYTEST) -m "not examples" $(ARGS)
+	$(PYTEST) $(ARGS)
 else
 	$(PYTEST) -m "not examples" $(HEAP_TESTS)
-	$(PYTEST) -m "not examples" $(addprefix --ignore ,$(HEAP_TESTS))
+	$(PYTEST) -m "not examples and not browser" $(addprefix --ignore ,$(HEAP_TESTS))
 endif
 
-test-examples: $(VENV)/dev  ## the notebooks, other libraries' docstrings, a built wheel, and other long runs
-	$(PYTEST) -m examples $(ARGS)
+test-examples: $(VENV)/dev  ## the browser, the notebooks, other libraries' docstrings, a built wheel, and other long runs
+	$(PYTEST) -m "examples or browser" $(ARGS)
 
 test-gpu: $(VENV)/dev  ## the CuPy, RMM and PyTorch tests on a real device
 	GPUDEBUG_TEST_GPU=1 $(BIN)/pytest -m "cupy or gpu" $(ARGS)

@@ -18,6 +18,8 @@ from tests.support.findings import alarms, only
 from tests.support.subprocesses import start_python
 from tests.support.traces import make_trace
 
+pytestmark = pytest.mark.examples
+
 GO = "print('go', flush=True)"
 
 

@@ -32,6 +32,7 @@ def reader():
     kernel.close()
 
 
+@pytest.mark.examples
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(reader, page, tmp_path):
     reader.reset()

@@ -10,6 +10,8 @@ import scipy.sparse.linalg
 
 from tests.analysis.diagnosis.test_growth import recorded, warnings
 
+pytestmark = pytest.mark.examples
+
 LIBRARIES = {"pd": pd, "scipy": scipy}
 
 

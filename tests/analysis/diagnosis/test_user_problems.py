@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+pytestmark = pytest.mark.examples
+
 
 def test_the_saved_traceback_keeps_every_frames_arrays(gpu_notebook):
     nb = gpu_notebook

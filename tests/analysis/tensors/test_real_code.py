@@ -13,6 +13,8 @@ from tests.support import cuda_on_host
 from tests.support.findings import alarms, only
 from tests.support.traced_calls import checked, traced
 
+pytestmark = pytest.mark.examples
+
 if importlib.util.find_spec("cupy"):
     cuda_on_host.install_unless_real()  # before dask.array, and so xarray, imports CuPy
 pytest.importorskip("dask.array")

@@ -19,6 +19,8 @@ from gpudebug.store.tables.context import NOTES
 from tests.support import cuda_on_host
 from tests.support.findings import command_in, only
 
+pytestmark = pytest.mark.examples
+
 distributed = pytest.importorskip("distributed")
 dask = pytest.importorskip("dask")
 
@@ -233,7 +235,6 @@ def test_a_killed_workers_log_is_collected_when_it_restarts(client):
     assert "It held 6.0 MiB on host" in died and "in task explode" in died
 
 
-@pytest.mark.examples
 def test_a_frozen_worker_costs_only_its_own_recording(client, cluster):
     pid = client.submit(os.getpid, workers=["b"]).result()
     with dask.config.set({"distributed.comm.timeouts.connect": "4s"}):

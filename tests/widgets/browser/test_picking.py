@@ -7,8 +7,6 @@ from playwright.sync_api import expect
 
 from tests.support.chart_driver import ChartDriver
 
-pytestmark = pytest.mark.examples
-
 ROW = ".gd-grid tr[aria-selected=true]:visible"
 
 

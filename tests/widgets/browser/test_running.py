@@ -7,8 +7,6 @@ from playwright.sync_api import expect
 
 from tests.support.chart_driver import ChartDriver
 
-pytestmark = pytest.mark.examples
-
 WAIT = "while not pathlib.Path({!r}).exists(): {}; time.sleep(0.4)"
 
 
