@@ -35,14 +35,24 @@ TESTS = [
     "tests/analysis/memory/test_usage.py",  # _ledger
     "tests/analysis/timeline",  # _scan
     "tests/analysis/tensors/test_statistics.py",  # _statistics
-    "tests/formats/rmm",  # _rows
+    "tests/formats/rmm/test_reader.py",  # _rows
     "tests/formats/test_torch_snapshot.py",  # _plain_pickle
     "tests/formats/test_damaged_files.py",
 ]
-# NumPy reuses a temporary only if it knows every frame of the C stack, and the sanitizer adds one.
-LEFT_OUT = "not reused_temporary and not reusing_a_temporary"
-# The sanitizer holds freed memory back, so a long loop makes the process grow, and is told so.
-LEFT_OUT += " and not 50000-20000 and not healthy_loops_are_quiet"
+LEFT_OUT = [
+    # NumPy reuses a temporary only if it knows every C frame, and the sanitizer adds one.
+    *("reused_temporary", "reusing_a_temporary"),
+    # The sanitizer holds freed memory back, so a long loop makes the process grow, and is told so.
+    *("does_not_reach_python[50000", "healthy_loops_are_quiet"),
+    # These are slow, and quicker tests in their files cover the same ground.
+    *(
+        "growth_warning_is_that",
+        "same_answers[1]",
+        "400000",
+        "TestOnAPretendGpu",
+        "manuals_example",
+    ),
+]
 SANITIZE = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 BUILD_VARIABLES = {
     "CC": "gcc",
@@ -93,7 +103,7 @@ def main(arguments):
         reports.mkdir()
         build_copy(copy)
         command = [sys.executable, "-m", "pytest", "-q", "-n", "2", "--dist", "loadfile"]
-        command += ["-k", LEFT_OUT, "-m", "not examples"]
+        command += ["-k", f"not ({' or '.join(LEFT_OUT)})", "-m", "not examples"]
         variables = run_variables(copy, reports)
         status = subprocess.call([*command, *(arguments or TESTS)], cwd=copy, env=variables)
         texts = [path.read_text(errors="replace") for path in sorted(reports.iterdir())]
