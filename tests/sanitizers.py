@@ -15,28 +15,35 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 TESTS = [
     "tests/native",
-    "tests/capture/calls",  # _taps, and the next two
+    "tests/capture/calls",  # _taps, and the next
     "tests/capture/tensors/test_healthy_calls.py",
-    "tests/capture/tensors/test_device_log.py",
     "tests/capture/test_interrupts.py",  # _interrupts
     "tests/capture/test_watcher.py",  # _watcher
-    "tests/capture/test_hazards.py",  # _recorder, and the next seven
-    "tests/capture/test_folding.py",
-    "tests/libraries/numpy",
-    "tests/libraries/cupy",  # _shims too
-    "tests/libraries/rmm",
+    "tests/libraries/numpy",  # _recorder, and the next six
+    "tests/libraries/cupy/test_probe.py",
+    "tests/libraries/cupy/test_transfers.py",  # _shims too
+    "tests/libraries/rmm/test_taps.py",
     "tests/libraries/torch/test_cpu_tensors.py",
     "tests/libraries/torch/test_hooks.py",
     "tests/libraries/torch/test_transfers.py",
     "tests/libraries/torch/test_healthy_operators.py",  # _operators
-    "tests/libraries/torch/training/test_steps.py",  # _sizes
-    "tests/libraries/jax",  # _turnover
-    "tests/heap",  # _graph
     "tests/analysis/memory/test_usage.py",  # _ledger
     "tests/analysis/timeline",  # _scan
     "tests/analysis/tensors/test_statistics.py",  # _statistics
     "tests/formats/rmm/test_reader.py",  # _rows
     "tests/formats/test_torch_snapshot.py",  # _plain_pickle
+]
+# These would take CI past half an hour. `--longer` runs them instead of the others.
+LONGER_TESTS = [
+    "tests/capture/tensors/test_device_log.py",  # _taps
+    "tests/capture/test_hazards.py",  # _recorder, and the next three
+    "tests/capture/test_folding.py",
+    "tests/libraries/cupy/guards",
+    "tests/libraries/rmm/test_probe.py",
+    "tests/libraries/cupy/test_indices.py",
+    "tests/libraries/torch/training/test_steps.py",  # _sizes
+    "tests/libraries/jax",  # _turnover
+    "tests/heap",  # _graph
     "tests/formats/test_damaged_files.py",
 ]
 LEFT_OUT = [
@@ -113,4 +120,4 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main(LONGER_TESTS if sys.argv[1:] == ["--longer"] else sys.argv[1:]))
