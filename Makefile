@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
-# These search the heap, which takes twice as long once the other tests have imported their libraries.
-HEAP_TESTS := tests/heap tests/analysis/diagnosis tests/capture/test_folding.py tests/libraries/test_buffers.py
+# These start many processes or search the heap, which takes twice as long once the other tests have
+# imported their libraries. So they run apart.
+SLOW_TESTS := tests/cli tests/heap tests/analysis/diagnosis tests/capture/test_folding.py tests/libraries/test_buffers.py
 C_SOURCES := $(shell find gpudebug -name '*.[ch]')
 BENCHMARKS := $(filter-out harness __init__,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
@@ -22,17 +23,13 @@ lab: $(VENV)/installed  ## open the tour in JupyterLab
 	$(BIN)/pip install -q -r binder/requirements.txt
 	$(BIN)/jupyter lab --allow-root notebooks/tour.ipynb
 
-test: $(VENV)/dev  ## what needs no GPU, but for the browser and the long examples
+test: $(VENV)/dev  ## what needs no GPU, but for the browser and the long tests
 	$(BIN)/python -m compileall -q gpudebug tests/support  # hundreds of processes import them
-ifdef ARGS
-	$(PYTEST) $(ARGS)
-else
-	$(PYTEST) -m "not examples" $(HEAP_TESTS)
-	$(PYTEST) -m "not examples and not browser" $(addprefix --ignore ,$(HEAP_TESTS))
-endif
+	$(PYTEST) $(or $(ARGS),-m "not examples and not browser" $(addprefix --ignore ,$(SLOW_TESTS)))
 
 test-examples: $(VENV)/dev  ## the browser, the notebooks, other libraries' docstrings, a built wheel, and other long runs
 	$(PYTEST) -m "examples or browser" $(ARGS)
+	$(if $(ARGS),,$(PYTEST) -m "not examples" $(SLOW_TESTS))
 
 test-gpu: $(VENV)/dev  ## the CuPy, RMM and PyTorch tests on a real device
 	GPUDEBUG_TEST_GPU=1 $(BIN)/pytest -m "cupy or gpu" $(ARGS)
