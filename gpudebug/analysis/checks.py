@@ -21,7 +21,9 @@ _KINDS = [kind.value for kind in Kind]
 
 def found_rows(trace: Trace) -> pd.DataFrame:
     """The rows of CHECK_FINDINGS that stand, in the order in which they were found."""
-    rows = trace.table(CHECK_FINDINGS).drop_duplicates("finding_id", keep="last")
+    if not len(rows := trace.table(CHECK_FINDINGS)):
+        return rows
+    rows = rows.drop_duplicates("finding_id", keep="last")
     return rows[rows["kind"].isin(_KINDS)].sort_values("finding_id")
 
 

@@ -22,7 +22,7 @@ _BLOCKING = "run it in a new process with CUDA_LAUNCH_BLOCKING=1, to stop at the
 
 
 def findings(trace: Trace) -> list[Finding]:
-    faults = trace.table(CUDA_FAULTS).to_dict("records")
+    faults = trace.table(CUDA_FAULTS).to_dict("records") if CUDA_FAULTS.name in trace.tables else []
     raised = _where_raised(trace, after_fault=bool(faults))
     if not faults or not (sticky := STICKY.get(faults[0]["code"])):
         return [raised] if raised else []

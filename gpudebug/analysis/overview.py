@@ -83,8 +83,7 @@ def memory_findings(trace: Trace, has_other_answer: bool = False) -> list[Findin
 
 def losses(trace: Trace) -> list[Finding]:
     """Warnings about evidence that could not be written or read."""
-    notes = trace.table(NOTES)
-    texts = list(notes["text"][notes["kind"] == "dropped"])
+    texts = [text for text, kind in _notes(trace).items() if kind == "dropped"]
     count, cause = trace.meta.get("dropped_events"), trace.meta.get("write_error")
     if count and not (cause or texts):
         texts = [f"The recording lacks {format_count(count, 'event')}, so its totals may be wrong."]
@@ -113,11 +112,16 @@ def coverage(trace: Trace) -> list[Finding]:
             lost = f"{dropped:,} dropped" if dropped else "none dropped"
             sentence = f"Traced: {titles}; {events} in {took}, {lost}."
         found.append(Finding(Severity.REMARK, Kind.COVERAGE, sentence))
-    notes = trace.table(NOTES)
-    notes = notes[notes["kind"] != "dropped"].drop_duplicates("text")
     found += untraced.findings(trace, grown_devices(trace))
     found += training.coverage(trace) + checks.coverage(trace)
-    return found + list(map(_from_note, notes["kind"], notes["text"]))
+    notes = _notes(trace).items()
+    return found + [_from_note(kind, text) for text, kind in notes if kind != "dropped"]
+
+
+def _notes(trace: Trace) -> dict[str, str]:
+    """The kind of each text."""
+    notes = trace.table(NOTES)
+    return dict(zip(notes["text"].tolist(), notes["kind"].tolist(), strict=True))
 
 
 def _from_note(note_kind: str, text: str) -> Finding:
@@ -192,7 +196,7 @@ def _library_rows(trace: Trace, space: Any, line: Any) -> list[tuple[str, str, s
 
 
 def _churn(trace: Trace) -> list[Finding]:
-    if usage(trace).lines["short_lived"].sum() < MIN_CHURN:
+    if usage(trace).lines["short_lived"].to_numpy().max(initial=0) < MIN_CHURN:
         return []
     busiest = churn(trace).head(1)
     return [

@@ -54,18 +54,19 @@ def format_value(value: str, kind: str, attr: str, sampled: bool) -> str:
 
 def findings(trace: Trace) -> list[Finding]:
     rows = history(trace)
-    if rows.empty:
-        return []
-    own = rows[~rows["sampled"]]
+    is_own = ~rows["sampled"].to_numpy()
     if trace.meta.get("origin", "capture") != "capture":
-        return _listing(own) if len(own) else []
-    own = own[(own["name"] != "CUDA") | (own["attr"] != "used")]
-    found = _throttling(rows) + (_not_finite(trace, own) + _latest(own) if len(own) else [])
+        return _listing(rows[is_own]) if is_own.any() else []
+    is_own &= np.asarray((rows["name"].array != "CUDA") | (rows["attr"].array != "used"), bool)
+    found = _throttling(rows)
+    if is_own.any():
+        found += _not_finite(trace, rows[is_own]) + _latest(rows[is_own])
     return found + (_host_nearly_full(rows) if trace.meta.get("status") == "unfinished" else [])
 
 
 def _history(trace: Trace) -> pd.DataFrame:
-    rows = trace.table(VITALS).sort_values("time_ns", kind="stable", ignore_index=True)
+    if not (rows := trace.table(VITALS))["time_ns"].is_monotonic_increasing:
+        rows = rows.sort_values("time_ns", kind="stable", ignore_index=True)
     codes, texts = pd.factorize(rows["value"])
     numbers = np.array([as_number(text) for text in texts.tolist()], np.float64)
     return rows.assign(number=numbers[codes])
@@ -103,9 +104,9 @@ def _shown(row: Any) -> str:
 
 
 def _throttling(rows: pd.DataFrame) -> list[Finding]:
-    reasons = rows[rows["sampled"] & (rows["attr"] == "throttle_reasons")]
-    if reasons.empty:
+    if not (is_reason := rows["attr"] == "throttle_reasons").any():
         return []
+    reasons = rows[rows["sampled"] & is_reason]
     slowed = reasons[reasons["value"].str.contains(ALARMING_THROTTLES)].drop_duplicates(KEY)
     return [
         Finding(
@@ -148,7 +149,7 @@ def _not_finite(trace: Trace, own: pd.DataFrame) -> list[Finding]:
 
 
 def _latest(own: pd.DataFrame) -> list[Finding]:
-    latest = own.groupby(KEY, sort=False, as_index=False).last() if len(own) else own
+    latest = own.groupby(KEY, sort=False, as_index=False).last()
     parts = [f"{_label(row)} = {_shown(row)[:40]}" for row in latest.head(LISTED).itertuples()]
     if len(latest) > LISTED:
         parts.append(f"and {len(latest) - LISTED:,} more")

@@ -14,6 +14,7 @@ from typing import Any, cast
 
 import wrapt
 
+from gpudebug.analysis.memory.process_curves import split_samples
 from gpudebug.analysis.memory.usage import MEMORY_ANALYSES
 from gpudebug.capture import history, interrupts, session_writer
 from gpudebug.capture.muting import muted
@@ -26,9 +27,13 @@ from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.errors import UsageError
 from gpudebug.heap import arrow_arena
 from gpudebug.store import filenames, folder
+from gpudebug.store.tables.memory import LANES, POOLS, RESERVED, STACKS
+from gpudebug.store.tables.process import PROCESS_SAMPLES
 
 POLL_INTERVAL_S = 0.25
 LOCK_RETRY_S = 0.05
+# What the probes' `finish` reads and cannot change, so that the report need not read it again.
+_SETTLED = (*MEMORY_ANALYSES, split_samples, LANES, POOLS, PROCESS_SAMPLES, RESERVED, STACKS)
 
 active = cast("list[Session]", session_writer.active)
 _awaited_libraries: set[str] = set()
@@ -207,7 +212,7 @@ class Session(SessionWriter):
         with muted():
             self._finished = self.snapshot()
             if captured:
-                self._finished.adopt(captured, MEMORY_ANALYSES)
+                self._finished.adopt(captured, _SETTLED)
         history.add(self.entry, self._finished)
 
     def _report_losses(self) -> None:

@@ -1,6 +1,7 @@
 """The lines of our cell magics at the top of a cell, and what they ask for."""
 
 import argparse
+import functools
 import keyword
 import re
 from dataclasses import dataclass, field
@@ -66,6 +67,7 @@ def read_request(lines: list[str]) -> Request:
     return request
 
 
+@functools.cache
 def parser_for(magic: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         f"%%{magic}", description=CELL_MAGICS[magic][0], add_help=False, allow_abbrev=False

@@ -6,6 +6,7 @@ A third, `cut-off.lock`, is there for a moment after an interrupt, and stays if 
 """
 
 import fcntl
+import functools
 import json
 import os
 import shutil
@@ -123,9 +124,10 @@ def evict() -> None:
         max_bytes = parse_bytes(os.environ.get("GPUDEBUG_CACHE_MAX_BYTES") or DEFAULT_MAX_BYTES)
     except ValueError as error:
         raise UsageError(f"GPUDEBUG_CACHE_MAX_BYTES: {error}.") from None
-    sizes = {path: _size(path) for path in _folders()}
-    dead = [path for path in sizes if _is_abandoned(path, _read_meta(path))]
-    finished = [path for path in sizes if path not in dead and not _is_held(path / _WRITING)]
+    folders = _folders()
+    dead = [path for path in folders if _is_abandoned(path, _read_meta(path))]
+    finished = [path for path in folders if path not in dead and not _is_held(path / _WRITING)]
+    sizes = {path: (_final_size if path in finished else _size)(path) for path in folders}
     total, surplus = sum(sizes.values()), len(finished) + 1 - MAX_FINISHED
     # The latest crash is kept whatever its size, since the user may want to recover it.
     for path in finished + dead[:-1]:
@@ -164,6 +166,9 @@ def _size(path: Path) -> int:
             with suppress(OSError):
                 total += os.lstat(f"{parent}/{name}").st_blocks * 512
     return total
+
+
+_final_size = functools.lru_cache(4 * MAX_FINISHED)(_size)
 
 
 def _remove_if_idle(path: Path) -> bool:

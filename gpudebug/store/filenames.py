@@ -21,7 +21,7 @@ _TYPED = ("<ipython-input", "<stdin", "<python-input", "<timed", "<magic-timeit"
 _entered: list[str] = []  # the folders and files that running recordings were given with --into
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1 << 14)
 def is_user_file(filename: str) -> bool:
     if filename.startswith("<"):
         # "<string>" is the user's under `python -c`; else it is generated, as by dataclasses.
@@ -45,14 +45,15 @@ def is_entered(filename: str) -> bool:
 
 def enter(paths: list[str]) -> None:
     """Has the code at these paths count as the user's, until `leave`."""
-    _entered.extend(paths)
-    is_user_file.cache_clear()
+    for path in paths:
+        _entered.append(path)
+        is_user_file.cache_clear()
 
 
 def leave(paths: list[str]) -> None:
     for path in paths:
         _entered.remove(path)
-    is_user_file.cache_clear()
+        is_user_file.cache_clear()
 
 
 def package_paths(name: str) -> list[str]:

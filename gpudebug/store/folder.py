@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 
 from gpudebug.errors import FormatError
@@ -114,10 +113,8 @@ def _damage_reported(path: Path) -> Iterator[None]:
 def _read(entry: Entry, meta: dict[str, Any] | None, log: EventFile) -> Trace:
     path, events = entry.path, log.events()
     transfers = transfer_rows.read(path)
-    reserved = pd.DataFrame(
-        recorder_files.read_records(path / "reserved.bin", recorder_files.RESERVED)
-    )
-    lanes = pd.DataFrame(recorder_files.read_records(path / "lanes.bin", recorder_files.LANE))
+    reserved = _columns(path / "reserved.bin", recorder_files.RESERVED)
+    lanes = _columns(path / "lanes.bin", recorder_files.LANE)
     frames = recorder_files.read_records(path / "stacks.bin", recorder_files.STACK)
     codes = recorder_files.read_codes(path / "codes.bin")
     sampled = process_samples.read(path)
@@ -132,7 +129,7 @@ def _read(entry: Entry, meta: dict[str, Any] | None, log: EventFile) -> Trace:
     pools: dict[int, dict[str, Any]] = {}
     for update in take_rows(POOL_UPDATES):
         pools.setdefault(update["pool_id"], dict(_UNKNOWN_POOL)).update(update)
-    for pool_id in {*lanes["pool_id"], *reserved["pool_id"]}:
+    for pool_id in {*lanes["pool_id"].tolist(), *reserved["pool_id"].tolist()}:
         pools.setdefault(pool_id, _UNKNOWN_POOL)
     row_of_pool = {pool_id: row for row, pool_id in enumerate(pools)}
 
@@ -170,12 +167,13 @@ def _read(entry: Entry, meta: dict[str, Any] | None, log: EventFile) -> Trace:
         )
     tables |= endings
     tables[POOLS.name] = POOLS.build(list(pools.values()))
-    lanes, reserved = (t.assign(pool_id=t["pool_id"].map(row_of_pool)) for t in (lanes, reserved))
-    tables[LANES.name] = LANES.build(lanes)
-    tables[RESERVED.name] = log.renumbered(RESERVED.build(reserved))
-    tables |= log.folded_tables(lanes["pool_id"].to_numpy(), row_of_pool.__getitem__)
-    stacks = _stacks(frames, codes, files)
-    tables[STACKS.name] = STACKS.build(stacks)
+    for columns in (lanes, reserved):
+        known, which = np.unique(columns["pool_id"], return_inverse=True)
+        columns["pool_id"] = np.array([row_of_pool[each] for each in known], np.int64)[which]
+    tables[LANES.name] = LANES.of_columns(lanes)
+    tables[RESERVED.name] = log.renumbered(RESERVED.of_columns(reserved))
+    tables |= log.folded_tables(lanes["pool_id"], row_of_pool.__getitem__)
+    stacks = tables[STACKS.name] = _stacks(frames, codes, files)
     started_ns = meta.get("started_ns", 0)
     tables[LIBRARY_LINES.name] = functools.partial(library_lines.read, stacks, started_ns)
     tables[SOURCES.name] = SOURCES.build(sources)
@@ -185,6 +183,11 @@ def _read(entry: Entry, meta: dict[str, Any] | None, log: EventFile) -> Trace:
         if file.is_file()
     }
     return Trace(meta, events, tables, blobs)
+
+
+def _columns(file: Path, record: np.dtype[Any]) -> dict[str, Any]:
+    records = recorder_files.read_records(file, record)
+    return {name: records[name].copy() for name in record.names or ()}
 
 
 def _read_journal(log: EventFile, file: Path, size: int) -> Any:
@@ -243,9 +246,10 @@ def _named(path: str, files: dict[str, Any]) -> dict[str, Any]:
     return files.get(path) or {"filename": path, "user": is_user_file(path)}
 
 
-def _stacks(frames: Any, codes: list[tuple[str, str]], files: dict[str, Any]) -> pd.DataFrame:
-    named = [_named(path, files) for path, _ in codes]
-    code_table = pd.DataFrame(named, columns=["filename", "user"])
-    code_table["function"] = [function for _, function in codes]
-    rows: pd.DataFrame = code_table.iloc[frames["code_id"]]
-    return rows.assign(caller_id=frames["caller_id"], lineno=np.maximum(frames["lineno"], 0))
+def _stacks(frames: Any, codes: list[tuple[str, str]], files: dict[str, Any]) -> pa.Table:
+    by_code = STACKS.build([_named(path, files) | {"function": name} for path, name in codes])
+    stacks = by_code.take(frames["code_id"].astype(np.int64))
+    for name, values in (("caller_id", frames["caller_id"]), ("lineno", frames["lineno"].clip(0))):
+        at = stacks.column_names.index(name)
+        stacks = stacks.set_column(at, name, pa.array(values.astype(np.int64)))
+    return stacks

@@ -2,10 +2,12 @@
 
 import functools
 import stat
+from collections import defaultdict
+from contextlib import suppress
 from importlib.util import decode_source
 from pathlib import Path
+from typing import Any
 
-import pandas as pd
 import pyarrow as pa
 
 from gpudebug.store.tables.context import LIBRARY_LINES, MAX_SOURCE_CHARACTERS
@@ -13,26 +15,29 @@ from gpudebug.store.tables.context import LIBRARY_LINES, MAX_SOURCE_CHARACTERS
 MAX_LINE_CHARACTERS = 200
 
 
-def read(stacks: pd.DataFrame, started_ns: int) -> pa.Table:
+def read(stacks: pa.Table, started_ns: int) -> pa.Table:
     """A file that has changed since the recording began, as by an upgrade, is left out."""
-    places = stacks.loc[~stacks["user"].astype(bool), ["filename", "lineno"]].drop_duplicates()
+    places = defaultdict[str, set[int]](set)
+    columns = (stacks[name].to_numpy().tolist() for name in ("filename", "lineno", "user"))
+    for filename, lineno, is_users in zip(*columns, strict=True):
+        if not is_users:
+            places[filename].add(lineno)
     rows = []
-    for filename, linenos in places.groupby("filename")["lineno"]:
-        try:
-            texts = _texts(Path(str(filename)), tuple(linenos.tolist()), started_ns)
-        except (OSError, SyntaxError, ValueError):
-            continue
-        rows += [{"filename": filename, "lineno": n, "source": text} for n, text in texts]
+    for filename, linenos in sorted(places.items()):
+        with suppress(OSError, SyntaxError, ValueError):
+            if filename.startswith("/") and filename.endswith(".py"):
+                status = Path(filename).stat()
+                is_same = stat.S_ISREG(status.st_mode) and status.st_ctime_ns < started_ns
+                if is_same and status.st_size <= MAX_SOURCE_CHARACTERS:
+                    rows += _rows(filename, status.st_ctime_ns, frozenset(linenos))
     return LIBRARY_LINES.build(rows)
 
 
-@functools.lru_cache(maxsize=1024)  # a live view asks several times a second
-def _texts(path: Path, linenos: tuple[int, ...], started_ns: int) -> list[tuple[int, str]]:
-    if not (path.is_absolute() and path.suffix == ".py"):
-        return []
-    status = path.stat()
-    is_same = stat.S_ISREG(status.st_mode) and status.st_ctime_ns < started_ns
-    if not is_same or status.st_size > MAX_SOURCE_CHARACTERS:
-        return []
-    lines = decode_source(path.read_bytes()).split("\n")
-    return [(n, lines[n - 1].strip()[:MAX_LINE_CHARACTERS]) for n in linenos if 0 < n <= len(lines)]
+@functools.lru_cache(maxsize=1024)  # a live view asks several times a second, and each rerun once
+def _rows(filename: str, changed_ns: int, linenos: frozenset[int]) -> list[dict[str, Any]]:
+    lines = decode_source(Path(filename).read_bytes()).split("\n")
+    return [
+        {"filename": filename, "lineno": n, "source": lines[n - 1].strip()[:MAX_LINE_CHARACTERS]}
+        for n in sorted(linenos)
+        if 0 < n <= len(lines)
+    ]

@@ -33,10 +33,14 @@ class Schema:
     def build(self, rows: Sequence[Mapping[str, Any]] | pd.DataFrame) -> pa.Table:
         """The stored form of these rows. Columns that they lack are null."""
         if isinstance(rows, pd.DataFrame):
-            known = [name for name in self.columns if name in rows]
-            columns = [pa.array(rows[name], ARROW_TYPES[self.columns[name]]) for name in known]
-            return pa.Table.from_arrays(columns, schema=self._arrow(known))
-        return pa.Table.from_pylist(list(rows), self._arrow(list(self.columns)))
+            return self.of_columns({name: rows[name] for name in self.columns if name in rows})
+        return pa.Table.from_pylist(list(rows), self._arrow)
+
+    def of_columns(self, columns: Mapping[str, Any]) -> pa.Table:
+        """The stored form of those of these columns that the table has."""
+        known = [field for field in self._arrow if field.name in columns]
+        arrays = [pa.array(columns[field.name], field.type) for field in known]
+        return pa.Table.from_arrays(arrays, schema=pa.schema(known))
 
     def frame(self, stored: pa.Table | None) -> pd.DataFrame:
         """Exactly these columns: unknown ones are skipped, absent ones are 0, "", False or NA."""
@@ -47,9 +51,9 @@ class Schema:
         return self._convert(pa.table({}))
 
     def _convert(self, stored: pa.Table) -> pd.DataFrame:
-        columns = {}
+        columns, present = {}, set(stored.column_names)
         for name, kind in self.columns.items():
-            if name in stored.column_names:
+            if name in present:
                 column = self._typed(stored, name)
             else:
                 column = pa.nulls(stored.num_rows, ARROW_TYPES[kind])
@@ -58,7 +62,7 @@ class Schema:
             if kind == "Int64":
                 columns[name] = pd.Int64Dtype().__from_arrow__(column)  # type: ignore[attr-defined]
             else:  # a Series for each column would cost more than most tables' data
-                columns[name] = column.to_pandas() if kind == "str" else np.asarray(column)
+                columns[name] = column.to_pandas().array if kind == "str" else np.asarray(column)
         return pd.DataFrame(columns)
 
     def _typed(self, stored: pa.Table, name: str) -> pa.ChunkedArray:
@@ -71,5 +75,6 @@ class Schema:
             ) from error
         return column
 
-    def _arrow(self, names: list[str]) -> pa.Schema:
-        return pa.schema([(name, ARROW_TYPES[self.columns[name]]) for name in names])
+    @functools.cached_property
+    def _arrow(self) -> pa.Schema:
+        return pa.schema([(name, ARROW_TYPES[kind]) for name, kind in self.columns.items()])

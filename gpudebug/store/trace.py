@@ -69,9 +69,9 @@ class Trace:
         result: T = self._derived[compute]
         return result
 
-    def adopt(self, other: "Trace", analyses: Iterable[Callable[["Trace"], Any]]) -> None:
-        """Takes over results that `other` has worked out, where they hold for this trace too."""
-        self._derived |= {key: other._derived[key] for key in analyses if key in other._derived}
+    def adopt(self, other: "Trace", keys: Iterable[Schema | Callable[["Trace"], Any]]) -> None:
+        """Takes over tables and results of `other`, which must hold for this trace too."""
+        self._derived |= {key: other._derived[key] for key in keys if key in other._derived}
 
 
 def map_file(path: Path, offset: int = 0, size: int | None = None) -> Bytes:

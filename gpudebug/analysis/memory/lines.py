@@ -14,6 +14,8 @@ from gpudebug.units import format_line
 
 NO_LINE = 0  # an allocation with no Python stack
 OLDER = 1  # a block from before the recording, of unknown origin
+_BEFORE = "(before the recording)"
+_PLACE = ["filename", "lineno", "function"]
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,9 @@ def source_texts(trace: Trace) -> dict[str, list[str]]:
 
 
 def _library_texts(trace: Trace) -> dict[tuple[str, int], str]:
-    rows = trace.table(LIBRARY_LINES).itertuples(index=False)
-    return {(filename, lineno): source for filename, lineno, source in rows}
+    table = trace.table(LIBRARY_LINES)
+    filenames, linenos, sources = (table[name].tolist() for name in LIBRARY_LINES.columns)
+    return dict(zip(zip(filenames, linenos, strict=True), sources, strict=True))
 
 
 def stack(trace: Trace, stack_id: int) -> pd.DataFrame:
@@ -60,10 +63,6 @@ def stack(trace: Trace, stack_id: int) -> pd.DataFrame:
         ids.append(stack_id)
         stack_id = int(callers[stack_id])
     frames = stacks.iloc[ids[::-1]].drop(columns="caller_id").reset_index(drop=True)
-    return _with_source(trace, frames)
-
-
-def _with_source(trace: Trace, frames: pd.DataFrame) -> pd.DataFrame:
     places = zip(frames["filename"], frames["lineno"], strict=True)
     return frames.assign(source=[source_line(trace, *place) for place in places])
 
@@ -78,12 +77,14 @@ def attribute_lines(trace: Trace) -> Lines:
     ):
         user_frame.append(stack_id if user else user_frame[caller] if caller >= 0 else -1)
     found = np.array(user_frame, np.int64)
-    frames = stacks.iloc[np.where(found >= 0, found, np.arange(len(found)))]
-    line_ids = frames.groupby(["filename", "lineno"], sort=False).ngroup().to_numpy()
-    distinct = frames.drop_duplicates(["filename", "lineno"])[["filename", "lineno", "function"]]
-    special = pd.DataFrame({"filename": ["", ""], "lineno": [0, 0], "function": ["", ""]})
-    table = _with_source(trace, pd.concat([special, distinct], ignore_index=True))
-    labels = list(map(format_line, table["filename"], table["lineno"]))
-    labels[OLDER] = "(before the recording)"
-    of_stack = np.append(line_ids + len(special), NO_LINE).astype(np.int32)
-    return Lines(table.assign(label=labels), of_stack)
+    frame_ids, which = np.unique(np.where(found >= 0, found, stacks.index), return_inverse=True)
+    columns = (stacks[name].array[frame_ids].tolist() for name in _PLACE)
+    rows, ids, line_ids = [("", 0, "", "", format_line("", 0)), ("", 0, "", "", _BEFORE)], {}, []
+    for filename, lineno, function in zip(*columns, strict=True):
+        if (filename, lineno) not in ids:
+            ids[filename, lineno] = len(rows)
+            source = source_line(trace, filename, lineno)
+            rows.append((filename, lineno, function, source, format_line(filename, lineno)))
+        line_ids.append(ids[filename, lineno])
+    of_stack = np.append(np.array(line_ids, np.int32)[which], np.int32(NO_LINE))
+    return Lines(pd.DataFrame(rows, columns=[*_PLACE, "source", "label"]), of_stack)

@@ -37,7 +37,7 @@ class ProcessCurve:
 
 def process_curves(trace: Trace) -> list[ProcessCurve]:
     """Other tools' files and older recordings have none."""
-    return trace.derived(_split) if PROCESS_SAMPLES.name in trace.tables else []
+    return trace.derived(split_samples) if PROCESS_SAMPLES.name in trace.tables else []
 
 
 def process_curve(trace: Trace, worker: str | None, device: str | None) -> ProcessCurve | None:
@@ -45,7 +45,7 @@ def process_curve(trace: Trace, worker: str | None, device: str | None) -> Proce
     return next((c for c in curves if (c.worker, c.device) == (worker, device)), None)
 
 
-def _split(trace: Trace) -> list[ProcessCurve]:
+def split_samples(trace: Trace) -> list[ProcessCurve]:
     samples = trace.table(PROCESS_SAMPLES)
     for name in samples:
         most = {"ns": MAX_TIME_NS, "bytes": MAX_BYTES}.get(

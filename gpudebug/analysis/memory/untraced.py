@@ -51,8 +51,9 @@ def untraced(trace: Trace) -> list[Untraced]:
 
 def findings(trace: Trace, reported: set[str]) -> list[Finding]:
     """`reported` are the devices of this process that have a finding from their samples."""
-    grown = trace.table(PROCESS_GROWTH)[["allocated_bytes", "mapped_bytes"]].to_numpy()
-    if is_idle(trace) and grown.max(initial=0) <= ALLOCATED_NOISE_BYTES:
+    rows = trace.table(PROCESS_GROWTH)
+    grown = [*rows["allocated_bytes"].tolist(), *rows["mapped_bytes"].tolist()]
+    if is_idle(trace) and max(grown, default=0) <= ALLOCATED_NOISE_BYTES:
         return []
     return [
         Finding(Severity.REMARK, Kind.NOT_CHECKED, each.describe(each.end_bytes))

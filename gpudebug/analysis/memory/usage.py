@@ -1,6 +1,7 @@
 """Peaks and totals, per group of pools and per source line."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,9 +17,11 @@ from gpudebug.store.trace import Trace
 
 SHORT_LIFE_NS = 10_000_000
 KEYS = {"space": SPACE, "pool": [*SPACE, "pool"], "device": ["worker", "device", "memory"]}
+_RESERVED_COLUMNS = ["reserved_bytes", "peak_reserved_bytes"]
 
 # The structs of _ledger.c.
 _GROUP_TOTALS = ["live_bytes", "peak_bytes", "peak_seq", "allocations", "frees", "failures"]
+_GROUP_COLUMNS = ["peak_bytes", "end_bytes", "allocations", "frees", "failures", "peak_seq"]
 _LINE_TOTALS = [
     *["allocations", "total_bytes", "peak_bytes", "end_bytes"],
     *["frees", "short_lived", "short_lived_bytes", "lifetime_ns"],
@@ -96,10 +99,6 @@ def _computed(trace: Trace) -> dict[str, Usage]:
     return {}
 
 
-# What depends on the events and their tables alone, and is costly to work out twice.
-MEMORY_ANALYSES = (attribute_lines, build_ledger, _computed)
-
-
 def _line_table(trace: Trace) -> pd.DataFrame:
     used = usage(trace)
     table = used.lines[used.lines["line_id"] != OLDER]
@@ -108,41 +107,56 @@ def _line_table(trace: Trace) -> pd.DataFrame:
 
 def _add_up(trace: Trace, pools: pd.DataFrame, key: list[str]) -> Usage:
     book = ledger(trace)
-    pools = pools.assign(group_id=pools.groupby(key, sort=False).ngroup())
+    keys = list(zip(*(pools[name].tolist() for name in key), strict=True))
+    ids = {each: group_id for group_id, each in enumerate(dict.fromkeys(keys))}
     group_of_pool = np.full(len(book.start_bytes), -1, np.int32)
-    group_of_pool[pools.index] = pools["group_id"]
-    grouped = pools.groupby("group_id")
-    start_bytes = grouped["start_bytes"].sum().to_numpy(np.int64)
+    group_of_pool[pools.index] = own = np.array([ids[each] for each in keys], np.intp)
 
+    def summed(values: NDArray[Any]) -> NDArray[np.int64]:
+        sums = np.zeros(len(ids), np.int64)
+        np.add.at(sums, own, values)
+        return sums
+
+    start_bytes = summed(pools["start_bytes"].to_numpy())
     totals = np.zeros((len(start_bytes), len(_GROUP_TOTALS)), np.int64)
     totals[:, 0], totals[:, 1], totals[:, 2] = start_bytes, start_bytes, -1
     events = (book.action, book.lane_id, group_of_pool[book.pool_of_lane], book.delta_bytes)
     _ledger.total_groups(*events, totals)
-    folded = folded_totals(trace)
-    folded_group = group_of_pool[folded["pool_id"]]
-    np.add.at(totals[:, 3:], folded_group, folded[_GROUP_TOTALS[3:]].to_numpy())
-    counts = pd.DataFrame(totals, columns=_GROUP_TOTALS).rename(columns={"live_bytes": "end_bytes"})
 
     line_count = len(lines(trace).table)
     per_line = np.zeros((len(start_bytes), line_count, len(_LINE_TOTALS)), np.int64)
     live = per_line[:, :, 2:4]  # peak_bytes and end_bytes begin as what was live at the start
     live[:, OLDER] = start_bytes[:, None]
-    placed = book.older[book.older["line_id"] != OLDER]
-    for line_id, sign in ((placed["line_id"].to_numpy(), 1), (np.array(OLDER), -1)):
-        nbytes = sign * placed["nbytes"].to_numpy()[:, None]
-        np.add.at(live, (group_of_pool[placed["pool_id"]], line_id), nbytes)
+    placed = book.older["line_id"].to_numpy() != OLDER
+    pool_id, line_id, nbytes = (
+        book.older[name].to_numpy()[placed] for name in ("pool_id", "line_id", "nbytes")
+    )
+    np.add.at(live, (group_of_pool[pool_id], line_id), nbytes[:, None])
+    np.add.at(live, (group_of_pool[pool_id], OLDER), -nbytes[:, None])
     arrays = (*events, book.time_ns, book.partner, book.line_id, totals, per_line)
     _ledger.total_lines(arrays, line_count, SHORT_LIFE_NS)
-    folded_by_line = folded.reindex(columns=_LINE_TOTALS, fill_value=0).to_numpy(np.int64)
-    np.add.at(per_line, (folded_group, folded["line_id"].to_numpy()), folded_by_line)
+    if len(folded := folded_totals(trace)):
+        folded_group = group_of_pool[folded["pool_id"]]
+        np.add.at(totals[:, 3:], folded_group, folded[_GROUP_TOTALS[3:]].to_numpy())
+        folded_by_line = folded.reindex(columns=_LINE_TOTALS, fill_value=0).to_numpy(np.int64)
+        np.add.at(per_line, (folded_group, folded["line_id"].to_numpy()), folded_by_line)
     group_ids, line_ids = np.nonzero(per_line.any(axis=2))
-    line_rows = pd.DataFrame(per_line[group_ids, line_ids], columns=_LINE_TOTALS)
+    line_rows = np.column_stack([per_line[group_ids, line_ids], group_ids, line_ids])
 
-    groups = grouped[key].first().reset_index(drop=True).assign(start_bytes=start_bytes)
-    groups = groups.join(counts[["peak_bytes", "end_bytes", *_GROUP_TOTALS[3:], "peak_seq"]])
-    groups = groups.join(_reserved(trace, group_of_pool))
-    groups["unattributed_bytes"] = grouped["unattributed_bytes"].sum(min_count=1)
-    return Usage(group_of_pool, groups, line_rows.assign(group_id=group_ids, line_id=line_ids))
+    firsts, unattributed = np.unique(own, return_index=True)[1], pools["unattributed_bytes"]
+    counts = dict(zip(["end_bytes", *_GROUP_TOTALS[1:]], totals.T, strict=True))
+    groups = {
+        **{name: pools[name].array[firsts] for name in key},
+        "start_bytes": start_bytes,
+        **{name: counts[name] for name in _GROUP_COLUMNS},
+        **_reserved(trace, group_of_pool, len(ids)),
+        "unattributed_bytes": pd.arrays.IntegerArray(
+            summed(unattributed.to_numpy(np.int64, na_value=0)),
+            summed(unattributed.notna().to_numpy()) == 0,
+        ),
+    }
+    line_table = pd.DataFrame(line_rows, columns=[*_LINE_TOTALS, "group_id", "line_id"])
+    return Usage(group_of_pool, pd.DataFrame(groups), line_table)
 
 
 def _pools_in_use(trace: Trace) -> pd.DataFrame:
@@ -152,34 +166,42 @@ def _pools_in_use(trace: Trace) -> pd.DataFrame:
     _ledger.total_groups(book.action, book.lane_id, book.pool_of_lane, book.delta_bytes, totals)
     pools = pools.assign(
         start_bytes=book.start_bytes,
-        unattributed_bytes=pools["counted_end_bytes"] - book.start_bytes - totals[:, 0],
-        on_host=pools["device"] == "host",
-        not_on_device=pools["memory"] != "device",
-        digits=pools["device"].str.len(),
+        unattributed_bytes=pools["counted_end_bytes"].array - (book.start_bytes + totals[:, 0]),
     )
     reserved = trace.table(RESERVED)
     in_use = totals[:, 3:].any(axis=1) | (book.start_bytes != 0)
-    in_use |= pools["unattributed_bytes"].fillna(0).to_numpy(np.int64) != 0
-    in_use |= pools.index.isin(reserved["pool_id"][reserved["reserved_bytes"] > 0])
-    in_use |= pools.index.isin(book.older["pool_id"])
-    in_use |= pools.index.isin(folded_totals(trace)["pool_id"])
-    order = ["on_host", "worker", "digits", "device", "not_on_device"]
-    used: pd.DataFrame = pools[in_use]
-    return used.sort_values(order, kind="stable")
+    in_use |= pools["unattributed_bytes"].to_numpy(np.int64, na_value=0) != 0
+    reserving = reserved["pool_id"].to_numpy()[reserved["reserved_bytes"].to_numpy() > 0]
+    for named in (reserving, book.older["pool_id"], folded_totals(trace)["pool_id"]):
+        in_use |= np.isin(np.arange(len(pools)), named)
+    spaces = zip(*(pools[name].tolist() for name in ("worker", "device", "memory")), strict=True)
+    ranks = [
+        (device == "host", worker, len(device), device, memory != "device")
+        for worker, device, memory in spaces
+    ]
+    return pools.take(sorted(np.flatnonzero(in_use).tolist(), key=ranks.__getitem__))
 
 
-def _reserved(trace: Trace, group_of_pool: NDArray[np.int32]) -> pd.DataFrame:
-    if trace.table(RESERVED).empty:
-        none = pd.array([], "Int64")
-        return pd.DataFrame({"reserved_bytes": none, "peak_reserved_bytes": none})
+# What depends on the events and their tables alone, and is costly to work out twice.
+MEMORY_ANALYSES = (attribute_lines, build_ledger, _computed, _pools_in_use)
+
+
+def _reserved(trace: Trace, group_of_pool: NDArray[np.int32], count: int) -> dict[str, Any]:
+    """For each group, what it had reserved at the end and at most, if that is known."""
+    if not len(trace.table(RESERVED)):
+        return dict.fromkeys(_RESERVED_COLUMNS, pd.array([None] * count, "Int64"))
     levels = reserved_levels(trace, group_of_pool).groupby("group_id")["reserved_bytes"]
-    table = pd.DataFrame({"reserved_bytes": levels.last(), "peak_reserved_bytes": levels.max()})
-    return table.astype("Int64")
+    return {
+        name: each.astype("Int64").reindex(range(count)).array
+        for name, each in zip(_RESERVED_COLUMNS, (levels.last(), levels.max()), strict=True)
+    }
 
 
 def reserved_levels(trace: Trace, group_of_pool: NDArray[np.int32]) -> pd.DataFrame:
     """Steps of each group's reserved bytes: seq, time_ns, group_id, reserved_bytes."""
-    rows = trace.table(RESERVED).sort_values("seq", kind="stable")
+    if not len(rows := trace.table(RESERVED)):
+        return rows.rename(columns={"pool_id": "group_id"})
+    rows = rows.sort_values("seq", kind="stable")
     rows = rows[rows["pool_id"].between(0, len(group_of_pool) - 1)]
     change = rows["reserved_bytes"] - rows.groupby("pool_id")["reserved_bytes"].shift(fill_value=0)
     rows = rows.assign(group_id=group_of_pool[rows["pool_id"]], change=change)

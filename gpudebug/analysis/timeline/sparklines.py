@@ -99,14 +99,14 @@ def board_of(trace: Trace) -> Board:
     if rows.empty:
         return board
     board.advance(max(int(rows["time_ns"].max()), trace.meta.get("duration_ns", 0)))
-    buckets = rows["time_ns"].clip(lower=0).to_numpy() // board.bucket_ns
-    numbers = rows["number"].where(np.isfinite(rows["number"])).to_numpy()
+    buckets = rows["time_ns"].to_numpy().clip(0) // board.bucket_ns
+    numbers = np.where(np.isfinite(rows["number"].to_numpy()), rows["number"], np.nan)
     groups: Any = rows.groupby(KEY, sort=False).indices
+    sampled, values, types = (rows[name].array for name in ("sampled", "value", "type"))
     for (worker, name, attr), where in sorted(groups.items(), key=lambda group: group[1][0]):
-        latest = rows.iloc[where[-1]]
-        if not (series := board._series(worker, name, attr, bool(latest["sampled"]))):
+        if not (series := board._series(worker, name, attr, bool(sampled[where[-1]]))):
             break
-        series.value, series.type = latest["value"], latest["type"]
+        series.value, series.type = values[where[-1]], types[where[-1]]
         own = numbers[where]
         if np.isnan(own).all():
             continue

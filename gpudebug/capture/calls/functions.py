@@ -75,7 +75,10 @@ class Functions:
         SourceFileLoader.get_code = _get_tapped_code  # type: ignore[method-assign, assignment]
         _taps.start_swapping(self._tapped, self._originals)
         self.swapping = True
-        by_file = _taps.functions_by_file(gc.get_objects())
+        found = _taps.functions_by_file(
+            lambda filename: is_user_file(filename) or filename.endswith(_DYNAMO_FILE)
+        )
+        by_file = {filename: functions for filename, functions in found.items() if functions}
         for filename, functions in by_file.items():
             for function in functions if filename.endswith(_DYNAMO_FILE) else ():
                 self.make_way_for_torch(function)

@@ -108,24 +108,6 @@ static PyObject *py_running_code(PyObject *module, PyObject *function) {
     return Py_XNewRef(code);
 }
 
-static PyObject *py_functions_by_file(PyObject *module, PyObject *objects) {
-    if (!PyList_Check(objects)) return PyErr_Format(PyExc_TypeError, "not a list");
-    PyObject *by_file = PyDict_New();
-    for (Py_ssize_t i = 0; by_file && i < PyList_GET_SIZE(objects); i++) {
-        PyObject *function = PyList_GET_ITEM(objects, i);
-        if (!PyFunction_Check(function)) continue;
-        PyObject *filename = ((PyCodeObject *)PyFunction_GET_CODE(function))->co_filename;
-        PyObject *functions = Py_XNewRef(PyDict_GetItem(by_file, filename));
-        if (!functions && (functions = PyList_New(0)) &&
-            PyDict_SetItem(by_file, filename, functions) < 0) {
-            Py_CLEAR(functions);
-        }
-        if (!functions || PyList_Append(functions, function) < 0) Py_CLEAR(by_file);
-        Py_XDECREF(functions);
-    }
-    return by_file;
-}
-
 PyMethodDef function_functions[] = {
     {"start_swapping", py_start_swapping, METH_VARARGS},
     {"stop_swapping", py_stop_swapping, METH_NOARGS},

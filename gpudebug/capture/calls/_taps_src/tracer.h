@@ -234,6 +234,7 @@ PyObject *new_callable(int32_t site, PyObject *function, int is_exit);
 /* functions.c */
 extern PyMethodDef function_functions[];
 int swap_code(PyObject *function);
+PyObject *py_functions_by_file(PyObject *module, PyObject *is_wanted);
 
 /* _taps.c */
 enum { MOST_KEPT = 64 };
