@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 from gpudebug.analysis import next_steps
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.folded import folded_until_ns
-from gpudebug.store.calls import Call, CallLog, Layout, Site, Value, read_calls, refs
+from gpudebug.analysis.memory.lines import source_line
+from gpudebug.store.calls import Call, CallLog, Layout, Value, read_calls, refs
 from gpudebug.store.calls.summary import summarize_calls
 from gpudebug.store.events import Action
 from gpudebug.store.tables.checks import CHECK_COVERAGE
-from gpudebug.store.tables.context import SOURCES
 from gpudebug.store.tables.nonfinite import CHECKS
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_count, format_line
@@ -34,7 +34,7 @@ def calls_table(trace: Trace) -> pd.DataFrame:
         "op": _labels([str(target) for target in targets], target_rows),
         "filename": _labels([site.filename for site in sites], site_rows),
         "lineno": np.array([site.lineno for site in sites], np.int64)[site_rows],
-        "source": _labels(_source_lines(trace, sites), site_rows),
+        "source": _labels([source_line(trace, s.filename, s.lineno) for s in sites], site_rows),
         "shapes": shapes,
         "dtypes": dtypes,
         "time_ns": np.array([call.time_ns for call in calls], np.int64),
@@ -95,7 +95,7 @@ def _died_in(trace: Trace, call: Call) -> Finding:
         Severity.ERROR,
         Kind.CRASH,
         f"The process died in {call.target} (call {call.id}), at {place}.",
-        [line for line in _source_lines(trace, [site]) if line],
+        list(filter(None, [source_line(trace, site.filename, site.lineno)])),
         next_step="" if call.skipped else replay,
         filename=site.filename,
         lineno=site.lineno,
@@ -121,15 +121,6 @@ def _distinct(items: list[Any]) -> tuple[list[Any], NDArray[np.intp]]:
 
 def _labels(values: list[str], rows: NDArray[np.intp]) -> Any:
     return pd.Categorical(values).take(rows)
-
-
-def _source_lines(trace: Trace, sites: list[Site]) -> list[str]:
-    sources = trace.table(SOURCES)
-    files = {
-        name: text.split("\n")
-        for name, text in zip(sources["filename"], sources["text"], strict=True)
-    }
-    return ["".join(files.get(s.filename, [])[s.lineno - 1 : s.lineno]).strip() for s in sites]
 
 
 def _signatures(log: CallLog, calls: list[Call]) -> tuple[Any, Any]:

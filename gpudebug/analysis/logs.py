@@ -5,7 +5,7 @@ import textwrap
 import pandas as pd
 
 from gpudebug.analysis.findings import Finding, Kind, Severity
-from gpudebug.store.tables.logs import LOGS, SEVERITY
+from gpudebug.store.tables.logs import LOGS, SEVERITY, WARNINGS_SUBMODULE
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_count, format_line
 
@@ -38,7 +38,8 @@ def findings(trace: Trace) -> list[Finding]:
         return []
     ranks = severities(records)
     captured = trace.meta.get("origin", "capture") == "capture"
-    if captured and ranks.max() < SEVERITY["WARNING"]:
+    is_news = (ranks >= SEVERITY["WARNING"]) & (records["submodule"] != WARNINGS_SUBMODULE)
+    if captured and not is_news.any():  # Python has shown its own warnings already
         return []
     counts = records["level"].value_counts()
     levels = sorted(counts.index, key=lambda level: -SEVERITY.get(level, 0))

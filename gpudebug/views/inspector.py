@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpudebug import libraries
 from gpudebug.analysis.memory.inside import Frame, frames_of, library_frames
 from gpudebug.analysis.timeline.bands import stream_name, thread_name
 from gpudebug.analysis.timeline.chart import Chart
@@ -135,8 +134,7 @@ def described_frame(trace: Trace, frame: Frame) -> list[Any]:
 def inside_label(trace: Trace, stack_id: int) -> str:
     """The library's line that made a block, or "". One inside `np.ones` is no news."""
     frames = library_frames(trace, stack_id)
-    array_libraries = {library.name for library in libraries.LIBRARIES}
-    return frames[-1].label if frames and frames[-1].package not in array_libraries else ""
+    return frames[-1].label if frames and not frames[-1].in_array_library else ""
 
 
 def _labelled(trace: Trace, table: pd.DataFrame) -> pd.DataFrame:

@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from pygments.lexers.python import PythonLexer
 from pygments.token import Token, is_token_subtype
 
@@ -37,8 +38,7 @@ def listing(chart: Chart) -> list[dict[str, Any]]:
 
     ranked = np.argsort(-totals.most_bytes, kind="stable")
     with_memory = table.iloc[ranked[(totals.most_bytes[ranked] > 0) & (ranked > OLDER)]]
-    listed = with_memory["filename"].isin(list(rows))
-    for line in with_memory[listed | ((~listed).cumsum() <= MAX_OTHER_LINES)].to_records():
+    for line in _limited(with_memory, with_memory["filename"].isin(list(rows))):
         columns = (totals.most_bytes, totals.peak_bytes, totals.end_bytes)
         _row_of(rows, line)["bytes"] = [int(column[line["index"]]) for column in columns]
     if has_transfers(trace):
@@ -51,6 +51,11 @@ def listing(chart: Chart) -> list[dict[str, Any]]:
         {"filename": filename, "rows": [{"lineno": n, **found[n]} for n in sorted(found)]}
         for filename, found in rows.items()
     ]
+
+
+def _limited(ranked: pd.DataFrame, is_own: "pd.Series[bool]") -> Any:
+    """The traced cell's own lines, and the first few of the others."""
+    return ranked[is_own | ((~is_own).cumsum() <= MAX_OTHER_LINES)].to_records()
 
 
 def _row_of(rows: dict[str, dict[int, dict[str, Any]]], line: Any) -> dict[str, Any]:
@@ -69,7 +74,7 @@ def _add_transfers(rows: dict[str, dict[int, dict[str, Any]]], chart: Chart) -> 
     listed = places["filename"].isin([chart.trace.meta.get("filename")]) & (
         np.arange(len(places)) < MAX_WHOLE_LINES
     )
-    for line in places[listed | ((~listed).cumsum() <= MAX_OTHER_LINES)].to_records():
+    for line in _limited(places, listed):
         own: Any = sums.xs(line["index"])
         kinds: list[Any] = [(k, *map(int, own.loc[k])) for k in TITLES if k in own.index]
         _row_of(rows, line)["transfers"] = {

@@ -39,6 +39,11 @@ from gpudebug.views.vitals import vitals_html
 MAX_STEPS = 60_000
 MAX_BLOCKS = 60_000
 LEAST_PER_SCOPE = 1000
+_BLOCK_TYPES = {  # as in page_host.js
+    **dict.fromkeys(("id", "alloc_seq", "free_seq", "line", "lane", "stack", "call"), "i4"),
+    **dict.fromkeys(("alloc_time", "free_time", "nbytes"), "f8"),
+    "address": "u8",
+}
 
 
 def write(trace: Trace, path: Path) -> list[Path]:
@@ -47,11 +52,11 @@ def write(trace: Trace, path: Path) -> list[Path]:
     if has_steps(trace):
         training = trace.derived(TrainingScene).describe() | {"running": False}
     shown = {"tables": tables(trace), "training": training, "segments": _segments(trace)}
-    shown |= _timelines(trace)
+    chart = Chart(trace, find_scope(trace)) if scopes(trace) else None
+    shown |= _timelines(trace, chart) if chart else {}
     contents = without_bytes(shown, buffers)
     contents["offsets"] = [0, *accumulate(map(len, buffers))]
     contents["answers"] = answering_tabs(trace)
-    chart = Chart(trace, find_scope(trace)) if scopes(trace) else None
     # The data goes as base64, so no text of the user's can end its script element.
     html = Template((WEB / "page.html").read_text(encoding="utf-8")).substitute(
         title=escape(str(trace.meta.get("title", "Recording"))),
@@ -75,29 +80,29 @@ def write(trace: Trace, path: Path) -> list[Path]:
     return [path]
 
 
-def _timelines(trace: Trace) -> dict[str, Any]:
+def _timelines(trace: Trace, first: Chart) -> dict[str, Any]:
     known = scopes(trace)
-    if not known:
-        return {}
     axes = [Axis(trace, name) for name in (AXES if trace.meta.get("timed", True) else ["event"])]
     columns, blocks = (max(most // len(known), LEAST_PER_SCOPE) for most in (MAX_STEPS, MAX_BLOCKS))
     timelines, stack_ids = {}, set()
     for scope in known:
-        offered = stackings(trace, scope)
-        charts = [Chart(trace, scope, by=by) for by in offered]
+        charts = [
+            first if (scope, by) == (first.scope, first.keys.by) else Chart(trace, scope, by=by)
+            for by in stackings(trace, scope)
+        ]
         everything = matching(charts[0], lambda made, freed: freed >= 0)
         kept = everything.largest(blocks)
         fields = _blocks(charts[0], kept)
-        stack_ids |= set(np.frombuffer(fields["stack"], "<i4").tolist())
+        stack_ids.update(fields["stack"].tolist())
         timelines[scope.label] = {
             "stackings": {
                 chart.keys.by: _stacking(chart, kept, axes, columns // (len(charts) if at else 1))
                 for at, chart in enumerate(charts)
             },
-            "blocks": fields,
+            "blocks": {name: packed(fields[name], kind) for name, kind in _BLOCK_TYPES.items()},
             "left_out": len(everything) - len(kept),
         }
-    return {"timelines": timelines, "first": find_scope(trace).label, **_stacks(trace, stack_ids)}
+    return {"timelines": timelines, "first": first.scope.label, **_stacks(trace, stack_ids)}
 
 
 def _stacking(chart: Chart, blocks: Blocks, axes: list[Axis], columns: int) -> dict[str, Any]:
@@ -118,7 +123,7 @@ def _segments(trace: Trace) -> list[dict[str, Any]]:
     ]
 
 
-def _blocks(chart: Chart, blocks: Blocks) -> dict[str, bytes]:
+def _blocks(chart: Chart, blocks: Blocks) -> dict[str, Any]:
     book, made = chart.book, blocks.alloc_seq >= 0
     rows = blocks.block_id[~made] - len(allocation_seqs(chart.trace))
 
@@ -132,17 +137,17 @@ def _blocks(chart: Chart, blocks: Blocks) -> dict[str, bytes]:
     calls[made] = take("call_id", seq)
     times = np.append(book.time_ns, 0)  # the last entry serves the seqs that stand for no event
     return {
-        "id": packed(blocks.block_id, "i4"),
-        "alloc_seq": packed(blocks.alloc_seq, "i4"),
-        "free_seq": packed(blocks.free_seq, "i4"),
-        "alloc_time": packed(times[blocks.alloc_seq], "f8"),
-        "free_time": packed(times.take(blocks.free_seq, mode="clip"), "f8"),
-        "nbytes": packed(blocks.nbytes, "f8"),
-        "line": packed(column(book.line_id[seq], "line_id"), "i4"),
-        "lane": packed(column(book.lane_id[seq], "lane_id"), "i4"),
-        "stack": packed(column(take("stack_id", seq), "stack_id"), "i4"),
-        "call": packed(calls, "i4"),
-        "address": packed(column(take("address", seq), "address"), "u8"),
+        "id": blocks.block_id,
+        "alloc_seq": blocks.alloc_seq,
+        "free_seq": blocks.free_seq,
+        "alloc_time": times[blocks.alloc_seq],
+        "free_time": times.take(blocks.free_seq, mode="clip"),
+        "nbytes": blocks.nbytes,
+        "line": column(book.line_id[seq], "line_id"),
+        "lane": column(book.lane_id[seq], "lane_id"),
+        "stack": column(take("stack_id", seq), "stack_id"),
+        "call": calls,
+        "address": column(take("address", seq), "address"),
     }
 
 

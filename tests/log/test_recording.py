@@ -39,6 +39,12 @@ def test_records_and_warnings_are_recorded_and_still_shown(capsys):
     assert finding.details[0].endswith(": bad")
 
 
+def test_a_warning_that_python_has_shown_is_not_counted_again():
+    with pytest.warns(UserWarning), gpudebug.record() as rec:
+        warnings.showwarning(UserWarning("shown"), UserWarning, __file__, 1)
+    assert len(rec.logs) == 1 and not findings(rec._trace)
+
+
 def test_warning_filters_and_a_hook_that_the_code_installs_keep_working():
     seen = []
     with warnings.catch_warnings():

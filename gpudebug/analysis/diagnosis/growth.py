@@ -31,14 +31,15 @@ from gpudebug.analysis.diagnosis.holders import (
     place,
     records,
 )
-from gpudebug.analysis.diagnosis.keepers import collected_by_functions, keepers
+from gpudebug.analysis.diagnosis.keepers import Keeper, collected_by_functions, keepers
 from gpudebug.analysis.diagnosis.loops import Whose, passes
 from gpudebug.analysis.diagnosis.piles import MIN_PASSES, Growth, growing_lines, swept_lines
 from gpudebug.analysis.findings import Finding, Kind, Severity
 from gpudebug.analysis.memory.blocks import allocation_seqs
 from gpudebug.analysis.memory.inside import Frame, frames_of
 from gpudebug.analysis.memory.ledger import ledger
-from gpudebug.analysis.memory.lines import lines, source_line
+from gpudebug.analysis.memory.lines import lines, source_line, source_texts
+from gpudebug.analysis.overview import shorten_source
 from gpudebug.store.tables.diagnosis import HOLDERS, OPEN_FIGURES
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_count
@@ -278,10 +279,27 @@ def _warning(trace: Trace, pile: _Pile, step: str) -> Finding:
         headline = f"{GROWS}, until the collector runs: {_place(trace, line)} held up to {amount}."
     details = [f"Held by {held_by(holder)}."] if holder else []
     details += [cycle_sentence(holder)] if holder and holder.cycle else []
+    if keeper := _collector(trace, pile):
+        code = shorten_source(source_line(trace, keeper.filename, keeper.lineno))
+        details.append(f"They are collected by `{code}` at {_place(trace, keeper)}.")
     if others := pile.growths[1:]:
         where = in_words([_place(trace, _line(trace, each)) for each in others])
         details.append(f"Another {format_bytes(pile.nbytes - growth.nbytes)} is from {where}.")
     return _finding(trace, line, headline, details + _callback(growth), step)
+
+
+def _collector(trace: Trace, pile: _Pile) -> Keeper | None:
+    """The one statement that adds to the holder, if it lies outside the loop, as in a hook."""
+    if not (pile.holder and pile.holder.path.startswith(f"{pile.collection}[*]")):
+        return None
+    every = (each for file in trace.derived(source_texts) for each in keepers(trace, file))
+    named = [each for each in every if each.how == "collect" and each.name == pile.name]
+    loop, line = pile.growths[0].loop, _line(trace, pile.growths[0])
+    near = {(loop.frame.filename, lineno) for lineno in loop.lines} | {(line.filename, line.lineno)}
+    if any((each.filename, each.lineno) in near for each in named):
+        return None
+    called = [each for each in named if each.in_function]
+    return called[0] if len(called) == 1 else None
 
 
 def _wanted(trace: Trace, pile: _Pile, purpose: str, step: str = "") -> Finding:

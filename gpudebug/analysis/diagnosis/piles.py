@@ -69,17 +69,30 @@ class _Leftover:
     seqs: NDArray[np.int32]
     stack_ids: NDArray[Any]
     enough_bytes: float
-    is_one_stack: bool = False
+    followed: NDArray[Any] | None = None  # the only stacks of the line that count, if not all
 
     def events(self, trace: Trace) -> NDArray[np.intp]:
         book = ledger(trace)
         own = np.flatnonzero(book.line_id == self.line_id)
         own = own[book.pool_of_lane[book.lane_id[own]] == self.pool_id]
-        return _from_stacks(trace, own, self.stack_ids) if self.is_one_stack else own
+        return own if self.followed is None else _from_stacks(trace, own, self.followed)
 
     def of_main_stack(self, trace: Trace) -> "_Leftover":
         own = first_alike(trace)[self.stack_ids] == self.main_stack(trace)
-        return replace(self, seqs=self.seqs[own], stack_ids=self.stack_ids[own], is_one_stack=True)
+        return self._only(self.stack_ids[own])
+
+    def without_setup(self, trace: Trace) -> "_Leftover | None":
+        """Without the stacks that allocated only in the first pass, as a late import does."""
+        seqs = self.events(trace)
+        seqs = seqs[ledger(trace).delta_bytes[seqs] > 0]
+        stack_ids, main = trace.events.take("stack_id", seqs), self.of_main_stack(trace)
+        alike = first_alike(trace)[stack_ids]
+        is_repeated = np.isin(alike, alike[seqs >= main.seqs[1:2].max(initial=0)])
+        return None if is_repeated.all() else self._only(np.unique(stack_ids[is_repeated]))
+
+    def _only(self, stack_ids: NDArray[Any]) -> "_Leftover":
+        own = np.isin(self.stack_ids, stack_ids)
+        return replace(self, seqs=self.seqs[own], stack_ids=self.stack_ids[own], followed=stack_ids)
 
     def main_stack(self, trace: Trace) -> int:
         """The stack that left most, among those that left many blocks if there are any."""
@@ -107,6 +120,8 @@ def growing_lines(trace: Trace) -> list[Growth]:
             loops = loops_around(trace, left.main_stack(trace))
             if loops and loops[0].whose != Whose.USER:
                 growth = _growth_of(trace, left.of_main_stack(trace))
+            elif loops and (steady := left.without_setup(trace)):
+                growth = _growth_of(trace, steady)
         found += [growth] if growth else []
     return found
 

@@ -1,14 +1,13 @@
 """Finds the transfers that a loop of the user's repeats, and says how to do without them."""
 
 import re
-from typing import Any
 
 import pandas as pd
 
 from gpudebug.analysis.diagnosis.syntax import is_repeated
+from gpudebug.analysis.memory.inside import Frame, frames_of
 from gpudebug.analysis.memory.lines import source_line
 from gpudebug.analysis.transfers.table import SUMS
-from gpudebug.store.tables.memory import STACKS
 from gpudebug.store.trace import Trace
 
 MIN_PASSES = 3  # of a loop that the source shows
@@ -34,8 +33,9 @@ def in_loops(trace: Trace, rows: pd.DataFrame) -> pd.DataFrame:
     totals = groups[SUMS].sum().join(groups["longest_ns"].max()).reset_index()
     totals["steady_ns"] = totals["wait_ns"] - totals["longest_ns"]
     totals = totals[totals["count"] >= MIN_PASSES].nlargest(MAX_STACKS, "steady_ns")
-    frames = list(trace.table(STACKS).itertuples(index=False)) if len(totals) else []
-    stacks = [_innermost_first(frames, stack_id) for stack_id in totals["stack_id"]]
+    stacks = [
+        frames_of(trace, stack_id)[::-1] for stack_id in totals["stack_id"]
+    ]  # innermost first
     is_repeating = [
         _is_users_loop(trace, stack, count) and not (kind == "wait" and _is_timing(trace, stack))
         for stack, count, kind in zip(stacks, totals["count"], totals["kind"], strict=True)
@@ -76,15 +76,7 @@ def advice(worst: pd.DataFrame, loops: pd.DataFrame, source: str) -> str:
     )
 
 
-def _innermost_first(frames: list[Any], stack_id: int) -> list[Any]:
-    stack = []
-    while stack_id >= 0:
-        stack.append(frames[stack_id])
-        stack_id = stack[-1].caller_id
-    return stack
-
-
-def _is_users_loop(trace: Trace, stack: list[Any], count: int) -> bool:
+def _is_users_loop(trace: Trace, stack: list[Frame], count: int) -> bool:
     """A loop within one call of a library, such as a solver's, is not the user's to change."""
     if any(frame.user and is_repeated(trace, frame.filename, frame.lineno) for frame in stack):
         return True
@@ -94,7 +86,7 @@ def _is_users_loop(trace: Trace, stack: list[Any], count: int) -> bool:
     return count >= MIN_REPEATS and (owners.startswith("u") or is_called_back)
 
 
-def _is_timing(trace: Trace, stack: list[Any]) -> bool:
+def _is_timing(trace: Trace, stack: list[Frame]) -> bool:
     """Code that times the GPU has to wait for it, and then reads a clock."""
     if any(not frame.user and _TIMING_TOOL.search(frame.filename) for frame in stack):
         return True
@@ -106,7 +98,7 @@ def _is_timing(trace: Trace, stack: list[Any]) -> bool:
     )
 
 
-def _called_function(stack: list[Any]) -> str:
+def _called_function(stack: list[Frame]) -> str:
     depth = next((depth for depth, frame in enumerate(stack) if frame.user), 0)
     is_ours = depth and "/gpudebug/" in stack[depth - 1].filename  # a hook between the two
     return stack[depth - 1].function if depth and not is_ours else ""

@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from gpudebug.analysis.diagnosis.holders import in_words
 from gpudebug.analysis.memory.lines import lines
 from gpudebug.errors import FormatError
 from gpudebug.store.tables.memory import STACKS
@@ -40,8 +41,7 @@ def describe(kind: str, count: int, nbytes: int) -> str:
 def describe_all(rows: pd.DataFrame) -> str:
     """The totals of each kind among these rows, as a phrase."""
     sums = rows.groupby("kind")[["count", "nbytes"]].sum()
-    *others, last = [describe(kind, *sums.loc[kind]) for kind in KINDS if kind in sums.index]
-    return f"{', '.join(others)} and {last}" if others else last
+    return in_words([describe(kind, *sums.loc[kind]) for kind in KINDS if kind in sums.index])
 
 
 def _placed(trace: Trace) -> pd.DataFrame:

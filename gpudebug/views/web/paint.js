@@ -5,6 +5,7 @@ const MARGIN = { left: 64, right: 10, top: 16, axis: 24 };
 const MAX_BAR_ROWS = 12;
 const BARS_HEIGHT = 96;
 const FLOOR_HEIGHT = 18;
+const MARK_ROOM = 10;
 const RESERVED_IN_SCALE = 4;
 const PROCESS_IN_SCALE = 2;
 
@@ -53,7 +54,7 @@ function layOut(scene, frames, range, width, floor, fitProcess) {
 function paintChart(canvas, layout, look) {
   const context = contextOf(canvas, layout.width, layout.height);
   context.font = `11px ${look.theme.font}`;
-  for (const layer of [paintAxes, paintBands, paintReserved, paintProcess, paintBars, paintWorkers, paintTransfers, paintMarks, paintPeak]) {
+  for (const layer of [paintAxes, paintBands, paintReserved, paintProcess, paintOutOfScale, paintBars, paintWorkers, paintTransfers, paintMarks, paintPeak]) {
     context.save();
     layer(context, layout, look);
     context.restore();
@@ -112,11 +113,8 @@ function paintBands(context, { scene, cells, left, right, bottom, floor, py }, {
   context.stroke();
 }
 
-function paintReserved(context, { reserved, mostReserved, reservedInScale, left, right, py }, { theme }) {
-  if (!mostReserved) return;
-  if (!reservedInScale) {
-    return label(context, theme, `↑ reserved ${formatBytes(mostReserved)}`, right, 7, "right", theme.muted);
-  }
+function paintReserved(context, { reserved, mostReserved, reservedInScale, left, py }, { theme }) {
+  if (!mostReserved || !reservedInScale) return;
   context.beginPath();
   reserved.forEach((bytes, p) => {
     if (Number.isNaN(bytes)) return;
@@ -131,13 +129,9 @@ function paintReserved(context, { reserved, mostReserved, reservedInScale, left,
 
 const processRise = (scene, bytes) => `${bytes < scene.process.start_bytes ? "" : "+"}${formatBytes(bytes - scene.process.start_bytes)}`;
 
-function paintProcess(context, { scene, process, mostProcess, mostReserved, reservedInScale, left, right, bottom, py }, { theme }) {
+function paintProcess(context, { scene, process, mostProcess, left, right, bottom, py }, { theme }) {
   if (!mostProcess) return;
   const height = (bytes) => Math.max(Math.round(py(bytes - scene.process.offset_bytes)), -2) - 0.5;
-  if (height(mostProcess) < MARGIN.top) {
-    const besideReserved = mostReserved && !reservedInScale ? 130 : 0;
-    label(context, theme, `↑ process ${processRise(scene, mostProcess)}`, right - besideReserved, 7, "right", theme.muted);
-  }
   context.beginPath();
   context.rect(left, MARGIN.top, right - left, bottom - MARGIN.top);
   context.clip();
@@ -151,6 +145,20 @@ function paintProcess(context, { scene, process, mostProcess, mostReserved, rese
   context.globalAlpha = 0.8;
   context.lineWidth = 1.5;
   context.stroke();
+}
+
+// Names what lies above the chart. The marks share that strip, so it takes the last gap that fits.
+function paintOutOfScale(context, layout, { theme }) {
+  const { scene, mostProcess, mostReserved, reservedInScale, left, right, px, py } = layout;
+  const text = [
+    mostProcess && py(mostProcess - scene.process.offset_bytes) < MARGIN.top && `↑ process ${processRise(scene, mostProcess)}`,
+    mostReserved && !reservedInScale && `↑ reserved ${formatBytes(mostReserved)}`,
+  ].filter(Boolean).join("    ");
+  const width = context.measureText(text).width;
+  const marks = [...layout.logs, ...layout.findings, ...layout.failures].map((mark) => px(mark.x));
+  const isFree = (end) => end - width >= left && marks.every((x) => x < end - width - MARK_ROOM || x >= end + MARK_ROOM);
+  const ends = [right, ...marks.map((x) => x - MARK_ROOM).sort((a, b) => b - a)];
+  label(context, theme, text, ends.find(isFree) ?? right, 7, "right", theme.muted);
 }
 
 function barBox({ px, left, right, barsTop, barHeight }, bar, row) {

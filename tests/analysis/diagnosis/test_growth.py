@@ -55,6 +55,29 @@ def test_growing(name):
     assert f"line {lineno + 1} has added {amount}" in text and "Held by " in text
 
 
+@pytest.mark.parametrize(
+    "setup", ["[np.ones(8).sum() for _ in range(70)]", "map(np.ones, range(70))"]
+)
+def test_what_a_library_sets_up_on_first_use_hides_no_growth(setup):
+    library = {"np": np, "cache": functools.cache}
+    source = f"tables = cache(lambda: list({setup}))\ndef wrap(array): return array, tables()"
+    exec(compile(source, "/site-packages/lazy.py", "exec"), library)
+    rec = recorded("for i in range(20): keep.append(wrap(new()))", wrap=library["wrap"])
+    assert "line 2 has added 10.0 MiB in 20 arrays" in warnings(rec)
+
+
+def test_a_hook_that_collects_is_named():
+    rec = recorded("""
+        def hook(output):
+            keep.append(output)
+        def layer():
+            hook(output := new())
+        for i in range(10): layer()
+    """)
+    assert "They are collected by `keep.append(output)` at " in warnings(rec)
+    assert "collected by" not in warnings(recorded(GROWING["while"][0]))
+
+
 HEALTHY = {
     "replaced": "for i in range(30): x = new()",
     "updated": "x = new()\nfor i in range(30): x = x * 2 + 1",

@@ -15,10 +15,11 @@ from gpudebug.analysis.timeline.scopes import find_scope
 from gpudebug.recording import Recording
 from gpudebug.store import ranks
 from gpudebug.store.tables.logs import LOGS
+from gpudebug.store.tables.memory import RESERVED
 from gpudebug.store.tables.training import STEPS
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes
-from tests.support.chart_driver import ChartDriver
+from tests.support.chart_driver import MARGIN_LEFT, MARGIN_RIGHT, ChartDriver
 from tests.support.check_traces import checked_trace
 from tests.support.large_traces import random_trace
 from tests.support.role_traces import training_snapshot
@@ -255,3 +256,43 @@ def test_the_report_has_the_table_of_roles(open_page, tmp_path, fails_at_layer):
     else:
         expect(root.get_by_text("for a lower peak")).to_be_visible()
     expect(root.locator(".gpudebug-report td", has_text="optimizer state")).to_be_visible()
+
+
+NOTE_DRAWN_TEXTS = """() => {
+    const draw = CanvasRenderingContext2D.prototype.fillText;
+    window.drawn = {};
+    CanvasRenderingContext2D.prototype.fillText = function (text, x, y) {
+        window.drawn[text] = [x - this.measureText(text).width, x];
+        draw.call(this, text, x, y);
+    };
+}"""
+
+
+def test_what_lies_above_the_chart_is_named_clear_of_the_marks(open_page):
+    tables = {
+        RESERVED.name: RESERVED.build([{"reserved_bytes": 1 << 30}]),
+        LOGS.name: LOGS.build([{"level": "WARNING", "time_ns": 2_900_000}]),
+    }
+    chart = open_page(make_trace(EVENTS[:3], tables=tables, duration_ns=3_000_000))
+    chart.expect_label("at most")
+    chart.page.evaluate(NOTE_DRAWN_TEXTS)
+    chart.page.set_viewport_size({"width": 1000, "height": 800})
+    start, end = chart.page.wait_for_function("window.drawn['↑ reserved 1.0 GiB']").json_value()
+    columns = chart.canvas.bounding_box()["width"] - MARGIN_LEFT - MARGIN_RIGHT
+    mark = MARGIN_LEFT + columns * 2.9 / 3
+    assert MARGIN_LEFT < start < end < mark - 4
+
+
+def test_a_librarys_long_line_leaves_room_for_the_users_source(open_page):
+    library = {"np": np}
+    path = f"/site-packages/wordy/{'a_very_long_name_' * 6}.py"
+    exec(compile("def make(): return np.ones(1 << 20)", path, "exec"), library)
+    with gpudebug.record() as rec:
+        kept = library["make"]()
+    chart = open_page(rec._trace)
+    chart.expect_label("at most")
+    chart.root.locator(".gd-chart").press("p")
+    inside = chart.root.locator(".gd-inspector tbody td", has_text="wordy: ")
+    source = chart.root.locator(".gd-inspector tbody td", has_text="kept = ")
+    expect(chart.heading).to_contain_text(format_bytes(kept.nbytes))
+    assert inside.bounding_box()["width"] < source.bounding_box()["width"]
