@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from gpudebug.libraries.torch.training.copying import tensors_in
 from gpudebug.libraries.torch.training.lines import Line, route
 from gpudebug.libraries.torch.training.measuring import Sizes, nonfinite_kind
 from gpudebug.libraries.torch.training.tape import (
@@ -40,6 +41,10 @@ class GradlessTape(Tape):
         """False once a line has called models too often for one loss, as an evaluation does."""
         self._visits[route(stack)] += 1
         return self._visits[route(stack)] <= MAX_VIEWS
+
+    def feeds(self, args: Any, kwargs: Any) -> bool:
+        """Whether one of its results is among these arguments."""
+        return any(map(self.link_to, tensors_in((args, kwargs))))
 
     def note_backward(self) -> None:
         self._visits.clear()

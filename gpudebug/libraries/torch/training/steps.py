@@ -58,7 +58,7 @@ class Steps:
     @np.errstate(all="ignore")
     def conclude(
         self,
-        passes: list[Pass] | None,
+        passes: list[Pass],
         optimizer: Any,
         stack: tuple[Line, ...],
         skipped: bool = False,
@@ -68,13 +68,13 @@ class Steps:
         models = self._models
         own = models.parameters_of(optimizer) if optimizer else models.parameters()
         weights = {known.weight for known, _ in own}
-        if passes is None and self._unread and self._unread[-1].is_by_hand:
+        if not passes and self._unread and self._unread[-1].is_by_hand:
             self._unread[-1].is_by_hand = False  # the optimizer was not known until now
             self._updated |= weights
             return self._unread[-1]
-        if passes is None and (self.step < 0 or not weights.isdisjoint(self._updated)):
+        if not passes and (self.step < 0 or not weights.isdisjoint(self._updated)):
             passes = [Pass.of_gradients(models.parameters(), stack)]  # they were set by hand
-        if passes is not None:
+        if passes:
             self.settle(passes)
             self._count(passes, weights, optimizer is None)
             self._passes, self._gradients = passes, passes[-1].gradient_rows()
@@ -92,7 +92,7 @@ class Steps:
         overflowed = is_scaled and bool(len(self._judge.bad_gradients(judged, True)))
         update = Update(self.step, self._passes, stack, [k for k, _ in own], skipped or overflowed)
         update.is_by_hand = optimizer is None
-        if passes is None:
+        if not passes:
             self._log.add(self.step, gradients, update.skipped)
         else:
             self._write_turn(update, gradients)

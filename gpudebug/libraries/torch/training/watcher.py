@@ -1,6 +1,5 @@
 """Follows a training loop through its module calls, backward passes and updates."""
 
-import math
 import sys
 import threading
 import traceback
@@ -17,7 +16,7 @@ from gpudebug.libraries.torch.training.gradless import GradlessTape
 from gpudebug.libraries.torch.training.hooks import Hooks
 from gpudebug.libraries.torch.training.lines import Line, route, user_stack
 from gpudebug.libraries.torch.training.log import StepLog
-from gpudebug.libraries.torch.training.measuring import Scalars, Sizes, read, scalars_of
+from gpudebug.libraries.torch.training.measuring import Scalars, Sizes, scalars_of
 from gpudebug.libraries.torch.training.models import Models
 from gpudebug.libraries.torch.training.passes import Pass
 from gpudebug.libraries.torch.training.steps import Steps
@@ -29,10 +28,10 @@ from gpudebug.libraries.torch.training.tape import (
     Tape,
     Window,
     key_of,
-    leading_to,
     let_go,
     results_of,
 )
+from gpudebug.libraries.torch.training.turn import Turn
 from gpudebug.libraries.torch.training.updates import Update
 from gpudebug.libraries.torch.training.verdict import Verdict
 
@@ -59,7 +58,7 @@ class _Gradless(NamedTuple):
 
 
 class Watcher:
-    """The listener of the hooks. It gathers passes, and hands them to `Steps` at each update."""
+    """The listener of the hooks. It makes passes, and hands each update's `Turn` to `Steps`."""
 
     def __init__(self, session: SessionWriter) -> None:
         self._session = session
@@ -70,6 +69,7 @@ class Watcher:
         self._steps = Steps(self._log, models, self._verdict)
         self._gradless = GradlessTape(session.options.tensor_budget, models.parameter)
         self._tape = Tape(session.options.tensor_budget, models.parameter, self._gradless.link_to)
+        self._turn = Turn(self._tape, models, self._steps)
         self._is_inside_gradless = self._is_open_for_gradless = False
         self._window = Window(self._hooks.tell)
         self._thread: threading.Thread | None = None
@@ -77,14 +77,10 @@ class Watcher:
         self._outputs: Sizes | None = None  # of the model that is running
         self._is_inside = self._is_in_backward = False
         self._views, self._views_limit = 0, MAX_VIEWS  # calls of models since a backward pass
-        self._passes: list[Pass] = []
-        self._pass_count = 0
         self._asked: Link | None = None  # the loss of the latest `autograd.grad`
-        self._accumulates = False
         self._optimized: dict[object, bool] = {}  # whether an optimizer follows, by `backward()`
         self._sites: set[object] = set()  # of the backward passes since an optimizer's update
         self._sentinel: tuple[Any, int] = (lambda: None, 0)  # a parameter and its version
-        self._usual_start: object = None
         self._scale: list[Any] = []
         self._initial_scale = 1.0
         self._unscaled: dict[object, list[Any]] = {}
@@ -134,8 +130,9 @@ class Watcher:
         return _Outermost(None, None) if was_open else None
 
     def _enter_gradless(self, module: Any, args: Any, kwargs: Any, was_open: bool) -> Any:
-        is_fed = any(map(self._gradless.link_to, tensors_in((args, kwargs))))
-        is_wanted = is_fed or next(module.parameters(), None) is not None
+        is_wanted = (
+            self._gradless.feeds(args, kwargs) or next(module.parameters(), None) is not None
+        )
         is_ours = self._thread in (None, threading.current_thread())
         if not (is_wanted and is_ours) or self._is_busy():
             return _Outermost(None, None) if was_open else None
@@ -156,7 +153,7 @@ class Watcher:
         self._views += 1
         if self._views > self._views_limit:  # the loop may have come to skip every turn
             self._views_limit *= 2
-            self._conclude_bad_turns()
+            self._turn.skip_bad_turns()
         call = self._tape.begin(weakref.ref(module), user_stack(sys._getframe()), (args, kwargs))
         call.training, call.outputs = module.training, Sizes()
         call.random_state = random_state(models.gpus, with_pythons=not call.needs)
@@ -193,8 +190,7 @@ class Watcher:
             is_wanted = any(map(self._tape.is_new, tensors_in(result)))
         tape = self._tape if is_wanted and torch.is_grad_enabled() else None
         if not tape and self._window.sees_gradless and (result is None or tensors_in(result)):
-            is_fed = any(map(self._gradless.link_to, tensors_in((args, kwargs))))
-            tape = self._gradless if is_fed else None
+            tape = self._gradless if self._gradless.feeds(args, kwargs) else None
         if not tape or self._is_in_backward or torch._C._are_functorch_transforms_active():
             return None
         return tape.begin(lambda: function, user_stack(sys._getframe()), (args, kwargs))
@@ -247,8 +243,7 @@ class Watcher:
         self._is_in_backward = False
         if not isinstance(begun, Pass):
             return
-        self._passes.append(begun)
-        self._usual_start = _start_of(begun.calls) or self._usual_start
+        self._turn.add(begun)
         if not succeeded:
             return
         parameters = self._models.parameters()
@@ -257,8 +252,8 @@ class Watcher:
         sentinel = next((tensor for _, tensor in parameters if tensor.grad is not None), None)
         if sentinel is not None:
             self._sentinel = weakref.ref(sentinel), sentinel._version
-        if not self._optimized[route(begun.stack)] or len(self._passes) >= MAX_PASSES:
-            self._conclude(None, begun.stack)
+        if not self._optimized[route(begun.stack)] or len(self._turn.passes) >= MAX_PASSES:
+            self._conclude(self._turn.take(), None, begun.stack)
             self._open_for_bare_tensors()
 
     def _new_pass(self, roots: list[Any], gradients: list[Any], stack: tuple[Line, ...]) -> Pass:
@@ -267,86 +262,27 @@ class Watcher:
         unscaled = self._unscaled.get(key_of(tensors[0])) if len(tensors) == 1 else None
         self._unscaled = {}
         is_whole = len(tensors) == len(roots) and None not in links
-        made = Pass(
+        return Pass(
             self._tape.use([link.call for link in links if link], is_whole),
             stack,
             self._tape.with_gradients(links, gradients) if is_whole else [],
             Scalars(unscaled or scalars_of(tensors)),
-            self._pass_count,
+            self._turn.next_number(),
             Scalars(self._scale),
             is_loss_scaled=bool(self._scale and not unscaled),
         )
-        self._pass_count += 1
-        return made
 
     def _count_dropped_steps(self, begun: Pass) -> None:
         """Counts the turns of the user's loop that ended early, as with `continue` after a NaN."""
         sentinel, version = self._sentinel[0](), self._sentinel[1]
-        is_repeat = self._passes and route(self._passes[-1].stack) == route(begun.stack)
         if (
-            is_repeat
+            self._turn.is_repeated_by(begun)
             and sentinel is not None
             and (sentinel.grad is None or sentinel._version != version)
         ):
-            self._conclude(None, begun.stack, skipped=sentinel._version == version, spare=begun)
-        if not (self._passes or self._accumulates) and (start := _start_of(begun.calls)):
-            self._skip(self._dropped_passes(start, begun.calls))
-
-    def _conclude_bad_turns(self) -> None:
-        """Turns whose loss is not finite count even if no later one reaches `backward()`."""
-        if not (self._passes or self._accumulates):
-            dropped = self._dropped_passes(self._usual_start, [])
-            read(each.losses for each in dropped)
-            if bad := [each for each in dropped if not math.isfinite(each.loss or 0)]:
-                self._skip(bad)
-                let_go(self._tape.end_turn([call for call in self._tape.calls if not call.is_used]))
-
-    def _skip(self, passes: list[Pass]) -> None:
-        for each in passes:
-            self._tape.use(each.calls)
-            self._steps.conclude([each], None, each.stack, skipped=True)
-
-    def _add_dropped_batches(self) -> bool:
-        """Puts into the turn its batches that had a bad loss and no `backward()`, in their places.
-
-        Returns whether any batch was dropped. If all were, the good ones stand for the turn too.
-        """
-        if all(call.is_used or call.outputs is None for call in self._tape.calls):
-            return False
-        passes, first = self._passes, self._pass_count - len(self._passes)
-        if not (dropped := self._dropped_passes(self._usual_start, None)):
-            return False
-        read(each.losses for each in dropped)
-        for each in dropped:
-            self._tape.use(each.calls)
-            ended = each.calls[-1].number
-            at = sum(not other.calls or other.calls[-1].number < ended for other in passes)
-            if at:
-                each.gradients, each.scales = passes[at - 1].gradients, passes[at - 1].scales
-            passes.insert(at, each)
-        for number, each in enumerate(passes, first):
-            each.number = number
-        self._pass_count += len(dropped)
-        if len(passes) > len(dropped):
-            self._passes = [p for p in passes if p not in dropped or not math.isfinite(p.loss or 0)]
-        return True
-
-    def _dropped_passes(self, start: object, current: list[Call] | None) -> list[Pass]:
-        """Forward passes that began as those of training do, and whose loss went unused.
-
-        If `current` is empty, and not None, the latest may have ended before it had a loss.
-        """
-        found: list[Pass] = []
-        taken = set(current or ())
-        for last in reversed([call for call in self._tape.calls if not call.is_used]):
-            if last not in taken and (last.scalar is not None or (current == [] and not found)):
-                calls = leading_to([last])
-                is_apart = taken.isdisjoint(calls) and not any(call.is_used for call in calls)
-                if is_apart and start in (None, _start_of(calls)):
-                    taken.update(calls)
-                    losses = Scalars(scalars_of([last.scalar] if last.scalar is not None else []))
-                    found.append(Pass(calls, last.stack, [], losses, self._pass_count))
-        return found[::-1]
+            skipped = sentinel._version == version
+            self._conclude(self._turn.take(), None, begun.stack, spare=begun, skipped=skipped)
+        self._turn.skip_turns_before(begun)
 
     # Update.
 
@@ -371,24 +307,14 @@ class Watcher:
             self._optimized |= dict.fromkeys(self._sites, True)
             self._sites.clear()
             asked, self._asked = self._asked, None
-            if asked and not self._passes and asked.call in self._tape.calls:
+            if asked and not self._turn.passes and asked.call in self._tape.calls:
                 losses = Scalars(scalars_of([asked.call.scalar]))
-                calls = self._tape.use([asked.call])
-                self._passes = [Pass(calls, asked.call.stack, [(asked, None)], losses)]
-                self._passes[0].measure_gradients(self._models.parameters())
-            had_backward = bool(self._passes)
-            has_dropped = self._add_dropped_batches()
-            is_empty = False
-            if has_dropped and not had_backward:  # Lightning steps even if there was no loss
-                last = self._passes[-1]
-                last.gradients = Sizes()
-                last.measure_gradients(self._models.parameters())
-                is_empty = not last.gradients
-            accumulates = self._accumulates or (had_backward and has_dropped)
+                made = Pass(self._tape.use([asked.call]), asked.call.stack, [(asked, None)], losses)
+                made.measure_gradients(self._models.parameters())
+                self._turn.passes.append(made)
+            passes, is_empty = self._turn.take_for_update()
             stack = user_stack(sys._getframe())
-            update = self._conclude(optimizer, stack, skipped=is_empty, is_scaled=is_scaled)
-            if has_dropped:  # what is left of such a turn does not show it
-                self._accumulates = accumulates
+            update = self._conclude(passes, optimizer, stack, skipped=is_empty, is_scaled=is_scaled)
             self._update, self._is_prepared = (update, id(optimizer)), False
 
     def end_update(self, optimizer: Any) -> None:
@@ -403,12 +329,15 @@ class Watcher:
             self._window.open()
 
     def _conclude(
-        self, optimizer: Any, stack: tuple[Line, ...], spare: Pass | None = None, **how: bool
+        self,
+        passes: list[Pass],
+        optimizer: Any,
+        stack: tuple[Line, ...],
+        spare: Pass | None = None,
+        **how: bool,
     ) -> Update:
-        passes, self._passes = self._passes, []
         earlier: list[Call] = []
         if passes:
-            self._accumulates = len(passes) > 1 and route(passes[0].stack) == route(passes[1].stack)
             passes[-1].choices = self._gradless.take_choices(c for p in passes for c in p.calls)
             earlier, self._done = self._done, self._tape.end_turn(spare.calls if spare else [])
             self._done += self._gradless.end_turn([])
@@ -416,7 +345,7 @@ class Watcher:
         if optimizer is not None:
             self._scale = []
         try:
-            return self._steps.conclude(passes or None, optimizer, stack, **how)
+            return self._steps.conclude(passes, optimizer, stack, **how)
         finally:
             let_go(earlier)
 
@@ -429,11 +358,7 @@ class Watcher:
 
     def judge_the_rest(self) -> None:
         """The code may have ended because it saw the NaN, before the step's update."""
-        self._conclude_bad_turns()
-        if self._passes or self._accumulates:
-            self._add_dropped_batches()
-        passes = self._passes + self._dropped_passes(self._usual_start, [])[-1:]
-        if passes and not self._verdict.is_given:
+        if (passes := self._turn.unfinished()) and not self._verdict.is_given:
             self._steps.judge_unfinished(passes)
         self._steps.judge_buffers()
 
@@ -454,9 +379,3 @@ class Watcher:
         if self._thread is None or not self._thread.is_alive():
             self._thread, self._ident = threading.current_thread(), threading.get_ident()
         return self._thread is threading.current_thread()
-
-
-def _start_of(calls: list[Call]) -> object:
-    """Tells the forward passes of training from those of an evaluation."""
-    first = next((call for call in calls if call.outputs is not None), None)
-    return first and (id(first.target()), first.training, route(first.stack))
