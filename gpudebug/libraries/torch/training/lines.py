@@ -31,7 +31,9 @@ class Line(NamedTuple):
 
         So a warning, or the tensor tracer, names this line and not ours.
         """
-        return FunctionType(_calling_code(self.code, self.offset), self.scope)
+        return FunctionType(
+            _calling_code(self.code, self.code.co_filename, self.offset), self.scope
+        )
 
 
 def user_stack(frame: FrameType | None) -> tuple[Line, ...]:
@@ -45,14 +47,15 @@ def route(stack: tuple[Line, ...]) -> tuple[tuple[str, int], ...]:
 
 
 @functools.lru_cache(maxsize=512)
-def _calling_code(code: CodeType, offset: int) -> CodeType:
+def _calling_code(code: CodeType, filename: str, offset: int) -> CodeType:
+    """Code objects of different files may be equal, as when a cell is run again."""
     first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
     tree = ast.parse("lambda function, args, kwargs: function(*args, **kwargs)", mode="eval")
     for node in ast.walk(tree):
         vars(node).update(
             lineno=first or 1, end_lineno=last or 1, col_offset=start or 0, end_col_offset=end or 0
         )
-    made = compile(tree, code.co_filename, "eval").co_consts
+    made = compile(tree, filename, "eval").co_consts
     calling = next(each for each in made if isinstance(each, CodeType))
     return calling.replace(co_name=code.co_name, co_qualname=code.co_qualname)
 

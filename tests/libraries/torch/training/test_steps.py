@@ -303,6 +303,15 @@ def test_warnings_and_errors_name_the_same_lines():
         assert misuse() == expected
 
 
+def test_a_cell_that_is_run_again_warns_under_its_new_name():
+    names = ["/nowhere/first.py", "/nowhere/second.py"]
+    source = "functional.mse_loss(nn.Linear(2, 1)(torch.ones(3, 2)), torch.ones(3))"
+    with gpudebug.record(training=True), pytest.warns(UserWarning, match="target size") as caught:
+        for name in names:
+            exec(compile(source, name, "exec"))
+    assert [each.filename for each in caught] == names
+
+
 def test_a_fault_of_ours_does_not_reach_the_loop(monkeypatch):
     monkeypatch.setattr(measuring.Sizes, "add_output", lambda *_: 1 / 0)
     run = Run()
