@@ -167,6 +167,26 @@ def test_tensors_that_are_trained_without_a_module():
     )
 
 
+def test_state_that_covers_all_parameters_is_not_the_first_layers():
+    def closure():
+        optimizer.zero_grad()
+        (loss := model(torch.ones(8)).square().sum()).backward()
+        return loss
+
+    model = nn.Sequential(nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2)))
+    for path in ("", "1"):
+        with gpudebug.record() as rec:
+            optimizer = torch.optim.LBFGS(model.get_submodule(path).parameters(), max_iter=3)
+            optimizer.step(closure)
+        assert list(split(rec, "optimizer")) == [path or "model"]
+
+    model.requires_grad_(False)[0].weight.requires_grad_()
+    with gpudebug.record() as rec:
+        optimizer = torch.optim.Adam(model.parameters(), amsgrad=True)
+        optimizer.step(closure)
+    assert list(split(rec, "optimizer")) == ["0"]
+
+
 def test_odd_parameters():
     with gpudebug.record() as rec:
         model = nn.Sequential(

@@ -48,7 +48,7 @@ def sight(tensors: Iterable[tuple[str, str, Any]], optimizer: str = "") -> Sight
                 continue
             starts.add(start)
             if shared := blocks.get(address):
-                blocks[address] = shared[0], _common(shared[1], module), shared[2] + nbytes
+                blocks[address] = shared[0], common_module(shared[1], module), shared[2] + nbytes
             else:
                 blocks[address] = part, module, nbytes
             if nbytes > largest:
@@ -74,7 +74,7 @@ def pieces(value: Any) -> Iterator[Any]:
         yield from pieces(each)
 
 
-def _common(first: str, second: str) -> str:
+def common_module(first: str, second: str) -> str:
     """The module that contains both."""
     pairs = zip(first.split("."), second.split("."), strict=False)
     return ".".join(step for step, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))

@@ -22,7 +22,13 @@ from gpudebug.libraries.torch.naming import graph_leaves, user_variables
 from gpudebug.libraries.torch.patches import DETOUR
 from gpudebug.libraries.torch.roles.marks import Marks, name_marks_file
 from gpudebug.libraries.torch.roles.models import Model, Models
-from gpudebug.libraries.torch.roles.sightings import Sighting, SightingLog, pieces, sight
+from gpudebug.libraries.torch.roles.sightings import (
+    Sighting,
+    SightingLog,
+    common_module,
+    pieces,
+    sight,
+)
 from gpudebug.libraries.torch.training.lines import hide_own_frames, never_compiled
 
 # Code that keeps making models must not pay for a search of the heap each time.
@@ -219,8 +225,12 @@ class Watcher:
     def _of_optimizer(self, optimizer: Any) -> list[Sighting]:
         """Its state, and those of its parameters that are in no module."""
         names = self._module_names()
-        state = (("state", names.get(id(k), ""), v) for k, v in list(optimizer.state.items()))
-        loose = [("", each) for each in _optimized(optimizer) if id(each) not in names]
+        parameters = _optimized(optimizer)
+        state = [("state", names.get(id(k), ""), v) for k, v in list(optimizer.state.items())]
+        if len(state) == 1 and _covers(held := state[0][2], parameters):
+            modules = (names.get(id(each), "") for each in parameters)
+            state = [("state", functools.reduce(common_module, modules), held)]
+        loose = [("", each) for each in parameters if id(each) not in names]
         self._has_loose_parameters |= bool(loose)
         return [sight(state, type(optimizer).__name__), sight(_as_parameters(loose))]
 
@@ -244,6 +254,12 @@ class Watcher:
 def _worth_writing(sightings: list[Sighting]) -> list[Sighting]:
     """That an optimizer exists is of interest even before it has any state."""
     return [each for each in sightings if each.addresses or each.listing.optimizer]
+
+
+def _covers(state: Any, parameters: list[Any]) -> bool:
+    """Whether one parameter's state is really that of all, as LBFGS keeps it under its first."""
+    total = sum(each.numel() for each in pieces(parameters))
+    return total > 0 and any(each.numel() >= total for each in pieces(state))
 
 
 def _all_weights(models: Iterable[Model]) -> list[Any]:
