@@ -2,17 +2,24 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
+
+
+def best_of(*measures: Callable[[], float], rounds: int) -> list[float]:
+    """Each one's least result. They take turns, so that other load slows them all."""
+    results = [[measure() for measure in measures] for _ in range(rounds)]
+    return [min(each) for each in zip(*results, strict=True)]
 
 
 def best_seconds(*candidates: Callable[[], object], rounds: int = 5) -> list[float]:
-    """Each candidate's shortest time. They take turns, so that other load slows them all."""
-    best = [float("inf")] * len(candidates)
-    for _ in range(rounds):
-        for index, candidate in enumerate(candidates):
-            start = time.perf_counter()
-            candidate()
-            best[index] = min(best[index], time.perf_counter() - start)
-    return best
+    """Each candidate's shortest time."""
+    return best_of(*(partial(_seconds, each) for each in candidates), rounds=rounds)
+
+
+def _seconds(candidate: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    candidate()
+    return time.perf_counter() - start
 
 
 def print_row(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import gpudebug
-from benchmarks.harness import print_row
+from benchmarks.harness import best_of, print_row
 from benchmarks.torch_tensors import training_loop
 
 GOAL = 1.1
@@ -32,8 +32,8 @@ def main() -> None:
     watches = [contextlib.nullcontext, gpudebug.record, profiler]
     for width, steps in STEPS.items():
         train = training_loop(width)
-        rounds = [[seconds(watch, train, steps) for watch in watches] for _ in range(ROUNDS)]
-        plain, ours, theirs = (1e3 * min(times) / steps for times in zip(*rounds, strict=True))
+        runs = (partial(seconds, watch, train, steps) for watch in watches)
+        plain, ours, theirs = (1e3 * best / steps for best in best_of(*runs, rounds=ROUNDS))
         print_row(f"width {width}, allocations traced", ours, "plain", plain, "ms", at_most=GOAL)
         print_row(f"width {width}, PyTorch's profiler", theirs, "plain", plain, "ms")
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import gpudebug
-from benchmarks.harness import print_row
+from benchmarks.harness import best_of, print_row
 
 GOALS = {64: 5.0, 256: 2.0}  # by width
 STEPS = {64: 100, 256: 40}  # the first 41 are all listed, and cost the most
@@ -55,8 +55,8 @@ def main() -> None:
         train, steps = training_loop(width), STEPS[width]
         for watch in watches:
             seconds(watch, train, 1)
-        rounds = [[seconds(watch, train, steps) for watch in watches] for _ in range(ROUNDS)]
-        plain, ours, anomaly = (1e3 * min(times) / steps for times in zip(*rounds, strict=True))
+        runs = (partial(seconds, watch, train, steps) for watch in watches)
+        plain, ours, anomaly = (1e3 * best / steps for best in best_of(*runs, rounds=ROUNDS))
         print_row(f"width {width}, tensors traced", ours, "plain", plain, "ms", at_most=goal)
         print_row(f"width {width}, anomaly mode", anomaly, "plain", plain, "ms")
 
