@@ -24,6 +24,12 @@ _INSTALLED = re.compile(r".*/(?:site|dist)-packages/(\w+)(?:/\w+/)?")
 _FORWARDS = re.compile(r"\*\w*args\b|\*\*\w*kw")
 
 
+def package_of(filename: str) -> str:
+    """The name that `import` takes; "" for Python's own code and for generated code."""
+    found = _INSTALLED.match(filename)
+    return found[1] if found and found[1] not in sys.stdlib_module_names else ""
+
+
 class Frame(NamedTuple):
     """A row of the stacks table, with its id."""
 
@@ -35,9 +41,7 @@ class Frame(NamedTuple):
 
     @property
     def package(self) -> str:
-        """The name that `import` takes; "" for Python's own code and for generated code."""
-        found = _INSTALLED.match(self.filename)
-        return found[1] if found and found[1] not in sys.stdlib_module_names else ""
+        return package_of(self.filename)
 
     @property
     def subpackage(self) -> str:

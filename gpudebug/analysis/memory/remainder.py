@@ -108,13 +108,12 @@ def _on_host(trace: Trace, curve: ProcessCurve) -> Remainder:
     unmapping_ns = np.where(exact, 0, int(UNMAPPING_NS_PER_BYTE * in_malloc["peak_bytes"].sum()))
     leaving = levels.highest(began_ns - delay_ns - unmapping_ns, until_ns) - levels.at(time_ns)
 
-    figures = _last_figures(trace)
     # Pinned and managed memory is resident on the host, and on some machines a GPU's own is too.
     elsewhere = int(untraced.most_held(pools.drop(in_malloc.index)).sum())
-    not_new = elsewhere + figures.get("filled_bytes", 0)
+    not_new = elsewhere + last_figure(trace, "host", "filled_bytes")
     untouched = _untouched(trace, time_ns)
     mapped = grown - (reserved - untouched) - python - not_new
-    noise = untraced.resident_noise_bytes(figures.get("threads", 0))
+    noise = untraced.resident_noise_bytes(last_figure(trace, "host", "threads"))
     parts = {
         "malloc": allocated - traced,
         "python": python.clip(0),
@@ -155,10 +154,11 @@ def _on_gpu(trace: Trace, curve: ProcessCurve) -> Remainder:
     return Remainder(curve, (grown - held).clip(0), course, {}, int(held.max()))
 
 
-def _last_figures(trace: Trace) -> dict[str, int]:
+def last_figure(trace: Trace, device: str, name: str) -> int:
+    """From this process's last row of PROCESS_GROWTH, or 0."""
     rows = trace.table(PROCESS_GROWTH)
-    rows = rows[(rows["worker"] == "") & (rows["device"] == "host")]
-    return {name: int(rows[name].iloc[-1]) for name in ("filled_bytes", "threads") if len(rows)}
+    values = rows.loc[(rows["worker"] == "") & (rows["device"] == device), name]
+    return int(values.iloc[-1]) if len(values) else 0
 
 
 def _accrued(values: Ints, when: NDArray[np.bool_]) -> Ints:

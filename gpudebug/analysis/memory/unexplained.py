@@ -7,19 +7,18 @@ lines are those of the thread that runs the cell. Compiling and starting CUDA ge
 import re
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from gpudebug.analysis.diagnosis import syntax
 from gpudebug.analysis.findings import Finding, Kind, Severity
+from gpudebug.analysis.memory.inside import package_of
 from gpudebug.analysis.memory.lines import lines, source_line
-from gpudebug.analysis.memory.remainder import WARNING_BYTES, Remainder, remainders
+from gpudebug.analysis.memory.remainder import WARNING_BYTES, Remainder, last_figure, remainders
 from gpudebug.analysis.memory.untraced import NEW_CONTEXT_BYTES
 from gpudebug.analysis.overview import shorten_source
 from gpudebug.store.tables.diagnosis import OUTER_LINES
-from gpudebug.store.tables.memory import PROCESS_GROWTH
 from gpudebug.store.tables.process import CHILD_PROCESSES, LINE_CALLEES
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_count, format_line
@@ -31,7 +30,6 @@ MIN_PASSING_SHARE = 0.5  # of the traced peak, for memory that came and went to 
 STEADY_RISES = 8  # more steps than CUDA takes to start
 MAX_CHILD_GROUPS = 3
 MAX_PIDS = 4
-_PACKAGE = re.compile(r"/(?:site|dist)-packages/(\w+)")
 _ALLOCATOR = re.compile(
     r"(?<!de)(?<!trace_)(?<!tracem)alloc(?!at(?:or|ion|ed))|^(?:to_device|device_array)", re.I
 )
@@ -123,17 +121,11 @@ def _excuse(trace: Trace, remainder: Remainder) -> str:
     peak, device = remainder.peak_bytes, remainder.curve.device
     if remainder.nbytes[-1] < WARNING_BYTES and peak < MIN_PASSING_SHARE * remainder.traced_bytes:
         return "That is little beside the traced peak."
-    if peak < NEW_CONTEXT_BYTES and _last_figure(trace, device, "new_context"):
+    if peak < NEW_CONTEXT_BYTES and last_figure(trace, device, "new_context"):
         is_steady = device != "host" and (np.diff(remainder.course) > 0).sum() >= STEADY_RISES
         if not (is_steady or (device != "host" and _direct_allocation(trace, []))):
             return "The code started CUDA, which takes memory of its own."
     return ""
-
-
-def _last_figure(trace: Trace, device: str, name: str) -> Any:
-    rows = trace.table(PROCESS_GROWTH)
-    values = rows.loc[(rows["worker"] == "") & (rows["device"] == device), name]
-    return values.iloc[-1] if len(values) else 0
 
 
 def _peak_row(remainder: Remainder) -> int:
@@ -184,8 +176,7 @@ def _at(table: pd.DataFrame, line: Line) -> pd.DataFrame:
 
 
 def _package(filename: str) -> str:
-    package = found[1] if (found := _PACKAGE.search(filename)) else ""
-    return "" if package == "gpudebug" else package
+    return "" if (package := package_of(filename)) == "gpudebug" else package
 
 
 def _parts(remainder: Remainder) -> list[tuple[str, int]]:
@@ -232,7 +223,7 @@ def _source(
     if remainder.curve.device != "host":
         whose = named or "a library"
         return f"{whose}, which takes memory straight from the driver, as for a handle or a plan"
-    arrow_bytes = _last_figure(trace, "host", "arrow_bytes")
+    arrow_bytes = last_figure(trace, "host", "arrow_bytes")
     described = []
     for name, nbytes in (parts := _parts(remainder)):
         if name == "python":

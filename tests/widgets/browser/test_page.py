@@ -292,7 +292,7 @@ def test_a_librarys_long_line_leaves_room_for_the_users_source(open_page):
     chart = open_page(rec._trace)
     chart.expect_label("at most")
     chart.root.locator(".gd-chart").press("p")
-    inside = chart.root.locator(".gd-inspector tbody td", has_text="wordy: ")
-    source = chart.root.locator(".gd-inspector tbody td", has_text="kept = ")
+    inside = chart.root.locator(".gd-inspector tbody td", has_text="wordy: ").first
+    source = chart.root.locator(".gd-inspector tbody td", has_text="kept = ").first
     expect(chart.heading).to_contain_text(format_bytes(kept.nbytes))
     assert inside.bounding_box()["width"] < source.bounding_box()["width"]
