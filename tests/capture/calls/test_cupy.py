@@ -1,9 +1,13 @@
 """CuPy's calls, and the care that a real GPU needs."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 from gpudebug.analysis.memory.blocks import events_table
+from gpudebug.capture.tensors.lane import Lane
 from gpudebug.store.calls import ArrayView, Build, Call, Load, Made, Overwrite
 from tests.support.traced_calls import traced
 
@@ -177,3 +181,28 @@ def test_random_numbers(run, cp, computing):
     assert [bool(call.skipped) for call in older.log.calls] == [True, False, False]
     (load,) = steps(older, Load)
     assert list(older.log.read(load.data).view(float)[:3]) == older.namespace["a"].tolist()
+
+
+@pytest.mark.parametrize("step", ["a = a + 1", "a += 1"])
+def test_a_thread_that_enters_the_lane_as_the_cell_ends(cp, computing, monkeypatch, step):
+    entering, ended, enter = threading.Event(), threading.Event(), Lane.enter
+
+    def enter_late(lane):
+        entering.set()
+        ended.wait(30)
+        return enter(lane)
+
+    monkeypatch.setattr(Lane, "enter", enter_late)
+    source = f"""
+    def work(a):
+        for _ in range(20): {step}
+        return a
+    future = pool.submit(work, cp.zeros(2))
+    assert entering.wait(30)
+    """
+    with ThreadPoolExecutor(1) as pool:
+        namespace = {"cp": cp, "pool": pool, "entering": entering}
+        done = traced(source, namespace=namespace, tensors=True)
+        ended.set()
+    assert done.error is None
+    assert done.namespace["future"].result().tolist() == [20, 20]

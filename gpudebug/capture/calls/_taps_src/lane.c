@@ -194,16 +194,18 @@ void drop_entry(Check *check) {
     check->entry = NULL;
 }
 
-/* Returns a ticket, after which `leave` must follow; or 0. */
-static uint64_t enter(void) {
+/* Returns a ticket, after which `leave` must follow and take the `helper`; or 0. */
+static uint64_t enter(PyObject **helper) {
     if (!lane.helper || lane.entry_count == BATCH_CALLS ||
         lane.record_count + MOST_TENSORS > MOST_RECORDS)
         return 0;
     enter_tracer();
-    PyObject *helper = Py_NewRef(lane.helper);
-    int64_t ticket = number_of(PyObject_CallMethod(helper, "enter", NULL));
-    Py_DECREF(helper);
-    if (ticket > 0) return lane.launches = PyList_New(0), ticket;
+    *helper = Py_NewRef(lane.helper);
+    int64_t ticket = number_of(PyObject_CallMethod(*helper, "enter", NULL));
+    /* Another thread may have closed the lane meanwhile, and freed its memory. */
+    if (ticket > 0 && *helper == lane.helper) return lane.launches = PyList_New(0), ticket;
+    if (ticket > 0) Py_XDECREF(PyObject_CallMethod(*helper, "leave", "()i", 0));
+    Py_DECREF(*helper);
     if (PyErr_Occurred() && checking.checker) report_failure(checking.checker);
     leave_tracer();
     return 0;
@@ -219,6 +221,7 @@ static void leave(PyObject *helper, int may_fetch) {
     checking.counts[TAINTED] = 1;
     Py_XDECREF(launches ? PyObject_CallMethod(helper, "leave", "Ni", launches, is_due)
                         : PyObject_CallMethod(helper, "leave", "()i", is_due));
+    Py_DECREF(helper);
     if (type) PyErr_Restore(type, error, traceback);
     if (PyErr_Occurred() && checking.checker) report_failure(checking.checker);
     leave_tracer();
@@ -276,13 +279,13 @@ int lane_begin(Check *check, const Operation *operation) {
     Tensor written;
     Entry *entry = check->entry = malloc(sizeof *entry);
     if (!entry) return 0;
+    PyObject *helper;
     uint64_t ticket = 0;
     if (note_inputs(entry, check, operation->operands, operation->count) &&
         locate(&written, destination)) {
-        ticket = enter();
+        ticket = enter(&helper);
     }
     if (!ticket) return drop_entry(check), tell(NULL);
-    PyObject *helper = Py_XNewRef(lane.helper);
     Block *block = block_with_twin(written.owner);
     int is_plain = block && !block->is_older && !is_followed(block), is_lost = 0;
     for (Tensor *tensor = entry->tensors; is_plain && tensor < entry->tensors + entry->count;
@@ -293,7 +296,6 @@ int lane_begin(Check *check, const Operation *operation) {
     entry->ticket = ticket, entry->batch = lane.batch;
     if (is_lost && !PyTypeNum_ISINTEGER(written.measured.view.type)) keep(entry, NULL);
     leave(helper, 0);
-    Py_XDECREF(helper);
     if (!is_plain || PyErr_Occurred()) return drop_entry(check), tell(NULL);
     return 1;
 }
@@ -336,9 +338,9 @@ static int finish(Check *check, Entry *entry, PyObject *output) {
     }
     if ((is_view || !result) && !check->head.is_listed) return checking.counts[CHECKED]++, 1;
     int is_large = entry->count && padded_bytes(entry->tensors) > RATIONED_BYTES;
-    uint64_t ticket = enter();
+    PyObject *helper;
+    uint64_t ticket = enter(&helper);
     if (!ticket) return 0;
-    PyObject *helper = Py_XNewRef(lane.helper);
     int is_taken = !was_begun || !is_stale(entry);
     if (is_taken) {
         for (int i = 0; !was_begun && i < entry->count; i++) {
@@ -369,7 +371,6 @@ static int finish(Check *check, Entry *entry, PyObject *output) {
         }
     }
     leave(helper, 1);
-    Py_XDECREF(helper);
     return is_taken;
 }
 
