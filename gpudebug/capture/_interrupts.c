@@ -10,6 +10,7 @@
 #include <signal.h>
 
 #include "int_map.h"
+#include "system_clock.h"
 
 #define PATIENCE_S 5
 
@@ -20,11 +21,7 @@ static PyObject *held_handlers[NSIG];
 static int has_held_handlers, is_delivery_scheduled;
 static unsigned long main_thread;
 
-static double now_s(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-    return now.tv_sec + now.tv_nsec * 1e-9;
-}
+static double now_s(void) { return clock_ns(CLOCK_MONOTONIC_COARSE) * 1e-9; }
 
 /* Signals. */
 
@@ -304,11 +301,9 @@ PyMODINIT_FUNC PyInit__interrupts(void) {
     static InterruptsApi api = {enter_our_code, leave_our_code, deliver_before_blocking};
     if (pthread_atfork(NULL, NULL, after_fork_in_child)) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);
-    PyObject *capsule = module ? PyCapsule_New(&api, INTERRUPTS_MODULE ".api", NULL) : NULL;
-    if (!capsule || PyModule_AddObjectRef(module, "api", capsule) < 0 ||
+    if (!module || export_api(module, INTERRUPTS_MODULE, &api) < 0 ||
         PyModule_AddType(module, &HeldBackType) < 0 || PyModule_AddIntMacro(module, PATIENCE_S) < 0) {
         Py_CLEAR(module);
     }
-    Py_XDECREF(capsule);
     return module;
 }

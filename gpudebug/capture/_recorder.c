@@ -341,15 +341,13 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_recorder", NULL
 PyMODINIT_FUNC PyInit__recorder(void) {
     static RecorderApi api = {set_call, mute, unmute, is_muted, budget_of, muted_flag};
     PyObject *module = PyModule_Create(&definition);
-    PyObject *capsule = PyCapsule_New(&api, RECORDER_API_NAME, NULL);
-    int ready = module && capsule && (open_recorders = PyList_New(0)) &&
+    int ready = module && (open_recorders = PyList_New(0)) &&
                 PyModule_AddType(module, &RecorderType) == 0 &&
                 PyModule_AddType(module, &RmmTapType) == 0 &&
                 PyModule_AddType(module, &MutedType) == 0 &&
                 add_padding(module) == 0 &&
                 PyModule_AddIntMacro(module, OVER_BUDGET) == 0 &&
-                PyModule_AddObjectRef(module, "api", capsule) == 0;
-    Py_XDECREF(capsule);
+                export_api(module, RECORDER_MODULE, &api) == 0;
     if (ready && pthread_atfork(before_fork, after_fork, after_fork_in_child)) PyErr_NoMemory();
     if (PyErr_Occurred()) Py_CLEAR(module);
     return module;

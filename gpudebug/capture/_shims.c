@@ -5,10 +5,10 @@
 
 #include <Python.h>
 
+#include "compiled_functions.h"
 #include "recorder_api.h"
 
 typedef enum { UNARY, GETTER, SINGLE, FAST, TERNARY, CONVENTIONS } Convention;
-typedef PyObject *(*FastFunction)(PyObject *, PyObject *const *, Py_ssize_t, PyObject *);
 
 typedef struct {
     void **slot, *original;
@@ -17,13 +17,8 @@ typedef struct {
     int even_if_muted;
 } Shim;
 
-#define EACH_INDEX(X)                                                                     \
-    X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12) X(13) X(14) X(15) \
-    X(16) X(17) X(18) X(19) X(20) X(21) X(22) X(23) X(24) X(25) X(26) X(27) X(28) X(29) X(30) X(31)
-enum { MAX_SHIMS = 32 };
-
 /* An entry is never reused for another slot: a subclass may have inherited its entrance. */
-static Shim shims[MAX_SHIMS];
+static Shim shims[MOST_HOOKS];
 static int shim_count;
 static RecorderApi *recorder;
 
@@ -49,7 +44,6 @@ static PyObject *after(PyObject *then, PyObject *result) {
     PyObject *then = before(&shims[i], self, args, keywords);              \
     return then ? after(then, ((Type)shims[i].original)(__VA_ARGS__)) : NULL
 
-/* C has no closures, so each entry gets functions of its own. */
 #define DEFINE_ENTRANCES(i)                                                                        \
     static PyObject *unary_##i(PyObject *self) { AROUND(i, NULL, NULL, unaryfunc, self); }         \
     static PyObject *getter_##i(PyObject *self, void *closure) {                                   \
@@ -68,14 +62,6 @@ EACH_INDEX(DEFINE_ENTRANCES)
 
 #define LIST_ENTRANCES(i) {unary_##i, getter_##i, single_##i, fast_##i, ternary_##i},
 static void *const entrances[][CONVENTIONS] = {EACH_INDEX(LIST_ENTRANCES)};
-
-static PyMethodDef *definition_of(PyObject *function) {
-    if (Py_IS_TYPE(function, &PyMethodDescr_Type)) return ((PyMethodDescrObject *)function)->d_method;
-    /* Cython's own function type begins with a PyCFunctionObject, unless built for the stable ABI. */
-    const char *type = Py_TYPE(function)->tp_name;
-    int is_cythons = strstr(type, "cython_function_or_method") && !strstr(type, "limited");
-    return is_cythons || PyCFunction_Check(function) ? ((PyCFunctionObject *)function)->m_ml : NULL;
-}
 
 static Shim slot_of_type(PyTypeObject *type, const char *name) {
     if (!strcmp(name, "__repr__")) return (Shim){(void **)&type->tp_repr, NULL, UNARY};
@@ -117,7 +103,7 @@ static PyObject *py_add(PyObject *module, PyObject *args) {
     Py_DECREF(member);
     int index = 0;
     while (index < shim_count && shims[index].slot != found.slot) index++;
-    if (!found.slot || !*found.slot || index == MAX_SHIMS) {
+    if (!found.slot || !*found.slot || index == MOST_HOOKS) {
         return PyErr_Format(PyExc_TypeError, "%s is compiled in a way that cannot be watched", name);
     }
     Shim *shim = &shims[index];
@@ -149,8 +135,6 @@ static PyMethodDef functions[] = {
 static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_shims", NULL, -1, functions};
 
 PyMODINIT_FUNC PyInit__shims(void) {
-    PyObject *imported = PyImport_ImportModule("gpudebug.capture._recorder");
-    Py_XDECREF(imported);
-    if (!imported || !(recorder = PyCapsule_Import(RECORDER_API_NAME, 0))) return NULL;
+    if (!(recorder = import_api(RECORDER_MODULE))) return NULL;
     return PyModule_Create(&definition);
 }

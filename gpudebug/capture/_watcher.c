@@ -8,7 +8,7 @@
 #include <sys/mman.h>
 
 enum { MAX_WATCHES = 64, COST_SHARE = 200 }; /* sampling takes at most 1/200 of a core */
-static const int64_t SECOND_NS = 1000000000, SHORTEST_PAUSE_NS = 20000000;
+static const int64_t SHORTEST_PAUSE_NS = 20000000;
 
 typedef struct {
     Page *page; /* NULL if this watch is free */
@@ -22,7 +22,7 @@ static Watch watches[MAX_WATCHES];
 static int watch_count, is_writing_last;
 
 static Walk fill(const Watch *watch, Slot *slot, PyThreadState *thread, const void *boundary, int cause) {
-    int64_t time_ns = clock_ns(CLOCK_MONOTONIC) - watch->origin_ns;
+    int64_t time_ns = monotonic_ns() - watch->origin_ns;
     __atomic_store_n(&slot->time_ns, 0, __ATOMIC_SEQ_CST);
     Walk walk = TORN;
     for (int attempt = 0; attempt < 4 && walk == TORN; attempt++) {
@@ -43,7 +43,7 @@ static void *sample(void *argument) {
     pthread_mutex_lock(&watch->sampler.lock);
     while (pause_ticker(&watch->sampler, page->pause_ns)) {
         int64_t began_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID);
-        page->alive_ns = clock_ns(CLOCK_MONOTONIC) - watch->origin_ns;
+        page->alive_ns = monotonic_ns() - watch->origin_ns;
         turn ^= fill(watch, &page->samples[turn], watch->thread, watch->boundary, CAUSE_SAMPLE) == INSIDE;
         int64_t affordable_ns = (clock_ns(CLOCK_THREAD_CPUTIME_ID) - began_ns) * COST_SHARE;
         page->pause_ns = Py_MIN(Py_MAX(SHORTEST_PAUSE_NS, affordable_ns), SECOND_NS / 4);

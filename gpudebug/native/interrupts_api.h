@@ -1,7 +1,7 @@
 /* What other C modules can ask of gpudebug.capture._interrupts. interrupts.py says what for. */
 #pragma once
 
-#include <Python.h>
+#include "capsules.h"
 
 #define INTERRUPTS_MODULE "gpudebug.capture._interrupts"
 
@@ -13,9 +13,3 @@ typedef struct {
      * block without taking one. Returns -1 with the user's exception. */
     int (*deliver_before_blocking)(void);
 } InterruptsApi;
-
-static inline InterruptsApi *import_interrupts(void) {
-    PyObject *module = PyImport_ImportModule(INTERRUPTS_MODULE);
-    Py_XDECREF(module);
-    return module ? PyCapsule_Import(INTERRUPTS_MODULE ".api", 0) : NULL;
-}

@@ -4,11 +4,11 @@
  * passes through it, so nothing is lost if it is late, or cannot start. */
 #pragma once
 
-#include <pthread.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
+
+#include "own_threads.h"
 
 #ifndef MADV_POPULATE_WRITE
 #define MADV_POPULATE_WRITE 23 /* Linux before 5.14 refuses it */
@@ -38,17 +38,9 @@ static inline void *pager_run(void *argument) {
 /* NULL if it could not start. The old window is then still the caller's. */
 static inline Pager *pager_start(char *window, size_t size, char *old_window, size_t old_size) {
     Pager *pager = malloc(sizeof *pager);
-    pthread_attr_t attributes;
-    if (!pager || pthread_attr_init(&attributes)) return free(pager), NULL;
+    if (!pager) return NULL;
     *pager = (Pager){window, old_window, size, old_size, .process = getpid()};
-    pthread_attr_setstacksize(&attributes, PAGER_STACK);
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_BLOCK, &all, &before); /* the thread inherits it, and so takes no signal */
-    int failed = pthread_create(&pager->thread, &attributes, pager_run, pager);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    pthread_attr_destroy(&attributes);
-    if (failed) return free(pager), NULL;
+    if (start_own_thread(&pager->thread, PAGER_STACK, pager_run, pager)) return free(pager), NULL;
     return pager;
 }
 

@@ -1,12 +1,10 @@
-/* What other C modules can ask of the recorder: PyCapsule_Import(RECORDER_API_NAME, 0), after
- * importing gpudebug.capture._recorder. The functions are described in _recorder.pyi. */
+/* What other C modules can ask of the recorder. The functions are described in _recorder.pyi. */
 #pragma once
 
-#include <Python.h>
-
+#include "capsules.h"
 #include "disk_budget.h"
 
-#define RECORDER_API_NAME "gpudebug.capture._recorder.api"
+#define RECORDER_MODULE "gpudebug.capture._recorder"
 
 typedef struct {
     int32_t (*set_call)(int32_t call_id);

@@ -1,12 +1,9 @@
-/* The statistics pass, for other C modules: PyCapsule_Import(STATISTICS_API_NAME, 0), after
- * importing gpudebug.analysis.tensors._statistics. */
+/* The statistics pass, for other C modules. */
 #pragma once
 
-#include <Python.h>
-#include <stdint.h>
+#include "capsules.h"
 
 #define STATISTICS_MODULE "gpudebug.analysis.tensors._statistics"
-#define STATISTICS_API_NAME STATISTICS_MODULE ".api"
 
 /* `Statistics` of statistics.py. */
 typedef struct {
@@ -14,6 +11,16 @@ typedef struct {
     int64_t nans, posinfs, neginfs, zeros, first_nan, first_inf;
     double checksum;
 } Statistics;
+
+static inline int is_finite(const Statistics *found) {
+    return !(found->nans | found->posinfs | found->neginfs);
+}
+
+static inline PyObject *tuple_of_statistics(const Statistics *s) {
+    return Py_BuildValue("ddddLLLLLLd", s->min, s->max, s->mean, s->l2_norm, (long long)s->nans,
+                         (long long)s->posinfs, (long long)s->neginfs, (long long)s->zeros,
+                         (long long)s->first_nan, (long long)s->first_inf, s->checksum);
+}
 
 /* Both take only NumPy's own booleans and numbers. */
 typedef struct {

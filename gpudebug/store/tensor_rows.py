@@ -4,6 +4,7 @@ The rows of healthy calls are fixed-size records, in a file for the taps and one
 operators. The rest go to a journal.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ FILES = {FILE: PLACES, OPERATORS_FILE: OPERATOR_PLACES}
 
 MOST_AXES = 6
 _STATISTICS = [*MEASURES, *COUNTS, "first_nan", "first_inf", "checksum"]
-# `Row` of capture/calls/_taps_src/checks.h, and of libraries/torch/_operators_src/checks.c.
+# `Row` of native/tensor_rows.h.
 _ROW = np.dtype(
     [
         *[(name, "i8") for name in ("call_id", "step", "time_ns")],
@@ -67,13 +68,13 @@ def read(
     folder: Path,
     counts: dict[str, int],
     places: dict[str, list[dict[str, Any]]],
-    journalled: pa.Table | None,
+    read_journal: Callable[[], pa.Table] | None,
 ) -> pa.Table:
     """The counted records and the journal's rows, in the order in which their calls began.
 
     A later row for the same tensor of a call replaces an earlier one.
     """
-    parts = [] if journalled is None else [journalled]
+    parts = [read_journal()] if read_journal else []
     for name, count in counts.items():
         rows = np.fromfile(folder / name, _ROW, count)
         parts.append(_table(rows, FILES[name].build(places[name])))

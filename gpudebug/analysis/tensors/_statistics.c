@@ -215,9 +215,7 @@ static PyObject *measure(PyObject *module, PyObject *args) {
         return PyErr_Format(PyExc_ValueError, "kind %d does not fit this array", kind);
 
     Statistics s = statistics_of(array, kind, (const float *)table, 1);
-    return Py_BuildValue("ddddLLLLLLd", s.min, s.max, s.mean, s.l2_norm, (long long)s.nans,
-                         (long long)s.posinfs, (long long)s.neginfs, (long long)s.zeros,
-                         (long long)s.first_nan, (long long)s.first_inf, s.checksum);
+    return tuple_of_statistics(&s);
 }
 
 static PyMethodDef methods[] = {{"measure", measure, METH_VARARGS, NULL}, {NULL}};
@@ -228,8 +226,6 @@ PyMODINIT_FUNC PyInit__statistics(void) {
     choose_loops();
     static StatisticsApi api = {of_array, of_number};
     PyObject *module = PyModule_Create(&definition);
-    PyObject *capsule = module ? PyCapsule_New(&api, STATISTICS_API_NAME, NULL) : NULL;
-    if (!capsule || PyModule_AddObjectRef(module, "api", capsule) < 0) Py_CLEAR(module);
-    Py_XDECREF(capsule);
+    if (module && export_api(module, STATISTICS_MODULE, &api) < 0) Py_CLEAR(module);
     return module;
 }

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <stdbool.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
 enum {
@@ -11,12 +10,6 @@ enum {
     RATE_NS = 2000000,          /* over which a rate is measured */
     LONGEST_READING_TICKS = 400 /* a longer one was interrupted, so its two figures do not match */
 };
-
-int64_t monotonic_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000LL + now.tv_nsec;
-}
 
 static bool kernel_counts_ticks; /* then they are steady, and the same on every core */
 

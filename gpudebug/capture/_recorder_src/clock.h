@@ -5,7 +5,7 @@
  * processor's own counter, where the kernel has found that fit to keep the clock by. */
 #pragma once
 
-#include <stdint.h>
+#include "system_clock.h"
 
 typedef struct {
     uint64_t ticks; /* at the last true reading */
@@ -25,7 +25,6 @@ static inline uint64_t processor_ticks(void) {
 #endif
 }
 
-int64_t monotonic_ns(void);
 int64_t clock_read(Clock *clock);
 
 /* It never runs backwards. A zeroed clock is ready for use. */

@@ -1,4 +1,4 @@
-/* Watches CuPy's allocators. probes/cupy.py chooses what to intercept and is the observer.
+/* Watches CuPy's allocators. libraries/cupy/probe.py chooses the targets and is the observer.
  *
  * CuPy's MemoryHook holds for one thread and for MemoryPool only, and a wrapping allocator misses
  * older arrays and `using_allocator`. Here Python runs only for what is rare: a pool's first

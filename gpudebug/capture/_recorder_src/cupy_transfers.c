@@ -9,7 +9,7 @@
 
 #include <link.h>
 
-#include "intercept.h"
+#include "compiled_functions.h"
 
 enum { COPY, COPY_ASYNC, STREAM_WAIT, EVENT_WAIT, DEVICE_WAIT, COPY_2D, COPY_2D_ASYNC, FUNCTION_COUNT };
 enum { COMPILED_COUNT = COPY_2D }; /* CuPy itself calls none of the rest */

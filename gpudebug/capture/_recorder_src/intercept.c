@@ -1,15 +1,9 @@
 #include "intercept.h"
 
-typedef PyObject *(*FastFunction)(PyObject *, PyObject *const *, Py_ssize_t, PyObject *);
-
-#define EACH_INDEX(X)                                                                         \
-    X(0) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12) X(13) X(14) X(15)     \
-    X(16) X(17) X(18) X(19) X(20) X(21) X(22) X(23) X(24) X(25) X(26) X(27) X(28) X(29) X(30) \
-    X(31)
-enum { MAX_INTERCEPTS = 32 };
+#include "compiled_functions.h"
 
 /* An entry is never reused for another slot: a thread may still be inside it after restoring. */
-static Intercept intercepts[MAX_INTERCEPTS];
+static Intercept intercepts[MOST_HOOKS];
 static int intercept_count;
 
 PyObject *proceed(const Call *call) {
@@ -40,7 +34,6 @@ static int enter_init(Intercept *it, PyObject *self, PyObject *tuple, PyObject *
     return result ? 0 : -1;
 }
 
-/* C has no closures, so each entry gets functions of its own. */
 #define DEFINE_ENTRANCES(i)                                                                    \
     static PyObject *fast_##i(PyObject *self, PyObject *const *args, Py_ssize_t count,         \
                               PyObject *names) {                                               \
@@ -69,17 +62,6 @@ static void *entrance(int index) {
     return it->convention == METH_O ? entrances[index].single : entrances[index].fast;
 }
 
-PyMethodDef *definition_of(PyObject *function) {
-    if (Py_IS_TYPE(function, &PyMethodDescr_Type)) return ((PyMethodDescrObject *)function)->d_method;
-    /* Cython's own function type begins with a PyCFunctionObject, unless built for the stable ABI. */
-    const char *type = Py_TYPE(function)->tp_name;
-    if (PyCFunction_Check(function) ||
-        (strstr(type, "cython_function_or_method") && !strstr(type, "limited"))) {
-        return ((PyCFunctionObject *)function)->m_ml;
-    }
-    return NULL;
-}
-
 int intercept(PyObject *target, InterceptKind kind, Handler handler) {
     Intercept found = {kind, 0, handler, target, NULL, NULL};
     if (kind == INTERCEPT_FUNCTION) {
@@ -95,7 +77,7 @@ int intercept(PyObject *target, InterceptKind kind, Handler handler) {
     }
     int index = 0;
     while (index < intercept_count && intercepts[index].slot != found.slot) index++;
-    if (!found.slot || index == MAX_INTERCEPTS) {
+    if (!found.slot || index == MOST_HOOKS) {
         PyErr_Format(PyExc_TypeError, "%R is compiled in a way that cannot be watched", target);
         return -1;
     }

@@ -31,8 +31,5 @@ struct Intercept {
 int intercept(PyObject *target, InterceptKind kind, Handler handler);
 void restore_intercepts(void);
 
-/* Of a compiled function; else NULL. */
-PyMethodDef *definition_of(PyObject *function);
-
 /* Makes the original call. For __init__ and deallocation, success is None. */
 PyObject *proceed(const Call *call);

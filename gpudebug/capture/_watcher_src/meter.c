@@ -40,7 +40,7 @@ typedef struct {
 
 /* A leap may go into debt. A new high always passes if it is cheap, since there are few of those. */
 static int affords(Budget *budget, int64_t resident) {
-    int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
+    int64_t now_ns = monotonic_ns();
     budget->credit_ns = Py_MIN(budget->credit_ns + (now_ns - budget->time_ns) / COST_SHARE, MOST_CREDIT_NS);
     budget->time_ns = now_ns;
     int is_high = resident >= budget->highest + LEAP_BYTES / 4 && budget->cost_ns < MILLISECOND_NS;
@@ -78,7 +78,7 @@ static void count(Meter *self) {
 
 /* The figures in `now` were read since `began_ns`. During an import, growth stands still. */
 static void write_host(Meter *self, int64_t began_ns, int flags) {
-    int64_t time_ns = clock_ns(CLOCK_MONOTONIC);
+    int64_t time_ns = monotonic_ns();
     if (!self->is_importing) self->grown = less(self->now, self->base);
     Sample sample = {time_ns - self->origin_ns, time_ns - began_ns, self->now.resident, self->grown,
                      self->place};
@@ -91,7 +91,7 @@ static void *follow(void *argument) {
     Meter *self = argument;
     pthread_mutex_lock(&self->ticker.lock);
     for (int idle_turns = 0; pause_ticker(&self->ticker, idle_turns < 25 ? BUSY_PAUSE_NS : IDLE_PAUSE_NS);) {
-        int64_t began_ns = clock_ns(CLOCK_MONOTONIC);
+        int64_t began_ns = monotonic_ns();
         if (!read_resident(self->status, &self->now) || !has_moved(self)) {
             idle_turns += idle_turns < 25;
             continue;
@@ -169,7 +169,7 @@ static PyObject *meter_follow_host(Meter *self, PyObject *args) {
     int status;
     if (!PyArg_ParseTuple(args, "ip", &status, &self->counts_malloc)) return NULL;
     if (!is_open(self) || self->status >= 0) return PyErr_Format(PyExc_ValueError, "the meter is in use");
-    int64_t began_ns = clock_ns(CLOCK_MONOTONIC);
+    int64_t began_ns = monotonic_ns();
     int error = ENOTSUP;
     start_counting_arenas();
     if (read_resident(status, &self->now)) {
@@ -191,7 +191,7 @@ static PyObject *meter_follow_host(Meter *self, PyObject *args) {
 static PyObject *meter_sample_host(Meter *self, PyObject *unused) {
     if (!follows_host(self)) Py_RETURN_NONE;
     pthread_mutex_lock(&self->ticker.lock);
-    int64_t began_ns = clock_ns(CLOCK_MONOTONIC);
+    int64_t began_ns = monotonic_ns();
     if (read_resident(self->status, &self->now)) {
         count(self);
         write_host(self, began_ns, COUNTED | EXACT);
@@ -205,7 +205,7 @@ static PyObject *meter_set_importing(Meter *self, PyObject *argument) {
     if (is_importing < 0) return NULL;
     if (!follows_host(self) || is_importing == self->is_importing) Py_RETURN_NONE;
     pthread_mutex_lock(&self->ticker.lock);
-    int64_t began_ns = clock_ns(CLOCK_MONOTONIC);
+    int64_t began_ns = monotonic_ns();
     read_resident(self->status, &self->now);
     read_allocators(self->counts_malloc, &self->now);
     if (is_importing) self->grown = less(self->now, self->base);
@@ -227,7 +227,7 @@ static PyObject *meter_add(Meter *self, PyObject *args) {
     if (!self->series->state) self->base.resident = nbytes;
     if (is_running) find_place(&self->lookout, self->series, &self->place);
     else self->place = NOWHERE;
-    append_sample(self->series, &(Sample){clock_ns(CLOCK_MONOTONIC) - self->origin_ns, span_ns, nbytes,
+    append_sample(self->series, &(Sample){monotonic_ns() - self->origin_ns, span_ns, nbytes,
                                           {nbytes - self->base.resident}, self->place});
     Py_RETURN_NONE;
 }
@@ -247,9 +247,7 @@ static PyObject *meter_user_files(Meter *self, PyObject *unused) {
 }
 
 PyObject *this_thread(PyObject *module, PyObject *unused) {
-    PyObject *recorder = PyImport_ImportModule("gpudebug.capture._recorder");
-    const RecorderApi *api = recorder ? PyCapsule_Import(RECORDER_API_NAME, 0) : NULL;
-    Py_XDECREF(recorder);
+    const RecorderApi *api = import_api(RECORDER_MODULE);
     if (!api) return NULL;
     return Py_BuildValue("KK", (unsigned long long)(uintptr_t)PyThreadState_Get(),
                          (unsigned long long)(uintptr_t)api->muted_flag());

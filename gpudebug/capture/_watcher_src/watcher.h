@@ -4,8 +4,8 @@
 #include <Python.h>
 
 #include <pthread.h>
-#include <stdint.h>
-#include <time.h>
+
+#include "system_clock.h"
 
 enum { SLOT_BYTES = 12 << 10 };
 enum { CAUSE_SAMPLE = 0, CAUSE_EXIT = -1 }; /* any other cause is a signal's number */
@@ -41,7 +41,6 @@ typedef struct {
     int is_stopping;
 } Ticker;
 
-int64_t clock_ns(clockid_t clock);
 int start_ticker(Ticker *ticker, void *(*run)(void *), void *argument); /* returns an errno */
 int pause_ticker(Ticker *ticker, int64_t pause_ns); /* false once it is to stop */
 void stop_ticker(Ticker *ticker);

@@ -338,7 +338,7 @@ static PyObject *py_start(PyObject *module, PyObject *arguments) {
         return NULL;
     }
     if (state.tracer) return PyErr_Format(PyExc_RuntimeError, "calls are already being traced");
-    if (!state.recorder && !(state.recorder = PyCapsule_Import(RECORDER_API_NAME, 0))) return NULL;
+    if (!state.recorder && !(state.recorder = import_api(RECORDER_MODULE))) return NULL;
     if (listen_to_audits() < 0) return NULL;
     DiskBudget *budget = state.recorder->budget_of(recorder); /* the tracer keeps it alive */
     if (!budget || !(state.pins = PyList_New(0))) return NULL;
@@ -512,7 +512,7 @@ static PyObject *taps_by_name(void) {
 
 PyMODINIT_FUNC PyInit__taps(void) {
     import_array();
-    if (!(state.interrupts = import_interrupts()) || prepare_proxies() < 0) return NULL;
+    if (!(state.interrupts = import_api(INTERRUPTS_MODULE)) || prepare_proxies() < 0) return NULL;
     if (pthread_atfork(NULL, NULL, leave_parent_alone)) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition), *by_name = module ? taps_by_name() : NULL;
     if (!by_name || PyModule_AddObjectRef(module, "TAPS", by_name) < 0 ||

@@ -4,7 +4,8 @@
  * nothing is looked at here: the main thread takes the sample between two of its own steps. */
 
 #include <Python.h>
-#include <time.h>
+
+#include "system_clock.h"
 
 static PyTypeObject *watched;
 static allocfunc original_alloc;
@@ -13,11 +14,7 @@ static PyObject *take_sample; /* NULL while nothing is watched */
 static int is_requested;
 static double resting_until_s;
 
-static double now_s(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec + now.tv_nsec * 1e-9;
-}
+static double now_s(void) { return monotonic_ns() * 1e-9; }
 
 static int run_sample(void *unused) {
     PyObject *function = Py_XNewRef(take_sample);

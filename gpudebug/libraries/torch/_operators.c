@@ -138,16 +138,10 @@ static PyMethodDef functions[] = {
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_operators", NULL, -1, functions};
 
-static void *import_api(const char *module_name, const char *capsule) {
-    PyObject *module = PyImport_ImportModule(module_name);
-    Py_XDECREF(module);
-    return module ? PyCapsule_Import(capsule, 0) : NULL;
-}
-
 PyMODINIT_FUNC PyInit__operators(void) {
     import_array();
-    if (!(recorder_api = import_api("gpudebug.capture._recorder", RECORDER_API_NAME))) return NULL;
-    if (!(statistics = import_api(STATISTICS_MODULE, STATISTICS_API_NAME))) return NULL;
+    if (!(recorder_api = import_api(RECORDER_MODULE))) return NULL;
+    if (!(statistics = import_api(STATISTICS_MODULE))) return NULL;
     if (intern_names() < 0 || PyType_Ready(&BlockType) < 0) return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, &WatchType) < 0 || PyModule_AddType(module, &CheckType) < 0))

@@ -63,7 +63,7 @@ void restamp(Block *block) { block->stamp = ++last_stamp; }
 /* Returns whether the block is older than the recording, which Python has yet to report. */
 int note_block_written(PyArrayObject *array) {
     Block *block = block_of(array);
-    block->stamp = ++last_stamp;
+    restamp(block);
     return block->is_older;
 }
 
@@ -211,7 +211,7 @@ static PyObject *py_block(PyObject *module, PyObject *array) {
 static PyObject *py_note_written(PyObject *module, PyObject *array) {
     Block *block = block_for_python(array);
     int was_older = block->is_older;
-    block->stamp = ++last_stamp;
+    restamp(block);
     block->is_older = 0;
     return PyBool_FromLong(was_older);
 }

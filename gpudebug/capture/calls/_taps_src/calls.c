@@ -2,7 +2,8 @@
 #include "checks.h"
 
 #include <sys/syscall.h>
-#include <time.h>
+
+#include "system_clock.h"
 
 enum { MOST_REMEMBERED_WRITES = 4, REUSABLE_NBYTES = 256 * 1024, BIG_RECORD = 4096 };
 
@@ -28,11 +29,7 @@ static __thread struct {
 /* With `--into`, our own code may call a library that has taps. */
 int is_busy(void) { return thread.busy || (state.recorder && state.recorder->is_muted()); }
 
-int64_t now_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000LL + now.tv_nsec - state.origin_ns;
-}
+int64_t now_ns(void) { return monotonic_ns() - state.origin_ns; }
 
 static PyObject *take_exception(void) {
     PyObject *type, *error, *traceback;
@@ -62,10 +59,10 @@ void leave_tracer(void) {
 
 /* Hands the pending exception to the tracer or the checker. It is raised again only if the user is
  * to see it. */
-void report_failure(PyObject *tracer) {
+void report_failure(PyObject *helper) {
     PyObject *error = take_exception();
     enter_tracer();
-    PyObject *is_theirs = PyObject_CallMethod(tracer, "failed", "(O)", error);
+    PyObject *is_theirs = PyObject_CallMethod(helper, "failed", "(O)", error);
     PyException_SetTraceback(error, Py_None);
     if (!is_theirs) PyErr_Clear(), state.active = state.logging = 0;
     if (is_theirs == Py_True) raise_again(error);

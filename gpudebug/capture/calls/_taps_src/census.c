@@ -21,8 +21,7 @@ static void visit_objects(int (*goes_on)(PyObject *, void *), void *argument) {
 
 /* It runs no Python code and makes nothing that the collector tracks, so the ring stays whole. */
 static int add_function(PyObject *object, void *functions) {
-    int is_dying = Py_REFCNT(object) == 0;
-    return !PyFunction_Check(object) || is_dying || PyList_Append(functions, object) == 0;
+    return !PyFunction_Check(object) || PyList_Append(functions, object) == 0;
 }
 
 /* The list for a file's functions, or None if they are not wanted. A borrowed reference. */

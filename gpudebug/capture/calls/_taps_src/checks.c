@@ -121,12 +121,6 @@ PyObject *head_of(const Head *head, int is_held, uint32_t written) {
                          (long long)head->time_ns, head->is_listed, is_held, written);
 }
 
-PyObject *tuple_of_statistics(const Statistics *s) {
-    return Py_BuildValue("ddddLLLLLLd", s->min, s->max, s->mean, s->l2_norm, (long long)s->nans,
-                         (long long)s->posinfs, (long long)s->neginfs, (long long)s->zeros,
-                         (long long)s->first_nan, (long long)s->first_inf, s->checksum);
-}
-
 static Check *new_check(void) {
     Check *check = spares ? spares : malloc(sizeof *check);
     if (!check) return NULL;
@@ -370,12 +364,7 @@ static PyObject *py_start_checking(PyObject *module, PyObject *arguments) {
     Py_buffer given;
     if (!state.tracer || checking.checker)
         return PyErr_Format(PyExc_RuntimeError, "cannot check now");
-    if (!checking.statistics) {
-        PyObject *imported = PyImport_ImportModule(STATISTICS_MODULE);
-        Py_XDECREF(imported);
-        if (!imported || !(checking.statistics = PyCapsule_Import(STATISTICS_API_NAME, 0)))
-            return NULL;
-    }
+    if (!checking.statistics && !(checking.statistics = import_api(STATISTICS_MODULE))) return NULL;
     if (!checking.print && (builtins = PyImport_ImportModule("builtins"))) {
         checking.print = PyObject_GetAttrString(builtins, "print");
         Py_DECREF(builtins);

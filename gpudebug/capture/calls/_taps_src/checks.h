@@ -6,9 +6,9 @@
 
 #include "tracer.h"
 
-#include "statistics_api.h"
+#include "tensor_rows.h"
 
-/* These four enums are mirrored in capture/tensors/codes.py. */
+/* These three enums are mirrored in capture/tensors/codes.py. */
 enum { SIGHT_NOTHING, SIGHT_OBJECT, SIGHT_ARRAY };
 enum {
     INDEXES = 1, SETS_ITEM = 2, ALLOCATES = 4, SKIPS_FIRST = 8, IS_UFUNC = 16, OPAQUE = 32,
@@ -19,11 +19,9 @@ enum {
     NO_ARITHMETIC, ADD, SUBTRACT, MULTIPLY, DIVIDE, NEGATE, ABSOLUTE, SQUARE, POWER, SHIFT,
     SUM, PRODUCT, DOT, DIFFERENCE, CAST,
 };
-enum { BEGUN, CHECKED, UNLOGGED, TAINTED, COUNT_COUNT };
 
-enum { MOST_OPERANDS = 24, MOST_SEEN = 12, MOST_SCANNED = 1000, ROW_INPUT = 1, ROW_OUTPUT = 2 };
-enum { MOST_AXES = 6, RATIONED_BYTES = 1 << 20, RATIONED_PASSES = 4 };
-enum { NOTE_NONE, NOTE_UNINITIALISED, NOTE_RATIONED }; /* as in store/tensor_rows.py */
+enum { MOST_OPERANDS = 24, MOST_SEEN = 12, MOST_SCANNED = 1000 };
+enum { RATIONED_BYTES = 1 << 20, RATIONED_PASSES = 4 };
 
 /* An array or a NumPy scalar that goes into a call or comes out of it. */
 typedef struct {
@@ -34,7 +32,8 @@ typedef struct {
     int position;    /* of the operand that it is, or is inside */
     int type, ndim;
     npy_intp shape[MOST_AXES], size, nbytes;
-    char is_array, is_read, is_written, is_reusable, is_measured, note;
+    char is_array, is_read, is_reusable, is_measured, note;
+    char is_written; /* 2 if it only shares its block with a destination */
     Statistics found;
 } Seen;
 
@@ -89,14 +88,6 @@ typedef struct Check {
     Gathered inputs;
 } Check;
 
-/* A row of the table of tensors, as store/tensor_rows.py reads it. */
-typedef struct {
-    int64_t call_id, step, time_ns, shape[MOST_AXES];
-    Statistics found;
-    int32_t place, slot;
-    uint8_t type, ndim, is_measured, note, device, io; /* the host is device 0 */
-} Row;
-
 typedef struct {
     PyObject *checker; /* NULL unless calls are being checked */
     PyObject *inspector; /* NULL unless they are shown to the checks of %%check_gpu */
@@ -115,10 +106,6 @@ extern Place *places;
 
 #define ask_checker(...) ask_of(checking.checker, __VA_ARGS__)
 
-static inline int is_finite(const Statistics *found) {
-    return !(found->nans | found->posinfs | found->neginfs);
-}
-
 static inline void distrust_readings(void) { checking.epoch++, checking.has_readings = 0; }
 
 /* checks.c. `check_begin` returns 1 once a check is open. */
@@ -134,7 +121,6 @@ int check_leaving(PyObject *value);
 int check_shown(int32_t site, PyObject *const *values, Py_ssize_t count);
 void stop_checking(void);
 PyObject *head_of(const Head *head, int is_held, uint32_t written);
-PyObject *tuple_of_statistics(const Statistics *found);
 
 /* inspections.c. `inspect_before` gives what `inspect_after` takes, or NULL if that is not needed. */
 extern PyMethodDef inspection_functions[];

@@ -67,6 +67,15 @@ static int start_unseen_write(const Operation *operation) {
     return before_untraced(operation);
 }
 
+/* A sequence's ends stand for the whole, so that `max(long_list)` is not scanned twice. */
+static int holds_traced(PyObject *value) {
+    if (!PyList_CheckExact(value) && !PyTuple_CheckExact(value)) return kind_of(value) >= KIND_SCALAR;
+    Py_ssize_t last = PySequence_Fast_GET_SIZE(value) - 1;
+    if (last >= 0 && kind_of(PySequence_Fast_GET_ITEM(value, last)) >= KIND_SCALAR) return 1;
+    /* `kind_of` may have run Python, which lets another thread empty the list. */
+    return PySequence_Fast_GET_SIZE(value) && kind_of(PySequence_Fast_GET_ITEM(value, 0)) >= KIND_SCALAR;
+}
+
 int begin_call(int32_t site, PyObject *function, PyObject *const *operands, Py_ssize_t count,
                PyObject *keywords) {
     Operation operation = {site, {0}, function, operands, count, keywords};
@@ -81,7 +90,7 @@ int begin_call(int32_t site, PyObject *function, PyObject *const *operands, Py_s
         int given = 0, foreign = 0;
         for (Py_ssize_t i = 0; i < count; i++) {
             PyObject *operand = operands[i];
-            given |= holds_kind(operand, KIND_SCALAR, 1);
+            given |= holds_traced(operand);
             foreign |= kind_of(operand) == KIND_FOREIGN;
             /* The user's own code is better traced than taken for a callback. */
             if (PyFunction_Check(operand) || kind_of(operand) == KIND_USER) {

@@ -48,7 +48,8 @@ typedef struct {
     Measured measured;
     PyObject *twin, *owner; /* the owner is borrowed, and only during the call */
     int position;
-    char is_whole, is_written, kept;
+    char is_whole, kept;
+    char is_written; /* 2 for a result whose block has changed, and so gets a new stamp */
     uint64_t copy; /* its address in the first slot */
 } Tensor;
 

@@ -251,9 +251,7 @@ int refresh(Tracked *entry) {
     if (!storage->watched || storage->epoch == state.epoch) return 0;
     storage->epoch = state.epoch;
     state.used_since_untraced = 1;
-    PyObject *done = ask("check", "(K)", (unsigned long long)storage->key);
-    Py_XDECREF(done);
-    return PyErr_Occurred() ? -1 : 0;
+    return tell(ask("check", "(K)", (unsigned long long)storage->key));
 }
 
 static int32_t storage_slot(uint64_t key, int watched) {

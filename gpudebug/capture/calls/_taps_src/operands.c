@@ -222,7 +222,7 @@ static int is_rationed(Check *check, Seen *seen) {
     }
     if (is_rationed_view(check, seen)) return 1;
     return (check->place.flags & (OPAQUE | WRITES_ARGUMENTS)) == OPAQUE &&
-           check->place.runs >= RATIONED_PASSES &&
+           check->head.run >= RATIONED_PASSES &&
            !(check->head.is_listed && check->head.call_id >= 0);
 }
 
@@ -340,7 +340,7 @@ static int add_written(Check *check, Gathered *outputs, PyObject *result) {
         /* A function that hands back its argument may have been told to work in place. */
         int is_suspect = flags & OPAQUE || (seen->object == result && check->count > 1);
         if (!is_written && is_suspect && seen->is_measured) {
-            if (seen->nbytes > RATIONED_BYTES && check->place.runs >= RATIONED_PASSES &&
+            if (seen->nbytes > RATIONED_BYTES && check->head.run >= RATIONED_PASSES &&
                 !(flags & WRITES_ARGUMENTS)) {
                 continue;
             }

@@ -63,11 +63,11 @@ Routine *routine_of(Check *check, Gathered *outputs) {
         return NULL;
     }
     Routine *routine = calloc(1, sizeof *routine);
-    int is_simple = routine != NULL;
-    for (Seen *seen = inputs->items; is_simple && seen < inputs->items + inputs->count; seen++) {
-        is_simple = add(routine, seen, seen->is_read, 0);
+    int is_added = routine != NULL;
+    for (Seen *seen = inputs->items; is_added && seen < inputs->items + inputs->count; seen++) {
+        is_added = add(routine, seen, seen->is_read, 0);
     }
-    if (!is_simple || !add(routine, outputs->items, 1, check->head.is_listed))
+    if (!is_added || !add(routine, outputs->items, 1, check->head.is_listed))
         return free_routine(routine), NULL;
     routine->run = check->head.run;
     PyFrameObject *running = PyEval_GetFrame(), *caller = running ? PyFrame_GetBack(running) : NULL;

@@ -192,7 +192,6 @@ int note_origin(const Operation *operation);
 int before_untraced(const Operation *operation);
 int after_untraced(int32_t origin, PyObject *result);
 int before_pythons_own(const Operation *operation);
-int holds_kind(PyObject *value, int least, int depth);
 int listen_to_audits(void);
 
 /* objects.c */
@@ -234,6 +233,8 @@ PyObject *new_callable(int32_t site, PyObject *function, int is_exit);
 /* functions.c */
 extern PyMethodDef function_functions[];
 int swap_code(PyObject *function);
+
+/* census.c */
 PyObject *py_functions_by_file(PyObject *module, PyObject *is_wanted);
 
 /* _taps.c */

@@ -3,16 +3,6 @@
 
 enum { MOST_LAZY_TYPES = 32, MOST_SCANNED_ITEMS = 32 };
 
-/* The ends stand for the whole, so that `max(long_list)` is not scanned twice. */
-int holds_kind(PyObject *value, int least, int depth) {
-    if (!PyList_CheckExact(value) && !PyTuple_CheckExact(value)) return kind_of(value) >= least;
-    Py_ssize_t last = PySequence_Fast_GET_SIZE(value) - 1;
-    return depth && last >= 0 &&
-           (holds_kind(PySequence_Fast_GET_ITEM(value, last), least, depth - 1) ||
-            (PySequence_Fast_GET_SIZE(value) &&
-             holds_kind(PySequence_Fast_GET_ITEM(value, 0), least, depth - 1)));
-}
-
 /* Whether untraced code is handed an array or a library's object, be it inside a container. */
 static int is_lent(PyObject *value, int depth) {
     int is_dict = PyDict_CheckExact(value);

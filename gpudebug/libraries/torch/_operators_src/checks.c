@@ -3,18 +3,10 @@
 #include "operators.h"
 
 #include <structmember.h>
-#include <time.h>
 
-enum { BEGUN, CHECKED, UNLOGGED }; /* as in capture/tensors/codes.py */
-enum { ROW_INPUT = 1, ROW_OUTPUT = 2, BFLOAT16_TYPE = 255, ALIGNMENT = 64 };
+#include "system_clock.h"
 
-/* As store/tensor_rows.py reads it. */
-typedef struct {
-    int64_t call_id, step, time_ns, shape[MOST_AXES];
-    Statistics found;
-    int32_t place, slot;
-    uint8_t type, ndim, is_measured, note, device, io;
-} Row;
+enum { ALIGNMENT = 64 };
 
 typedef struct {
     PyObject_HEAD
@@ -124,9 +116,7 @@ PyObject *begin_check(Watch *watch, PyObject *const *args, Py_ssize_t count) {
     check->state = Py_NewRef(args[5]);
     check->place = args[4] == Py_None ? -1 : PyLong_AsLong(args[4]);
     check->step = PyLong_AsLongLong(PyTuple_GET_ITEM(args[5], 1));
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    check->time_ns = now.tv_sec * 1000000000LL + now.tv_nsec - watch->origin_ns;
+    check->time_ns = monotonic_ns() - watch->origin_ns;
     /* A checksum costs more than all the rest, and values in the wrong order show on a first run. */
     int is_early = PyLong_AsLongLong(PyTuple_GET_ITEM(args[5], 2)) < CHECKSUMMED_RUNS;
     check->how = IS_INDEXED * (args[1] == Py_True) | WITH_CHECKSUM * (check->place >= 0 && is_early);
@@ -168,13 +158,11 @@ static PyObject *check_formers(Check *check, PyObject *unused) {
     PyObject *formers = PyDict_New();
     for (Seen *seen = check->seen; formers && seen < check->seen + check->input_count; seen++) {
         if (!seen->is_written) continue;
-        Statistics s = seen->found;
         int is_copied = check->copies && seen->copy_at >= 0;
         PyObject *view = is_copied ? view_of(&seen->layout, check->copies + seen->copy_at) : NULL;
         PyObject *copy = view ? PyArray_NewCopy((PyArrayObject *)view, NPY_CORDER) : NULL;
-        PyObject *item = Py_BuildValue("N((ddddLLLLLLd)N)", PyLong_FromVoidPtr((void *)seen->tensor), s.min, s.max,
-                                       s.mean, s.l2_norm, 0LL, 0LL, 0LL, (long long)s.zeros, -1LL, -1LL,
-                                       s.checksum, is_copied ? copy : Py_NewRef(Py_None));
+        PyObject *item = Py_BuildValue("N(NN)", PyLong_FromVoidPtr((void *)seen->tensor),
+                                       tuple_of_statistics(&seen->found), is_copied ? copy : Py_NewRef(Py_None));
         if (!item || PyDict_SetItem(formers, PyTuple_GET_ITEM(item, 0), PyTuple_GET_ITEM(item, 1)) < 0)
             Py_CLEAR(formers);
         Py_XDECREF(item);

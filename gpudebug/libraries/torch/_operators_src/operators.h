@@ -11,9 +11,9 @@
 #include <numpy/arrayobject.h>
 
 #include "mapped_log.h"
-#include "statistics_api.h"
+#include "tensor_rows.h"
 
-enum { MOST_AXES = 6, READINGS = 3, CHECKSUMMED_RUNS = 4, RATIONED_BYTES = 1 << 20, VAST_BYTES = 1 << 30 };
+enum { READINGS = 3, CHECKSUMMED_RUNS = 4, RATIONED_BYTES = 1 << 20, VAST_BYTES = 1 << 30 };
 
 typedef struct {
     char *address;

@@ -168,7 +168,6 @@ PyObject *view_of(const Layout *layout, char *address) {
 
 /* The system reads a byte of each page, and gives an error where we would crash. */
 int is_mapped(char *low, char *high) {
-#ifdef __linux__
     enum { PAGE = 4096, AT_ONCE = 512 };
     if (high - low > VAST_BYTES) return 0;
     for (char *page = (char *)((uintptr_t)low / PAGE * PAGE); page < high;) {
@@ -178,9 +177,6 @@ int is_mapped(char *low, char *high) {
         if (process_vm_readv(getpid(), &into, 1, pages, into.iov_len, 0) != (ssize_t)into.iov_len) return 0;
     }
     return 1;
-#else
-    return 0;
-#endif
 }
 
 /* Memory that cannot be resized is borrowed, as from NumPy or a file of weights, and may be gone. */
@@ -239,8 +235,7 @@ int look(Watch *watch, PyObject *tensor, int how, Seen *seen) {
     /* An output's count is not yet final. */
     if (block && !(how & IS_OUTPUT) && !number(call(tensor, is_inference)))
         note_counter(watch, block, number(get(tensor, _version)));
-    is_healthy = block && read_statistics(watch, block, real, how, seen) &&
-                 !(seen->found.nans | seen->found.posinfs | seen->found.neginfs);
+    is_healthy = block && read_statistics(watch, block, real, how, seen) && is_finite(&seen->found);
     if (!(how & WITH_CHECKSUM)) seen->found.checksum = NAN;
     if (is_healthy) seen->real = Py_NewRef(block->real), seen->tensor = tensor;
     else PyErr_Clear();
