@@ -17,6 +17,7 @@ from gpudebug.capture.calls.names import (
     LIBRARIES,
     is_importable_in_replay,
     is_installed,
+    members_of,
     module_of,
     package_of,
     public_name,
@@ -228,12 +229,11 @@ def _changes_receiver(name: str, receiver: Any) -> bool:
 
 def _output_positions(callee: Any, target: Target, receiver: Any) -> list[int]:
     """Which positional arguments the call writes to, if they are given."""
-    name = target.name.rpartition(".")[2]
+    name = effects.short_name(target)
     if type(callee).__name__ == "ufunc":
         return list(range(callee.nin, callee.nin + callee.nout))
     is_unbound_method = target.name.startswith("ndarray.") and name in effects.WRITING_METHODS
-    is_receiver_changed = receiver is not None and is_array(receiver)
-    if (name in effects.WRITING_FUNCTIONS and not is_receiver_changed) or is_unbound_method:
+    if (name in effects.WRITING_FUNCTIONS and not is_array(receiver)) or is_unbound_method:
         return [0]
     if isinstance(receiver, np.random.RandomState):
         return []
@@ -256,5 +256,5 @@ def _is_users_class(kind: type) -> bool:
     module = module_of(kind)
     if module.partition(".")[0] in sys.stdlib_module_names:
         return False
-    filename = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    filename = members_of(module).get("__file__")
     return module == "__main__" or (isinstance(filename, str) and is_user_file(filename))

@@ -9,6 +9,7 @@ import numpy as np
 from gpudebug.capture.calls import _taps
 from gpudebug.capture.calls.memory import is_array, is_device_array, place_of
 from gpudebug.capture.calls.names import package_of
+from gpudebug.capture.calls.randomness import GENERATORS
 from gpudebug.store.calls import READS_A_FILE, WRITES_A_FILE, Form, Target
 
 RAW_POINTER = "a raw pointer"
@@ -114,10 +115,9 @@ def further_writes(target: Target, args: Sequence[Any], kwargs: dict[str, Any]) 
     if is_kernel(receiver) and target.name == "__call__":
         outputs = [args[1 + getattr(receiver, "nin", 0) :], kwargs]
         return [value for value in leaves(outputs) if is_device_array(value)]
-    generators = np.random.Generator | np.random.RandomState | np.random.BitGenerator
     return [
         *(value for value in leaves(kwargs.get("output")) if is_array(value)),
-        *(value for value in (*args, *kwargs.values()) if isinstance(value, generators)),
+        *(value for value in (*args, *kwargs.values()) if isinstance(value, GENERATORS)),
     ]
 
 

@@ -17,7 +17,7 @@ from gpudebug.capture.calls.holders import TOO_LARGE, Holders
 from gpudebug.capture.calls.literals import NotCode
 from gpudebug.capture.calls.memory import holds_only_bytes, is_array, place_of
 from gpudebug.capture.calls.names import package_of
-from gpudebug.capture.calls.objects import Objects
+from gpudebug.capture.calls.objects import Objects, is_container
 from gpudebug.capture.calls.watch import Watch
 from gpudebug.capture.calls.writer import OverBudget, Writer
 from gpudebug.store.calls import CUPY_PACKAGES, Final, Saved, refs
@@ -216,8 +216,8 @@ class Finals:
                 yield from self._held(path + step, item, depth - 1)
 
     def _container(self, name: str, value: Any) -> Any:
-        is_container = type(value) in (tuple, list, dict) or is_named_tuple(type(value))
-        if not is_container or len(value) > MOST_HELD_ARRAYS or not any(self._held(name, value, 3)):
+        is_small = is_container(value) and len(value) <= MOST_HELD_ARRAYS
+        if not is_small or not any(self._held(name, value, 3)):
             return None
         described = self._objects.result(value, None)
         return (

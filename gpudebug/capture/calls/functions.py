@@ -20,7 +20,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from gpudebug.capture.calls import _taps
-from gpudebug.capture.calls.names import module_of
+from gpudebug.capture.calls.names import is_being_imported, members_of, module_of
 from gpudebug.capture.calls.statements import Tapper
 from gpudebug.capture.interrupts import uninterrupted
 from gpudebug.capture.sources import without_cell_magics
@@ -112,7 +112,7 @@ class Functions:
         if not (self._is_lazy and issubclass(type(thing), type | FunctionType | MethodType)):
             return
         for name in map(module_of, thing.__mro__ if issubclass(type(thing), type) else [thing]):
-            members = getattr(sys.modules.get(name), "__dict__", {})
+            members = members_of(name)
             if name not in self._met_modules and is_entered(members.get("__file__") or ""):
                 self._met_modules.add(name)
                 for function in _functions_in(members, members["__file__"]):
@@ -286,10 +286,7 @@ def _get_tapped_code(loader: SourceFileLoader, fullname: str) -> CodeType | None
     """
     code = super(SourceFileLoader, loader).get_code(fullname)
     # Tracing needs CuPy whole. Under `--into cupy`, its functions get their taps when called.
-    is_too_early = getattr(
-        getattr(sys.modules.get("cupy"), "__spec__", None), "_initializing", False
-    )
-    if code and is_user_file(code.co_filename) and not is_too_early:
+    if code and is_user_file(code.co_filename) and not is_being_imported("cupy"):
         with suppress(ImportError, *_UNCOMPILABLE), warnings.catch_warnings(action="ignore"):
             tree = ast.parse(loader.get_source(fullname) or "")
             return _compile(Tapper(in_functions=False).visit(tree), code.co_filename, 0)

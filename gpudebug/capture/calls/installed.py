@@ -21,7 +21,7 @@ from typing import Any
 from gpudebug.capture.calls import _taps, effects, outside
 from gpudebug.capture.calls.codes import Admission, Kind
 from gpudebug.capture.calls.holders import Holders
-from gpudebug.capture.calls.names import LIBRARIES, package_of
+from gpudebug.capture.calls.names import LIBRARIES, members_of, package_of
 from gpudebug.capture.calls.objects import Objects
 from gpudebug.capture.calls.writer import Writer
 from gpudebug.store.calls import READS_A_FILE, Form, Site, Target
@@ -124,8 +124,5 @@ class Installed:
 
     def versions(self) -> dict[str, str]:
         others = sorted(self._packages - sys.stdlib_module_names)
-        found = {
-            name: getattr(sys.modules.get(name), "__dict__", {}).get("__version__")
-            for name in others
-        }
+        found = {name: members_of(name).get("__version__") for name in others}
         return {name: version for name, version in found.items() if type(version) is str}

@@ -33,13 +33,22 @@ def package_of(thing: Any) -> str:
     return module_of(thing).partition(".")[0]
 
 
+def members_of(module_name: str) -> dict[str, Any]:
+    """Of a loaded module. Unlike `getattr`, reading these imports nothing."""
+    return getattr(sys.modules.get(module_name), "__dict__", {})
+
+
+def is_being_imported(module_name: str) -> bool:
+    spec = getattr(sys.modules.get(module_name), "__spec__", None)
+    return getattr(spec, "_initializing", False)
+
+
 def is_installed(thing: Any) -> bool:
     """Whether it is from an installed library, other than `LIBRARIES`, that a replay may call."""
     package = package_of(thing)
     if package in LIBRARIES or package in _NEVER_REPLAYED or package in sys.stdlib_module_names:
         return False
-    modules = (sys.modules.get(name) for name in (module_of(thing), package))
-    filenames = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
+    filenames = (members_of(name).get("__file__") for name in (module_of(thing), package))
     filename = next((name for name in filenames if isinstance(name, str)), None)
     return package != "__main__" and filename is not None and not is_user_file(filename)
 
@@ -90,11 +99,10 @@ def _own_name(thing: Any, *attributes: str) -> str:
 
 def _lazily_exported(name: Named) -> Any:
     """Some packages hand out their public names only when asked, as scikit-image does."""
-    module = sys.modules.get(name.module)
-    members = getattr(module, "__dict__", {})
+    members = members_of(name.module)
     is_lazy = "__getattr__" in members and name.module.partition(".")[0] not in LIBRARIES
     is_listed = is_lazy and name.name in members.get("__all__", ())
-    return getattr(module, name.name, None) if is_listed else None
+    return getattr(sys.modules.get(name.module), name.name, None) if is_listed else None
 
 
 def _look_up(name: Named) -> Any:
@@ -128,11 +136,11 @@ def _exported_name(thing: Any) -> Named | None:
 
 
 def _index_new_modules() -> None:
-    for module_name, module in list(sys.modules.items()):
+    for module_name in list(sys.modules):
         if module_name.partition(".")[0] not in LIBRARIES or module_name in _indexed:
             continue
-        if not getattr(getattr(module, "__spec__", None), "_initializing", False):
+        if not is_being_imported(module_name):
             _indexed.add(module_name)
-        for name, value in list(getattr(module, "__dict__", {}).items()):
+        for name, value in list(members_of(module_name).items()):
             if callable(value) or package_of(type(value)) in LIBRARIES:
                 _names_by_id.setdefault(id(value), []).append((module_name, name))

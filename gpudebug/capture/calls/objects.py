@@ -74,7 +74,7 @@ class Objects:
             return bool(public_name(value)) or not self.obstacle(value, to_save=True)
         if kind is slice:
             return self.can_rebuild((value.start, value.stop, value.step), depth)
-        if _is_container(value) or kind in (set, frozenset):
+        if is_container(value) or kind in (set, frozenset):
             items = list(value.items() if kind is dict else value)
             return depth < MAX_DEPTH and all(self.can_rebuild(item, depth + 1) for item in items)
         try:
@@ -226,7 +226,7 @@ class Objects:
     def snapshot(self, result: Any, reason: str, depth: int = 0) -> None:
         """Saves the result of a call that a replay will not run."""
         kind = self.kind(result)
-        if _is_container(result) and depth < 3:
+        if is_container(result) and depth < 3:
             for item in _items(result) if self._may_hold_objects(result) else ():
                 self.snapshot(item, reason, depth + 1)
         elif kind >= Kind.LIBRARY:
@@ -241,7 +241,7 @@ class Objects:
         """Describes a result. If `made_by` is None, new objects in it are not tracked."""
         if entry := _taps.find(value):
             return Ref(entry[0])
-        if _is_container(value):
+        if is_container(value):
             keys = value if type(value) is dict else ()
             has_plain_keys = all(type(k) in SIMPLE_TYPES or isinstance(k, np.number) for k in keys)
             if depth > 3 or not has_plain_keys or not self._may_hold_objects(value):
@@ -275,7 +275,7 @@ class Objects:
         return self.kind(next(iter(_items(container)))) >= Kind.SCALAR
 
 
-def _is_container(value: Any) -> bool:
+def is_container(value: Any) -> bool:
     return type(value) in (tuple, list, dict) or is_named_tuple(type(value))
 
 

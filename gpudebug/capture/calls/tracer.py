@@ -53,6 +53,7 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_Answer = tuple[int, int, int, int, bool, bool]  # a `Callee`, with the index of its target
 MAX_MESSAGE_CHARACTERS = 2_000
 _DEFAULT_ERROR_HANDLING = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
 
@@ -253,7 +254,7 @@ class Tracer:
         return self._target(Target(Form(form), name or form))
 
     @_saving
-    def callee(self, callee: Any) -> tuple[int, int, int, int, bool, bool]:
+    def callee(self, callee: Any) -> _Answer:
         self.functions.make_way_for_torch(callee)
         self.functions.meet(callee)
         if function := callees.users_function(callee):
@@ -275,16 +276,14 @@ class Tracer:
             self._special.meet_cupy()
         return scope, action, self._target(target) if target else -1, written, special, takes_self
 
-    def _tapped(
-        self, scope: Scope, callee: Any, function: FunctionType
-    ) -> tuple[int, int, int, int, bool, bool]:
+    def _tapped(self, scope: Scope, callee: Any, function: FunctionType) -> _Answer:
         if not (self._session.options.tensors and is_entered(function.__code__.co_filename)):
             return scope, Action.QUIET, -1, 0, False, False
         is_method = callee is not function
         target = Target(Form.METHOD, function.__name__) if is_method else callees.label(function)
         return scope, Action.ONLY_CHECKED, self._target(target), 0, False, is_method
 
-    def _untraced(self, function: FunctionType) -> tuple[int, int, int, int, bool, bool]:
+    def _untraced(self, function: FunctionType) -> _Answer:
         return Scope.SHARED, Action.FOREIGN, self._target(callees.label(function)), 0, False, False
 
     @_saving
@@ -418,10 +417,10 @@ class Tracer:
         self._count_if_skipped(call)
         return bool(call.skipped)
 
+    @_saving
     def conclude(self, call: OpenCall, result: Any) -> None:
         self._skipped_calls.discard(call.id)
-        with self.lock:
-            self._special.concluded(call, result)
+        self._special.concluded(call, result)
 
     @_saving
     def raised(

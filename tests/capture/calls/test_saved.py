@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 import pytest
 
-from gpudebug.capture.calls import memory, watch
+from gpudebug.capture.calls import borrowed, watch
 from gpudebug.store.calls import ArrayView, Build, Call, Fill, Load, Overwrite
 from gpudebug.store.calls.summary import summarize_calls
 from tests.support.traced_calls import traced
@@ -193,7 +193,7 @@ def test_a_draw_that_only_uses_up_a_spare_normal_deviate_is_noticed():
 
 
 def test_a_final_array_is_checked_a_chunk_at_a_time(monkeypatch):
-    monkeypatch.setattr(memory, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(borrowed, "CHUNK_BYTES", 1000)
     run = traced("b = np.arange(6000.0).reshape(60, 100).T")
     (final,), flat = run.log.finals, run.namespace["b"].ravel()
     assert final.crc32 == zlib.crc32(flat)
