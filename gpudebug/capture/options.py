@@ -88,7 +88,7 @@ class Options:
         for name in ("max_disk_bytes", "max_saved_bytes", "tensor_budget"):
             try:
                 setattr(self, name, parse_bytes(getattr(self, name)))
-            except (TypeError, ValueError) as error:
+            except (OverflowError, TypeError, ValueError) as error:
                 raise UsageError(f"{_spellings(name)}: {error}.") from None
         for name in ("max_calls", "max_saved_bytes", "keep_every", "tensor_budget"):
             if not isinstance(value := getattr(self, name), int) or value < 0:

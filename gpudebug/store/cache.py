@@ -168,7 +168,17 @@ def _size(path: Path) -> int:
     return total
 
 
-_final_size = functools.lru_cache(4 * MAX_FINISHED)(_size)
+def _final_size(path: Path) -> int:
+    """A finished folder changes only by gaining a file, as when a Dask worker packs it."""
+    try:
+        return _size_as_of(path, path.stat().st_mtime_ns)
+    except OSError:
+        return 0
+
+
+@functools.lru_cache(4 * MAX_FINISHED)
+def _size_as_of(path: Path, changed_ns: int) -> int:
+    return _size(path)
 
 
 def _remove_if_idle(path: Path) -> bool:

@@ -71,17 +71,13 @@ def with_tasks(trace: Trace) -> Trace:
     lanes = pd.concat([lanes, lanes.iloc[pairs >> 32].assign(task=tasks)]) if tasks else lanes
 
     def read(name: str, start: int, stop: int) -> NDArray[Any]:
-        if name == "call_id":
-            return np.full(stop - start, -1, np.int32)
-        return (
-            lane_id[start:stop].copy()
-            if name == "lane_id"
-            else trace.events.read(name, start, stop)
-        )
+        if name == "lane_id":
+            return lane_id[start:stop].copy()
+        return trace.events.read(name, start, stop)
 
     tables = {name: table for name, table in trace.tables.items() if name != TASK_TAGS.name}
     tables[LANES.name] = LANES.build(lanes)
-    return replace(trace, events=Events(len(lane_id), read), tables=tables)
+    return replace(trace, events=Events(len(lane_id), read).without_calls(), tables=tables)
 
 
 Origins = dict[tuple[str, str, int], tuple[str, bool]]

@@ -75,6 +75,16 @@ class Events:
             values[here] = self.read(name, first, int(wanted[here].max()) + 1)[wanted[here] - first]
         return values
 
+    def without_calls(self) -> "Events":
+        """The same events, with no `call_id`."""
+
+        def read(name: str, start: int, stop: int) -> NDArray[Any]:
+            if name == "call_id":
+                return np.full(stop - start, -1, COLUMNS[name])
+            return self.read(name, start, stop)
+
+        return Events(self._length, read)
+
     @classmethod
     def from_arrays(cls, **columns: ArrayLike) -> "Events":
         """Events from whole columns.

@@ -45,14 +45,15 @@ def is_entered(filename: str) -> bool:
 
 def enter(paths: list[str]) -> None:
     """Has the code at these paths count as the user's, until `leave`."""
-    for path in paths:
-        _entered.append(path)
+    _entered.extend(paths)
+    if paths:
         is_user_file.cache_clear()
 
 
 def leave(paths: list[str]) -> None:
     for path in paths:
         _entered.remove(path)
+    if paths:
         is_user_file.cache_clear()
 
 

@@ -1,12 +1,11 @@
 """A recording's folder in the cache: what a session writes, read as a Trace at any moment."""
 
-import functools
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import decode_source
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -30,7 +29,7 @@ from gpudebug.store.files import atomic_write
 from gpudebug.store.merge import merge_traces
 from gpudebug.store.meta import checked_meta
 from gpudebug.store.schema import Schema
-from gpudebug.store.tables.context import LIBRARY_LINES, MAX_SOURCE_CHARACTERS, SOURCES
+from gpudebug.store.tables.context import LIBRARY_LINES, SOURCES
 from gpudebug.store.tables.endings import DEATHS, LAST_STACK
 from gpudebug.store.tables.memory import LANES, POOLS, RESERVED, STACKS
 from gpudebug.store.tables.process import PROCESS_SAMPLES
@@ -38,6 +37,8 @@ from gpudebug.store.tables.tensors import TENSORS
 from gpudebug.store.tables.training import STEPS
 from gpudebug.store.tables.transfers import TRANSFERS
 from gpudebug.store.trace import Trace, map_file
+
+T = TypeVar("T")
 
 LAYOUT = 1
 
@@ -133,7 +134,9 @@ def _read(entry: Entry, meta: dict[str, Any] | None, log: EventFile) -> Trace:
         pools.setdefault(pool_id, _UNKNOWN_POOL)
     row_of_pool = {pool_id: row for row, pool_id in enumerate(pools)}
 
-    files = {row["path"]: row for row in take_rows(FILES)}
+    files = {
+        row["path"]: {"filename": row["filename"], "user": row["user"]} for row in take_rows(FILES)
+    }
     sources = take_rows(SOURCES)
     endings = {}
     if meta is None:
@@ -152,18 +155,25 @@ def _read(entry: Entry, meta: dict[str, Any] | None, log: EventFile) -> Trace:
     places = {name: take_rows(schema) for name, schema in tensor_rows.FILES.items()}
     series = take_rows(step_rows.SERIES)
     tables: dict[str, Any] = {
-        file.stem: functools.partial(_read_journal, log, file, size) for file, size in sizes.items()
+        file.stem: _later(entry, file, _read_journal, log, file, size)
+        for file, size in sizes.items()
     }
     if listed or TENSORS.name in tables:
         journalled = tables.get(TENSORS.name)
-        tables[TENSORS.name] = functools.partial(_read_tensors, entry, listed, places, journalled)
+        tables[TENSORS.name] = _later(
+            entry, path, tensor_rows.read, path, listed, places, journalled
+        )
     if stepped:
-        tables[STEPS.name] = functools.partial(_read_steps, entry, stepped, series)
+        tables[STEPS.name] = _later(entry, path, step_rows.read, path, stepped, series)
     if transfers is not None:
         tables[TRANSFERS.name] = transfers
     if sampled:
-        tables[PROCESS_SAMPLES.name] = lambda: process_samples.table(
-            sampled, lambda file: _named(file, files)["filename"]
+        tables[PROCESS_SAMPLES.name] = _later(
+            entry,
+            path,
+            process_samples.table,
+            sampled,
+            lambda file: _named(file, files)["filename"],
         )
     tables |= endings
     tables[POOLS.name] = POOLS.build(list(pools.values()))
@@ -175,10 +185,10 @@ def _read(entry: Entry, meta: dict[str, Any] | None, log: EventFile) -> Trace:
     tables |= log.folded_tables(lanes["pool_id"], row_of_pool.__getitem__)
     stacks = tables[STACKS.name] = _stacks(frames, codes, files)
     started_ns = meta.get("started_ns", 0)
-    tables[LIBRARY_LINES.name] = functools.partial(library_lines.read, stacks, started_ns)
+    tables[LIBRARY_LINES.name] = _later(entry, path, library_lines.read, stacks, started_ns)
     tables[SOURCES.name] = SOURCES.build(sources)
     blobs = {
-        str(file.relative_to(path / "blobs")): functools.partial(_read_blob, entry, file)
+        str(file.relative_to(path / "blobs")): _later(entry, file, map_file, file)
         for file in (path / "blobs").rglob("*")
         if file.is_file()
     }
@@ -190,25 +200,19 @@ def _columns(file: Path, record: np.dtype[Any]) -> dict[str, Any]:
     return {name: records[name].copy() for name in record.names or ()}
 
 
-def _read_journal(log: EventFile, file: Path, size: int) -> Any:
-    with _damage_reported(file):
-        table = journal.read_table(file, size)
-        return table if file.stem in imported.STAGING else log.renumbered(table)
+def _later(entry: Entry, path: Path, read: Callable[..., T], *arguments: Any) -> Callable[[], T]:
+    """Reads `path` when it is called. Until then it keeps `entry` from being evicted."""
+
+    def call(keeps_folder: Entry = entry) -> T:
+        with _damage_reported(path):
+            return read(*arguments)
+
+    return call
 
 
-def _read_tensors(entry: Entry, counts: dict[str, int], places: Any, journalled: Any) -> Any:
-    with _damage_reported(entry.path):
-        return tensor_rows.read(entry.path, counts, places, journalled and journalled())
-
-
-def _read_steps(entry: Entry, count: int, series: list[dict[str, Any]]) -> Any:
-    with _damage_reported(entry.path):
-        return step_rows.read(entry.path, count, series)
-
-
-def _read_blob(keeps_folder: Entry, file: Path) -> Any:
-    with _damage_reported(file):
-        return map_file(file)
+def _read_journal(log: EventFile, file: Path, size: int) -> pa.Table:
+    table = journal.read_table(file, size)
+    return table if file.stem in imported.STAGING else log.renumbered(table)
 
 
 def _stored_meta(entry: Entry) -> dict[str, Any]:
@@ -236,10 +240,8 @@ def _read_unsaved_files(paths: set[str], started_ns: int, sources: list[dict[str
     """Adds the source of the user's files that have not changed since the recording began."""
     for path in sorted(paths):
         with suppress(OSError, SyntaxError, ValueError):
-            file, status = Path(path), Path(path).stat()
-            is_same = file.is_absolute() and file.is_file() and status.st_ctime_ns < started_ns
-            if is_same and is_user_file(path) and status.st_size <= MAX_SOURCE_CHARACTERS:
-                sources.append({"filename": path, "text": decode_source(file.read_bytes())})
+            if is_user_file(path) and library_lines.source_status(path, started_ns):
+                sources.append({"filename": path, "text": decode_source(Path(path).read_bytes())})
 
 
 def _named(path: str, files: dict[str, Any]) -> dict[str, Any]:

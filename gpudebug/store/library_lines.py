@@ -1,6 +1,7 @@
 """Reads the lines of libraries that a recording's stacks name, so that they are saved with it."""
 
 import functools
+import os
 import stat
 from collections import defaultdict
 from contextlib import suppress
@@ -25,12 +26,18 @@ def read(stacks: pa.Table, started_ns: int) -> pa.Table:
     rows = []
     for filename, linenos in sorted(places.items()):
         with suppress(OSError, SyntaxError, ValueError):
-            if filename.startswith("/") and filename.endswith(".py"):
-                status = Path(filename).stat()
-                is_same = stat.S_ISREG(status.st_mode) and status.st_ctime_ns < started_ns
-                if is_same and status.st_size <= MAX_SOURCE_CHARACTERS:
-                    rows += _rows(filename, status.st_ctime_ns, frozenset(linenos))
+            if filename.endswith(".py") and (status := source_status(filename, started_ns)):
+                rows += _rows(filename, status.st_ctime_ns, frozenset(linenos))
     return LIBRARY_LINES.build(rows)
+
+
+def source_status(filename: str, started_ns: int) -> os.stat_result | None:
+    """None unless the file is small enough to keep, and as it was when the recording began."""
+    if not filename.startswith("/"):
+        return None
+    status = Path(filename).stat()
+    is_same = stat.S_ISREG(status.st_mode) and status.st_ctime_ns < started_ns
+    return status if is_same and status.st_size <= MAX_SOURCE_CHARACTERS else None
 
 
 @functools.lru_cache(maxsize=1024)  # a live view asks several times a second, and each rerun once

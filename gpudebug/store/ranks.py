@@ -8,12 +8,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from gpudebug.store.events import Events
 from gpudebug.store.merge import merge_traces
 from gpudebug.store.schema import Schema
 from gpudebug.store.tables import context, diagnosis, folded, logs, memory, segments, vitals
@@ -68,10 +63,5 @@ def merge(ranks: Mapping[int, Trace], lead: int) -> Trace:
 
 
 def _without_calls(trace: Trace) -> Trace:
-    def read(name: str, start: int, stop: int) -> NDArray[Any]:
-        if name == "call_id":
-            return np.full(stop - start, -1, np.int32)
-        return trace.events.read(name, start, stop)
-
     tables = {name: table for name, table in trace.tables.items() if name in _FROM_EVERY_RANK}
-    return Trace(trace.meta, Events(len(trace.events), read), tables)
+    return Trace(trace.meta, trace.events.without_calls(), tables)

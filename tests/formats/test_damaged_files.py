@@ -136,6 +136,15 @@ def test_damage_gives_a_result_or_our_error(originals, tmp_path, monkeypatch, na
                 uses[use]()
 
 
+def test_a_folder_whose_files_have_lost_their_names_is_called_damaged(originals, tmp_path):
+    (original,) = (originals / "cache" / "recordings").iterdir()
+    names = shutil.copytree(original, tmp_path / "copy") / "files.jsonl"
+    row = {"path": "<string>", "user": False}
+    names.write_text(f"{names.read_text()}{json.dumps(row)}\n")
+    with pytest.raises(FormatError, match="is damaged"):
+        gpudebug.load(names.parent).save(tmp_path / "a.gpudebug")
+
+
 def test_a_changed_value_in_an_uncompressed_npz_is_noticed(tmp_path):
     np.savez(path := tmp_path / "x.npz", x=np.full(100_000, 7, "u1"))
     content = bytearray(path.read_bytes())

@@ -1,4 +1,5 @@
 import gc
+import os
 import stat
 
 import numpy as np
@@ -44,6 +45,19 @@ def test_the_cap_spares_what_is_running_open_saved_or_the_latest_crash(monkeypat
     assert len(gpudebug.load(cache_dir / "mine.gpudebug").events) == 2
 
 
+def test_a_finished_folder_that_gains_a_file_is_measured_again(monkeypatch):
+    monkeypatch.setenv("GPUDEBUG_CACHE_MAX_BYTES", "100kB")
+    path = cache.create_entry().path
+    (path / cache.META).write_text("{}")
+    os.utime(path, (0, 0))
+    monkeypatch.setattr(cache, "_is_held", lambda lock: False)
+    cache.evict()
+    assert path.exists()
+    (path / "packed.zip").write_bytes(os.urandom(200_000))
+    cache.evict()
+    assert not path.exists()
+
+
 def test_finished_recordings_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(cache, "MAX_FINISHED", history.KEPT + 2)
     for _ in range(history.KEPT + 5):
@@ -58,6 +72,11 @@ def test_an_unusable_cache_says_what_to_set(monkeypatch, tmp_path):
     monkeypatch.setenv("GPUDEBUG_CACHE_DIR", str(tmp_path / "file"))
     with pytest.raises(StorageError, match="set GPUDEBUG_CACHE_DIR"):
         record()
+
+
+def test_an_infinite_bound_is_named():
+    with pytest.raises(UsageError, match="max_disk_bytes="):
+        gpudebug.record(max_disk_bytes=float("inf"))
 
 
 def test_a_bad_cap_is_named(monkeypatch):
