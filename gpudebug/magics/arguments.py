@@ -1,6 +1,7 @@
 """Parses a magic's line."""
 
 import argparse
+import keyword
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +27,12 @@ def parse(parser: argparse.ArgumentParser, line: str) -> argparse.Namespace:
     except ValueError as error:
         refuse(f"{str(error).lower()} in {line.strip()!r}")
     return parser.parse_args(words)
+
+
+def check_variable_name(name: str) -> None:
+    """For the value of `-o`."""
+    if not name.isidentifier() or keyword.iskeyword(name):
+        raise UsageError(f"-o {name!r} is not a variable name.")
 
 
 def help_text(parser: argparse.ArgumentParser) -> str:

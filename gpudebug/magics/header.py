@@ -2,16 +2,13 @@
 
 import argparse
 import functools
-import keyword
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from IPython.core.error import UsageError
-
 from gpudebug.capture.options import add_flags, given_flags
-from gpudebug.magics.arguments import parse
+from gpudebug.magics.arguments import check_variable_name, parse
 
 # Magic -> what it does, and the options that it implies.
 CELL_MAGICS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -58,8 +55,7 @@ def read_request(lines: list[str]) -> Request:
         given |= given_flags(arguments)
         request.quiet |= arguments.quiet
         if arguments.output is not None:
-            if not arguments.output.isidentifier() or keyword.iskeyword(arguments.output):
-                raise UsageError(f"-o {arguments.output!r} is not a variable name.")
+            check_variable_name(arguments.output)
             request.names.append(arguments.output)
         if arguments.save:
             request.save_paths.append(Path(arguments.save).expanduser().absolute())

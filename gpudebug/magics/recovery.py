@@ -9,7 +9,7 @@ from IPython.core.magic import Magics, line_magic, magics_class, no_var_expand
 from gpudebug.capture.muting import muted
 from gpudebug.capture.whereabouts import whereabouts
 from gpudebug.magics import frontend
-from gpudebug.magics.arguments import help_text, parse, usage_errors
+from gpudebug.magics.arguments import check_variable_name, help_text, parse, usage_errors
 from gpudebug.recording import Recording
 from gpudebug.store import cache, recovery
 from gpudebug.views.recovery import choice_text, list_text, reminder_text
@@ -36,6 +36,8 @@ class RecoveryMagics(Magics):
     @no_var_expand
     def gpu_recover(self, line: str) -> None:
         arguments, here = parse(PARSER, line), whereabouts()
+        if arguments.output:
+            check_variable_name(arguments.output)
         with usage_errors(), muted():
             if arguments.list:
                 print(list_text(recovery.leftovers(here), PARSER.prog))

@@ -29,7 +29,7 @@ _panel: "LiveVitals | None" = None
 
 @magics_class
 class VitalsMagics(Magics):
-    """The line magic that shows and sets the vitals."""
+    """The line magic that shows the vitals."""
 
     @no_var_expand
     @line_magic

@@ -69,6 +69,7 @@ def test_each_notebook_gets_its_own_crash_and_can_choose(new_kernel, tmp_path):
     text = again.ok(f"%gpu_recover {other.split()[0]}").text
     assert re.search(r"died of SIGSEGV \(Segmentation fault\) at In\[\d+\] line 4.\n +ctypes", text)
     assert own.split()[0] in again.run("%gpu_recover nonesuch").error
+    assert "not a variable name" in again.run("%gpu_recover -o crash.gpudebug").error
 
 
 def test_a_restart_during_a_cell_leaves_its_recording(new_kernel):
