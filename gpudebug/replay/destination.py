@@ -29,14 +29,8 @@ def check_destination(path: Path, libraries: Collection[str] = ()) -> None:
         )
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Give the name of a file.")
-    if path.suffix.lower() == ".py" and path.stem in (
-        "numpy",
-        "cupy",
-        "cupyx",
-        "scipy",
-        "torch",
-        *libraries,
-    ):
+    imported = ("numpy", "cupy", "cupyx", "scipy", "torch", *libraries)
+    if path.suffix.lower() == ".py" and path.stem in imported:
         raise UsageError(f"A script named {path.name} would hide that library. Rename it.")
     data = data_path(path)
     with storage_errors(f"Cannot write {path}"):

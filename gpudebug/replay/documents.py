@@ -12,6 +12,7 @@ from gpudebug.replay.program import Line, Program
 from gpudebug.replay.text import one_line, string_literal
 from gpudebug.store.calls import refs
 from gpudebug.store.files import atomic_write
+from gpudebug.units import format_bytes
 
 MAX_SINGLE_STATEMENT_CELLS = 300  # a notebook of thousands of cells does not open
 CELL_LINES = 400
@@ -32,6 +33,11 @@ class Document:
     path: Path
     data_path: Path
     cells: list[Cell]  # the set-up first and the ending last
+
+    def written(self, contents: str) -> str:
+        """The sentence that begins an export's summary."""
+        size = format_bytes(self.data_path.stat().st_size)
+        return f"Wrote {self.path} ({contents}) and {self.data_path} ({size})."
 
 
 def write(program: Program, header: list[str], path: Path, data: Path) -> Document:

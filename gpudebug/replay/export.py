@@ -31,10 +31,10 @@ from gpudebug.replay.text import one_line
 from gpudebug.replay.torch_export import OperatorReplay, chosen_calls, write_refused
 from gpudebug.replay.verify import DIFFERS, Verdict, describe_call, some_of
 from gpudebug.replay.verify import verify as run_and_compare
-from gpudebug.store.calls import has_calls, read_calls
+from gpudebug.store.calls import read_calls
 from gpudebug.store.tables.tensors import OPERATORS_SEEN
 from gpudebug.store.trace import Trace
-from gpudebug.units import format_bytes, format_count
+from gpudebug.units import format_count
 
 DEFAULT_TIMEOUT_S = 600.0
 _NO_OPERATOR = (
@@ -95,7 +95,7 @@ def export_replay(
         return _export_refused(trace, finding, path, timeout)
     if operators := [] if is_for_calls or finding else chosen_calls(trace, target):
         return _export_operators(trace, operators, path, verify or target is not None, timeout)
-    if not has_calls(trace) or not read_calls(trace).calls:
+    if not read_calls(trace).calls:
         if trace.meta.get(OPERATORS_SEEN):
             raise UsageError(_FOR_CALLS if is_for_calls else _NO_OPERATOR)
         raise UsageError(
@@ -118,11 +118,8 @@ def _export_refused(trace: Trace, finding: Finding, path: Path, timeout: float) 
     header = [f"1 PyTorch operator from {_title(trace)}.", *findings.remarks(finding, path)]
     document, remarks = write_refused(trace, finding, path, header)
     verdict = findings.verify(finding, document, timeout)
-    size = format_bytes(document.data_path.stat().st_size)
-    wrote = f"Wrote {path} (1 PyTorch operator) and {document.data_path} ({size})."
-    summary = [wrote, *header[1:], *remarks, f"{verdict.headline}. {verdict.text}"]
-    text = "\n".join(one_line(line, 2000) for line in summary)
-    return ReplayExport(path, document.data_path, 1, 0, verdict, text)
+    summary = [document.written("1 PyTorch operator"), *header[1:], *remarks]
+    return _result(document, 1, 0, verdict, summary)
 
 
 def _export_operators(
@@ -131,10 +128,19 @@ def _export_operators(
     replay = OperatorReplay(trace, call_ids)
     document, summary = replay.write(path, _title(trace))
     verdict = replay.verify(document, timeout) if verify else None
-    if verdict:
-        summary.append(f"{verdict.headline}. {verdict.text}")
-    text = "\n".join(one_line(line, 2000) for line in summary)
-    return ReplayExport(path, document.data_path, replay.operators, 0, verdict, text)
+    return _result(document, replay.operators, 0, verdict, summary)
+
+
+def _result(
+    document: documents.Document,
+    calls: int,
+    snapshots: int,
+    verdict: Verdict | None,
+    summary: list[str],
+) -> ReplayExport:
+    lines = [*summary, f"{verdict.headline}. {verdict.text}"] if verdict else summary
+    text = "\n".join(one_line(line, 2000) for line in lines)
+    return ReplayExport(document.path, document.data_path, calls, snapshots, verdict, text)
 
 
 def _title(trace: Trace) -> str:
@@ -171,8 +177,7 @@ class _Exporter:
         remarks = self._remarks(scenario, program)
         header = [*self._origin(count), *remarks]
         document = documents.write(program, header, self._path, data_path(self._path))
-        size = format_bytes(document.data_path.stat().st_size)
-        summary = [f"Wrote {self._path} ({count}) and {document.data_path} ({size}).", *remarks]
+        summary = [document.written(count), *remarks]
         verdict = None
         if scenario.finding:
             verdict = findings.verify(scenario.finding, document, self._timeout)
@@ -180,11 +185,7 @@ class _Exporter:
             verdict, self._met_differences = run_and_compare(
                 scenario, program, document, self._sources, self._timeout
             )
-        if verdict:
-            summary.append(f"{verdict.headline}. {verdict.text}")
-        text = "\n".join(one_line(line, 2000) for line in summary)
-        snapshots = program.snapshots.total()
-        return ReplayExport(self._path, document.data_path, calls, snapshots, verdict, text)
+        return _result(document, calls, program.snapshots.total(), verdict, summary)
 
     def write_reduced(self, choice: targets.Choice | None, start_at: int | None) -> ReplayExport:
         """The recorded writes are tried first, if a mistake in them would be sure to show."""

@@ -24,7 +24,7 @@ from gpudebug.replay.scenario import Finding, Scenario, cut_short, ending_at, fi
 from gpudebug.replay.steps import defined_by
 from gpudebug.replay.targets import Choice
 from gpudebug.replay.text import one_line
-from gpudebug.replay.verify import DIFFERS, SAME_FAILURE, UNDECIDED, Verdict
+from gpudebug.replay.verify import DIFFERS, SAME_FAILURE, UNDECIDED, Verdict, timed_out
 from gpudebug.store import archive
 from gpudebug.store.calls import Call, Form, Ref, Release, Site, Target, read_calls
 from gpudebug.store.trace import Trace
@@ -133,8 +133,7 @@ def verify(finding: Finding, document: documents.Document, timeout: float) -> Ve
                 timeout=timeout,
             )
         except subprocess.TimeoutExpired:
-            text = f"The replay was stopped after {timeout:g} s. Give it a longer timeout."
-            return Verdict(UNDECIDED, text)
+            return timed_out(timeout)
         rows = found_rows(archive.read(recording)).to_dict("records") if recording.exists() else []
     first_line = _first_line(text, document, finding)
     alike = [x for x in map(_finding, rows) if x.kind == finding.kind]

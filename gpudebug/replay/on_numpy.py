@@ -31,8 +31,6 @@ from gpudebug.store.calls import (
 class _NoCounterpart(Exception):
     """NumPy and SciPy have nothing that does what this CuPy call does."""
 
-    pass
-
 
 def on_numpy(scenario: Scenario, sources: Sources) -> Scenario:
     log = scenario.log

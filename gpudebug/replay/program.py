@@ -1,7 +1,7 @@
 """Generated code, before it is laid out as a script or a notebook."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpudebug.replay.data_file import DataFile
 from gpudebug.store.calls import Call
@@ -34,9 +34,11 @@ class Program:
     groups: list[list[Line]]  # one for each source statement, or outermost `with` block, that ran
     ending: list[Line]  # checks the results
     data: DataFile
-    snapshots: Counter[str]  # reason -> how many values
-    left_out: list[str]  # the calls that snapshots stand for, each with its line
-    checked: list[int]  # the objects that the ending compares, in its order
-    unchecked: dict[str, str]  # final values that it cannot vouch for, each with the reason
-    unwritten: list[str]  # final arrays that hold only what `empty` gave them
-    variables: dict[int, str]  # object -> name, for those alive at the end
+    snapshots: Counter[str] = field(default_factory=Counter)  # reason -> how many values
+    # The calls that snapshots stand for, each with its line.
+    left_out: list[str] = field(default_factory=list)
+    checked: list[int] = field(default_factory=list)  # objects, as the ending compares them
+    # Final values that it cannot vouch for, each with the reason.
+    unchecked: dict[str, str] = field(default_factory=dict)
+    unwritten: list[str] = field(default_factory=list)  # finals that hold only what `empty` gave
+    variables: dict[int, str] = field(default_factory=dict)  # of the objects alive at the end

@@ -88,9 +88,8 @@ class Statements:
 
     def _method_keywords(self, call: Call) -> tuple[tuple[str, Value], ...]:
         """From Python 3.14, NumPy's check refuses to resize any global. The original passed it."""
-        array = call.args[0]
-        is_numpy = type(array) is Ref and self._objects[array.id].type == Named("numpy", "ndarray")
-        if call.target.name == "resize" and is_numpy and call.finished and not call.raised:
+        has_resized = call.target.name == "resize" and call.finished and not call.raised
+        if has_resized and self._is_numpy_array(call.args[0]):
             return tuple((dict(call.kwargs) | {"refcheck": False}).items())
         return call.kwargs
 

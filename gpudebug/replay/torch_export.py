@@ -10,7 +10,6 @@ import json
 import re
 import subprocess
 import sys
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,11 +26,11 @@ from gpudebug.replay.scenario import Finding
 from gpudebug.replay.targets import Choice
 from gpudebug.replay.text import one_line
 from gpudebug.replay.torch_code import OperatorCode
-from gpudebug.replay.verify import DIFFERS, SAME_FAILURE, UNDECIDED, Verdict
+from gpudebug.replay.verify import DIFFERS, SAME_FAILURE, UNDECIDED, Verdict, timed_out
 from gpudebug.store.calls import read_calls
 from gpudebug.store.tables.tensors import RECIPES, TENSORS, records
 from gpudebug.store.trace import Trace
-from gpudebug.units import format_bytes, format_count
+from gpudebug.units import format_count
 
 # Runs the cells that it is given. The set-up comes first, and status 3 is for a failure in that.
 _RUNNER = """
@@ -100,12 +99,9 @@ class OperatorReplay:
             *remarks,
         ]
         *groups, ending = self._cells
-        set_up = _set_up(self._gpus, "check")
-        program = Program(set_up, groups, ending, self._data, Counter(), [], [], {}, [], {})
+        program = Program(_set_up(self._gpus, "check"), groups, ending, self._data)
         document = documents.write(program, header, path, data_path(path))
-        size = format_bytes(document.data_path.stat().st_size)
-        wrote = f"Wrote {path} ({count}) and {document.data_path} ({size}). It needs only PyTorch."
-        return document, [wrote, *remarks]
+        return document, [f"{document.written(count)} It needs only PyTorch.", *remarks]
 
     def verify(self, document: documents.Document, timeout: float) -> Verdict:
         """Runs the file as it is on disk, in a fresh process that cannot import gpudebug."""
@@ -121,8 +117,7 @@ class OperatorReplay:
                 timeout=timeout,
             )
         except subprocess.TimeoutExpired:
-            text = f"The replay was stopped after {timeout:g} s. Give it a longer timeout."
-            return Verdict(UNDECIDED, text)
+            return timed_out(timeout)
         if not done.returncode:
             said = " ".join(done.stdout.split())
             return Verdict(SAME_FAILURE, f"The same failure in a fresh process. {said}", call_id)
@@ -150,7 +145,7 @@ def write_refused(
         code = OperatorCode(trace, finding.evidence, data, {"DEVICE", *prelude.global_names()})
         *groups, ending = code.cells("The operator's arguments.", [])
     gpus = sorted(code.devices - {"host"})
-    program = Program(_set_up(gpus), groups, ending, data, Counter(), [], [], {}, [], {})
+    program = Program(_set_up(gpus), groups, ending, data)
     versions = f"Versions: torch {code.version}. Device: {', '.join(gpus) or 'host'}."
     header = [header[0], versions, *header[1:], *code.remarks]
     return documents.write(program, header, path, data_path(path)), code.remarks

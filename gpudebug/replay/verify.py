@@ -82,10 +82,7 @@ class Judge:
             text = f"The first call that differs is {self._describe(first)}."
             return Verdict(DIFFERS, " ".join([text, *self._differences()]), first)
         if outcome.status is None:
-            text = f"The replay was stopped after {timeout:g} s{self._during(outcome.last_call)}."
-            return Verdict(
-                UNDECIDED, f"{text} Give it a longer timeout.", self._id(outcome.last_call)
-            )
+            return timed_out(timeout, self._during(outcome.last_call), self._id(outcome.last_call))
         if outcome.error or not outcome.finished:
             return self._other_failure()
         if failure is not None:
@@ -230,6 +227,11 @@ class Judge:
 
 def describe_call(call: Call, log: CallLog, sources: Sources) -> str:
     return f"call {call.id} ({callee(call, log)}, {sources.place(call.site)})"
+
+
+def timed_out(timeout: float, during: str = "", call_id: int | None = None) -> Verdict:
+    text = f"The replay was stopped after {timeout:g} s{during}. Give it a longer timeout."
+    return Verdict(UNDECIDED, text, call_id)
 
 
 def some_of(items: list[str]) -> str:
