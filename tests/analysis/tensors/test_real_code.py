@@ -1,34 +1,13 @@
 """NaN in containers, in libraries and in the functions that libraries call."""
 
-import importlib.util
-import sys
-
 import pytest
 
-import gpudebug
-from gpudebug.errors import UsageError
 from gpudebug.recording import Recording
-from gpudebug.store.filenames import is_user_file
-from tests.support import cuda_on_host
 from tests.support.findings import alarms, only
+from tests.support.real_libraries import DATA, METRIC, MIXED, OWN_CLASSES, SCIPY
 from tests.support.traced_calls import checked, traced
 
 pytestmark = pytest.mark.examples
-
-if importlib.util.find_spec("cupy"):
-    cuda_on_host.install_unless_real()  # before dask.array, and so xarray, imports CuPy
-pytest.importorskip("dask.array")
-pytest.importorskip("xarray")
-pytest.importorskip("skimage")
-pytest.importorskip("sklearn")
-DATA = """
-import pandas as pd, xarray as xr, scipy.sparse as sp
-s = pd.Series([1.0, 0.0, 2.0, 7.0], index=list("abcd"))
-df = pd.DataFrame({"a": [1.0, 0.0], "n": [1, 0], "b": [3.0, 5.0], "key": ["x", "y"]})
-days = pd.date_range("2020-01-01", periods=2)
-sst = xr.DataArray([[3.0, 4], [5, -1]], coords={"time": days, "lat": [10.0, 20.5]})
-A = sp.csr_array(np.array([[0, 1.0], [1e308, 0]]))
-"""
 
 
 @pytest.mark.parametrize(
@@ -114,9 +93,6 @@ def test_a_missing_value_in_another_column_does_not_take_the_blame(expression):
     assert ("error", "nan") in alarms(checked(f"y = {expression}", GAPPY))
 
 
-SCIPY = "from scipy import stats, interpolate, optimize\nw = np.arange(3.0)"
-
-
 @pytest.mark.parametrize(
     "expression",
     [
@@ -131,12 +107,6 @@ def test_a_nan_that_a_library_gives_for_finite_numbers_is_its_own(expression):
         checked(f"y = {expression}", SCIPY).findings.query("severity != 'note'").itertuples()
     )
     assert finding.severity == "error" and "--into scipy." in finding.next_step
-
-
-def test_with_into_it_is_the_line_where_the_library_fills_it_in():
-    source = "y = optimize.curve_fit(lambda x, a, b: a * x + 0 * b, w, w + [0, 1, 0])"
-    finding = only(checked(source, SCIPY, into="scipy.optimize"), "inf", "It reached `y[1]`")
-    assert finding.severity == "error" and finding.filename.endswith("_minpack_py.py")
 
 
 def test_a_masked_array_whose_shape_was_set():
@@ -174,10 +144,6 @@ def test_a_nan_that_a_library_makes_and_refuses():
     assert "--into sklearn" in finding.next_step
 
 
-def test_a_table_that_is_still_being_built():
-    assert alarms(checked("y = s * 2", DATA, into="pandas.core.series")) == []
-
-
 @pytest.mark.parametrize("copy", ["x.copy()", "x.view(Column).copy()"])
 def test_a_nan_that_an_object_of_a_library_copies(copy):
     library = "import numpy\nclass Column(numpy.ndarray): pass\n"
@@ -188,9 +154,6 @@ def test_a_nan_that_an_object_of_a_library_copies(copy):
     assert alarms(rec) == [("error", "nan")] and rec.first_nonfinite().op == "log"
 
 
-METRIC = "from skimage.metrics import normalized_root_mse as error; zeros = np.zeros(4)"
-
-
 def test_a_library_is_blamed_with_its_own_line_even_if_the_warning_is_filtered_out():
     finding = only(checked("print(error(zeros, zeros))", METRIC), "nan")
     assert (finding.severity, finding.op, finding.lineno) == ("error", "normalized_root_mse", 1)
@@ -198,12 +161,6 @@ def test_a_library_is_blamed_with_its_own_line_even_if_the_warning_is_filtered_o
         "skimage/metrics/simple_metrics.py line" in finding.message and "/ denom" in finding.message
     )
     assert "--into skimage" in finding.next_step
-
-
-def test_into_shows_the_line_inside_the_library():
-    finding = only(checked("print(error(zeros, zeros))", METRIC, into="skimage.metrics"), "nan")
-    assert finding.filename.endswith("simple_metrics.py") and "denom was 0.0" in finding.message
-    assert not is_user_file(finding.filename)
 
 
 @pytest.mark.parametrize(
@@ -250,70 +207,6 @@ def test_worker_processes_and_arrays_that_cannot_be_read_are_named():
     text = checked(source, "import subprocess, sys, dask.array").report()
     assert "Not checked for NaN or inf: worker processes." in text
     assert "Not checked for NaN or inf: Dask's arrays." in text
-
-
-LAB = """
-import numpy as np
-kept = []
-class Model:
-    def __call__(self, x):
-        return np.sqrt(x - 2)
-def leak():
-    for _ in range(40):
-        kept.append(np.ones(100_000))
-
-class Table:
-    def __init__(self, x, strict=False):
-        score = x.sum() / x.sum()
-        self.cells = [["score", f"{score:8.3f}"]]
-        if strict:
-            raise ValueError("no fit")
-"""
-
-
-@pytest.fixture
-def lab(tmp_path, monkeypatch):
-    folder = tmp_path / "site-packages" / "labkit"
-    folder.mkdir(parents=True)
-    (folder / "__init__.py").write_text("from labkit.core import Model, Table, leak")
-    (folder / "core.py").write_text(LAB)
-    monkeypatch.syspath_prepend(folder.parent)
-    yield folder
-    for name in ("labkit", "labkit.core"):
-        sys.modules.pop(name, None)
-
-
-@pytest.mark.parametrize("imported", ["before", "in the cell"])
-def test_into_gives_an_installed_package_its_calls_and_its_nan(lab, imported):
-    source = "import labkit\ny = labkit.Model()(np.ones(2))"
-    rec = checked(source, "import labkit" * (imported == "before"), into="labkit")
-    finding = only(rec, "nan")
-    assert (finding.filename, finding.lineno) == (str(lab / "core.py"), 6)
-    assert {"sub", "numpy.sqrt"} <= set(rec.calls["op"]) | {f"numpy.{op}" for op in rec.calls["op"]}
-    assert "--into labkit" in only(checked(source), "nan").next_step
-
-
-def test_into_gives_it_its_lines_and_its_growth(lab):
-    labkit = importlib.import_module("labkit")
-    with gpudebug.record(into="labkit") as rec:
-        labkit.leak()
-    assert rec.by_line().iloc[0]["source"] == "kept.append(np.ones(100_000))"
-    assert only(rec, "growth").filename == str(lab / "core.py")
-
-
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [
-        ("scikit-image", "Did you mean skimage"),
-        ("skimage.nothing", "no such package"),
-        ("", "no such package"),
-        ("json", "gpudebug itself runs on"),
-        ("numpy.linalg._umath_linalg", "compiled"),
-    ],
-)
-def test_into_refuses_what_it_cannot_enter(name, cause):
-    with pytest.raises(UsageError, match=cause), gpudebug.record(into=name):
-        pass
 
 
 MISSING = """
@@ -382,15 +275,6 @@ def test_nan_that_a_library_only_shows_or_raises_for(lab, source, severity, outc
     assert ("No NaN or inf" in rec.report()) == (severity == "note")
 
 
-MIXED = """
-import pandas as pd, xarray as xr, dask.array as da
-from scipy import optimize
-x, m = np.array([-1.0, 0, 1, 4]), np.array([np.nan, 1, 2, 3])
-s, lazy = pd.Series([1.0, 0, 2, 4]), da.from_array(x, chunks=2)
-class Mine(pd.Series): pass
-"""
-
-
 @pytest.mark.parametrize(
     "source",
     [
@@ -437,23 +321,6 @@ def test_a_new_nan_among_them_is_an_error(source, blamed):
     assert finding.severity == "error" and finding.message.startswith(f"First NaN: `{blamed}`")
 
 
-@pytest.mark.parametrize("expression", ["s.pct_change()", "s / s.shift()"])
-def test_into_a_part_of_a_library_loses_nothing_that_its_other_parts_make(expression):
-    rec = checked(f"y = {expression}", MIXED, into="pandas.core.generic")
-    assert alarms(rec) == [("error", "inf")] and "a division by zero" in only(rec, "inf").message
-    assert "came in" not in rec.report() and "did not succeed" not in rec.report()
-
-
-def test_into_gives_one_alarm_for_one_nan():
-    rec = checked("y = (s * (s < 2)).pct_change()", MIXED, into="pandas.core.generic")
-    assert alarms(rec) == [("error", "nan")] and "from 0 / 0" in rec.findings["message"][0]
-
-
-def test_into_keeps_the_alarm_for_a_nan_that_is_only_shown(lab):
-    rec = checked("print(labkit.Table(np.zeros(2)))", "import labkit", into="labkit")
-    assert alarms(rec) == [("error", "nan")] and "`x.sum() / x.sum()`" in only(rec, "nan").message
-
-
 @pytest.mark.parametrize(
     "table",
     ["xr.DataArray(d, dims=('t', 'x')).std('t', ddof=1)", "pd.DataFrame(d, columns=[7, 8]).std()"],
@@ -461,15 +328,6 @@ def test_into_keeps_the_alarm_for_a_nan_that_is_only_shown(lab):
 def test_a_reduction_of_a_square_is_not_taken_for_a_window(table):
     rec = checked(f"y = {table}", f"{MIXED}d = np.array([[1, 3], [2, np.nan]])")
     assert alarms(rec) == [("warning", "nan")]
-
-
-OWN_CLASSES = """
-import pandas as pd
-from sklearn.decomposition import PCA
-class Column(pd.Series): pass
-class Reducer(PCA): pass
-df = pd.DataFrame({'g': list('aab'), 'h': list('abc'), 'w': [1.0, 2, 4]})
-"""
 
 
 @pytest.mark.parametrize(
@@ -490,18 +348,6 @@ def test_a_librarys_method_is_blamed_whoever_owns_the_class(expression, into, pa
     )
 
 
-def test_into_blames_the_compiled_call_and_not_the_fill_that_it_writes_over():
-    source = "some = df.groupby('g').w.std()\nevery = df.groupby('h').w.sem()"
-    rec = checked(source, OWN_CLASSES, into="pandas.core.groupby")
-    errors = rec.findings.query("severity == 'error'")["message"]
-    assert len(errors) and all(message.startswith("First NaN: `func(") for message in errors)
-
-
-def test_into_takes_no_gap_that_a_window_leaves_for_data():
-    rec = checked("y = np.sum(s.rolling(2).mean().values)", DATA, into="pandas")
-    assert alarms(rec) == [("error", "nan")] and "came in" not in rec.report()
-
-
 @pytest.mark.parametrize(
     ("source", "expected"),
     [("y = (s * 0).corr(s)", [("error", "nan")]), ("if (s * 0).corr(s) > 0: y = s.sum()", [])],
@@ -509,7 +355,3 @@ def test_into_takes_no_gap_that_a_window_leaves_for_data():
 def test_a_variable_that_gets_the_same_nan_object_again(source, expected):
     rec = checked(source, f"{DATA}y = np.nan")
     assert alarms(rec) == expected
-
-
-def test_into_takes_no_converted_fill_value_for_data():
-    assert alarms(checked("y = (s + 1).shift()", MIXED, into="pandas.core.dtypes")) == []
