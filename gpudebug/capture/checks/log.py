@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpudebug.analysis.findings import Kind, Severity
-from gpudebug.analysis.tensors.nonfinite.calls import MeasuredCall, Role, Wording
+from gpudebug.analysis.tensors.nonfinite.calls import Wording
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors.expected import Expected
-from gpudebug.capture.tensors.surroundings import CallSurroundings
-from gpudebug.capture.tensors.user_frames import user_frame
+from gpudebug.capture.tensors.user_frames import user_frame, user_frames
 from gpudebug.store.tables.checks import CHECK_COVERAGE, CHECK_FINDINGS
 from gpudebug.units import format_count, format_line
 
@@ -27,7 +26,7 @@ class Where:
     lineno: int
     op: str = ""
     call_id: int | None = None
-    # The rest is for --ignore, as in `MeasuredCall`.
+    # The rest is for --ignore, as a `CallPlace`.
     wording: Callable[[], Wording] = Wording
     lines: tuple[int, ...] = ()
     scopes: tuple[str, ...] = ()
@@ -55,13 +54,13 @@ class CheckLog:
         self._tallies: dict[tuple[str, str], Tally] = {}
         self._gaps: dict[str, None] = {}
 
-    def here(self, op: str = "", call_id: int | None = None) -> Where:
+    def here(self, op: str = "") -> Where:
         """The user's line that this thread is running, for what is found outside a call."""
         if not (frame := user_frame(sys._getframe())):
-            return Where("", 0, op, call_id)
+            return Where("", 0, op)
         filename = self._session.sources.display_name(frame.f_code.co_filename)
         scopes = ("", str(frame.f_globals.get("__name__")), frame.f_code.co_qualname)
-        return Where(filename, frame.f_lineno, op, call_id, scopes=scopes)
+        return Where(filename, frame.f_lineno, op, scopes=scopes)
 
     def has(self, kind: Kind, where: Where, topic: Hashable = None) -> bool:
         return (kind, where.filename, where.lineno, topic) in self._rows
@@ -123,10 +122,9 @@ class CheckLog:
 
     def is_ignored(self, where: Where, arrays: Iterable[str] = ()) -> bool:
         """Whether --ignore names this line, its call, its function or one of these variables."""
-        call = MeasuredCall(-1, where.op, Role.COMPUTE, where.filename, where.lineno, [])
-        call.wording, call.lines, call.scopes = where.wording, where.lines, where.scopes
-        call.module, call.surroundings = where.module, CallSurroundings((), None, 0)
-        return any([self._expected(call, None), *map(self._expected.is_variable, arrays)])
+        expected = self._expected
+        callers = (frame.f_code.co_qualname for frame in user_frames(sys._getframe(1)))
+        return any([expected.is_place(where, callers), *map(expected.is_variable, arrays)])
 
     def tally(self, phrase: str, noun: str) -> Tally:
         """For the closing line: ("the indices of {}", "call") gives "the indices of 3 calls"."""

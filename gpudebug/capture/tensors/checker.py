@@ -7,19 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from gpudebug.analysis.tensors.nonfinite.calls import (
-    NAN,
-    Buffer,
-    MeasuredCall,
-    Role,
-    Tensor,
-)
+from gpudebug.analysis.tensors.nonfinite.calls import NAN, Buffer, MeasuredCall, Role, Tensor
 from gpudebug.capture.calls import _taps, effects
 from gpudebug.capture.calls.syntax import SiteInfo
 from gpudebug.capture.session_writer import SessionWriter
-from gpudebug.capture.tensors import containers, places
-from gpudebug.capture.tensors.arrays import MAX_TENSORS, ArrayReader, is_nonfinite_number
-from gpudebug.capture.tensors.codes import Sight, Trait
+from gpudebug.capture.tensors import places
+from gpudebug.capture.tensors.arrays import ArrayReader, is_nonfinite_number
+from gpudebug.capture.tensors.codes import Trait
+from gpudebug.capture.tensors.hidden_inputs import read_inside_objects, settle_role_without_inputs
 from gpudebug.capture.tensors.inputs import Former, Inputs, is_constant, settle_role
 from gpudebug.capture.tensors.lane import Lane
 from gpudebug.capture.tensors.log import TensorLog
@@ -33,7 +28,7 @@ from gpudebug.capture.tensors.surroundings import CallSurroundings, callback_fra
 from gpudebug.errors import GpudebugError
 from gpudebug.log import get_logger
 from gpudebug.store import tensor_rows
-from gpudebug.store.calls import Form, Target
+from gpudebug.store.calls import Target
 from gpudebug.store.tables.tensors import RATIONED
 
 MAX_FAULTS = 20
@@ -181,50 +176,22 @@ class Checker:
 
     def _look_closer(self, pending: Pending, result: Any, events: list[Any]) -> None:
         """Gathers what is needed only to explain NaN or inf."""
-        call, reader = pending.call, self.reader
+        call = pending.call
         _, _, outer, outer_events = _taps.enclosing() or (None, 0, None, None)
         call.surroundings = self._surroundings(events)
         call.sources = [*call.sources, *handed_back(events)]
         call.around = around(outer, outer_events)
-        is_clean = not (call.sources or call.has_warned or any(t.count(NAN) for t in call.outputs))
-        if is_clean and _success(result) is True:  # its infs are such as an absent bound
+        if _has_solved_cleanly(call, result):  # its infs are such as an absent bound
             call.private_from = 0
         if not any(tensor.is_nonfinite for tensor in call.outputs):
             return
         self._forget_overwritten(pending)
         for tensor, part in pending.watched:
             if tensor.note == RATIONED:
-                tensor.note, tensor.values = "", reader.tensor(part).values
-        objects = (item for item in pending.objects if item is not result)
-        contents = [[x for _, x in reader.inside(item, 4, private=True)] for item in objects]
-        inner = [x for found in contents for x in found]
-        # A table may be built from an object that cannot be read, and that had the NaN already.
-        call.foreign |= call.is_entered and bool(call.outputs[0].labels) and not all(contents)
-        if call.escapes and isinstance(result, dict):  # such as an estimator's settings
-            call.constants = [*call.constants, *filter(is_nonfinite_number, inner)]
-        arrays = [x for x in inner if reader.sight(type(x)) is Sight.ARRAY][:MAX_TENSORS]
-        # A single NaN is a setting, such as the value to give out of bounds.
-        tensors = (
-            t for x in arrays for t in reader.tensors(x) if t.device == "host" and t.size > 1
-        )
-        is_attribute = pending.place.target.form is Form.GETATTR
-        # A property may have cached its result, and an object may have copied what it was given.
-        is_cached = is_attribute and reader.is_new(result)
-        is_copied = result is None and any(tensor.is_nonfinite for tensor in call.inputs)
-        made = {t.buffer for t in call.outputs if (is_cached or is_copied) and not t.buffer.taints}
-        call.hidden = [tensor for tensor in tensors if tensor.buffer not in made]
+                tensor.note, tensor.values = "", self.reader.tensor(part).values
+        read_inside_objects(self.reader, pending, result)
         self._log.meter.read_host([*call.inputs, *call.hidden])
-        # Picking an item makes nothing, and nor does making a table out of lists.
-        is_new_table = call.outputs[0].labels and not any(t.labels for t in call.hidden)
-        if not call.inputs and (
-            (call.indexing and not (is_attribute and call.hidden)) or is_new_table
-        ):
-            call.role = Role.LOAD
-        if call.role is Role.LOAD and not call.inputs and call.has_warned:
-            call.role = Role.COMPUTE  # so it did arithmetic, on data that could not be seen
-        is_of_text = pending.texts and not (call.inputs or call.indexing)  # `names.map(codes)`
-        if is_of_text and not any(containers.blank_rows([x]).any() for x in pending.texts):
-            call.role, call.foreign = Role.COMPUTE, False
+        settle_role_without_inputs(pending)
 
     def _surroundings(self, events: list[Any]) -> CallSurroundings:
         place_id, frame_id, *_ = _taps.enclosing() or (None, 0)
@@ -281,6 +248,11 @@ class Checker:
 
 def _success(result: Any) -> object:
     return dict.get(result, "success") if isinstance(result, dict) else None
+
+
+def _has_solved_cleanly(call: MeasuredCall, result: Any) -> bool:
+    is_clean = not (call.sources or call.has_warned or any(t.count(NAN) for t in call.outputs))
+    return is_clean and _success(result) is True
 
 
 def _has_given_up(call: MeasuredCall, result: Any) -> bool:

@@ -2,12 +2,32 @@
 
 import re
 from collections.abc import Callable, Iterable
+from typing import Protocol
 
-from gpudebug.analysis.tensors.nonfinite.calls import Buffer, MeasuredCall, Tensor
+from gpudebug.analysis.tensors.nonfinite.calls import Buffer, MeasuredCall, Tensor, Wording
 from gpudebug.analysis.tensors.nonfinite.operations import spellings
 
 _LINE = re.compile(r"(?:(.+?)(?::| line ))?(\d+)")
 _PATH_STEP = re.compile(r"[.\[]")
+
+
+class CallPlace(Protocol):
+    """What `--ignore` may name of a call. The fields are explained at `MeasuredCall`."""
+
+    @property
+    def op(self) -> str: ...
+    @property
+    def filename(self) -> str: ...
+    @property
+    def lineno(self) -> int: ...
+    @property
+    def lines(self) -> tuple[int, ...]: ...
+    @property
+    def scopes(self) -> tuple[str, ...]: ...
+    @property
+    def module(self) -> str: ...
+    @property
+    def wording(self) -> Callable[[], Wording]: ...
 
 
 class Expected:
@@ -28,14 +48,20 @@ class Expected:
         if not (self._lines or self._names):
             return False
         if given is None:
-            lines = call.lines or (call.lineno, call.lineno)
-            return self._note([*self._of_lines(call.filename, lines), *self._of_call(call)])
+            callers = call.surroundings.callers() if call.surroundings else ()
+            return self.is_place(call, (name for name, _ in callers))
         name = call.name_of(given)
         return self._note(
             choice
             for choice in self._names
             if _is_part(name, choice) or given.buffer in self.buffers_of(choice)
         )
+
+    def is_place(self, place: CallPlace, callers: Iterable[str]) -> bool:
+        """`callers` are the user's functions that it runs beneath."""
+        lines = place.lines or (place.lineno, place.lineno)
+        named = self._of_call(place, callers) if self._names else []
+        return self._note([*self._of_lines(place.filename, lines), *named])
 
     def is_variable(self, path: str) -> bool:
         return self._note(choice for choice in self._names if _is_part(path, choice))
@@ -50,9 +76,8 @@ class Expected:
             if lines[0] <= lineno <= lines[1] and f"/{filename}".endswith(f"/{file}" * bool(file))
         ]
 
-    def _of_call(self, call: MeasuredCall) -> list[str]:
+    def _of_call(self, call: CallPlace, callers: Iterable[str]) -> list[str]:
         wording = call.wording()
-        callers = [name for name, _ in call.surroundings.callers()] if call.surroundings else []
         functions = {
             part for name in (*callers, *call.scopes[2:]) for part in (name, *name.split("."))
         }

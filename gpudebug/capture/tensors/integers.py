@@ -33,7 +33,10 @@ _NAMES = {
     Arithmetic.CAST: "astype array asarray asanyarray ascontiguousarray setitem copyto",
 }
 _BY_NAME = {name: arithmetic for arithmetic, names in _NAMES.items() for name in names.split()}
-_BINARY = (*list(Arithmetic)[1:5], Arithmetic.POWER, Arithmetic.SHIFT, Arithmetic.DOT)
+_BINARY = (
+    *(Arithmetic.ADD, Arithmetic.SUBTRACT, Arithmetic.MULTIPLY, Arithmetic.DIVIDE),
+    *(Arithmetic.POWER, Arithmetic.SHIFT, Arithmetic.DOT),
+)
 _ELEMENTWISE: dict[Arithmetic, Any] = {
     Arithmetic.ADD: np.add,
     Arithmetic.SUBTRACT: np.subtract,
@@ -122,7 +125,7 @@ def find_wrong(
                 return None
             args, kwargs = others
             kwargs = {key: value for key, value in kwargs.items() if key not in ("dtype", "out")}
-            function = getattr(np, name.removeprefix("i") if name == "imatmul" else name)
+            function = getattr(np, "matmul" if name == "imatmul" else name)
             exact = np.asarray(function(*(np.asarray(x, "f8") for x in given), *args, **kwargs))
             return _compare(np.positive, [exact], got) if exact.shape == got.shape else None
         except (TypeError, ValueError):  # a container's method, which NumPy spells otherwise

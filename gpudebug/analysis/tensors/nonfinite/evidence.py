@@ -54,12 +54,11 @@ def gather(origin: Origin, call: MeasuredCall) -> None:
     """Fills in `origin`, as far as the call's values are still there."""
     output = call.outputs[origin.slot]
     values: list[Any] = [None] * len(call.inputs)
-    if call.role is Role.ELEMENTWISE and origin.index >= 0:
+    if origin.index >= 0:
         origin.index = _first_new(call, output, origin.kind, origin.index)
+    if call.role is Role.ELEMENTWISE and origin.index >= 0:
         values = [value_at(tensor, origin.first_index or (), output) for tensor in call.inputs]
         origin.input_values = tuple(None if value is None else str(value) for value in values)
-    elif origin.index >= 0:
-        origin.index = _first_new(call, output, origin.kind, origin.index)
     origin.reason = _reason(origin, call, values)
     origin.inputs = _describe_inputs(origin, call, values)
     if call.surroundings:
