@@ -2,16 +2,20 @@
 
 import ast
 import enum
+import functools
 import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from types import FrameType
-from typing import Any
+from types import BuiltinMethodType, FrameType, MethodWrapperType
+from typing import Any, NamedTuple
 
-from gpudebug.capture.calls import _taps
+from gpudebug.capture.calls import _taps, effects
+from gpudebug.capture.calls.callees import classify
+from gpudebug.capture.calls.codes import Action
 from gpudebug.capture.calls.device import Cuda
+from gpudebug.capture.calls.memory import is_device_array
 from gpudebug.capture.calls.syntax import SiteInfo
 from gpudebug.capture.checks.log import CheckLog, Where
 from gpudebug.capture.session_writer import SessionWriter
@@ -25,6 +29,8 @@ from gpudebug.log import get_logger
 from gpudebug.store.calls import Form, Target
 
 MAX_FAULTS = 20  # of one check, before it is given up
+# These only pass a call on: `partial(cupy.take, a)` and `a.__getitem__`. They are not traced.
+WRAPPERS = (functools.partial, MethodWrapperType)
 
 
 class When(enum.IntFlag):
@@ -34,6 +40,14 @@ class When(enum.IntFlag):
     ALWAYS = 1
     GIVEN_DEVICE_ARRAYS = 2  # a CuPy array is an operand, or is in a list or tuple that is one
     GIVEN_ARRAY_KEY = 4  # in `a[key]`, `a` is a CuPy array and `key` more than numbers and slices
+
+
+class LibraryCall(NamedTuple):
+    """What an array library is asked to do. A method's receiver is the first of `args`."""
+
+    target: Target
+    args: list[Any]
+    kwargs: dict[str, Any]
 
 
 @dataclass(slots=True)
@@ -71,6 +85,28 @@ class CheckedCall:
     def expression(self) -> str:
         """As the user wrote it, or else the name of the call."""
         return self.place.wording().expression or self.where.op
+
+    def unwrapped(self) -> LibraryCall | None:
+        """The call itself if it is traced, or the one on CuPy's arrays behind `WRAPPERS`."""
+        function, args, kwargs = self.function, self.args, self.kwargs
+        if self.is_traced:
+            return LibraryCall(self.place.target, args, kwargs)
+        if type(function) not in WRAPPERS:
+            return None
+        while type(function) is functools.partial:
+            args, kwargs = [*function.args, *args], function.keywords | kwargs
+            function = function.func
+        if type(function) in (MethodWrapperType, BuiltinMethodType) and is_device_array(
+            receiver := function.__self__
+        ):
+            return LibraryCall(Target(Form.METHOD, function.__name__), [receiver, *args], kwargs)
+        if not any(map(is_device_array, effects.leaves([args, kwargs]))):
+            return None
+        callee = classify(function)
+        if not callee.target or callee.action not in (Action.TRACED, Action.IF_GIVEN_ARRAYS):
+            return None
+        receivers = [getattr(function, "__self__", function)] * callee.takes_self
+        return LibraryCall(callee.target, [*receivers, *args], kwargs)
 
     def name_of(self, value: Any) -> str:
         """What the user wrote for an operand or an item of one; or its variable; or ""."""
@@ -142,26 +178,23 @@ class Inspector:
 
     def add(self, check: CallCheck) -> None:
         self._checks.append(check)
-        self._ask_again()
+        self.renew()
 
     def remove(self, check: CallCheck) -> None:
         self._checks = [each for each in self._checks if each is not check]
-        self._ask_again()
-
-    def renew(self) -> None:
-        """For a check whose `wants` would now answer otherwise."""
-        self._ask_again()
+        self.renew()
 
     def start(self, targets: Mapping[int, Target]) -> None:
         """`targets` is the tracer's, by the numbers that the taps know."""
         self._targets, self.has_started = targets, True
-        self._ask_again()
+        self.renew()
 
     def stop(self) -> None:
         self._targets = None
         _taps.inspect_with(None)
 
-    def _ask_again(self) -> None:
+    def renew(self) -> None:
+        """Has each place asked about again, as when a check's `wants` would answer otherwise."""
         if self._targets is not None:
             if array_type := getattr(sys.modules.get("cupy"), "ndarray", None):
                 _taps.set_device_array_type(array_type)

@@ -10,22 +10,16 @@ from typing import Any
 import numpy as np
 
 from gpudebug.analysis.findings import Kind, Severity
-from gpudebug.capture.checks.calls import CallCheck, CheckedCall, When
+from gpudebug.capture.calls.effects import short_name
+from gpudebug.capture.calls.memory import is_device_array
+from gpudebug.capture.checks.calls import WRAPPERS, CallCheck, CheckedCall, LibraryCall, When
 from gpudebug.capture.checks.log import Where
 from gpudebug.capture.checks.words import element
 from gpudebug.capture.probes.checks import ChecksProbe
 from gpudebug.capture.tensors.places import Place
 from gpudebug.libraries.cupy.index_kernels import IndexKernels, Verdict
-from gpudebug.libraries.cupy.index_uses import (
-    RULES,
-    SPARSE,
-    Assignment,
-    Index,
-    Use,
-    is_device_array,
-    use_of,
-)
-from gpudebug.store.calls import Form
+from gpudebug.libraries.cupy.index_uses import RULES, SPARSE, Assignment, Index, Use, use_of
+from gpudebug.store.calls import Form, Target
 
 _CUPY = ("cupy", "cupyx")
 _PACKAGES = (*_CUPY, "numpy", "operator")
@@ -58,14 +52,18 @@ class IndexCheck(CallCheck):
         target = place.target
         if target.form in (Form.GETITEM, Form.SETITEM):
             return When.ALWAYS if place.scopes[0].startswith(SPARSE) else When.GIVEN_ARRAY_KEY
-        is_known = target.form is Form.METHOD or target.module.partition(".")[0] in _PACKAGES
-        return When.GIVEN_DEVICE_ARRAYS if is_known and _name(place) in RULES else When.NEVER
+        if type(function) in WRAPPERS:  # the arrays may be inside it
+            return When.ALWAYS
+        return When.GIVEN_DEVICE_ARRAYS if _has_rule(target) else When.NEVER
 
     def before(self, call: CheckedCall) -> tuple[Use, _Seen, bool] | None:
-        if not (call.is_traced and self._checks.scratch.is_usable()):
+        inner = call.unwrapped()
+        if not (inner and (call.is_traced or _has_rule(inner.target))):
+            return None
+        if not self._checks.scratch.is_usable():
             return None
         with self._checks.scratch.allocating():
-            use = use_of(_name(call.place), _arguments(call), call.kwargs)
+            use = use_of(short_name(inner.target), _arguments(inner), inner.kwargs)
         if use is None:
             return None
         key = call.place, len(use.indices)
@@ -173,8 +171,9 @@ class IndexCheck(CallCheck):
         )
 
 
-def _name(place: Place) -> str:
-    return place.target.name.rpartition(".")[2]
+def _has_rule(target: Target) -> bool:
+    is_known = target.form is Form.METHOD or target.module.partition(".")[0] in _PACKAGES
+    return is_known and short_name(target) in RULES
 
 
 def _is_augmented(place: Place) -> bool:
@@ -184,11 +183,11 @@ def _is_augmented(place: Place) -> bool:
     return place.target.form is Form.SETITEM and bool(_AUGMENTING.match(rest))
 
 
-def _arguments(call: CheckedCall) -> list[Any]:
+def _arguments(call: LibraryCall) -> list[Any]:
     """As the function of the same name takes them."""
-    args, target = call.args, call.place.target
+    args, target = call.args, call.target
     is_method = target.form is Form.METHOD or target.name.startswith("ndarray.")
-    if is_method and _name(call.place) == "compress":
+    if is_method and short_name(target) == "compress":
         return [*args[1:2], args[0], *args[2:]] if args[1:] else []
     return args[1:] if args and type(args[0]).__name__ == "ufunc" else args
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpudebug.capture.calls.callees import kind_of_type
 from gpudebug.capture.calls.codes import Kind
+from gpudebug.capture.calls.memory import is_device_array
 
 
 class Index(NamedTuple):
@@ -47,10 +48,6 @@ def use_of(name: str, args: list[Any], kwargs: dict[str, Any]) -> Use | None:
     if not (use and use.indices and all(index.values.size for index in use.indices)):
         return None
     return use if use.writes or all(use.array.shape) else None
-
-
-def is_device_array(value: Any) -> bool:
-    return isinstance(value, sys.modules["cupy"].ndarray)
 
 
 def _as_array(given: Any) -> Any:

@@ -16,6 +16,7 @@ from tests.support.traced_calls import traced
 
 ARRAYS = """
 import operator
+from functools import partial
 a = xp.asarray(np.arange(5.0)); m = xp.asarray(np.arange(15.0).reshape(3, 5))
 good, bad, twice = (xp.asarray(each) for each in ([0, -3, 1], [1, 7, -9], [2, 1, 2]))
 v = xp.asarray([10.0, 20.0, 30.0]); mask = xp.asarray([True, False, True])
@@ -62,6 +63,13 @@ WRONG = {
     "m[mask, [0, 5]]": "5 at [1] of `[0, 5]` is out of range at {}: axis 1",
     "key = good, bad; m[key]": "`bad[1]`",
     "operator.getitem(a, bad)": "`bad[1]`",
+    "operator.setitem(a, bad, v)": "`bad[1]`",
+    "a.__getitem__(bad)": "7 at `bad[1]` is out of range at {}: axis 0 of `a` has size 5",
+    "a.__setitem__([0, 5, 1], 0)": "5 at [1] of `[0, 5, 1]`",
+    "partial(xp.take, a)(bad)": "7 at `bad[1]` is out of range at {}: `a` has size 5",
+    "partial(m.take, bad, axis=None)(axis=1)": "axis 1 of `m`",
+    "partial(a.__getitem__, bad)()": "`bad[1]`",
+    "partial(operator.getitem, a)(bad)": "`bad[1]`",
     "a.take(bad)": "{}: `a` has size 5",
     "a.take(5)": "Index 5 is out of range",
     "xp.take(m, indices=bad, axis=-1)": "axis 1 of `m`",
@@ -82,6 +90,8 @@ RIGHT = [
     *("a[good] = [1, 2, 3]", "m[:, good] = v", "xp.add.at(a, twice, v)", "a.put(good, v[:2])"),
     *("xp.put(a, good + 5, v, mode='wrap')", "a.put(bad, v, 'clip')", "np.arange(9)[[8]]"),
     *("xp.delete(a, 4)", "v.compress(xp.asarray([True, False, False, False]))"),
+    *("a.__getitem__(good)", "a.__add__(a)", "partial(xp.take, m, axis=1)(bad, axis=None)"),
+    "def take(a, indices): pass\npartial(take, a)(bad)",
 ]
 
 
@@ -127,6 +137,7 @@ def test_an_index_comes_back_whole(index, dtype):
 def test_repeats_with_different_values_are_a_note():
     lines = {
         "a[twice] = v": "index 2 at `twice[",
+        "a.__setitem__(twice, v)": "index 2 at `twice[",
         "a[twice] += v": "index 2 at `twice[",
         "a[[4, 0, -1]] = v": "of `[4, 0, -1]` is repeated",
         "m[:, twice] = v": "index 2 at `twice[",
