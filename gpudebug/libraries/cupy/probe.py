@@ -77,15 +77,12 @@ class CupyProbe(Probe):
             self._pools[pool_id] = _Pool(key, device)
             row: dict[str, Any] = {"allocator": "cupy", "device": f"cuda:{device}"}
             if device == PINNED:
-                row |= {"device": "host", "memory": "pinned", "pool": self._label(key, counter)}
+                row |= {"device": "host", "memory": "pinned", "pool": self._label(key)}
             elif isinstance(key, type):
                 row["pool"], row["memory"] = UNPOOLED[key.__name__]
                 self._pools[pool_id] = _Pool(key, device, async_counter=counter)
             else:
-                row |= {
-                    "pool": self._label(key, counter),
-                    "memory": self._memory_kind(counter, kind),
-                }
+                row |= {"pool": self._label(key), "memory": self._memory_kind(counter, kind)}
                 if counter is not None:
                     recorder = self.session.recorder
                     gone = uninterrupted(lambda _: recorder.record_reserved(pool_id, 0))
@@ -177,7 +174,7 @@ class CupyProbe(Probe):
         pool = self._device_pools(allocator).get(device, allocator)
         return weakref.ref(pool), device, pool
 
-    def _label(self, key: Any, pool: Any) -> str:
+    def _label(self, key: Any) -> str:
         if isinstance(key, type):
             return "unpooled"
         defaults = self._device_pools(self._cupy.get_default_memory_pool())

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpudebug.analysis.tensors.compare.tolerance import precision
 from gpudebug.capture.calls.memory import is_array
 from gpudebug.capture.checks.calls import CheckedCall
 from gpudebug.libraries.cupy.against import equivalents
@@ -30,7 +29,7 @@ class Account:
         self._call, self._twin, self._judge, self._found = call, twin, judge, found
         self._other = "SciPy" if call.place.scopes[0].startswith("cupyx.scipy") else "NumPy"
         steps = twin.steps[-len(found.index) :] if twin.steps else [1] * len(found.index)
-        self.index = [at * step for at, step in zip(found.index, steps, strict=False)]
+        self._index = [at * step for at, step in zip(found.index, steps, strict=False)]
 
     def words(self, is_first: bool) -> Words:
         """`is_first`: no earlier call differed by as much."""
@@ -67,13 +66,12 @@ class Account:
 
     def _worst(self) -> str:
         found, name = self._found, self._output_name()
-        if self.index:
-            position = f"[{', '.join(map(str, self.index))}]"
-            name = f"`{name}{position}`" if name else f"element {position}"
+        if self._index:
+            name = f"`{name}{self._index}`" if name else f"element {self._index}"
         lead = "For example" if found.how is How.EQUIVALENT else "At worst"
-        subject = f"{lead}, {name}" if self.index else f"`{name}`" if name else "It"
+        subject = f"{lead}, {name}" if self._index else f"`{name}`" if name else "It"
         if self._judge.results > 1 and found.output < self._judge.results:
-            subject += f" of output {found.output}" if self.index else f" (output {found.output})"
+            subject += f" of output {found.output}" if self._index else f" (output {found.output})"
         given = [f"`{name}` holds {value!s}" for name, value in self._inputs() if name]
         where = f", where {' and '.join(given[:MOST_OPERANDS])}" * bool(given)
         return f"{subject} is {found.gpu!s} on the GPU and {found.host!s} in {self._other}{where}."
@@ -123,7 +121,7 @@ class Account:
                 "Where an index is repeated, NumPy stores the last value and a GPU any of them.",
                 "make the indices unique, or add the values up with `cupy.add.at`",
             )
-        if any(_is_float(x) and 0 < abs(x) < _smallest_normal(x) for x in inputs):
+        if any(map(_is_subnormal_float32, inputs)):
             return "CuPy's kernels take float32 numbers below 1.2e-38 for zero.", ""
         return "", ""
 
@@ -132,6 +130,5 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, np.inexact)
 
 
-def _smallest_normal(value: Any) -> float:
-    _, epsilon, smallest = precision(value.dtype.name)
-    return smallest / epsilon if value.dtype == np.float32 else 0.0
+def _is_subnormal_float32(value: Any) -> bool:
+    return isinstance(value, np.float32) and bool(0 < abs(value) < np.finfo("f4").smallest_normal)

@@ -38,18 +38,22 @@ class Blank:
 
 
 class Account:
-    """One use of blanks, in words. `verb` has a place for what was used."""
+    """One use of blanks, in words. `verb` has a place for what was used.
+
+    The sentence is about the call as it was written, unless a `subject` is given.
+    """
 
     def __init__(
         self,
         log: CheckLog,
         call: CheckedCall | None,
-        subject: str,
         verb: str,
         array: Any,
         blank: Blank,
         counts: Census | None,
+        subject: str = "",
     ) -> None:
+        subject = subject or (f"`{call.expression}`" if call else "The code")
         self.where: Where = call.where if call else log.here()
         self.is_told = False
         self.heirs: weakref.WeakSet[Any] = weakref.WeakSet()  # memory with what it has spread

@@ -231,9 +231,8 @@ class Blanks(CallCheck):
                 if use is Use.MOVES and can_follow:
                     state.moved = state.moved or blank
                     continue
-                subject = f"`{call.expression}`"
                 if use is Use.SPREADS and can_follow:
-                    account = Account(self._log, call, subject, "takes in {}", array, blank, counts)
+                    account = Account(self._log, call, "takes in {}", array, blank, counts)
                     state.moved, state.has_spread = self._spreading(account, blank), True
                     continue
                 if use is Use.DEPENDS_IN_PART and _is_only_sliced(call):
@@ -242,7 +241,7 @@ class Blanks(CallCheck):
                     verb, severity = "copies {}", Severity.WARNING
                 else:
                     verb, severity = "depends on {}", Severity.ERROR
-                self._report(severity, call, subject, verb, array, blank, counts)
+                _tell(Account(self._log, call, verb, array, blank, counts), severity, array)
 
     def _use(self, call: CheckedCall, function: Any, array: Any, written: list[Any]) -> Use:
         """Repeating a call is dear, so a place that was harmless is soon taken at its word."""
@@ -269,8 +268,7 @@ class Blanks(CallCheck):
         for array in arrays:
             counts = self._look(array, call.place if call else None)
             if counts and counts.blank and (blank := self._blank(array)):
-                subject = f"`{call.expression}`" if call else "The code"
-                self._report(severity, call, subject, verb, array, blank, counts)
+                _tell(Account(self._log, call, verb, array, blank, counts), severity, array)
 
     def _after_opaque(self, call: CheckedCall, watched: list[Any], results: list[Any]) -> None:
         """Such code cannot be repeated, so only the traces of blanks in what it wrote can tell."""
@@ -300,33 +298,25 @@ class Blanks(CallCheck):
                 severity, verb = Severity.REMARK, "gave NaN, and may have read {}"
             else:
                 continue
-            read = source or (array, blank, None)
+            read, read_blank, read_counts = source or (array, blank, None)
+            account = Account(self._log, call, verb, read, read_blank, read_counts, subject)
             if is_derived and array.dtype.kind in "fc" and not counts.other_nans:
-                account = Account(self._log, call, subject, verb, *read)
-                return self._inherit(array, self._spreading(account, read[1]))
-            self._report(severity, call, subject, verb, *read)
+                return self._inherit(array, self._spreading(account, read_blank))
+            _tell(account, severity, read)
             if is_derived:
                 guarded_memory(array).blank = None
             return
         for array, counts in others if left else ():
             if _is_derived(array, counts):
-                return self._report(Severity.ERROR, call, subject, "reads {}", *left[0])
+                account = Account(self._log, call, "reads {}", *left[0], subject=subject)
+                return _tell(account, Severity.ERROR, left[0][0])
             if counts.blank and not patterns.is_ambiguous(array.dtype):
                 self._follow(array, left[0][1])
 
-    def _report(
-        self,
-        severity: Severity,
-        call: CheckedCall | None,
-        subject: str,
-        verb: str,
-        array: Any,
-        blank: Blank,
-        counts: Census | None,
-    ) -> None:
-        account = Account(self._log, call, subject, verb, array, blank, counts)
-        if account.tell(severity) is Severity.ERROR:  # its later uses are the same bug
-            guarded_memory(array).blank = None
+
+def _tell(account: Account, severity: Severity, array: Any) -> None:
+    if account.tell(severity) is Severity.ERROR:  # its later uses are the same bug
+        guarded_memory(array).blank = None
 
 
 def _watch(memory: Any, blank: Blank) -> None:
@@ -379,7 +369,7 @@ def _is_all_written(call: CheckedCall, array: Any) -> bool:
     memory = guarded_memory(array)
     if memory is None or array.nbytes != memory._owner.nbytes or "where" in call.keywords:
         return False
-    if call.place.target.form is Form.SETITEM:
+    if call.place.op == "setitem":
         key = call.operands[1]
         return key is ... or (type(key) is slice and all(each is None for each in _ends(key)))
     return call.place.op in _OVERWRITING or type(call.function).__name__ == "ufunc"

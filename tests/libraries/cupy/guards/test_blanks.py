@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 
+from tests.support.cuda_on_host import on_real_device
 from tests.support.findings import alarms, kinds, only
 from tests.support.guarded import found, guarded
 
@@ -45,6 +46,7 @@ def test_results_that_depend_on_it():
         HALF + "z = cp.zeros(8, 'f4'); z[:] = e; z.sum()": "of `z`",
         "int(cp.empty(8, 'i4')[5])": "depends",
         HALF + "bool(e[6])": "depends",
+        HALF + "import operator; operator.setitem(e, 4, 1); e.sum()": "3 of its 8",
         "cp.empty_like(x).sum()": "8 of its 8",
         "cp.ndarray(8, 'i4').sum()": "8 of its 8",
         "cp.empty(8, 'u1').sum()": "8 of its 8",
@@ -69,8 +71,6 @@ def test_kernels_that_read_it():
         # The NaN that a GPU's arithmetic gives.
         "e = cp.empty(8, 'f4'); bits((1,), (8,), (e, np.uint32(2**31 - 1)))": "probably reads",
     }
-    from tests.support.cuda_on_host import on_real_device
-
     for (case, text), finding in zip(cases.items(), lines(cases), strict=True):
         if not (on_real_device() and "twice" in case):  # there, a NaN does not show its source
             assert finding, case

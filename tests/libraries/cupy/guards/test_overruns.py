@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import gpudebug
 from tests.support.findings import alarms, kinds, only
 from tests.support.guarded import found, guarded
 
@@ -127,8 +128,6 @@ def test_sizes_stay_the_users_in_and_after_the_cell(cp, pool):
     assert names["allocator"] == cp.cuda.get_allocator() == pool.malloc
     assert type(cp.zeros(1).data.mem).__name__ == "PooledMemory"
     assert names["a"].get().tolist() == [1] * 100
-    import gpudebug
-
     with gpudebug.record() as later:
         names.clear()
     assert list(later.events.query("device != 'host'")["nbytes"]) == [512]
