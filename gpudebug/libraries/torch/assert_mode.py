@@ -24,6 +24,7 @@ from gpudebug.libraries.torch.eager_mode import EagerMode
 from gpudebug.libraries.torch.elements import Variables, has_own_values
 from gpudebug.libraries.torch.operator_sites import OperatorSites
 from gpudebug.libraries.torch.operator_words import OperatorWords
+from gpudebug.libraries.torch.patches import never_compiled
 from gpudebug.libraries.torch.tensor_names import in_model
 from gpudebug.store.tables.checks import ASSERTS_CHECKED
 
@@ -43,6 +44,7 @@ class AssertMode(EagerMode, CallCheck):
         self._tally = checks.log.tally("the arguments of {}", "PyTorch operator")
         self._operators: dict[int, tuple[Any, Any, Any]] = {}  # hashing one would run Python code
 
+    @never_compiled(nor_its_calls=True)
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         kwargs = kwargs or {}
@@ -151,6 +153,3 @@ def _is_in_formula() -> bool:
     """Autograd's own derivatives use the indices that the forward pass has checked."""
     node = torch._C._current_autograd_node()
     return node is not None and not isinstance(node, _CustomNode)
-
-
-AssertMode.hide_from_compiler()

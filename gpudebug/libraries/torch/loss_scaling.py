@@ -60,21 +60,19 @@ class LossScaling:
         names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
         return run.operator.name == UNSCALE or RUN_BACKWARD in names
 
-    def excuse(self, origin: Origin, call: MeasuredCall) -> bool:
+    def excuse(self, origin: Origin, call: MeasuredCall) -> None:
         """For an origin in the backward pass of a scaled loss. No scale cures a division by 0."""
         is_received = (
             origin.cause in (Cause.INPUT, Cause.ASKED) and origin.io == "input" and _has_peers()
         )
         is_made = origin.cause in (Cause.PRODUCED, Cause.INTERNAL)
         if not (is_made or is_received) or origin.parent or origin.excuse:
-            return False
+            return
         is_narrow = any(t.dtype.name == "float16" for t in (*call.inputs, *call.outputs))
         may_have_overflowed = is_narrow and (not origin.reason or "overflow" in origin.reason)
-        if not (is_received or may_have_overflowed or origin.reason.startswith("an overflow")):
-            return False
-        origin.excuse = Excuse.IGNORED
-        self._excused.add(origin)
-        return True
+        if is_received or may_have_overflowed or origin.reason.startswith("an overflow"):
+            origin.excuse = Excuse.IGNORED
+            self._excused.add(origin)
 
     def review_product(self, call: MeasuredCall) -> None:
         """For the scaler's product of a loss and its scale."""

@@ -1,16 +1,19 @@
 """Names PyTorch's modules and tensors as their user does, such as `h.3.mlp.weight.grad`."""
 
-import gc
-import inspect
-import itertools
-import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from gpudebug.store.filenames import is_user_file
+from gpudebug.libraries.torch.objects import (
+    PLAIN,
+    extent,
+    instances,
+    modules_among,
+    unwrapped,
+    user_variables,
+)
 
 GRAD = "grad"
 
@@ -53,8 +56,7 @@ class Names:
         """
         known = {id(each) for model in self._models.values() for each in model.parameters()}
         known |= {id(each) for _, each in self._optimized()}
-        modules = instances(torch.nn.Module)
-        for model in _outermost([each for each in modules if "_modules" in vars(each)]):
+        for model in _outermost(modules_among(instances(torch.nn.Module))):
             if any(id(each) in known for each in model.parameters()):
                 self.add_model(model)
 
@@ -128,62 +130,15 @@ class Names:
                     yield f"param_groups[{number}]['params'][{index}]", parameter
 
 
-def unwrapped(model: Any) -> Any:
-    """The user's model inside `torch.compile`, DataParallel and DistributedDataParallel."""
-    parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
-    while True:
-        key = "module" if isinstance(model, parallel) else "_orig_mod"
-        if key not in model._modules:  # which under TorchScript is no dictionary
-            return model
-        model = model._modules[key]
+def short_name(constant: Any) -> str:
+    """Of a dtype, a layout or a memory format: "float32" for `torch.float32`."""
+    return str(constant).removeprefix("torch.")
 
 
 def variable_name(value: Any) -> str:
     """The name of a variable that holds it in the user's running code, outermost first."""
     names = (name for name, each in user_variables() if each is value)
     return next((name for name in names if name != "self" and not name.startswith("_")), "")
-
-
-def user_variables() -> list[tuple[str, Any]]:
-    """Those of the user's running code, outermost first."""
-    found: list[tuple[str, Any]] = []
-    frame = sys._getframe().f_back
-    while frame:
-        if is_user_file(frame.f_code.co_filename):
-            own = frame.f_locals
-            found[:0] = [*list(frame.f_globals.items()), *list(own.items())]
-            # Before Python 3.13 the frame keeps this copy, and with it what the variables hold now.
-            is_copy = type(own) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-            if is_copy and sys.getrefcount(own) <= 3:  # so nobody else has asked for it
-                own.clear()
-        frame = frame.f_back
-    return found
-
-
-def subclasses(*bases: type) -> list[type]:
-    """These classes, and all that derive from them."""
-    found = list(bases)
-    for kind in found:
-        found += type.__subclasses__(kind)
-    return found
-
-
-def instances(*bases: type) -> list[Any]:
-    """Searches the whole heap."""
-    kinds, everything = set(map(id, subclasses(*bases))), gc.get_objects()
-    is_wanted = map(kinds.__contains__, map(id, map(type, everything)))
-    return list(itertools.compress(everything, is_wanted))
-
-
-def graph_leaves(roots: Iterable[Any]) -> list[Any]:
-    """The tensors whose `grad` a backward pass from these would write."""
-    pending = [root.grad_fn for root in roots if isinstance(root, torch.Tensor)]
-    seen = {}  # holding the nodes keeps their ids apart
-    while pending:
-        if (node := pending.pop()) is not None and id(node) not in seen:
-            seen[id(node)] = node
-            pending += [following for following, _ in node.next_functions]
-    return [node.variable for node in seen.values() if type(node).__name__ == "AccumulateGrad"]
 
 
 def _states(optimizer: Any, name: str, parameter: Any) -> Iterator[tuple[TensorName, Any]]:
@@ -218,10 +173,10 @@ class Span(NamedTuple):
 
 
 def _span(tensor: Any) -> Span | None:
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_nested:
+    if type(tensor) not in PLAIN or tensor.is_nested:
         return None
     if tensor.layout is not torch.strided or not (tensor.numel() and torch._C._has_storage(tensor)):
         return None
-    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
     start = tensor.data_ptr()
-    return Span(str(tensor.device), start, start + (last + 1) * tensor.itemsize) if start else None
+    end = start + extent(tensor) * tensor.itemsize
+    return Span(str(tensor.device), start, end) if start else None

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gpudebug.capture.sources import Sources
 from gpudebug.capture.tensors.user_frames import user_frame
 from gpudebug.libraries.torch._operators import stack_key
-from gpudebug.libraries.torch.naming import unwrapped
+from gpudebug.libraries.torch.objects import unwrapped
 from gpudebug.store.filenames import OWN_FOLDER, is_user_file
 
 MAX_NODES = 200_000

@@ -12,6 +12,7 @@ import torch
 
 from gpudebug.analysis.tensors.nonfinite.calls import MeasuredCall, Role
 from gpudebug.capture.session_writer import SessionWriter
+from gpudebug.libraries.torch.naming import short_name
 from gpudebug.libraries.torch.storages import Layout, layout_of, place_in_memory
 from gpudebug.store.tensors.dtypes import dtype_name
 
@@ -148,7 +149,7 @@ class _Recipe:
         self.extras: list[Any] = []
         self.data: dict[str, Any] = {
             "version": torch.__version__,
-            "default_dtype": _name(torch.get_default_dtype()),
+            "default_dtype": short_name(torch.get_default_dtype()),
             "tensors": [],
         }
 
@@ -203,7 +204,7 @@ class _Recipe:
             "kwargs": {name: self._value(value) for name, value in called.kwargs.items()},
             "returns_many": len(returns) > 1 or any("List" in str(x.type) for x in returns),
             "is_random": torch.Tag.nondeterministic_seeded in function.tags,
-            "autocast": called.autocast and _name(called.autocast),
+            "autocast": called.autocast and short_name(called.autocast),
             "would_cast": _would_cast(called),
         }
 
@@ -221,7 +222,7 @@ class _Recipe:
         if isinstance(value, torch.device):
             return {"device": "host" if value.type == "cpu" else str(value)}
         if isinstance(value, _CONSTANTS):
-            return {"constant": _name(value)}
+            return {"constant": short_name(value)}
         raise TypeError
 
 
@@ -234,9 +235,5 @@ def _would_cast(called: Invocation) -> bool:
         return False
     key = "AutocastCUDA" if any(slot.device != "host" for slot in called.slots) else "AutocastCPU"
     dtypes = {dtype_name(slot.layout[1]) for slot in called.slots if slot.layout}
-    is_wider = any("float" in name and name != _name(called.autocast) for name in dtypes)
+    is_wider = any("float" in name and name != short_name(called.autocast) for name in dtypes)
     return is_wider and torch._C._dispatch_has_kernel_for_dispatch_key(called.function.name(), key)
-
-
-def _name(constant: Any) -> str:
-    return str(constant).removeprefix("torch.")

@@ -19,9 +19,9 @@ from gpudebug.capture.tensors.kernels import DeviceArray
 from gpudebug.capture.tensors.log import TensorLog
 from gpudebug.libraries.torch._operators import Watch, is_mapped
 from gpudebug.libraries.torch.driver import TorchDriver
+from gpudebug.libraries.torch.naming import short_name
+from gpudebug.libraries.torch.objects import PLAIN
 from gpudebug.store.tensors.dtypes import parse_dtype
-
-PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 Layout = tuple[int, np.dtype[Any], tuple[int, ...], tuple[int, ...]]  # strides count items
 # Python has one weak reference without a callback to a storage, so its id stands for the storage.
@@ -31,7 +31,7 @@ InMemory = tuple["weakref.ref[Any]", Layout]
 @functools.cache
 def numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
     try:
-        found = parse_dtype(str(dtype).removeprefix("torch."))
+        found = parse_dtype(short_name(dtype))
     except ValueError:
         return None
     if dtype is torch.bfloat16:  # only now, as the user's code can see that NumPy has learnt of it

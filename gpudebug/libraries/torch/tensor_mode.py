@@ -24,6 +24,7 @@ from gpudebug.libraries.torch.operator_rows import OperatorRows
 from gpudebug.libraries.torch.operator_runs import Place, Run
 from gpudebug.libraries.torch.operator_sites import OperatorSite, OperatorSites
 from gpudebug.libraries.torch.operators import describe
+from gpudebug.libraries.torch.patches import never_compiled
 from gpudebug.libraries.torch.storages import Storages
 from gpudebug.libraries.torch.zeros import lost_number
 from gpudebug.store.tables.tensors import OPERATORS_SEEN
@@ -55,6 +56,7 @@ class TensorMode(EagerMode):
         self._watch.close()
         self._forwards.clear()
 
+    @never_compiled(nor_its_calls=True)
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         kwargs = kwargs or {}
@@ -155,6 +157,3 @@ class TensorMode(EagerMode):
         steps = self._counts[site.filename, site.lineno, site.module, op]
         site.places[key] = place = Place(func, operator, site, op, steps, self._counts[site, op])
         return place
-
-
-TensorMode.hide_from_compiler()

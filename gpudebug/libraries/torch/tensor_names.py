@@ -11,14 +11,9 @@ from gpudebug.analysis.tensors.nonfinite.calls import MeasuredCall, Tensor
 from gpudebug.analysis.tensors.nonfinite.origins import Cause, Origin
 from gpudebug.capture.tensors.log import Held
 from gpudebug.libraries.torch.naming import Names, Span, TensorName
+from gpudebug.libraries.torch.objects import PLAIN
 from gpudebug.libraries.torch.operator_sites import LibraryLine, OperatorSite, OperatorSites
-from gpudebug.libraries.torch.storages import (
-    PLAIN,
-    Storages,
-    device_array,
-    layout_of,
-    place_in_memory,
-)
+from gpudebug.libraries.torch.storages import Storages, device_array, layout_of, place_in_memory
 
 MAX_SEARCHES = 8  # of the heap, for the models around those that have run
 

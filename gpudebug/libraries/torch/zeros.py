@@ -13,6 +13,7 @@ import torch
 from gpudebug.analysis.tensors.nonfinite.calls import MeasuredCall, Reading
 from gpudebug.analysis.tensors.nonfinite.operations import family
 from gpudebug.analysis.tensors.nonfinite.origins import Origin
+from gpudebug.libraries.torch.naming import short_name
 from gpudebug.libraries.torch.operator_runs import Run
 from gpudebug.libraries.torch.operators import LABEL_LOSSES
 from gpudebug.libraries.torch.storages import place_in_memory, tensors_in
@@ -28,7 +29,7 @@ def lost_number(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
             dtype = next(tensors_in(args), torch).dtype
             if getattr(dtype, "is_floating_point", False) is True and number <= _least(dtype) / 2:
                 return (
-                    f"an `eps` of {number:g} vanishes in {str(dtype).removeprefix('torch.')}, "
+                    f"an `eps` of {number:g} vanishes in {short_name(dtype)}, "
                     f"whose smallest positive number is {_least(dtype):.2g}"
                 )
     return ""

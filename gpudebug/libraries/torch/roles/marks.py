@@ -16,8 +16,7 @@ from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from gpudebug.capture.sources import Sources
-from gpudebug.libraries.torch.patches import DETOUR, Detour
-from gpudebug.libraries.torch.training.lines import hide_own_frames, never_compiled
+from gpudebug.libraries.torch.patches import DETOUR, Detour, hide_own_frames, never_compiled
 from gpudebug.store.tables.roles import EVAL, NO_GRAD, TRAIN, mark
 
 _CALLER = torch.nn.Module._wrapped_call_impl

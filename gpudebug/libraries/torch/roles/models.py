@@ -10,7 +10,14 @@ from typing import Any
 
 import torch
 
-from gpudebug.libraries.torch.naming import instances, subclasses, unwrapped, user_variables
+from gpudebug.libraries.torch.objects import (
+    instances,
+    modules_among,
+    optimizers_among,
+    subclasses,
+    unwrapped,
+    user_variables,
+)
 
 _KINDS = (torch.nn.Module, torch.optim.Optimizer)
 
@@ -57,13 +64,13 @@ class Models:
         """Names what is new, and returns the models that have grown."""
         variables = [*user_variables(), *list(namespace.items())]
         found = [called, *(value for _, value in variables), *(_HEAP.search() if heap else ())]
-        for each in _of_kind(found, torch.optim.Optimizer, "param_groups"):
+        for each in optimizers_among(found):
             self.optimizers[id(each)] = each
         titles: dict[int, str] = {}
         for name, value in variables:
-            if _of_kind([value], torch.nn.Module, "_modules") and _is_title(name):
+            if modules_among([value]) and _is_title(name):
                 titles.setdefault(id(unwrapped(value)), name)
-        modules = {id(x): x for x in map(unwrapped, _of_kind(found, torch.nn.Module, "_modules"))}
+        modules = {id(x): x for x in map(unwrapped, modules_among(found))}
         inner = {id(child) for module in modules.values() for child in module._modules.values()}
         # The compiler's own graphs hold the user's parameters too.
         roots = [
@@ -138,16 +145,11 @@ def _walk(root: Any) -> Iterator[tuple[str, Any]]:
     seen, pending = {}, [("", root)]
     while pending:
         path, module = pending.pop()
-        if id(module) not in seen and _of_kind([module], torch.nn.Module, "_modules"):
+        if id(module) not in seen and modules_among([module]):
             seen[id(module)] = module
             yield path, module
             children = reversed(list(module._modules.items()))
             pending += [(path if k == "_orig_mod" else f"{path}.{k}", x) for k, x in children]
-
-
-def _of_kind(values: list[Any], kind: type, attribute: str) -> list[Any]:
-    """One without the attribute is still being made."""
-    return [each for each in values if issubclass(type(each), kind) and attribute in vars(each)]
 
 
 def _has_tensors(module: Any) -> bool:

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import torch
 
 from gpudebug.capture.session_writer import SessionWriter
+from gpudebug.libraries.torch.naming import short_name
+from gpudebug.libraries.torch.objects import PLAIN
 from gpudebug.store.tables.roles import ROLE_LISTS, ROLE_SIGHTINGS, pack_addresses
 
 # Of the rows that wait in memory, once a long recording has no room for one from each step.
 MAX_WAITING_BYTES = 16 << 20
 _ROW_BYTES = 400  # apart from its addresses
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Listing(NamedTuple):
@@ -37,7 +38,7 @@ def sight(tensors: Iterable[tuple[str, str, Any]], optimizer: str = "") -> Sight
     blocks: dict[int, tuple[str, str, int]] = {}
     starts, largest, dtype = set(), 0, ""
     for part, module, whole in tensors:
-        is_plain = type(whole) in _PLAIN and whole.layout is torch.strided
+        is_plain = type(whole) in PLAIN and whole.layout is torch.strided
         for tensor in (whole,) if is_plain else pieces(whole):
             try:
                 start, nbytes = tensor.data_ptr(), tensor.nbytes
@@ -148,7 +149,6 @@ class SightingLog:
                 name: "".join(f"{tensor[at]}\n" for tensor in listing.tensors)
                 for at, name in enumerate(("parts", "modules", "sizes"))
             }
-            dtype = str(listing.dtype).removeprefix("torch.")
-            columns |= {"optimizer": listing.optimizer, "dtype": dtype}
+            columns |= {"optimizer": listing.optimizer, "dtype": short_name(listing.dtype)}
             self.session.append(ROLE_LISTS, essential, list_id=list_id, **columns)
         return list_id

@@ -18,8 +18,8 @@ from gpudebug.capture.interrupts import uninterrupted
 from gpudebug.capture.muting import muted
 from gpudebug.capture.patching import replace
 from gpudebug.libraries.torch import cpu_tensors
-from gpudebug.libraries.torch.naming import graph_leaves, user_variables
-from gpudebug.libraries.torch.patches import DETOUR
+from gpudebug.libraries.torch.objects import graph_leaves, optimized_by, user_variables
+from gpudebug.libraries.torch.patches import DETOUR, hide_own_frames, never_compiled
 from gpudebug.libraries.torch.roles.marks import Marks, name_marks_file
 from gpudebug.libraries.torch.roles.models import Model, Models
 from gpudebug.libraries.torch.roles.sightings import (
@@ -29,7 +29,6 @@ from gpudebug.libraries.torch.roles.sightings import (
     pieces,
     sight,
 )
-from gpudebug.libraries.torch.training.lines import hide_own_frames, never_compiled
 
 # Code that keeps making models must not pay for a search of the heap each time.
 FREE_SEARCHES = 4
@@ -120,7 +119,7 @@ class Watcher:
         held = [each for each in held if issubclass(type(each), torch.Tensor)]
         held += (weights := _all_weights(self._models.models.values()))
         for optimizer in list(self._models.optimizers.values()):
-            held += [*_optimized(optimizer), *optimizer.state.values()]
+            held += [*optimized_by(optimizer), *optimizer.state.values()]
         tensors = list(pieces(held))
         storages = _host_storages([*tensors, *(each.grad for each in tensors if each.is_leaf)])
         for log in logs:
@@ -225,7 +224,7 @@ class Watcher:
     def _of_optimizer(self, optimizer: Any) -> list[Sighting]:
         """Its state, and those of its parameters that are in no module."""
         names = self._module_names()
-        parameters = _optimized(optimizer)
+        parameters = optimized_by(optimizer)
         state = [("state", names.get(id(k), ""), v) for k, v in list(optimizer.state.items())]
         if len(state) == 1 and _covers(held := state[0][2], parameters):
             modules = (names.get(id(each), "") for each in parameters)
@@ -238,7 +237,7 @@ class Watcher:
         if not self._has_loose_parameters:
             return []
         names = self._module_names()
-        held = (each for known in self._models.optimizers.values() for each in _optimized(known))
+        held = (each for known in self._models.optimizers.values() for each in optimized_by(known))
         return [("", each) for each in held if id(each) not in names]
 
     def _module_names(self) -> dict[int, str]:
@@ -291,7 +290,3 @@ def _gradients(named: Named) -> Sighting:
     return sight(
         ("gradient", name, grad) for name, x in named if x.is_leaf and (grad := x.grad) is not None
     )
-
-
-def _optimized(optimizer: Any) -> list[Any]:
-    return [tensor for group in optimizer.param_groups for tensor in group["params"]]

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from gpudebug.analysis.training.thinning import Rows
-from gpudebug.libraries.torch.naming import unwrapped, user_variables
+from gpudebug.libraries.torch.naming import short_name
+from gpudebug.libraries.torch.objects import unwrapped, user_variables
 from gpudebug.libraries.torch.training.gradless import calls_behind
 from gpudebug.libraries.torch.training.lines import Line
 from gpudebug.libraries.torch.training.log import StepLog
@@ -253,8 +254,7 @@ def _input_name(call: Call, path: tuple[Any, ...]) -> str:
 
 
 def _describe(name: str, tensor: Any, kind: str) -> str:
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    text = f"`{name}` is {dtype}{list(tensor.shape)}"
+    text = f"`{name}` is {short_name(tensor.dtype)}{list(tensor.shape)}"
     if tensor.layout is not torch.strided or not tensor.dim():
         return f"{text}."
     is_bad = (tensor.isnan() if kind == "NaN" else tensor.isinf()).cpu().numpy()

@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 import torch
 
-from gpudebug.libraries.torch.naming import unwrapped
+from gpudebug.libraries.torch.objects import unwrapped
 from gpudebug.store.filenames import is_user_file
 
 MAX_ITEMS = 10_000  # a longer container is data, and is shared

@@ -22,9 +22,8 @@ from gpudebug.capture.muting import muted
 from gpudebug.capture.patching import replace
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.errors import NonFiniteError
-from gpudebug.libraries.torch.patches import DETOUR, Detour
+from gpudebug.libraries.torch.patches import DETOUR, Detour, hide_own_frames, never_compiled
 from gpudebug.libraries.torch.roles.marks import Marks
-from gpudebug.libraries.torch.training.lines import hide_own_frames, never_compiled
 
 _FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
 

@@ -1,17 +1,13 @@
-"""Keeps our frames out of the way: of tracebacks, of warnings and of the compiler."""
+"""The running lines of the user's code, and calls that are made as if from one of them."""
 
 import ast
 import functools
 import itertools
 from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType
-from typing import Any, NamedTuple, TypeVar
-
-import torch
+from typing import Any, NamedTuple
 
 from gpudebug.capture.tensors.user_frames import user_frames
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Line(NamedTuple):
@@ -58,25 +54,3 @@ def _calling_code(code: CodeType, filename: str, offset: int) -> CodeType:
     made = compile(tree, filename, "eval").co_consts
     calling = next(each for each in made if isinstance(each, CodeType))
     return calling.replace(co_name=code.co_name, co_qualname=code.co_qualname)
-
-
-def hide_own_frames(error: BaseException, count: int = 1) -> None:
-    """Takes the handling frame, and `count - 1` below it, out of the traceback for a bare raise."""
-    for _ in range(count):
-        error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
-
-
-def never_compiled(nor_its_calls: bool = False) -> Callable[[F], F]:
-    """Has the function run as it is when it is called in an eager stretch of compiled code."""
-
-    def mark(function: F) -> F:
-        frames = torch._C._dynamo.eval_frame
-        if hasattr(frames, "set_code_exec_strategy"):
-            skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-            strategy = frames._FrameExecStrategy(skip, skip if nor_its_calls else default)
-            frames.set_code_exec_strategy(function.__code__, strategy)
-        else:
-            frames.skip_code(function.__code__)
-        return function
-
-    return mark

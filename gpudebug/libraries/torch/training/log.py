@@ -13,6 +13,7 @@ from gpudebug.analysis.training.thinning import Rows, Thinning, stride
 from gpudebug.capture.disk_bound import FILE_BYTES
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.vitals.registry import set_vital
+from gpudebug.libraries.torch.naming import short_name
 from gpudebug.libraries.torch.training.lines import Line
 from gpudebug.libraries.torch.training.measuring import unseen
 from gpudebug.store import descriptors, step_rows
@@ -97,10 +98,7 @@ class StepLog:
     def keep(self, group: str, name: str, value: Any) -> None:
         """Stores a dense tensor, or what JSON can hold, for `rec.bad_step`."""
         if isinstance(value, torch.Tensor):
-            row = {
-                "dtype": str(value.dtype).removeprefix("torch."),
-                "shape": shape_text(value.shape),
-            }
+            row = {"dtype": short_name(value.dtype), "shape": shape_text(value.shape)}
             flat = torch.empty(value.numel(), dtype=value.dtype, device="cpu")
             flat.view(value.shape).copy_(value)
             data = flat.view(torch.uint8).numpy()

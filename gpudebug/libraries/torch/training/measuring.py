@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from gpudebug.libraries.torch.objects import PLAIN, extent
 from gpudebug.libraries.torch.training import _sizes
 from gpudebug.libraries.torch.training.copying import tensors_in
 from gpudebug.store.step_rows import ROW
@@ -20,7 +21,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 FLOAT16_MAX = 65504.0
 # A norm in float32 overflows from here on, though each value is finite.
 LARGEST_NORM = float(np.sqrt(np.finfo(np.float32).max))
-_EXACT = (torch.Tensor, torch.nn.Parameter)
 _NOTHING = np.empty(0)
 _WIDE = (torch.float32, torch.float64)
 _NARROW = (torch.float16, torch.bfloat16)
@@ -50,7 +50,7 @@ def is_plain(tensor: Any) -> bool:
 
 def real_values(tensor: Any) -> Any:
     """A dense tensor with its floating-point values, or None. Of a sharded one, this rank's."""
-    if type(tensor) not in _EXACT:
+    if type(tensor) not in PLAIN:
         tensor = getattr(tensor, "_local_tensor", tensor)
     if not is_plain(tensor):
         return None
@@ -176,11 +176,11 @@ class Sizes(Scalars):
         ]
 
     def _add_from_host(self, series: int, tensor: Any) -> bool:
-        if type(tensor) not in _EXACT or tensor.dtype is not torch.float32 or not tensor.is_cpu:
+        if type(tensor) not in PLAIN or tensor.dtype is not torch.float32 or not tensor.is_cpu:
             return False
         try:
             address, count = tensor.data_ptr(), tensor.numel()
-            if not (address and count and (tensor.is_contiguous() or _span(tensor) == count)):
+            if not (address and count and (tensor.is_contiguous() or extent(tensor) == count)):
                 return False
         except RuntimeError:  # it is sparse or nested, or a wrapper
             return False
@@ -214,12 +214,6 @@ class Sizes(Scalars):
                 peak = at + len(group) if is_half else -1
                 self._places[len(self)] = (at, peak, peak, is_half)
                 self._entries.append((series, values.numel(), 0, 0))
-
-
-def _span(tensor: Any) -> int:
-    """The elements from its first to its last. A transposed tensor has no gaps among them."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return int(1 + sum((length - 1) * stride for length, stride in steps))
 
 
 def main_output(tensors: list[Any]) -> Any:

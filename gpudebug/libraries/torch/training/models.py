@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpudebug.libraries.torch.naming import (
-    Names,
+from gpudebug.libraries.torch.naming import Names, variable_name
+from gpudebug.libraries.torch.objects import (
     graph_leaves,
     instances,
+    modules_among,
+    optimized_by,
+    optimizers_among,
     unwrapped,
     user_variables,
-    variable_name,
 )
 from gpudebug.libraries.torch.training.copying import clones, is_record
 from gpudebug.libraries.torch.training.log import StepLog
@@ -80,7 +82,7 @@ class Models:
         return [pair for pair in pairs if pair[1] is not None]
 
     def parameters_of(self, optimizer: Any) -> list[tuple[Parameter, Any]]:
-        tensors = _optimized(optimizer)
+        tensors = optimized_by(optimizer)
         found = list(map(self.parameter, tensors))
         if None in found or optimizer not in self.optimizers:
             self._add_optimizer(optimizer)
@@ -92,8 +94,8 @@ class Models:
         """The series of the parameters that only other optimizers update."""
         if optimizer is None:
             return []
-        own = set(map(id, _optimized(optimizer)))
-        held = (tensor for each in self.optimizers for tensor in _optimized(each))
+        own = set(map(id, optimized_by(optimizer)))
+        held = (tensor for each in self.optimizers for tensor in optimized_by(each))
         return [known.gradient for t in held if id(t) not in own and (known := self.parameter(t))]
 
     def meet(self, module: Any) -> bool:
@@ -178,13 +180,7 @@ class Models:
 
     def _add_owners(self, tensors: list[Any], candidates: list[Any]) -> bool:
         """Returns whether it found an optimizer, and a model for all that it updates."""
-        modules, optimizers = (
-            [each for each in candidates if issubclass(type(each), kind) and key in vars(each)]
-            for kind, key in (
-                (torch.nn.Module, "_modules"),
-                (torch.optim.Optimizer, "param_groups"),
-            )
-        )
+        modules = modules_among(candidates)
         wanted, in_models, updated = set(map(id, tensors)), set(), set()
         inner = {id(child) for module in modules for child in module._modules.values()}
         layers = {id(module): module for _, module in self.names.modules()}
@@ -196,8 +192,8 @@ class Models:
                 if not held <= known or not outermost.isdisjoint(map(id, model.modules())):
                     self.names.add_model(model)
                 in_models |= held
-        for optimizer in optimizers:
-            if not (wanted | in_models).isdisjoint(held := set(map(id, _optimized(optimizer)))):
+        for optimizer in optimizers_among(candidates):
+            if not (wanted | in_models).isdisjoint(held := set(map(id, optimized_by(optimizer)))):
                 self._add_optimizer(optimizer)
                 updated |= held
         return bool(updated) and updated <= in_models
@@ -231,10 +227,6 @@ class Models:
                 self.gpus |= {tensor.device.index} if tensor.is_cuda else set()
         self._layers, self._parameters, self._buffers = layers, parameters, buffers
         self._users_modules = [weakref.ref(m) for _, m in modules if is_record(m.__class__)]
-
-
-def _optimized(optimizer: Any) -> list[Any]:
-    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
 def _children_first(modules: list[tuple[str, Any]]) -> list[tuple[str, Any]]:

@@ -14,7 +14,7 @@ from gpudebug.analysis.tensors.nonfinite.origins import Cause
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors.log import TensorLog
 from gpudebug.errors import NonFiniteError
-from gpudebug.libraries.torch.naming import graph_leaves, unwrapped
+from gpudebug.libraries.torch.objects import graph_leaves, unwrapped
 from gpudebug.libraries.torch.tensor_mode import TensorMode
 from gpudebug.libraries.torch.training import surroundings
 from gpudebug.libraries.torch.training.copying import Copier, cloned, has_room, tensors_in

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpudebug.libraries.torch.naming import user_variables
+from gpudebug.libraries.torch.objects import user_variables
 
 Autocast = tuple[tuple[str, Any], ...]  # the types of device that have it on, with their dtypes
 _MT_BYTES = 625 * 4  # the words of a Mersenne Twister, and its position

@@ -17,8 +17,9 @@ import torch
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
+from gpudebug.libraries.torch.patches import hide_own_frames, never_compiled
 from gpudebug.libraries.torch.training.copying import Copier, cloned, tensors_in
-from gpudebug.libraries.torch.training.lines import Line, hide_own_frames, never_compiled
+from gpudebug.libraries.torch.training.lines import Line
 from gpudebug.libraries.torch.training.measuring import Sizes, is_plain, unseen
 from gpudebug.libraries.torch.training.surroundings import Autocast, autocast_state
 

@@ -8,6 +8,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from gpudebug.libraries.torch.naming import short_name
+from gpudebug.libraries.torch.objects import optimized_by
 from gpudebug.libraries.torch.training.copying import Copier, cloned, clones, has_room
 from gpudebug.libraries.torch.training.lines import Line
 from gpudebug.libraries.torch.training.measuring import (
@@ -86,7 +88,7 @@ class UpdateCopy:
     """An optimizer's parameters, gradients and state, as they were before an update."""
 
     def __init__(self, optimizer: Any) -> None:
-        copier = Copier(lambda value, _: self._shared_or_copy(value), torch.Tensor, torch.nn.Module)
+        copier = Copier(self._shared_or_copy, torch.Tensor, torch.nn.Module)
         self._kind = type(optimizer)
         # A scheduler's wrapper of `step` would step the user's optimizer.
         self._attributes = {k: v for k, v in vars(optimizer).items() if k not in _REBUILT}
@@ -97,7 +99,7 @@ class UpdateCopy:
         ]
         # By the id of each parameter that has a gradient: its values, that, and its state.
         self.saved: dict[int, tuple[Any, Any, dict[str, Any]]] = {}
-        tensors = [t for g in optimizer.param_groups for t in g["params"] if t.grad is not None]
+        tensors = [each for each in optimized_by(optimizer) if each.grad is not None]
         states = [optimizer.state.get(tensor, {}) for tensor in tensors]
         moments = [x for state in states for x in state.values() if type(x) is torch.Tensor]
         copies = clones([*tensors, *(tensor.grad for tensor in tensors), *moments])
@@ -133,7 +135,7 @@ class UpdateCopy:
     @unseen
     def restore(self, optimizer: Any) -> None:
         """Takes the update back."""
-        for tensor in (each for group in optimizer.param_groups for each in group["params"]):
+        for tensor in optimized_by(optimizer):
             if id(tensor) in self.saved:
                 values, _, state = self.saved[id(tensor)]
                 tensor.copy_(values)
@@ -142,7 +144,7 @@ class UpdateCopy:
     def rebuild(self) -> tuple[Any, dict[int, Any]]:
         """An optimizer over the saved values, and its parameters by the ids of the user's."""
         optimizer, tensors = object.__new__(self._kind), {}
-        copier = Copier(lambda value, _: self._shared_or_copy(value), torch.Tensor, torch.nn.Module)
+        copier = Copier(self._shared_or_copy, torch.Tensor, torch.nn.Module)
         states: dict[Any, Any] = defaultdict(dict)
         for key, (values, gradient, state) in self.saved.items():
             made = tensors[key] = copier.copies[key] = torch.nn.Parameter(values)
@@ -157,7 +159,7 @@ class UpdateCopy:
         return optimizer, tensors
 
     @staticmethod
-    def _shared_or_copy(value: Any) -> Any:
+    def _shared_or_copy(value: Any, path: object) -> Any:
         is_users = isinstance(value, torch.nn.Module | torch.nn.Parameter)
         return value if is_users else cloned(value)
 
@@ -179,7 +181,7 @@ class Rounding(Scalars):
             if tensor.dtype in (torch.bfloat16, torch.float16) and id(tensor) in groups:
                 gradient = tensor.grad
                 if gradient is not None and is_plain(tensor) and gradient.layout is torch.strided:
-                    dtype = str(tensor.dtype).removeprefix("torch.")
+                    dtype = short_name(tensor.dtype)
                     self.sampled.append((groups[id(tensor)], known, tensor.numel(), dtype))
                     self._before.append((_sample(tensor).clone(), _sample(gradient) != 0))
 

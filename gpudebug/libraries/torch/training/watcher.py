@@ -10,7 +10,7 @@ import torch
 
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.cuda_errors import sticky_raised
-from gpudebug.libraries.torch.naming import unwrapped
+from gpudebug.libraries.torch.objects import unwrapped
 from gpudebug.libraries.torch.training.copying import tensors_in
 from gpudebug.libraries.torch.training.gradless import GradlessTape
 from gpudebug.libraries.torch.training.hooks import Hooks
