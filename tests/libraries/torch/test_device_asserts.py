@@ -1,7 +1,6 @@
 """What would be a device-side assert in PyTorch. Its CPU kernels say which calls are wrong."""
 
 import contextlib
-import gc
 import textwrap
 import traceback
 
@@ -162,7 +161,7 @@ def test_training_and_the_first_nan_are_as_without_it():
     only(recs[1], "coverage", "the arguments of 4 PyTorch operators")
 
 
-def test_compiled_code_is_still_compiled():
+def test_compiled_code_is_still_compiled(compiler):
     before = (
         "graphs = []\n"
         "def backend(graph, inputs): graphs.append(graph); return graph\n"
@@ -173,9 +172,6 @@ def test_compiled_code_is_still_compiled():
     run, _ = checked(source, before)
     found = bool(run.namespace.get("same")), run.namespace.get("count"), str(run.error)
     run.namespace.clear()
-    del run
-    torch.compiler.reset()
-    gc.collect()
     assert found == (True, 1, "index 10 at i[3]; the embedding has 10 rows")
 
 

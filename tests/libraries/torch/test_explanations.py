@@ -1,6 +1,5 @@
 """What a finding says in training code."""
 
-import gc
 import importlib.util
 
 import numpy as np
@@ -249,15 +248,10 @@ def test_a_complex_division_by_zero(quotient):
     assert "from a division by zero" in rec.findings["message"][0].splitlines()[0]
 
 
-def test_what_the_compiler_generates_is_no_layer():
+def test_what_the_compiler_generates_is_no_layer(compiler):
     model = torch.nn.Sequential(torch.nn.Linear(2, 2))
     model.forward = lambda x: (x - 9).log()
     model = torch.compile(model, backend=lambda graph, _: graph)
-    try:
-        with gpudebug.record(tensors=True) as rec:
-            model(torch.ones(2))
-    finally:  # while it is alive, the call tracer stays out of all functions
-        del model
-        torch.compiler.reset()
-        gc.collect()
+    with gpudebug.record(tensors=True) as rec:
+        model(torch.ones(2))
     assert set(rec.tensors.query("op == 'log'")["module"]) == {"Sequential"}

@@ -1,7 +1,5 @@
 """Healthy operators on the host are checked in C. Keeping their tensors sends them to the log."""
 
-import gc
-
 import pandas as pd
 import pytest
 
@@ -49,7 +47,7 @@ def test_modules_that_share_a_line_are_told_apart():
     assert " in Sequential.2 on " in only(with_model(source), "nan").message
 
 
-def test_a_compiled_function_with_a_graph_break_compiles_nothing_of_ours():
+def test_a_compiled_function_with_a_graph_break_compiles_nothing_of_ours(compiler):
     source = """
     graphs = []
     @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
@@ -59,8 +57,4 @@ def test_a_compiled_function_with_a_graph_break_compiles_nothing_of_ours():
     assert len(graphs) == 2
     del broken  # while it is alive, later tests would not be traced inside their functions
     """
-    try:
-        assert with_model(source).first_nonfinite().op == "log"
-    finally:
-        torch.compiler.reset()
-        gc.collect()
+    assert with_model(source).first_nonfinite().op == "log"

@@ -231,7 +231,7 @@ def test_nested_and_running_recordings():
         assert "blocks.1.act" in split(rec, "activations", "peak_bytes")
 
 
-def test_compiled_code_is_not_compiled_again_and_counts_under_its_model():
+def test_compiled_code_is_not_compiled_again_and_counts_under_its_model(compiler):
     from torch._dynamo.testing import CompileCounterWithBackend
 
     model, backend = nn.Sequential(Block(8), Block(8)), CompileCounterWithBackend("aot_eager")
@@ -239,9 +239,6 @@ def test_compiled_code_is_not_compiled_again_and_counts_under_its_model():
     compiled(x).sum().backward()
     with gpudebug.record() as rec:
         compiled(x).sum().backward()
-    del compiled  # or the call tracer of a later test would make way for it
-    torch.compiler.reset()
-    gc.collect()
     assert backend.frame_count == 1
     assert split(rec, "gradients") == sizes(model.named_parameters())
     assert split(rec, "activations", "peak_bytes")["model"] >= 2 * 999 * 32 * 4

@@ -1,6 +1,5 @@
 """The first NaN or inf: its step, its phase, its layer and its operator."""
 
-import gc
 import random
 
 import numpy as np
@@ -322,14 +321,6 @@ def test_with_the_tensor_tracer_on_there_is_one_error_and_no_rerun():
     rec = Run().watched(4, fault, options={"tensors": True})
     error = only(rec, "nan")
     assert (error["step"], error["op"], len(calls)) == (3, "log", 1)
-
-
-@pytest.fixture
-def compiler():
-    """While any compiled function is alive, the call tracer stays out of all functions."""
-    yield
-    torch.compiler.reset()
-    gc.collect()
 
 
 @pytest.mark.parametrize("in_place", [False, True])
