@@ -4,7 +4,7 @@ import statistics
 import time
 from functools import partial
 
-from benchmarks.harness import best_seconds, print_row
+from benchmarks.harness import best_of, best_seconds, print_row
 from tests.support.kernel import Kernel
 
 PLOT = "plt.plot([1, 2, 3]); plt.show()"
@@ -57,8 +57,9 @@ def first_output_seconds(*cells: str) -> float:
 def main() -> None:
     first = ("%load_ext gpudebug", "%%trace_alloc\na = np.ones(10**6)")
     peer = ("import matplotlib.pyplot as plt, pandas", PLOT)
-    turns = [[first_output_seconds(*cells) for cells in (first, peer)] for _ in range(3)]
-    ours, plain = map(min, zip(*turns, strict=True))
+    ours, plain = best_of(
+        *(partial(first_output_seconds, *cells) for cells in (first, peer)), rounds=3
+    )
     print_row("from %load_ext to the first report", ours, "pandas and a first plot", plain, "s")
 
     kernel = Kernel()

@@ -6,6 +6,8 @@ The same bad access can also get another code on another run, so all of these ar
 
 from typing import NamedTuple
 
+OUT_OF_MEMORY = 2  # the one error that gpudebug tells apart though it is not sticky
+
 
 class Sticky(NamedTuple):
     """One error. The runtime and the driver give it the same code and the same text."""

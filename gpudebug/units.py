@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Sequence
 
 _BYTE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgtp])(i?))?(b?)\s*", re.IGNORECASE)
@@ -57,6 +58,11 @@ def format_time(unix_ns: int) -> str:
 
 def format_count(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def first_few(items: Sequence[object], most: int) -> str:
+    """Such as "a, b, ..."."""
+    return ", ".join([*map(str, items[:most]), *["..."] * (len(items) > most)])
 
 
 def format_line(filename: str, lineno: int) -> str:

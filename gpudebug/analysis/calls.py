@@ -16,7 +16,7 @@ from gpudebug.store.events import Action
 from gpudebug.store.tables.checks import CHECK_COVERAGE
 from gpudebug.store.tables.nonfinite import CHECKS
 from gpudebug.store.trace import Trace
-from gpudebug.units import format_count, format_line
+from gpudebug.units import first_few, format_count, format_line
 
 
 def calls_table(trace: Trace) -> pd.DataFrame:
@@ -145,7 +145,7 @@ def _signatures(log: CallLog, calls: list[Call]) -> tuple[Any, Any]:
 
 
 def _arrow(sides: list[list[str]]) -> str:
-    inputs, outputs = (", ".join([*side[:8], "..."] if len(side) > 8 else side) for side in sides)
+    inputs, outputs = (first_few(side, 8) for side in sides)
     return f"{inputs} -> {outputs}".strip() if outputs else inputs
 
 

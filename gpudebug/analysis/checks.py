@@ -11,7 +11,7 @@ from gpudebug.analysis.memory.lines import source_line
 from gpudebug.errors import FormatError
 from gpudebug.store.tables.checks import CHECK_COVERAGE, CHECK_FINDINGS
 from gpudebug.store.trace import Trace
-from gpudebug.units import format_count, format_line
+from gpudebug.units import first_few, format_count, format_line
 
 MAX_OF_A_KIND = 10
 MAX_LINES_NAMED = 10
@@ -40,8 +40,8 @@ def findings(trace: Trace) -> list[Finding]:
             found.append(finding)
     for group in alike.values():
         if rest := group[MAX_OF_A_KIND:]:
-            lines = [format_line(each.filename, each.lineno) for each in rest[:MAX_LINES_NAMED]]
-            named = ", ".join(lines + ["..."] * (len(rest) > len(lines)))
+            lines = [format_line(each.filename, each.lineno) for each in rest]
+            named = first_few(lines, MAX_LINES_NAMED)
             more = f"{format_count(len(rest), 'other line')} had such a finding: {named}."
             group[MAX_OF_A_KIND - 1].details.append(more)
     return found

@@ -16,7 +16,7 @@ from gpudebug.store.tables.nonfinite import ORIGINS
 from gpudebug.store.tables.tensors import tensor_listing
 from gpudebug.store.tables.training import REPRODUCED, TRACED
 from gpudebug.store.trace import Trace
-from gpudebug.units import format_line
+from gpudebug.units import first_few, format_line
 
 if TYPE_CHECKING:
     from gpudebug.analysis.report import Report
@@ -103,7 +103,7 @@ def name_ranks(ranks: Iterable[int]) -> str:
             spans.append([rank])
     texts = [f"{s[0]}-{s[-1]}" if len(s) > 2 else ", ".join(map(str, s)) for s in spans]
     noun = "rank" if sum(map(len, spans)) == 1 else "ranks"
-    return f"{noun} {', '.join(texts[:MAX_RANGES])}{', ...' if texts[MAX_RANGES:] else ''}"
+    return f"{noun} {first_few(texts, MAX_RANGES)}"
 
 
 def _trouble(rank: int, trace: Trace, findings: list[Finding]) -> Trouble | None:

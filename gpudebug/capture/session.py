@@ -1,7 +1,6 @@
 """Starts, polls and stops the probes of one recording."""
 
 import atexit
-import gc
 import math
 import os
 import sys
@@ -14,6 +13,7 @@ from typing import Any, cast
 
 import wrapt
 
+from gpudebug import collector
 from gpudebug.analysis.memory.process_curves import split_samples
 from gpudebug.analysis.memory.usage import MEMORY_ANALYSES
 from gpudebug.capture import history, interrupts, session_writer
@@ -104,13 +104,8 @@ class Session(SessionWriter):
         if not self.running:
             return
         # Our own work must not set off a collection: garbage that the code left is evidence.
-        was_collecting = gc.isenabled()
-        gc.disable()
-        try:
+        with collector.paused():
             self._stop(error)
-        finally:
-            if was_collecting:
-                gc.enable()
 
     def _stop(self, error: BaseException | None) -> None:
         try:

@@ -1,6 +1,5 @@
 """Who holds each live buffer."""
 
-import gc
 import re
 import threading
 from collections.abc import Iterable, Iterator
@@ -14,6 +13,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from gpudebug import collector
 from gpudebug.analysis.diagnosis.holders import SAVED_FOR_BACKWARD, listed
 from gpudebug.analysis.memory.origins import Source, origins
 from gpudebug.gil import require_gil
@@ -89,14 +89,8 @@ def survey(
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    with _one_at_a_time:
-        was_enabled = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if was_enabled:
-                gc.enable()
+    with _one_at_a_time, collector.paused():
+        yield
 
 
 @contextmanager
@@ -171,7 +165,7 @@ class Search:
             if way.model and not step and is_pooled[row]:  # as in a file of weights
                 path[row] = f"{way.model}.<parameters>"
             origin[row], is_cut[row] = way.origin, bool(way.internals)
-            model[row] = "" if step == SAVED_FOR_BACKWARD else way.model
+            model[row] = "" if step.endswith(SAVED_FOR_BACKWARD) else way.model
         starts, start_of = np.unique(origin[SPELLED_PATHS:], return_inverse=True)
         labels = [f"{paths.root_label(graph, start)}…" for start in starts.tolist()]
         path[SPELLED_PATHS:] = np.array(labels, object)[start_of]

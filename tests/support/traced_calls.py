@@ -1,22 +1,23 @@
 """Runs source text as a traced cell, without IPython."""
 
 import ast
+import collections
 import contextlib
-import functools
 import gc
 import itertools
 import linecache
 import textwrap
 import warnings
 from dataclasses import dataclass
+from types import FunctionType
 from unittest import mock
 
 import numpy as np
 
-from gpudebug.capture.calls import rewrite
+from gpudebug.capture.calls import _taps, rewrite
 from gpudebug.capture.options import Options
 from gpudebug.capture.session import Session
-from gpudebug.heap.search import collector_paused
+from gpudebug.collector import paused
 from gpudebug.recording import Recording
 from gpudebug.store.calls import read_calls
 from gpudebug.store.tables.context import NOTES
@@ -56,10 +57,18 @@ def execute(code, namespace):
     return None
 
 
+def _young_functions_by_file(is_wanted):
+    found = collections.defaultdict(list)
+    for each in gc.get_objects(0):
+        if type(each) is FunctionType and is_wanted(each.__code__.co_filename):
+            found[each.__code__.co_filename].append(each)
+    return found
+
+
 @contextlib.contextmanager
 def _older_objects_hidden():
-    """The tracer looks through all objects for the user's functions, and pytest has a million."""
-    with collector_paused(), mock.patch("gc.get_objects", functools.partial(gc.get_objects, 0)):
+    """Or the tracer would search pytest's million objects, and take our helpers for the user's."""
+    with paused(), mock.patch.object(_taps, "functions_by_file", _young_functions_by_file):
         yield
 
 

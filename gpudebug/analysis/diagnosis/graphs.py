@@ -27,6 +27,10 @@ from gpudebug.store.trace import Trace
 
 MIN_PEAK_SHARE = 0.25
 ANY_GRAPH = "keep .item() or .detach() of each result: it holds its whole autograd graph"
+GRADIENTS_GRAPH = (
+    "set the gradients to None in each pass, or use `torch.autograd.grad`: with "
+    "`create_graph=True`, a gradient holds the graph of every pass that added to it"
+)
 
 
 @dataclass(frozen=True)

@@ -145,6 +145,8 @@ def _judged(trace: Trace, pile: _Pile) -> Finding | None:
         return _warning(trace, pile, figures.CLEAR) if figures.redraws(trace, growth.loop) else None
     if holder is None:
         return _warning(trace, pile, KEEP_LESS)
+    if holder.path.endswith(f".grad{SAVED_FOR_BACKWARD}"):
+        return _warning(trace, pile, graphs.GRADIENTS_GRAPH)
     if pile.is_graph:
         return _graph_warning(trace, pile)
     if holder.kind == "view":

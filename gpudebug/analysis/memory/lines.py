@@ -69,11 +69,12 @@ def stack(trace: Trace, stack_id: int) -> pd.DataFrame:
 
 def attribute_lines(trace: Trace) -> Lines:
     stacks = trace.table(STACKS)
-    if (stacks["caller_id"] >= stacks.index).any():
-        raise FormatError("The recording is damaged: a stack is its own caller.")
+    callers = stacks["caller_id"].to_numpy()
+    if ((callers >= stacks.index) | (callers < -1)).any():
+        raise FormatError("The recording is damaged: a stack has an impossible caller.")
     user_frame: list[int] = []
     for stack_id, (caller, user) in enumerate(
-        zip(stacks["caller_id"].tolist(), stacks["user"].tolist(), strict=True)
+        zip(callers.tolist(), stacks["user"].tolist(), strict=True)
     ):
         user_frame.append(stack_id if user else user_frame[caller] if caller >= 0 else -1)
     found = np.array(user_frame, np.int64)

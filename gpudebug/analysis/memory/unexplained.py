@@ -21,7 +21,7 @@ from gpudebug.analysis.overview import shorten_source
 from gpudebug.store.tables.diagnosis import OUTER_LINES
 from gpudebug.store.tables.process import CHILD_PROCESSES, LINE_CALLEES
 from gpudebug.store.trace import Trace
-from gpudebug.units import format_bytes, format_count, format_line
+from gpudebug.units import first_few, format_bytes, format_count, format_line
 
 MAX_LINES = 5
 MIN_SHARE = 0.05  # of the growth, for a line to be listed
@@ -296,7 +296,7 @@ def _named(children: pd.DataFrame) -> str:
     largest = children.sort_values("peak_bytes", ascending=False)
     groups = []
     for name, group in list(largest.groupby("name", sort=False))[:MAX_CHILD_GROUPS]:
-        pids = ", ".join(map(str, group["pid"][:MAX_PIDS])) + ", ..." * (len(group) > MAX_PIDS)
+        pids = first_few(group["pid"].tolist(), MAX_PIDS)
         noun = "forked" if name == "fork" else str(name) or "unnamed"
         count = format_count(len(group), f"{noun} process", f"{noun} processes")
         groups.append(f"{count} (pid {pids})")

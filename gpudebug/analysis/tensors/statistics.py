@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from gpudebug.analysis.tensors import _statistics
 
 # The `Kind` enum of _statistics_src/blocks.h.
-_KINDS = [
+KINDS = [
     *["b1", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"],
     *["f2", "bfloat16", "f4", "f8", "g", "c8", "c16", "G", "byte-coded"],
 ]
@@ -61,8 +61,8 @@ def byte_values(dtype: np.dtype[Any]) -> bytes:
 def _loop(dtype: np.dtype[Any]) -> tuple[int, bytes] | None:
     if getattr(dtype.type, "__module__", "") == "ml_dtypes":  # a dtype need not have a type
         if dtype.itemsize == 1:
-            return _KINDS.index("byte-coded"), byte_values(dtype)
+            return KINDS.index("byte-coded"), byte_values(dtype)
         name = dtype.name
     else:
         name = dtype.char if dtype.char in "gG" else f"{dtype.kind}{dtype.itemsize}"
-    return (_KINDS.index(name), b"") if name in _KINDS else None
+    return (KINDS.index(name), b"") if name in KINDS else None

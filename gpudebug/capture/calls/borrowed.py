@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from gpudebug.capture.calls import _taps
 from gpudebug.capture.calls.memory import CHUNK_BYTES, Extent, place_of
+from gpudebug.store.tensors.pieces import views
 
 GONE = "because its memory is gone"
 OUT_OF_BOUNDS = "because it reaches outside its buffer"
@@ -57,7 +58,7 @@ def host_bytes(array: NDArray[Any]) -> Iterator[memoryview]:
     if array.flags.c_contiguous and not borrowed:
         yield _taps.memory(*_taps.span(array)[1:])
         return
-    for piece in pieces(array, max(CHUNK_BYTES // max(array.itemsize, 1), 1)):
+    for piece in views(array, max(CHUNK_BYTES // max(array.itemsize, 1), 1)):
         yield memoryview((copy_of(piece) if borrowed else piece).tobytes())
 
 
@@ -86,17 +87,6 @@ def is_borrowed(array: NDArray[Any]) -> bool:
 
 def _is_lasting(owner: Any) -> bool:
     return bool(owner.flags.owndata) or type(owner.base) is bytes
-
-
-def pieces(array: NDArray[Any], most_items: int) -> Iterator[NDArray[Any]]:
-    """Views that cover the array in C order."""
-    if array.size <= most_items:
-        yield array
-    elif rows := most_items // (array.size // len(array)):
-        yield from (array[start : start + rows] for start in range(0, len(array), rows))
-    else:
-        for row in array:
-            yield from pieces(row, most_items)
 
 
 def copy_of(array: NDArray[Any]) -> NDArray[Any]:

@@ -2,6 +2,7 @@
 
 import dis
 import gc
+import re
 import sys
 import threading
 import traceback
@@ -19,6 +20,7 @@ from gpudebug.analysis.diagnosis.piles import MIN_BYTES, MIN_PASSES, growing_lin
 from gpudebug.analysis.memory import origins
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.capture import survivors
+from gpudebug.capture.calls import _taps
 from gpudebug.capture.probe import Probe
 from gpudebug.heap import cuda_driver, figures, search, states
 from gpudebug.libraries.library import Row
@@ -41,6 +43,8 @@ FREE_CHECKS = 3
 TIME_SHARE = 0.05
 MAX_CAUSES = 50
 STORED_HOLDERS = 50  # per device and kind; the rest are added up
+MAX_COLLECTED_PATHS = 200
+_COLLECTION = re.compile(r"(\w+)>?\[")
 _CHECK_TABLES = (CHECKS, DEVICE_STATES, HOLDERS, POOL_STATES)
 
 
@@ -107,6 +111,8 @@ class DiagnosisProbe(Probe):
             check_id = self._store(survey, runs, moment="end", out_of_memory=self._out_of_memory)
             if self._out_of_memory or has_failures:
                 self._store_devices(check_id, survey)
+            if grows:
+                self._store_sources_that_collect(survey)
         elif scattered := _scattered_pools():
             self._append(POOL_STATES, self._open_check(moment="end"), scattered)
 
@@ -178,6 +184,15 @@ class DiagnosisProbe(Probe):
     def _append(self, schema: Schema, check_id: int, rows: list[Any]) -> None:
         for row in rows:
             self.session.append(schema, check_id=check_id, **row)
+
+    def _store_sources_that_collect(self, survey: search.Survey) -> None:
+        """A hook that only keeps what it is given allocates nothing, so no stack has its file."""
+        paths = survey.buffers["path"].head(MAX_COLLECTED_PATHS)
+        names = {found[1] for path in paths if (found := _COLLECTION.search(path))}
+        for filename, functions in _taps.functions_by_file(is_user_file).items() if names else ():
+            codes = (function.__code__ for function in functions or ())
+            if any(names.intersection(code.co_names + code.co_freevars) for code in codes):
+                self.session.sources.display_name(filename)
 
     def _store_open_figures(self, trace: Trace) -> None:
         if len(figures.managers()) < MIN_PASSES:

@@ -2,12 +2,10 @@
 
 import os
 import threading
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
-import psutil
-
 from gpudebug.capture.probe import Probe
+from gpudebug.heap import children
 
 if TYPE_CHECKING:
     from gpudebug.capture.tensors.checker import Checker
@@ -75,7 +73,4 @@ class ResultsProbe(Probe):
 
 def _seconds_of_children() -> float:
     """The processor time of the children that have ended, and of those that run."""
-    seconds = sum(os.times()[2:4])
-    with suppress(psutil.Error, OSError):
-        seconds += sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(True))
-    return seconds
+    return sum(os.times()[2:4]) + sum(child.cpu_s for child in children.descendants())

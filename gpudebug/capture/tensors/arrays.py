@@ -18,7 +18,7 @@ from gpudebug.capture.calls.borrowed import Unreadable, is_borrowed_on_device
 from gpudebug.capture.calls.callees import inherits_from_a_library, kind_of_type
 from gpudebug.capture.calls.codes import Kind
 from gpudebug.capture.calls.memory import place_of
-from gpudebug.capture.calls.names import module_of, package_of
+from gpudebug.capture.calls.names import members_of, module_of, package_of
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors import containers
 from gpudebug.capture.tensors.borrowed_values import values_of
@@ -197,7 +197,7 @@ class ArrayReader:
 
 def _is_entered(kind: type) -> bool:
     """A call into a package that `--into` names is still checked as a whole, with its object."""
-    filename = getattr(sys.modules.get(module_of(kind)), "__dict__", {}).get("__file__")
+    filename = members_of(module_of(kind)).get("__file__")
     return isinstance(filename, str) and is_entered(filename)
 
 

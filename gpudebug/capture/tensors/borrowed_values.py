@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from gpudebug.analysis.tensors.nonfinite.calls import CHUNK_ELEMENTS, HostValues
 from gpudebug.analysis.tensors.statistics import Statistics, host_statistics
-from gpudebug.capture.calls.borrowed import copy_of, is_borrowed, pieces, refuse_if_vast
+from gpudebug.capture.calls.borrowed import copy_of, is_borrowed, refuse_if_vast
+from gpudebug.store.tensors.pieces import views
 
 MAX_HOST_COPY_BYTES = 64 * 2**20
 
@@ -20,7 +21,7 @@ class BorrowedValues(HostValues):
 
     def chunks(self) -> Iterator[NDArray[Any]]:
         rest = np.empty(0, self.array.dtype)
-        for piece in pieces(self.array, CHUNK_ELEMENTS):
+        for piece in views(self.array, CHUNK_ELEMENTS):
             rest = np.concatenate([rest, copy_of(piece).ravel()], dtype=rest.dtype)
             if len(rest) >= CHUNK_ELEMENTS:
                 yield rest[:CHUNK_ELEMENTS]
@@ -36,7 +37,7 @@ class BorrowedValues(HostValues):
         if self.array.nbytes <= MAX_HOST_COPY_BYTES:
             return host_statistics(copy_of(self.array))
         # Too large to hold twice, so it is measured in place once all of it has proved readable.
-        for piece in pieces(self.array, CHUNK_ELEMENTS):
+        for piece in views(self.array, CHUNK_ELEMENTS):
             copy_of(piece)
         return host_statistics(self.array)
 

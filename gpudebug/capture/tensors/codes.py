@@ -1,4 +1,7 @@
-"""The numbers that Python and the checks in C agree on. They mirror calls/_taps_src/checks.h."""
+"""The numbers that Python and the checks in C agree on.
+
+They mirror calls/_taps_src/checks.h and native/tensor_rows.h.
+"""
 
 from enum import IntEnum, auto
 

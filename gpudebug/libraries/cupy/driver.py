@@ -12,9 +12,9 @@ import numpy as np
 from gpudebug.capture.tensors import kernels
 from gpudebug.capture.tensors.driver import CAPTURE_IMPLICIT, DISABLE_TIMING
 from gpudebug.capture.tensors.kernels import Launch
+from gpudebug.cuda_errors import OUT_OF_MEMORY
 
 _INFER_DIRECTION = 4
-_OUT_OF_MEMORY = 2
 _UNREGISTERED = 0
 _ONE_ARGUMENT = ctypes.c_char_p * 1
 
@@ -64,7 +64,7 @@ class CupyDriver:
             runtime = self._runtime
             return int(runtime.hostAlloc(nbytes, 0) if pinned else runtime.malloc(nbytes))
         except self._runtime.CUDARuntimeError as error:
-            raise (MemoryError if error.status == _OUT_OF_MEMORY else error) from None
+            raise (MemoryError if error.status == OUT_OF_MEMORY else error) from None
 
     def free(self, address: int, pinned: bool) -> None:
         (self._runtime.freeHost if pinned else self._runtime.free)(address)

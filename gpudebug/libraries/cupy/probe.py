@@ -9,10 +9,10 @@ from typing import Any
 from gpudebug.capture._recorder import padding_in
 from gpudebug.capture.interrupts import uninterrupted
 from gpudebug.capture.probe import Probe
+from gpudebug.cuda_errors import OUT_OF_MEMORY
 from gpudebug.libraries.cupy import pools
 
 PINNED = -1  # in place of a device
-CUDA_OUT_OF_MEMORY = 2
 
 # The type of a block that no pool made -> its pool's label and its kind of memory.
 UNPOOLED = {
@@ -96,7 +96,7 @@ class CupyProbe(Probe):
     @uninterrupted
     def allocation_failed(self, allocator: Any, size: int, error: BaseException) -> None:
         status = getattr(error, "status", None)
-        if not isinstance(error, MemoryError) and status != CUDA_OUT_OF_MEMORY:
+        if not isinstance(error, MemoryError) and status != OUT_OF_MEMORY:
             return
         pool_id = None
         with self.session.guard("Recording a failed CuPy allocation"):

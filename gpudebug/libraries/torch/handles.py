@@ -61,7 +61,14 @@ def _kept_by(tensor: Any, base: Any, visited: dict[int, Any]) -> Iterator[tuple[
     has_grad = inert.field(base, "is_leaf", tensor) or inert.field(base, "retains_grad", tensor)
     if has_grad and (grad := inert.field(base, "grad", tensor)) is not None:
         yield grad, ".grad"
-    pending = []
+        yield from _in_graph(grad, base, visited, ".grad")  # as after `create_graph=True`
+    yield from _in_graph(tensor, base, visited, "")
+
+
+def _in_graph(
+    tensor: Any, base: Any, visited: dict[int, Any], step: str
+) -> Iterator[tuple[Any, str]]:
+    pending, step = [], step + SAVED_FOR_BACKWARD
     with suppress(RuntimeError):  # a view that was changed in place has no valid history
         pending.append(inert.field(base, "grad_fn", tensor))
     while pending:
@@ -69,9 +76,7 @@ def _kept_by(tensor: Any, base: Any, visited: dict[int, Any]) -> Iterator[tuple[
         if function is None or id(function) in visited:
             continue
         visited[id(function)] = function
-        yield from (
-            (saved, SAVED_FOR_BACKWARD) for saved in _saved(function) if inert.is_a(saved, base)
-        )
+        yield from ((saved, step) for saved in _saved(function) if inert.is_a(saved, base))
         with suppress(RuntimeError):
             pending += [following for following, _ in function.next_functions]
 

@@ -1,12 +1,12 @@
 """PyTorch's memory: CPU tensors by a hook, and the CUDA allocator by draining its history."""
 
-import gc
 import importlib
 import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from gpudebug import collector
 from gpudebug.capture.importer import Importer
 from gpudebug.capture.probe import Probe
 from gpudebug.capture.session_writer import SessionWriter
@@ -193,13 +193,8 @@ def _take_snapshot() -> _Snapshot:
     torch = sys.modules["torch"]
     before = counters.read()
     # So many new dicts would set off full collections, and free the user's cycles early.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with collector.paused():
         snapshot = torch.cuda.memory._snapshot()
-    finally:
-        if collecting:
-            gc.enable()
     after = counters.read()
     return _Snapshot(
         before, snapshot["device_traces"], segments_by_device(snapshot["segments"]), after

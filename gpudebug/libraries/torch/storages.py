@@ -11,7 +11,7 @@ import torch
 
 from gpudebug.analysis.tensors import _statistics
 from gpudebug.analysis.tensors.nonfinite.calls import Buffer, HostValues, Tensor, Values
-from gpudebug.analysis.tensors.statistics import _KINDS, is_numeric
+from gpudebug.analysis.tensors.statistics import KINDS, is_numeric
 from gpudebug.capture.calls.borrowed import OUT_OF_BOUNDS, Unreadable
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors.borrowed_values import MAX_HOST_COPY_BYTES, BorrowedValues
@@ -48,7 +48,7 @@ _USUAL_DTYPES = {
         *(torch.complex64, torch.complex128),
     )
 }
-_MEASURE_BFLOAT16 = (_statistics.measure, _KINDS.index("bfloat16"), b"")
+_MEASURE_BFLOAT16 = (_statistics.measure, KINDS.index("bfloat16"), b"")
 
 
 class Storage(Buffer):

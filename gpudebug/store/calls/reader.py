@@ -1,12 +1,12 @@
 """Decodes a stored call log. It builds only the classes of this package, and executes nothing."""
 
-import gc
 import re
 import struct
 from dataclasses import fields
 from types import UnionType
 from typing import Any, get_args, get_origin
 
+from gpudebug import collector
 from gpudebug.errors import FormatError
 from gpudebug.store.calls.encoding import (
     CLASSES,
@@ -77,10 +77,9 @@ def _read(trace: Trace) -> CallLog:
         return CallLog()
     reader = _Reader(trace.blob(LOG_BLOB).tobytes())
     # Records hold no cycles, and collections among millions of them would double the time.
-    was_collecting = gc.isenabled()
-    gc.disable()
     try:
-        reader.read()
+        with collector.paused():
+            reader.read()
     except FormatError:
         raise
     except (
@@ -92,9 +91,6 @@ def _read(trace: Trace) -> CallLog:
         RecursionError,
     ) as error:
         raise FormatError(f"The call log is damaged at byte {reader.record_start:,}.") from error
-    finally:
-        if was_collecting:
-            gc.enable()
     if DATA_BLOB in trace.blobs:
         reader.log.data = trace.blob(DATA_BLOB)
     return reader.log

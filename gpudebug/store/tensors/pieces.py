@@ -12,14 +12,18 @@ _RUN_VALUES = 32
 
 def pieces(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
     """The array in flat pieces, in row-major order. Arrays of one shape are cut alike."""
-    if array.size <= PIECE_VALUES:
-        yield array.reshape(-1)
-    elif rows := PIECE_VALUES // (array.size // len(array)):
-        for start in range(0, len(array), rows):
-            yield array[start : start + rows].reshape(-1)
+    return (view.reshape(-1) for view in views(array, PIECE_VALUES))
+
+
+def views(array: NDArray[Any], most_items: int) -> Iterator[NDArray[Any]]:
+    """Views that cover the array in row-major order."""
+    if array.size <= most_items:
+        yield array
+    elif rows := most_items // (array.size // len(array)):
+        yield from (array[start : start + rows] for start in range(0, len(array), rows))
     else:
         for row in array:
-            yield from pieces(row)
+            yield from views(row, most_items)
 
 
 def sample(array: NDArray[Any], count: int) -> NDArray[Any]:

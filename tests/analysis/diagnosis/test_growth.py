@@ -14,6 +14,7 @@ from gpudebug.analysis.diagnosis import growth
 from gpudebug.store.tables.diagnosis import CHECKS
 from gpudebug.views.text import finding_text
 from tests.support.notes import notes
+from tests.support.traced_calls import compile_cell
 
 _names = (f"<ipython-input-{number}>" for number in itertools.count())
 
@@ -66,15 +67,13 @@ def test_what_a_library_sets_up_on_first_use_hides_no_growth(setup):
     assert "line 2 has added 10.0 MiB in 20 arrays" in warnings(rec)
 
 
-def test_a_hook_that_collects_is_named():
-    rec = recorded("""
-        def hook(output):
-            keep.append(output)
-        def layer():
-            hook(output := new())
-        for i in range(10): layer()
-    """)
-    assert "They are collected by `keep.append(output)` at " in warnings(rec)
+@pytest.mark.parametrize("target", ["keep", "self.outputs"])
+def test_a_hook_of_an_earlier_cell_is_named_as_what_collects(target):
+    earlier = {"keep": [], "__name__": "__main__"}
+    source = f"class Spy:\n    def hook(self, output): {target}.append(output)\nspy = Spy()"
+    exec(compile_cell(f"{source}\nspy.outputs = []"), earlier)
+    rec = recorded("for i in range(10): spy.hook(new())", spy=earlier["spy"], keep=earlier["keep"])
+    assert f"They are collected by `def hook(self, output): {target}.append" in warnings(rec)
     assert "collected by" not in warnings(recorded(GROWING["while"][0]))
 
 

@@ -179,6 +179,14 @@ GRAPHS = {
         "Held by keep[*].grad_fn.<saved for backward>",
         "write `keep.append(out.detach())` in line 4",
     ),
+    "in the gradients": (
+        """
+        import warnings; warnings.simplefilter("ignore")
+        for i in range(8): model(x.clone()).square().mean().backward(create_graph=True)
+        """,
+        ".grad.grad_fn.<saved for backward>",
+        "set the gradients to None in each pass",
+    ),
     "carried": (
         "h = None\nfor i in range(8): h = cell(x, h)",
         "Held by h.grad_fn.<saved for backward>",

@@ -19,7 +19,7 @@ from gpudebug.libraries.cupy.against.twins import NotCompared
 from gpudebug.libraries.cupy.against.wording import Account
 from gpudebug.replay.steps import is_cupy
 from gpudebug.store.calls import Form
-from gpudebug.units import format_count
+from gpudebug.units import first_few, format_count
 
 NOTABLY_MORE = 1000  # times the rounding of the last note, for another one
 MOST_NAMED = 4
@@ -78,8 +78,7 @@ class AgainstNumpy(CallCheck):
         rounded = f", {self._rounded:,} of which differed by rounding" * bool(self._rounded)
         self._log.tally("{} against NumPy" + rounded, "CuPy call").count = self._compared
         for reason, names in self._left_out.items():
-            named = [name for name, _ in names.most_common(MOST_NAMED)]
-            listed = ", ".join(named + ["..."] * (len(names) > len(named)))
+            listed = first_few([name for name, _ in names.most_common()], MOST_NAMED)
             self._log.leave_out(f"{format_count(names.total(), 'call')} {reason} ({listed})")
         if self._sampled:
             calls = format_count(self._sampled, "large elementwise call")

@@ -31,7 +31,7 @@ from gpudebug.libraries.cupy.guards.allocator import guarded_memory
 from gpudebug.libraries.cupy.guards.bands import Bands, Damage
 from gpudebug.libraries.cupy.guards.hooks import Hooks
 from gpudebug.libraries.cupy.guards.launches import Writer
-from gpudebug.units import format_count
+from gpudebug.units import first_few, format_count
 
 MAX_SUSPECTS = 32  # blocks that are read after a call that was not given them
 MAX_NAMED = 5
@@ -97,7 +97,7 @@ class Overruns(CallCheck):
         if self._blocks.count or self._unguarded:
             self._log.leave_out("writes that land beyond the guards, 1 KiB before and 4 KiB after")
         if names := [f"`{name}`" for name in self._unguarded if name]:
-            listed = ", ".join(names[:MAX_NAMED] + ["..."] * (len(names) > MAX_NAMED))
+            listed = first_few(names, MAX_NAMED)
             self._log.leave_out(
                 f"writes around arrays from before the cell or from another library, which have "
                 f"no guard ({listed})"

@@ -22,7 +22,7 @@ class Turn:
         self.passes: list[Pass] = []
         self._tape, self._models, self._steps = tape, models, steps
         self._pass_count = 0  # of the run
-        self._accumulates = False
+        self._accumulates: bool | None = None  # the first turn shows it
         self._usual_start: object = None
 
     def next_number(self) -> int:
@@ -37,6 +37,7 @@ class Turn:
         return bool(self.passes) and route(self.passes[-1].stack) == route(begun.stack)
 
     def take(self) -> list[Pass]:
+        self._skip_turns_before_the_first()
         passes, self.passes = self.passes, []
         if passes:
             self._accumulates = len(passes) > 1 and route(passes[0].stack) == route(passes[1].stack)
@@ -44,6 +45,7 @@ class Turn:
 
     def take_for_update(self) -> tuple[list[Pass], bool]:
         """With the dropped batches. Also says whether they have left nothing to apply."""
+        self._skip_turns_before_the_first()
         had_backward = bool(self.passes)
         if not self._add_dropped_batches():
             return self.take(), False
@@ -58,13 +60,15 @@ class Turn:
 
     def unfinished(self) -> list[Pass]:
         """The passes that no update has followed, once the code has ended."""
+        self._skip_turns_before_the_first()
         self.skip_bad_turns()
         if self._has_several_batches:
             self._add_dropped_batches()
         return self.passes + self._dropped_passes(self._usual_start, may_lack_loss=True)[-1:]
 
     def skip_turns_before(self, begun: Pass) -> None:
-        if not self._has_several_batches and (start := _start_of(begun.calls)):
+        is_known = self._accumulates is not None
+        if is_known and not self._has_several_batches and (start := _start_of(begun.calls)):
             self._skip(self._dropped_passes(start, apart_from=begun.calls))
 
     def skip_bad_turns(self) -> None:
@@ -79,7 +83,14 @@ class Turn:
     @property
     def _has_several_batches(self) -> bool:
         """Whether a batch that is dropped now is one of several in its turn."""
-        return bool(self.passes) or self._accumulates
+        return bool(self.passes or self._accumulates)
+
+    def _skip_turns_before_the_first(self) -> None:
+        """They waited for the first turn to show that the loop does not accumulate."""
+        if self._accumulates is None and len(self.passes) == 1 and self._usual_start:
+            dropped, first = self._dropped_passes(self._usual_start), self.passes[0].calls[-1]
+            if all(each.calls[-1].number < first.number for each in dropped):
+                self._skip(dropped)
 
     def _skip(self, passes: list[Pass]) -> None:
         for each in passes:

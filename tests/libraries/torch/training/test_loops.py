@@ -171,7 +171,7 @@ def test_an_overflow_that_stays_in_a_gradient_of_no_optimizer_is_harmless():
     assert alarms(rec) == [] and not rec.steps.query("step == 13")["skipped"].any()
 
 
-@pytest.mark.parametrize("bad", [5, 8, 9, 11])
+@pytest.mark.parametrize("bad", [0, 1, 5, 8, 9, 11])
 def test_a_batch_that_an_accumulating_loop_leaves_out(bad):
     run = Run(lambda: nn.Linear(8, 1))
 
