@@ -54,11 +54,12 @@ def coverage(trace: Trace) -> list[Finding]:
     rows = trace.table(CHECK_COVERAGE).drop_duplicates()
     rows = rows[rows["text"] != ""]
     checked, left_out = (list(rows["text"][rows["checked"] == side]) for side in (True, False))
+    is_clean = CHECK_FINDINGS.name not in trace.tables
     if checked:
-        is_clean = CHECK_FINDINGS.name not in trace.tables
         sentence = f"Checked: {'; '.join(checked)}.{' Nothing was found.' * is_clean}"
     else:
-        sentence = "Nothing that the checks look at was seen in CuPy or PyTorch."
+        nothing = "Nothing" if is_clean else "Nothing else"
+        sentence = f"{nothing} that the checks look at was seen in CuPy or PyTorch."
     found = [Finding(Severity.REMARK, Kind.COVERAGE, sentence)]
     if left_out:
         gaps = f"Not checked: {'; '.join(left_out)}."

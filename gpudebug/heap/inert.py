@@ -42,9 +42,15 @@ def attributes(value: Any) -> dict[Any, Any]:
     return {name: item for name, item in list(items) if type(name) is str}
 
 
+def members_of(module: str) -> dict[str, Any]:
+    """Of a loaded module. Any `getattr` on one that is loaded lazily would import it."""
+    found: dict[str, Any] = _graph.attributes(sys.modules.get(module))
+    return found
+
+
 def loaded(module: str, *names: str) -> tuple[Any, ...]:
     """Those of a module's classes that exist, if the user has imported it."""
-    found = _graph.attributes(sys.modules.get(module))
+    found = members_of(module)
     return tuple(found[name] for name in names if name in found)
 
 

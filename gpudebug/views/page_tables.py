@@ -4,6 +4,7 @@ from typing import Any
 
 import pandas as pd
 
+from gpudebug.analysis.tensors.nonfinite import first_nonfinite
 from gpudebug.analysis.tensors.table import public_rows
 from gpudebug.replay.table import calls_table
 from gpudebug.store.calls import has_calls
@@ -14,6 +15,7 @@ from gpudebug.views.columns import PAGE_CALL_COLUMNS, PAGE_LOG_COLUMNS, shown_lo
 from gpudebug.views.paging import Column, Pager
 
 MAX_ROWS = 5000
+ROWS_AROUND = 10  # the first NaN
 
 _TENSOR_COLUMNS = [
     *[Column(name, name.title()) for name in ("step", "op", "io", "slot", "dtype", "shape")],
@@ -32,10 +34,23 @@ def tables(trace: Trace) -> list[dict[str, Any]]:
         rows = calls.head(MAX_ROWS).assign(call_id=calls.index[:MAX_ROWS])
         found.append(_table("Calls", rows, len(calls), PAGE_CALL_COLUMNS))
     if tensors:
-        rows = public_rows(trace, measured_rows(trace, range(min(tensors, MAX_ROWS))))
-        tones = (rows["nan_count"].fillna(0) > 0).map({True: "error", False: ""})
-        found.append(_table("Tensors", rows.assign(tone=tones), tensors, _TENSOR_COLUMNS))
+        found.append(_tensor_table(trace, tensors))
     return [table for table in found if table["count"]]
+
+
+def _tensor_table(trace: Trace, count: int) -> dict[str, Any]:
+    """It has the first NaN or inf, however late that came, and opens there."""
+    first = first_nonfinite(trace)
+    label = -1 if first is None else int(str(first.name))
+    around = (
+        range(max(label - ROWS_AROUND, 0), min(label + ROWS_AROUND, count)) if label >= 0 else ()
+    )
+    early = range(min(count, MAX_ROWS - len(around) * (label + ROWS_AROUND > MAX_ROWS)))
+    labels = sorted({*early, *around})
+    rows = public_rows(trace, measured_rows(trace, labels))
+    tones = (rows["nan_count"].fillna(0) > 0).map({True: "error", False: ""})
+    table = _table("Tensors", rows.assign(tone=tones), count, _TENSOR_COLUMNS)
+    return table | {"first": labels.index(label) if label >= 0 else -1}
 
 
 def _table(title: str, frame: pd.DataFrame, count: int, columns: list[Column]) -> dict[str, Any]:

@@ -28,4 +28,4 @@ def scope_titles(trace: Trace) -> dict[str, str]:
 
 def process_label(chart: Chart) -> str:
     offset = chart.process_offset_bytes
-    return f"process (drawn {format_bytes(offset)} lower)" if offset else "process"
+    return f"process (minus {format_bytes(offset)})" if offset else "process"

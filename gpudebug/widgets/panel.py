@@ -21,6 +21,7 @@ class Pick:
     line: tuple[str, int] | None = None
     call_id: int | None = None
     is_block: bool = False  # then a missing call means that no traced call made it
+    allocation: tuple[int, int] | None = None  # that block's time and size
 
 
 class Focus(traitlets.HasTraits):

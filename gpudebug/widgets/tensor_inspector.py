@@ -14,12 +14,14 @@ from numpy.typing import NDArray
 
 from gpudebug.analysis.memory.lines import source_line
 from gpudebug.analysis.tensors import pictures
+from gpudebug.analysis.tensors.nonfinite.operations import accumulates
 from gpudebug.analysis.tensors.pictures import Plane
 from gpudebug.analysis.tensors.statistics import is_numeric
 from gpudebug.capture.muting import muted
 from gpudebug.errors import GpudebugError
 from gpudebug.store.tables.tensors import TENSORS, parse_shape, records
 from gpudebug.store.tensors.arrays import HOW_TO_KEEP, kept_array, tensor_title
+from gpudebug.store.tensors.pieces import pieces, widened
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_float, format_line
 from gpudebug.views.assets import bundle
@@ -70,13 +72,13 @@ class TensorInspector(anywidget.AnyWidget):  # type: ignore[misc]
         if array is not None and math.isfinite(row["min"]):
             about["histogram"] = _histogram(array, row["min"], row["max"])
         with self._lock, self.hold_sync():
+            is_wider = array is not None and array.size > getattr(self._array, "size", 0)
             self._array, self.about = array, about
             if array is None:
                 self.heat, self.cursor = {}, {}
             else:
-                spoilt = (_first_nonfinite(each) for each in [row, *reversed(call.values())])
-                wanted = (_broadcast_to(at, array.shape) for at in [beside, *spoilt] if at)
-                self._draw(array, Plane.through(next(filter(None, wanted), (0,) * array.ndim)))
+                beside = None if is_wider and _first_nonfinite(row) else beside
+                self._draw(array, Plane.through(_opening_index(array, row, call, beside)))
 
     def close(self) -> None:
         self._array = None
@@ -155,10 +157,31 @@ def _rows_of_call(trace: Trace, label: int) -> dict[int, dict[Any, Any]]:
     """By label. The rows of one call follow each other."""
     table = trace.table(TENSORS)
     near = table.iloc[max(label - MAX_ROWS_OF_A_CALL, 0) : label + MAX_ROWS_OF_A_CALL]
-    is_alike = (near["call_id"] == table["call_id"].iloc[label]) & (near["call_id"] >= 0)
+    is_alike = (near["call_id"] == table["call_id"].iloc[label]) & (near["call_id"] != -1)
     is_alike &= near["rank"] == table["rank"].iloc[label]
     near = near[is_alike.fillna(False) | (near.index == label)]
     return dict(zip(near.index.tolist(), records(near), strict=True))
+
+
+def _opening_index(
+    array: NDArray[Any], row: dict[Any, Any], call: dict[int, dict[Any, Any]], beside: Index | None
+) -> Index:
+    spoilt = [at for each in (row, *reversed(call.values())) if (at := _first_nonfinite(each))]
+    if accumulates(row["op"]):  # no one element goes with the result's
+        own = _first_nonfinite(row) or (_largest(array) if spoilt else None)
+        return own or (0,) * array.ndim
+    wanted = (_broadcast_to(at, array.shape) for at in [beside, *spoilt] if at)
+    return next(filter(None, wanted), (0,) * array.ndim)
+
+
+def _largest(array: NDArray[Any]) -> Index:
+    """In magnitude. It is the likeliest to have made a sum or a product overflow."""
+    most, where, done = -1.0, 0, 0
+    for piece in pieces(array):
+        if (sizes := np.abs(widened(piece))).max() > most:
+            most, where = sizes.max(), done + int(sizes.argmax())
+        done += len(piece)
+    return tuple(map(int, np.unravel_index(where, array.shape)))
 
 
 def _broadcast_to(index: Index, shape: Index) -> Index:

@@ -232,8 +232,10 @@ class Timeline(anywidget.AnyWidget):  # type: ignore[misc]
     def _selected_block(self, time_ns: int | None) -> Pick:
         if self._inspector is None or self._inspector.selected is None:
             return Pick(self, time_ns, is_block=True)
-        block = self._inspector.table.loc[self._inspector.selected]
-        return Pick(self, time_ns, *_line_and_call(block), is_block=True)
+        block: Any = self._inspector.table.loc[self._inspector.selected]
+        made_ns = block["alloc_time_ns"]
+        allocation = None if pd.isna(made_ns) else (int(made_ns), int(block["nbytes"]))
+        return Pick(self, time_ns, *_line_and_call(block), True, allocation)
 
     def _place(self, line_id: int | None) -> tuple[str, int] | None:
         row = None if line_id is None else lines(self._trace).table.iloc[line_id]

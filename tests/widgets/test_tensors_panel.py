@@ -9,6 +9,7 @@ from gpudebug.widgets.panel import Focus, Pick
 from gpudebug.widgets.panels import tensors
 from gpudebug.widgets.panels.tensors import TensorsPanel
 from gpudebug.widgets.tabs import Tabs
+from tests.support.traced_calls import checked
 
 
 def grow(x):
@@ -111,3 +112,32 @@ def test_a_large_tab_of_a_running_cell_is_made_when_it_is_opened(monkeypatch):
         assert len(tabs.panels["Tensors"].table.frame) == len(rec.tensors)
     finally:
         tabs.close()
+
+
+@pytest.mark.parametrize(
+    ("cell", "culprit"),
+    [
+        ("import torch; t = torch.ones(3, 4, 5); t[2, 1, 3] = -1; u = t.log()", (2, 1, 3)),
+        ("t = np.ones((5, 6), 'f4'); t[3, 4:] = 3e38; u = t.sum(axis=1)", (3, 4)),
+        ("t = np.ones((4, 4), 'f4'); t[2, 3] = 3e38; u = t @ (t.T + 8)", (2, 3)),
+    ],
+)
+def test_an_input_opens_at_the_culprit_and_leads_back(open_panel, cell, culprit):
+    inspector = open_panel(checked(cell)).inspector
+    output, spoilt = inspector.about["label"], inspector.cursor["index"]
+    label, name = inspector.about["beside"][0]
+    inspector._receive(None, {"beside": label}, [])
+    assert (name, inspector.cursor["index"]) == ("input 0", culprit)
+    inspector._receive(None, {"beside": output}, [])
+    assert inspector.cursor["index"] == spoilt
+
+
+def test_a_block_of_pytorchs_leads_to_the_output_that_it_holds():
+    rec = checked("import torch\nbig = torch.ones(500, 500) * 2\nsmall = big[0] + 1")
+    tabs = Tabs(rec._trace)
+    tabs._open("Tensors")
+    made = rec.blocks.query("live and lineno == 2").iloc[0]
+    tabs.timeline._handle({"block": {"block_id": int(made.name), "x": made["alloc_time_ns"]}})
+    row = rec.tensors.iloc[tabs.panels["Tensors"].table.selected]
+    tabs.close()
+    assert (row["op"], row["io"]) == ("mul", "output")

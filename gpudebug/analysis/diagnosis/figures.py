@@ -19,6 +19,10 @@ from gpudebug.units import format_bytes
 
 MANY_FIGURES = 10  # fewer are an alarm only if their arrays are one
 CLEAR = "call `.clear()` on the axes before drawing again: they keep all that was drawn on them"
+INLINE_BACKEND = "matplotlib_inline."
+EMPTY_IT = (
+    "call `plt.clf()` before `plt.close()`: a notebook keeps closed figures until the cell ends"
+)
 _OUTPUTS = {"savefig", "pause", "draw", "draw_idle", "display", "grab_frame"}
 
 

@@ -106,6 +106,7 @@ def passing_graphs(trace: Trace) -> list[PassingGraphs]:
             nbytes = int(book.delta_bytes[own].sum())
             if (
                 nbytes < enough
+                or syntax.goes_over_layers(trace, loop.frame.filename, loop.frame.lineno)
                 or _went_backward(trace, own)
                 or passes(trace, _at_the_model(trace, loop, own), own) < MIN_PASSES
             ):

@@ -141,6 +141,8 @@ def _judged(trace: Trace, pile: _Pile) -> Finding | None:
         return None  # one model's weights, gradients or optimizer state
     if not _was_repeated(trace, pile):
         return None
+    if holder and holder.path.startswith(figures.INLINE_BACKEND):
+        return _warning(trace, pile, figures.EMPTY_IT)
     if _is_drawn(trace, pile):
         return _warning(trace, pile, figures.CLEAR) if figures.redraws(trace, growth.loop) else None
     if holder is None:
@@ -225,13 +227,12 @@ def _joined_at(trace: Trace, pile: _Pile) -> Frame | None:
 def _graph_warning(trace: Trace, pile: _Pile) -> Finding | None:
     growth, holder = pile.growths[0], pile.holder
     keeper = graphs.keeper_of(trace, growth.loop, pile.name)
-    if "[*]" not in holder.path and (keeper is None or keeper.how == "carry"):
-        # One tensor's graph may be that of a single pass, through many layers.
-        frame = growth.loop.frame
-        if syntax.goes_over_layers(trace, frame.filename, frame.lineno) or not (
-            keeper or passes(trace, growth.loop, growth.seqs) >= MIN_PASSES
-        ):
-            return None
+    frame = growth.loop.frame
+    if syntax.goes_over_layers(trace, frame.filename, frame.lineno):
+        return None  # that is one forward pass
+    is_one_graph = "[*]" not in holder.path and keeper is None
+    if is_one_graph and passes(trace, growth.loop, growth.seqs) < MIN_PASSES:
+        return None
     if graphs.is_unrolled(trace, growth.loop):
         purpose = "that is the autograd graph of all its passes"
         return _wanted(

@@ -33,14 +33,27 @@ class Keeper:
 
     @property
     def may_keep_a_graph(self) -> bool:
-        return self.how == "carry" or (self.value is not None and not _is_plain(self.value))
+        return self.how == "carry" or bool(self._kept_terms)
 
     def rewritten(self, method: str) -> str:
-        """The statement with this method called on what it keeps; "" if that is not one value."""
-        if not isinstance(self.value, ast.Name | ast.Attribute | ast.Call | ast.BinOp):
+        """The statement with this method called on what it keeps; "" if that cannot be done."""
+        terms, kinds = self._kept_terms, ast.Name | ast.Attribute | ast.Call | ast.BinOp
+        if not (terms and all(isinstance(term, kinds) for term in terms)):
             return ""
-        called = ast.Call(ast.Attribute(self.value, method), [], [])
-        return ast.unparse(copy.deepcopy(self.node, {id(self.value): called}))
+        called = {id(term): ast.Call(ast.Attribute(term, method), [], []) for term in terms}
+        return ast.unparse(copy.deepcopy(self.node, called))
+
+    @property
+    def _kept_terms(self) -> list[ast.expr]:
+        """Those that may have a graph. `total = total + a + b` has two."""
+        terms = [self.value] if self.value else []
+        whole = getattr(self.node, "value", None)
+        is_last = self.how == "sum" and isinstance(whole, ast.BinOp) and whole.right is self.value
+        rest = getattr(whole, "left", None) if is_last else None
+        while isinstance(rest, ast.BinOp) and isinstance(rest.op, ast.Add | ast.Sub):
+            terms += [] if _reads(rest.right, self.target) else [rest.right]
+            rest = rest.left
+        return [term for term in terms if not _is_plain(term)]
 
 
 def keepers(trace: Trace, filename: str) -> list[Keeper]:
@@ -95,8 +108,7 @@ def _kept_by(
         first, value = node.targets[0], node.value
         read = {ast.unparse(each) for each in ast.walk(value) if isinstance(each, type(first))}
         if isinstance(value, ast.BinOp) and ast.unparse(first) in read:
-            is_left = ast.unparse(first) in map(ast.unparse, ast.walk(value.left))
-            yield "sum", first, value.right if is_left else value.left
+            yield "sum", first, value.right if _reads(value.left, first) else value.left
         elif isinstance(first, ast.Subscript) and ast.unparse(first) not in read:
             yield "collect", first.value, value
         else:
@@ -104,6 +116,10 @@ def _kept_by(
             for target in getattr(first, "elts", [first]):
                 if _last_name(target) in names:
                     yield "carry", target, value
+
+
+def _reads(value: ast.expr, target: ast.expr) -> bool:
+    return ast.unparse(target) in map(ast.unparse, ast.walk(value))
 
 
 def _last_name(node: ast.AST) -> str:

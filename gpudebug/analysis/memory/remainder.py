@@ -29,7 +29,6 @@ EVENT_DELAY_NS = 100_000_000
 SAMPLED_DELAY_NS = 1_000_000_000  # for a library whose arrays are themselves sampled
 SAMPLED_ALLOCATORS = {"jax"}
 UNMAPPING_NS_PER_BYTE = 0.5  # a freed block stays resident while the system takes its pages back
-BACKGROUND_AFTER_NS = 1_000_000_000  # when the live widget appears
 UNCOUNTED_SLACK = 2  # holes can make a heap twice as large as what is live
 
 Ints = NDArray[np.int64]
@@ -177,7 +176,7 @@ def _own_bytes(trace: Trace, curve: ProcessCurve, grown: Ints) -> Ints:
         level = max(min(level + change * was_own, total), 0)
         levels.append(level)
     time_ns = curve.column("time_ns")
-    share_of_run = np.where(time_ns < BACKGROUND_AFTER_NS, 0, time_ns / max(time_ns[-1], 1))
+    share_of_run = np.where(time_ns < untraced.LIVE_AFTER_NS, 0, time_ns / max(time_ns[-1], 1))
     background = (untraced.background_bytes(trace, "") * share_of_run).astype(np.int64)
     most: Ints = np.maximum.accumulate(levels) + background
     return most

@@ -20,6 +20,8 @@ BYTES_PER_THREAD = 2 << 20  # BLAS keeps a buffer for each
 GPU_NOISE_BYTES = 64 << 20  # kernels and library handles are loaded on first use
 NEW_CONTEXT_BYTES = 1 << 30
 MAPPED_POOLS = ["shared", "built-in", "mapped"]  # on the host, but not from malloc
+LIVE_AFTER_NS = 1_000_000_000  # when a magic's widget appears
+LIVE_VIEW_BYTES = 24 << 20  # for its tabs of calls and tensors
 LIVE_VIEW_BYTES_PER_EVENT = 64  # a magic's widget analyses the events while the code runs
 
 
@@ -92,7 +94,10 @@ def _untraced(trace: Trace, row: Any) -> Untraced:
         end = _beyond(row.mapped_bytes - taken, GPU_NOISE_BYTES + context)
         return Untraced(row.worker, row.device, end, end, row.all_processes, row.new_context)
 
-    own = context + background_bytes(trace, row.worker)
+    is_long_cell = (
+        "execution_count" in trace.meta and trace.meta.get("duration_ns", 0) > LIVE_AFTER_NS
+    )
+    own = context + background_bytes(trace, row.worker) + LIVE_VIEW_BYTES * is_long_cell
     in_malloc = pools[is_in_malloc(pools) & row.counts_malloc]
     allocated = row.allocated_bytes - (in_malloc["end_bytes"] - in_malloc["start_bytes"]).sum()
     # Pinned and managed memory is resident on the host, and on some machines a GPU's own is too.

@@ -86,7 +86,7 @@ def _at_peak(moment: Moment) -> Finding:
     table = table if table["Most in"].any() else table.drop(columns="Most in")
     when = f", whose peak came {moment.during}" if moment.during else ""
     # After a failure the verdict has the step, and a cell that only builds a model needs none.
-    has_run = blocks["part"].isin([Part.ACTIVATION, Part.GRADIENT]).any()
+    has_run = blocks["part"][blocks["alloc_seq"] >= 0].isin([Part.ACTIVATION, Part.GRADIENT]).any()
     is_wanted = has_run and not space.failures and space.peak_bytes >= MIN_BYTES_FOR_A_STEP
     step = Remedies(moment).best() if is_wanted else ""
     return Finding(

@@ -71,10 +71,14 @@ class Remedies:
         """From the one that changes least."""
         yield from self._smaller_batch()
         state, gradients = self._has(Part.STATE, Part.STEP), self._has(Part.GRADIENT, Part.SUMMAND)
-        if self._moment.bytes_of(Part.STATE):
-            yield Remedy(self._leaner_optimizer(), self._gain(state))
-        if self._moment.bytes_of(Part.GRADIENT):
-            yield Remedy(_TRAIN_FEWER, self._gain(0.75 * (state | gradients)))
+        trains = state | gradients | self._has(Part.BACKWARD) | (self._in_graph & ~self._untrained)
+        if not (trains & (self._blocks["alloc_seq"] >= 0)).any():
+            yield Remedy(_FREE_LEFTOVERS, self._gain(state | gradients))
+        else:
+            if self._moment.bytes_of(Part.STATE):
+                yield Remedy(self._leaner_optimizer(), self._gain(state))
+            if self._moment.bytes_of(Part.GRADIENT):
+                yield Remedy(_TRAIN_FEWER, self._gain(0.75 * (state | gradients)))
         yield Remedy(self._smaller_weights(), self._gain(0.5 * self._has(*WEIGHTS)))
 
     def _gain(self, shares: NDArray[Any]) -> int:
@@ -263,6 +267,7 @@ class Remedies:
 
 
 _TRAIN_FEWER = "train fewer parameters: freeze layers with `requires_grad_(False)`, or use LoRA"
+_FREE_LEFTOVERS = "if training is over, call `zero_grad()` on the model and delete the optimizer"
 
 
 def _model(name: str) -> str:

@@ -7,6 +7,7 @@ from gpudebug.store.trace import Trace
 from gpudebug.units import format_count
 
 MAX_OF_A_KIND = 5
+_HARMLESS = "Those values were then left out, or used only as bits."
 _SEVERITIES = {
     Kind.NAN: Severity.WARNING,  # in a Python number, or inside a library
     Kind.INF: Severity.WARNING,
@@ -28,7 +29,7 @@ def findings(trace: Trace) -> list[Finding]:
         for row in of_kind.head(MAX_OF_A_KIND).to_dict("records"):
             is_alarm = severity is Severity.WARNING and not row["harmless"]
             text = source_line(trace, row["filename"], row["lineno"]) if is_alarm else ""
-            harmless = "Those values were then masked or left out." if row["harmless"] else ""
+            harmless = _HARMLESS if row["harmless"] else ""
             found.append(
                 Finding(
                     severity if is_alarm else Severity.REMARK,

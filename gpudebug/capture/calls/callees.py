@@ -17,12 +17,12 @@ from gpudebug.capture.calls.names import (
     LIBRARIES,
     is_importable_in_replay,
     is_installed,
-    members_of,
     module_of,
     package_of,
     public_name,
 )
 from gpudebug.capture.calls.randomness import global_generator
+from gpudebug.heap.inert import members_of
 from gpudebug.store.calls import Form, Target
 from gpudebug.store.filenames import is_entered, is_user_file
 

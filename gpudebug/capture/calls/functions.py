@@ -20,10 +20,11 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from gpudebug.capture.calls import _taps
-from gpudebug.capture.calls.names import is_being_imported, members_of, module_of
+from gpudebug.capture.calls.names import is_being_imported, module_of
 from gpudebug.capture.calls.statements import Tapper
 from gpudebug.capture.interrupts import uninterrupted
 from gpudebug.capture.sources import without_cell_magics
+from gpudebug.heap.inert import members_of
 from gpudebug.store.filenames import is_entered, is_user_file
 
 _FUTURE_FLAGS = __future__.annotations.compiler_flag

@@ -21,9 +21,10 @@ from typing import Any
 from gpudebug.capture.calls import _taps, effects, outside
 from gpudebug.capture.calls.codes import Admission, Kind
 from gpudebug.capture.calls.holders import Holders
-from gpudebug.capture.calls.names import LIBRARIES, members_of, package_of
+from gpudebug.capture.calls.names import LIBRARIES, package_of
 from gpudebug.capture.calls.objects import Objects
 from gpudebug.capture.calls.writer import Writer
+from gpudebug.heap.inert import members_of
 from gpudebug.store.calls import READS_A_FILE, Form, Site, Target
 
 MOST_IDLE_CALLS = 20  # in a row on one line; after that, its calls are not worth logging

@@ -5,6 +5,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from gpudebug.heap.inert import members_of
 from gpudebug.store.calls import CUPY_PACKAGES, Named
 from gpudebug.store.filenames import is_user_file
 
@@ -33,13 +34,8 @@ def package_of(thing: Any) -> str:
     return module_of(thing).partition(".")[0]
 
 
-def members_of(module_name: str) -> dict[str, Any]:
-    """Of a loaded module. Unlike `getattr`, reading these imports nothing."""
-    return getattr(sys.modules.get(module_name), "__dict__", {})
-
-
 def is_being_imported(module_name: str) -> bool:
-    spec = getattr(sys.modules.get(module_name), "__spec__", None)
+    spec = members_of(module_name).get("__spec__")
     return getattr(spec, "_initializing", False)
 
 

@@ -18,7 +18,7 @@ from gpudebug.capture.calls.borrowed import Unreadable, is_borrowed_on_device
 from gpudebug.capture.calls.callees import inherits_from_a_library, kind_of_type
 from gpudebug.capture.calls.codes import Kind
 from gpudebug.capture.calls.memory import place_of
-from gpudebug.capture.calls.names import members_of, module_of, package_of
+from gpudebug.capture.calls.names import module_of, package_of
 from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors import containers
 from gpudebug.capture.tensors.borrowed_values import values_of
@@ -27,6 +27,7 @@ from gpudebug.capture.tensors.kernels import DeviceArray
 from gpudebug.capture.tensors.log import TensorLog
 from gpudebug.capture.tensors.places import Place
 from gpudebug.heap import inert
+from gpudebug.heap.inert import members_of
 from gpudebug.libraries.cupy.driver import CupyDriver
 from gpudebug.store.filenames import is_entered
 

@@ -80,6 +80,7 @@ class Inputs:
                 tensor.written |= tensor.buffer in buffers
         call.foreign &= not any(tensor.labels for tensor in call.inputs)  # such as a column of keys
         call.foreign |= self._has_missing
+        call.applies_arithmetic = call.op == "eval" or any(type(x) is np.ufunc for x in values)
         settle_role(self._reader, pending, self._constants)
         has_list = any(type(value) in (list, tuple) for value in values)
         if call.role is Role.ELEMENTWISE and has_list and len(self._constants) < MAX_CONSTANTS:
@@ -240,8 +241,8 @@ def _destinations(pending: Pending, values: list[Any], written: int) -> int:
     is_kernel = pending.call.role is Role.ELEMENTWISE and place.target.name == "__call__"
     if place.traits & Trait.IS_UFUNC or is_kernel:
         found |= written & ~int(place.has_receiver)
-    if "out" in keywords:
-        found |= 1 << (len(values) - len(keywords) + keywords.index("out"))
+    for name in {"out", "output"}.intersection(keywords):
+        found |= 1 << (len(values) - len(keywords) + keywords.index(name))
     return found
 
 

@@ -26,10 +26,8 @@ MAX_ROWS = 200
 MAX_CALLS_FOLLOWED = 8
 # Code that chooses between two results, or works on bits, expects some values to wrap.
 _CHOOSING = ("where", "select", "choose")
-_MASKING = frozenset(
-    {"and", "iand", "bitwiseand", "xor", "ixor", "bitwisexor", "remainder"}
-    | {"rshift", "irshift", "rightshift"}
-)
+_MASKING = ("and", "iand", "bitwiseand", "xor", "ixor", "bitwisexor")
+_REDUCING = ("remainder", "rshift", "irshift", "rightshift")
 _INFERRED = (Arithmetic.ADD, Arithmetic.SUBTRACT, Arithmetic.CAST)  # statistics settle these
 
 
@@ -69,12 +67,15 @@ class Numbers:
         older = [t for t in call.outputs if t.written and t.buffer.is_older]
         may_be_suspect = on_device and dtype.kind in "iu"  # that is not known yet
         if operands or older or may_be_suspect or any(t.buffer.suspicion for t in call.inputs):
-            call.review = functools.partial(self._review, place, operands, older)
+            is_of_bits = _works_on_bits(pending)
+            call.review = functools.partial(self._review, place, operands, older, is_of_bits)
             is_worth_a_wait = call.run < RATIONED_PASSES or place.traits & Trait.AVOIDS_LANE
             call.needs_values = bool(operands and (is_worth_a_wait or not on_device))
 
-    def _review(self, place: Place, operands: Any, older: list[Tensor], call: MeasuredCall) -> None:
-        self._follow(call)
+    def _review(
+        self, place: Place, operands: Any, older: list[Tensor], is_of_bits: bool, call: MeasuredCall
+    ) -> None:
+        self._follow(call, is_of_bits)
         if operands:
             self._examine_integers(call, place, *operands)
         for output in older:
@@ -129,7 +130,7 @@ class Numbers:
         if row and position is not None:
             output.buffer.suspicion = Suspicion(row, output.shape, position, got)
 
-    def _follow(self, call: MeasuredCall) -> None:
+    def _follow(self, call: MeasuredCall, is_of_bits: bool) -> None:
         """Passes suspicions on, and clears one whose values the call leaves out or masks."""
         output = call.outputs[0]
         for suspicion in {id(s): s for t in call.inputs if (s := t.buffer.suspicion)}.values():
@@ -137,9 +138,7 @@ class Numbers:
             value = evidence.value_at(output, suspicion.position, output) if is_alike else None
             is_replaced = value is not None and value != suspicion.value
             is_chosen = family(call.op) in _CHOOSING or call.op == "setitem"
-            if suspicion.calls_left > 0 and (
-                family(call.op) in _MASKING or (is_chosen and is_replaced)
-            ):
+            if suspicion.calls_left > 0 and (is_of_bits or (is_chosen and is_replaced)):
                 self._session.append(NUMBERS, True, **suspicion.row | {"harmless": True})
                 suspicion.calls_left = 0
             suspicion.calls_left -= 1
@@ -192,6 +191,16 @@ class Numbers:
         row |= {name: getattr(call, name) for name in ("call_id", "op", "filename", "lineno")}
         self._session.append(NUMBERS, True, **row)
         return row
+
+
+def _works_on_bits(pending: Pending) -> bool:
+    """Whether the call wants only the low bits, or is a step of a hash or a random generator."""
+    name, dtype = family(pending.call.op), pending.call.outputs[0].dtype
+    if name not in _REDUCING:
+        return name in _MASKING
+    divisors = [x for x in pending.arguments if type(x) is int and name == "remainder"]
+    is_word = dtype.kind == "u" and dtype.itemsize >= 4
+    return is_word or any(divisor.bit_count() == 1 for divisor in divisors)
 
 
 def _arithmetic_operands(pending: Pending) -> tuple[list[integers.Operand], Any] | None:

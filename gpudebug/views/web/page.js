@@ -6,7 +6,7 @@ function inflate(id) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip")));
 }
 
-function createPageTable({ title, columns, rows, ranks, tones, count, calls }) {
+function createPageTable({ title, columns, rows, ranks, tones, count, calls, first = -1 }) {
   const readable = columns.map((column, c) => ({ ...column, text: (row) => rows[row][c], rank: (row) => ranks[c][row] }));
   const pager = createPager([...rows.keys()], readable, 25, (row) => tones[row]);
   const absence = h("p.gd-muted", { role: "status" });
@@ -20,14 +20,15 @@ function createPageTable({ title, columns, rows, ranks, tones, count, calls }) {
 
   function follow(call) {
     const isPicked = calls && call !== undefined;
-    selected = isPicked && call >= 0 ? calls.indexOf(call) : -1;
+    selected = !isPicked ? first : call >= 0 ? calls.indexOf(call) : -1;
     if (selected >= 0) pager.turnTo(selected);
-    fill(absence, isPicked && selected < 0 && "This table has no row for the block that is selected in the timeline.");
+    const why = call >= 0 && count > rows.length ? "It may be among the rows that this page leaves out." : "No call that it lists made that block.";
+    fill(absence, isPicked && selected < 0 && `This table has no row for the block that is selected in the timeline. ${why}`);
     table.show(pager.page(selected));
   }
 
   follow();
-  const note = `This page has the first ${formatCount(rows.length)} of ${formatCount(count, "row")}.`;
+  const note = `This page has ${formatCount(rows.length)} of ${formatCount(count, "row")}.`;
   return { title, follow, element: h("div", {}, absence, table.element, count > rows.length && h("p.gd-muted", {}, note)) };
 }
 

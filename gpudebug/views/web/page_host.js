@@ -43,6 +43,7 @@ function createPageTimeline(data, onCall) {
   const state = {};
   let scene, overview, blocks, passing, leftOut, listed;
 
+  const isFiltered = () => Boolean(settings.stream || settings.thread || parseBytes(settings.least));
   const rows = () => passing; // largest first
   const sum = (some) => some.reduce((total, row) => total + blocks.nbytes[row], 0);
   const start = (row) => (blocks.alloc_seq[row] < 0 ? scene.extent[0] : blocks[settings.axis === "time" ? "alloc_time" : "alloc_seq"][row]);
@@ -61,7 +62,7 @@ function createPageTimeline(data, onCall) {
     passing = [...blocks.id.keys()].filter((row) => blocks.nbytes[row] >= leastBytes && isOfLane(data.lanes[blocks.lane[row]]));
     leftOut = leastBytes > blocks.nbytes.at(-1) ? 0 : timeline.left_out;
     scene = { ...whole, range, settings: { ...whole.settings, stream, thread, least } };
-    if (stream || thread || leastBytes) {
+    if (isFiltered()) {
       scene = filteredScene(scene, blocks, passing, start, end);
       if (leftOut) scene.folded = `This filtered chart lacks the ${formatCount(leftOut, "smallest block")}. ${scene.folded}`;
     }
@@ -91,7 +92,7 @@ function createPageTimeline(data, onCall) {
     const alive = rows().filter(isAlive);
     const [known, count] = [formatBytes(sum(alive)), formatCount(alive.length, "block")];
     if (total > sum(alive)) list(alive, [x], `${formatBytes(total)} alive`, [`${known} of it is listed, in ${count}`]);
-    else list(alive, [x], `${leftOut && total === undefined ? "At least " : ""}${known} alive in ${count}`, []);
+    else list(alive, [x], `${leftOut && (total === undefined || isFiltered()) ? "At least " : ""}${known} alive in ${count}`, []);
     // As in inspector.py: the largest block of that band, or of the largest band.
     const sums = scene.bands.map((_, each) => sum(alive.filter((row) => blocks.band[row] === each)));
     const wanted = band ?? sums.indexOf(Math.max(...sums));

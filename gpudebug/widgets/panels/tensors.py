@@ -165,7 +165,9 @@ class TensorsPanel(Panel):
 
     def follow(self, pick: Pick) -> None:
         rows = self._rows
-        if pick.call_id is not None or pick.is_block:
+        if pick.call_id is None and pick.allocation and pick.line:
+            rows, what = _operators_output(rows, pick.line, *pick.allocation), "this block's call"
+        elif pick.call_id is not None or pick.is_block:
             rows = rows[(rows["call_id"] == pick.call_id).fillna(False)]
             what = "this block's call" if pick.is_block else "this call"
         elif pick.line:
@@ -212,6 +214,16 @@ def _rows(trace: Trace) -> pd.DataFrame:
         nonfinite=nonfinite,
         kept=kept,
     )
+
+
+def _operators_output(
+    rows: pd.DataFrame, line: tuple[str, int], made_ns: int, nbytes: int
+) -> pd.DataFrame:
+    """A block names no call that is not in the log, such as an operator of PyTorch's."""
+    begun = rows[rows["time_ns"] <= made_ns]
+    own = begun[begun["call_id"].isin(begun["call_id"][-1:]) & (begun["call_id"] < 0).fillna(False)]
+    is_there = (own["filename"] == line[0]) & (own["lineno"] == line[1])
+    return own[is_there & own["is_output"] & (own["nbytes"] == nbytes)]
 
 
 def _call(op: str, expression: str) -> str:

@@ -155,6 +155,9 @@ def test_figures(notebook):
     text = notebook.trace(loop)
     assert "line 3 has left 6 figures open" in text and "`plt.close()`" in text
     assert "Next:" not in notebook.trace(loop + "    plt.close()")
+    loop = loop.replace("(image)", "(image.copy())")
+    assert "`plt.clf()` before" in notebook.trace(loop + "    plt.close()")
+    assert "Next:" not in notebook.trace(loop + "    plt.clf(); plt.close()")
     loop = "fig = plt.figure(figsize=(1, 1))\nfor i in range(6):\n    fig.figimage(image)\n"
     assert "Next:" not in notebook.trace(loop)
     assert "`.clear()`" in notebook.trace(loop + "    fig.savefig(io.BytesIO(), format='raw')")
@@ -173,6 +176,16 @@ GRAPHS = {
         "total = 0\nfor i in range(8):\n    loss = model(x).square().mean()\n    total += loss",
         "Held by total.grad_fn.<saved for backward>",
         "write `total += loss.item()` in line 5",
+    ),
+    "two at a time": (
+        """
+        total = 0
+        for i in range(8):
+            a, b = model(x).square().mean(), model(x).abs().mean()
+            total = total + a + b
+        """,
+        "Held by total.grad_fn.<saved for backward>",
+        "write `total = total + a.item() + b.item()`",
     ),
     "collected": (
         "for i in range(8):\n    out = model(x)\n    keep.append(out)",
@@ -250,3 +263,12 @@ def test_one_graph_or_one_model_is_healthy(source, with_a_model):
 def test_an_unrolled_pass_is_a_note(with_a_model):
     source = "h = None\nfor i in range(8):\n    h = cell(x, h)\n    keep.append(h)"
     assert "no_grad" in only_growth(recorded(source, **with_a_model), "note").next_step
+
+
+@pytest.mark.parametrize("step", ["h = h + layer(h).relu()", "keep.append(layer(h).relu())"])
+def test_a_loop_over_layers_is_one_forward_pass(with_a_model, step):
+    source = f"""
+    layers, h = [torch.nn.Linear(256, 256) for _ in range(8)], torch.ones(1024, 256)
+    for layer in layers: {step}
+    """
+    assert warnings(recorded(source, **with_a_model)) == ""

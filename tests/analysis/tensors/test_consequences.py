@@ -274,3 +274,43 @@ def test_the_position_in_the_result_is_given_if_only_some_got_there():
 )
 def test_a_later_source_that_covers_an_earlier_one_does_not_take_its_place(body):
     assert (finding := left_by(body)).op == "log" and "no result" not in finding.message
+
+
+MASKED = """
+import xarray as xr
+v = np.random.default_rng(0).random((6, 4, 5))
+v[:, 0, 0], v[:, 3, 4] = np.nan, 2
+labelled = xr.DataArray(v.copy(), dims=("t", "y", "x"))
+"""
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "y = (v - v.mean(0)) / v.std(0)",
+        "y = (v - 2) / (2 - v)",
+        "y = v - 2; y /= y + y",
+        "y = (labelled - 2) / (2 - labelled)",
+        "y = (labelled - labelled.mean('t')) / labelled.std('t')",
+    ],
+)
+def test_a_new_one_beside_gaps_that_the_operands_share(source):
+    assert (
+        "from 0 / 0" in checked(source, MASKED).findings.query("severity == 'error'").message.item()
+    )
+    with pytest.raises(NonFiniteError, match="0 / 0"):
+        checked(source, MASKED, stop_on_nan=True, ignore=["v", "labelled"])
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["y = v + v[:, ::-1]", "y = v * v[0, ::-1]", "s = labelled[:, :, :4]; y = s + s.T.roll(x=1)"],
+)
+def test_gaps_in_different_places_add_up_to_nothing_new(source):
+    assert alarms(checked(source, MASKED)) == []
+
+
+def test_an_order_of_nothing_but_nan_is_a_result():
+    source = "def order(x): return np.argsort(np.sqrt(x))\ny = order(np.array({}))"
+    assert "no order to give" in only(checked(source.format([-1.0, -2, 3])), "nan").message
+    assert alarms(checked(source.format([-1.0, 2, 3]))) == []

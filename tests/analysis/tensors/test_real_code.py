@@ -355,3 +355,15 @@ def test_a_librarys_method_is_blamed_whoever_owns_the_class(expression, into, pa
 def test_a_variable_that_gets_the_same_nan_object_again(source, expected):
     rec = checked(source, f"{DATA}y = np.nan")
     assert alarms(rec) == expected
+
+
+@pytest.mark.parametrize("call", ["t.apply(np.log)", "t.eval('b = (a + 1) / (a + 1)')"])
+def test_arithmetic_that_a_table_is_asked_to_apply_leaves_no_mere_gap(call):
+    rec = checked(f"y = {call}", "import pandas as pd; t = pd.DataFrame({'a': [-1.0, 1]})")
+    assert alarms(rec) == [("error", "nan")]
+
+
+def test_an_array_that_is_given_as_the_output_is_no_input():
+    before = "from scipy import ndimage; y, big = np.zeros(3, 'f4'), np.full(3, 3e38, 'f4')"
+    finding = only(checked("ndimage.convolve1d(big, [1, 1], output=y)", before), "inf")
+    assert (finding.severity, finding.op) == ("error", "convolve1d")

@@ -23,6 +23,8 @@ def run(source, **options):
         ("y = raw.copy(); y -= dark", "integer_overflow", "y[1] was 5, dark[1] was 15"),
         ("y = raw - dark; y[y < 0] = 0", "integer_overflow", "-10 became 65526"),
         ("y = raw - dark; y = np.where(y < 0, 0, y)", "integer_overflow", "-10 became 65526"),
+        ("y = (raw + raw) >> 1", "integer_overflow", "120000 became"),
+        ("y = raw.astype('i4') ** 2 % 1000", "integer_overflow", "3600000000 became"),
         ("y = np.subtract(raw, 6)", "integer_overflow", "-1 became 65535"),
         ("y = np.tile(raw, 100_000) * 2", "integer_overflow", "100,000 of 300,000 values"),
         ("y = raw[:, None] + raw", "integer_overflow", "first at [2, 2]"),
@@ -72,7 +74,8 @@ def test_integers_that_fit_get_no_finding(source):
     [
         "y = np.where(raw > dark, (raw - dark) * 1, 0)",
         "y = raw - dark; y[raw < dark] = 0",
-        "y = (raw * 40_503 + 1) >> 4",
+        "y = (raw.astype('u4') * 2654435761 + 1) >> 16",
+        "y = raw * 3 % 256",
     ],
 )
 def test_wrapped_values_that_are_then_left_out_are_a_note(source):

@@ -1,6 +1,7 @@
 """The user's functions have taps while tracing lasts, and nobody can tell."""
 
 import gc
+import importlib.util
 import os
 import sys
 import time
@@ -10,6 +11,7 @@ import pytest
 
 import gpudebug
 from gpudebug.capture.calls import _taps
+from gpudebug.capture.calls.names import is_being_imported
 from gpudebug.capture.calls.syntax import PREFIX
 from gpudebug.store.calls.summary import summarize_calls
 from tests.support.traced_calls import compile_cell, traced
@@ -176,3 +178,12 @@ def test_a_with_block_says_that_its_own_statements_are_not_traced():
     assert "directly in the `with` block" in report
     snapshots = summarize_calls(namespace["rec"]._trace).snapshots
     assert snapshots == {"made by untraced code": 1, "written by untraced code": 1}
+
+
+def test_a_module_that_is_loaded_lazily_stays_asleep(tmp_path, monkeypatch):
+    (path := tmp_path / "sleeper.py").write_text("raise SystemExit('woken')")
+    spec = importlib.util.spec_from_file_location("sleeper", path)
+    spec.loader = importlib.util.LazyLoader(spec.loader)
+    monkeypatch.setitem(sys.modules, "sleeper", module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    assert not is_being_imported("sleeper")

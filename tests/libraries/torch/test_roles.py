@@ -255,6 +255,18 @@ def test_code_without_a_model_hears_nothing_of_roles():
     assert set(rec.by_role()["role"]) == {"other"} and "By role" not in rec.report()
 
 
+def test_code_that_does_not_train_gets_no_advice_on_training():
+    model = nn.Linear(1024, 1024)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(1, 1024)).sum().backward()
+    optimizer.step()
+    with gpudebug.record() as inference, torch.no_grad():
+        model(torch.ones(8, 1024))
+    with gpudebug.record() as no_model:
+        torch.ones(1 << 22)
+    assert "if training is over" in inference.report() and "Next:" not in no_model.report()
+
+
 def test_the_model_and_its_calls_are_unchanged():
     def observe():
         model = nn.Sequential(nn.Linear(4, 4), nn.Softmax())

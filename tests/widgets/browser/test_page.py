@@ -19,11 +19,12 @@ from gpudebug.store.tables.memory import RESERVED
 from gpudebug.store.tables.training import STEPS
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes
+from gpudebug.views import page_tables
 from tests.support.chart_driver import MARGIN_LEFT, MARGIN_RIGHT, ChartDriver
 from tests.support.check_traces import checked_trace
 from tests.support.large_traces import random_trace
 from tests.support.role_traces import training_snapshot
-from tests.support.traced_calls import traced
+from tests.support.traced_calls import checked, traced
 from tests.support.traces import GPU, make_trace
 from tests.support.training_traces import training_trace
 from tests.support.transfer_traces import transfer_trace
@@ -296,3 +297,13 @@ def test_a_librarys_long_line_leaves_room_for_the_users_source(open_page):
     source = chart.root.locator(".gd-inspector tbody td", has_text="kept = ").first
     expect(chart.heading).to_contain_text(format_bytes(kept.nbytes))
     assert inside.bounding_box()["width"] < source.bounding_box()["width"]
+
+
+def test_the_page_opens_on_a_nan_that_came_after_the_rows_that_it_keeps(open_page, monkeypatch):
+    monkeypatch.setattr(page_tables, "MAX_ROWS", 60)
+    rec = checked("for i in range(50): y = np.ones(4) + i\nbad = np.log(-y)")
+    root = open_page(rec._trace).root
+    expect(root.locator("tr[aria-selected=true]:visible")).to_contain_text("np.log(-y)")
+    expect(root).to_contain_text(
+        f"This page has {len(page_tables.tables(rec._trace)[-1]['rows'])} of "
+    )

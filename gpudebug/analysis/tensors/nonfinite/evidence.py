@@ -12,11 +12,13 @@ from gpudebug.analysis.tensors.nonfinite.calls import (
     INF,
     IS_KIND,
     NAN,
+    HostValues,
     MeasuredCall,
     Role,
     Tensor,
+    Values,
 )
-from gpudebug.analysis.tensors.nonfinite.operations import family, role_of
+from gpudebug.analysis.tensors.nonfinite.operations import accumulates, family, role_of
 from gpudebug.analysis.tensors.nonfinite.origins import Origin
 from gpudebug.store.tensors.dtypes import float_limits
 
@@ -46,7 +48,6 @@ _NAN_FROM_FINITE = {
     "power": "a negative base with a fractional exponent",
 }
 _POLES = {"log": "log(0)", "log1p": "log(0)", "arcsin": "an input of ±1"}
-_ACCUMULATING = re.compile("sum|mean|prod|reduce|norm$|dot|mm$|matmul|conv")
 _DIVIDING = ("divide", "reciprocal", "rsqrt", "power")
 
 
@@ -54,8 +55,8 @@ def gather(origin: Origin, call: MeasuredCall) -> None:
     """Fills in `origin`, as far as the call's values are still there."""
     output = call.outputs[origin.slot]
     values: list[Any] = [None] * len(call.inputs)
-    if origin.index >= 0:
-        origin.index = _first_new(call, output, origin.kind, origin.index)
+    if origin.index >= 0 and (new := first_new(call, output, origin.kind)) is not None:
+        origin.index = max(new, origin.index)
     if call.role is Role.ELEMENTWISE and origin.index >= 0:
         values = [value_at(tensor, origin.first_index or (), output) for tensor in call.inputs]
         origin.input_values = tuple(None if value is None else str(value) for value in values)
@@ -89,20 +90,36 @@ def _unnamed(call: MeasuredCall, slot: int) -> str:
     return f"its {ordinal[0] * (len(call.inputs) > 1)}operand"
 
 
-def _first_new(call: MeasuredCall, output: Tensor, kind: str, first: int) -> int:
-    """The index of the first non-finite element that was finite in every input."""
-    carriers = [t.values for t in call.inputs if t.count(kind) and t.shape == output.shape]
-    if not (carriers and all(carriers) and output.values):
-        return first
+def first_new(call: MeasuredCall, output: Tensor, kind: str) -> int | None:
+    """The index of the first element of this kind that no input had there, or -1.
+
+    None if the values are gone, or cannot be laid side by side.
+    """
+    is_elementwise = call.role is Role.ELEMENTWISE
+    carriers = [
+        t for t in call.inputs if t.count(kind) and (is_elementwise or t.shape == output.shape)
+    ]
+    spread_out = [_broadcast(tensor, output) for tensor in carriers]
+    if not (carriers and all(spread_out) and output.values):
+        return None
     test = IS_KIND[kind]
-    others = [values.chunks() for values in carriers if values]
+    others = [values.chunks() for values in spread_out if values]
     for number, chunk in enumerate(output.values.chunks()):
         new = test(chunk)
         for other in others:
             new &= ~test(next(other))
         if new.any():
             return number * CHUNK_ELEMENTS + int(new.argmax())
-    return first
+    return -1
+
+
+def _broadcast(tensor: Tensor, output: Tensor) -> Values | None:
+    if tensor.shape == output.shape or tensor.values is None:
+        return tensor.values
+    with suppress(ValueError):
+        whole = np.concatenate([chunk.copy() for chunk in tensor.values.chunks()])
+        return HostValues(np.broadcast_to(whole.reshape(tensor.shape), output.shape))
+    return None
 
 
 def value_at(tensor: Tensor, position: tuple[int, ...], output: Tensor) -> Any:
@@ -175,7 +192,7 @@ def _reason(origin: Origin, call: MeasuredCall, values: list[Any]) -> str:
             return "a division by zero"
         if not call.inputs_known or any(_may_hold_zero(tensor) for tensor in unseen):
             return "a division by zero or an overflow"
-    if call.role is not Role.ELEMENTWISE and not _ACCUMULATING.search(name):
+    if call.role is not Role.ELEMENTWISE and not accumulates(call.op):
         return ""
     dtype = call.outputs[origin.slot].dtype
     largest = float(float_limits(dtype.name).max)

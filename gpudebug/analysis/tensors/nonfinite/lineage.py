@@ -89,10 +89,9 @@ class Lineage:
             self.nonfinite_calls += any(t.is_nonfinite and not t.note for t in tensors)
             self._confirm(call)
             carried = {kind: self._carried(call, kind) for kind in (INF, NAN)}
-            if family(call.op) in ("argmax", "argmin"):  # only those of containers skip NaN
-                for taint, given in carried[NAN]:
-                    if given and not given.labels and taint.is_loud:
-                        self.reach(taint, f"{place_of(call)}, which gives its index")
+            for taint, given in carried[NAN]:
+                if given and taint.is_loud and (deed := _decided_by_nan(call, given)):
+                    self.reach(taint, f"{place_of(call)}, which {deed}")
             for slot, output in enumerate(call.outputs):
                 if not _is_view(output, call):
                     for kind in (INF, NAN):
@@ -399,6 +398,15 @@ class Lineage:
             origin.excuse = Excuse.IGNORED
         self.unlisted.append(origin)
         return origin
+
+
+def _decided_by_nan(call: MeasuredCall, given: Tensor) -> str:
+    """What a call that gives indices does with this input's NaN, if that spoils its answer."""
+    if given.labels:  # those of containers skip NaN
+        return ""
+    if family(call.op) in ("argsort", "argpartition"):  # a few merely go last
+        return "has no order to give" if spreading.share(given, NAN) > 0.5 else ""
+    return "gives its index" if family(call.op) in ("argmax", "argmin") else ""
 
 
 def _position(origin: Origin, tensor: Tensor) -> str:

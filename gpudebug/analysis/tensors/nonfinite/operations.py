@@ -1,6 +1,7 @@
 """Classifies the operations of CuPy, NumPy, PyTorch and MindSpore by their names."""
 
 import functools
+import re
 
 import numpy as np
 
@@ -48,6 +49,7 @@ _FILLING = _names(
     "maskedfill indexfill scatter scalartensor pad constantpadnd copyto put putmask place "
     "putalongaxis nantonum"
 )
+_ACCUMULATING = re.compile("sum|mean|prod|reduce|norm$|dot|mm$|matmul|conv")
 
 
 @functools.cache
@@ -72,6 +74,10 @@ def spellings(op: str) -> frozenset[str]:
     name = op.rpartition(".")[2].lower()
     arithmetic = family(op) in ("add", "subtract", "multiply", "divide", "remainder", "power")
     return frozenset({op, name, name.rstrip("_"), family(op) if arithmetic else name})
+
+
+def accumulates(op: str) -> bool:
+    return bool(_ACCUMULATING.search(family(op)))
 
 
 def fills(op: str) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gpudebug.analysis.tensors.nonfinite import evidence
 from gpudebug.analysis.tensors.nonfinite.calls import (
     INF,
     IS_KIND,
@@ -65,15 +66,31 @@ def makes_more(call: MeasuredCall, output: Tensor, kind: str) -> bool:
         is_more = output.count(kind) > sum(t.count(kind) for t in carriers)
         is_new = is_more and (has_warned or _spoils_a_cell(call, output, kind))
         return is_new or _is_elsewhere(call, output, kind)
-    given = 0
+    given = []
     for tensor in (*call.inputs, *call.hidden):
         if (found := tensor.reading.statistics) is None:
             return False
         count = tensor.count(kind)
         if kind == INF and family(call.op) in ("exp", "log"):  # neither keeps -inf infinite
             count = found.posinf_count
-        given += count * max(1, output.size // max(1, tensor.size))
-    return output.count(kind) > given and not call.sources
+        given.append(count * max(1, output.size // max(1, tensor.size)))
+    if call.sources or output.count(kind) <= max(given, default=0):
+        return False
+    return output.count(kind) > sum(given) or _is_beside_shared_ones(call, output, kind)
+
+
+def _is_beside_shared_ones(call: MeasuredCall, output: Tensor, kind: str) -> bool:
+    """Operands with the same gaps, as under a land mask, explain fewer than their counts' sum."""
+    carriers = [tensor for tensor in call.inputs if tensor.count(kind)]
+    if call.hidden or call.indexing or fills(call.op):
+        return False
+    if (index := evidence.first_new(call, output, kind)) is None:
+        return len({(t.shape, t.count(kind), t.first(kind)) for t in carriers}) == 1
+    if index < 0:
+        return False
+    position = tuple(map(int, np.unravel_index(index, output.shape)))
+    there = [evidence.value_at(tensor, position, output) for tensor in carriers]  # by its labels
+    return not any(value is None or IS_KIND[kind](value) for value in there)
 
 
 def _bad_rows(call: MeasuredCall, output: Tensor, kind: str) -> tuple[np.ndarray, ...]:
@@ -185,7 +202,7 @@ def is_mask(call: MeasuredCall, output: Tensor, kind: str) -> bool:
 
 def is_gap(call: MeasuredCall, output: Tensor, kind: str) -> bool:
     """Whether a library for labelled data put NaN where it had no value, as `shift` does."""
-    is_arithmetic = call.role is not Role.COMPUTE and not fills(call.op)
+    is_arithmetic = call.applies_arithmetic or not (call.role is Role.COMPUTE or fills(call.op))
     if kind != NAN or not output.labels or is_arithmetic or call.has_warned:
         return False
     has_numbers = bool(call.inputs or call.hidden)

@@ -175,6 +175,18 @@ class Steps:
             self._count(passes, set(), True)
             self._write_turn(Update(self.step, passes, (), [], True), gradients)
 
+    @np.errstate(all="ignore")
+    def judge_last_weights(self) -> None:
+        """The loop may have changed them after its last update, as when it normalises them."""
+        if self.step >= 0 and not self._verdict.is_given:
+            known = self._models.parameters()
+            last = Update(self.step, [], (), [each for each, _ in known], False)
+            last.weights = Sizes()
+            last.weights.add_all((each.weight, tensor) for each, tensor in known)
+            read([last.weights])
+            if any(self._blame.unusual(last.weights.rows())):
+                self._judge.weights(last, None)
+
     def judge_buffers(self) -> None:
         """An evaluation after the last step may have spoiled them."""
         if self.step >= 0 and not self._verdict.is_given:

@@ -41,9 +41,16 @@ class Verdict:
         if not outcome and failure.phase != "update":
             rerun = Rerun(self._log.session, self._models, self._hooks)
             outcome = rerun.of_pass(bad, failure.phase == "backward", self.blame.harmless)
-            if failure.phase == "batch" and rerun.acquits_inputs:  # such as masked labels
+            is_acquitted = failure.phase == "batch" and rerun.acquits_inputs  # as masked labels are
+            if is_acquitted:
                 failure = self.blame.forward(failure.step, bad, trusts_batch=True) or failure
-            if failure.phase == "forward" and outcome == REPRODUCED and rerun.layer:
+            is_of_batch = is_acquitted and rerun.is_before_layer  # which the model dealt with
+            if (
+                failure.phase == "forward"
+                and outcome == REPRODUCED
+                and rerun.layer
+                and not is_of_batch
+            ):
                 name = self._log.names[rerun.layer[0]]
                 if rerun.is_before_layer or name != failure.name:
                     where = "in the code before" if rerun.is_before_layer else "inside"
@@ -78,7 +85,7 @@ class Verdict:
             before.restore(optimizer)  # type: ignore[union-attr]
         outcome = self._begin(failure, passes)
         if not outcome and failure.what.startswith("your code"):
-            outcome = "There was no optimizer, so the update could not be run again."
+            outcome = "No optimizer made that update, so it could not be run again."
         rerun = Rerun(self._log.session, self._models, self._hooks)
         self._end(failure, outcome or rerun.of_update(before, failure.stack), is_restored)
 

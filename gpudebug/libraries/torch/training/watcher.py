@@ -360,6 +360,7 @@ class Watcher:
         """The code may have ended because it saw the NaN, before the step's update."""
         if (passes := self._turn.unfinished()) and not self._verdict.is_given:
             self._steps.judge_unfinished(passes)
+        self._steps.judge_last_weights()
         self._steps.judge_buffers()
 
     def _is_busy(self) -> bool:

@@ -338,3 +338,33 @@ def test_a_compiled_model_keeps_its_graph_and_is_rerun_eagerly(compiler, in_plac
     assert len(graphs) == 1
     assert blamed(rec) == (3, "forward", "switch") and only(rec, "nan")["op"] == "log"
     assert list(series(rec, "first.weight", "gradient")) == list(range(6))
+
+
+def test_weights_that_the_loop_spoils_after_its_last_update():
+    run = Run(lambda: nn.Linear(8, 1))
+
+    def loop():
+        for step in range(3):
+            run.model(run.batch()[0]).mean().backward()
+            run.optimizer.step()
+            run.model.weight.data /= step < 2
+
+    assert blamed(watch(loop)) == (2, "update", "weight")
+
+
+def test_gaps_that_the_model_fills_are_not_where_a_bad_loss_began():
+    class Imputing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.nan_to_num())
+
+    run = Run(lambda: Imputing(8, 3))
+
+    def loop():
+        for step in range(3):
+            x = run.batch()[0]
+            x[0, 0] = torch.nan
+            labels = torch.full([len(x)], -100 if step == 2 else 0)
+            functional.cross_entropy(run.model(x), labels).backward()
+            run.optimizer.step()
+
+    assert blamed(watch(loop)) == (2, "forward", "loss")
