@@ -68,7 +68,7 @@ def test_a_step_is_read_once(monkeypatch):
     reads, tolist = [], torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda t: reads.append(t) or tolist(t))
     Run(lambda: Net().double()).watched(10)  # which is measured as on a GPU
-    assert len(reads) == 10 + 2  # and at the end, the last weights and the buffers
+    assert len(reads) == 10 + 3  # and at the end: the last update, the weights and the buffers
 
 
 def test_steps_are_there_while_it_runs():
