@@ -57,7 +57,7 @@ def findings(trace: Trace) -> list[Finding]:
     is_own = ~rows["sampled"].to_numpy()
     if trace.meta.get("origin", "capture") != "capture":
         return _listing(rows[is_own]) if is_own.any() else []
-    is_own &= np.asarray((rows["name"].array != "CUDA") | (rows["attr"].array != "used"), bool)
+    is_own &= (rows["name"].to_numpy() != "CUDA") | (rows["attr"].to_numpy() != "used")
     found = _throttling(rows)
     if is_own.any():
         found += _not_finite(trace, rows[is_own]) + _latest(rows[is_own])

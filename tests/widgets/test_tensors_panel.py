@@ -123,6 +123,7 @@ def test_a_large_tab_of_a_running_cell_is_made_when_it_is_opened(monkeypatch):
     ],
 )
 def test_an_input_opens_at_the_culprit_and_leads_back(open_panel, cell, culprit):
+    pytest.importorskip("torch" if "torch" in cell else "numpy")
     inspector = open_panel(checked(cell)).inspector
     output, spoilt = inspector.about["label"], inspector.cursor["index"]
     label, name = inspector.about["beside"][0]
@@ -133,6 +134,7 @@ def test_an_input_opens_at_the_culprit_and_leads_back(open_panel, cell, culprit)
 
 
 def test_a_block_of_pytorchs_leads_to_the_output_that_it_holds():
+    pytest.importorskip("torch")
     rec = checked("import torch\nbig = torch.ones(500, 500) * 2\nsmall = big[0] + 1")
     tabs = Tabs(rec._trace)
     tabs._open("Tensors")
