@@ -18,11 +18,8 @@ from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes
 
 MANY_FIGURES = 10  # fewer are an alarm only if their arrays are one
-CLEAR = "call `.clear()` on the axes before drawing again: they keep all that was drawn on them"
-INLINE_BACKEND = "matplotlib_inline."
-EMPTY_IT = (
-    "call `plt.clf()` before `plt.close()`: a notebook keeps closed figures until the cell ends"
-)
+_CLEAR = "call `.clear()` on the axes before drawing again: they keep all that was drawn on them"
+_EMPTY = "call `plt.clf()` before `plt.close()`: a closed figure may stay until the cell ends"
 _OUTPUTS = {"savefig", "pause", "draw", "draw_idle", "display", "grab_frame"}
 
 
@@ -56,10 +53,13 @@ def made_by_matplotlib(trace: Trace, stack_id: int) -> bool:
     return any(frame.package == "matplotlib" for frame in library_frames(trace, stack_id))
 
 
-def redraws(trace: Trace, loop: Loop) -> bool:
-    """Whether each pass makes a picture of its own, rather than a part of one."""
-    names = (syntax.names_at(trace, loop.frame.filename, line, ast.Load) for line in loop.lines)
-    return loop.whose == Whose.CALLBACK or not all(map(_OUTPUTS.isdisjoint, names))
+def cure(trace: Trace, loop: Loop) -> str:
+    """Empty unless each pass makes a picture of its own, rather than a part of one."""
+    lines = (syntax.names_at(trace, loop.frame.filename, line, ast.Load) for line in loop.lines)
+    names = set[str]().union(*lines)
+    if loop.whose != Whose.CALLBACK and _OUTPUTS.isdisjoint(names):
+        return ""
+    return _EMPTY if "close" in names else _CLEAR
 
 
 def _sizes(trace: Trace, rows: Any) -> str:

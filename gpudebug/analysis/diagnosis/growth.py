@@ -141,10 +141,9 @@ def _judged(trace: Trace, pile: _Pile) -> Finding | None:
         return None  # one model's weights, gradients or optimizer state
     if not _was_repeated(trace, pile):
         return None
-    if holder and holder.path.startswith(figures.INLINE_BACKEND):
-        return _warning(trace, pile, figures.EMPTY_IT)
     if _is_drawn(trace, pile):
-        return _warning(trace, pile, figures.CLEAR) if figures.redraws(trace, growth.loop) else None
+        step = figures.cure(trace, growth.loop)
+        return _warning(trace, pile, step) if step else None
     if holder is None:
         return _warning(trace, pile, KEEP_LESS)
     if holder.path.endswith(f".grad{SAVED_FOR_BACKWARD}"):

@@ -155,7 +155,7 @@ def test_figures(notebook):
     text = notebook.trace(loop)
     assert "line 3 has left 6 figures open" in text and "`plt.close()`" in text
     assert "Next:" not in notebook.trace(loop + "    plt.close()")
-    loop = loop.replace("(image)", "(image.copy())")
+    loop += "    plt.savefig(io.BytesIO(), format='raw')\n"
     assert "`plt.clf()` before" in notebook.trace(loop + "    plt.close()")
     assert "Next:" not in notebook.trace(loop + "    plt.clf(); plt.close()")
     loop = "fig = plt.figure(figsize=(1, 1))\nfor i in range(6):\n    fig.figimage(image)\n"
@@ -265,7 +265,7 @@ def test_an_unrolled_pass_is_a_note(with_a_model):
     assert "no_grad" in only_growth(recorded(source, **with_a_model), "note").next_step
 
 
-@pytest.mark.parametrize("step", ["h = h + layer(h).relu()", "keep.append(layer(h).relu())"])
+@pytest.mark.parametrize("step", ["h = h + layer(h).relu()", "h = layer(h).relu()"])
 def test_a_loop_over_layers_is_one_forward_pass(with_a_model, step):
     source = f"""
     layers, h = [torch.nn.Linear(256, 256) for _ in range(8)], torch.ones(1024, 256)
