@@ -144,7 +144,8 @@ class Tracer:
             self._writer.close()
             self._special.randomness.stop()
             self.functions.stop()
-            self._session.meta[META_KEY] = vars(self._writer.summary)
+            # A copy, or Python 3.13.0 empties its counters when it collects the summary.
+            self._session.meta[META_KEY] = dict(vars(self._writer.summary))
 
     def _finish_log(self) -> None:
         try:
