@@ -6,6 +6,8 @@ import re
 import sys
 import threading
 import traceback
+from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -190,8 +192,7 @@ class DiagnosisProbe(Probe):
         paths = survey.buffers["path"].head(MAX_COLLECTED_PATHS)
         names = {found[1] for path in paths if (found := _COLLECTION.search(path))}
         for filename, functions in _taps.functions_by_file(is_user_file).items() if names else ():
-            codes = (function.__code__ for function in functions or ())
-            if any(names.intersection(code.co_names + code.co_freevars) for code in codes):
+            if any(_has_collection(function, names) for function in functions or ()):
                 self.session.sources.display_name(filename)
 
     def _store_open_figures(self, trace: Trace) -> None:
@@ -272,3 +273,21 @@ def _shortened(holders: pd.DataFrame) -> pd.DataFrame:
     blank.update(path="(others)", lineno=0)
     rest = rest.assign(**blank)
     return pd.concat([holders[~minor], rest], ignore_index=True)
+
+
+def _has_collection(function: Any, names: set[str]) -> bool:
+    """Whether one of the names is a filled collection outside it, or an attribute of `self`.
+
+    A mere mention would put the source of unrelated files into the recording.
+    """
+    code = function.__code__
+    if code.co_varnames[:1] == ("self",) and names.intersection(code.co_names):
+        steps = dis.get_instructions(code)
+        if any(step.opname == "LOAD_ATTR" and step.argval in names for step in steps):
+            return True
+    values = [function.__globals__.get(name) for name in names.intersection(code.co_names)]
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        if name in names:
+            with suppress(ValueError):  # not assigned yet
+                values.append(cell.cell_contents)
+    return any(issubclass(type(value), (list, dict, set, deque)) and value for value in values)

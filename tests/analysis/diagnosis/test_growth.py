@@ -11,6 +11,7 @@ import pytest
 
 import gpudebug
 from gpudebug.analysis.diagnosis import growth
+from gpudebug.store.tables.context import SOURCES
 from gpudebug.store.tables.diagnosis import CHECKS
 from gpudebug.views.text import finding_text
 from tests.support.notes import notes
@@ -75,6 +76,14 @@ def test_a_hook_of_an_earlier_cell_is_named_as_what_collects(target):
     rec = recorded("for i in range(10): spy.hook(new())", spy=earlier["spy"], keep=earlier["keep"])
     assert f"They are collected by `def hook(self, output): {target}.append" in warnings(rec)
     assert "collected by" not in warnings(recorded(GROWING["while"][0]))
+
+
+def test_a_cell_that_only_mentions_the_holders_name_is_not_stored():
+    earlier = {"__name__": "__main__"}
+    exec(compile_cell("def unrelated(options): return options.keep, keep"), earlier)
+    rec = recorded("for i in range(10): keep.append(new())")
+    assert "Memory grows" in warnings(rec)
+    assert not rec._trace.table(SOURCES)["text"].str.contains("def unrelated").any()
 
 
 HEALTHY = {
