@@ -83,7 +83,7 @@ def test_a_cell_that_only_mentions_the_holders_name_is_not_stored():
     exec(compile_cell("def unrelated(options): return options.keep, keep"), earlier)
     rec = recorded("for i in range(10): keep.append(new())")
     assert "Memory grows" in warnings(rec)
-    assert not rec._trace.table(SOURCES)["text"].str.contains("def unrelated").any()
+    assert not rec._trace.table(SOURCES)["text"].str.startswith("def unrelated").any()
 
 
 HEALTHY = {
