@@ -171,7 +171,7 @@ def test_compiled_code_is_still_compiled(compiler):
     source += "same = g(w, fine) == g(w, fine) == f(w, fine); count = len(graphs)\ng(w, targets)"
     run, _ = checked(source, before)
     found = bool(run.namespace.get("same")), run.namespace.get("count"), str(run.error)
-    run.namespace.clear()
+    del run.namespace["g"]  # Dynamo keeps the namespace
     assert found == (True, 1, "index 10 at i[3]; the embedding has 10 rows")
 
 
