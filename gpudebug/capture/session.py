@@ -19,6 +19,7 @@ from gpudebug.analysis.memory.usage import MEMORY_ANALYSES
 from gpudebug.capture import history, interrupts, session_writer
 from gpudebug.capture.muting import muted
 from gpudebug.capture.options import Options
+from gpudebug.capture.packages import package_paths
 from gpudebug.capture.poller import Poller
 from gpudebug.capture.probe import Probe
 from gpudebug.capture.probes.order import probe_types
@@ -69,7 +70,7 @@ class Session(SessionWriter):
 
         `typed` gives the name to show and the source for file names that are no files.
         """
-        entered = [path for name in self.options.into for path in filenames.package_paths(name)]
+        entered = [path for name in self.options.into for path in package_paths(name)]
         self.namespace = namespace
         self.reserve = Reserve()
         probes = [kind(self) for kind in probe_types()]
