@@ -2,7 +2,7 @@
 
 import ast
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -67,10 +67,20 @@ def keepers(trace: Trace, filename: str) -> list[Keeper]:
 
 def collected_by_functions(trace: Trace) -> set[str]:
     """The names of the collections that a callback of the user's might add to."""
+    files = trace.derived(source_texts)
+    return _collected(keeper for filename in files for keeper in keepers(trace, filename))
+
+
+def collected_in(source: str) -> set[str]:
+    """As `collected_by_functions`, for a file that is in no recording yet."""
+    tree = syntax.parsed(source)
+    return _collected(_keepers_in(tree, "") if tree else ())
+
+
+def _collected(found: Iterable[Keeper]) -> set[str]:
     return {
         keeper.name
-        for filename in trace.derived(source_texts)
-        for keeper in keepers(trace, filename)
+        for keeper in found
         if keeper.how == "collect" and (keeper.in_function or keeper.value is None)
     }
 

@@ -17,7 +17,7 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 def tree(trace: Trace, filename: str) -> ast.Module | None:
-    return _parsed(_source(trace, filename))
+    return parsed(_source(trace, filename))
 
 
 def loops(trace: Trace, filename: str, lineno: int) -> list[range]:
@@ -196,7 +196,7 @@ def _source(trace: Trace, filename: str) -> str:
 
 
 @functools.lru_cache(maxsize=4)
-def _parsed(source: str) -> ast.Module | None:
+def parsed(source: str) -> ast.Module | None:
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(_plain(source))

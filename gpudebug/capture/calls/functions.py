@@ -76,17 +76,15 @@ class Functions:
         SourceFileLoader.get_code = _get_tapped_code  # type: ignore[method-assign, assignment]
         _taps.start_swapping(self._tapped, self._originals)
         self.swapping = True
-        found = _taps.functions_by_file(
+        by_file = _taps.functions_by_file(
             lambda filename: is_user_file(filename) or filename.endswith(_DYNAMO_FILE)
         )
-        by_file = {filename: functions for filename, functions in found.items() if functions}
-        for filename, functions in by_file.items():
-            for function in functions if filename.endswith(_DYNAMO_FILE) else ():
+        for filename in [name for name in by_file if name.endswith(_DYNAMO_FILE)]:
+            for function in by_file.pop(filename):
                 self.make_way_for_torch(function)
         self._is_lazy = sum(map(is_entered, by_file)) > MOST_ENTERED_FILES
         for filename, functions in by_file.items():
-            is_due = is_user_file(filename) and not (self._is_lazy and is_entered(filename))
-            for function in functions if is_due else ():
+            for function in () if self._is_lazy and is_entered(filename) else functions:
                 self.adopt(function)
 
     def stop(self) -> None:

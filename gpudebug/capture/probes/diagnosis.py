@@ -6,8 +6,6 @@ import re
 import sys
 import threading
 import traceback
-from collections import deque
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,6 +16,7 @@ from gpudebug import libraries
 from gpudebug.analysis.cuda_failure import is_cuda_error
 from gpudebug.analysis.diagnosis.errors import is_out_of_memory
 from gpudebug.analysis.diagnosis.holders import grouped, records
+from gpudebug.analysis.diagnosis.keepers import collected_in
 from gpudebug.analysis.diagnosis.piles import MIN_BYTES, MIN_PASSES, growing_lines, swept_lines
 from gpudebug.analysis.memory import origins
 from gpudebug.analysis.memory.ledger import ledger
@@ -46,7 +45,6 @@ TIME_SHARE = 0.05
 MAX_CAUSES = 50
 STORED_HOLDERS = 50  # per device and kind; the rest are added up
 MAX_COLLECTED_PATHS = 200
-_COLLECTION = re.compile(r"(\w+)>?\[")
 _CHECK_TABLES = (CHECKS, DEVICE_STATES, HOLDERS, POOL_STATES)
 
 
@@ -190,9 +188,11 @@ class DiagnosisProbe(Probe):
     def _store_sources_that_collect(self, survey: search.Survey) -> None:
         """A hook that only keeps what it is given allocates nothing, so no stack has its file."""
         paths = survey.buffers["path"].head(MAX_COLLECTED_PATHS)
-        names = {found[1] for path in paths if (found := _COLLECTION.search(path))}
-        for filename, functions in _taps.functions_by_file(is_user_file).items() if names else ():
-            if any(_has_collection(function, names) for function in functions or ()):
+        names = set(re.findall(r"\w+", " ".join(paths)))
+        for filename, functions in _taps.functions_by_file(is_user_file).items():
+            codes = [function.__code__ for function in functions]
+            shared = {name for code in codes for name in code.co_names + code.co_freevars} & names
+            if shared and shared & collected_in(self.session.sources.text(filename)):
                 self.session.sources.display_name(filename)
 
     def _store_open_figures(self, trace: Trace) -> None:
@@ -273,21 +273,3 @@ def _shortened(holders: pd.DataFrame) -> pd.DataFrame:
     blank.update(path="(others)", lineno=0)
     rest = rest.assign(**blank)
     return pd.concat([holders[~minor], rest], ignore_index=True)
-
-
-def _has_collection(function: Any, names: set[str]) -> bool:
-    """Whether one of the names is a filled collection outside it, or an attribute of `self`.
-
-    A mere mention would put the source of unrelated files into the recording.
-    """
-    code = function.__code__
-    if code.co_varnames[:1] == ("self",) and names.intersection(code.co_names):
-        steps = dis.get_instructions(code)
-        if any(step.opname == "LOAD_ATTR" and step.argval in names for step in steps):
-            return True
-    values = [function.__globals__.get(name) for name in names.intersection(code.co_names)]
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        if name in names:
-            with suppress(ValueError):  # not assigned yet
-                values.append(cell.cell_contents)
-    return any(issubclass(type(value), (list, dict, set, deque)) and value for value in values)

@@ -68,7 +68,7 @@ def test_what_a_library_sets_up_on_first_use_hides_no_growth(setup):
     assert "line 2 has added 10.0 MiB in 20 arrays" in warnings(rec)
 
 
-@pytest.mark.parametrize("target", ["keep", "self.outputs"])
+@pytest.mark.parametrize("target", ["keep", "self.outputs", "spy.outputs"])
 def test_a_hook_of_an_earlier_cell_is_named_as_what_collects(target):
     earlier = {"keep": [], "__name__": "__main__"}
     source = f"class Spy:\n    def hook(self, output): {target}.append(output)\nspy = Spy()"
@@ -81,6 +81,7 @@ def test_a_hook_of_an_earlier_cell_is_named_as_what_collects(target):
 def test_a_cell_that_only_mentions_the_holders_name_is_not_stored():
     earlier = {"__name__": "__main__"}
     exec(compile_cell("def unrelated(options): return options.keep, keep"), earlier)
+    exec(compile_cell("def unrelated_too(keep): keep.append(1)"), earlier)
     rec = recorded("for i in range(10): keep.append(new())")
     assert "Memory grows" in warnings(rec)
     assert not rec._trace.table(SOURCES)["text"].str.startswith("def unrelated").any()

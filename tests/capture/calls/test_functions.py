@@ -187,3 +187,15 @@ def test_a_module_that_is_loaded_lazily_stays_asleep(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "sleeper", module := importlib.util.module_from_spec(spec))
     spec.loader.exec_module(module)
     assert not is_being_imported("sleeper")
+
+
+@pytest.mark.parametrize("count", range(6))
+@pytest.mark.parametrize("age", range(3))
+def test_each_live_function_is_found_once(count, age):
+    code = compile("lambda: None", f"<counted {count} {age}>", "eval")
+    made = [eval(code) for _ in range(count)]
+    if age:
+        gc.collect(age - 1)
+    found = _taps.functions_by_file(code.co_filename.__eq__)
+    assert list(found) == [code.co_filename] * bool(count)
+    assert sorted(map(id, found.get(code.co_filename, []))) == sorted(map(id, made))
