@@ -57,9 +57,8 @@ class MagnitudePlot(anywidget.AnyWidget):  # type: ignore[misc]
         titles = [f"{op} · {where}" for op, where in zip(shown["op"], shown["where"], strict=True)]
         present = set(rows["dtype"].unique())
         self.plot = {
-            **{
-                name: points[name].fillna(-1).tolist() for name in points.columns
-            },  # JSON has no NaN
+            # JSON has no NaN.
+            **{name: points[name].fillna(-1).tolist() for name in points.columns},
             "titles": [title.removesuffix(" · ") for title in titles],
             "count": len(rows),
             "zoomed": self._zoom is not None,

@@ -265,7 +265,8 @@ def _next_step(remainder: Remainder, allocating: tuple[Line, str] | None) -> str
 
 
 def _children(trace: Trace) -> list[Finding]:
-    rows = trace.table(CHILD_PROCESSES)
+    if (rows := trace.table(CHILD_PROCESSES)).empty:
+        return []
     rows = rows[rows["worker"] == ""].drop_duplicates("pid", keep="last")
     alive, ended = rows[rows["end_bytes"] > 0], rows[rows["end_bytes"] == 0]
     sentences = []

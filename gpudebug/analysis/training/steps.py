@@ -52,6 +52,8 @@ def bad_step(trace: Trace) -> "pd.Series[Any] | None":
 
 def alerts(trace: Trace) -> pd.DataFrame:
     """The rows of ALERTS that still hold."""
+    if ALERTS.name not in trace.tables:
+        return trace.table(ALERTS)
     rows = trace.table(ALERTS).drop_duplicates("topic", keep="last")
     return rows[rows["headline"] != ""].sort_values("step", kind="stable")
 

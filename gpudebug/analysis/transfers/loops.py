@@ -33,9 +33,8 @@ def in_loops(trace: Trace, rows: pd.DataFrame) -> pd.DataFrame:
     totals = groups[SUMS].sum().join(groups["longest_ns"].max()).reset_index()
     totals["steady_ns"] = totals["wait_ns"] - totals["longest_ns"]
     totals = totals[totals["count"] >= MIN_PASSES].nlargest(MAX_STACKS, "steady_ns")
-    stacks = [
-        frames_of(trace, stack_id)[::-1] for stack_id in totals["stack_id"]
-    ]  # innermost first
+    # Each has its innermost frame first.
+    stacks = [frames_of(trace, stack_id)[::-1] for stack_id in totals["stack_id"]]
     is_repeating = [
         _is_users_loop(trace, stack, count) and not (kind == "wait" and _is_timing(trace, stack))
         for stack, count, kind in zip(stacks, totals["count"], totals["kind"], strict=True)

@@ -27,9 +27,8 @@ _REQUIRED = ["io", "slot", "dtype", "shape"]
 _DTYPES = {"float": "float32", "double": "float64", "bf16": "bfloat16"}
 _MISSING = {"", "null", "none", "n/a", "na", "-"}
 _BOOLEANS = {"true": 1.0, "false": 0.0}
-_GROUPED = re.compile(
-    r"[1-9]\d{0,2}(([,\s']\d{3})+|(\.\d{3}){2,})"
-)  # a count with thousands marked
+# A count with its thousands marked.
+_GROUPED = re.compile(r"[1-9]\d{0,2}(([,\s']\d{3})+|(\.\d{3}){2,})")
 _ROUNDED = re.compile(r"\d[.,]\d{1,11}[eE]\+15")
 _ROUNDED_STAMPS = (
     "A spreadsheet has rounded the time stamps in {}, so its rows are in the file's order, untimed."

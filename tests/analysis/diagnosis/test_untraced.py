@@ -13,8 +13,10 @@ import pyarrow as pa
 import pytest
 
 import gpudebug
+from gpudebug.analysis.memory.untraced import untraced
 from gpudebug.store.tables.cluster import WORKERS, WORKERS_NOT_TRACED
 from gpudebug.store.tables.context import NOTES
+from gpudebug.store.tables.memory import PROCESS_GROWTH
 from tests.support import fake_nvml
 from tests.support.findings import only
 from tests.support.traces import make_trace
@@ -183,3 +185,18 @@ def test_an_assertion_says_that_it_saw_no_dask_worker(capfd):
     assert "Dask" not in capfd.readouterr().err
     rec.assert_no_leaks()
     assert "Only this process was checked. A Dask client" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("meta", "mib", "is_reported"),
+    [
+        ({"execution_count": 1, "duration_ns": 2 * 10**9}, 20, False),
+        ({"execution_count": 1, "duration_ns": 2 * 10**9}, 60, True),
+        ({"execution_count": 1, "duration_ns": 10**8}, 20, True),
+        ({"duration_ns": 2 * 10**9}, 20, True),
+    ],
+)
+def test_what_the_live_panel_takes_is_not_blamed_on_the_cell(meta, mib, is_reported):
+    row = {"device": "host", "allocated_bytes": mib * MIB, "counts_malloc": True}
+    trace = make_trace([], tables={PROCESS_GROWTH.name: PROCESS_GROWTH.build([row])}, **meta)
+    assert [bool(each.end_bytes) for each in untraced(trace)] == [is_reported]

@@ -228,9 +228,7 @@ class MeasuredCall:
     lines: tuple[int, ...] = ()  # the first and last of its statement
     is_entered: bool = False  # it is in a package that `--into` names
     reads_a_source: bool = False  # such as a file
-    applies_arithmetic: bool = (
-        False  # it is given a ufunc or a formula, as by `table.apply(np.log)`
-    )
+    applies_arithmetic: bool = False  # it is given a ufunc or a formula: `table.apply(np.log)`
     indexing: bool = False  # it only picks elements
     constants: Sequence[Any] = ()  # Python numbers among the arguments
     # For an elementwise call that is given a list: each argument that is made of Python numbers.

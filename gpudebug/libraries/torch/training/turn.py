@@ -29,9 +29,10 @@ class Turn:
         self._pass_count += 1
         return self._pass_count - 1
 
-    def add(self, ended: Pass) -> None:
+    def add(self, ended: Pass, shows_the_loop: bool = True) -> None:
         self.passes.append(ended)
-        self._usual_start = _start_of(ended.calls) or self._usual_start
+        if shows_the_loop:
+            self._usual_start = _start_of(ended.calls) or self._usual_start
 
     def is_repeated_by(self, begun: Pass) -> bool:
         return bool(self.passes) and route(self.passes[-1].stack) == route(begun.stack)

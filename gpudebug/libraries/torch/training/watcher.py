@@ -311,7 +311,7 @@ class Watcher:
                 losses = Scalars(scalars_of([asked.call.scalar]))
                 made = Pass(self._tape.use([asked.call]), asked.call.stack, [(asked, None)], losses)
                 made.measure_gradients(self._models.parameters())
-                self._turn.passes.append(made)
+                self._turn.add(made, shows_the_loop=False)
             passes, is_empty = self._turn.take_for_update()
             stack = user_stack(sys._getframe())
             update = self._conclude(passes, optimizer, stack, skipped=is_empty, is_scaled=is_scaled)
