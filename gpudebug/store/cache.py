@@ -137,7 +137,7 @@ def evict() -> None:
 
 def _folders() -> list[Path]:
     """Oldest first. Only folders named as `create_entry` names them."""
-    return sorted(path for path in root().glob(f"{'[0-9]' * 19}-*") if path.is_dir())
+    return sorted(root().glob(f"{'[0-9]' * 19}-*/"), key=lambda path: path.name)
 
 
 def _read_meta(path: Path) -> dict[str, Any]:
@@ -185,14 +185,17 @@ def _remove_if_idle(path: Path) -> bool:
     try:
         if not (path / META).exists() and time.time() - path.stat().st_mtime < _SETTLED_AFTER_S:
             return False
-        if any(path.rglob("*.gpudebug")):  # somebody saved a recording in here
-            return False
         held = _lock(path / _USING, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:
         return False
-    shutil.rmtree(path, ignore_errors=True)
-    os.close(held)
-    return True
+    try:
+        files = (name for _, _, names in os.walk(path) for name in names)
+        if any(name.endswith(".gpudebug") for name in files):  # somebody saved a recording in here
+            return False
+        shutil.rmtree(path, ignore_errors=True)
+        return True
+    finally:
+        os.close(held)
 
 
 def _lock(path: Path, mode: int, create: int = os.O_CREAT) -> int:

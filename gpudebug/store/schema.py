@@ -62,8 +62,8 @@ class Schema:
             if kind == "Int64":
                 columns[name] = pd.Int64Dtype().__from_arrow__(column)  # type: ignore[attr-defined]
             else:  # a Series for each column would cost more than most tables' data
-                columns[name] = column.to_pandas().array if kind == "str" else np.asarray(column)
-        return pd.DataFrame(columns)
+                columns[name] = _texts(column) if kind == "str" else np.array(column)
+        return pd.DataFrame(columns, copy=False)
 
     def _typed(self, stored: pa.Table, name: str) -> pa.ChunkedArray:
         try:
@@ -78,3 +78,11 @@ class Schema:
     @functools.cached_property
     def _arrow(self) -> pa.Schema:
         return pa.schema([(name, ARROW_TYPES[kind]) for name, kind in self.columns.items()])
+
+
+def _texts(column: pa.ChunkedArray) -> Any:
+    """In pandas' default type for text, which was `object` before pandas 3."""
+    text: Any = pd.api.types.pandas_dtype(str)
+    if isinstance(text, pd.StringDtype):
+        return text.__from_arrow__(column)  # type: ignore[attr-defined]
+    return column.to_pandas().array

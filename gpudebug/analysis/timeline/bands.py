@@ -138,7 +138,7 @@ def keys(trace: Trace, scope: Scope, filters: Filters, by: str) -> Keys:
 
 
 def _has_roles(trace: Trace, scope: Scope) -> bool:
-    return bool((trace.table(POOLS)["allocator"][scope.has_pool] == roles.ALLOCATOR).any())
+    return roles.ALLOCATOR in trace.table(POOLS)["allocator"].to_numpy()[scope.has_pool]
 
 
 def _ledger_of_roles(trace: Trace) -> Ledger:

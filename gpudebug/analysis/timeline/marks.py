@@ -43,14 +43,13 @@ class Marks:
         self._seq, self._nbytes = seq[kept], nbytes[kept]
         self._failure_x = axis.of_events(self._seq)
 
-        logs = chart.trace.table(LOGS)
+        logs = chart.trace.derived(_timed_logs)
         if worker := chart.scope.space.get("worker"):
             logs = logs[logs["worker"].isin(["", worker])]
-        logs = logs.sort_values("time_ns", kind="stable")
         self._log_time_ns = logs["time_ns"].to_numpy()
         self._log_x = axis.of_times(self._log_time_ns)
         self._log_texts = [logs[name].array for name in ("level", "submodule", "message")]
-        self._severity = logs["level"].map(SEVERITY).fillna(0).to_numpy(np.int64)
+        self._severity = logs["severity"].to_numpy()
 
         found = chart.trace.derived(timed_findings)
         self._found = found[found["worker"].isin(["", worker])] if worker else found
@@ -95,8 +94,14 @@ def timed_findings(trace: Trace) -> pd.DataFrame:
             rows["call_id"] = pd.Series(dtype="Int64")
     rows = pd.concat([part for part in parts if len(part)] or parts[:1])
     rows = rows[~rows["ignored"]].sort_values("time_ns", kind="stable", ignore_index=True)
-    levels = rows["severity"].str.upper().map(SEVERITY).fillna(SEVERITY["INFO"])
-    return rows.assign(level=levels.astype(np.int64))
+    levels = [SEVERITY.get(name.upper(), SEVERITY["INFO"]) for name in rows["severity"].tolist()]
+    return rows.assign(level=np.array(levels, np.int64))
+
+
+def _timed_logs(trace: Trace) -> pd.DataFrame:
+    rows = trace.table(LOGS).sort_values("time_ns", kind="stable")
+    severities = [SEVERITY.get(level, 0) for level in rows["level"].tolist()]
+    return rows.assign(severity=np.array(severities, np.int64))
 
 
 def _failures(trace: Trace) -> tuple[NDArray[np.intp], NDArray[np.int64]]:
