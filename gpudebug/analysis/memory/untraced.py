@@ -79,7 +79,7 @@ def is_in_malloc(pools: pd.DataFrame) -> "pd.Series[bool]":
 
 def most_held(groups: pd.DataFrame) -> "pd.Series[int]":
     reserved = groups["peak_reserved_bytes"].to_numpy(np.int64, na_value=0)
-    return pd.Series(np.maximum(groups["peak_bytes"].to_numpy(), reserved), groups.index)
+    return pd.Series(np.maximum(groups["peak_bytes"].to_numpy(), reserved), groups.index, int)
 
 
 def resident_noise_bytes(threads: int) -> int:
