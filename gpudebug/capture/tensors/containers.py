@@ -42,6 +42,11 @@ class AxisLabels:
     def has_rows(self) -> bool:
         return any(axis.key is _ROWS for axis in self.make_axes())
 
+    @property
+    def has_keyed_columns(self) -> bool:
+        across = (axis.labels for axis in self.make_axes() if axis.key is _COLUMNS)
+        return any(labels.names[-1] is not None for labels in across)
+
     def has_row(self, other: Labels, row: int) -> bool:
         if not (isinstance(other, AxisLabels) and self.has_rows and other.has_rows):
             return True
@@ -91,7 +96,7 @@ class SparseLabels:
     starts: Any = None  # of each row, or of each column
     by_column: bool = False
     offsets: Any = None  # of its diagonals
-    has_rows = False
+    has_rows = has_keyed_columns = False
 
     def _cell(self, stored: int) -> tuple[int, ...]:
         cell = tuple(int(each[stored]) for each in self.coordinates)

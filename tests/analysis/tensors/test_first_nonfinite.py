@@ -1,5 +1,7 @@
 """Which call is blamed."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -246,3 +248,16 @@ def test_an_inf_from_a_function_that_we_do_not_know_may_be_a_pole():
     with gpudebug.record(tensors=True) as rec:
         work()
     assert "from a pole or an overflow" in rec.first_nonfinite()["explanation"]
+
+
+def test_the_inf_behind_a_nan_is_the_one_in_its_place(run):
+    source = "s = xp.exp(h)\nt = 2 * s**2\nu = -1 / t\nv = xp.log(s)\nlp = u - v\ndel s, t, u, v"
+    report = run(source, "h = xp.array([800.0, -800.0])").report()
+    assert "The inf came from `-1 / t`" in report and "no result" not in report
+    assert re.search(r"`xp.log\(s\)`.* log\(0\) +`u - v`", report)
+
+
+def test_both_infs_that_went_into_a_nan_are_said_to(run):
+    source = "y = xp.where(x < 700, xp.exp(x) / p * 0, 0)"
+    rec = run(source, "x, p = xp.array([800.0, 1.0]), xp.array([1.0, 0.0])")
+    assert "a division by zero" in rec.report() and "no result" not in rec.report()

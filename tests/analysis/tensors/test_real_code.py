@@ -367,3 +367,44 @@ def test_an_array_that_is_given_as_the_output_is_no_input():
     before = "from scipy import ndimage; y, big = np.zeros(3, 'f4'), np.full(3, 3e38, 'f4')"
     finding = only(checked("ndimage.convolve1d(big, [1, 1], output=y)", before), "inf")
     assert (finding.severity, finding.op) == ("error", "convolve1d")
+
+
+MASKED_BESIDE = """
+import pandas as pd, xarray as xr
+sst, rain = np.array([[np.nan, 1, 2]] * 2), np.array([[0.0, 1, 2]] * 2)
+ds = xr.Dataset({"sst": (("t", "x"), sst), "rain": (("t", "x"), rain)})
+df = pd.DataFrame({"sst": sst[0].astype("f4"), "rain": rain[0]})
+long = pd.DataFrame({"a": [1, 1, 2, 2, 2], "b": [0, 0, 1, 1, 2], "v": [0.1, 0.4, 2.2, 3.5, 7.0]})
+"""
+
+
+@pytest.mark.parametrize("expression", ["np.log(ds - 0.5)", "ds / ds", "df / df"])
+def test_a_mask_in_one_variable_hides_no_nan_in_another(expression):
+    rec = checked(f"y = ({expression}).rain.values", MASKED_BESIDE)
+    assert alarms(rec) == [("error", "nan")] and "'rain'" in rec.findings["message"][0]
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "ds * ds.sst",
+        "ds.where(ds.sst > 0)",
+        "ds.mean('t')",
+        "df.mul(df.sst, axis=0)",
+        "long.pivot_table(index='a', columns='b', values='v')",
+        "long.pivot_table(index='a', columns='b', aggfunc=['mean', 'median'])",
+        "pd.crosstab(long.a, long.b, long.v, aggfunc='mean')",
+    ],
+)
+def test_masks_and_absent_pairs_of_keys_are_no_alarm(expression):
+    assert alarms(checked(f"y = {expression}", MASKED_BESIDE)) == []
+
+
+def test_a_nan_made_of_a_cross_table_is_no_gap():
+    before = f"{MASKED_BESIDE}wide = long.pivot_table('v', 'a', 'b').fillna(0) * [1, 1, 0]"
+    assert alarms(checked("y = wide.corr()", before)) == [("error", "nan")]
+
+
+def test_a_gap_that_is_kept_is_not_said_to_reach_no_result():
+    report = checked("kept = long.shift()\nbad = np.log(-rain - 1)", MASKED_BESIDE).report()
+    assert "a gap  `kept`" in report

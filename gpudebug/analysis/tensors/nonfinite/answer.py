@@ -267,13 +267,16 @@ def _table(origins: list[Origin], told: list[Origin]) -> pd.DataFrame | None:
     """A row for each other site."""
     by_site = {origin.site: origin for origin in told}
     others = [o for o in origins if by_site.setdefault(o.site, o) is o and o not in told]
-    rows = [
-        (
-            o.kind,
-            o.place,
-            o.reason,
-            _listing(o.reached) if o.mattered else "no result" * bool(o.expression or o.module),
+    turned = {each.parent: (each.place,) for each in origins if each.mattered}  # into NaN
+
+    def reached(origin: Origin) -> str:
+        results = origin.reached or turned.get(origin)
+        return (
+            _listing(results) if results else "no result" * bool(origin.expression or origin.module)
         )
+
+    rows = [
+        (o.kind, o.place, f"a {o.excuse}" if o.excuse else o.reason, reached(o))
         for o in list(dict.fromkeys(others))[:_OTHERS_SHOWN]
     ]
     table = pd.DataFrame(rows, columns=["Also", "Produced by", "From", "Reached"])

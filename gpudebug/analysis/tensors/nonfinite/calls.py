@@ -106,6 +106,10 @@ class Labels(Protocol):
     def has_rows(self) -> bool:
         """Whether it is of a table or a series."""
 
+    @property
+    def has_keyed_columns(self) -> bool:
+        """Whether it is of a table whose axis of columns has a name."""
+
     def has_row(self, other: "Labels", row: int) -> bool:
         """False only if it lacks the label of that row of another table."""
 

@@ -78,9 +78,10 @@ def element_name(call: MeasuredCall, slot: int, position: tuple[int, ...], outpu
     return f"{name if _PRIMARY.fullmatch(name) else f'({name})'}{list(own)}"
 
 
-def _is_part(call: MeasuredCall, tensor: Tensor) -> bool:
-    """Whether it is one of several blocks of a table, whose range would say little."""
-    return bool(tensor.labels) and sum(t.position == tensor.position for t in call.inputs) > 1
+def is_part(call: MeasuredCall, tensor: Tensor) -> bool:
+    """Whether it is one of several blocks of a table, or variables of a Dataset."""
+    siblings = sum(each.position == tensor.position for each in call.inputs)
+    return bool(tensor.labels) and tensor.position >= 0 and siblings > 1
 
 
 def _unnamed(call: MeasuredCall, slot: int) -> str:
@@ -224,7 +225,7 @@ def _describe_inputs(origin: Origin, call: MeasuredCall, values: list[Any]) -> s
         if value is not None:
             name = element_name(call, slot, origin.first_index or (), call.outputs[origin.slot])
             there.append(f"{name} was {value!s}")
-        elif found and tensor.size and tensor.position not in shown and not _is_part(call, tensor):
+        elif found and tensor.size and tensor.position not in shown and not is_part(call, tensor):
             span = f"ran from {found.min:.6g} to {found.max:.6g}"
             if found.min == found.max:
                 span = f"was {'all ' * (tensor.size > 1)}{found.min:.6g}"

@@ -23,6 +23,7 @@ from gpudebug.analysis.tensors.nonfinite.origins import Cause, Excuse, Origin, p
 from gpudebug.analysis.tensors.nonfinite.taints import (
     Carried,
     Taint,
+    infs_behind,
     likeliest,
     merged,
     rank,
@@ -134,6 +135,11 @@ class Lineage:
         if is_wanted and (is_news or not result):
             origin.reached += (result,) * bool(result)
             self._list(origin)
+        for inf in origin.other_infs if origin.mattered else ():
+            is_listed = inf.cause is Cause.PRODUCED and inf.origin_id in self.origins
+            if is_listed and not inf.reached and inf is not origin.parent:
+                inf.reached = (origin.place,)
+                self._list(inf)
         for other in taint.joined:
             self.reach(other, result, always)
 
@@ -236,9 +242,10 @@ class Lineage:
             taint = self._pass_on(taint.narrowed_to(output, call.inputs), call, output, kind)
         else:
             # An inf beneath an entered call was followed there, to any NaN that it led to.
-            infs = [t for t, given in carried[INF] if kind == NAN and (given or not inner)]
-            parent = min(infs, key=rank, default=None)
-            new = self._explain(call, slot, kind, parent)
+            infs = [x for x in carried[INF] if kind == NAN and (x[1] or not inner)]
+            new = self._explain(call, slot, kind, infs_behind(infs, output))
+            if taint and new.origin.cause is Cause.PRODUCED and taint.is_lost_in(output):
+                taint = None
             taint = merged(new, taint or new).among(fitting, output, kind)
         self._taint(call, output, kind, taint)
 
@@ -273,7 +280,7 @@ class Lineage:
             taint = taint._replace(route=(*taint.route, place_of(call)))
         return taint
 
-    def _explain(self, call: MeasuredCall, slot: int, kind: str, parent: Taint | None) -> Taint:
+    def _explain(self, call: MeasuredCall, slot: int, kind: str, infs: list[Taint]) -> Taint:
         """The origin of non-finite values in an output that the inputs do not account for."""
         scalars = [value for value in call.constants if _is(value, kind)]
         output, escaped = call.outputs[slot], self.last_escaped(kind)
@@ -298,14 +305,15 @@ class Lineage:
                 return Taint(self._origin(call, "output", slot, kind, Cause.ASKED))
             if kind in self._latest:
                 return Taint(self._latest[kind])
-            parent = Taint(self._latest[INF]) if INF in self._latest else None
+            infs = [Taint(self._latest[INF])] if INF in self._latest else []
         elif (call.foreign and not call.has_warned) or any(
             _unmeasured(tensor) for tensor in call.inputs
         ):
             return Taint(self._came_in(call, "output", slot, kind))
-        return Taint(self._produced(call, slot, kind, parent))
+        return Taint(self._produced(call, slot, kind, infs))
 
-    def _produced(self, call: MeasuredCall, slot: int, kind: str, parent: Taint | None) -> Origin:
+    def _produced(self, call: MeasuredCall, slot: int, kind: str, infs: list[Taint]) -> Origin:
+        parent = infs[0] if infs else None
         callers = call.surroundings.callers() if call.surroundings else ()
         site = (kind, call.op, call.module, call.filename, call.lineno, call.wording, slot)
         key = (site, callers, parent and parent.origin.origin_id)
@@ -322,6 +330,7 @@ class Lineage:
         if parent:
             origin.parent, origin.route = parent.origin, parent.route
         evidence.gather(origin, call)
+        origin.other_infs = tuple(each.origin for each in infs[1:] if origin.parent)
         output = call.outputs[slot]
         origin.position = _position(origin, output)
         origin.inherited = max((tensor.count(kind) for tensor in call.inputs), default=0)

@@ -71,6 +71,7 @@ class Origin:
     spread_at: str = ""
     formula: Hashable = None
     is_answer: bool = False  # a fill inside a package that `--into` names
+    other_infs: "tuple[Origin, ...]" = ()  # that went into its call, besides `parent`
     inherited: int = 0  # how many of `count` its call had been given
     is_midway: bool = False  # first seen in such a package, whose unchecked parts may have made it
     # Until it is listed: its call, cut loose from the user's arrays, so that rows can be written.

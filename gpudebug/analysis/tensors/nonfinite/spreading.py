@@ -33,11 +33,15 @@ def may_explain(call: MeasuredCall, given: Tensor, output: Tensor, kind: str) ->
     theirs = given.labels.columns() if given.labels else None
     if not (ours and theirs and isinstance(given.values, HostValues)) or call.indexing:
         return True
+    if call.role is Role.ELEMENTWISE:  # a series, which is no part, goes into every column
+        return not (evidence.is_part(call, given) and set(theirs).isdisjoint(ours))
     everywhere = {
         name for t in (*call.inputs, *call.hidden) if t.labels for name in t.labels.columns()
     }
     if call.role is not Role.COMPUTE or not everywhere.issuperset(ours) or not given.count(kind):
         return True
+    if len(theirs) == 1:  # such as a Dataset's variable, of any shape
+        return theirs[0] in ours
     is_bad = IS_KIND[kind](given.values.array)
     spoiled = is_bad.reshape(len(is_bad), -1).any(axis=0)
     return len(theirs) != len(spoiled) or not set(itertools.compress(theirs, spoiled)).isdisjoint(
@@ -70,13 +74,28 @@ def makes_more(call: MeasuredCall, output: Tensor, kind: str) -> bool:
     for tensor in (*call.inputs, *call.hidden):
         if (found := tensor.reading.statistics) is None:
             return False
+        if not may_explain(call, tensor, output, kind):
+            continue
         count = tensor.count(kind)
         if kind == INF and family(call.op) in ("exp", "log"):  # neither keeps -inf infinite
             count = found.posinf_count
         given.append(count * max(1, output.size // max(1, tensor.size)))
-    if call.sources or output.count(kind) <= max(given, default=0):
+    if call.sources:
         return False
+    if output.count(kind) <= max(given, default=0):
+        return _is_in_a_new_place(call, output, kind)
     return output.count(kind) > sum(given) or _is_beside_shared_ones(call, output, kind)
+
+
+def _is_in_a_new_place(call: MeasuredCall, output: Tensor, kind: str) -> bool:
+    """Whether an elementwise call lost some and made others, as `1 / x` does with inf and 0."""
+    carriers = [tensor for tensor in call.inputs if tensor.count(kind)]
+    is_aligned = all(t.shape == output.shape and not t.labels for t in carriers)
+    if call.hidden or call.indexing or fills(call.op) or not is_aligned:
+        return False
+    if not call.has_warned and any(t.first(kind) == output.first(kind) for t in carriers):
+        return False
+    return evidence.first_new(call, output, kind) not in (None, -1)
 
 
 def _is_beside_shared_ones(call: MeasuredCall, output: Tensor, kind: str) -> bool:
@@ -211,6 +230,7 @@ def is_gap(call: MeasuredCall, output: Tensor, kind: str) -> bool:
         or _only_moves(call)
         or _is_at_the_edges(call, output)
         or _is_left_blank(output)
+        or _is_cross_table(call, output)
     )
 
 
@@ -274,3 +294,11 @@ def _is_left_blank(output: Tensor) -> bool:
         return False
     is_nan = [np.isnan(array) for array in _arrays([output])]
     return any((each == ~blank[:, None])[each.any(axis=1) | blank].all() for each in is_nan)
+
+
+def _is_cross_table(call: MeasuredCall, output: Tensor) -> bool:
+    """Whether its columns are the values of a key, so that a pair of keys may have no row."""
+    given = (tensor.labels for tensor in (*call.inputs, *call.hidden) if tensor.labels)
+    known = {name for labels in given for name in labels.columns()}
+    labels = output.labels
+    return bool(labels and labels.has_keyed_columns and known.isdisjoint(labels.columns()))

@@ -8,7 +8,9 @@ import numpy as np
 
 from gpudebug.analysis.tensors.nonfinite import spreading
 from gpudebug.analysis.tensors.nonfinite.calls import (
+    INF,
     IS_KIND,
+    NAN,
     Buffer,
     HostValues,
     Tensor,
@@ -81,6 +83,12 @@ class Taint(NamedTuple):
             return fitting[0]._replace(joined=())
         return self
 
+    def is_lost_in(self, holder: Tensor) -> bool:
+        """Whether it stands for one value only, in whose place the tensor has none."""
+        origin = self.origin
+        is_single = origin.count == 1 and not (self.joined or self.missing or self.spread_at)
+        return is_single and origin.kind == INF and _is_gone(origin, holder, [])
+
     def remarks_on(self, result: str, holder: Tensor | None) -> tuple[str, ...]:
         """Where a result may hold others too, or holds only some of what the origin made."""
         origin, kind = self.origin, self.origin.kind
@@ -129,6 +137,20 @@ def likeliest(carried: Carried, output: Tensor, kind: str) -> Taint | None:
         if spreading.share(output, kind) <= spreading.share(given, kind)
     ]
     return min(twins, key=rank, default=best)
+
+
+def infs_behind(carried: Carried, output: Tensor) -> list[Taint]:
+    """The infs that went into a call that made NaN, the likeliest cause of its first one first."""
+    every = [(each, given) for taint, given in carried for each in (taint, *taint.joined)]
+    left = [each for each, given in every if not (given and each.is_lost_in(given))]
+
+    def is_elsewhere(origin: Origin) -> bool:
+        first = output.first(NAN)
+        is_apart = origin.index > first or (origin.count == 1 and origin.index != first)
+        return is_apart and origin.shape == shape_text(output.shape)
+
+    found = left or [each for each, _ in every]
+    return sorted(found, key=lambda taint: (is_elsewhere(taint.origin), rank(taint)))
 
 
 def _is_gone(origin: Origin, holder: Tensor, inputs: list[Tensor]) -> bool:
