@@ -85,14 +85,18 @@ class Blame:
                     or self._weights(step, call.stack)
                     or self._in_output(step, *bad, call.stack)
                 )
-        if loss is None or not has_bad_loss:
+        if loss is not None and has_bad_loss:
+            kind, what = kind_of(loss), "the loss"
+        elif suspect.refused_by:
+            kind, what = "NaN", f"an input of {suspect.refused_by}"
+        else:
             return None
         self._add_gradless_calls(suspect)
         stack = next((call.stack for call in reversed(suspect.calls)), suspect.stack)
         return (
             self._batch(step, [] if trusts_batch else suspect.calls)
             or self._weights(step, stack)
-            or Failure(step, kind_of(loss), "forward", "loss", "the loss", stack)
+            or Failure(step, kind, "forward", "loss", what, stack)
         )
 
     def _add_gradless_calls(self, suspect: Pass) -> None:
@@ -205,7 +209,7 @@ class Blame:
             kind = nonfinite_kind(tensor, True)
             if kind and (known.weight, kind) not in self.harmless:
                 name = self._log.names[known.weight]
-                what = f"`{name}` already held it when the step began"
+                what = f"`{name}` already held it before the forward pass"
                 cause = "No optimizer that was watched put it there: look at what else writes it"
                 cause += "." if step else ", such as the initialisation or an earlier run."
                 return Failure(step, kind, "update", name, what, stack, [cause])

@@ -28,7 +28,9 @@ class Judge:
         self._blame = verdict.blame
         self._has_lost_weights = self._has_tried = False
 
-    def passes(self, step: int, passes: list[Pass], gradients: Rows, is_scaled: bool) -> None:
+    def passes(
+        self, step: int, passes: list[Pass], gradients: Rows, is_scaled: bool, remark: str = ""
+    ) -> None:
         """Finds the first pass that failed. `gradients` are those that will be applied."""
         if self._verdict.is_given:
             return
@@ -44,7 +46,7 @@ class Judge:
             own = own[np.isin(own["series"], bad["series"])] if len(own) else own
             # With no loss, the code ended or moved on before it had one.
             is_unfinished = each.loss is None and not each.gradients
-            is_suspect = is_unfinished or not math.isfinite(each.loss or 0)
+            is_suspect = is_unfinished or each.refused_by or not math.isfinite(each.loss or 0)
             failure = self._blame.forward(step, each) if is_suspect or len(own) else None
             failure = failure or self._blame.buffer(step, each)
             if failure is None and len(own):
@@ -60,6 +62,7 @@ class Judge:
                         )
                     self._alerts.withdraw_overflows()
             if failure and not self._alerts.is_expected_name(failure.name):
+                failure.details += [remark] if remark else []
                 self._verdict.of_pass(failure, each, passes)
                 return
         if is_scaled and len(bad):

@@ -33,6 +33,7 @@ class Pass:
     buffers: Sizes = field(default_factory=Sizes)  # such as running statistics
     stale: Sizes | None = None  # the gradients before it, where they may hold NaN or inf
     choices: dict[Call, Sizes] = field(default_factory=dict)  # the scores behind hard labels
+    refused_by: str = ""  # the call that raised an error when it was given this pass's NaN
 
     @classmethod
     def of_gradients(

@@ -24,6 +24,7 @@ from gpudebug.libraries.torch.training.lines import Line
 from gpudebug.libraries.torch.training.measuring import is_plain, main_output, nonfinite_kind
 from gpudebug.libraries.torch.training.models import Models
 from gpudebug.libraries.torch.training.passes import Pass
+from gpudebug.libraries.torch.training.refusals import refused_tensors
 from gpudebug.libraries.torch.training.tape import Call, Held, Input, Link, Stand, results_of
 from gpudebug.libraries.torch.training.updates import UpdateCopy, spoiled_state
 from gpudebug.store.tables.training import REPRODUCED
@@ -122,12 +123,18 @@ class Rerun:
         for call in bad.calls:  # so that the tracer does not see the copying
             self._arguments(call, lambda stand, _: _link_of(stand) or self._resolve(stand))
         with self._traced(undoes=True):
-            for call in bad.calls:
-                self._make(call)
+            try:
+                for call in bad.calls:
+                    self._make(call)
+            except Exception as error:
+                if not (bad.refused_by and (refused := refused_tensors(error))):
+                    raise
+                self._reach(refused, "", bad.refused_by)
+                return True
             roots = [self._resolve(link) for link, _ in bad.roots]
             roots = roots or self._results[bad.calls[-1]][:1]
             if not backward:
-                self._reach(roots, "", "the loss")
+                self._reach(roots, "", bad.refused_by or "the loss")
                 if self.layer or any(map(nonfinite_kind, roots)):
                     return True
                 self._reach(models, "")

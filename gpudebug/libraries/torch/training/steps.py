@@ -6,6 +6,7 @@ update different parameters, as in a GAN.
 """
 
 import math
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,7 @@ class Steps:
         self._blame = verdict.blame
         self._updated: set[int] = set()  # the series of the weights, in this step
         self._ever_updated: set[int] = set()
+        self._updates: Counter[int] = Counter()  # by the id of the optimizer
         self._turns = 0  # of this step
         self._passes: list[Pass] = []  # of the latest turn
         self._gradients = np.zeros(0, ROW)  # of that turn
@@ -102,8 +104,21 @@ class Steps:
             ]
             self._alerts.check_gradients(self.step, trained, gradients)
         self._unread.append(update)
-        self._judge.passes(self.step, self._passes, judged, is_scaled)
+        self._judge.passes(self.step, self._passes, judged, is_scaled, self._own_count(optimizer))
         return update
+
+    def _own_count(self, optimizer: Any) -> str:
+        """Counts the update. Gives a sentence if its optimizer updates less often than others."""
+        if optimizer is None:
+            return ""
+        earlier = self._updates[id(optimizer)]
+        self._updates[id(optimizer)] += 1
+        if len(self._updates) == 1 or earlier == self.step:
+            return ""
+        return (
+            f"Steps count the updates of all optimizers. For this {type(optimizer).__name__}, it "
+            f"was update {earlier}, counted from 0."
+        )
 
     def prepare(self, update: Update, optimizer: Any) -> None:
         """Takes what it will need if the update goes wrong, which must be done before it."""

@@ -19,6 +19,7 @@ from gpudebug.libraries.torch.training.log import StepLog
 from gpudebug.libraries.torch.training.measuring import Scalars, Sizes, scalars_of
 from gpudebug.libraries.torch.training.models import Models
 from gpudebug.libraries.torch.training.passes import Pass
+from gpudebug.libraries.torch.training.refusals import refused_tensors
 from gpudebug.libraries.torch.training.steps import Steps
 from gpudebug.libraries.torch.training.surroundings import random_state
 from gpudebug.libraries.torch.training.tape import (
@@ -28,6 +29,7 @@ from gpudebug.libraries.torch.training.tape import (
     Tape,
     Window,
     key_of,
+    leading_to,
     let_go,
     results_of,
 )
@@ -101,7 +103,7 @@ class Watcher:
             self._window.close()
             if not (self._session.cuda_has_failed or (error and sticky_raised(error))):
                 self._hooks.tell("catch_up")
-                self._hooks.tell("judge_the_rest")
+                self._hooks.tell("judge_the_rest", error)
             self._steps.sum_up()
             self._log.flush()
         finally:
@@ -356,9 +358,14 @@ class Watcher:
         self._steps.sum_up()
         self._log.flush()
 
-    def judge_the_rest(self) -> None:
+    def judge_the_rest(self, error: BaseException | None) -> None:
         """The code may have ended because it saw the NaN, before the step's update."""
         if (passes := self._turn.unfinished()) and not self._verdict.is_given:
+            last = passes[-1]
+            if not last.gradients and (refused := refused_tensors(error)):
+                last.refused_by = f"the call that raised {type(error).__name__}"
+                if link := next(filter(None, map(self._tape.link_to, refused)), None):
+                    last.calls, last.roots = leading_to([link.call]), [(link, None)]
             self._steps.judge_unfinished(passes)
         self._steps.judge_last_weights()
         self._steps.judge_buffers()

@@ -368,3 +368,55 @@ def test_gaps_that_the_model_fills_are_not_where_a_bad_loss_began():
             run.optimizer.step()
 
     assert blamed(watch(loop)) == (2, "forward", "loss")
+
+
+REFUSERS = {
+    "a function": lambda h: functional.binary_cross_entropy(h.sigmoid(), torch.ones_like(h)),
+    "a module": lambda h: nn.BCELoss()(h.sigmoid(), torch.ones_like(h)),
+    "a distribution": lambda h: (
+        torch.distributions.Normal(h, 1.0, validate_args=True).rsample().mean()
+    ),
+    "compiled code": lambda h: h[torch.multinomial(h.flatten().exp(), 1)].mean(),
+}
+
+
+@pytest.mark.parametrize("refuser", REFUSERS.values(), ids=REFUSERS)
+@pytest.mark.parametrize("is_in_the_model", [False, True])
+def test_a_nan_at_which_pytorch_raises(refuser, is_in_the_model):
+    def plant(run):
+        if is_in_the_model:
+            run.model.switch.fault = lambda x: refuser((x - 100).log())
+        else:
+            run.loss_of = lambda out, y: refuser((out - 100).log())
+
+    with pytest.raises((RuntimeError, ValueError)):
+        Run().watched(plant=plant)
+    error = only(rec := gpudebug.last(), "nan")
+    assert blamed(rec)[:2] == (3, "forward") and error["op"] == "log"
+    assert "the call that raised" in error["message"] and "x" in rec.bad_step.batch
+
+
+def test_another_error_beside_a_harmless_nan_is_no_failure():
+    def loss_of(out, y):
+        unused = (out - 100).log()
+        return functional.mse_loss(out[: len(unused) - 2], y[:3])
+
+    with pytest.raises(RuntimeError), pytest.warns(UserWarning, match="target size"):
+        Run().watched(plant=lambda run: setattr(run, "loss_of", loss_of))
+    assert gpudebug.last().bad_step is None
+
+
+def test_an_optimizer_that_updates_less_often_gets_its_own_count():
+    maker, critic = nn.Linear(4, 4), nn.Linear(4, 1)
+    of_maker, of_critic = torch.optim.Adam(maker.parameters()), torch.optim.SGD(critic.parameters())
+
+    def loop():
+        for turn in range(4):
+            for _ in range(5):
+                critic(torch.randn(3, 4)).mean().backward()
+                of_critic.step()
+            (critic(maker(torch.randn(3, 4))) / (turn != 2)).square().mean().backward()
+            of_maker.step()
+
+    message = only(watch(loop), "inf")["message"]
+    assert "at step 14" in message and "For this Adam, it was update 2," in message
