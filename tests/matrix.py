@@ -34,7 +34,7 @@ CORE_TESTS = [
     "tests/native",
     "tests/replay",
     "tests/store",
-    "tests/project/test_docs.py",
+    "tests/project/test_docs.py::test_examples_run",
 ]
 
 OLDEST = """
@@ -74,7 +74,7 @@ ENVIRONMENTS = {
             "tests/libraries",
             "tests/magics",
             "tests/widgets",
-            "tests/project/test_docs.py",
+            "tests/project/test_docs.py::test_examples_run",
         ],
     ),
     "rapids-26.2": Environment(

@@ -75,6 +75,12 @@ static Shim slot_of_type(PyTypeObject *type, const char *name) {
     return (Shim){0};
 }
 
+/* Cython 0.29, which built CuPy 13, puts a method beside some slots. */
+static int stands_for_slot(PyObject *member) {
+    if (!Py_IS_TYPE(member, &PyMethodDescr_Type)) return Py_IS_TYPE(member, &PyWrapperDescr_Type);
+    return ((PyMethodDescrObject *)member)->d_method->ml_flags & METH_COEXIST;
+}
+
 static Shim slot_of_member(PyObject *member) {
     if (Py_IS_TYPE(member, &PyGetSetDescr_Type)) {
         return (Shim){(void **)&((PyGetSetDescrObject *)member)->d_getset->get, NULL, GETTER};
@@ -98,7 +104,7 @@ static PyObject *py_add(PyObject *module, PyObject *args) {
     if (!PyCallable_Check(hook)) return PyErr_Format(PyExc_TypeError, "a hook must be callable");
     PyObject *member = PyObject_GetAttrString(owner, name);
     if (!member) return NULL;
-    int is_slot = PyType_Check(owner) && Py_IS_TYPE(member, &PyWrapperDescr_Type);
+    int is_slot = PyType_Check(owner) && stands_for_slot(member);
     Shim found = is_slot ? slot_of_type((PyTypeObject *)owner, name) : slot_of_member(member);
     Py_DECREF(member);
     int index = 0;

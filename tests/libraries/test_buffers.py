@@ -21,6 +21,12 @@ def held_here(columns=("path", "nbytes", "kind")):
     return [tuple(row) for row in table[list(columns)].to_numpy().tolist()]
 
 
+@pytest.fixture(autouse=True)
+def _no_garbage():
+    """A block that an earlier test left claims addresses that the pretend GPU gives out again."""
+    gc.collect()
+
+
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")

@@ -35,6 +35,8 @@ def reader():
 @pytest.mark.examples
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(reader, page, tmp_path):
+    if any("import torch" in example for example in examples(page)):
+        pytest.importorskip("torch")
     reader.reset()
     reader.ok(f"import os; os.chdir({str(tmp_path)!r}); del os", store_history=False)
     for example in examples(page):

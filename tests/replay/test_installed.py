@@ -210,6 +210,7 @@ def test_scikit_learn(replay):
 
 @pytest.mark.parametrize("tensors", [False, True])
 def test_the_time_for_other_libraries_may_run_out_at_any_point(replay, monkeypatch, tensors):
+    pytest.importorskip("pandas", "3", reason="older ones write through, with no warning")
     before = """
         import operator, warnings, pandas as pd
         df = pd.DataFrame({"a": np.arange(3.0)})

@@ -109,6 +109,7 @@ def test_differences_that_cupy_documents(source, said):
 
 
 def test_a_cast_that_saturates_as_a_gpus_does(faking):
+    pytest.importorskip("numpy", "2", reason="older ones have no function `astype`")
     faking("cupy.astype", lambda a, dtype: a.clip(0, 255).astype(dtype))
     rec, _ = compared("pixels = cp.astype(light, 'u1')", "light = cp.asarray([7.5, 260.0])")
     found = only(rec, "divergence", "A float that uint8 cannot hold")

@@ -1,6 +1,7 @@
 """CuPy's indices, on kernels that compute. NumPy says which programs are wrong."""
 
 import json
+import sys
 from collections import Counter
 
 import numpy as np
@@ -96,9 +97,11 @@ RIGHT = [
 
 
 def test_what_numpy_refuses_is_found():
-    assert all(map(numpy_refuses, WRONG))
-    rows = by_line(checked("\n".join(WRONG)))
-    for lineno, (line, saying) in enumerate(WRONG.items(), 1):
+    is_in_cupy = hasattr(sys.modules["cupy"], "put_along_axis")  # since CuPy 14
+    wrong = {line: x for line, x in WRONG.items() if is_in_cupy or "put_along_axis" not in line}
+    assert all(map(numpy_refuses, wrong))
+    rows = by_line(checked("\n".join(wrong)))
+    for lineno, (line, saying) in enumerate(wrong.items(), 1):
         row = rows[lineno]
         assert saying.format(f"{row['filename']} line {lineno}") in row["headline"], line
         assert (row["severity"], row["times"]) == ("error", 1), line

@@ -154,8 +154,8 @@ def test_sampling_keeps_nothing_alive_and_lets_any_thread_donate(kernel):
 
 
 def test_a_request_beyond_the_host_gets_a_verdict(kernel):
-    text = trace(kernel, "jnp.ones((1 << 28, 1 << 28)).block_until_ready()", "error")
-    assert "Out of host memory on line 2: asked for 256.0 PiB" in text
+    text = trace(kernel, "jnp.ones((1 << 24, 1 << 24)).block_until_ready()", "error")
+    assert "Out of host memory on line 2: asked for 1.0 PiB" in text
     assert "It can never fit" in text
     assert totals(kernel) == [0, 0, 0]
 
