@@ -105,10 +105,11 @@ def _compose(trace: Trace) -> Report:
     remarks = [finding for finding in found if finding.severity == Severity.REMARK]
     is_checked = CHECK_COVERAGE.name in trace.tables or tensor_count(trace) > 0
     has_other_answer = is_checked or any(each.kind not in _OF_MEMORY for each in alerts)
-    by_role = roles.findings(trace)
+    memory = overview.memory_findings(trace, has_other_answer)
+    by_role = roles.findings(trace) if memory or not has_other_answer else []
     if any(each.kind == Kind.GROWTH for each in alerts):  # curing that is the step to take
         by_role = [replace(each, next_step="") for each in by_role]
-    memory = overview.memory_findings(trace, has_other_answer) + by_role
+    memory += by_role
     if not (found or memory or is_checked):
         memory = [Finding(Severity.REMARK, Kind.MEMORY, "No allocations were recorded.")]
     footer = ending.ended_by(trace, alerts) + calls.coverage(trace) + overview.coverage(trace)

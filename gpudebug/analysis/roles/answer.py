@@ -126,6 +126,7 @@ def _not_counted(trace: Trace, largest: list[Moment]) -> list[Finding]:
             "PyTorch's own, such as NumPy's.",
         )
         for moment in largest
-        if (nbytes := torch_blocks(trace).foreign_bytes.get(moment.space.worker, 0))
+        if moment.space.allocations  # or the older blocks were not listed
+        and (nbytes := torch_blocks(trace).foreign_bytes.get(moment.space.worker, 0))
         and nbytes >= max(MIN_SHARE * moment.bytes_of(*WEIGHTS), MIN_BYTES_FOR_A_STEP)
     ]

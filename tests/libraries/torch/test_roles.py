@@ -329,6 +329,22 @@ def test_weights_that_are_numpys_are_said_to_be_missing():
     assert "lacks 2.0 MiB of parameters" in rec.report()
 
 
+def test_a_cell_that_only_frees_a_tensor_hears_of_no_missing_weights():
+    model = nn.Linear(1024, 512)
+    y = model(torch.ones(1024))
+    with gpudebug.record() as rec:
+        del y
+    assert "lacks" not in rec.report()
+
+
+def test_an_idle_model_adds_no_table_to_another_answer():
+    model = nn.Linear(1024, 512)
+    model(torch.ones(1024)).sum().backward()
+    with pytest.raises(gpudebug.DeviceAssertError), gpudebug.record(check=True) as rec:
+        nn.functional.cross_entropy(torch.ones(2, 10), torch.tensor([1, 10]))
+    assert "label 10" in rec.report() and "By role" not in rec.report()
+
+
 def test_a_fault_of_ours_is_a_note(monkeypatch):
     from gpudebug.libraries.torch.roles import watcher
 
