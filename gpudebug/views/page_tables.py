@@ -50,7 +50,10 @@ def _tensor_table(trace: Trace, count: int) -> dict[str, Any]:
     rows = public_rows(trace, measured_rows(trace, labels))
     tones = (rows["nan_count"].fillna(0) > 0).map({True: "error", False: ""})
     table = _table("Tensors", rows.assign(tone=tones), count, _TENSOR_COLUMNS)
-    return table | {"first": labels.index(label) if label >= 0 else -1}
+    return table | {
+        "sizes": rows["nbytes"].tolist(),
+        "first": labels.index(label) if label >= 0 else -1,
+    }
 
 
 def _table(title: str, frame: pd.DataFrame, count: int, columns: list[Column]) -> dict[str, Any]:

@@ -82,7 +82,10 @@ class Pager:
         """The positions of the matching rows, as sorted."""
         if self._order is None:
             order = np.arange(len(self.frame))
-            for word in self.search.split():
+            words = self.search.split()
+            if len(words) > 1 and (whole := self._matches(" ".join(words), order)).any():
+                order, words = order[whole], []  # in "line 3", the 3 is not just any 3
+            for word in words:
                 order = order[self._matches(word, order)]
             if self.sort is not None and self.sort in self.frame:
                 order = order[_ranking(self.frame[self.sort].iloc[order], self.descending)]

@@ -1,7 +1,9 @@
 """An output that comes back when the running cell clears its outputs, as progress loops do."""
 
+import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import ipywidgets
@@ -9,8 +11,10 @@ from IPython.core.getipython import get_ipython
 from IPython.display import display
 
 from gpudebug.capture.muting import muted
+from gpudebug.capture.patching import replace
 
 LEAST_INTERVAL_S = 0.05  # a browser could not draw it more often
+FLUSH_AFTER_S = 0.005
 
 
 class LastingOutput:
@@ -23,6 +27,7 @@ class LastingOutput:
         self._publisher: Any = shell.display_pub
         self._clear = self._publisher.clear_output
         self._is_cleared, self._is_over, self._shown_at = True, False, 0.0
+        self._watching: list[Callable[[], object]] = []  # undoes each watch for the next output
         self._publisher.clear_output = self._clear_output
         self.restore()
 
@@ -38,6 +43,7 @@ class LastingOutput:
         """Leaves `bundle` in its place."""
         with self._lock:
             self._is_over = True
+            self._stop_watching()
             if self._publisher.clear_output == self._clear_output:
                 self._publisher.clear_output = self._clear
             if not self._is_cleared:
@@ -45,14 +51,49 @@ class LastingOutput:
             elif any(bundle.values()):
                 display(bundle, raw=True)
 
-    def _clear_output(self, *args: Any, **kwargs: Any) -> None:
-        with self._lock:
-            self._clear(*args, **kwargs)
-            if not _is_captured():
-                self._is_cleared = True
-                if time.monotonic() - self._shown_at >= LEAST_INTERVAL_S:
-                    with muted():
-                        self.restore()
+    def _clear_output(self, wait: bool = False) -> None:
+        """A clear that waits is held back, or our own output would be the one that it waits for."""
+        with self._lock, muted():
+            if _is_captured():
+                self._clear(wait)
+                return
+            self._stop_watching()
+            if not wait:
+                self._clear_now(wait)
+                return
+            for stream in (sys.stdout, sys.stderr):
+                stream.flush()
+                self._clear_before(stream, "write")
+            self._clear_before(self._publisher, "publish")
+
+    def _clear_before(self, owner: Any, method: str) -> None:
+        output, thread = getattr(owner, method), threading.get_ident()
+
+        def cleared_output(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == thread and not kwargs.get("update"):
+                with self._lock, muted():
+                    if self._watching and not _is_captured():
+                        self._stop_watching()
+                        self._clear_now(wait=True)
+                        self._flush_soon()
+            return output(*args, **kwargs)
+
+        self._watching.append(replace(owner, method, lambda _: cleared_output))
+
+    def _clear_now(self, wait: bool) -> None:
+        self._clear(wait)
+        self._is_cleared = True
+        if time.monotonic() - self._shown_at >= LEAST_INTERVAL_S:
+            self.restore()
+
+    def _flush_soon(self) -> None:
+        """The kernel would keep the new text back for a fifth of a second, and so make it blink."""
+        if not self._is_cleared:
+            threading.Timer(FLUSH_AFTER_S, sys.stdout.flush).start()
+
+    def _stop_watching(self) -> None:
+        while self._watching:
+            self._watching.pop()()
 
 
 def _is_captured() -> bool:

@@ -167,19 +167,25 @@ def _opening_index(
     array: NDArray[Any], row: dict[Any, Any], call: dict[int, dict[Any, Any]], beside: Index | None
 ) -> Index:
     spoilt = [at for each in (row, *reversed(call.values())) if (at := _first_nonfinite(each))]
-    if accumulates(row["op"]):  # no one element goes with the result's
-        own = _first_nonfinite(row) or (_largest(array) if spoilt else None)
-        return own or (0,) * array.ndim
+    bad = [each for each in call.values() if each["nan_count"] or _has_inf(each)]
+    is_reduced = bad and all(len(parse_shape(each["shape"])) < array.ndim for each in bad)
+    if accumulates(row["op"]) or is_reduced:  # no one element goes with the result's
+        # A large value makes a sum overflow, and a negative one is outside a function's domain.
+        weigh = np.abs if any(map(_has_inf, bad)) or array.dtype.kind == "c" else np.negative
+        return _first_nonfinite(row) or (_heaviest(array, weigh) if bad else (0,) * array.ndim)
     wanted = (_broadcast_to(at, array.shape) for at in [beside, *spoilt] if at)
     return next(filter(None, wanted), (0,) * array.ndim)
 
 
-def _largest(array: NDArray[Any]) -> Index:
-    """In magnitude. It is the likeliest to have made a sum or a product overflow."""
-    most, where, done = -1.0, 0, 0
+def _has_inf(row: dict[Any, Any]) -> bool:
+    return bool(row["posinf_count"] or row["neginf_count"])
+
+
+def _heaviest(array: NDArray[Any], weigh: np.ufunc) -> Index:
+    most, where, done = -math.inf, 0, 0
     for piece in pieces(array):
-        if (sizes := np.abs(widened(piece))).max() > most:
-            most, where = sizes.max(), done + int(sizes.argmax())
+        if (weights := weigh(widened(piece) + 0.0)).max() > most:
+            most, where = weights.max(), done + int(weights.argmax())
         done += len(piece)
     return tuple(map(int, np.unravel_index(where, array.shape)))
 

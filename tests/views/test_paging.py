@@ -54,3 +54,9 @@ def test_only_the_page_is_formatted():
     column = Column("n", format=lambda value: seen.append(value) or "")
     Pager(pd.DataFrame({"n": np.arange(100_000)}), [column], 3).page()
     assert seen == [0, 1, 2]
+
+
+def test_words_that_stand_together_in_a_cell_are_searched_together():
+    rows = {"place": ["In[1] line 2", "In[1] line 3"], "address": ["0x33", "0x44"]}
+    pager = Pager(pd.DataFrame(rows))
+    assert (positions(pager, "Line  3"), positions(pager, "line 0x33")) == ([1], [0])

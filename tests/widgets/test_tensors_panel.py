@@ -11,6 +11,8 @@ from gpudebug.widgets.panels.tensors import TensorsPanel
 from gpudebug.widgets.tabs import Tabs
 from tests.support.traced_calls import checked
 
+UNEVEN = "from scipy import stats\nt = np.full((5, 4), 2.0); t[0] = 9; t[3, 1] = -3\n"
+
 
 def grow(x):
     doubled = x * 2
@@ -120,6 +122,8 @@ def test_a_large_tab_of_a_running_cell_is_made_when_it_is_opened(monkeypatch):
         ("import torch; t = torch.ones(3, 4, 5); t[2, 1, 3] = -1; u = t.log()", (2, 1, 3)),
         ("t = np.ones((5, 6), 'f4'); t[3, 4:] = 3e38; u = t.sum(axis=1)", (3, 4)),
         ("t = np.ones((4, 4), 'f4'); t[2, 3] = 3e38; u = t @ (t.T + 8)", (2, 3)),
+        (f"{UNEVEN}r = stats.gmean(t, axis=0)", (3, 1)),
+        (f"{UNEVEN}r = stats.boxcox_llf(0.5, t)", (3, 1)),
     ],
 )
 def test_an_input_opens_at_the_culprit_and_leads_back(open_panel, cell, culprit):
@@ -143,3 +147,18 @@ def test_a_block_of_pytorchs_leads_to_the_output_that_it_holds():
     row = rec.tensors.iloc[tabs.panels["Tensors"].table.selected]
     tabs.close()
     assert (row["op"], row["io"]) == ("mul", "output")
+
+
+def test_a_block_leads_to_its_own_among_several_results():
+    rec = checked("u, s, vt = np.linalg.svd(x)", "x = np.random.rand(3, 70)", api=True)
+    tabs = Tabs(rec._trace)
+    tabs._open("Tensors")
+    for nbytes, shape in [(70 * 70 * 8, (70, 70)), (3 * 3 * 8, (3, 3))]:
+        block_id = rec.blocks.query(f"live and nbytes == {nbytes}").index[0]
+        tabs.timeline._handle({"block": {"block_id": int(block_id), "x": 0}})
+        assert tabs.panels["Tensors"].inspector.about["shape"] == shape
+    tabs.close()
+
+
+def test_a_number_that_is_nearly_whole_stays_short_in_the_table():
+    assert list(map(tensors._brief, [0.99996, 2 - 1e-15, 2.0])) == ["0.99996", "≈2", "2"]

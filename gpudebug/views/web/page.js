@@ -6,7 +6,7 @@ function inflate(id) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip")));
 }
 
-function createPageTable({ title, columns, rows, ranks, tones, count, calls, first = -1 }) {
+function createPageTable({ title, columns, rows, ranks, tones, count, calls, sizes, first = -1 }) {
   const readable = columns.map((column, c) => ({ ...column, text: (row) => rows[row][c], rank: (row) => ranks[c][row] }));
   const pager = createPager([...rows.keys()], readable, 25, (row) => tones[row]);
   const absence = h("p.gd-muted", { role: "status" });
@@ -18,9 +18,15 @@ function createPageTable({ title, columns, rows, ranks, tones, count, calls, fir
     },
   });
 
-  function follow(call) {
+  // Of a call's several results, the one that is nearest to the block's size.
+  function rowOf(call, nbytes) {
+    const distance = (row) => Math.abs(sizes?.[row] - nbytes) || 0;
+    return [...calls.keys()].filter((row) => calls[row] === call).sort((a, b) => distance(a) - distance(b))[0] ?? -1;
+  }
+
+  function follow(call, nbytes) {
     const isPicked = calls && call !== undefined;
-    selected = !isPicked ? first : call >= 0 ? calls.indexOf(call) : -1;
+    selected = !isPicked ? first : call >= 0 ? rowOf(call, nbytes) : -1;
     if (selected >= 0) pager.turnTo(selected);
     const why = call >= 0 && count > rows.length ? "It may be among the rows that this page leaves out." : "No call that it lists made that block.";
     fill(absence, isPicked && selected < 0 && `This table has no row for the block that is selected in the timeline. ${why}`);
@@ -55,7 +61,7 @@ training?.show(data.training);
 const tables = data.tables.map(createPageTable);
 const tabs = [
   training && ["Training", training.element],
-  data.timelines && ["Timeline", createPageTimeline(data, (call) => tables.forEach((table) => table.follow(call)))],
+  data.timelines && ["Timeline", createPageTimeline(data, (...block) => tables.forEach((table) => table.follow(...block)))],
   data.segments.length > 0 && ["Segments", createPageSegments(data.segments)],
   vitals.hasChildNodes() && ["Vitals", h("div.gd-vitals", {}, vitals)],
   ...tables.map((table) => [table.title, table.element]),

@@ -15,7 +15,9 @@ function createPager(rows, columns, pageSize, tone) {
     query(next) {
       query = next;
       const words = query.search.toLowerCase().split(/\s+/).filter(Boolean);
-      order = rows.filter((row) => words.every((word) => columns.some((c) => c.text(row).toLowerCase().includes(word))));
+      const having = (parts) => rows.filter((row) => parts.every((part) => columns.some((c) => c.text(row).toLowerCase().includes(part))));
+      order = words.length > 1 ? having([words.join(" ")]) : [];
+      if (!order.length) order = having(words);
       const { rank } = columns.find((column) => column.name === query.sort) ?? {};
       if (rank) order.sort((a, b) => ((rank(a) > rank(b)) - (rank(a) < rank(b))) * (query.descending ? -1 : 1));
     },
@@ -35,7 +37,7 @@ function createPager(rows, columns, pageSize, tone) {
   };
 }
 
-// `onCall` gets the call that made the selected block: -1 for none, and undefined with no such block.
+// `onCall` gets the call that made the selected block (-1 for none, undefined with no such block), and its size.
 function createPageTimeline(data, onCall) {
   const stacks = unpack(data.stacks, { caller: Int32Array, frame: Int32Array });
   const timed = "time" in Object.values(data.timelines[data.first].stackings)[0].scenes;
@@ -153,7 +155,7 @@ function createPageTimeline(data, onCall) {
     for (let id = blocks.stack[row]; id >= 0; id = stacks.caller[id]) stack.push(data.frames[stacks.frame[id]]);
     const selection = listed && { ...listed, page: listed.pager.page(row), block_id: blocks.id[row], stack, inside: inside(row) };
     timeline.show(scene, { ...state, selection, marked: row === undefined ? null : line(row).slice(2) });
-    onCall(blocks.call[row]);
+    onCall(blocks.call[row], blocks.nbytes[row]);
   }
 
   function send(message) {

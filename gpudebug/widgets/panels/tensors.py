@@ -19,9 +19,12 @@ from gpudebug.widgets.panel import Absence, Focus, Panel, Pick
 from gpudebug.widgets.table import Table
 from gpudebug.widgets.tensor_inspector import MAX_ROWS_OF_A_CALL, TensorInspector, format_number
 
+MAX_NUMBER_WIDTH = 11
+
 
 def _brief(value: float) -> str:
-    return "" if np.isnan(value) else format_float(value, 4)
+    text = "" if np.isnan(value) else format_float(value, 4)
+    return text if len(text) <= MAX_NUMBER_WIDTH else f"≈{value:.4g}"
 
 
 COLUMNS = [
@@ -180,6 +183,9 @@ class TensorsPanel(Panel):
             return self.absence.say()
         if rows.empty:
             self._show_none(f"There is no tensor for {what}. {NOT_LISTED}")
+        elif pick.allocation and len(outputs := rows[rows["is_output"]]):
+            fitting = (outputs["nbytes"] - pick.allocation[1]).abs().argmin()
+            self._choose(int(outputs.index[int(fitting)]), tell_focus=False)
         elif self.table.selected not in rows.index:
             self._choose(int(rows.index[int(rows["is_output"].argmax())]), tell_focus=False)
 

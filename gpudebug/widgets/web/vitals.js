@@ -1,7 +1,13 @@
 // Needs dom.js and kernel.js. The cards come drawn and escaped from the kernel, which draws saved outputs too.
 function render({ model, el }) {
   const status = h("span.gd-muted");
-  const stop = h("button.gd-button", { onclick: () => model.send({ stop: true }) }, "Stop");
+  const stop = h("button.gd-button", {
+    onclick() {
+      model.send({ stop: true });
+      // An idle kernel has removed the panel by then.
+      setTimeout(() => Object.assign(stop, { disabled: true, textContent: "Stops when the running cell has ended" }), 1000);
+    },
+  }, "Stop");
   const cards = h("div", {
     onpointerdown(event) {
       const box = event.target.closest("svg")?.getBoundingClientRect();

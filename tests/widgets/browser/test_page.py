@@ -307,3 +307,18 @@ def test_the_page_opens_on_a_nan_that_came_after_the_rows_that_it_keeps(open_pag
     expect(root).to_contain_text(
         f"This page has {len(page_tables.tables(rec._trace)[-1]['rows'])} of "
     )
+
+
+def test_a_search_for_a_line_and_a_block_among_several_results(open_page):
+    source = "u, s, vt = np.linalg.svd(x)\nsmall = [np.ones(2000 + n) for n in range(12)]"
+    chart = open_page(
+        checked(f"{source}\ntime.sleep(0.5)", "import time; x = np.random.rand(3, 700)")._trace
+    )
+    root = chart.root
+    chart.click(0.9, y=170)
+    root.locator(".gd-inspector input[type=search]").fill("line 1")
+    rows = root.locator(".gd-inspector tbody tr:visible", has_text="0x")
+    expect(rows).to_have_count(3)
+    rows.filter(has_text="3.7 MiB").click()
+    root.get_by_role("tab", name="Tensors").click()
+    expect(root.locator("tr[aria-selected=true]:visible")).to_contain_text("(700, 700)")

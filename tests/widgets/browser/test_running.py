@@ -33,6 +33,30 @@ def test_it_survives_a_progress_loop(lab, magic, live, final):
     assert len(re.findall("turn", output.locator(".jp-RenderedText").all_inner_texts()[0])) <= 1
 
 
+@pytest.mark.parametrize(
+    ("magic", "live"), [("trace_alloc", ".gd-canvas"), ("vitals", ".gd-vital")]
+)
+@pytest.mark.parametrize("show", ["print", "display"])
+def test_progress_that_is_shown_before_the_clear_stays(lab, magic, live, show):
+    loop = WAIT.format("go-1", f"{show}(f'turn {{(n := n + 1)}}'); clear_output(wait=True)")
+    output = lab.run(f"%%{magic}\na, n = np.ones(10**6), 0\n{loop}", wait=False)
+    expect(output).to_contain_text(re.compile(r"turn ([5-9]|\d\d)"))
+    expect(output.locator(live).first).to_be_visible()
+    (lab.folder / "go-1").touch()
+    lab.wait()
+    assert re.findall(r"turn (\d+)", output.inner_text()) == [str(lab.eval("n"))]
+    assert lab.eval("'publish' not in vars(get_ipython().display_pub)")
+
+
+def test_stopping_the_vitals_says_that_it_waits_for_the_cell(lab):
+    panel = lab.run("%vitals")
+    lab.run(WAIT.format("go-1", "0"), wait=False)
+    panel.get_by_role("button", name="Stop").click()
+    expect(panel).to_contain_text("Stops when the running cell has ended")
+    (lab.folder / "go-1").touch()
+    expect(panel).to_contain_text("Vitals over")
+
+
 def test_a_submodule_chosen_while_it_runs_stays_and_the_wait_is_told(lab):
     cell = f"gpudebug.get_logger('model').warning('one')\n{WAIT.format('go-1', '0')}\n"
     cell += f"gpudebug.get_logger('data').warning('two')\n{WAIT.format('go-2', '0')}"
