@@ -9,7 +9,7 @@ _ERROR = {"type": str, "message": str, "filename": str, "lineno": _INT64}
 _RULES: _Rule = {
     **dict.fromkeys(["origin", "title", "filename", "status", "write_error", "cell_key"], str),
     **dict.fromkeys(["started_ns", "duration_ns", "clock_start_ns", "dropped_events"], _INT64),
-    "ready_ns": _INT64,
+    **dict.fromkeys(["ready_ns", "copied_bytes"], _INT64),
     **dict.fromkeys(["host", "folder", "notebook", "kernel"], str),
     "thread": _INT64,
     **dict.fromkeys(["rank", "world_size"], _INT64),

@@ -34,6 +34,7 @@ class Trace:
     - `started_ns`: the Unix time of `time_ns` 0; `duration_ns`
     - `timed`: false where the source has no clock, and `time_ns` merely repeats `seq`
     - `rank`, `world_size`, `job`: its place among the processes of one job
+    - `copied_bytes`: the most host memory that gpudebug's own copy of an update took
     - `dropped_events`, `pid`, `versions`
     """
 

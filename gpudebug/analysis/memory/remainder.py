@@ -178,7 +178,8 @@ def _own_bytes(trace: Trace, curve: ProcessCurve, grown: Ints) -> Ints:
     time_ns = curve.column("time_ns")
     share_of_run = np.where(time_ns < untraced.LIVE_AFTER_NS, 0, time_ns / max(time_ns[-1], 1))
     background = (untraced.background_bytes(trace, "") * share_of_run).astype(np.int64)
-    most: Ints = np.maximum.accumulate(levels) + background
+    # A copy that malloc puts in pages which are resident already is in no sample of ours.
+    most: Ints = np.maximum.accumulate(levels).clip(trace.meta.get("copied_bytes", 0)) + background
     return most
 
 

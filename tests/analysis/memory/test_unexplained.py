@@ -134,3 +134,17 @@ def test_training_weights_that_lie_in_a_mapped_file_is_quiet(run, tmp_path):
         f"model = torch.load({path}, mmap=True, weights_only=False)",
     )
     assert not alarms(rec)
+
+
+@pytest.mark.examples
+def test_the_watchers_copy_of_an_update_is_not_blamed_on_the_code(new_kernel):
+    kernel = new_kernel()
+    kernel.ok(
+        "import torch\ntorch.optim.Adam([torch.ones(1)]).step()\n"
+        "weights = [torch.ones(25_000, requires_grad=True) for _ in range(900)]\n"
+        # The copy then fits in pages that are resident already, and the optimizer's state does not.
+        "last = [bytearray(101_000) for _ in range(2800)][-1]"
+    )
+    cell = "sum(w.sum() for w in weights).backward()\ntorch.optim.Adam(weights).step()"
+    text = kernel.ok(f"%%trace_training\n{cell}").text
+    assert "Watched 1 training step" in text and "no traced allocator explains" not in text

@@ -140,6 +140,9 @@ class Steps:
         is_at_risk |= self._is_exploding or updates.has_newcomer(optimizer, tensors)
         if is_small or is_at_risk or (must_stop and not self._models.gpus):
             update.before = UpdateCopy.take(optimizer, tensors, not is_small)
+        if update.before and not is_small:
+            meta = self._log.session.meta
+            meta["copied_bytes"] = max(meta.get("copied_bytes", 0), update.before.host_bytes())
         if update.before:  # a large copy must not be there during the next forward pass
             update.is_urgent = not is_small or (must_stop and (is_at_risk or not self._models.gpus))
 

@@ -10,7 +10,7 @@ import torch
 
 from gpudebug.libraries.torch.naming import short_name
 from gpudebug.libraries.torch.objects import optimized_by
-from gpudebug.libraries.torch.training.copying import Copier, cloned, clones, has_room
+from gpudebug.libraries.torch.training.copying import Copier, cloned, clones, has_room, tensors_in
 from gpudebug.libraries.torch.training.lines import Line
 from gpudebug.libraries.torch.training.measuring import (
     Scalars,
@@ -115,6 +115,10 @@ class UpdateCopy:
                     for key, value in state.items()
                 },
             )
+
+    def host_bytes(self) -> int:
+        copies = (each for saved in self.saved.values() for each in tensors_in(saved))
+        return sum(x.nbytes for x in copies if x.is_cpu and x.layout is torch.strided)
 
     @staticmethod
     @unseen
