@@ -15,7 +15,8 @@ def logs_table(trace: Trace) -> pd.DataFrame:
 
 
 def severities(records: pd.DataFrame) -> "pd.Series[int]":
-    return records["level"].astype(object).map(SEVERITY).fillna(0).astype("int64")
+    ranks = [SEVERITY.get(level, 0) for level in records["level"].tolist()]
+    return pd.Series(ranks, records.index, int)
 
 
 def filter_logs(

@@ -24,7 +24,6 @@ COLUMNS = 150
 MAX_BANDS = 100
 MAX_LABELS = 20
 # As in training_paint.js.
-# These three are also in training_paint.js, which draws the same picture in the browser.
 CHANGE_DECADES = 2
 OFF_THE_TOP = 1000
 _HEAT = LinearSegmentedColormap.from_list("heat", ["#2f7df6", "#eaeaea", "#e8a200"], 15)

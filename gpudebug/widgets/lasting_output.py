@@ -89,7 +89,9 @@ class LastingOutput:
     def _flush_soon(self) -> None:
         """The kernel would keep the new text back for a fifth of a second, and so make it blink."""
         if not self._is_cleared:
-            threading.Timer(FLUSH_AFTER_S, sys.stdout.flush).start()
+            timer = threading.Timer(FLUSH_AFTER_S, sys.stdout.flush)
+            timer.name = "gpudebug-flush"  # so that the report does not take it for the user's
+            timer.start()
 
     def _stop_watching(self) -> None:
         while self._watching:

@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from gpudebug.analysis.checks import found_rows
+from gpudebug.analysis.logs import severities
 from gpudebug.analysis.memory.ledger import ledger
 from gpudebug.analysis.memory.lines import lines
 from gpudebug.analysis.timeline.chart import Axis, Chart, Floats
@@ -100,8 +101,7 @@ def timed_findings(trace: Trace) -> pd.DataFrame:
 
 def _timed_logs(trace: Trace) -> pd.DataFrame:
     rows = trace.table(LOGS).sort_values("time_ns", kind="stable")
-    severities = [SEVERITY.get(level, 0) for level in rows["level"].tolist()]
-    return rows.assign(severity=np.array(severities, np.int64))
+    return rows.assign(severity=severities(rows))
 
 
 def _failures(trace: Trace) -> tuple[NDArray[np.intp], NDArray[np.int64]]:

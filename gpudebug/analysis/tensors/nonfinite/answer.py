@@ -270,10 +270,9 @@ def _table(origins: list[Origin], told: list[Origin]) -> pd.DataFrame | None:
     turned = {each.parent: (each.place,) for each in origins if each.mattered}  # into NaN
 
     def reached(origin: Origin) -> str:
-        results = origin.reached or turned.get(origin)
-        return (
-            _listing(results) if results else "no result" * bool(origin.expression or origin.module)
-        )
+        if results := origin.reached or turned.get(origin):
+            return _listing(results)
+        return "no result" if origin.expression or origin.module else ""
 
     rows = [
         (o.kind, o.place, f"a {o.excuse}" if o.excuse else o.reason, reached(o))
