@@ -4,6 +4,7 @@ import builtins
 import gc
 import traceback
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -341,3 +342,24 @@ def test_code_too_deeply_nested_for_taps_runs_untraced():
     run = traced(f"def deep():\n{blocks}{' ' * 20}return np.ones(2)\nout = deep() + 1")
     assert list(run.namespace["out"]) == [2, 2]
     assert "Calls inside deep were not traced" in run.notes[-1]
+
+
+@pytest.mark.parametrize("options", [{}, {"tensors": True}, {"check": True}], ids=str)
+@pytest.mark.parametrize(
+    "call",
+    [
+        "a + np.ones(2)",
+        "np.apply_along_axis(lambda row: row + np.ones(2), 0, a)",
+        "json.dumps(a)",
+        "def work(): a + [1, 2]\nwith ThreadPoolExecutor() as pool: pool.submit(work).result()",
+        "def work(): json.dumps(a)\nwith ThreadPoolExecutor() as pool: pool.submit(work).result()",
+    ],
+)
+def test_a_call_that_raises_keeps_no_operand_alive(cp, options, call):
+    before = "import json; from concurrent.futures import ThreadPoolExecutor; a = np.ones(3)"
+    run = traced(call, before, **options)
+    assert isinstance(run.error, ValueError | TypeError)
+    operand = weakref.ref(run.namespace.pop("a"))
+    del run
+    gc.collect()
+    assert operand() is None

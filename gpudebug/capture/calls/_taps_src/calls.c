@@ -26,6 +26,8 @@ static __thread struct {
     uint32_t id;
 } thread;
 
+int is_asking(void) { return thread.busy; }
+
 /* With `--into`, our own code may call a library that has taps. */
 int is_busy(void) { return thread.busy || (state.recorder && state.recorder->is_muted()); }
 

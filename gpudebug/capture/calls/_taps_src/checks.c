@@ -342,7 +342,7 @@ void stop_checking(void) {
     Py_CLEAR(checking.checker);
     Py_CLEAR(warned);
     oldest = NULL;
-    while (innermost && !is_busy()) check_abort();
+    while (innermost && !is_asking()) check_abort(); /* one that raised still has its operands */
     mapped_log_close(&checking.rows);
     close_lane();
     for (; place_count; place_count--) {

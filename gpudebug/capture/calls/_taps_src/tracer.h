@@ -162,6 +162,7 @@ PyObject *conclude(int began, PyObject *result);
 void settle(PyObject *error);
 int32_t current_call(void);
 int64_t now_ns(void);
+int is_asking(void); /* a tap of this thread is waiting for our Python code */
 int is_busy(void);
 void restart_clock(void);
 int untraced_code_runs(void);
