@@ -144,7 +144,8 @@ class Timeline(anywidget.AnyWidget):  # type: ignore[misc]
             self._focus.picked = pick
         with self._lock:
             self.state = self._describe_state()
-        self.send({"notice": ""})
+        if name != "query":  # a search is sent late, and would wipe what a later action was told
+            self.send({"notice": ""})
 
     def _send_frame(self, request: str, x0: float, x1: float, columns: int) -> None:
         frame = self._current.frame(x0, x1, max(min(columns, MAX_COLUMNS), 1))

@@ -1,7 +1,7 @@
 // The canvas: zooming, dragging, hovering and asking for sharper frames. Needs pointer.js.
 
 const DRAG_PIXELS = 4;
-const DOUBLE_CLICK_MS = 300;
+const DOUBLE_CLICK_MS = 500; // as Windows and macOS allow
 const SCROLL_GRACE_MS = 350;
 
 // `memory` outlives the element: {range, squeezed, fitProcess}. A range of null follows the whole recording.

@@ -159,7 +159,7 @@ function createPageTimeline(data, onCall) {
   }
 
   function send(message) {
-    timeline.notify("");
+    if (!message.query) timeline.notify(""); // a search is sent late
     try {
       for (const [name, argument] of Object.entries(message)) handlers[name](argument);
     } catch (error) {

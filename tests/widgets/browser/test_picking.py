@@ -31,7 +31,7 @@ def test_a_click_picks_the_band_under_it_and_a_double_click_keeps_that(lab):
     chart.hover(0.5)
     chart.canvas.dblclick()
     expect(output.get_by_role("button", name="Reset zoom")).to_be_hidden()
-    lab.page.wait_for_timeout(500)  # a click that was not dropped would have been sent by now
+    lab.page.wait_for_timeout(700)  # a click that was not dropped would have been sent by now
     assert (lab.eval("len(rec.selection) > 0"), chart.heading.inner_text()) == (True, heading)
     for title in ("Calls", "Tensors"):
         lab.open_tab(output, title)
