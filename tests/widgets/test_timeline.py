@@ -123,8 +123,7 @@ def test_a_bad_size_is_explained_and_changes_nothing(timeline):
     timeline.tell(set={"least": "5 KiB"})
     timeline.tell(set={"least": "lots"})
     assert "'lots' is not a size" in timeline.sent[-1][0]["notice"]
-    late_search = {"search": "", "sort": None, "descending": False, "number": 0}
-    timeline._receive(None, {"query": late_search}, [])
+    timeline.tell(query={"search": "", "sort": None, "descending": False, "number": 0})
     assert "'lots' is not a size" in timeline.sent[-1][0]["notice"]
     timeline.tell(set={"by": "size"})
     assert timeline.scene["peak"]["bytes"] == 65536
