@@ -65,6 +65,16 @@ def why_no_call(trace: Trace, is_block: bool, line: tuple[str, int] | None) -> s
     return f"No traced call {what}. {why}"
 
 
+def why_counts_differ(trace: Trace, listed: int) -> str:
+    """Why the report gives another number of calls than their table has, if it does."""
+    if not (checks := trace.rows(CHECKS)) or checks[-1].calls == listed:
+        return ""
+    return (
+        f"{format_count(listed, 'call')} can be listed for a replay. The {checks[-1].calls:,} that "
+        "were checked for NaN are all that took or gave an array, in any library."
+    )
+
+
 def findings(trace: Trace) -> list[Finding]:
     summary = summarize_calls(trace)
     if summary is None:

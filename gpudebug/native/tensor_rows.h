@@ -15,5 +15,12 @@ typedef struct {
     int64_t call_id, step, time_ns, shape[MOST_AXES];
     Statistics found;
     int32_t place, slot;
+    uint8_t name;                                      /* which of its place's `names` */
     uint8_t type, ndim, is_measured, note, device, io; /* the host is device 0 */
 } Row;
+
+enum { NAME_TARGET = 1 };
+
+static inline uint8_t name_of_operand(int position) {
+    return position >= 0 && position < 250 ? NAME_TARGET + 1 + position : 0;
+}

@@ -4,6 +4,7 @@ The rows of healthy calls are fixed-size records, in a file for the taps and one
 operators. The rest go to a journal.
 """
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -26,9 +27,11 @@ from gpudebug.store.tables.tensors import (
 from gpudebug.store.tensors.dtypes import parse_dtype
 
 FILE = "tensors.bin"
-PLACES = Schema("tensor_places", op="str", expression="str", filename="str", lineno="int64")
+_PLACE = {"op": "str", "expression": "str", "filename": "str", "lineno": "int64"}
+# `names` is JSON: "", what the result is assigned to, and the text of each operand.
+PLACES = Schema("tensor_places", **_PLACE, names="str")
 OPERATORS_FILE = "operators.bin"
-OPERATOR_PLACES = Schema("operator_places", **PLACES.columns, module="str")
+OPERATOR_PLACES = Schema("operator_places", **_PLACE, module="str")
 FILES = {FILE: PLACES, OPERATORS_FILE: OPERATOR_PLACES}
 
 MOST_AXES = 6
@@ -40,7 +43,7 @@ _ROW = np.dtype(
         ("shape", "i8", MOST_AXES),
         *[(name, "i8" if TENSORS.columns[name] == "Int64" else "f8") for name in _STATISTICS],
         *[("place", "i4"), ("slot", "i4")],
-        *[(name, "u1") for name in ("type", "ndim", "is_measured", "note", "device", "io")],
+        *[(name, "u1") for name in ("name", "type", "ndim", "is_measured", "note", "device", "io")],
     ],
     align=True,
 )
@@ -99,6 +102,9 @@ def _table(rows: NDArray[Any], places: pa.Table) -> pa.Table:
     columns |= {
         name: pa.array(rows[name].copy(), mask=rows["is_measured"] == 0) for name in _STATISTICS
     }
+    if "names" in places.column_names:
+        columns["name"] = _names(rows, places["names"].to_pylist())
+        places = places.drop_columns("names")
     columns |= {name: places[name].take(rows["place"].copy()) for name in places.column_names}
     # Hashed, as sorting whole shapes would take longer than all the rest.
     weights = np.uint64(0x9E3779B97F4A7C15) ** np.arange(1, MOST_AXES + 1, dtype="u8")
@@ -119,6 +125,14 @@ def _table(rows: NDArray[Any], places: pa.Table) -> pa.Table:
             "note": _texts(_NOTES, rows["note"]),
         }
     )
+
+
+def _names(rows: NDArray[Any], by_place: list[str | None]) -> pa.Array:
+    lists = [json.loads(text or '[""]') for text in by_place]
+    lengths = np.array(list(map(len, lists)), "i8")
+    own = np.where(rows["name"] < lengths[rows["place"]], rows["name"], 0)
+    starts = np.cumsum(lengths) - lengths
+    return _texts([name for names in lists for name in names], starts[rows["place"]] + own)
 
 
 def _texts(choices: list[str], chosen: NDArray[Any]) -> pa.Array:

@@ -1,4 +1,4 @@
-"""How log records and calls are shown in tables, in the widget's tabs and on the HTML page.
+"""How log records, calls and tensors are shown, in the widget's tabs and on the HTML page.
 
 A tab shows the picked row in full beside its table. The page cannot, so its rows say more.
 """
@@ -18,6 +18,11 @@ def shown_logs(records: pd.DataFrame) -> pd.DataFrame:
         tone=ranks.map({0: "muted", 1: "", 2: "warning"}).fillna("error"),
         level=pd.Categorical(records["level"], pd.Index(levels), ordered=True),
     )
+
+
+def tensor_name(io: str, slot: int, name: str) -> str:
+    """`input weights`. A dump has only numbers, and a result has no name until it is assigned."""
+    return f"{io} {name or slot}"
 
 
 def _first_line(message: str) -> str:

@@ -11,14 +11,14 @@ from gpudebug.store.calls import has_calls
 from gpudebug.store.tables.logs import LOGS
 from gpudebug.store.tables.tensors import measured_rows, tensor_count
 from gpudebug.store.trace import Trace
-from gpudebug.views.columns import PAGE_CALL_COLUMNS, PAGE_LOG_COLUMNS, shown_logs
+from gpudebug.views.columns import PAGE_CALL_COLUMNS, PAGE_LOG_COLUMNS, shown_logs, tensor_name
 from gpudebug.views.paging import Column, Pager
 
 MAX_ROWS = 5000
 ROWS_AROUND = 10  # the first NaN
 
 _TENSOR_COLUMNS = [
-    *[Column(name, name.title()) for name in ("step", "op", "io", "slot", "dtype", "shape")],
+    *[Column(name, name.title()) for name in ("step", "op", "tensor", "dtype", "shape")],
     *[Column(name, name.title()) for name in ("min", "max", "mean")],
     *[Column("nan_count", "NaN"), Column("posinf_count", "+inf"), Column("neginf_count", "-inf")],
     Column("source", "Source", style="code wide"),
@@ -47,7 +47,9 @@ def _tensor_table(trace: Trace, count: int) -> dict[str, Any]:
     )
     early = range(min(count, MAX_ROWS - len(around) * (label + ROWS_AROUND > MAX_ROWS)))
     labels = sorted({*early, *around})
-    rows = public_rows(trace, measured_rows(trace, labels))
+    stored = measured_rows(trace, labels)
+    names = list(map(tensor_name, stored["io"], stored["slot"], stored["name"]))
+    rows = public_rows(trace, stored).assign(tensor=names)
     tones = (rows["nan_count"].fillna(0) > 0).map({True: "error", False: ""})
     table = _table("Tensors", rows.assign(tone=tones), count, _TENSOR_COLUMNS)
     return table | {

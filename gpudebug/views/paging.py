@@ -51,6 +51,7 @@ class Pager:
         self.page_size, self.tone = page_size, tone
         self.search, self.descending, self.number = "", False, 0
         self.sort: str | None = None
+        self._was_turned_to = False
         self.set_frame(frame, frame.columns.tolist() if columns is None else columns)
 
     def set_frame(self, frame: pd.DataFrame, columns: Sequence[Column | str] | None = None) -> None:
@@ -62,7 +63,7 @@ class Pager:
     def query(self, search: str, sort: str | None, descending: bool, number: int) -> None:
         if (search, sort, descending) != (self.search, self.sort, self.descending):
             self.search, self.sort, self.descending, self._order = search, sort, descending, None
-        self.number = number
+        self.number, self._was_turned_to = number, False
 
     def turn_to(self, label: Hashable) -> None:
         """Goes to the page of this row, dropping a search that hides it."""
@@ -72,6 +73,7 @@ class Pager:
         if position not in self.order:
             self.query("", self.sort, self.descending, 0)
         self.number = int(np.argmax(self.order == position)) // self.page_size
+        self._was_turned_to = True
 
     def position(self, label: Hashable) -> int:
         found = self.frame.index.get_indexer_for(pd.Index([label]))
@@ -96,7 +98,10 @@ class Pager:
         """What table.js draws. Every value is text, so that 64-bit numbers arrive whole."""
         last = max(len(self.order) - 1, 0) // self.page_size
         self.number = min(max(self.number, 0), last)
-        positions = self.order[self.number * self.page_size :][: self.page_size]
+        first = self.number * self.page_size
+        if self._was_turned_to:  # a last page is filled up, so that a row is seen among others
+            first = max(min(first, len(self.order) - self.page_size), 0)
+        positions = self.order[first:][: self.page_size]
         rows = self.frame.iloc[positions]
         cells = [[c.text(value) for value in _values(rows[c.name])] for c in self.columns]
         return {
@@ -105,6 +110,7 @@ class Pager:
             "positions": positions.tolist(),
             "tones": rows[self.tone].tolist() if self.tone else [],
             "selected": self.position(selected),
+            "first": first,
             "matching": len(self.order),
             "total": len(self.frame),
             "page_size": self.page_size,

@@ -23,7 +23,7 @@ LEFT, TOP, RIGHT, BOTTOM = 100, 42, 995, 318  # of the chart
 # A notebook holds the picture twice. A noisy one gets wider columns, which still keep every spike.
 MAX_BYTES = 22_000
 FEWER_COLUMNS = (COLUMNS, 150, 60)
-GRID, INK = 1, 9  # places in the palette
+PAPER, GRID, INK = 0, 1, 9  # places in the palette
 LEGEND_TOP, LEGEND_ROW = 20, 22
 DASH = 6
 
@@ -59,8 +59,6 @@ class _Painter:
     def paint(self) -> Image.Image:
         shown, draw = self._sketch, self._draw
         self._axes()
-        if shown.peak:  # before any colour crosses it, which it could not blend with
-            self._peak_label(shown.peak)
         for stroke in sorted(shown.strokes, key=lambda stroke: stroke.kind != "area"):
             self._stroke(stroke)
         for lane in shown.lanes:
@@ -72,6 +70,7 @@ class _Painter:
             self._text(RIGHT + 14, (top + bottom) / 2, lane.label, "lm", 14)
         draw.line([(LEFT, TOP), (LEFT, BOTTOM), (RIGHT, BOTTOM)], INK)
         if peak := shown.peak:
+            self._peak_label(peak)
             x, y = self._x(peak.x), self._y(peak.y)
             draw.ellipse((x - 4, y - 4, x + 4, y + 4), INK)
         pitch = min(
@@ -91,7 +90,10 @@ class _Painter:
 
     def _peak_label(self, peak: Peak) -> None:
         aside, anchor = (-8, "rs") if peak.is_on_the_right else (8, "ls")
-        self._text(self._x(peak.x) + aside, self._y(peak.y) - 8, peak.label, anchor)
+        x, y = round(self._x(peak.x)) + aside, round(self._y(peak.y)) - 8
+        left, top, right, bottom = self._draw.textbbox((x, y), peak.label, _font(16), anchor)
+        self._draw.rectangle((left - 2, top - 2, right + 2, bottom + 2), PAPER)  # over any line
+        self._text(x, y, peak.label, anchor)
 
     def _axes(self) -> None:
         shown = self._sketch
@@ -111,7 +113,8 @@ class _Painter:
             draw.rectangle((x[0], TOP, x[1], TOP + 5), colour)
         elif stroke.y is None:
             for at in x:
-                draw.line([(at, TOP), (at, BOTTOM)], colour)
+                if stroke.kind != "triangles":
+                    draw.line([(at, TOP), (at, BOTTOM)], colour)
                 self._mark(stroke, at, TOP)
         else:
             corners = np.stack([x.repeat(2)[1:], self._y(stroke.y).repeat(2)[:-1]], 1).tolist()
@@ -135,6 +138,8 @@ class _Painter:
     def _mark(self, stroke: Stroke, x: float, y: float) -> None:
         if stroke.kind == "diamonds":
             return self._draw.regular_polygon((x, y, 7), 4, 45, self._place(stroke.colour))
+        if stroke.kind == "triangles":
+            return self._draw.regular_polygon((x, y, 7), 3, 180, self._place(stroke.colour))
         for side in (-5, 5):
             self._draw.line([(x - 5, y - side), (x + 5, y + side)], self._place(stroke.colour), 3)
 

@@ -56,6 +56,7 @@ def draw(ax: Axes, shown: Sketch) -> None:
             textcoords="offset points",
             horizontalalignment="right" if peak.is_on_the_right else "left",
             fontsize=8.5,
+            bbox={"facecolor": ax.get_facecolor(), "linewidth": 0, "pad": 0.5},
         )
     ax.set(xlim=shown.x_limits, ylim=shown.y_limits)
     ax.ticklabel_format(axis="y", useOffset=False)
@@ -97,8 +98,9 @@ def _stroke(ax: Axes, stroke: Stroke) -> Any:
         dashes = "--" if stroke.kind == "dashes" else "-"
         return ax.step(stroke.x, stroke.y, dashes, where="post", color=colour, linewidth=1)[0]
     style: dict[str, Any] = {"color": colour, "transform": ax.get_xaxis_transform()}
-    ax.vlines(stroke.x, 0, 1, linewidth=0.7, **style)
-    marker = "D" if stroke.kind == "diamonds" else "X"
+    if stroke.kind != "triangles":
+        ax.vlines(stroke.x, 0, 1, linewidth=0.7, **style)
+    marker = {"diamonds": "D", "crosses": "X", "triangles": "v"}[stroke.kind]
     return ax.plot(stroke.x, [1] * len(stroke.x), marker, markersize=5.5, clip_on=False, **style)[0]
 
 

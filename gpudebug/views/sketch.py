@@ -22,13 +22,14 @@ RESERVED_IN_SCALE = 4  # a pool larger than this many peaks would flatten the pi
 PROCESS_IN_SCALE = 2  # the same for the process, unless it is what the chart is about
 GREY = "#808080"
 _FINDINGS = ((False, GREY, "noted by a check"), (True, FAILURE_COLOUR, "found by a check"))
+_LOGS = ((False, GREY, "log record"), (True, FAILURE_COLOUR, "logged warning or error"))
 _TIME_UNITS = (("h", 3.6e12), ("min", 6e10), ("s", 1e9), ("ms", 1e6), ("µs", 1e3), ("ns", 1))
 
 
 class Stroke(NamedTuple):
     """One entry of the legend. An area or a line keeps each height until the next x."""
 
-    kind: Literal["area", "line", "dashes", "strip", "diamonds", "crosses"]
+    kind: Literal["area", "line", "dashes", "strip", "diamonds", "crosses", "triangles"]
     name: str
     colour: str  # "" is that of the text
     x: Any
@@ -36,7 +37,7 @@ class Stroke(NamedTuple):
 
     @property
     def label(self) -> str:
-        is_short = len(self.name) <= MAX_LABEL_CHARACTERS
+        is_short = self.kind != "area" or len(self.name) <= MAX_LABEL_CHARACTERS
         return self.name if is_short else f"…{self.name[-MAX_LABEL_CHARACTERS:]}"
 
 
@@ -122,10 +123,12 @@ def sketch(
         label = f"folded: highs per {format_duration(chart.folded.stretch_ns)}"
         add(Stroke("strip", label, GREY, [x0 / x_scale, chart.folded.until_ns / x_scale]))
     marks = Marks(chart, axis)
-    findings = marks.findings(x0, x1, MAX_MARKS)
-    for is_alarm, colour, name in _FINDINGS:
-        if at := [mark.x / x_scale for mark in findings if (mark.severity > 1) == is_alarm]:
-            add(Stroke("diamonds", name, colour, at))
+    logs, findings = marks.logs(x0, x1, MAX_MARKS), marks.findings(x0, x1, MAX_MARKS)
+    kind: Any
+    for kind, styles, own in (("triangles", _LOGS, logs), ("diamonds", _FINDINGS, findings)):
+        for is_alarm, colour, name in styles:
+            if at := [mark.x / x_scale for mark in own if (mark.severity > 1) == is_alarm]:
+                add(Stroke(kind, name, colour, at))
     if at := [mark.x / x_scale for mark in marks.failures(x0, x1, MAX_MARKS)]:
         add(Stroke("crosses", "failed allocation", FAILURE_COLOUR, at))
     if chart.scope.has_pool.any():

@@ -32,4 +32,4 @@ def peak_label(chart: Chart) -> str:
 
 def process_label(chart: Chart) -> str:
     offset = chart.process_offset_bytes
-    return f"process (minus {format_bytes(offset)})" if offset else "process"
+    return f"process, drawn {format_bytes(offset)} lower" if offset else "process"

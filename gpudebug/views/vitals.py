@@ -58,6 +58,8 @@ class Card:
         return format_number(number, self.series.attr, self.series.sampled)
 
     def footnote(self, extremes: tuple[float, float] | None) -> str:
+        if self.series.is_older:
+            return "set in an earlier cell"
         if self.capacity:
             peak = f"; peak {self.number(extremes[1])}" if extremes else ""
             return f"of {self.number(self.capacity)}{peak}"

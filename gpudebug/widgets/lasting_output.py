@@ -16,6 +16,29 @@ from gpudebug.capture.patching import replace
 LEAST_INTERVAL_S = 0.05  # a browser could not draw it more often
 FLUSH_AFTER_S = 0.005
 
+# A reopened notebook has only an error in a live widget's place. This hides it, and says why.
+_OUTPUT, _WIDGET = ".jp-OutputArea-child", '[class*="gd-"]'
+_STAND_IN = f"""<style>
+.gpudebug-ended, {_OUTPUT}:has({_WIDGET}) + {_OUTPUT}:has(.gpudebug-ended),
+{_OUTPUT}:has(+ {_OUTPUT} .gpudebug-ended):not(:has({_WIDGET})) {{display: none}}
+{_OUTPUT} .gpudebug-ended {{display: block; animation: gpudebug-wait 2s step-end}}
+@keyframes gpudebug-wait {{from {{opacity: 0}}}}
+</style><small class="gpudebug-ended">This live panel ended with its kernel. Run the cell again for
+a new one.</small>"""
+_NOTHING = {"text/plain": ""}
+
+
+class LiveOutput:
+    """Displays a widget that is to be replaced, though its kernel may die first."""
+
+    def __init__(self, bundle: dict[str, Any], metadata: dict[str, Any] | None = None) -> None:
+        self._widget = display(bundle, raw=True, metadata=metadata, display_id=True)
+        self._stand_in = display(_NOTHING | {"text/html": _STAND_IN}, raw=True, display_id=True)
+
+    def end(self, bundle: dict[str, Any]) -> None:
+        self._stand_in.update(_NOTHING, raw=True)
+        self._widget.update(bundle, raw=True)
+
 
 class LastingOutput:
     """Any thread may use it. After a very quick loop, `restore` brings it back."""
@@ -34,9 +57,7 @@ class LastingOutput:
     def restore(self) -> None:
         with self._lock:
             if self._is_cleared and not self._is_over and not _is_captured():
-                self._handle = display(
-                    self._bundle, raw=True, metadata=self._metadata, display_id=True
-                )
+                self._shown = LiveOutput(self._bundle, self._metadata)
                 self._is_cleared, self._shown_at = False, time.monotonic()
 
     def end(self, bundle: dict[str, Any]) -> None:
@@ -47,7 +68,7 @@ class LastingOutput:
             if self._publisher.clear_output == self._clear_output:
                 self._publisher.clear_output = self._clear
             if not self._is_cleared:
-                self._handle.update(bundle, raw=True)
+                self._shown.end(bundle)
             elif any(bundle.values()):
                 display(bundle, raw=True)
 

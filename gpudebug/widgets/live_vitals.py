@@ -6,13 +6,11 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from IPython.display import display
-
 from gpudebug.analysis.timeline.sparklines import Board
 from gpudebug.capture.vitals.monitor import Monitor
 from gpudebug.units import format_duration
 from gpudebug.views.vitals import vitals_html, vitals_text
-from gpudebug.widgets.lasting_output import LastingOutput
+from gpudebug.widgets.lasting_output import LastingOutput, LiveOutput
 from gpudebug.widgets.panel import close_tree
 from gpudebug.widgets.panels.vitals import CSS, VitalsWidget
 
@@ -43,7 +41,7 @@ class LiveVitals:
         data = bundle[0] if isinstance(bundle, tuple) else bundle
         data = data | {"text/plain": vitals_text(board)}
         if standalone:
-            self._end = functools.partial(display(data, raw=True, display_id=True).update, raw=True)
+            self._end = LiveOutput(data).end
         else:
             output, context = LastingOutput(data), contextvars.copy_context()
             # The kernel routes output to a cell by context variables, which a thread lacks.

@@ -20,12 +20,13 @@ from gpudebug.analysis.tensors.pictures import Plane
 from gpudebug.analysis.tensors.statistics import is_numeric
 from gpudebug.capture.muting import muted
 from gpudebug.errors import GpudebugError
-from gpudebug.store.tables.tensors import TENSORS, parse_shape, records
-from gpudebug.store.tensors.arrays import HOW_TO_KEEP, kept_array, tensor_title
+from gpudebug.store.tables.tensors import TENSORS, AxisNames, parse_axes, parse_shape, records
+from gpudebug.store.tensors.arrays import HOW_TO_KEEP, kept_array
 from gpudebug.store.tensors.pieces import pieces, widened
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_bytes, format_float, format_line
 from gpudebug.views.assets import bundle
+from gpudebug.views.columns import tensor_name
 
 WEB = Path(__file__).parent / "web"
 Index = tuple[int, ...]
@@ -59,6 +60,7 @@ class TensorInspector(anywidget.AnyWidget):  # type: ignore[misc]
         self._lock = threading.RLock()  # a live refresh and the browser use different threads
         self._array: NDArray[Any] | None = None
         self._plane = Plane.through(())
+        self._axes: list[AxisNames] = []
         self.on_msg(self._receive)
 
     def show(self, trace: Trace, label: int, beside: Index | None = None) -> None:
@@ -68,13 +70,16 @@ class TensorInspector(anywidget.AnyWidget):  # type: ignore[misc]
         array, absence = _values(trace, label, row)
         about = _about(trace, label, row) | {"absence": absence}
         about["beside"] = [
-            [at, f"{other['io']} {other['slot']}"] for at, other in call.items() if at != label
+            [at, tensor_name(other["io"], other["slot"], other["name"])]
+            for at, other in call.items()
+            if at != label
         ]
         if array is not None and math.isfinite(row["min"]):
             about["histogram"] = _histogram(array, row["min"], row["max"])
         with self._lock, self.hold_sync():
             is_wider = array is not None and array.size > getattr(self._array, "size", 0)
             self._array, self.about = array, about
+            self._axes = parse_axes(row["axes"], len(about["shape"]))
             if array is None:
                 self.heat, self.cursor = {}, {}
             else:
@@ -123,13 +128,20 @@ class TensorInspector(anywidget.AnyWidget):  # type: ignore[misc]
         self._plane = plane
         window = pictures.window(values, *plane.point)
         row, column = plane.point
+        in_window = [row - int(window.index[0]), column - int(window.columns[0])]
+        if self._axes and plane.row_axis is not None:
+            window = window.rename(index=self._axes[plane.row_axis].label)
+        if self._axes and plane.column_axis is not None:
+            window = window.rename(columns=self._axes[plane.column_axis].label)
+        named = zip(self._axes, plane.index, strict=False)
         self.cursor = {
+            "labels": ", ".join(axis.text(at) for axis, at in named),
             "row_axis": plane.row_axis,
             "column_axis": plane.column_axis,
             "index": plane.index,
             "point": plane.point,
             "value": str(values[row, column]),
-            "in_window": [row - int(window.index[0]), column - int(window.columns[0])],
+            "in_window": in_window,
             "window": window.to_html(border=0, float_format=format_number, classes="gd-values"),
         }
 
@@ -213,9 +225,10 @@ def _about(trace: Trace, label: int, row: dict[Any, Any]) -> dict[str, Any]:
     layout = f"stored {row['layout']}" if row["stored_shape"] else ""
     facts = [f"{row['dtype']} {shape}", format_bytes(row["nbytes"]), layout, row["device"]]
     facts += [row["module"], place, f"step {row['step']}", row["note"]]
+    name = tensor_name(row["io"], row["slot"], row["name"])
     return {
         "label": label,
-        "title": f"{label}: {tensor_title(row | {'op': row['expression'] or row['op']})}",
+        "title": f"{label}: {name} of {row['expression'] or row['op']}",
         "facts": " · ".join(filter(None, facts)),
         "source": source_line(trace, row["filename"], row["lineno"]),
         "shape": shape,

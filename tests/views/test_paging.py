@@ -46,7 +46,14 @@ def test_turning_to_a_row_drops_a_search_that_hides_it(pager):
     pager.query("beta", None, False, 0)
     pager.turn_to(30)
     page = pager.page(30)
-    assert (page["positions"], page["selected"], page["query"]["search"]) == ([2], 2, "")
+    assert (page["positions"], page["selected"], page["query"]["search"]) == ([1, 2], 2, "")
+
+
+def test_a_last_page_is_filled_up_only_for_a_row_that_is_turned_to(pager):
+    pager.turn_to(30)
+    assert (pager.page(30)["first"], pager.page(30)["positions"]) == (1, [1, 2])
+    pager.query("", None, False, 1)
+    assert (pager.page(30)["first"], pager.page(30)["positions"]) == (2, [2])
 
 
 def test_only_the_page_is_formatted():

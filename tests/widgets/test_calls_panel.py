@@ -50,3 +50,17 @@ def test_the_button_reports_problems(panel, tmp_path):
     row.scope.index = 0
     row.button.click()
     assert "302 calls" in row.status.value
+
+
+def test_it_says_why_it_lacks_what_pytorch_did():
+    pytest.importorskip("torch")
+    source = "a = np.ones(3) * 2\nt = torch.ones(500, 500)\nu = t * 2 + 1"
+    trace = traced(source, "import torch", tensors=True).trace
+    panel = CallsPanel(trace, Focus())
+    panel.follow(Pick(line=(trace.meta["filename"], 3)))
+    assert "operators are not among them" in panel.absence.value
+    assert "2 calls can be listed for a replay. The 5 that were checked" in panel.counts.value
+
+
+def test_equal_counts_need_no_word():
+    assert not CallsPanel(traced("np.ones(3) * 2", tensors=True).trace, Focus()).counts.value

@@ -36,7 +36,7 @@ def test_a_long_cell_shows_the_widget_early_without_recording_it(kernel):
         "time.sleep(0.5); print('done')"
     )
     assert reply.kinds.index("display_data") < reply.kinds.index("stream")
-    assert kinds(reply) == ["", "report", "widget", "picture"]
+    assert kinds(reply) == ["", "", "report", "widget", "picture"]
     assert kernel.eval("rec.events['nbytes'].tolist()") == [1 << 20]
 
 

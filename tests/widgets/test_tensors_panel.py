@@ -42,7 +42,7 @@ def test_choosing_a_tensor_sets_the_focus_and_the_panel_follows_it(open_panel):
 
     assert list(panel.table.frame["call"]) == ["x * 2"] * 2 + ["np.log(doubled)"] * 2
     panel.table.selected = 2
-    assert panel.inspector.about["title"] == "2: input 0 of np.log(doubled)"
+    assert panel.inspector.about["title"] == "2: input doubled of np.log(doubled)"
     assert panel.inspector.about["source"] == "return np.log(doubled)"
     assert (panel.focus.picked.call_id, panel.focus.picked.line[1]) == tuple(
         rows.loc[2, ["call_id", "lineno"]]
@@ -133,7 +133,7 @@ def test_an_input_opens_at_the_culprit_and_leads_back(open_panel, cell, culprit)
     output, spoilt = inspector.about["label"], inspector.cursor["index"]
     label, name = inspector.about["beside"][0]
     inspector._receive(None, {"beside": label}, [])
-    assert (name, inspector.cursor["index"]) == ("input 0", culprit)
+    assert (name, inspector.cursor["index"]) == ("input t", culprit)
     inspector._receive(None, {"beside": output}, [])
     assert inspector.cursor["index"] == spoilt
 
@@ -163,3 +163,13 @@ def test_a_block_leads_to_its_own_among_several_results():
 
 def test_a_number_that_is_nearly_whole_stays_short_in_the_table():
     assert list(map(tensors._brief, [0.99996, 2 - 1e-15, 2.0])) == ["0.99996", "≈2", "2"]
+
+
+@pytest.mark.parametrize("options", [{}, {"keep_all": True}])
+def test_tensors_are_named_as_in_the_source(open_panel, options):
+    source = "b = 2 * a\nnp.stack([a, b])\nq, r = np.divmod(a[1:], b.max())"
+    rows = open_panel(checked(source, "a = np.ones(3)", **options)).table.frame
+    named = rows["tensor"].astype(str).groupby(rows["op"]).agg(", ".join)
+    assert named["mul"] == "input a, output b"
+    assert named["stack"] == "input 0, input 1, output 0"
+    assert named["divmod"] == "input a[1:], input b.max(), output 0, output 1"

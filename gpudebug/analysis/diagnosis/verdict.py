@@ -118,7 +118,8 @@ def _live_table(trace: Trace, failure: Failure) -> pd.DataFrame | None:
     if (live["filename"] == "").all():
         return None
     sizes = live["nbytes"].map(format_bytes)
-    return pd.DataFrame({"Size": sizes, "Made at": live["label"], "Source": live["source"]})
+    table = pd.DataFrame({"Size": sizes, "Made at": live["label"], "Source": live["source"]})
+    return table.loc[:, table.ne("").any()]
 
 
 def _first_touches(trace: Trace) -> list[Finding]:

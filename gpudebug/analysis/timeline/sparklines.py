@@ -24,6 +24,7 @@ class Series:
     sampled: bool
     value: str = ""
     type: str = "str"
+    is_older: bool = False  # it was set before this run, and not since
     # By bucket, in order: the least, greatest and last number. All are NaN if none was finite.
     buckets: dict[int, tuple[float, float, float]] = field(default_factory=dict)
 
@@ -52,7 +53,7 @@ class Board:
     ) -> None:
         self.advance(time_ns)
         if series := self._series(worker, name, attr, sampled):
-            series.value, series.type = value, type
+            series.value, series.type, series.is_older = value, type, False
             number = as_number(value)
             number = number if math.isfinite(number) else math.nan
             if series.buckets or not math.isnan(number):

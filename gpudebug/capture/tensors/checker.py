@@ -1,5 +1,6 @@
 """The Python side of checking calls: all that is not plainly healthy to the taps in C."""
 
+import json
 import sys
 from collections.abc import Mapping
 from types import FrameType
@@ -14,6 +15,7 @@ from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors import places
 from gpudebug.capture.tensors.arrays import ArrayReader, is_nonfinite_number
 from gpudebug.capture.tensors.codes import Trait
+from gpudebug.capture.tensors.containers import is_wrapper
 from gpudebug.capture.tensors.hidden_inputs import read_inside_objects, settle_role_without_inputs
 from gpudebug.capture.tensors.inputs import Former, Inputs, is_constant, settle_role
 from gpudebug.capture.tensors.lane import Lane
@@ -106,7 +108,9 @@ class Checker:
         with self._log.lock:
             self._places.append(place)
             row = {"op": place.op, "filename": place.filename, "lineno": info.lineno}
-            self._session.append(tensor_rows.PLACES, expression=place.wording().expression, **row)
+            words = place.wording()
+            row["names"] = json.dumps(["", words.target, *words.operands])
+            self._session.append(tensor_rows.PLACES, expression=words.expression, **row)
             key = (place.filename, *info[:3], place.scopes[2], called.name)
             counter = self._counters.setdefault(key, len(self._counters))
             return len(self._places) - 1, place.traits, place.arithmetic, counter
@@ -168,12 +172,15 @@ class Checker:
             self._log.meter.read_host(call.outputs)
         if any(tensor.is_nonfinite for tensor in (*call.inputs, *call.outputs)):
             self._look_closer(pending, result, events or [])
+        elif self._log.lineage.unused and call.outputs and any(map(is_wrapper, pending.objects)):
+            read_inside_objects(self.reader, pending, result)
+            self._log.meter.read_host(list(call.hidden))
         self._numbers.ask_for_review(pending)
         changed = pending.changed(result)
         if changed is not None and (name := self.results.name_of_container(changed)):
             self._numbers.examine_container(pending, name)
         pending.written, pending.watched, pending.objects = [], [], []  # `arrays` frees them
-        pending.texts = []
+        pending.texts, pending.columns = [], None
         self._log.after(call)
         if events and CallSurroundings(events, None, 0).has_warned:
             self._log.note_warning()
@@ -191,6 +198,7 @@ class Checker:
         call.surroundings = self._surroundings(events)
         call.sources = [*call.sources, *handed_back(events)]
         call.around = around(outer, outer_events)
+        call.only_wraps = not call.outputs and is_wrapper(result)
         if _has_solved_cleanly(call, result):  # its infs are such as an absent bound
             call.private_from = 0
         if not any(tensor.is_nonfinite for tensor in call.outputs):

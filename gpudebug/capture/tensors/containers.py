@@ -18,6 +18,7 @@ from gpudebug.capture.calls.memory import is_array
 from gpudebug.heap.inert import literal, loaded
 
 MAX_OBJECTS = 10_000_000  # of one array
+MAX_LABELS = 1000  # of one axis, that are kept with its values
 _FLOATS = {float, np.float64, np.float32, np.float16}
 
 
@@ -84,9 +85,19 @@ class AxisLabels:
     def blank_rows(self) -> Any:
         return blank_rows(self.others) if self.others else None
 
-    def text(self, position: tuple[int, ...]) -> str:
+    def text(self, position: tuple[int, ...], with_name: bool = False) -> str:
         parts = [_label_text(axis, at) for axis, at in zip(self.make_axes(), position, strict=True)]
+        if with_name and self.series is not None:
+            parts.append(f"column={_value_text(self.series)}")
         return ", ".join(parts) + (f" of {self.variable!r}" if self.variable else "")
+
+    def around(self, position: tuple[int, ...]) -> list[tuple[str, int, list[str]]]:
+        found = []
+        for axis, at in zip(self.make_axes(), (*position, *[0] * 64), strict=False):
+            labels = () if axis.labels is None else axis.labels
+            start = max(min(at - MAX_LABELS // 2, len(labels) - MAX_LABELS), 0)
+            found.append((axis.title, start, list(map(_value_text, labels[start:][:MAX_LABELS]))))
+        return found
 
     def find(self, other: Labels, position: tuple[int, ...]) -> tuple[int, ...] | None:
         if not isinstance(other, AxisLabels):
@@ -133,10 +144,13 @@ class SparseLabels:
         major = int(np.searchsorted(self.starts, stored, "right")) - 1
         return (*cell, major) if self.by_column else (major, *cell)
 
-    def text(self, position: tuple[int, ...]) -> str:
+    def text(self, position: tuple[int, ...], with_name: bool = False) -> str:
         if self.offsets is not None:
             return str([position[1] - int(self.offsets[position[0]]), position[1]])
         return str(list(self._cell(position[0]))) if self.coordinates else f"data{list(position)}"
+
+    def around(self, position: tuple[int, ...]) -> list[tuple[str, int, list[str]]]:
+        return []
 
     def columns(self) -> list[Hashable]:
         return []
@@ -184,9 +198,21 @@ def indexed_by(indexer: Any) -> Any:
     return indexer.dataset if is_datasets else None
 
 
+def is_wrapper(holder: Any) -> bool:
+    """Whether it is a grouping or a window of pandas."""
+    return issubclass(type(holder), loaded("pandas.core.base", "SelectionMixin"))
+
+
+def is_window(holder: Any) -> bool:
+    kinds = loaded("pandas.core.window.rolling", "BaseWindow")
+    for package in ("computation", "core"):  # xarray has moved it
+        kinds += loaded(f"xarray.{package}.rolling", "Rolling")
+    return issubclass(type(holder), kinds)
+
+
 def selected_by(holder: Any) -> list[Any] | None:
-    """The columns that a grouping or a window of pandas has been narrowed to, if it has."""
-    if not issubclass(type(holder), loaded("pandas.core.base", "SelectionMixin")):
+    """The columns that a grouping or a window has been narrowed to, if it has."""
+    if not is_wrapper(holder):
         return None
     table, names = vars(holder).get("obj"), vars(holder).get("_selection")
     if issubclass(type(table), loaded("pandas", "Series")):
@@ -195,6 +221,18 @@ def selected_by(holder: Any) -> list[Any] | None:
         return None
     names = [names] if isinstance(names, Hashable) and names in table else names
     return [table[name] for name in names]  # one at a time, they are views
+
+
+def aggregated(holder: Any, options: list[Any]) -> list[Any] | None:
+    """The columns that keywords such as `total=("price", "sum")` take from a grouped table."""
+    if not issubclass(type(holder), loaded("pandas.core.groupby", "DataFrameGroupBy")):
+        return None
+    named = loaded("pandas", "NamedAgg")
+    pairs = [(x.column, x.aggfunc) if issubclass(type(x), named) else x for x in options]
+    table = vars(holder)["obj"]
+    names = [x[0] for x in pairs if type(x) is tuple and len(x) == 2 and isinstance(x[0], Hashable)]
+    is_all = names and len(names) == len(options) and all(name in table for name in names)
+    return [table[name] for name in names] if is_all else None
 
 
 def _masked(array: Any) -> Iterator[Part]:

@@ -67,6 +67,11 @@ class Inputs:
         self._unread = _destinations(pending, values, self._written)
         is_of_array = bool(values) and self._reader.sight(type(values[0])) is Sight.ARRAY
         has_key = is_of_array and place.traits & (Trait.INDEXES | Trait.SETS_ITEM)
+        if place.traits & Trait.SETS_ITEM and is_nonfinite_number(values[-1]):
+            table = containers.indexed_by(values[0])  # what it held before tells a fill from gaps
+            values = values if table is None else [table, *values[1:]]
+        named = values[len(values) - len(pending.keywords) :]
+        pending.columns = containers.aggregated(values[0], named) if named else None
         for position, value in enumerate(values):
             is_simple = type(value) in (int, float, bool, str, complex) or _is_axes(value)
             is_needed = place.arithmetic is Arithmetic.UNBOUNDED and not is_array(value)

@@ -274,7 +274,9 @@ class TensorLog:
         tensors = (*call.inputs, *call.outputs)
         self.counts[CHECKED] -= any(t.note not in ("", RATIONED) for t in call.outputs)
         is_plain = not (call.review or call.selected or call.role is Role.ALLOCATE)
-        if is_plain and not any(t.is_nonfinite or t.buffer.is_followed for t in tensors):
+        if is_plain and not any(
+            t.is_nonfinite or t.buffer.is_followed for t in (*tensors, *call.hidden)
+        ):
             if call.listed:
                 self._write(call, False)
             return []
@@ -308,6 +310,7 @@ class TensorLog:
         elif own:
             self._hold_values(own[0], call)
         if urgent or call.selected:
+            _note_axes(call, own[0] if own else None)
             self._keep(call.op, [*call.inputs, *call.extras], call.outputs, urgent)
         if own or call.listed or call.selected:
             self._write(call, bool(own))
@@ -332,9 +335,10 @@ class TensorLog:
     def _hold_values(self, origin: Origin, call: MeasuredCall) -> None:
         is_small = sum(t.nbytes for t in _with_extras(call)) <= MAX_WAITING_BYTES
         has_room = is_small and len(self._with_values) < MAX_WAITING_ORIGINS
-        origin.call = _cut_loose(call, has_room)
         if has_room:
+            _note_axes(call, origin)
             self._with_values.add(origin)
+        origin.call = _cut_loose(call, has_room)
 
     def _write_origins(self, origins: list[Origin]) -> None:
         for origin in origins:
@@ -371,6 +375,8 @@ class TensorLog:
         for io, tensors in (("input", call.inputs), ("output", call.outputs)):
             for slot, tensor in enumerate(tensors):
                 row = {**shared, **_columns(tensor)}
+                if shared["expression"]:
+                    row["name"] = (call.name_of if io == "input" else call.name_of_output)(tensor)
                 self._session.append(TENSORS, essential, io=io, slot=slot, **row)
         kept = [tensor.reading.kept for tensor in _with_extras(call)] if call.recipe else []
         if any(kept):
@@ -380,6 +386,12 @@ class TensorLog:
 
 def _with_extras(call: MeasuredCall) -> tuple[Tensor, ...]:
     return *call.inputs, *call.outputs, *call.extras
+
+
+def _note_axes(call: MeasuredCall, origin: Origin | None) -> None:
+    for tensor in (*call.inputs, *call.outputs):
+        if tensor.labels and tensor.values and not tensor.axes:
+            tensor.axes = json.dumps(tensor.labels.around((origin and origin.first_index) or ()))
 
 
 def _cut_loose(call: MeasuredCall, with_values: bool) -> MeasuredCall:
@@ -395,6 +407,8 @@ def _cut_loose(call: MeasuredCall, with_values: bool) -> MeasuredCall:
     copy = MeasuredCall(
         *place, inputs, outputs, call.ordinal, call.step, time_ns=call.time_ns, module=call.module
     )
+    words = call.wording()
+    copy.wording = lambda: words
     copy.recipe, copy.extras = call.recipe, list(map(loose, call.extras))
     return copy
 
@@ -421,4 +435,5 @@ def _columns(tensor: Tensor) -> dict[str, object]:
         columns.update(zip(statistics._fields, statistics, strict=True))
     if tensor.reading.kept:
         columns["blob"], columns["offset"] = tensor.reading.kept
+        columns["axes"] = tensor.axes
     return columns

@@ -30,6 +30,7 @@ class Monitor:
             self._hear(vital)
         for series in self._board.series.values():
             series.buckets.clear()  # still current, but not part of this run's curve
+            series.is_older = (series.name, series.attr) != vitals.CUDA_USED[:2]
         vitals.subscribe(self._hear)
         self.sample()
 

@@ -45,6 +45,7 @@ ORIGINS = Schema(
     reached="str",  # JSON: the first results that held it
     mattered="bool",  # those are an alarm
     spread_at="str",  # for a fill or missing values, the call that took them out of their places
+    used_at="str",  # for those in a table, the first position in the columns that were picked
 )
 
 # One row, written once the results have been looked at.

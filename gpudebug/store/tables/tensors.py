@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import pyarrow as pa
@@ -25,6 +25,7 @@ TENSORS = Schema(
     expression="str",  # the call as the user wrote it, if they wrote just this one
     io="str",  # "input" or "output"
     slot="int64",
+    name="str",  # the operand as the user wrote it, or what the only result was assigned to
     step="int64",  # a dump's iteration; in a capture, how often this call site ran before
     call_id="Int64",  # shared by the rows of one execution; dumps number theirs from 0
     time_ns="int64",
@@ -57,6 +58,9 @@ TENSORS = Schema(
     layout="str",  # "" is row-major; else "column-major", or a device format such as "NC1HWC0"
     stored_shape="str",  # "" unless the values must be rearranged to give `shape`
     groups="int64",  # of a grouped FRACTAL_Z
+    # For kept values of a table or the like, JSON: for each axis its title, the position of the
+    # first label, and some labels from there on.
+    axes="str",
 )
 MEASURES = ["min", "max", "mean", "l2_norm"]
 FLOATS = [*MEASURES, "checksum"]
@@ -159,6 +163,33 @@ def parse_shape(text: str) -> tuple[int, ...]:
     except (RecursionError, TypeError, ValueError):
         pass
     raise FormatError(f"The recording is damaged: {reprlib.repr(text)} is not a tensor's shape.")
+
+
+class AxisNames(NamedTuple):
+    """One item of `axes`. Positions whose labels were not kept stand for themselves."""
+
+    title: str
+    start: int
+    labels: list[str]
+
+    def has(self, at: int) -> bool:
+        return 0 <= at - self.start < len(self.labels)
+
+    def label(self, at: int) -> str:
+        return self.labels[at - self.start] if self.has(at) else f"[{at}]"
+
+    def text(self, at: int) -> str:
+        return f"{self.title}{'=' * self.has(at)}{self.label(at)}"
+
+
+def parse_axes(text: str, ndim: int) -> list[AxisNames]:
+    try:
+        axes = [
+            AxisNames(str(a), int(b), list(map(str, c))) for a, b, c in json.loads(text or "[]")
+        ]
+    except (RecursionError, TypeError, ValueError):
+        raise FormatError("The recording is damaged: a tensor's labels cannot be read.") from None
+    return axes if len(axes) == ndim else []
 
 
 def comparable_name(name: str) -> str:

@@ -30,9 +30,11 @@ function createSegments({ onSegment, onLine }) {
         onclick: () => onLine(isPicked(entry) ? [] : entry.line),
       }, h("i", { style: `background:${entry.colour}` }), entry.label, h("span.gd-muted", {}, entry.size));
     const free = h("button", { disabled: "" }, h("i.gd-hatched"), "free");
+    const pale = anyPicked && picture.legend.some((entry) => entry.size && !isPicked(entry)) &&
+      h("span.gd-muted", {}, "Pale blocks are in use too, from other lines than the picked one.");
     fill(summary, picture.summary);
     fill(boxes, picture.segments.map(box));
-    fill(legend, picture.legend.filter((entry) => entry.size).map(key), picture.segments.length > 0 && free);
+    fill(legend, picture.legend.filter((entry) => entry.size).map(key), picture.segments.length > 0 && free, pale);
   }
 
   boxes.addEventListener("mouseover", ({ target }) => {

@@ -10,7 +10,7 @@ import ipywidgets
 import numpy as np
 import pandas as pd
 
-from gpudebug.analysis.calls import why_no_call
+from gpudebug.analysis.calls import why_counts_differ, why_no_call
 from gpudebug.capture.muting import muted
 from gpudebug.errors import GpudebugError
 from gpudebug.replay.scenario import error_name, find_failure
@@ -58,7 +58,10 @@ class CallsPanel(Panel):
             [self.table, self.code], layout={"flex_flow": "row wrap", "grid_gap": "8px"}
         )
         self.absence = Absence(layout={"display": "none"})
-        self.widget = ipywidgets.VBox([self.absence, body, self.exporter.widget]).add_class("gd")
+        self.counts = ipywidgets.HTML().add_class("gd-muted")
+        self._explain_counts()
+        parts = [self.absence, body, self.counts, self.exporter.widget]
+        self.widget = ipywidgets.VBox(parts).add_class("gd")
         self.table.observe(self._picked, "selected")
         self.code.observe(self._picked, "selected")
         self.start_following()
@@ -75,7 +78,12 @@ class CallsPanel(Panel):
             self.table.set_frame(rows)
             self.code.set_listing(listing(trace))
         self.exporter.show_what_applies()
+        self._explain_counts()
         self._next_refresh = started + (time.monotonic() - started) / LIVE_SHARE
+
+    def _explain_counts(self) -> None:
+        self.counts.value = why_counts_differ(self.trace, len(self.table.frame))
+        self.counts.layout.display = None if self.counts.value else "none"
 
     def _select(self, call_id: int | None, why_none: str = "") -> None:
         """Shows a call without moving the focus."""

@@ -13,11 +13,16 @@ from gpudebug.capture.muting import muted
 from gpudebug.store.tables.tensors import TENSORS, has_tensors, parse_shape, tensor_count
 from gpudebug.store.trace import Trace
 from gpudebug.units import format_float, format_line
+from gpudebug.views.columns import tensor_name
 from gpudebug.views.paging import Column, Pager
 from gpudebug.widgets.magnitude_plot import MagnitudePlot
 from gpudebug.widgets.panel import Absence, Focus, Panel, Pick
 from gpudebug.widgets.table import Table
-from gpudebug.widgets.tensor_inspector import MAX_ROWS_OF_A_CALL, TensorInspector, format_number
+from gpudebug.widgets.tensor_inspector import (
+    MAX_ROWS_OF_A_CALL,
+    TensorInspector,
+    format_number,
+)
 
 MAX_NUMBER_WIDTH = 11
 
@@ -52,6 +57,7 @@ FILTERS = {
 }
 SLOW_ROWS = 10_000
 MAX_CALL_WIDTH = 28
+MAX_NAME_WIDTH = 14
 NOT_LISTED = (
     "The table has only the calls in your own code that compute, and late in a long run only those "
     "with NaN or inf."
@@ -209,7 +215,7 @@ def _rows(trace: Trace) -> pd.DataFrame:
     return rows.assign(
         label=rows.index,
         call=_texts(rows, ["op", "expression"], _call),
-        tensor=_texts(rows, ["io", "slot"], "{} {}".format),
+        tensor=_texts(rows, ["io", "slot", "name"], _tensor),
         where=_texts(rows, ["filename", "lineno", "module"], _where),
         shape=_texts(rows, ["shape"], lambda shape: str(parse_shape(shape))),
         inf_count=rows["posinf_count"].add(rows["neginf_count"], fill_value=0),
@@ -233,8 +239,15 @@ def _operators_output(
 
 
 def _call(op: str, expression: str) -> str:
-    is_long = len(expression) > MAX_CALL_WIDTH
-    return f"{expression[: MAX_CALL_WIDTH - 1]}…" if is_long else expression or op
+    return _shortened(expression, MAX_CALL_WIDTH) or op
+
+
+def _tensor(io: str, slot: int, name: str) -> str:
+    return tensor_name(io, slot, _shortened(name, MAX_NAME_WIDTH))
+
+
+def _shortened(text: str, width: int) -> str:
+    return f"{text[: width - 1]}…" if len(text) > width else text
 
 
 def _where(filename: str, lineno: int, module: str) -> str:

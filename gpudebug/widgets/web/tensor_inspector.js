@@ -136,10 +136,12 @@ function pickers(shape, current, onPlane) {
   );
   const index = inputs.length > 0 && h("span", {}, shape.length > 2 ? "Slice through" : "Index", inputs);
   const value = h("b.gd-code", { "aria-label": "Picked value" });
+  const labels = h("span.gd-code", { "aria-label": "Labels" });
   return {
-    element: h("div.gd-tensor-bar", OWNS_KEYS, axes.map((axis) => axis.element), index, value),
+    element: h("div.gd-tensor-bar", OWNS_KEYS, axes.map((axis) => axis.element), index, value, labels),
     show(cursor) {
       value.textContent = `= ${cursor.value}`;
+      labels.textContent = cursor.labels && `at ${cursor.labels}`;
       for (const { select, own } of axes) select.value = cursor[own];
       inputs.forEach((input, axis) => (input.value = cursor.index[axis]));
     },
@@ -147,7 +149,7 @@ function pickers(shape, current, onPlane) {
 }
 
 function valuesTable(cursor) {
-  // pandas made this table, from numbers only.
+  // pandas made this table, and escaped its labels.
   const table = new DOMParser().parseFromString(cursor.window, "text/html").querySelector("table");
   for (const cell of table.querySelectorAll("td")) {
     cell.classList.toggle("gd-alarm", /nan|inf/i.test(cell.textContent));

@@ -141,6 +141,86 @@ def test_the_gaps_of_other_columns_go_unmentioned():
     assert "No NaN or inf in" in checked("y = t.c.sum()", TWO_GAPS).report()
 
 
+TABLE = f"""{DATA}
+t = pd.DataFrame({{
+    'g': list('aabbbccd'), 'x': [1, 2, np.nan, 4, 5, 0, 7, 8], 'y': [2, np.nan, 3, 0, 1, 0, 2, 5],
+    'c': np.arange(8.0), 'n': range(8),
+}})
+a = t.x.to_numpy().copy()
+"""
+
+
+@pytest.mark.parametrize(
+    ("expression", "spreads"),
+    [
+        ("t.x.rolling(5).mean()", True),
+        ("t.x.rolling(3).max()", True),
+        ("t.x.rolling(5, center=True).mean()", True),
+        ("t.x[::-1].rolling(4).mean()", True),
+        ("t.x.to_xarray().rolling(index=5).mean()", True),
+        ("t.x.expanding(3).mean()", False),
+        ("t.x.shift(4)", False),
+        ("t.x[2:].rolling(3).mean()", False),
+        ("t.c.diff().rolling(5).mean()", False),
+    ],
+)
+def test_a_gap_that_a_windows_blank_end_takes_in_has_spread(expression, spreads):
+    assert bool(alarms(checked(f"r = {expression}", TABLE))) == spreads
+
+
+@pytest.mark.parametrize(
+    ("source", "where"),
+    [
+        ("u = t.copy(); u.loc[u.x > 2, 'y'] = np.nan; s = u.y.values.sum()", "index=3, column='y'"),
+        ("u = t.copy(); u.loc[u.x > 4, 'c'] = np.nan; s = u.c.values.sum()", "index=4, column='c'"),
+        ("u = t[['x', 'c']]; u.iloc[7, 1] = np.nan; s = u.c.values.sum()", "index=7, column='c'"),
+        ("a[a > 4] = np.nan; s = a.sum()", "first at [4]"),
+        ("a[5] = np.nan; a[:4] *= 2; s = a[4:].sum()", "`a[5] = np.nan`"),
+        ("s = np.where(a > 4, np.nan, a).sum()", "first at [4]"),
+    ],
+)
+def test_a_fill_among_the_datas_gaps_is_blamed_where_it_spread(source, where):
+    (message,) = checked(source, TABLE).findings.query("severity != 'note'").message
+    assert message.startswith("First NaN: a fill or a mask") and where in message
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "u = t.copy(); u.loc[u.x > 2, 'c'] = np.nan; s = u.x.values.sum()",
+        "u = t[['x', 'c']]; u.iloc[7, 1] = np.nan; s = u.x.values.sum()",
+        "u = t.copy(); u.loc[u.x > 99, 'x'] = np.nan; s = u.x.values.sum()",
+        "a[5] = np.nan; s = a[:4].sum()",
+        "a[a > 6] = np.nan; s = a[::-1][3:].sum()",
+    ],
+)
+def test_a_fill_elsewhere_in_the_array_leaves_the_blame_with_the_data(source):
+    (message,) = checked(source, TABLE).findings.query("severity != 'note'").message
+    assert message.startswith("NaN came in with an input")
+
+
+@pytest.mark.parametrize(
+    "expression", ["t.x", "t.x * 2", "t.x.mean()", "t.groupby('g').x.mean()", "t.copy().x"]
+)
+def test_a_note_gives_the_gap_of_the_column_that_was_used(expression):
+    (message,) = checked(f"r = {expression}", TABLE).findings.query("kind == 'nan'").message
+    assert "index=2, column='x'" in message and "'y'" not in message
+
+
+@pytest.mark.parametrize(
+    "rest", [".c.mean()", "[['c', 'n']].sum()", ".agg(m=('c', 'max'))", ".agg({'c': 'max'})"]
+)
+def test_a_grouping_of_sound_columns_says_nothing_of_the_others(rest):
+    assert checked(f"r = t.groupby('g'){rest}", TABLE).findings.query("kind == 'nan'").empty
+
+
+@pytest.mark.parametrize("named", ["('n', 'std')", "pd.NamedAgg('c', 'std')"])
+def test_a_named_aggregation_is_not_excused_by_another_column(named):
+    found = checked(f"r = t.groupby('g').agg(sd={named})", TABLE).findings
+    (message,) = found.query("kind == 'nan'").message
+    assert message.startswith("First NaN: `t.groupby") and "g='d', column='sd'" in message
+
+
 @pytest.mark.parametrize(
     "fill",
     [

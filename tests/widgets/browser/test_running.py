@@ -94,3 +94,4 @@ def test_a_kernel_that_is_gone_is_said_to_be(lab):
     expect(crashed.locator(".gd-live")).to_be_hidden()
     lab.screenshot("kernel-gone")
     lab.reopen()
+    expect(crashed).to_have_text(re.compile("^This live panel ended"), use_inner_text=True)

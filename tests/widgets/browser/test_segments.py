@@ -28,5 +28,7 @@ def test_the_segments_tab_shows_what_pins_a_segment(lab):
 
     output.locator(".gd-segment-legend").get_by_text("train.py line 5").click()
     expect(block).to_contain_class("gd-faded")
+    expect(output).to_contain_text("Pale blocks are in use too")
+    lab.screenshot("segments-pale", output)
     output.get_by_role("button", name="Peak", exact=True).click()
     expect(output).to_contain_text("10.0 GiB in use + 2.0 MiB free around live blocks")

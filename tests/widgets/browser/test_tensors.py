@@ -17,7 +17,7 @@ def test_a_blow_up_from_the_plot_to_the_value(lab):
     picked = inspector.locator(".gd-picked")
 
     # It opens on the overflow, with the window on its first index.
-    expect(inspector).to_contain_text("output 0 of x * np.float16(3)")
+    expect(inspector).to_contain_text("output x of x * np.float16(3)")
     expect(picked).to_have_text("inf")
     expect(inspector.get_by_label("Index on axis 1")).to_have_value("411")
     expect(plot).to_contain_text("float16 overflows at 65504")
@@ -26,10 +26,10 @@ def test_a_blow_up_from_the_plot_to_the_value(lab):
     lab.screenshot("tensors", output)
 
     plot.locator(".gd-nonfinite").last.click()
-    expect(inspector).to_contain_text("output 0 of x - x")
+    expect(inspector).to_contain_text("output y of x - x")
     expect(picked).to_have_text("NaN")
     output.get_by_role("button", name="First NaN or inf").click()
-    expect(inspector).to_contain_text("output 0 of x * np.float16(3)")
+    expect(inspector).to_contain_text("output x of x * np.float16(3)")
     expect(picked).to_have_text("inf")
     expect(inspector.locator(".gd-bars > i")).to_have_count(48)
     heat_map = inspector.get_by_label("Heat map")
@@ -87,3 +87,25 @@ def test_the_table_of_a_loaded_dump_sorts_and_filters(lab):
     lab.set_theme("Dark")
     lab.screenshot("tensors-dark", output)
     lab.set_theme("Light")
+
+
+def test_a_tables_tensors_have_the_users_names_and_labels(lab):
+    lab.execute(
+        "import numpy as np, pandas as pd; days = pd.date_range('2020', periods=3000)\n"
+        "sales = pd.DataFrame({'north': 2.0, '<b>south': 1.0}, days); sales.iloc[2500, 1] = -1"
+    )
+    output = lab.run("%%trace_tensors\nfor _ in range(4): twice = sales * 2\nlogs = np.log(twice)")
+    inspector = output.locator(".gd-tensor-view")
+    expect(inspector).to_contain_text("output logs of np.log(twice)")
+    expect(output.locator(".gd-grid tbody tr:visible")).to_have_count(8)
+    expect(inspector.get_by_label("Labels")).to_have_text("at index=2026-11-05, column='<b>south'")
+    expect(inspector.locator(".gd-values thead")).to_contain_text("'<b>south'")
+    lab.screenshot("tensors-labelled", output)
+    grid = output.locator(".gd-grid:visible")
+    assert grid.evaluate("grid => grid.scrollWidth <= grid.clientWidth")
+    inspector.get_by_role("button", name="input twice").click()
+    expect(inspector.locator(".gd-picked")).to_have_text("-2")
+    expect(inspector.get_by_label("Labels")).to_contain_text("2026-11-05")
+    inspector.get_by_label("Index on axis 0").fill("7")
+    inspector.get_by_label("Index on axis 0").press("Enter")
+    expect(inspector.get_by_label("Labels")).to_have_text("at index[7], column='<b>south'")

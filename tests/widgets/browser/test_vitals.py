@@ -1,3 +1,5 @@
+import re
+
 from playwright.sync_api import expect
 
 TRAINING = """\
@@ -105,3 +107,19 @@ def test_the_logs_tab_filters_and_shares_its_moment_with_the_vitals_tab(lab):
     expect(card(output, "Train.step").locator("small")).not_to_contain_text("2 at ")
     lab.screenshot("vitals-tab", output)
     lab.execute("gpudebug.set_log_level(None, 'LOADER')")
+
+
+def test_an_old_vital_is_marked_and_a_reopened_panel_says_that_it_has_ended(lab):
+    lab.run("%%vitals\nimport gpudebug; gpudebug.set_vital('Old', 'loss', 0.5)")
+    panel = lab.run("%vitals")
+    ended = panel.get_by_text("This live panel ended with its kernel")
+    expect(card(panel, "Old.loss")).to_contain_text("set in an earlier cell")
+    expect(card(panel, "CUDA.used")).not_to_contain_text("earlier")
+    expect(ended).to_be_hidden()
+    lab.screenshot("vitals-old")
+    lab.execute("gpudebug.set_vital('Old', 'loss', 0.25)")
+    expect(card(panel, "Old.loss")).not_to_contain_text("earlier")
+    lab.reopen()
+    expect(ended).to_have_css("opacity", "1")
+    expect(panel).to_have_text(re.compile("^This live panel"), use_inner_text=True)
+    lab.screenshot("vitals-reopened")

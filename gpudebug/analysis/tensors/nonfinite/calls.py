@@ -1,5 +1,6 @@
 """A call and its tensors, in the same form for CuPy, NumPy, PyTorch and dumps."""
 
+import cmath
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,10 @@ if TYPE_CHECKING:
 NAN, INF = "NaN", "inf"
 IS_KIND = {NAN: np.isnan, INF: np.isinf}
 CHUNK_ELEMENTS = 2**18
+
+
+def is_number_of(kind: str, value: complex) -> bool:
+    return not isinstance(value, int) and (cmath.isnan if kind == NAN else cmath.isinf)(value)
 
 
 class Values(Protocol):
@@ -53,6 +58,19 @@ class HostValues:
 
     def statistics(self) -> Statistics:
         return host_statistics(self.array)
+
+    def addresses(self, marks: NDArray[np.bool_] | None = None) -> range:
+        """The bytes that the elements lie within, or those of them that are marked."""
+        low = high = self.array.__array_interface__["data"][0]
+        for axis, step in enumerate(self.array.strides):
+            used: Any = range(self.array.shape[axis])
+            if marks is not None:
+                used = np.flatnonzero(
+                    np.moveaxis(marks, axis, 0).reshape(len(used), -1).any(axis=1)
+                )
+            ends = int(used[0]) * step, int(used[-1]) * step
+            low, high = low + min(ends), high + max(ends)
+        return range(low, high + self.array.itemsize)
 
     def copy(self) -> "HostValues":
         return HostValues(self.array.copy(), is_copy=True)
@@ -99,8 +117,11 @@ class Buffer:
 class Labels(Protocol):
     """How a container, such as a DataFrame or a sparse matrix, names the elements of a tensor."""
 
-    def text(self, position: tuple[int, ...]) -> str:
-        """`time=2020-01-02, lat=30.0`, or `[3, 4]`."""
+    def text(self, position: tuple[int, ...], with_name: bool = False) -> str:
+        """`time=2020-01-02, lat=30.0`, or `[3, 4]`. The name of a series is that of its column."""
+
+    def around(self, position: tuple[int, ...]) -> list[tuple[str, int, list[str]]]:
+        """For each axis, as `axes` of TENSORS has it, the labels near this position."""
 
     @property
     def has_rows(self) -> bool:
@@ -145,6 +166,7 @@ class Tensor:
     reading: Reading = field(default_factory=Reading)
     position: int = -1  # of the operand that it is; -1 if it is inside one, or an output
     labels: Labels | None = None
+    axes: str = ""  # see TENSORS
     # Without `values`: the elements that went into some flat indices of the result.
     samples: dict[int, Any] | None = None
 
@@ -240,6 +262,8 @@ class MeasuredCall:
     reads_a_source: bool = False  # such as a file
     applies_arithmetic: bool = False  # it is given a ufunc or a formula: `table.apply(np.log)`
     indexing: bool = False  # it only picks elements
+    has_windows: bool = False  # it is a method of a rolling window, so it does more than pick
+    only_wraps: bool = False  # it gives an object that holds its table, such as a grouping
     constants: Sequence[Any] = ()  # Python numbers among the arguments
     # For an elementwise call that is given a list: each argument that is made of Python numbers.
     constant_arrays: Sequence[NDArray[Any]] = ()
@@ -275,3 +299,7 @@ class MeasuredCall:
         """The source text of an input."""
         names = self.wording().operands
         return names[tensor.position] if 0 <= tensor.position < len(names) else ""
+
+    def name_of_output(self, tensor: Tensor) -> str:
+        """What it is assigned to, unless it is one of several results."""
+        return self.wording().target * (len(self.outputs) == 1 or tensor.labels is not None)

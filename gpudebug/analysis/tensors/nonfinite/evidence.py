@@ -1,7 +1,6 @@
 """Why a call produced NaN or inf: the first index, the input values there, and the arithmetic."""
 
 import cmath
-import itertools
 import re
 from contextlib import suppress
 from typing import Any
@@ -24,6 +23,7 @@ from gpudebug.analysis.tensors.nonfinite.origins import Origin
 from gpudebug.store.tensors.dtypes import float_limits
 
 EMPTY_INPUT = "an empty input"
+HAD_OTHERS = "Those before it were in an operand already."
 _INPUTS_SHOWN = 6
 _PRIMARY = re.compile(r"[\w.]+(\[[^\[\]]*\]|\([^()]*\))?")  # an index may follow it as it stands
 _NAN_FROM_INF = {
@@ -67,7 +67,7 @@ def gather(origin: Origin, call: MeasuredCall) -> None:
     divided = first_zero_by_zero(call, output) if origin.kind == NAN else None
     new = first_in_clean_summary(call, output, origin.kind) if divided is None else divided
     if new is None and origin.index > output.first(origin.kind):
-        origin.inputs = f"Those before it were in an operand already. {origin.inputs}".strip()
+        origin.inputs = f"{HAD_OTHERS} {origin.inputs}".strip()
     elif new is not None:
         verb = "may be" if divided is None else "are"
         gaps = f"Those before it {verb} only missing values. " * (new > output.first(origin.kind))
@@ -109,13 +109,19 @@ def may_explain(call: MeasuredCall, given: Tensor, output: Tensor, kind: str) ->
     }
     if call.role is not Role.COMPUTE or not everywhere.issuperset(ours) or not given.count(kind):
         return True
+    return count_in_columns(given, output, kind) > 0
+
+
+def count_in_columns(given: Tensor, output: Tensor, kind: str) -> int:
+    """How many an input has in the columns of the result; all that it has, if that is not known."""
+    ours = set(output.labels.columns()) if output.labels else None
+    theirs = given.labels.columns() if given.labels else None
+    if not (ours and theirs and given.count(kind) and isinstance(given.values, HostValues)):
+        return given.count(kind)
     if len(theirs) == 1:  # such as a Dataset's variable, of any shape
-        return theirs[0] in ours
-    is_bad = IS_KIND[kind](given.values.array)
-    spoiled = is_bad.reshape(len(is_bad), -1).any(axis=0)
-    return len(theirs) != len(spoiled) or not set(itertools.compress(theirs, spoiled)).isdisjoint(
-        ours
-    )
+        return given.count(kind) * (theirs[0] in ours)
+    counts = IS_KIND[kind](given.values.array).sum(axis=0)
+    return int(sum(count for name, count in zip(theirs, counts, strict=True) if name in ours))
 
 
 def picks_sound_columns(call: MeasuredCall) -> bool:

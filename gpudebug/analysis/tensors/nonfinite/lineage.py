@@ -17,6 +17,7 @@ from gpudebug.analysis.tensors.nonfinite.calls import (
     MeasuredCall,
     Role,
     Tensor,
+    is_number_of,
 )
 from gpudebug.analysis.tensors.nonfinite.operations import family, fills
 from gpudebug.analysis.tensors.nonfinite.origins import Cause, Excuse, Origin, place_of, quoted
@@ -25,7 +26,6 @@ from gpudebug.analysis.tensors.nonfinite.taints import (
     Taint,
     infs_behind,
     likeliest,
-    merged,
     rank,
     taints_of,
 )
@@ -67,6 +67,7 @@ class Lineage:
         self.last_seen: dict[str, Taint] = {}  # by kind, in any call
         self.escaped: dict[str, Taint] = {}  # by kind, the last to become a Python number
         self.unlisted: list[Origin] = []  # made by the last call; they may be listed later
+        self.unused: set[Origin] = set()  # in a table that has only been grouped, or the like
         self._is_expected = is_expected
         self._latest: dict[str, Origin] = {}  # by kind, the last to be produced
         self._listed_at: set[Hashable] = set()
@@ -85,9 +86,11 @@ class Lineage:
         tensors = (*call.inputs, *call.outputs)
         if any(tensor.buffer.blank for tensor in tensors):
             follow_blanks(call)
-        is_nonfinite = any(tensor.is_nonfinite for tensor in tensors)
+        is_nonfinite = any(tensor.is_nonfinite for tensor in (*tensors, *call.hidden))
         is_nonfinite = is_nonfinite and not evidence.picks_sound_columns(call)
-        if is_nonfinite or any(tensor.reading.statistics is None for tensor in call.outputs):
+        if is_nonfinite and call.only_wraps:
+            self._set_aside(call)
+        elif is_nonfinite or any(tensor.reading.statistics is None for tensor in call.outputs):
             self.nonfinite_calls += any(t.is_nonfinite and not t.note for t in tensors)
             self._confirm(call)
             carried = {kind: self._carried(call, kind) for kind in (INF, NAN)}
@@ -121,7 +124,8 @@ class Lineage:
         self, taint: Taint, result: str, always: bool = False, holder: Tensor | None = None
     ) -> None:
         """A result holds these values. With `always`, it matters even if they are only a fill."""
-        taint = taint.narrowed_to(holder, []) if holder else taint
+        if holder:
+            taint = taint.seen_in(holder, taint.origin.kind).narrowed_to(holder, [])
         origin = taint.origin
         matters = taint.is_loud or (always and origin.excuse is not Excuse.IGNORED)
         if origin.cause is Cause.INTERNAL:
@@ -129,8 +133,11 @@ class Lineage:
         if matters and not origin.mattered:
             origin.mattered, origin.reached, origin.spread_at = True, (), taint.spread_at
             origin.remarks += taint.remarks_on(result, holder)
+            origin.used_at = taint.through
         elif origin.mattered and not matters:
             return
+        elif not (origin.mattered or origin.reached):
+            origin.used_at = taint.through
         is_wanted = origin.origin_id in self.origins or (matters and self._has_room_for(origin))
         is_news = result not in origin.reached and len(origin.reached) < MAX_REACHED
         if is_wanted and (is_news or not result):
@@ -170,7 +177,7 @@ class Lineage:
         return (
             any(tensor.count(kind) for tensor in call.outputs[: call.private_from])
             and not any(tensor.count(kind) for tensor in call.inputs)
-            and not any(_is(value, kind) for value in call.constants)
+            and not any(is_number_of(kind, value) for value in call.constants)
             and (kind, Cause.PRODUCED, *place) not in self._listed_at
         )
 
@@ -181,10 +188,15 @@ class Lineage:
             taint = tensor.buffer.taints.get(kind)
             if tensor.count(kind) and taint is None:
                 taint = self._first_seen(call, slot, tensor, kind)
+            elif tensor.count(kind) and taint and not taint.missing and taint.is_outside(tensor):
+                taint = taint._replace(missing=self._first_seen(call, slot, tensor, kind))
+                tensor.buffer.taints[kind] = taint
             if taint and (tensor.count(kind) or tensor.reading.statistics is None):
                 if taint.origin.excuse is not Excuse.IGNORED and self._is_expected(call, tensor):
                     self._ignore(taint.origin)
                 found.append((taint.seen_in(tensor, kind), tensor))
+                if taint.origin in self.unused:
+                    self._take_up(taint, call, tensor, kind)
         handed = taints_of(call.sources, kind)
         found += [(t, None) for t in handed if call.is_entered or not t.origin.is_midway]
         for origin in (taint.origin for taint, _ in found):
@@ -194,6 +206,23 @@ class Lineage:
         if found:
             self.last_seen[kind] = min((taint for taint, _ in found), key=rank)
         return found
+
+    def _set_aside(self, call: MeasuredCall) -> None:
+        """Makes the origins of a table's values, which are news only once a call uses them."""
+        for (slot, tensor), kind in itertools.product(enumerate(call.inputs), (INF, NAN)):
+            if tensor.count(kind) and kind not in tensor.buffer.taints:
+                self._first_seen(call, slot, tensor, kind)
+
+    def _take_up(self, taint: Taint, call: MeasuredCall, given: Tensor, kind: str) -> None:
+        origin = taint.origin
+        fits = (evidence.may_explain(call, given, output, kind) for output in call.outputs)
+        if not (given in call.inputs or any(fits)):
+            return
+        self.unused.discard(origin)
+        picked = (t for t in call.outputs if _is_view(t, call) and t.buffer is given.buffer)
+        origin.used_at = taint.seen_in(next(picked, given), kind).through
+        if self._is_news(origin):
+            self._list(origin)
 
     def _first_seen(self, call: MeasuredCall, slot: int, tensor: Tensor, kind: str) -> Taint | None:
         """The taint of an input that holds values of which nothing is known yet."""
@@ -247,7 +276,7 @@ class Lineage:
             new = self._explain(call, slot, kind, infs_behind(infs, output))
             if taint and new.origin.cause is Cause.PRODUCED and taint.is_lost_in(output):
                 taint = None
-            taint = merged(new, taint or new).among(fitting, output, kind)
+            taint = new.over(taint, output, call.inputs).among(fitting, output, kind)
         self._taint(call, output, kind, taint)
 
     def _pass_on(self, taint: Taint, call: MeasuredCall, output: Tensor, kind: str) -> Taint:
@@ -283,7 +312,7 @@ class Lineage:
 
     def _explain(self, call: MeasuredCall, slot: int, kind: str, infs: list[Taint]) -> Taint:
         """The origin of non-finite values in an output that the inputs do not account for."""
-        scalars = [value for value in call.constants if _is(value, kind)]
+        scalars = [value for value in call.constants if is_number_of(kind, value)]
         output, escaped = call.outputs[slot], self.last_escaped(kind)
         if scalars and not call.spelled and escaped and escaped.is_loud:
             return escaped  # it has been through `float()`
@@ -295,7 +324,7 @@ class Lineage:
             return Taint(self._came_in(call, "output", slot, kind))
         if scalars:
             if call.spelled or fills(call.op) or scalars == [-cmath.inf]:
-                return Taint(self._origin(call, "output", slot, kind, Cause.ASKED))
+                return Taint(self._filled(call, slot, kind))
             origin = self._came_in(call, "output", slot, kind)
             origin.reason = f"the Python number {scalars[0]}"
             return self._pass_on(Taint(origin), call, output, kind)
@@ -312,6 +341,13 @@ class Lineage:
         ):
             return Taint(self._came_in(call, "output", slot, kind))
         return Taint(self._produced(call, slot, kind, infs))
+
+    def _filled(self, call: MeasuredCall, slot: int, kind: str) -> Origin:
+        origin, output = self._origin(call, "output", slot, kind, Cause.ASKED), call.outputs[slot]
+        if (new := evidence.first_new(call, output, kind)) and new > origin.index:
+            origin.index = new
+            origin.position, origin.inputs = _position(origin, output), evidence.HAD_OTHERS
+        return origin
 
     def _produced(self, call: MeasuredCall, slot: int, kind: str, infs: list[Taint]) -> Origin:
         parent = infs[0] if infs else None
@@ -353,7 +389,9 @@ class Lineage:
         typed = call.spelled and call.role is Role.LOAD and (kind == INF or tensor.size == 1)
         asked = typed or (fills(call.op) and tensor.size == 1) or _only_negative_inf(tensor, kind)
         origin = self._origin(call, io, slot, kind, Cause.ASKED if asked else Cause.INPUT)
-        if not asked and self._is_news(origin):
+        if not asked and io == "input" and origin.has_columns and len(self.unused) < MAX_ORIGINS:
+            self.unused.add(origin)
+        elif not asked and self._is_news(origin):
             self._list(origin)
         return origin
 
@@ -383,7 +421,7 @@ class Lineage:
 
     def _taint(self, call: MeasuredCall, output: Tensor, kind: str, taint: Taint) -> None:
         elsewhere = None if output.whole else output.buffer.taints.get(kind)
-        output.buffer.taints[kind] = merged(taint, elsewhere or taint)
+        output.buffer.taints[kind] = taint.over(elsewhere, output, [])
         self.last_seen[kind] = taint
         if call.escapes:
             self.escaped[kind] = taint
@@ -401,11 +439,10 @@ class Lineage:
         is_fill = is_known and cause in (Cause.ASKED, Cause.INPUT) and call.private_from is None
         origin.is_answer = call.is_entered and is_fill and not _only_negative_inf(tensor, kind)
         origin.expression, origin.run = quoted(call), call.run
-        is_only = len(call.outputs) == 1 or tensor.labels is not None
-        origin.subject = call.name_of(tensor) if io == "input" else call.wording().target * is_only
+        origin.subject = call.name_of(tensor) if io == "input" else call.name_of_output(tensor)
         origin.position = _position(origin, tensor)
-        if tensor.labels and tensor.labels.has_rows and len(origin.first_index or ()) == 2:
-            origin.column = tensor.labels.columns()[index % tensor.shape[1]]
+        is_table = tensor.labels and tensor.labels.has_rows and len(tensor.shape) == 2
+        origin.has_columns = bool(is_table)
         if (io == "input" and self._is_expected(call, tensor)) or self._is_expected(call, None):
             origin.excuse = Excuse.IGNORED
         self.unlisted.append(origin)
@@ -423,10 +460,6 @@ def _decided_by_nan(call: MeasuredCall, given: Tensor) -> str:
 
 def _position(origin: Origin, tensor: Tensor) -> str:
     return tensor.labels.text(origin.first_index) if tensor.labels and origin.first_index else ""
-
-
-def _is(value: complex, kind: str) -> bool:
-    return not isinstance(value, int) and (cmath.isnan if kind == NAN else cmath.isinf)(value)
 
 
 def _is_view(output: Tensor, call: MeasuredCall) -> bool:

@@ -69,11 +69,12 @@ class Origin:
     reached: tuple[str, ...] = ()
     mattered: bool = False
     spread_at: str = ""
+    used_at: str = ""
     formula: Hashable = None
     is_answer: bool = False  # a fill inside a package that `--into` names
     other_infs: "tuple[Origin, ...]" = ()  # that went into its call, besides `parent`
-    column: Hashable = None  # of its first value, in a table with several
-    elsewhere: dict[Hashable, str] = field(default_factory=dict)  # see `Taint.seen_in`
+    has_columns: bool = False  # it is in a table, with several
+    views: dict[Hashable, str] = field(default_factory=dict)  # see `Taint.seen_in`
     inherited: int = 0  # how many of `count` its call had been given
     is_midway: bool = False  # first seen in such a package, whose unchecked parts may have made it
     # Until it is listed: its call, cut loose from the user's arrays, so that rows can be written.
@@ -212,6 +213,8 @@ def explanation(origin: Origin) -> str:
 
 
 def _extent(origin: Origin) -> str:
+    if origin.used_at:
+        return f"In the columns that were used, the first is at {origin.used_at}."
     if not origin.count:
         return ""
     name = f"{origin.io.capitalize()} {origin.slot}"

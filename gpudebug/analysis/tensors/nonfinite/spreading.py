@@ -14,6 +14,7 @@ from gpudebug.analysis.tensors.nonfinite.calls import (
     MeasuredCall,
     Role,
     Tensor,
+    is_number_of,
 )
 from gpudebug.analysis.tensors.nonfinite.operations import family, fills
 
@@ -41,8 +42,18 @@ def is_left_out(call: MeasuredCall, given: Tensor, kind: str) -> bool:
     return not any((is_bad & (chosen == is_taken_if)).any() for is_bad, chosen in pairs)
 
 
+def _fills_more(call: MeasuredCall, output: Tensor, kind: str) -> bool:
+    """Whether the call wrote a number of this kind into places that had none."""
+    if not (call.spelled and fills(call.op) and any(is_number_of(kind, x) for x in call.constants)):
+        return False
+    before = (evidence.count_in_columns(t, output, kind) for t in (*call.inputs, *call.hidden))
+    return output.count(kind) > sum(before)
+
+
 def makes_more(call: MeasuredCall, output: Tensor, kind: str) -> bool:
     """Whether a call gave more non-finite values than its inputs explain."""
+    if call.role is not Role.ELEMENTWISE and _fills_more(call, output, kind):
+        return True
     if call.role is not Role.ELEMENTWISE:
         has_warned = call.has_warned and not call.sources
         carriers = (
@@ -184,8 +195,10 @@ def spreads(call: MeasuredCall, output: Tensor, kind: str) -> bool:
     is_no_reduction = 2 * output.size > max(tensor.size for tensor in carriers)
     if is_no_more and is_no_reduction and not is_all:
         return False
-    is_gaps = output.labels and (_is_at_the_edges(call, output) or _is_left_blank(output))
-    return not (is_gaps or _only_moves(call, least_sample=1 if is_no_more else 3))
+    is_edge = output.labels and _is_at_the_edges(call, output, with_gaps=False)
+    is_gaps = is_edge or _is_left_blank(output)
+    is_move = not call.has_windows and _only_moves(call, least_sample=1 if is_no_more else 3)
+    return not (is_gaps or is_move)
 
 
 def widens(call: MeasuredCall, output: Tensor, kind: str) -> bool:
@@ -254,8 +267,11 @@ def _only_moves(call: MeasuredCall, least_sample: int = 1) -> bool:
     return (len(set(sample)) >= least_sample or has_others) and is_found
 
 
-def _is_at_the_edges(call: MeasuredCall, output: Tensor) -> bool:
-    """Whether NaN is only at the ends of one axis that the call has kept, as after a window."""
+def _is_at_the_edges(call: MeasuredCall, output: Tensor, with_gaps: bool = True) -> bool:
+    """Whether NaN is only at the ends of one axis that the call has kept, as after a window.
+
+    Without `with_gaps`, the ends must not have grown by taking in a gap from amid the data.
+    """
     given = [t.shape for t in (*call.inputs, *call.hidden) if _keeps_its_axes(t, output)]
     alike = _arrays([t for t in (*call.inputs, *call.hidden) if t.shape == output.shape])
     for array in _arrays([output]):
@@ -268,8 +284,18 @@ def _is_at_the_edges(call: MeasuredCall, output: Tensor) -> bool:
             if is_kept and len(filled) and not by_slice[filled[0] : filled[-1] + 1].any():
                 had_none = not any(t.count(NAN) for t in (*call.inputs, *call.hidden))
                 is_lopsided = 0 < filled[0] < length - 1 - filled[-1]  # as no one window leaves it
-                return not (had_none and is_lopsided)
+                has_grown = not with_gaps and any(_widens_an_end(x, axis, filled) for x in alike)
+                return not (had_none and is_lopsided) and not has_grown
     return False
+
+
+def _widens_an_end(given: np.ndarray, axis: int, filled: np.ndarray) -> bool:
+    """Whether a gap between two values lies in a blank end, and the value after it is lost too."""
+    is_missing = np.isnan(np.moveaxis(given, axis, 0))
+    follows_a_gap = ~is_missing[1:] & (is_missing & np.maximum.accumulate(~is_missing))[:-1]
+    return bool(
+        follows_a_gap[: max(filled[0] - 1, 0)].any() or follows_a_gap[filled[-1] + 1 :].any()
+    )
 
 
 def _is_by_window_or_group(call: MeasuredCall, output: Tensor) -> bool:

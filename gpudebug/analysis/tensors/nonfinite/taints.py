@@ -20,7 +20,7 @@ from gpudebug.analysis.tensors.nonfinite.origins import Cause, Excuse, Origin
 from gpudebug.store.tables.tensors import parse_shape, shape_text
 
 MAX_JOINED = 3
-MAX_ELSEWHERE = 256
+MAX_VIEWS = 256
 _BLAME = [Cause.PRODUCED, Cause.INTERNAL, Cause.INPUT, Cause.UNINITIALISED, Cause.ASKED]
 
 
@@ -36,7 +36,8 @@ class Taint(NamedTuple):
     missing_count: int = 0
     widenings: int = 0  # see `spreading.widens`
     steps: tuple[Hashable, ...] = ()  # the last calls of which `spreading.may_recur` was true
-    through: str = ""  # its place in another column than the one that its origin names
+    through: str = ""  # its first place in the columns that were picked from its origin's table
+    within: range | None = None  # of a fill: the bytes of this very buffer that it lies within
 
     @property
     def is_loud(self) -> bool:
@@ -86,18 +87,53 @@ class Taint(NamedTuple):
         return self
 
     def seen_in(self, given: Tensor, kind: str) -> "Taint":
-        """The columns of a table share a buffer and so a taint, though code takes them singly."""
+        """Views, such as a table's columns, share a buffer and so a taint, but not its values."""
         origin, labels = self.origin, given.labels
-        if self.through or self.is_loud or origin.column is None or not given.version:
+        if self.within:
+            is_other = self.missing and self.is_outside(given)
+            found = self.missing if self.missing and is_other else self._replace(within=None)
+            return found.seen_in(given, kind)
+        if (
+            self.through
+            or self.is_loud
+            or self.missing
+            or not (origin.has_columns and given.version)
+        ):
             return self
         key = given.version[1], given.first(kind)  # `.values` has the layout, but no labels
-        columns = labels.columns() if labels and labels.has_rows and given.count(kind) else []
-        if labels and columns and origin.column not in columns:
-            if len(origin.elsewhere) >= MAX_ELSEWHERE:
-                origin.elsewhere.clear()
-            at = _first_position(given, kind)
-            origin.elsewhere[key] = labels.text(at) + f", column='{columns[0]}'" * (len(at) == 1)
-        return self._replace(through=origin.elsewhere.get(key, ""))
+        is_picked = labels and labels.has_rows and shape_text(given.shape) != origin.shape
+        if labels and is_picked and given.count(kind):
+            if len(origin.views) >= MAX_VIEWS:
+                origin.views.clear()
+            origin.views[key] = labels.text(_first_position(given, kind), with_name=True)
+        return self._replace(through=origin.views.get(key, ""))
+
+    def is_outside(self, view: Tensor) -> bool:
+        """Whether a part of the buffer is sure to hold none of this fill."""
+        own, filled = self.within and not view.whole and _addresses(view), self.within
+        return bool(own and filled and (own.stop <= filled.start or filled.stop <= own.start))
+
+    def over(self, older: "Taint | None", output: Tensor, inputs: list[Tensor]) -> "Taint":
+        """The taint of a buffer that has these values beside `older` ones. A fill outranks data."""
+        if self.is_loud or (older and older.is_loud):
+            return merged(self, older or self)
+        if self.origin.cause is not Cause.ASKED or self.origin.excuse:
+            is_kept = older and older.missing and older.missing.origin is self.origin
+            return older if older and is_kept else merged(self, older or self)
+        own = _addresses(output, inputs, self.origin.kind) if output.written else None
+        if older is None:
+            return self if output.whole else self._replace(within=own)
+        if older.origin.cause is Cause.INPUT:
+            return self._replace(missing=older, within=self.within or own)
+        ends = (
+            (own.start, own.stop, older.within.start, older.within.stop)
+            if own and older.within
+            else ()
+        )
+        return merged(self, older)._replace(
+            missing=older.missing or self.missing,
+            within=range(min(ends), max(ends)) if ends else None,
+        )
 
     def is_lost_in(self, holder: Tensor) -> bool:
         """Whether it stands for one value only, in whose place the tensor has none."""
@@ -108,8 +144,8 @@ class Taint(NamedTuple):
     def remarks_on(self, result: str, holder: Tensor | None) -> tuple[str, ...]:
         """Where a result may hold others too, or holds only some of what the origin made."""
         origin, kind = self.origin, self.origin.kind
-        if self.through:
-            return (f"In the columns that were used, the first is at {self.through}.",)
+        if self.missing and origin.cause is Cause.ASKED:
+            return ("It shared an array with the data's missing values; a result may hold either.",)
         is_unsure = self.missing and holder and holder.count(kind) <= self.missing_count
         if is_unsure and holder and holder.shape[:1] != parse_shape(origin.shape)[:1]:
             return (f"It may have been repaired: {result} has no more {kind} than the data had.",)
@@ -197,6 +233,17 @@ def _is_gone(origin: Origin, holder: Tensor, inputs: list[Tensor]) -> bool:
         return not IS_KIND[kind](holder.values.array[at[0]]).any()
     rows = [t.labels for t in inputs if t.labels and t.shape[:1] == shape[:1]]
     return bool(rows) and not holder.labels.has_row(rows[0], at[0])
+
+
+def _addresses(tensor: Tensor, earlier: Iterable[Tensor] = (), kind: str = NAN) -> range | None:
+    """Where a tensor lies or, given an earlier version of it, the values that are new since."""
+    if not isinstance(tensor.values, HostValues) or tensor.values.is_copy or not tensor.size:
+        return None
+    for before in (t for t in earlier if t.buffer is tensor.buffer and t.shape == tensor.shape):
+        if isinstance(before.values, HostValues):
+            is_new = IS_KIND[kind](tensor.values.array) & ~IS_KIND[kind](before.values.array)
+            return tensor.values.addresses(is_new if is_new.any() else None)
+    return tensor.values.addresses()
 
 
 def _first_position(tensor: Tensor, kind: str) -> tuple[int, ...]:

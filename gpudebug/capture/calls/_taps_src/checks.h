@@ -32,6 +32,7 @@ typedef struct {
     int position;    /* of the operand that it is, or is inside */
     int type, ndim;
     npy_intp shape[MOST_AXES], size, nbytes;
+    char is_operand; /* and not inside one */
     char is_array, is_read, is_reusable, is_measured, note;
     char is_written; /* 2 if it only shares its block with a destination */
     Statistics found;

@@ -62,6 +62,7 @@ static void write_entry(const Entry *entry) {
         memcpy(row->shape, m->view.shape, sizeof row->shape);
         int is_input = i < entry->input_count;
         row->place = entry->head.place_id, row->slot = is_input ? i : 0;
+        row->name = is_input ? name_of_operand(entry->tensors[i].position) : NAME_TARGET;
         row->type = m->view.type, row->ndim = m->view.ndim, row->device = lane.device + 1;
         row->is_measured = m->record == FETCHED,
         row->note = row->is_measured ? NOTE_NONE : NOTE_RATIONED;

@@ -47,7 +47,7 @@ void gather(Gathered *into, PyObject *value, int position, int depth, int *budge
             into->is_partial = 1;
             return;
         }
-        seen->position = position;
+        seen->position = position, seen->is_operand = !depth;
         Py_INCREF(value);
         into->count++;
     } else if (PyTuple_Check(value) || PyList_Check(value) || PyDict_Check(value)) {
@@ -315,6 +315,8 @@ void write_rows(const Check *check, Gathered *gathered, uint8_t io) {
         for (int axis = 0; axis < seen->ndim; axis++) row->shape[axis] = seen->shape[axis];
         if (seen->is_measured) row->found = seen->found;
         row->place = check->head.place_id, row->slot = slot++;
+        if (io == ROW_OUTPUT) row->name = gathered->count == 1 ? NAME_TARGET : 0;
+        else if (seen->is_operand) row->name = name_of_operand(seen->position);
         row->type = seen->type, row->ndim = seen->ndim;
         row->is_measured = seen->is_measured, row->note = seen->note;
         mapped_log_publish(&row->io, io);
