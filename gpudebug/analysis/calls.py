@@ -70,8 +70,8 @@ def why_counts_differ(trace: Trace, listed: int) -> str:
     if not (checks := trace.rows(CHECKS)) or checks[-1].calls == listed:
         return ""
     return (
-        f"{format_count(listed, 'call')} can be listed for a replay. The {checks[-1].calls:,} that "
-        "were checked for NaN are all that took or gave an array, in any library."
+        f"This table has the {format_count(listed, 'call')} traced for a replay. The report counts "
+        f"the {checks[-1].calls:,} that took or gave an array, in any library."
     )
 
 

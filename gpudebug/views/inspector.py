@@ -87,7 +87,7 @@ class Inspector:
         duration = format_duration if timed else lambda count: format_count(count, "event")
         columns = [Column("nbytes", "Size", format_bytes)]
         if isinstance(self.picked, Moment):
-            columns.append(Column("age_ns", "Age", duration))
+            columns.append(Column("age_ns", "Age", duration, "minor"))
         else:
             columns.append(Column("change", "Change"))
 
@@ -106,7 +106,7 @@ class Inspector:
                 columns.append(Column(name, name.title(), format, "muted"))
         if (self.table["source"] != "").any():
             columns.append(Column("source", "Source", style="code wide"))
-        return [*columns, Column("address", "Address", hex, "code muted")]
+        return [*columns, Column("address", "Address", hex, "code muted minor")]
 
 
 def _largest_by_band(blocks: Blocks) -> dict[int, int]:

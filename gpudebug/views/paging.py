@@ -23,7 +23,9 @@ class Column:
     name: str
     title: str | None = None
     format: Callable[[Any], str] | None = None  # it gets NaN, but not None or NA
-    style: str = ""  # any of "code", "muted", "wide" (takes the spare width), "wrap"
+    # Any of "code", "muted", "wrap", "wide" (takes the spare width), "narrow" (takes a lesser part
+    # of it) and "minor" (left out of a narrow table).
+    style: str = ""
 
     def text(self, value: Any) -> str:
         if value is None or value is pd.NA:

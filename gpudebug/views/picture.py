@@ -151,7 +151,8 @@ class _Painter:
             self._mark(stroke, x, y)
         else:
             self._line([x - 10, y], [x + 10, y], colour, stroke.kind == "dashes")
-        self._text(x + 20, y, stroke.label, "lm", 14)
+        fits = x + 20 + _font(14).getlength(stroke.label) < WIDTH
+        self._text(x + 20, y, stroke.label, "lm", 14 if fits else 12)
 
     def _text(self, x: float, y: float, text: str, anchor: str, size: int = 16) -> None:
         self._draw.text((round(x), round(y)), " ".join(text.split()), INK, _font(size), anchor)

@@ -14,9 +14,10 @@ from gpudebug.analysis.timeline.chart import Chart
 from gpudebug.analysis.timeline.scopes import find_scope
 from gpudebug.errors import UsageError
 from gpudebug.recording import Recording
+from gpudebug.store.tables.logs import LOGS
 from gpudebug.store.tables.memory import STACKS
 from gpudebug.views.listing import listing
-from gpudebug.views.palette import band_colour
+from gpudebug.views.palette import FAILURE_COLOUR, band_colour
 from gpudebug.views.picture import picture
 from tests.support.large_traces import random_trace
 from tests.support.traces import make_trace
@@ -73,6 +74,17 @@ def test_the_picture_is_small_keeps_a_spike_and_ignores_the_users_style():
     assert coloured.sum(axis=0).max() > len(pixels) / 2
     assert pixels[0, 0].tolist() == [1, 1, 1]
     assert len(png) < 40_000
+
+
+def test_log_records_have_marks_in_the_figure_and_the_picture():
+    rows = [{"level": "INFO", "time_ns": 500_000}, {"level": "ERROR", "time_ns": 2_000_000}]
+    calm = make_trace(EVENTS[:2], duration_ns=3_000_000)
+    logged = make_trace(EVENTS[:2], duration_ns=3_000_000, tables={LOGS.name: LOGS.build(rows)})
+    assert texts(Recording(logged).plot())[-2:] == ["log record", "logged warning or error"]
+    red = np.round(255 * np.array(to_rgb(FAILURE_COLOUR)))
+    for trace in (calm, logged):
+        drawn = Image.open(io.BytesIO(picture(Chart(trace, find_scope(trace))))).convert("RGB")
+        assert (np.array(drawn)[42, 100:995] == red).all(axis=1).any() == (trace is logged)
 
 
 def test_plotting_does_not_import_pyplot():

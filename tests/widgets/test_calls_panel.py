@@ -59,7 +59,7 @@ def test_it_says_why_it_lacks_what_pytorch_did():
     panel = CallsPanel(trace, Focus())
     panel.follow(Pick(line=(trace.meta["filename"], 3)))
     assert "operators are not among them" in panel.absence.value
-    assert "2 calls can be listed for a replay. The 5 that were checked" in panel.counts.value
+    assert "the 2 calls traced for a replay. The report counts the 5 that" in panel.counts.value
 
 
 def test_equal_counts_need_no_word():

@@ -34,19 +34,19 @@ def _brief(value: float) -> str:
 
 COLUMNS = [
     Column("label", "#", style="muted"),
-    Column("call", "Call", style="code"),
-    Column("tensor", "Tensor"),
-    Column("where", "Where", style="wide muted"),
+    Column("call", "Call", style="code wide"),
+    Column("tensor", "Tensor", style="narrow"),
+    Column("where", "Where", style="muted"),
     Column("rank", "Rank"),
-    Column("step", "Step"),
-    Column("dtype", "Dtype"),
-    Column("shape", "Shape"),
-    Column("min", "Min", _brief),
+    Column("step", "Step", style="minor"),
+    Column("dtype", "Dtype", style="minor"),
+    Column("shape", "Shape", style="minor"),
+    Column("min", "Min", _brief, "minor"),
     Column("max", "Max", _brief),
-    Column("mean", "Mean", _brief),
+    Column("mean", "Mean", _brief, "minor"),
     Column("nan_count", "NaN", format_number),
     Column("inf_count", "Inf", format_number),
-    Column("values", "Values", style="muted"),
+    Column("values", "Values", style="muted minor"),
 ]
 # A choice -> the column that is true for its rows.
 FILTERS = {
@@ -56,8 +56,6 @@ FILTERS = {
     "With values": "kept",
 }
 SLOW_ROWS = 10_000
-MAX_CALL_WIDTH = 28
-MAX_NAME_WIDTH = 14
 NOT_LISTED = (
     "The table has only the calls in your own code that compute, and late in a long run only those "
     "with NaN or inf."
@@ -214,8 +212,8 @@ def _rows(trace: Trace) -> pd.DataFrame:
     nonfinite, kept = is_nonfinite(rows), rows["blob"] != ""
     return rows.assign(
         label=rows.index,
-        call=_texts(rows, ["op", "expression"], _call),
-        tensor=_texts(rows, ["io", "slot", "name"], _tensor),
+        call=_texts(rows, ["op", "expression"], lambda op, expression: expression or op),
+        tensor=_texts(rows, ["io", "slot", "name"], tensor_name),
         where=_texts(rows, ["filename", "lineno", "module"], _where),
         shape=_texts(rows, ["shape"], lambda shape: str(parse_shape(shape))),
         inf_count=rows["posinf_count"].add(rows["neginf_count"], fill_value=0),
@@ -236,18 +234,6 @@ def _operators_output(
     own = begun[begun["call_id"].isin(begun["call_id"][-1:]) & (begun["call_id"] < 0).fillna(False)]
     is_there = (own["filename"] == line[0]) & (own["lineno"] == line[1])
     return own[is_there & own["is_output"] & (own["nbytes"] == nbytes)]
-
-
-def _call(op: str, expression: str) -> str:
-    return _shortened(expression, MAX_CALL_WIDTH) or op
-
-
-def _tensor(io: str, slot: int, name: str) -> str:
-    return tensor_name(io, slot, _shortened(name, MAX_NAME_WIDTH))
-
-
-def _shortened(text: str, width: int) -> str:
-    return f"{text[: width - 1]}…" if len(text) > width else text
 
 
 def _where(filename: str, lineno: int, module: str) -> str:

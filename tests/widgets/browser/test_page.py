@@ -1,6 +1,7 @@
 """The HTML report, opened from a file."""
 
 import re
+import threading
 import time
 from functools import partial
 
@@ -334,3 +335,21 @@ def test_a_search_for_a_line_and_a_block_among_several_results(open_page):
     rows.filter(has_text="3.7 MiB").click()
     root.get_by_role("tab", name="Tensors").click()
     expect(root.locator("tr[aria-selected=true]:visible")).to_contain_text("(700, 700)")
+
+
+def test_the_page_filters_by_thread_and_counts_what_it_does_not_list(open_page):
+    kept = []
+    with gpudebug.record() as rec:
+        kept += [np.ones(16) for _ in range(70_000)]
+        worker = threading.Thread(name="loader", target=lambda: kept.append(np.ones(1 << 20)))
+        worker.start()
+        worker.join()
+    chart = open_page(rec._trace)
+    chart.expect_label("at most")
+    chart.root.locator(".gd-chart").press("p")
+    expect(chart.heading).to_contain_text(f"{format_bytes(rec.summary()['peak_bytes'][0])} alive")
+    expect(chart.heading).to_contain_text("of it is listed")
+    chart.root.get_by_label("Thread", exact=True).select_option(
+        label=f"loader ({worker.native_id})"
+    )
+    chart.expect_label(r"at most 8\.0 MiB")

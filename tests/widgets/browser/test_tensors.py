@@ -1,3 +1,5 @@
+import itertools
+
 from playwright.sync_api import expect
 
 BLOW_UP = """%%trace_tensors -o rec --keep-all
@@ -101,11 +103,26 @@ def test_a_tables_tensors_have_the_users_names_and_labels(lab):
     expect(inspector.get_by_label("Labels")).to_have_text("at index=2026-11-05, column='<b>south'")
     expect(inspector.locator(".gd-values thead")).to_contain_text("'<b>south'")
     lab.screenshot("tensors-labelled", output)
-    grid = output.locator(".gd-grid:visible")
-    assert grid.evaluate("grid => grid.scrollWidth <= grid.clientWidth")
     inspector.get_by_role("button", name="input twice").click()
     expect(inspector.locator(".gd-picked")).to_have_text("-2")
     expect(inspector.get_by_label("Labels")).to_contain_text("2026-11-05")
     inspector.get_by_label("Index on axis 0").fill("7")
     inspector.get_by_label("Index on axis 0").press("Enter")
     expect(inspector.get_by_label("Labels")).to_have_text("at index[7], column='<b>south'")
+
+
+def test_the_tables_fit_their_width_with_long_names(lab):
+    lab.execute("import numpy as np, scipy.ndimage; measurements = np.random.rand(1500, 1500)")
+    output = lab.run(
+        "%%gpudebug\nsmoothed_measurements = scipy.ndimage.gaussian_filter(measurements, 2.0)\n"
+        "logarithms = np.log(smoothed_measurements - measurements.mean(axis=0, keepdims=True))"
+    )
+    lab.open_tab(output, "Timeline")
+    output.locator(".gd-chart").press("p")
+    for width, (tab, heading) in itertools.product(
+        (1200, 620), [("Timeline", "Lifetime"), ("Tensors", "Where")]
+    ):
+        lab.page.set_viewport_size({"width": width, "height": 1400})
+        lab.open_tab(output, tab)
+        grid = output.locator(".gd-grid:visible", has_text=heading)
+        assert grid.evaluate("grid => grid.scrollWidth - grid.clientWidth") == 0, (width, tab)
