@@ -8,6 +8,7 @@ import functools
 import io
 import itertools
 import math
+import zlib
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ def picture(chart: Chart) -> bytes:
 
 def png(image: Image.Image) -> bytes:
     buffer = io.BytesIO()
-    image.save(buffer, "png")
+    image.save(buffer, "png", compress_type=zlib.Z_RLE)  # the quickest, for flat colours
     return buffer.getvalue()
 
 

@@ -15,7 +15,7 @@ from gpudebug.capture.session_writer import SessionWriter
 from gpudebug.capture.tensors import places
 from gpudebug.capture.tensors.arrays import ArrayReader, is_nonfinite_number
 from gpudebug.capture.tensors.codes import Trait
-from gpudebug.capture.tensors.containers import is_wrapper
+from gpudebug.capture.tensors.containers import indexed_by, is_wrapper
 from gpudebug.capture.tensors.hidden_inputs import read_inside_objects, settle_role_without_inputs
 from gpudebug.capture.tensors.inputs import Former, Inputs, is_constant, settle_role
 from gpudebug.capture.tensors.lane import Lane
@@ -198,10 +198,10 @@ class Checker:
         call.surroundings = self._surroundings(events)
         call.sources = [*call.sources, *handed_back(events)]
         call.around = around(outer, outer_events)
-        call.only_wraps = not call.outputs and is_wrapper(result)
         if _has_solved_cleanly(call, result):  # its infs are such as an absent bound
             call.private_from = 0
         if not any(tensor.is_nonfinite for tensor in call.outputs):
+            call.only_wraps = is_wrapper(result) or indexed_by(result) is not None
             return
         self._forget_overwritten(pending)
         for tensor, part in pending.watched:

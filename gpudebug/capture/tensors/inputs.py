@@ -67,7 +67,8 @@ class Inputs:
         self._unread = _destinations(pending, values, self._written)
         is_of_array = bool(values) and self._reader.sight(type(values[0])) is Sight.ARRAY
         has_key = is_of_array and place.traits & (Trait.INDEXES | Trait.SETS_ITEM)
-        if place.traits & Trait.SETS_ITEM and is_nonfinite_number(values[-1]):
+        is_early_store = place.traits & Trait.SETS_ITEM and call.run < RATIONED_PASSES
+        if is_early_store and is_nonfinite_number(values[-1]):
             table = containers.indexed_by(values[0])  # what it held before tells a fill from gaps
             values = values if table is None else [table, *values[1:]]
         named = values[len(values) - len(pending.keywords) :]

@@ -490,6 +490,7 @@ def test_a_snapshot_knows_what_was_free_and_cached(reserved, cause):
     pools = [GPU | {"allocator": "torch", "start_bytes": 0}]
     text = told(make_trace([("+", 1, 8 * MIB, 1), ("!", 0, 4 * MIB, 2)], pools, tables=tables))
     assert f"asked for 4.0 MiB, 1.0 MiB free, {reserved - 8}.0 MiB cached" in text and cause in text
+    assert "Source" not in text  # it has none of the lines' text
 
 
 def test_a_failure_on_a_worker_names_it_and_its_task():

@@ -174,7 +174,7 @@ def test_a_gap_that_a_windows_blank_end_takes_in_has_spread(expression, spreads)
         ("u = t.copy(); u.loc[u.x > 2, 'y'] = np.nan; s = u.y.values.sum()", "index=3, column='y'"),
         ("u = t.copy(); u.loc[u.x > 4, 'c'] = np.nan; s = u.c.values.sum()", "index=4, column='c'"),
         ("u = t[['x', 'c']]; u.iloc[7, 1] = np.nan; s = u.c.values.sum()", "index=7, column='c'"),
-        ("a[a > 4] = np.nan; s = a.sum()", "first at [4]"),
+        ("a[a > 4] = np.nan; s = a.sum()", "has 3 NaN, first at [4]"),
         ("a[5] = np.nan; a[:4] *= 2; s = a[4:].sum()", "`a[5] = np.nan`"),
         ("s = np.where(a > 4, np.nan, a).sum()", "first at [4]"),
     ],
@@ -199,6 +199,28 @@ def test_a_fill_elsewhere_in_the_array_leaves_the_blame_with_the_data(source):
     assert message.startswith("NaN came in with an input")
 
 
+FILLS = {
+    "v = np.ones(9)\nv[0] = np.nan\nv[4] = np.nan\nv[8] = np.nan": ["v[:2]", "v[3:6]", "v[7:]"],
+    "v = t.assign(d=1.0).copy()\nv.loc[v.n > 5, 'c'] = np.nan\nv.loc[v.n > 3, 'y'] = np.nan\n"
+    "v.iloc[0, -1] = np.nan": ["v.c.values", "v.y.values", "v.d.values"],
+}
+
+
+@pytest.mark.parametrize("source", FILLS)
+@pytest.mark.parametrize("which", range(3))
+def test_of_several_fills_in_one_array_the_one_that_spread_is_blamed(source, which):
+    found = checked(f"{source}\ns = {FILLS[source][which]}.sum()", TABLE).findings
+    assert found.query("severity != 'note'").lineno.item() == 2 + which
+
+
+@pytest.mark.parametrize(
+    "move", ["v[4] = v[0]", "v[1:] += v[:-1]", "v.sort()", "v[:] = v[::-1]", "v[[4]] = v[[0]]"]
+)
+def test_a_fill_that_moves_in_its_array_is_not_taken_for_data(move):
+    found = checked(f"v = np.ones(6)\nv[0] = np.nan\n{move}\ns = v[1:].sum()").findings
+    assert found.query("kind == 'nan'").lineno.tolist() == [2]
+
+
 @pytest.mark.parametrize(
     "expression", ["t.x", "t.x * 2", "t.x.mean()", "t.groupby('g').x.mean()", "t.copy().x"]
 )
@@ -212,6 +234,14 @@ def test_a_note_gives_the_gap_of_the_column_that_was_used(expression):
 )
 def test_a_grouping_of_sound_columns_says_nothing_of_the_others(rest):
     assert checked(f"r = t.groupby('g'){rest}", TABLE).findings.query("kind == 'nan'").empty
+
+
+@pytest.mark.parametrize(
+    "expression", ["t.loc[:, 'c'].sum()", "t.rolling(1).c.sum()", "dated.resample('2D').c.mean()"]
+)
+def test_nor_does_any_other_way_to_a_sound_column(expression):
+    before = f"{TABLE}dated = t.set_axis(pd.date_range('2020', periods=8))"
+    assert checked(f"r = {expression}", before).findings.query("kind == 'nan'").empty
 
 
 @pytest.mark.parametrize("named", ["('n', 'std')", "pd.NamedAgg('c', 'std')"])

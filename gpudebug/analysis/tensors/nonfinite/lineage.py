@@ -276,6 +276,8 @@ class Lineage:
             new = self._explain(call, slot, kind, infs_behind(infs, output))
             if taint and new.origin.cause is Cause.PRODUCED and taint.is_lost_in(output):
                 taint = None
+            held = output.buffer.taints.get(kind)  # it still knows where its fills lie
+            taint = held if taint and held and held.within and output.written else taint
             taint = new.over(taint, output, call.inputs).among(fitting, output, kind)
         self._taint(call, output, kind, taint)
 
@@ -344,9 +346,14 @@ class Lineage:
 
     def _filled(self, call: MeasuredCall, slot: int, kind: str) -> Origin:
         origin, output = self._origin(call, "output", slot, kind, Cause.ASKED), call.outputs[slot]
-        if (new := evidence.first_new(call, output, kind)) and new > origin.index:
-            origin.index = new
-            origin.position, origin.inputs = _position(origin, output), evidence.HAD_OTHERS
+        if (new := evidence.first_new(call, output, kind)) is None or new < 0:
+            return origin
+        if output.written:  # its subject is the part that was written to
+            origin.count -= sum(t.count(kind) for t in call.inputs if t.buffer is output.buffer)
+        elif new > origin.index:
+            origin.inputs = evidence.HAD_OTHERS
+        origin.index, origin.count = new, max(origin.count, 0)
+        origin.position = _position(origin, output)
         return origin
 
     def _produced(self, call: MeasuredCall, slot: int, kind: str, infs: list[Taint]) -> Origin:

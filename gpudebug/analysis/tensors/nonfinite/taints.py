@@ -114,26 +114,26 @@ class Taint(NamedTuple):
         return bool(own and filled and (own.stop <= filled.start or filled.stop <= own.start))
 
     def over(self, older: "Taint | None", output: Tensor, inputs: list[Tensor]) -> "Taint":
-        """The taint of a buffer that has these values beside `older` ones. A fill outranks data."""
+        """The taint of a buffer that has these values beside `older` ones.
+
+        Fills form a chain through `missing`, in the order of time, which ends with the data's gaps.
+        """
         if self.is_loud or (older and older.is_loud):
             return merged(self, older or self)
         if self.origin.cause is not Cause.ASKED or self.origin.excuse:
-            is_kept = older and older.missing and older.missing.origin is self.origin
-            return older if older and is_kept else merged(self, older or self)
+            return older if older and older.missing else merged(self, older or self)
         own = _addresses(output, inputs, self.origin.kind) if output.written else None
         if older is None:
             return self if output.whole else self._replace(within=own)
         if older.origin.cause is Cause.INPUT:
-            return self._replace(missing=older, within=self.within or own)
-        ends = (
-            (own.start, own.stop, older.within.start, older.within.stop)
-            if own and older.within
-            else ()
-        )
-        return merged(self, older)._replace(
-            missing=older.missing or self.missing,
-            within=range(min(ends), max(ends)) if ends else None,
-        )
+            return self._replace(missing=older, within=own)
+        if not (own and older.within):
+            return merged(older, self)._replace(within=None)
+        if older.origin.site != self.origin.site:
+            alone = self._replace(missing=None, within=own)
+            return older._replace(missing=alone.over(older.missing, output, inputs))
+        start, stop = min(own.start, older.within.start), max(own.stop, older.within.stop)
+        return older._replace(within=range(start, stop))
 
     def is_lost_in(self, holder: Tensor) -> bool:
         """Whether it stands for one value only, in whose place the tensor has none."""
@@ -145,7 +145,11 @@ class Taint(NamedTuple):
         """Where a result may hold others too, or holds only some of what the origin made."""
         origin, kind = self.origin, self.origin.kind
         if self.missing and origin.cause is Cause.ASKED:
-            return ("It shared an array with the data's missing values; a result may hold either.",)
+            other = self.missing.origin
+            whose = (
+                f"the data's own {kind}" if other.cause is Cause.INPUT else f"that of {other.place}"
+            )
+            return (f"It shared an array with {whose}; a result may hold either.",)
         is_unsure = self.missing and holder and holder.count(kind) <= self.missing_count
         if is_unsure and holder and holder.shape[:1] != parse_shape(origin.shape)[:1]:
             return (f"It may have been repaired: {result} has no more {kind} than the data had.",)
