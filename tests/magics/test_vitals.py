@@ -18,7 +18,8 @@ def test_the_cell_magic_leaves_a_lasting_picture_and_no_thread_even_after_an_err
         "%%vitals -o rec\nfor n in (3, 1, 2): gpudebug.set_vital('<i>', 'loss', n)\n1 / 0"
     )
     assert reply.error == "ZeroDivisionError: division by zero"
-    (shown,) = reply.displays
+    shown, stand_in = reply.displays
+    assert stand_in == {"text/plain": ""}
     assert set(shown) == {"text/html", "text/plain"}
     assert "&lt;i&gt;.loss" in shown["text/html"] and "<i>" not in shown["text/html"]
     assert "1 to 3" in shown["text/plain"] and "process RSS" in shown["text/plain"]

@@ -229,6 +229,12 @@ def test_a_note_gives_the_gap_of_the_column_that_was_used(expression):
     assert "index=2, column='x'" in message and "'y'" not in message
 
 
+@pytest.mark.parametrize("expression", ["p.T", "p.melt()", "p.iloc[1]", "p[1:]"])
+def test_a_rearranged_table_is_not_taken_for_the_data(expression):
+    found = checked(f"r = {expression}", f"{TABLE}p = t[['x', 'y']].copy()").findings
+    assert "first at index=1, column='y'" in found.query("kind == 'nan'").message.item()
+
+
 @pytest.mark.parametrize(
     "rest", [".c.mean()", "[['c', 'n']].sum()", ".agg(m=('c', 'max'))", ".agg({'c': 'max'})"]
 )

@@ -396,7 +396,7 @@ class Lineage:
         typed = call.spelled and call.role is Role.LOAD and (kind == INF or tensor.size == 1)
         asked = typed or (fills(call.op) and tensor.size == 1) or _only_negative_inf(tensor, kind)
         origin = self._origin(call, io, slot, kind, Cause.ASKED if asked else Cause.INPUT)
-        if not asked and io == "input" and origin.has_columns and len(self.unused) < MAX_ORIGINS:
+        if not asked and io == "input" and origin.columns and len(self.unused) < MAX_ORIGINS:
             self.unused.add(origin)
         elif not asked and self._is_news(origin):
             self._list(origin)
@@ -448,8 +448,8 @@ class Lineage:
         origin.expression, origin.run = quoted(call), call.run
         origin.subject = call.name_of(tensor) if io == "input" else call.name_of_output(tensor)
         origin.position = _position(origin, tensor)
-        is_table = tensor.labels and tensor.labels.has_rows and len(tensor.shape) == 2
-        origin.has_columns = bool(is_table)
+        if tensor.labels and tensor.labels.has_rows and len(tensor.shape) == 2:
+            origin.columns = frozenset(tensor.labels.columns())
         if (io == "input" and self._is_expected(call, tensor)) or self._is_expected(call, None):
             origin.excuse = Excuse.IGNORED
         self.unlisted.append(origin)

@@ -73,7 +73,7 @@ class Origin:
     formula: Hashable = None
     is_answer: bool = False  # a fill inside a package that `--into` names
     other_infs: "tuple[Origin, ...]" = ()  # that went into its call, besides `parent`
-    has_columns: bool = False  # it is in a table, with several
+    columns: frozenset[Hashable] = frozenset()  # of the table that it is in
     views: dict[Hashable, str] = field(default_factory=dict)  # see `Taint.seen_in`
     inherited: int = 0  # how many of `count` its call had been given
     is_midway: bool = False  # first seen in such a package, whose unchecked parts may have made it

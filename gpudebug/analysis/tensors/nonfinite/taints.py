@@ -93,16 +93,11 @@ class Taint(NamedTuple):
             is_other = self.missing and self.is_outside(given)
             found = self.missing if self.missing and is_other else self._replace(within=None)
             return found.seen_in(given, kind)
-        if (
-            self.through
-            or self.is_loud
-            or self.missing
-            or not (origin.has_columns and given.version)
-        ):
+        if self.through or self.is_loud or self.missing or not (origin.columns and given.version):
             return self
         key = given.version[1], given.first(kind)  # `.values` has the layout, but no labels
-        is_picked = labels and labels.has_rows and shape_text(given.shape) != origin.shape
-        if labels and is_picked and given.count(kind):
+        columns = set(labels.columns()) if labels and labels.has_rows else set()
+        if labels and columns and columns < origin.columns and given.count(kind):
             if len(origin.views) >= MAX_VIEWS:
                 origin.views.clear()
             origin.views[key] = labels.text(_first_position(given, kind), with_name=True)
