@@ -180,7 +180,7 @@ class Checker:
         if changed is not None and (name := self.results.name_of_container(changed)):
             self._numbers.examine_container(pending, name)
         pending.written, pending.watched, pending.objects = [], [], []  # `arrays` frees them
-        pending.texts, pending.columns = [], None
+        pending.texts = []
         self._log.after(call)
         if events and CallSurroundings(events, None, 0).has_warned:
             self._log.note_warning()

@@ -92,8 +92,8 @@ class AxisLabels:
         return ", ".join(parts) + (f" of {self.variable!r}" if self.variable else "")
 
     def around(self, position: tuple[int, ...]) -> list[tuple[str, int, list[str]]]:
-        found = []
-        for axis, at in zip(self.make_axes(), (*position, *[0] * 64), strict=False):
+        found, padded = [], itertools.chain(position, itertools.repeat(0))
+        for axis, at in zip(self.make_axes(), padded, strict=False):
             labels = () if axis.labels is None else axis.labels
             start = max(min(at - MAX_LABELS // 2, len(labels) - MAX_LABELS), 0)
             found.append((axis.title, start, list(map(_value_text, labels[start:][:MAX_LABELS]))))
@@ -210,11 +210,11 @@ def is_window(holder: Any) -> bool:
     return issubclass(type(holder), kinds)
 
 
-def selected_by(holder: Any) -> list[Any] | None:
-    """The columns that a grouping or a window has been narrowed to, if it has."""
+def selected_by(holder: Any, names: Any = None) -> list[Any] | None:
+    """These columns of a grouping or a window, or else those that it has been narrowed to."""
     if not is_wrapper(holder):
         return None
-    table, names = vars(holder).get("obj"), vars(holder).get("_selection")
+    table, names = vars(holder).get("obj"), names or vars(holder).get("_selection")
     if issubclass(type(table), loaded("pandas", "Series")):
         return [table]
     if names is None or not issubclass(type(table), loaded("pandas", "DataFrame")):
@@ -224,7 +224,7 @@ def selected_by(holder: Any) -> list[Any] | None:
 
 
 def aggregated(holder: Any, options: list[Any]) -> list[Any] | None:
-    """The columns that keywords such as `total=("price", "sum")` take from a grouped table."""
+    """The names that keywords such as `total=("price", "sum")` take from a grouped table."""
     if not issubclass(type(holder), loaded("pandas.core.groupby", "DataFrameGroupBy")):
         return None
     named = loaded("pandas", "NamedAgg")
@@ -232,7 +232,7 @@ def aggregated(holder: Any, options: list[Any]) -> list[Any] | None:
     table = vars(holder)["obj"]
     names = [x[0] for x in pairs if type(x) is tuple and len(x) == 2 and isinstance(x[0], Hashable)]
     is_all = names and len(names) == len(options) and all(name in table for name in names)
-    return [table[name] for name in names] if is_all else None
+    return names if is_all else None
 
 
 def _masked(array: Any) -> Iterator[Part]:

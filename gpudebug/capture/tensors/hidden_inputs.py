@@ -15,13 +15,13 @@ from gpudebug.store.calls import Form
 def read_inside_objects(reader: ArrayReader, pending: Pending, result: Any) -> None:
     """Adds to the call the arrays and the numbers in the objects that it was given."""
     call = pending.call
-    objects = pending.columns or [item for item in pending.objects if item is not result]
+    objects = [item for item in pending.objects if item is not result]
+    if pending.aggregated and objects:
+        objects = containers.selected_by(objects[0], pending.aggregated) or objects
     contents = [[x for _, x in reader.inside(item, 4, private=True)] for item in objects]
     inner = [x for found in contents for x in found]
     # A table may be built from an object that cannot be read, and that had the NaN already.
-    call.foreign |= (
-        call.is_entered and any(t.labels for t in call.outputs[:1]) and not all(contents)
-    )
+    call.foreign |= call.is_entered and bool(call.outputs[0].labels) and not all(contents)
     if call.escapes and isinstance(result, dict):  # such as an estimator's settings
         call.constants = [*call.constants, *filter(is_nonfinite_number, inner)]
     arrays = [x for x in inner if reader.sight(type(x)) is Sight.ARRAY][:MAX_TENSORS]

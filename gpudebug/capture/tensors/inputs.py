@@ -72,7 +72,7 @@ class Inputs:
             table = containers.indexed_by(values[0])  # what it held before tells a fill from gaps
             values = values if table is None else [table, *values[1:]]
         named = values[len(values) - len(pending.keywords) :]
-        pending.columns = containers.aggregated(values[0], named) if named else None
+        pending.aggregated = containers.aggregated(values[0], named) if named else None
         for position, value in enumerate(values):
             is_simple = type(value) in (int, float, bool, str, complex) or _is_axes(value)
             is_needed = place.arithmetic is Arithmetic.UNBOUNDED and not is_array(value)

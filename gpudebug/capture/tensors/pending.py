@@ -26,7 +26,7 @@ class Pending:
     watched: list[tuple[Tensor, Part]] = field(default_factory=list)  # inputs that may change
     reused: list[Buffer] = field(default_factory=list)  # of temporaries that NumPy may overwrite
     objects: list[Any] = field(default_factory=list)  # that may hold arrays
-    columns: list[Any] | None = None  # those of its object that its keywords pick
+    aggregated: list[Any] | None = None  # the names of the columns that its keywords pick
     texts: list[Any] = field(default_factory=list)  # the blocks of tables that have no numbers
     receiver: weakref.ref[Any] | None = None  # a container that the call may change
     arrays: list[Any] = field(default_factory=list)  # last first, as a list frees them in reverse

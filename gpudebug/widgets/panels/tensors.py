@@ -18,11 +18,7 @@ from gpudebug.views.paging import Column, Pager
 from gpudebug.widgets.magnitude_plot import MagnitudePlot
 from gpudebug.widgets.panel import Absence, Focus, Panel, Pick
 from gpudebug.widgets.table import Table
-from gpudebug.widgets.tensor_inspector import (
-    MAX_ROWS_OF_A_CALL,
-    TensorInspector,
-    format_number,
-)
+from gpudebug.widgets.tensor_inspector import MAX_ROWS_OF_A_CALL, TensorInspector, format_number
 
 MAX_NUMBER_WIDTH = 11
 

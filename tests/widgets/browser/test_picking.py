@@ -99,7 +99,7 @@ def test_a_nan_opens_on_its_tensor_and_leads_to_the_culprit(lab):
     output = lab.run("%%trace_tensors\nwith np.errstate(all='ignore'): y = np.log(x)")
     expect(output.get_by_role("tab", name="Tensors")).to_have_attribute("aria-selected", "true")
     assert "peak" not in output.locator(".gpudebug-report").inner_text()
-    output.get_by_role("button", name=re.compile("^input ")).click()
+    output.get_by_role("button", name="input x", exact=True).click()
     value, last = output.get_by_label("Picked value"), output.get_by_label("Index on axis 2")
     expect(value).to_have_text("= -3.0")
     lab.screenshot("picked-culprit", output)

@@ -23,7 +23,7 @@ from gpudebug.analysis.tensors.nonfinite.origins import Origin
 from gpudebug.store.tensors.dtypes import float_limits
 
 EMPTY_INPUT = "an empty input"
-HAD_OTHERS = "Those before it were in an operand already."
+_HAD_OTHERS = "Those before it were in an operand already."
 _INPUTS_SHOWN = 6
 _PRIMARY = re.compile(r"[\w.]+(\[[^\[\]]*\]|\([^()]*\))?")  # an index may follow it as it stands
 _NAN_FROM_INF = {
@@ -67,7 +67,7 @@ def gather(origin: Origin, call: MeasuredCall) -> None:
     divided = first_zero_by_zero(call, output) if origin.kind == NAN else None
     new = first_in_clean_summary(call, output, origin.kind) if divided is None else divided
     if new is None and origin.index > output.first(origin.kind):
-        origin.inputs = f"{HAD_OTHERS} {origin.inputs}".strip()
+        origin.inputs = f"{_HAD_OTHERS} {origin.inputs}".strip()
     elif new is not None:
         verb = "may be" if divided is None else "are"
         gaps = f"Those before it {verb} only missing values. " * (new > output.first(origin.kind))
@@ -77,6 +77,19 @@ def gather(origin: Origin, call: MeasuredCall) -> None:
         is_explained = call.role is Role.ELEMENTWISE and origin.reason and not call.package
         with_warning = not is_explained and (divided is None or call.has_warned)
         origin.remarks = tuple(call.surroundings.remarks(origin.kind, with_warning))
+
+
+def gather_fill(origin: Origin, call: MeasuredCall) -> None:
+    """Points `origin` at the values that a call filled in, past those that were there before."""
+    output, kind = call.outputs[origin.slot], origin.kind
+    if (new := first_new(call, output, kind)) is None or new < 0:
+        return
+    if output.written:  # its subject is the part that was written to
+        before = sum(t.count(kind) for t in call.inputs if t.buffer is output.buffer)
+        origin.count = max(origin.count - before, 0)
+    elif new > origin.index:
+        origin.inputs = _HAD_OTHERS
+    origin.index = new
 
 
 def element_name(call: MeasuredCall, slot: int, position: tuple[int, ...], output: Tensor) -> str:
@@ -120,6 +133,8 @@ def count_in_columns(given: Tensor, output: Tensor, kind: str) -> int:
         return given.count(kind)
     if len(theirs) == 1:  # such as a Dataset's variable, of any shape
         return given.count(kind) * (theirs[0] in ours)
+    if given.shape[1:] != (len(theirs),):
+        return given.count(kind)
     counts = IS_KIND[kind](given.values.array).sum(axis=0)
     return int(sum(count for name, count in zip(theirs, counts, strict=True) if name in ours))
 

@@ -326,7 +326,10 @@ class Lineage:
             return Taint(self._came_in(call, "output", slot, kind))
         if scalars:
             if call.spelled or fills(call.op) or scalars == [-cmath.inf]:
-                return Taint(self._filled(call, slot, kind))
+                origin = self._origin(call, "output", slot, kind, Cause.ASKED)
+                evidence.gather_fill(origin, call)
+                origin.position = _position(origin, output)
+                return Taint(origin)
             origin = self._came_in(call, "output", slot, kind)
             origin.reason = f"the Python number {scalars[0]}"
             return self._pass_on(Taint(origin), call, output, kind)
@@ -343,18 +346,6 @@ class Lineage:
         ):
             return Taint(self._came_in(call, "output", slot, kind))
         return Taint(self._produced(call, slot, kind, infs))
-
-    def _filled(self, call: MeasuredCall, slot: int, kind: str) -> Origin:
-        origin, output = self._origin(call, "output", slot, kind, Cause.ASKED), call.outputs[slot]
-        if (new := evidence.first_new(call, output, kind)) is None or new < 0:
-            return origin
-        if output.written:  # its subject is the part that was written to
-            origin.count -= sum(t.count(kind) for t in call.inputs if t.buffer is output.buffer)
-        elif new > origin.index:
-            origin.inputs = evidence.HAD_OTHERS
-        origin.index, origin.count = new, max(origin.count, 0)
-        origin.position = _position(origin, output)
-        return origin
 
     def _produced(self, call: MeasuredCall, slot: int, kind: str, infs: list[Taint]) -> Origin:
         parent = infs[0] if infs else None

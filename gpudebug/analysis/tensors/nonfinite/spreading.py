@@ -52,9 +52,9 @@ def _fills_more(call: MeasuredCall, output: Tensor, kind: str) -> bool:
 
 def makes_more(call: MeasuredCall, output: Tensor, kind: str) -> bool:
     """Whether a call gave more non-finite values than its inputs explain."""
-    if call.role is not Role.ELEMENTWISE and _fills_more(call, output, kind):
-        return True
     if call.role is not Role.ELEMENTWISE:
+        if _fills_more(call, output, kind):
+            return True
         has_warned = call.has_warned and not call.sources
         carriers = (
             t for t in (*call.inputs, *call.hidden) if evidence.may_explain(call, t, output, kind)

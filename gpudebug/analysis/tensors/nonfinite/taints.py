@@ -31,7 +31,8 @@ class Taint(NamedTuple):
     route: tuple[str, ...] = ()  # the first calls that passed it on
     spread_at: str = ""  # the call that took it out of its places
     joined: "tuple[Taint, ...]" = ()  # other loud ones, whose values the buffer may hold as well
-    # Missing values that share the buffer with it, and how many there were when they met.
+    # Missing values that share the buffer with it, and how many there were when they met. For a
+    # fill, see `over`.
     missing: "Taint | None" = None
     missing_count: int = 0
     widenings: int = 0  # see `spreading.widens`
