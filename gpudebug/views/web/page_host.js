@@ -11,9 +11,11 @@ const BLOCK_TYPES = {
 function createPager(rows, columns, pageSize, tone) {
   let query = { search: "", sort: null, descending: false, number: 0 };
   let order = rows;
+  let wasTurnedTo = false;
   return {
     query(next) {
       query = next;
+      wasTurnedTo = false;
       const words = query.search.toLowerCase().split(/\s+/).filter(Boolean);
       const having = (parts) => rows.filter((row) => parts.every((part) => columns.some((c) => c.text(row).toLowerCase().includes(part))));
       order = words.length > 1 ? having([words.join(" ")]) : [];
@@ -21,12 +23,17 @@ function createPager(rows, columns, pageSize, tone) {
       const { rank } = columns.find((column) => column.name === query.sort) ?? {};
       if (rank) order.sort((a, b) => ((rank(a) > rank(b)) - (rank(a) < rank(b))) * (query.descending ? -1 : 1));
     },
-    turnTo: (row) => (query.number = Math.floor(Math.max(order.indexOf(row), 0) / pageSize)),
+    turnTo(row) {
+      query.number = Math.floor(Math.max(order.indexOf(row), 0) / pageSize);
+      wasTurnedTo = true;
+    },
     page(selected) {
       query.number = clamp(query.number, 0, Math.max(Math.ceil(order.length / pageSize) - 1, 0));
-      const positions = order.slice(query.number * pageSize, (query.number + 1) * pageSize);
+      const start = query.number * pageSize;
+      const first = wasTurnedTo ? Math.max(Math.min(start, order.length - pageSize), 0) : start;
+      const positions = order.slice(first, first + pageSize);
       return {
-        columns, positions, selected, query,
+        columns, positions, selected, query, first,
         rows: positions.map((row) => columns.map((column) => column.text(row))),
         tones: positions.map((row) => tone?.(row)),
         matching: order.length,

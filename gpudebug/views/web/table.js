@@ -62,7 +62,7 @@ function createTable({ searchable = true, compact = false, onQuery, onSelect }) 
   function pages() {
     const { number } = page.query;
     const last = Math.ceil(page.matching / page.page_size) - 1;
-    const first = page.first ?? number * page.page_size;
+    const { first } = page;
     const turn = (label, text, to) =>
       h("button.gd-button", { "aria-label": label, disabled: to === number ? "" : null, onclick: () => ask({ number: to }) }, text);
     const range = last > 0 ? `${formatCount(first + 1)}–${formatCount(first + page.rows.length)} of ` : "";

@@ -353,3 +353,14 @@ def test_the_page_filters_by_thread_and_counts_what_it_does_not_list(open_page):
         label=f"loader ({worker.native_id})"
     )
     chart.expect_label(r"at most 8\.0 MiB")
+
+
+def test_the_page_shows_a_nan_in_its_last_row_among_the_rows_before_it(open_page):
+    rec = checked("for i in range(50): y = a + i\nbad = np.log(-y)", "a = np.ones(4)")
+    root = open_page(rec._trace).root
+    rows = root.locator(".gd-grid tbody tr:visible")
+    expect(rows.last).to_contain_text("output bad")
+    shown = rows.count()
+    root.get_by_role("button", name="First page").click()
+    expect(rows.first).to_contain_text("input a")
+    assert rows.count() == shown and len(rec.tensors) % shown
